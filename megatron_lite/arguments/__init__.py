@@ -1,0 +1,1 @@
+"""From flags to frozen configs. Imports no torch, so that mistakes are answered at once."""

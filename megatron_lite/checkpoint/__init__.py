@@ -1,0 +1,1 @@
+"""Our checkpoint format, and the import and export of other formats."""

@@ -1,0 +1,52 @@
+"""The `megatron-lite` command: picks a subcommand, and turns its errors into exit codes."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from megatron_lite import __version__
+from megatron_lite.errors import Error
+
+# Each is a module of `commands` with a `main(argv) -> int`, imported only when it is chosen.
+COMMANDS = {
+    "pretrain": "pretrain a GPT, with Megatron's flags",
+    "sft": "fine-tune a model on conversations",
+    "preprocess": "tokenize text into .bin and .idx files",
+    "merge": "join preprocessed datasets",
+    "convert": "export a checkpoint to Hugging Face",
+    "compare": "check a run's loss and throughput against a baseline",
+    "report": "write an HTML page about one or more runs",
+    "verify": "prove that a parallel layout computes what one process does",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    command = _parser().parse_args(words[:1] or ["--help"]).command
+    try:
+        code: int = import_module(f"megatron_lite.commands.{command}").main(words[1:])
+    except Error as error:
+        print(f"error: {error}", file=sys.stderr)
+        return error.exit_code
+    except KeyboardInterrupt:
+        print("interrupted", file=sys.stderr)
+        return 130
+    except BrokenPipeError:  # as under `| head`; Python would complain again when it flushes
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    return code
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="megatron-lite",
+        usage="%(prog)s COMMAND [flags]",
+        description="\n".join(f"  {name:<12}{summary}" for name, summary in COMMANDS.items()),
+        epilog="`%(prog)s COMMAND --help` lists the flags of a command.",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("command", choices=COMMANDS, metavar="COMMAND", help=argparse.SUPPRESS)
+    parser.add_argument("--version", action="version", version=__version__)
+    return parser

@@ -1,0 +1,64 @@
+"""Time: the stopwatch behind every rate, and what the lower layers record their waits on."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+
+Clock = Callable[[], float]
+"""Seconds since any fixed moment. Tests pass their own."""
+
+
+class Recorder:
+    """Receives the spans of a step. This one drops them; telemetry's subclass times them."""
+
+    def span(self, name: str) -> AbstractContextManager[None]:
+        """A part of the step, under the name of Megatron's timer for it."""
+        return nullcontext()
+
+    def compute(self, name: str, microbatch: int) -> AbstractContextManager[None]:
+        """One microbatch's `forward-compute` or `backward-compute`. Waits can nest inside it."""
+        return nullcontext()
+
+    def wait(self, group: str) -> AbstractContextManager[None]:
+        """Time for which this rank is blocked on the peers of the named group."""
+        return nullcontext()
+
+
+class Stopwatch:
+    """Splits a run's wall time into laps of training and named pauses, losing none of it."""
+
+    def __init__(
+        self, clock: Clock = time.perf_counter, synchronize: Callable[[], None] = lambda: None
+    ) -> None:
+        self._clock = clock
+        self._synchronize = synchronize
+        self._started = self._lap_started = clock()
+        self.totals: dict[str, float] = {}
+
+    @property
+    def elapsed(self) -> float:
+        return self._clock() - self._started
+
+    def lap(self, name: str = "train", *, synchronize: bool = False) -> float:
+        """End a lap, book it under `name`, and return its length without the pauses."""
+        if synchronize:
+            self._synchronize()
+        now = self._clock()
+        seconds, self._lap_started = now - self._lap_started, now
+        self._book(name, seconds)
+        return seconds
+
+    @contextmanager
+    def paused(self, name: str) -> Iterator[None]:
+        """Book the block under `name`, and leave it out of the current lap."""
+        # Device work that is still queued belongs to whichever side of the edge queued it.
+        self._synchronize()
+        start = self._clock()
+        yield
+        self._synchronize()
+        seconds = self._clock() - start
+        self._lap_started += seconds
+        self._book(name, seconds)
+
+    def _book(self, name: str, seconds: float) -> None:
+        self.totals[name] = self.totals.get(name, 0.0) + seconds

@@ -1,0 +1,321 @@
+"""The frozen description of a run. Fields carry the name of their flag, or say what they hold.
+
+Values are derived and checked by `arguments`. Two are known only once files have been opened, and
+are filled in by the recipe: the size of the vocabulary, and the length of a run given in epochs.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from megatron_lite.errors import ConfigError
+
+
+@dataclass(frozen=True)
+class RopeScaling:
+    """Llama 3's stretching of the long rotary wavelengths."""
+
+    factor: float = 8.0
+    low_freq_factor: float = 1.0
+    high_freq_factor: float = 4.0
+    original_max_position_embeddings: int = 8192
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    num_layers: int
+    hidden_size: int
+    num_attention_heads: int
+    num_query_groups: int
+    kv_channels: int
+    ffn_hidden_size: int
+    max_position_embeddings: int
+    vocab_size: int = 0  # the ids that get probability; 0 until the tokenizer is known
+    padded_vocab_size: int = 0
+    position_embedding_type: Literal["learned_absolute", "rope", "none"] = "learned_absolute"
+    rotary_base: float = 10000.0
+    rotary_percent: float = 1.0
+    rotary_interleaved: bool = False
+    rotary_seq_len_interpolation_factor: float | None = None
+    rope_scaling: RopeScaling | None = None
+    normalization: Literal["LayerNorm", "RMSNorm"] = "LayerNorm"
+    norm_epsilon: float = 1e-5
+    apply_layernorm_1p: bool = False
+    qk_layernorm: bool = False
+    activation: Literal["gelu_tanh", "gelu", "swiglu", "squared_relu"] = "gelu_tanh"
+    qkv_bias: bool = True
+    projection_bias: bool = True
+    mlp_bias: bool = True
+    tied_embeddings: bool = True
+    hidden_dropout: float = 0.1
+    attention_dropout: float = 0.1
+    init_method_std: float = 0.02
+    embedding_init_method_std: float = 0.02
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How the work is cut among the ranks. Nothing here changes the maths."""
+
+    tp: int = 1
+    cp: int = 1
+    dp: int = 1
+    pp: int = 1
+    use_tp_pp_dp_mapping: bool = False
+    sequence_parallel: bool = False
+    virtual_stages: int = 1  # model chunks on each pipeline rank
+    microbatch_group_size: int | None = None  # of the interleaved schedule; None is `pp`
+    decoder_first_pipeline_num_layers: int | None = None
+    decoder_last_pipeline_num_layers: int | None = None
+    account_for_embedding_in_pipeline_split: bool = False
+    account_for_loss_in_pipeline_split: bool = False
+    balance_pipeline_stages: bool = False
+    use_distributed_optimizer: bool = False
+    overlap_grad_reduce: bool = False
+    overlap_param_gather: bool = False
+    ddp_bucket_size: int | None = None
+    recompute_granularity: Literal["full", "selective"] | None = None
+    recompute_method: Literal["uniform", "block"] = "uniform"
+    recompute_num_layers: int = 1
+
+    @property
+    def world_size(self) -> int:
+        return self.tp * self.cp * self.dp * self.pp
+
+
+@dataclass(frozen=True)
+class Fp8Config:
+    format: Literal["e4m3", "hybrid"] = "hybrid"
+    recipe: Literal["delayed", "tensorwise", "blockwise", "mxfp8"] = "delayed"
+    margin: int = 0
+    amax_history_len: int = 1
+    amax_compute_algo: Literal["most_recent", "max"] = "most_recent"
+
+
+@dataclass(frozen=True)
+class KernelConfig:
+    # No flag gives float64: it is for proving that two layouts compute the same thing.
+    dtype: Literal["float32", "bfloat16", "float16", "float64"] = "float32"
+    transformer_impl: Literal["local", "transformer_engine"] | None = None  # None: the best here
+    fp8: Fp8Config | None = None
+    deterministic_mode: bool = False
+
+
+@dataclass(frozen=True)
+class TrainingConfig:
+    seq_length: int
+    micro_batch_size: int
+    global_batch_size: int  # the nominal one, where the batch size follows a schedule
+    train_iters: int | None = None  # None only while `train_epochs` waits for the data
+    train_samples: int | None = None  # set, besides `train_iters`, where the flag was given
+    train_epochs: float | None = None
+    rampup_batch_size: tuple[int, int, int] | None = None
+    step_batch_size_schedule: tuple[tuple[int, int], ...] = ()  # (consumed samples, batch size)
+    seed: int = 1234
+    skip_train: bool = False
+    iterations_to_skip: tuple[int, ...] = ()
+    check_for_nan_in_loss_and_grad: bool = True
+    check_weight_hash_across_dp_replicas_interval: int | None = None
+    train_sync_interval: int | None = None
+    manual_gc: bool = False
+    manual_gc_interval: int = 0
+    manual_gc_eval: bool = True
+    hooks: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class ScheduleConfig:
+    """Learning rate and weight decay, as the flags gave them."""
+
+    lr: float = 0.0
+    min_lr: float = 0.0
+    decoupled_lr: float | None = None
+    decoupled_min_lr: float | None = None
+    lr_decay_style: Literal["constant", "linear", "cosine", "inverse-square-root", "WSD"] = "linear"
+    lr_decay_iters: int | None = None
+    lr_decay_samples: int | None = None
+    lr_warmup_init: float = 0.0
+    lr_warmup_fraction: float | None = None
+    lr_warmup_iters: int = 0
+    lr_warmup_samples: int = 0
+    lr_wsd_decay_style: Literal["exponential", "linear", "cosine", "minus_sqrt"] = "exponential"
+    lr_wsd_decay_iters: int | None = None
+    lr_wsd_decay_samples: int | None = None
+    weight_decay_incr_style: Literal["constant", "linear", "cosine"] = "constant"
+    start_weight_decay: float = 0.01  # both are --weight-decay under the constant style
+    end_weight_decay: float = 0.01
+
+
+@dataclass(frozen=True)
+class OptimizerConfig:
+    optimizer: Literal["adam", "sgd"] = "adam"
+    adam_beta1: float = 0.9
+    adam_beta2: float = 0.999
+    adam_eps: float = 1e-8
+    sgd_momentum: float = 0.9
+    clip_grad: float = 1.0
+    loss_scale: float | None = None
+    initial_loss_scale: float = 2.0**32
+    min_loss_scale: float = 1.0
+    loss_scale_window: int = 1000
+    hysteresis: int = 2
+
+
+@dataclass(frozen=True)
+class TokenizerConfig:
+    tokenizer_type: str = "GPT2BPETokenizer"
+    vocab_file: str | None = None
+    merge_file: str | None = None
+    tokenizer_model: str | None = None
+    vocab_size: int | None = None
+    null_tokenizer_eod_id: int | None = None
+    make_vocab_size_divisible_by: int = 128
+    padded_vocab_size: int | None = None
+    chat_template: str | None = None  # a file
+    add_special_tokens: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Blend:
+    """Dataset prefixes, or in SFT files, with their weights as they were typed."""
+
+    paths: tuple[str, ...]
+    weights: tuple[float, ...] | None = None
+    names: tuple[str, ...] | None = None  # given as NAME=PATH: each is then a set of its own
+
+
+@dataclass(frozen=True)
+class DataConfig:
+    data_path: Blend | None = None
+    split: tuple[float, float, float] | None = None  # train, valid, test; not normalised
+    train_data_path: Blend | None = None
+    valid_data_path: Blend | None = None
+    test_data_path: Blend | None = None
+    mock_data: bool = False
+    data_cache_path: str | None = None
+    dataloader_type: Literal["single", "cyclic"] = "single"
+    data_sharding: bool = True
+    mid_level_dataset_surplus: float = 0.005
+    eod_mask_loss: bool = False
+    reset_position_ids: bool = False
+    reset_attention_mask: bool = False
+
+
+@dataclass(frozen=True)
+class SftConfig:
+    train_on: Literal["assistant", "last-turn", "all"] = "assistant"
+    prompt_format: Literal["default", "identity"] | None = None  # Megatron's `--sft` spelling
+    skip_bad_rows: bool = False
+    valid_streaming: bool = False
+
+
+@dataclass(frozen=True)
+class EvalConfig:
+    enabled: bool = True  # False: nothing is scored, not even at the end
+    interval: int | None = None
+    steps: int = 100  # a cap, in global batches; 0 scores each set whole
+    global_batch_size: int = 1
+    micro_batch_size: int = 1
+    at_start: bool = False
+    early_stopping_patience: int | None = None
+
+
+@dataclass(frozen=True)
+class CheckpointConfig:
+    save: str | None = None
+    load: str | None = None
+    pretrained_checkpoint: str | None = None
+    save_interval: int | None = None
+    save_retain_interval: int | None = None
+    keep_last_checkpoints: int | None = None
+    keep_best_checkpoint: bool = False
+    async_save: bool = False
+    save_optim: bool = True
+    load_optim: bool = True
+    finetune: bool = False
+    ckpt_step: int | None = None
+    exit_on_missing_checkpoint: bool = False
+    override_opt_param_scheduler: bool = False
+    use_checkpoint_opt_param_scheduler: bool = False
+
+
+@dataclass(frozen=True)
+class LoggingConfig:
+    log_interval: int = 100
+    log_throughput: bool = False
+    log_params_norm: bool = False
+    log_num_zeros_in_grad: bool = False
+    metrics_file: str | None = None
+    timing_log_level: int = 0
+    timing_log_option: Literal["minmax", "max", "all"] = "minmax"
+    tensorboard_dir: str | None = None
+    tensorboard_log_interval: int = 1
+    log_timers_to_tensorboard: bool = False
+    log_memory_to_tensorboard: bool = False
+    log_validation_ppl_to_tensorboard: bool = False
+    log_world_size_to_tensorboard: bool = False
+    log_memory_interval: int | None = None
+    wandb_project: str | None = None
+    wandb_exp_name: str | None = None
+    wandb_entity: str | None = None
+    wandb_save_dir: str | None = None
+    log_straggler: bool = False
+    disable_straggler_on_startup: bool = False
+    straggler_minmax_count: int = 1
+    straggler_ctrlr_port: int | None = None  # None: no port is opened
+    profile: bool = False
+    use_pytorch_profiler: bool = False
+    profile_step_start: int = 10
+    profile_step_end: int = 12
+    profile_ranks: tuple[int, ...] = ()  # empty: all of them
+
+
+@dataclass(frozen=True)
+class ClusterConfig:
+    distributed_backend: Literal["nccl", "gloo"] = "nccl"
+    distributed_timeout_minutes: float = 10
+    hang_timeout_seconds: float = 480
+    exit_signal_handler: bool = False
+    exit_signal: str = "SIGTERM"
+    exit_duration_in_mins: float | None = None
+    exit_interval: int | None = None
+    exit_status_file: str | None = None
+
+
+@dataclass(frozen=True)
+class Config:
+    model: ModelConfig
+    training: TrainingConfig
+    layout: Layout = Layout()
+    kernels: KernelConfig = KernelConfig()
+    schedule: ScheduleConfig = ScheduleConfig()
+    optimizer: OptimizerConfig = OptimizerConfig()
+    tokenizer: TokenizerConfig = TokenizerConfig()
+    data: DataConfig = DataConfig()
+    sft: SftConfig | None = None  # None in pretraining
+    evaluation: EvalConfig = EvalConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    logging: LoggingConfig = LoggingConfig()
+    cluster: ClusterConfig = ClusterConfig()
+
+    def with_vocabulary(self, tokenizer_size: int) -> Config:
+        """Size the embeddings for a tokenizer. A pretrained model never loses rows."""
+        size = max(self.model.vocab_size, tokenizer_size)
+        multiple = self.tokenizer.make_vocab_size_divisible_by * self.layout.tp
+        padded = self.tokenizer.padded_vocab_size or math.ceil(size / multiple) * multiple
+        if padded < size:
+            raise ConfigError(
+                f"--padded-vocab-size {padded} is smaller than the vocabulary of {size} tokens; "
+                f"give {math.ceil(size / multiple) * multiple} or leave the flag out."
+            )
+        return replace(self, model=replace(self.model, vocab_size=size, padded_vocab_size=padded))
+
+    @property
+    def token_multiple(self) -> int:
+        """What the length of a microbatch must be a multiple of, so that ranks can split it."""
+        multiple = self.layout.cp * (self.layout.tp if self.layout.sequence_parallel else 1)
+        if self.kernels.fp8:
+            multiple *= 32 if self.kernels.fp8.recipe == "mxfp8" else 16
+        return multiple

@@ -1,0 +1,31 @@
+"""What a recipe hands to the training loop."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from megatron_lite.config import Config
+from megatron_lite.data.batch import MicroBatch, StepBatch
+from megatron_lite.data.tokenizers import Tokenizer
+
+TrainBatches = Callable[[int, dict[str, Any] | None], Iterator[StepBatch]]
+"""This rank's batches, from a count of consumed samples and the `data_state` saved with it.
+
+The call itself refuses a state that the data no longer fits. The loop prefetches the iterator.
+"""
+
+EvalSet = Callable[[], Iterator[Sequence[MicroBatch]]]
+"""One pass over this data-parallel rank's share of a set, in rounds that fill the pipeline.
+
+Over all ranks each sample appears once. Ranks may yield different numbers of rounds, or none.
+"""
+
+
+@dataclass(frozen=True)
+class Workload:
+    config: Config  # with the vocabulary and the length of the run filled in
+    tokenizer: Tokenizer
+    batches: TrainBatches
+    valid: Mapping[str, EvalSet] = field(default_factory=dict)
+    test: Mapping[str, EvalSet] = field(default_factory=dict)
+    notes: Sequence[str] = ()  # printed once at start-up

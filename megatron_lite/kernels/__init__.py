@@ -1,0 +1,1 @@
+"""Implementations of the linear layers, norms, attention and Adam."""

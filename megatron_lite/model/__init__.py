@@ -1,0 +1,1 @@
+"""The GPT model, built one pipeline stage at a time."""

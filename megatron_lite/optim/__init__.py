@@ -1,0 +1,1 @@
+"""Gradient buckets, their reduction, and the update of the weights."""

@@ -1,0 +1,1 @@
+"""Process groups, collectives, sharded layers and shard boxes."""

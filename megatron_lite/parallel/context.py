@@ -1,0 +1,119 @@
+"""This rank's place in the job: its device and its groups. Passed around, never looked up."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, fields
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from megatron_lite.clock import Recorder
+from megatron_lite.config import Config
+from megatron_lite.parallel.group import Group
+from megatron_lite.parallel.meeting import Meeting
+from megatron_lite.planning.ranks import rank_groups
+
+
+def _alone(name: str) -> Group:
+    return field(default_factory=lambda: Group(name))
+
+
+@dataclass(frozen=True)
+class ParallelContext:
+    """With no arguments, this is a job of one process on the CPU."""
+
+    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    recorder: Recorder = field(default_factory=Recorder)
+    meeting: Meeting = field(default_factory=Meeting)
+    world: Group = _alone("world")
+    tp: Group = _alone("tp")
+    cp: Group = _alone("cp")
+    dp: Group = _alone("dp")
+    pp: Group = _alone("pp")
+    dp_cp: Group = _alone("dp-cp")  # ranks that hold the same weights
+    stage: Group = _alone("stage")  # all ranks of this pipeline stage; only made for FP8
+    kv: Group = _alone("kv")  # tensor-parallel ranks that share one key and value head
+    embedding: Group = _alone("embedding")  # the two ends of a pipeline, with tied embeddings
+    host: Group = _alone("host")  # all ranks, for CPU tensors and Python values
+    host_dp: Group = _alone("host-dp")  # `dp`, likewise
+
+    @property
+    def rank(self) -> int:
+        return self.world.rank
+
+    @property
+    def groups(self) -> list[Group]:
+        values = (getattr(self, member.name) for member in fields(self))
+        return [value for value in values if isinstance(value, Group)]
+
+
+@contextmanager
+def connect(
+    config: Config, rank: int, device: torch.device, recorder: Recorder
+) -> Iterator[ParallelContext]:
+    """Join the other ranks. A default process group that exists already is used, and left open."""
+    if config.layout.world_size == 1:
+        yield ParallelContext(device, recorder)
+        return
+    timeout = timedelta(minutes=config.cluster.distributed_timeout_minutes)
+    ours = not dist.is_initialized()
+    if ours:
+        cuda = device.type == "cuda"
+        dist.init_process_group(
+            "nccl" if cuda else "gloo",
+            rank=rank,
+            world_size=config.layout.world_size,
+            timeout=timeout,
+            device_id=device if cuda else None,
+        )
+    context = _create_groups(config, rank, device, recorder, timeout)
+    yield context
+    # Not after a failure: peers may be stuck in a collective, and closing would wait for them.
+    if ours:
+        dist.destroy_process_group()
+
+
+def _create_groups(
+    config: Config, rank: int, device: torch.device, recorder: Recorder, timeout: timedelta
+) -> ParallelContext:
+    layout = config.layout
+
+    def create(name: str, groups: Sequence[tuple[int, ...]], backend: str | None = None) -> Group:
+        mine = Group(name, (rank,), recorder=recorder)
+        # Every rank takes part in making every group, and none inherits the timeout.
+        for ranks in groups:
+            if len(ranks) > 1:
+                handle = dist.new_group(list(ranks), timeout=timeout, backend=backend)
+                if rank in ranks:
+                    mine = Group(name, ranks, ranks.index(rank), handle, recorder)
+        return mine
+
+    everyone = tuple(range(layout.world_size))
+    tensor_groups, pipelines = rank_groups(layout, "tp"), rank_groups(layout, "pp")
+    sharing = max(1, layout.tp // config.model.num_query_groups)
+    kv = [ranks[i : i + sharing] for ranks in tensor_groups for i in range(0, layout.tp, sharing)]
+    tied = config.model.tied_embeddings and layout.pp > 1
+    host = create("host", [everyone], "gloo")
+    assert host.handle is not None
+    context = ParallelContext(
+        device,
+        recorder,
+        Meeting(host.handle.get_group_store(), rank, layout.world_size),
+        world=Group("world", everyone, rank, dist.group.WORLD, recorder),
+        tp=create("tp", tensor_groups),
+        cp=create("cp", rank_groups(layout, "cp")),
+        dp=create("dp", rank_groups(layout, "dp")),
+        pp=create("pp", pipelines),
+        dp_cp=create("dp-cp", rank_groups(layout, "dp", "cp")),
+        stage=create("stage", rank_groups(layout, "tp", "cp", "dp") if config.kernels.fp8 else []),
+        kv=create("kv", kv),
+        embedding=create("embedding", [(p[0], p[-1]) for p in pipelines] if tied else []),
+        host=host,
+        host_dp=create("host-dp", rank_groups(layout, "dp"), "gloo"),
+    )
+    # NCCL wants every member in a group's first operation, which a batch of sends would not have.
+    context.pp.sum_(torch.zeros(1, device=device))
+    return context

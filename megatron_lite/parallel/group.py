@@ -1,0 +1,151 @@
+"""A group of ranks and its collectives: the only module that moves tensors between processes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from megatron_lite.clock import Recorder
+
+T = TypeVar("T")
+
+# torch 2.13 renamed these two, and deprecated the only names that 2.11 has.
+_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+_reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+
+
+class Pending:
+    """Communication under way. Its tensors are kept alive, and must be left alone, until `wait`."""
+
+    def __init__(self, group: Group, works: Sequence[Any], tensors: Sequence[Tensor]) -> None:
+        self._group, self._works, self._tensors = group, works, tensors
+
+    def wait(self) -> None:
+        # A second wait on a gloo send or receive would block until the timeout.
+        works, self._works = self._works, ()
+        if works:
+            with self._group.recorder.wait(self._group.name):
+                for work in works:
+                    work.wait()
+            self._group.completed += 1
+        self._tensors = ()
+
+
+@dataclass(eq=False)
+class Group:
+    """In a group of one rank, collectives cost nothing and need no process group."""
+
+    name: str
+    ranks: tuple[int, ...] = (0,)  # global ranks, ascending
+    rank: int = 0  # this process's index in `ranks`
+    handle: dist.ProcessGroup | None = None
+    recorder: Recorder = field(default_factory=Recorder)
+    issued: int = 0  # operations started and finished: how a stuck rank is told from its peers
+    completed: int = 0
+
+    @property
+    def size(self) -> int:
+        return len(self.ranks)
+
+    def sum_(self, tensor: Tensor) -> Tensor:
+        self.start_sum_(tensor).wait()
+        return tensor
+
+    def start_sum_(self, tensor: Tensor) -> Pending:
+        return self._start(dist.all_reduce, tensor)
+
+    def gather(self, tensor: Tensor) -> Tensor:
+        """Every rank's tensor, joined along dimension 0."""
+        if self.size == 1:
+            return tensor
+        whole = tensor.new_empty(self.size * len(tensor), *tensor.shape[1:])
+        self.start_gather(whole, tensor.contiguous()).wait()
+        return whole
+
+    def start_gather(self, whole: Tensor, part: Tensor) -> Pending:
+        """Fill `whole` with every rank's part. In a group of one, `part` must be `whole`."""
+        return self._start(_all_gather, whole, part)
+
+    def sum_scatter(self, tensor: Tensor) -> Tensor:
+        """This rank's slice, along dimension 0, of the sum over ranks."""
+        if self.size == 1:
+            return tensor
+        part = torch.empty_like(self.part_of(tensor), memory_format=torch.contiguous_format)
+        self.start_sum_scatter(part, tensor.contiguous()).wait()
+        return part
+
+    def start_sum_scatter(self, part: Tensor, whole: Tensor) -> Pending:
+        """Fill `part` with its slice of the sum. In a group of one, `part` must be `whole`."""
+        return self._start(_reduce_scatter, part, whole)
+
+    def all_to_all(self, tensor: Tensor) -> Tensor:
+        """Send slice i of dimension 0 to rank i, and put what rank i sends in its place."""
+        if self.size == 1:
+            return tensor
+        tensor = tensor.contiguous()
+        received = torch.empty_like(tensor)
+        self._start(dist.all_to_all_single, received, tensor).wait()
+        return received
+
+    def start_exchange(
+        self, sends: Sequence[tuple[int, Tensor]], receives: Sequence[tuple[int, Tensor]]
+    ) -> Pending:
+        """Post sends and receives, each with its peer's index, as one batch.
+
+        NCCL has no tags and its sends block, so two ranks that send to each other must do so in
+        one batch, and messages between two ranks match in the order in which they are listed.
+        """
+        operations = [
+            dist.P2POp(operation, _contiguous(tensor), self.ranks[peer], self.handle)
+            for operation, messages in ((dist.isend, sends), (dist.irecv, receives))
+            for peer, tensor in messages
+        ]
+        self.issued += 1
+        works = dist.batch_isend_irecv(operations)
+        return Pending(self, works, [operation.tensor for operation in operations])
+
+    def part_of(self, tensor: Tensor) -> Tensor:
+        """This rank's equal slice of dimension 0, as a view."""
+        length = len(tensor) // self.size
+        return tensor[self.rank * length : (self.rank + 1) * length]
+
+    def collect(self, value: T) -> list[T] | None:
+        """Every rank's small Python value on the first rank, and None elsewhere."""
+        if self.size == 1:
+            return [value]
+        values: list[Any] | None = [None] * self.size if self.rank == 0 else None
+        self._blocking(lambda: dist.gather_object(value, values, self.ranks[0], self.handle))
+        return values
+
+    def broadcast(self, value: T) -> T:
+        """The first rank's small Python value, on every rank."""
+        if self.size == 1:
+            return value
+        box = [value]
+        self._blocking(lambda: dist.broadcast_object_list(box, self.ranks[0], self.handle))
+        return box[0]
+
+    def _start(self, collective: Callable[..., Any], *tensors: Tensor) -> Pending:
+        if self.size == 1:
+            return Pending(self, (), ())
+        self.issued += 1
+        work = collective(*map(_contiguous, tensors), group=self.handle, async_op=True)
+        return Pending(self, [work], tensors)
+
+    def _blocking(self, call: Callable[[], object]) -> None:
+        self.issued += 1
+        with self.recorder.wait(self.name):
+            call()
+        self.completed += 1
+
+
+def _contiguous(tensor: Tensor) -> Tensor:
+    # gloo would reduce the wrong elements of a strided view without a word.
+    if not tensor.is_contiguous():
+        raise ValueError("a tensor given to a collective must be contiguous")
+    return tensor

@@ -1,0 +1,66 @@
+"""How far a run has come, and what one step of it did."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from megatron_lite.planning.flops import Work
+
+
+@dataclass(frozen=True)
+class Step:
+    """One finished iteration. Every rank has the same values, except for `own_flops`."""
+
+    iteration: int
+    consumed_samples: int  # this step's included
+    work: Work  # of the whole global batch
+    flops: float  # of the whole job
+    own_flops: float  # of this rank
+    loss: float | None  # None where the batch had no targets
+    grad_norm: float | None  # before clipping; None where no update was made
+    lr: float  # the rate that the next step will use, as in Megatron's log
+    loss_scale: float
+    updated: bool  # False after an overflow, and for a batch that was passed over
+    num_zeros: int | None = None
+    epoch: float | None = None
+    stop_reason: str | None = None  # agreed by all ranks; completes "exiting program ..."
+
+
+@dataclass(frozen=True)
+class Progress:
+    """The counters that a checkpoint carries."""
+
+    iteration: int = 0
+    consumed_samples: int = 0
+    schedule_samples: int = 0  # the learning rate's clock: it stands still when no update is made
+    lifetime_flops: float = 0.0  # never reset, and never part of a rate
+    best_validation_loss: float | None = None
+    evaluations_since_best: int = 0
+
+    def after(self, step: Step) -> Progress:
+        samples = step.consumed_samples - self.consumed_samples
+        return replace(
+            self,
+            iteration=step.iteration,
+            consumed_samples=step.consumed_samples,
+            schedule_samples=self.schedule_samples + (samples if step.updated else 0),
+            lifetime_flops=self.lifetime_flops + step.flops,
+        )
+
+    def after_validation(self, loss: float) -> Progress:
+        if self.best_validation_loss is None or loss < self.best_validation_loss:
+            return replace(self, best_validation_loss=loss, evaluations_since_best=0)
+        return replace(self, evaluations_since_best=self.evaluations_since_best + 1)
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """The score of one named set, or of `all` of them."""
+
+    iteration: int
+    split: str  # "valid" or "test"
+    dataset: str
+    loss: float
+    samples: int
+    loss_tokens: int
+    seconds: float

@@ -1,0 +1,19 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def reference_dir():
+    """The folder of real text, chats and Megatron's model weights, which are not committed."""
+    folder = os.environ.get("MEGATRON_LITE_REFERENCE_DIR")
+    if not folder:
+        pytest.skip("MEGATRON_LITE_REFERENCE_DIR is not set")
+    return Path(folder).resolve()
