@@ -1,0 +1,31 @@
+"""Finding out whether NVIDIA's optional libraries can run here, and if not, why."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from importlib import import_module
+from types import ModuleType
+
+import torch
+
+
+@dataclass(frozen=True)
+class Unavailable:
+    reason: str
+
+
+def runs_nvidia_kernels(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+def load(name: str, device: torch.device) -> ModuleType | Unavailable:
+    """Import a module whose kernels need a GPU."""
+    if not runs_nvidia_kernels(device):
+        return Unavailable(f"it needs a CUDA device, and this run is on {device.type}")
+    try:
+        return import_module(name)
+    except Exception as error:  # without its extension, Transformer Engine raises RuntimeError
+        if isinstance(error, ModuleNotFoundError) and error.name == name.partition(".")[0]:
+            return Unavailable("it is not installed")
+        message = " ".join(str(error).split())
+        return Unavailable(f"importing it raised {type(error).__name__}: {message}")
