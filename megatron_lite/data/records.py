@@ -1,0 +1,276 @@
+"""The one reader of users' record files: JSON lines, JSON arrays, CSV, plain text and Parquet.
+
+Files are streamed. Cutting a file into records is kept apart from parsing them, so that workers can
+do the parsing and a caller can skip a bad row. What leaves no way to find the next record, such as
+a truncated gzip stream, is raised by the iterator itself.
+"""
+
+from __future__ import annotations
+
+import csv
+import gzip
+import io
+import itertools
+import json
+import re
+import zlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple, TextIO
+
+from megatron_lite.errors import DataError
+
+MAX_RECORD_CHARACTERS = 2**26
+MAX_NESTING = 100
+
+_CHUNK = 2**16
+_PADDING = " \t\n\ufeff\x1a"  # joined files have byte-order marks inside; DOS ends one with ^Z
+_BETWEEN_VALUES = re.compile(f"[{_PADDING},]*")
+_ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
+_JSON = json.JSONDecoder(strict=False)  # a literal tab in a string is not ambiguous
+_TOO_DEEP = f"the record is nested more than {MAX_NESTING} levels deep."
+_OTHER_FORMATS = {
+    b"\x28\xb5\x2f\xfd": "compressed with zstd",
+    b"\xfd7zXZ": "compressed with xz",
+    b"BZh91AY": "compressed with bzip2",
+    b"PK\x03\x04": "a zip archive or a spreadsheet",
+}
+
+
+class Record(NamedTuple):
+    path: str
+    line: int  # where it starts; in Parquet, the row; both count from 1
+    content: str | dict[str, Any]  # JSON text, or the fields of a row
+    problem: str | None = None
+
+    @property
+    def where(self) -> str:
+        return f"{self.path}:{self.line}"
+
+    def parse(self) -> dict[str, Any]:
+        try:
+            if self.problem:
+                raise ValueError(self.problem)
+            return parse_object(self.content) if isinstance(self.content, str) else self.content
+        except ValueError as error:
+            raise DataError(f"{self.where}: {error}") from None
+
+
+def read_records(path: str | Path, on_read: Callable[[int], object] = int) -> Iterator[Record]:
+    """The records of a file, blank lines left out. A line of plain text is `{"text": line}`.
+
+    `on_read` is told of each number of bytes taken from the file, for a progress bar.
+    """
+    name, line = str(path), 0
+    try:
+        with io.BufferedReader(_WatchedFile(name, on_read), _CHUNK) as file:
+            for record in _records(name, file, on_read):
+                line = record.line
+                yield record
+    except (EOFError, zlib.error, gzip.BadGzipFile, UnicodeError) as error:
+        raise DataError(f"{name}:{line + 1}: the file is cut short or damaged: {error}") from None
+    except OSError as error:
+        raise DataError(f"{name} cannot be read: {error.strerror or error}.") from None
+
+
+def parse_json(text: str) -> Any:
+    """A JSON value within the limits, whose strings are all valid text. Raises `ValueError`."""
+    if problem := _encoding_problem(text):
+        raise ValueError(problem)
+    try:
+        value = _JSON.decode(text)
+    except RecursionError:
+        raise ValueError(_TOO_DEEP) from None
+    except json.JSONDecodeError as error:
+        raise ValueError(f"not valid JSON: {error.msg} (column {error.colno}).") from None
+    if _too_deep(value):
+        raise ValueError(_TOO_DEEP)
+    if _ESCAPED_SURROGATE.search(text) and _encoding_problem(json.dumps(value, ensure_ascii=False)):
+        raise ValueError("a \\u escape is half of a surrogate pair, and so is no character.")
+    return value
+
+
+def parse_object(text: str) -> dict[str, Any]:
+    value = parse_json(text)
+    if not isinstance(value, dict):
+        raise ValueError(f"a record must be a JSON object, but this one starts {text[:20]!r}.")
+    return value
+
+
+class _WatchedFile(io.FileIO):
+    def __init__(self, path: str, on_read: Callable[[int], object]) -> None:
+        super().__init__(path)
+        self._on_read = on_read
+
+    def readinto(self, buffer: Any) -> int:
+        count = super().readinto(buffer)
+        self._on_read(count)
+        return count
+
+
+def _records(path: str, file: Any, on_read: Callable[[int], object]) -> Iterator[Record]:
+    if file.peek(4).startswith(b"PAR1"):
+        return _parquet_rows(path, on_read)
+    if file.peek(2).startswith(b"\x1f\x8b"):
+        file = gzip.GzipFile(fileobj=file)
+    head = file.peek(8)
+    for magic, what in _OTHER_FORMATS.items():
+        if head.startswith(magic):
+            raise DataError(f"{path} is {what}; give JSON lines, plain or gzipped.")
+    # Bytes that are not text become lone surrogates, and are blamed on the record that holds them.
+    encoding = json.detect_encoding(head)
+    errors = "surrogateescape" if encoding.startswith("utf-8") else "surrogatepass"
+    text = io.TextIOWrapper(file, encoding, errors)
+    suffix = Path(path.lower().removesuffix(".gz")).suffix
+    if suffix in (".csv", ".tsv"):
+        return _table_rows(path, text)
+    if suffix in (".txt", ".text"):
+        return _text_lines(path, text)
+    return _json_records(path, text)
+
+
+def _lines(path: str, file: TextIO, number: int = 1, start: str = "") -> Iterator[tuple[int, str]]:
+    """Numbered lines, of which the first begins with what has been read of it already."""
+    while line := start + file.readline(MAX_RECORD_CHARACTERS + 1):
+        if len(line) - line.endswith("\n") > MAX_RECORD_CHARACTERS:
+            raise _too_long(path, number)
+        yield number, line
+        number, start = number + 1, ""
+
+
+def _text_lines(path: str, file: TextIO) -> Iterator[Record]:
+    for number, line in _lines(path, file):
+        if line.strip(_PADDING):
+            text = line.removesuffix("\n").removeprefix("\ufeff")
+            yield Record(path, number, {"text": text}, _encoding_problem(text))
+
+
+def _json_records(path: str, file: TextIO) -> Iterator[Record]:
+    number = 1
+    while (start := file.read(1)) and start in _PADDING:
+        number += start == "\n"
+    if start == "[":
+        yield from _json_values(path, file, number, "", closing="]")
+        return
+    lines = _lines(path, file, number, start)
+    first = list(itertools.islice(lines, 1))
+    if first and first[0][1].strip() == "{":  # indented objects one after another, as jq writes
+        yield from _json_values(path, file, number, first[0][1], closing="")
+        return
+    for number, line in itertools.chain(first, lines):
+        if text := line.strip(_PADDING):
+            yield Record(path, number, text)
+
+
+def _json_values(path: str, file: TextIO, line: int, buffer: str, closing: str) -> Iterator[Record]:
+    """Values that follow one another, up to `closing` or, if that is empty, the end of the file."""
+    at, ended = 0, False
+    while True:
+        gap = _BETWEEN_VALUES.match(buffer, at)
+        assert gap is not None
+        line, at = line + gap.group().count("\n"), gap.end()
+        if buffer[at : at + 1] == closing and (closing or ended):
+            break
+        try:
+            end = _JSON.raw_decode(buffer, at)[1]
+        except RecursionError:
+            raise DataError(f"{path}:{line}: {_TOO_DEEP}") from None
+        except ValueError as error:
+            # Only a fault at the very end of the buffer can be mended by reading on.
+            fault, message = getattr(error, "pos", at), getattr(error, "msg", str(error))
+            if ended or not (fault > len(buffer) - 16 or message.startswith("Unterminated")):
+                line += buffer.count("\n", at, fault)
+                message = "the file ends before its array does" if at == len(buffer) else message
+                raise DataError(f"{path}:{line}: not valid JSON: {message}.") from None
+            if (held := len(buffer) - at) >= MAX_RECORD_CHARACTERS:
+                raise _too_long(path, line) from None
+            more = file.read(min(max(held, _CHUNK), MAX_RECORD_CHARACTERS - held))
+            buffer, at, ended = buffer[at:] + more, 0, not more
+        else:
+            yield Record(path, line, buffer[at:end])
+            line, at = line + buffer.count("\n", at, end), end
+    rest = itertools.chain([buffer[at + 1 :]], iter(lambda: file.read(_CHUNK), ""))
+    if any(chunk.strip(_PADDING) for chunk in rest):
+        raise DataError(
+            f"{path}:{line}: the file goes on after its JSON array; give one array of objects, or "
+            "one object on each line."
+        )
+
+
+def _table_rows(path: str, file: TextIO) -> Iterator[Record]:
+    lines = itertools.dropwhile(lambda item: not item[1].strip(_PADDING + ",;"), _lines(path, file))
+    first, heading = next(lines, (1, ""))
+    delimiter = max(",\t;|", key=re.sub('"[^"]*"', "", heading).count)
+    if declared := re.fullmatch("sep=(.)\n", heading):  # Excel's way of naming the delimiter
+        delimiter, (first, heading) = declared[1], next(lines, (1, ""))
+    # The csv module has this limit only for the whole process, and 128 kB is too little.
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARACTERS))
+    texts = itertools.chain([heading], (text for _, text in lines))
+    line = first
+    try:
+        reader = csv.reader(texts, delimiter=delimiter, strict=True)
+        names = [name.strip() for name in next(reader, [])]
+        if len(set(filter(None, names))) < len(list(filter(None, names))):
+            raise csv.Error(f"the header names a column twice: {heading.strip()[:200]}")
+        line = first + reader.line_num
+        for cells in reader:
+            if (joined := "".join(cells)).strip(_PADDING):
+                problem = _encoding_problem(joined)
+                if len(cells) < len(names) or any(cells[len(names) :]):
+                    problem = f"the row has {len(cells)} cells, but the header has {len(names)}."
+                fields = {name: cell for name, cell in zip(names, cells, strict=False) if name}
+                yield Record(path, line, fields, problem)
+            line = first + reader.line_num
+    except (csv.Error, ValueError) as error:
+        raise DataError(f"{path}:{line}: not valid CSV: {error}.") from None
+
+
+def _parquet_rows(path: str, on_read: Callable[[int], object]) -> Iterator[Record]:
+    try:
+        import pyarrow.parquet
+    except ImportError:
+        raise DataError(f"{path} is Parquet, which needs pyarrow: pip install pyarrow") from None
+    row = 0
+    try:
+        with pyarrow.parquet.ParquetFile(path) as table:
+            for batch in table.iter_batches(batch_size=256):
+                on_read(Path(path).stat().st_size * len(batch) // table.metadata.num_rows)
+                for fields in batch.to_pylist():
+                    row += 1
+                    if _too_deep(fields):
+                        yield Record(path, row, {}, _TOO_DEEP)
+                    else:
+                        yield Record(path, row, _without_nulls(fields))
+    except (pyarrow.ArrowException, ValueError) as error:
+        raise DataError(f"{path}:{row + 1}: not valid Parquet: {error}") from None
+
+
+def _without_nulls(value: Any) -> Any:
+    """Parquet gives each row the keys of all the others, as nulls. This takes them out again."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
+
+
+def _too_deep(value: Any) -> bool:
+    level = [value] if isinstance(value, dict | list) else []
+    for _ in range(MAX_NESTING):
+        items = (i for part in level for i in (part.values() if isinstance(part, dict) else part))
+        if not (level := [item for item in items if isinstance(item, (dict, list))]):
+            return False
+    return True
+
+
+def _encoding_problem(text: str) -> str | None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        return f"character {error.start + 1} is not valid UTF-8; save the file as UTF-8."
+    return None
+
+
+def _too_long(path: str, line: int) -> DataError:
+    return DataError(
+        f"{path}:{line}: the record is longer than {MAX_RECORD_CHARACTERS:,} characters; cut it "
+        "into several."
+    )

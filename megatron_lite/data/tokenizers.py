@@ -1,0 +1,335 @@
+"""Megatron's tokenizer types behind one interface.
+
+A tokenizer keeps its files in memory, because the checkpoint that they came from may be pruned
+before the next one is saved. Only the Hugging Face type, and `huggingface()`, import transformers.
+"""
+
+from __future__ import annotations
+
+import copy
+import hashlib
+import json
+import tempfile
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+from megatron_lite.config import TokenizerConfig
+from megatron_lite.errors import ConfigError, DataError
+
+# Part of every fingerprint that a checkpoint has stored, so it can never change.
+_PROBE = "It's 1999.25:  na\u00efve \ufb01sh,\tCAPITALS\n\n  x[i] += f(\u65e5\u672c) \U0001f600"
+
+
+class Tokenizer(ABC):
+    vocab_size: int  # added tokens included
+    eod: int
+    pad: int | None = None  # None also where the pad token doubles as another special token
+
+    def __init__(self, config: TokenizerConfig) -> None:
+        self._config = config
+        self._chat_template = _read_template(config) if config.chat_template else None
+
+    @abstractmethod
+    def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
+        """The ids of each text as a pretraining document, without the end-of-document token."""
+
+    @abstractmethod
+    def decode(self, ids: Sequence[int]) -> str:
+        """The text of `ids`, special tokens spelled out."""
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A digest of what text maps to which ids, whatever files the tokenizer was read from."""
+        return hashlib.sha256(json.dumps([self.eod, self._identity()]).encode()).hexdigest()[:32]
+
+    def with_chat_template(self, template: str) -> Self:
+        """This tokenizer with another template, which `huggingface` and `save` then carry."""
+        changed = copy.copy(self)
+        changed._chat_template = template
+        return changed
+
+    def huggingface(self) -> Any:
+        """The same tokenizer as a transformers one, with the chat template and added tokens."""
+        tokenizer = copy.copy(self._transformers)
+        if self._chat_template is not None:
+            tokenizer.chat_template = self._chat_template
+        return tokenizer
+
+    def save(self, folder: str | Path) -> TokenizerConfig:
+        """Write files that need nothing else. The paths in the result are relative to `folder`."""
+        folder = Path(folder)
+        folder.mkdir(parents=True, exist_ok=True)
+        blank = replace(self._config, vocab_file=None, merge_file=None, tokenizer_model=None)
+        config = self._write(folder, blank)
+        if self._chat_template is None:
+            return config
+        (folder / "chat_template.jinja").write_bytes(self._chat_template.encode())
+        return replace(config, chat_template="chat_template.jinja")
+
+    @cached_property
+    def _transformers(self) -> Any:
+        tokenizer = self._convert()
+        tokenizer.add_tokens(list(self._config.add_special_tokens), special_tokens=True)
+        return tokenizer
+
+    @abstractmethod
+    def _convert(self) -> Any: ...
+
+    @abstractmethod
+    def _identity(self) -> object: ...
+
+    @abstractmethod
+    def _write(self, folder: Path, config: TokenizerConfig) -> TokenizerConfig: ...
+
+
+class _Null(Tokenizer):
+    """Text is the ids themselves, as integers between spaces."""
+
+    def __init__(self, config: TokenizerConfig) -> None:
+        super().__init__(config)
+        if not config.vocab_size:
+            raise ConfigError("--tokenizer-type NullTokenizer needs --vocab-size.")
+        if config.add_special_tokens:
+            raise ConfigError("NullTokenizer has no text to --add-special-tokens to.")
+        self.vocab_size, eod = config.vocab_size, config.null_tokenizer_eod_id
+        self.eod = self.vocab_size - 1 if eod is None else eod
+        if not 0 <= self.eod < self.vocab_size:
+            raise ConfigError(
+                f"--null-tokenizer-eod-id {self.eod} is outside --vocab-size {self.vocab_size}; "
+                f"give an id from 0 to {self.vocab_size - 1}, or a larger vocabulary."
+            )
+
+    def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
+        try:
+            batch = [list(map(int, text.split())) for text in texts]
+        except ValueError as error:
+            raise DataError(f"NullTokenizer reads integers between spaces ({error}).") from None
+        for ids in filter(None, batch):
+            for extreme in (min(ids), max(ids)):
+                if not 0 <= extreme < self.vocab_size:
+                    raise DataError(f"id {extreme} is outside --vocab-size {self.vocab_size}.")
+        return batch
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return " ".join(map(str, ids))
+
+    def _convert(self) -> Any:
+        raise ConfigError(
+            "NullTokenizer has no text, so it cannot render chats or be exported; give a "
+            "--tokenizer-type with a vocabulary, such as HuggingFaceTokenizer."
+        )
+
+    def _identity(self) -> object:
+        return self.vocab_size
+
+    def _write(self, folder: Path, config: TokenizerConfig) -> TokenizerConfig:
+        return config
+
+
+class _SentencePiece(Tokenizer):
+    def __init__(self, config: TokenizerConfig) -> None:
+        from sentencepiece import SentencePieceProcessor
+
+        super().__init__(config)
+        self._model = _read(config, "tokenizer_model")
+        self._processor = processor = SentencePieceProcessor()
+        try:
+            processor.LoadFromSerializedProto(self._model)
+        except (RuntimeError, ValueError):
+            raise DataError(
+                f"--tokenizer-model {config.tokenizer_model} is not a SentencePiece model; for a "
+                "tokenizer.json, give its folder and --tokenizer-type HuggingFaceTokenizer."
+            ) from None
+        own = processor.id_to_piece(list(range(len(processor))))
+        self._pieces = list(dict.fromkeys([*own, *config.add_special_tokens]))
+        self.vocab_size, self.eod = len(self._pieces), processor.eos_id()
+        if self.eod < 0:
+            raise DataError(
+                f"--tokenizer-model {config.tokenizer_model} has no end-of-sequence piece to end "
+                "documents with; train it with an eos_id."
+            )
+        if processor.pad_id() not in (-1, self.eod, processor.bos_id(), processor.unk_id()):
+            self.pad = processor.pad_id()
+
+    def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
+        if self._config.add_special_tokens:  # which SentencePiece itself would cut into pieces
+            backend = self._transformers.backend_tokenizer
+            return [e.ids for e in backend.encode_batch_fast(texts, add_special_tokens=False)]
+        return [self._processor.encode(text) for text in texts]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        # SentencePiece's own decoder drops control tokens, and the space that opens a fragment.
+        return b"".join(map(self._spelling, ids)).decode(errors="replace")
+
+    def _spelling(self, token: int) -> bytes:
+        if token >= self.vocab_size:
+            return b""
+        piece: str = self._pieces[token]
+        if token < len(self._processor) and self._processor.is_byte(token):
+            return bytes.fromhex(piece[3:5])
+        return piece.replace("\u2581", " ").encode()
+
+    def _convert(self) -> Any:
+        from transformers import PreTrainedTokenizerFast
+
+        with tempfile.TemporaryDirectory() as folder:
+            self._write(Path(folder), self._config)
+            tokenizer = PreTrainedTokenizerFast.from_pretrained(folder)
+        if self.pad is not None:
+            tokenizer.add_special_tokens({"pad_token": self._pieces[self.pad]})
+        return tokenizer
+
+    def _identity(self) -> object:
+        return self._pieces, self._processor.encode(_PROBE)
+
+    def _write(self, folder: Path, config: TokenizerConfig) -> TokenizerConfig:
+        (folder / "tokenizer.model").write_bytes(self._model)
+        return replace(config, tokenizer_model="tokenizer.model")
+
+
+class _RustBacked(Tokenizer):
+    """What GPT-2's BPE and Hugging Face tokenizers share: both run on the `tokenizers` library."""
+
+    _backend: Any
+
+    def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
+        return [encoding.ids for encoding in self._backend.encode_batch_fast(texts)]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self._backend.decode(ids, skip_special_tokens=False))
+
+    def _identity(self) -> object:
+        vocabulary = self._backend.get_vocab()
+        return sorted(vocabulary, key=lambda t: (vocabulary[t], t)), self.encode_batch([_PROBE])[0]
+
+
+class _Gpt2Bpe(_RustBacked):
+    END = "<|endoftext|>"
+
+    def __init__(self, config: TokenizerConfig) -> None:
+        from tokenizers import Tokenizer as Backend
+        from tokenizers import decoders, models, pre_tokenizers
+
+        super().__init__(config)
+        self._vocab, self._merges = _read(config, "vocab_file"), _read(config, "merge_file")
+        try:
+            vocabulary = json.loads(self._vocab)
+            lines = self._merges.decode("utf-8-sig").splitlines()
+            merges = [tuple(m.split()) for m in lines if m.strip() and not m.startswith("#version")]
+            self._backend = Backend(models.BPE(vocabulary, merges))
+        except Exception as error:  # the library raises nothing narrower
+            raise DataError(
+                f"--vocab-file {config.vocab_file} and --merge-file {config.merge_file} are not a "
+                f"vocab.json and its merges.txt: {error}"
+            ) from None
+        if self.END not in vocabulary:
+            raise DataError(f"--vocab-file {config.vocab_file} has no {self.END} to end documents.")
+        self._backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+        self._backend.decoder = decoders.ByteLevel()
+        self._backend.add_special_tokens([self.END, *config.add_special_tokens])
+        self.vocab_size = max(self._backend.get_vocab().values()) + 1
+        self.eod = vocabulary[self.END]
+
+    def _convert(self) -> Any:
+        from transformers import PreTrainedTokenizerFast
+
+        special = dict.fromkeys(["bos_token", "eos_token", "unk_token"], self.END)
+        return PreTrainedTokenizerFast(tokenizer_object=self._backend, **special)
+
+    def _write(self, folder: Path, config: TokenizerConfig) -> TokenizerConfig:
+        (folder / "vocab.json").write_bytes(self._vocab)
+        (folder / "merges.txt").write_bytes(self._merges)
+        return replace(config, vocab_file="vocab.json", merge_file="merges.txt")
+
+
+class _HuggingFace(_RustBacked):
+    def __init__(self, config: TokenizerConfig) -> None:
+        super().__init__(config)
+        tokenizer = self._transformers
+        self._backend = tokenizer.backend_tokenizer
+        # A tokenizer.json may carry these settings, and would then cut or pad every document.
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        self.vocab_size = max(self._backend.get_vocab().values()) + 1
+        self.eod = tokenizer.eos_token_id
+        roles = tokenizer.special_tokens_map
+        if roles.get("pad_token") not in [t for role, t in roles.items() if role != "pad_token"]:
+            self.pad = tokenizer.pad_token_id
+
+    def _convert(self) -> Any:
+        name = _required(self._config, "tokenizer_model")
+        from transformers import AutoTokenizer
+
+        try:
+            tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        except Exception as error:  # from the hub, from JSON or from Rust, with no common base
+            cause = " ".join(str(error).split())
+            raise ConfigError(
+                f"--tokenizer-model {name} is not a folder or hub name with a tokenizer: {cause}"
+            ) from None
+        if not hasattr(tokenizer, "backend_tokenizer") or not tokenizer.vocab_size > 1:
+            raise ConfigError(f"--tokenizer-model {name} has no tokenizer.json or vocabulary file.")
+        if tokenizer.eos_token_id is None:
+            raise ConfigError(
+                f"--tokenizer-model {name} has no token to end documents with; set eos_token in "
+                "its tokenizer_config.json."
+            )
+        return tokenizer
+
+    def _write(self, folder: Path, config: TokenizerConfig) -> TokenizerConfig:
+        self.huggingface().save_pretrained(folder)
+        return replace(config, tokenizer_model=".")
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A worker that only encodes is spared the seconds that importing transformers takes.
+        return {name: value for name, value in vars(self).items() if name != "_transformers"}
+
+
+_TYPES: dict[str, type[_Null | _SentencePiece | _Gpt2Bpe | _HuggingFace]] = {
+    "GPT2BPETokenizer": _Gpt2Bpe,
+    "GPTSentencePieceTokenizer": _SentencePiece,
+    "HuggingFaceTokenizer": _HuggingFace,
+    "Llama2Tokenizer": _SentencePiece,
+    "NullTokenizer": _Null,
+    "SentencePieceTokenizer": _SentencePiece,
+    "SFTTokenizer": _HuggingFace,
+}
+
+
+def load_tokenizer(config: TokenizerConfig) -> Tokenizer:
+    if config.tokenizer_type not in _TYPES:
+        raise ConfigError(
+            f"--tokenizer-type {config.tokenizer_type} is not supported; "
+            f"choose from {', '.join(_TYPES)}."
+        )
+    return _TYPES[config.tokenizer_type](config)
+
+
+def _flag(field: str) -> str:
+    return "--" + field.replace("_", "-")
+
+
+def _required(config: TokenizerConfig, field: str) -> str:
+    if not (value := getattr(config, field)):
+        raise ConfigError(f"--tokenizer-type {config.tokenizer_type} needs {_flag(field)}.")
+    return str(value)
+
+
+def _read(config: TokenizerConfig, field: str) -> bytes:
+    path = _required(config, field)
+    try:
+        return Path(path).read_bytes()
+    except OSError as error:
+        raise ConfigError(f"{_flag(field)} {path} cannot be read: {error.strerror}.") from None
+
+
+def _read_template(config: TokenizerConfig) -> str:
+    raw = _read(config, "chat_template")
+    try:
+        return raw.decode(json.detect_encoding(raw)).replace("\r\n", "\n")
+    except UnicodeDecodeError:
+        raise DataError(f"--chat-template {config.chat_template} is not UTF-8 text.") from None
