@@ -1,0 +1,141 @@
+"""Where scalars go: TensorBoard's event files, and Weights & Biases."""
+
+import re
+import struct
+import time
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import asdict
+from pathlib import Path
+
+from megatron_lite.config import Config
+from megatron_lite.errors import ConfigError, TrainingError
+from megatron_lite.telemetry.files import rewrite, writing
+
+_FLAG = "--tensorboard-dir"
+_BY_SAMPLES = " vs samples"
+_OUR_FILE = re.compile(r"events\.out\.tfevents\.\d+\.\d+\.from-(\d+)")
+
+
+class TensorBoard:
+    """One event file for each start of the job, named for the iteration that it started from.
+
+    On a resume the earlier files are rewritten. TensorBoard's own `purge_step` would not do: it
+    goes by step alone, so it would also erase the curves that are stepped by samples.
+    """
+
+    def __init__(self, folder: str, iteration: int, consumed_samples: int) -> None:
+        from tensorboard.compat.proto.event_pb2 import Event
+        from tensorboard.summary.writer.record_writer import RecordWriter
+
+        self._event = Event
+        self._folder, self._start = Path(folder), (iteration, consumed_samples)
+        seconds, nanoseconds = divmod(time.time_ns(), 10**9)
+        name = f"events.out.tfevents.{seconds}.{nanoseconds:09d}.from-{iteration}"
+        with writing(_FLAG, folder, ConfigError):
+            self._folder.mkdir(parents=True, exist_ok=True)
+            self._earlier = _files_since(self._folder, iteration) if iteration else []
+            self._drop(lambda tag, step: step > self._step_at_start(tag))
+            self._writer = RecordWriter((self._folder / name).open("xb"))
+            header = Event(wall_time=time.time(), file_version="brain.Event:2")
+            self._writer.write(header.SerializeToString())
+
+    def write(self, scalars: Mapping[str, float], iteration: int, samples: int | None) -> None:
+        """With `samples`, each scalar also gets a second curve that is stepped by them."""
+        axes = [("", iteration)] if samples is None else [("", iteration), (_BY_SAMPLES, samples)]
+        with writing(_FLAG, self._folder, TrainingError):
+            for suffix, step in axes:
+                for tag, value in scalars.items():
+                    event = self._event(wall_time=time.time(), step=step)
+                    event.summary.value.add(tag=tag + suffix, simple_value=value)
+                    self._writer.write(event.SerializeToString())
+            self._writer.flush()
+
+    def drop_earlier_scores(self, tags: Collection[str]) -> None:
+        """Make way for new values of the iteration that the run resumed at."""
+
+        def replaced(tag: str, step: int) -> bool:
+            return tag.removesuffix(_BY_SAMPLES) in tags and step == self._step_at_start(tag)
+
+        with writing(_FLAG, self._folder, TrainingError):
+            self._drop(replaced)
+
+    def close(self) -> None:
+        with writing(_FLAG, self._folder, TrainingError):
+            self._writer.close()
+
+    def _step_at_start(self, tag: str) -> int:
+        iteration, samples = self._start
+        return samples if tag.endswith(_BY_SAMPLES) else iteration
+
+    def _drop(self, stale: Callable[[str, int], bool]) -> None:
+        from google.protobuf.message import DecodeError
+
+        for path in self._earlier:
+            contents, kept = path.read_bytes(), []
+            for frame, payload in _frames(contents):
+                try:
+                    event = self._event.FromString(payload)
+                except DecodeError:
+                    continue  # TensorBoard itself would stop reading the file here
+                if not any(stale(value.tag, event.step) for value in event.summary.value):
+                    kept.append(frame)
+            if sum(map(len, kept)) < len(contents):
+                rewrite(path, kept)
+
+
+class WeightsAndBiases:
+    """A W&B run for each start of the job. `WANDB_MODE` and W&B's other settings apply."""
+
+    def __init__(self, config: Config) -> None:
+        logging = config.logging
+        try:
+            import wandb
+        except ImportError:
+            raise ConfigError(
+                "--wandb-project needs the wandb package: pip install 'megatron-lite[wandb]'."
+            ) from None
+        folder = logging.wandb_save_dir or config.checkpoint.save or "."
+        with writing("--wandb-save-dir", folder, ConfigError):
+            Path(folder).mkdir(parents=True, exist_ok=True)
+        try:
+            self._run = wandb.init(
+                project=logging.wandb_project,
+                name=logging.wandb_exp_name,
+                entity=logging.wandb_entity,
+                dir=folder,
+                config=asdict(config),
+            )
+        except wandb.Error as error:
+            raise ConfigError(
+                f"--wandb-project {logging.wandb_project} could not be opened: {error} "
+                f"Set WANDB_MODE=offline to log to files alone."
+            ) from error
+
+    def write(self, scalars: Mapping[str, float], iteration: int, samples: int | None) -> None:
+        axis = {} if samples is None else {"consumed-samples": samples}
+        self._run.log({**scalars, **axis}, step=iteration)
+
+    def close(self) -> None:
+        self._run.finish()
+
+
+def _files_since(folder: Path, iteration: int) -> list[Path]:
+    """Our newest files, back to the one that reached `iteration`. Older runs are left alone."""
+    files = []
+    for path in sorted(folder.iterdir(), reverse=True):
+        if match := _OUR_FILE.fullmatch(path.name):
+            files.append(path)
+            if int(match[1]) < iteration:
+                break
+    return files
+
+
+def _frames(contents: bytes) -> Iterator[tuple[bytes, bytes]]:
+    """Each record of an event file with its payload, less a last one that a kill has torn."""
+    start = 0  # a record is its length (8 bytes), a checksum (4), the payload and a checksum (4)
+    while start + 16 <= len(contents):
+        end = start + 16 + struct.unpack_from("<Q", contents, start)[0]
+        if end > len(contents):
+            return
+        yield contents[start:end], contents[start + 12 : end - 4]
+        start = end

@@ -1,0 +1,47 @@
+"""Standard output, with a progress bar under it when a person is watching."""
+
+from __future__ import annotations
+
+import sys
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from tqdm import tqdm
+
+
+class Console:
+    def __init__(self) -> None:
+        self._bar: tqdm[Any] | None = None
+
+    def say(self, text: str) -> None:
+        if self._bar is not None:
+            self._bar.clear()
+        sys.stdout.write(text + "\n")  # one write, so that other ranks' output cannot split it
+        sys.stdout.flush()
+        if self._bar is not None:
+            self._bar.refresh()
+
+    def start_bar(self, done: int, total: int) -> None:
+        """Does nothing unless both streams are a terminal: a log file gets no bar."""
+        if done < total and sys.stdout.isatty() and sys.stderr.isatty():
+            from tqdm import tqdm
+
+            self._bar = tqdm(
+                total=total,
+                initial=done,
+                unit="step",
+                leave=False,
+                dynamic_ncols=True,
+                smoothing=0.05,
+            )
+
+    def advance(self, loss: float | None) -> None:
+        if self._bar is not None:
+            if loss is not None:
+                self._bar.set_postfix_str(f"loss {loss:.4f}", refresh=False)
+            self._bar.update()
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+            self._bar = None

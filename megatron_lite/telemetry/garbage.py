@@ -1,0 +1,43 @@
+"""`--manual-gc`: every rank collects garbage at the same steps.
+
+Left to itself, each rank pauses at a step of its own, and every pause stalls the whole job.
+"""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from megatron_lite.config import Config
+
+
+class GarbageCollection:
+    def __init__(self, config: Config) -> None:
+        self._training = config.training
+        self._turned_off = False
+
+    def __enter__(self) -> GarbageCollection:
+        if self._training.manual_gc:
+            self._turned_off = gc.isenabled()
+            gc.disable()
+            gc.collect()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._turned_off:
+            gc.enable()
+
+    def after_step(self, iteration: int) -> None:
+        interval = self._training.manual_gc_interval
+        if self._training.manual_gc and interval and iteration % interval == 0:
+            gc.collect()
+
+    @contextmanager
+    def around_evaluation(self) -> Iterator[None]:
+        collect = self._training.manual_gc and self._training.manual_gc_eval
+        if collect:
+            gc.collect()
+        yield
+        if collect:
+            gc.collect(generation=0)  # all that the evaluation made is still young

@@ -1,0 +1,217 @@
+"""All that a run reports: its lines, its records and its scalars. Only rank 0 writes."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from datetime import datetime
+
+from megatron_lite.clock import Stopwatch
+from megatron_lite.config import Config
+from megatron_lite.errors import TrainingError
+from megatron_lite.parallel.context import ParallelContext
+from megatron_lite.planning.progress import Evaluation, Progress, Step
+from megatron_lite.planning.ranks import rank_groups
+from megatron_lite.telemetry import lines, records
+from megatron_lite.telemetry.boards import TensorBoard, WeightsAndBiases
+from megatron_lite.telemetry.console import Console
+from megatron_lite.telemetry.device import device_name, read_memory
+from megatron_lite.telemetry.peaks import describe_peak, peak_tflops
+from megatron_lite.telemetry.window import Window, rate
+
+
+class RunLog:
+    """Every rank makes the same calls, since a few of them gather from all ranks."""
+
+    def __init__(self, config: Config, parallel: ParallelContext) -> None:
+        self._config, self._parallel = config, parallel
+        self._writes = parallel.rank == 0
+        self._console = Console()
+        self._tensorboard: TensorBoard | None = None
+        self._boards: list[TensorBoard | WeightsAndBiases] = []
+        self._peak: float | None = None
+        self._resumed_at = self._consumed_samples = self._batch_size = 0
+
+    def open(self, progress: Progress, config: Config) -> None:
+        """Open the files, less what they hold beyond the iteration that the run resumes at."""
+        self._config, logging = config, config.logging
+        self._resumed_at, self._consumed_samples = progress.iteration, progress.consumed_samples
+        with self._parallel.meeting.together():
+            if not self._writes:
+                return
+            if logging.metrics_file:
+                records.prepare_file(logging.metrics_file, progress.iteration)
+            if logging.tensorboard_dir:
+                self._tensorboard = TensorBoard(
+                    logging.tensorboard_dir, progress.iteration, progress.consumed_samples
+                )
+                self._boards.append(self._tensorboard)
+            if logging.wandb_project:
+                self._boards.append(WeightsAndBiases(config))
+        name = device_name(self._parallel.device)
+        self._peak = peak_tflops(name, config.kernels)
+        self.say(describe_peak(name, config.kernels))
+        if not config.training.skip_train:
+            self._console.start_bar(progress.iteration, config.training.train_iters or 0)
+
+    def close(self) -> None:
+        self._console.close()
+        while self._boards:
+            self._boards.pop().close()
+
+    def say(self, text: str) -> None:
+        if self._writes:
+            self._console.say(text)
+
+    def milestone(self, what: str) -> None:
+        self.say(lines.milestone_line(what, datetime.now()))
+
+    def record(self, record: records.Record) -> None:
+        if self._writes and (path := self._config.logging.metrics_file):
+            records.append_record(path, record, TrainingError)
+
+    def plot(
+        self, scalars: Mapping[str, float | None], iteration: int, samples: int | None = None
+    ) -> None:
+        """Send the scalars that are known to TensorBoard and W&B."""
+        known = {tag: value for tag, value in scalars.items() if value is not None}
+        for board in self._boards:
+            board.write(known, iteration, samples)
+
+    def check_against_peak(self, what: str, tflops: float | None) -> None:
+        if tflops and self._peak and tflops > self._peak:
+            self.say(
+                f"accounting fault: {what} of {tflops:.1f} TFLOP/s is above this device's dense "
+                f"peak of {self._peak:g}, so work or time was miscounted. Do not trust this figure."
+            )
+
+    def writes_scalars(self, iteration: int) -> bool:
+        """The same answer on every rank."""
+        logging = self._config.logging
+        wanted = bool(logging.tensorboard_dir or logging.wandb_project)
+        return wanted and iteration % logging.tensorboard_log_interval == 0
+
+    def scalars(self, step: Step, params_norm: float | None) -> None:
+        """What is reported of a single step. Called for every one, and before `iteration`."""
+        logging = self._config.logging
+        self._batch_size = step.consumed_samples - self._consumed_samples
+        self._consumed_samples = step.consumed_samples
+        self._console.advance(step.loss)
+        if logging.log_memory_interval and step.iteration % logging.log_memory_interval == 0:
+            self._report_memory(step.iteration)
+        if not (self._boards and self.writes_scalars(step.iteration)):
+            return
+        world_size = self._parallel.world.size
+        scalars = {
+            "lm loss": step.loss,
+            "learning-rate": step.lr,
+            "batch-size": self._batch_size,
+            "loss-scale": step.loss_scale,
+            "grad-norm": step.grad_norm,
+            "num-zeros": step.num_zeros,
+            "params-norm": params_norm,
+            "world-size": world_size if logging.log_world_size_to_tensorboard else None,
+        }
+        self.plot(scalars, step.iteration, step.consumed_samples)
+        if logging.log_memory_to_tensorboard:
+            memory = read_memory(self._parallel.device)
+            sizes = {
+                "mem-reserved-bytes": memory.reserved,
+                "mem-allocated-bytes": memory.allocated,
+                "mem-max-allocated-bytes": memory.max_allocated,
+                "mem-allocated-count": memory.allocations,
+            }
+            self.plot(sizes, step.iteration)
+
+    def iteration(self, step: Step, window: Window, params_norm: float | None) -> None:
+        """The line, record and rates of a window that ends with `step`."""
+        if not self._writes:
+            return
+        config, now = self._config, datetime.now()
+        tflops = window.tflops_per_gpu(config.layout.world_size)
+        mfu = tflops / self._peak if tflops and self._peak else None
+        self.say(lines.iteration_line(config, step, window, self._batch_size, params_norm, now))
+        self.check_against_peak("a throughput", tflops)
+        self.record(
+            {
+                "event": "train",
+                "iteration": step.iteration,
+                "loss": window.loss,
+                "grad_norm": step.grad_norm,
+                "lr": step.lr,
+                "consumed_samples": step.consumed_samples,
+                "steps": window.steps,
+                "tokens": window.work.tokens,
+                "loss_tokens": window.work.loss_tokens,
+                "flops": window.flops,
+                "seconds": window.seconds,
+                "tokens_per_s": window.tokens_per_s,
+                "tflops_per_gpu": tflops,
+                "mfu": mfu,
+                **({} if step.epoch is None else {"epoch": step.epoch}),
+            }
+        )
+        scalars = {"tokens-per-second": window.tokens_per_s, "mfu": mfu}
+        if config.logging.log_timers_to_tensorboard:
+            scalars["iteration-time"] = window.seconds / window.steps
+            scalars["throughput"] = tflops if config.logging.log_throughput else None
+        self.plot(scalars, step.iteration)
+
+    def evaluations(
+        self, results: Sequence[Evaluation], consumed_samples: int, *, final: bool, repeated: bool
+    ) -> None:
+        """The scores of one split. Those that are `repeated` are printed, but not stored twice."""
+        if not (self._writes and results):
+            return
+        scalars = {}
+        for result in results:
+            split = lines.split_name(result.split)
+            if len(results) == 1 or result.dataset == "all":
+                self.say(lines.validation_lines(result, final))
+                loss_tag, perplexity_tag = f"lm loss {split}", f"lm loss {split} ppl"
+            else:
+                self.say(lines.named_set_line(result))
+                loss_tag = f"{split} loss/{result.dataset}"
+                perplexity_tag = f"{split} ppl/{result.dataset}"
+            scalars[loss_tag] = result.loss
+            if self._config.logging.log_validation_ppl_to_tensorboard:
+                scalars[perplexity_tag] = lines.perplexity(result.loss)
+        if repeated:
+            return
+        iteration = results[0].iteration
+        if iteration and iteration == self._resumed_at:
+            self._drop_earlier_scores(results, list(scalars))
+        for result in results:
+            self.record({"event": "eval", **asdict(result)})
+        self.plot(scalars, iteration, consumed_samples)
+
+    def summary(self, status: str, stopwatch: Stopwatch) -> None:
+        peaks = self._parallel.host.collect(read_memory(self._parallel.device).max_allocated)
+        stopwatch.lap(synchronize=True)
+        if peaks is None:
+            return
+        wall, parts = stopwatch.elapsed, ("startup", "train", "eval", "checkpoint")
+        record = {
+            "event": "summary",
+            "status": status,
+            "wall_s": wall,
+            **{f"{part}_s": stopwatch.totals.get(part, 0.0) for part in parts},
+            "goodput": rate(stopwatch.totals["train"], wall),
+            "peak_memory_bytes": max(peaks),
+        }
+        self._console.close()
+        self.say(lines.summary_line(record))
+        self.record(record)
+
+    def _report_memory(self, iteration: int) -> None:
+        """One line for the fullest rank of each pipeline stage."""
+        if memories := self._parallel.host.collect(read_memory(self._parallel.device)):
+            for stage in rank_groups(self._config.layout, "tp", "cp", "dp"):
+                fullest = max(stage, key=lambda rank: memories[rank].max_allocated)
+                self.say(lines.memory_line(fullest, iteration, memories[fullest]))
+
+    def _drop_earlier_scores(self, results: Sequence[Evaluation], tags: Sequence[str]) -> None:
+        """A finished run that is started again scores its last iteration a second time."""
+        if path := self._config.logging.metrics_file:
+            sets = [result.dataset for result in results]
+            records.drop_earlier_scores(path, results[0].iteration, results[0].split, sets)
+        if self._tensorboard:
+            self._tensorboard.drop_earlier_scores(tags)

@@ -1,0 +1,40 @@
+"""The dense peak rates that MFU is measured against: half of the headlines that assume sparsity."""
+
+import re
+
+from megatron_lite.config import KernelConfig
+
+# The words of a device's name, then TFLOP/s in 16 bits and in FP8. The first match counts.
+_PEAKS: tuple[tuple[set[str], float, float | None], ...] = (
+    ({"a100"}, 312, None),
+    ({"h100", "pcie"}, 756, 1513),
+    ({"h100", "nvl"}, 835, 1671),
+    ({"h100"}, 989, 1979),
+    ({"h200", "nvl"}, 835, 1671),
+    ({"h200"}, 989, 1979),
+    ({"gb200"}, 2500, 5000),
+    ({"b200"}, 2250, 4500),
+    ({"l40s"}, 362, 733),
+)
+
+
+def peak_tflops(device_name: str, kernels: KernelConfig) -> float | None:
+    """None for a device or a precision that is not in the table, and for a slice of a GPU."""
+    words = set(re.findall(r"[a-z0-9]+", device_name.lower()))
+    if "mig" in words:
+        return None
+    for wanted, half, fp8 in _PEAKS:
+        if wanted <= words:
+            if kernels.fp8:
+                return fp8
+            return half if kernels.dtype in ("bfloat16", "float16") else None
+    return None
+
+
+def describe_peak(device_name: str, kernels: KernelConfig) -> str:
+    precision = "fp8" if kernels.fp8 else kernels.dtype
+    if peak := peak_tflops(device_name, kernels):
+        return (
+            f"MFU is measured against {peak:g} TFLOP/s, the dense {precision} peak of {device_name}"
+        )
+    return f"MFU is not reported: the dense {precision} peak of {device_name} is not known"

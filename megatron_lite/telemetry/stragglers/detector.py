@@ -1,0 +1,133 @@
+"""The straggler detector: every rank's times, gathered once a log event and reported by rank 0."""
+
+from __future__ import annotations
+
+import socket
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import datetime
+
+import numpy as np
+from numpy.typing import NDArray
+
+from megatron_lite.config import Config
+from megatron_lite.parallel.context import ParallelContext
+from megatron_lite.telemetry.device import Sensors, read_sensors
+from megatron_lite.telemetry.lines import straggler_lines
+from megatron_lite.telemetry.log import RunLog
+from megatron_lite.telemetry.recorder import SpanRecorder, StepTimes
+from megatron_lite.telemetry.stragglers.diagnosis import diagnose
+from megatron_lite.telemetry.stragglers.findings import Finding
+from megatron_lite.telemetry.stragglers.switch import Switch
+from megatron_lite.telemetry.stragglers.timings import Timings, step_row
+from megatron_lite.telemetry.window import RECENT_STEPS, TERA, Window, rate
+
+WARM_UP_STEPS = 3  # of each process: allocation, compilation and cold caches
+
+
+@dataclass(frozen=True)
+class RankReport:
+    """What one rank sends: under 1 kB, whatever the length of the window."""
+
+    host: str
+    flops: float
+    compute_s: float
+    wait_s: float
+    data_s: float
+    slowest_fetch_s: float
+    sensors: Sensors
+    recent: NDArray[np.float32]  # a `step_row` for each of the latest steps after warm-up
+
+    @property
+    def etpt(self) -> float | None:
+        return rate(self.flops / TERA, self.compute_s)
+
+
+class Stragglers:
+    def __init__(
+        self, config: Config, parallel: ParallelContext, recorder: SpanRecorder, log: RunLog
+    ) -> None:
+        self._config, self._parallel, self._recorder, self._log = config, parallel, recorder, log
+        self._steps_run = 0
+        self._history: Timings | None = None
+        self._switch: Switch | None = None
+        port = config.logging.straggler_ctrlr_port if config.logging.log_straggler else None
+        self._switchable = port is not None
+        if port is not None:
+            with parallel.meeting.together():
+                if parallel.rank == 0:
+                    self._switch = Switch(port, recorder.detecting)
+                    log.say(f"straggler detector: control port 127.0.0.1:{self._switch.port}")
+
+    def report(self, iteration: int, window: Window) -> None:
+        """Report on the window that ends here. The caller must then begin a new one."""
+        self._steps_run += window.steps
+        if self._recorder.detecting:
+            own = self._own_report(window, self._recorder.take_steps())
+            if reports := self._parallel.host.collect(own):
+                self._publish(iteration, window, reports)
+        if self._switchable:
+            # Only between windows, so that the detector never sees part of one.
+            on = self._parallel.host.broadcast(self._switch is not None and self._switch.on)
+            if on != self._recorder.detecting:
+                self._recorder.detecting, self._history = on, None
+                self._log.say(f"straggler detector: {'on' if on else 'off'}")
+
+    def close(self) -> None:
+        if self._switch:
+            self._switch.close()
+
+    def _own_report(self, window: Window, steps: Sequence[StepTimes]) -> RankReport:
+        warm = min(len(window.recent), self._steps_run - WARM_UP_STEPS)
+        rows = [
+            step_row(*window.recent[i], steps[i].compute, steps[i].data, steps[i].waits)
+            for i in range(-warm, 0)
+        ]
+        return RankReport(
+            host=socket.gethostname(),
+            flops=window.own_flops,
+            compute_s=sum(step.compute for step in steps),
+            wait_s=sum(sum(step.waits.values()) for step in steps),
+            data_s=sum(step.data for step in steps),
+            slowest_fetch_s=max(step.data for step in steps),
+            sensors=read_sensors(self._parallel.device),
+            recent=np.array(rows, dtype=np.float32),
+        )
+
+    def _publish(self, iteration: int, window: Window, reports: Sequence[RankReport]) -> None:
+        etpt = [report.etpt for report in reports]
+        readings = {
+            ("Rtt", "ms"): [1000 * report.compute_s / window.steps for report in reports],
+            ("Pwr", "W"): [report.sensors.milliwatts for report in reports],  # as Megatron has it
+            ("Tmp", "C"): [report.sensors.celsius for report in reports],
+            ("Utl", "%"): [report.sensors.utilization for report in reports],
+            ("Clk", "MHz"): [report.sensors.megahertz for report in reports],
+            ("DRtt", "ms"): [1000 * report.slowest_fetch_s for report in reports],
+        }
+        count = self._config.logging.straggler_minmax_count
+        for line in straggler_lines(readings, etpt, count, datetime.now()):
+            self._log.say(line)
+        self._log.check_against_peak("an Etpt", max(filter(None, etpt), default=None))
+        findings = self._diagnose(reports)
+        for finding in findings:
+            self._log.say(finding.line)
+        keys = ("host", "flops", "compute_s", "wait_s", "data_s", "etpt")
+        self._log.record(
+            {
+                "event": "straggler",
+                "iteration": iteration,
+                "ranks": [
+                    {"rank": rank, **{key: getattr(report, key) for key in keys}}
+                    for rank, report in enumerate(reports)
+                ],
+                "findings": [finding.record for finding in findings],
+            }
+        )
+
+    def _diagnose(self, reports: Sequence[RankReport]) -> list[Finding]:
+        if not len(reports[0].recent):
+            return []
+        latest = Timings.from_rows([report.recent for report in reports])
+        joined = self._history.followed_by(latest) if self._history else latest
+        self._history = joined[-2 * RECENT_STEPS :]
+        return diagnose(self._history, self._config.layout, [report.host for report in reports])

@@ -1,0 +1,259 @@
+"""Why a job is slow, from every rank's times: a pure function.
+
+Waiting is never held against a rank. It is judged by its own compute time for its own FLOPs, and
+by its own time in the loader. A link is judged by the member of its group that waited least: that
+one came last, so its wait was the transfer alone.
+
+Shapes: T steps, R ranks, S pipeline stages, P ranks of a stage, G groups, M members of a group.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from megatron_lite.config import Layout
+from megatron_lite.planning.ranks import Axis, rank_groups
+from megatron_lite.telemetry.stragglers.findings import Cause, Finding, name_hosts, name_ranks
+from megatron_lite.telemetry.stragglers.timings import LINKS, Timings
+
+Array = NDArray[Any]
+
+FEWEST_STEPS = 6  # half of them show a fault, and the other half show that it lasts
+
+# Healthy devices differ by 1% for good and by 3% from step to step. A rank is slow beyond 4.6
+# deviations of that, which over 20 steps is 5.5%: between the worst of thousands and a 10% fault.
+_LASTING_SPREAD, _STEP_NOISE, _DEVIATIONS = 0.01, 0.03, 4.6
+_STANDARD_ERRORS = 3.0  # on a noisier machine, an excess must also stand out of its own scatter
+_END_STAGE_ALLOWANCE = 0.25  # the embedding and the loss take time that no FLOPs stand for
+_IMBALANCE = 1.1
+_SLOW_LINK = 1.5
+_WORTH_TELLING = 0.05  # of a step
+_SHORTEST_STALL = 0.002  # seconds; handing over a batch that is ready can take this long
+
+_LINK_NAMES = {"tp": "tensor", "cp": "context", "dp": "data", "pp": "pipeline"}
+
+
+def diagnose(timings: Timings, layout: Layout, hosts: Sequence[str]) -> list[Finding]:
+    """What shows in both the earlier and the later half of the steps, the costliest first."""
+    if len(timings) < FEWEST_STEPS or not timings.step_seconds > 0:
+        return []
+    job = _Job(timings, layout, hosts, np.array(rank_groups(layout, "tp", "cp", "dp")))
+    checks = (_slow_devices, _slow_stages, _slow_data, _slow_links, _uneven_lengths)
+    # A rank with no work has no speed. It becomes NaN, which passes no test for being slow.
+    with np.errstate(divide="ignore", invalid="ignore"):
+        findings = [finding for check in checks for finding in check(job)]
+    return sorted(findings, key=lambda finding: -finding.lost_fraction)
+
+
+@dataclass(frozen=True)
+class _Job:
+    timings: Timings
+    layout: Layout
+    hosts: Sequence[str]
+    ranks_SP: Array
+
+    def lasting(self, test: Callable[[Timings], Array]) -> Array:
+        half = len(self.timings) // 2
+        return test(self.timings[:half]) & test(self.timings[half:])
+
+    def finding(
+        self, cause: Cause, ranks: Array, lost_seconds: float, evidence: str, advice: str
+    ) -> Finding:
+        """In the two texts, {ranks} and {hosts} stand for the names of `ranks`."""
+        listed = tuple(sorted(ranks.ravel().tolist()))
+        names = {"ranks": name_ranks(listed, self.hosts), "hosts": name_hosts(listed, self.hosts)}
+        lost = float(np.clip(np.nan_to_num(lost_seconds / self.timings.step_seconds), 0, 1))
+        return Finding(cause, listed, lost, evidence.format(**names), advice.format(**names))
+
+    def slow_device(self, ranks: Array, slowdown: Array, peers: str) -> Finding:
+        """The cost is how much sooner the busiest rank would be done if these kept pace."""
+        compute_TR = self.timings.compute
+        repaired_TR = compute_TR.copy()
+        repaired_TR[:, ranks] /= slowdown
+        lost = (compute_TR.max(axis=1) - repaired_TR.max(axis=1)).mean()
+        verb = "computes" if ranks.size == 1 else "compute"
+        evidence = f"{{ranks}} {verb} {_times(slowdown.max())} slower than {peers}"
+        return self.finding("slow_device", ranks, lost, evidence, "Check or exclude {hosts}.")
+
+
+def _slow_devices(job: _Job) -> Iterator[Finding]:
+    """Ranks that are slower than the others of their own stage."""
+
+    def slow(timings: Timings) -> Array:
+        return _slower(timings.compute[:, job.ranks_SP], timings.flops[:, job.ranks_SP])
+
+    if (slow_SP := job.lasting(slow)).any():
+        cost_SP = _cost(job.timings.compute, job.timings.flops)[job.ranks_SP]
+        slowdown = (cost_SP / _typical(cost_SP))[slow_SP]
+        peers = "its peers" if slow_SP.sum() == 1 else "their peers"
+        yield job.slow_device(job.ranks_SP[slow_SP], slowdown, peers)
+
+
+def _slow_stages(job: _Job) -> Iterator[Finding]:
+    """Stages that take longer than the others: they have more work, or are slow as a whole."""
+    if job.layout.pp == 1:
+        return
+
+    def stage_totals(timings: Timings) -> tuple[Array, Array]:
+        # At the pace of its typical rank, so that one slow device does not make a stage heavy.
+        flops_TSP = timings.flops[:, job.ranks_SP]
+        pace_TS = _typical(timings.compute[:, job.ranks_SP] / flops_TSP)[..., 0]
+        flops_TS = flops_TSP.mean(axis=-1)
+        return np.where(flops_TS > 0, pace_TS * flops_TS, 0), flops_TS
+
+    def slow(timings: Timings) -> Array:
+        allowance_S = np.full(job.layout.pp, _END_STAGE_ALLOWANCE)
+        if job.layout.pp > 3:  # then the middle stages have peers that are just like them
+            allowance_S[1:-1] = 0
+        # That a stage's devices are slow in every replica is no likely explanation.
+        return _slower(*stage_totals(timings), allowance_S) & (job.layout.dp == 1)
+
+    def heavy(timings: Timings) -> Array:
+        compute_TS = stage_totals(timings)[0] / np.where(slow_S, slowdown_S, 1)
+        others_TS = (compute_TS.sum(axis=1, keepdims=True) - compute_TS) / (job.layout.pp - 1)
+        ratio_S = compute_TS.sum(axis=0) / others_TS.sum(axis=0)
+        return (ratio_S > _IMBALANCE) & _stands_out(compute_TS - others_TS)
+
+    compute_TS, flops_TS = stage_totals(job.timings)
+    cost_S = _cost(compute_TS, flops_TS)
+    slow_S, slowdown_S = job.lasting(slow), cost_S / _typical(cost_S)
+    if slow_S.any():
+        yield job.slow_device(job.ranks_SP[slow_S], slowdown_S[slow_S, None], "the other stages")
+
+    compute_S = compute_TS.mean(axis=0) / np.where(slow_S, slowdown_S, 1)
+    stage = int(compute_S.argmax())
+    if job.lasting(heavy)[stage]:
+        ratio = compute_S[stage] / np.delete(compute_S, stage).mean()
+        work = f"{_times(ratio)} the work" if math.isfinite(ratio) else "all the work"
+        evidence = f"stage {stage} has {work} of the others"
+        lost = compute_S[stage] - compute_S.mean()
+        advice = _stage_advice(job.layout, stage)
+        yield job.finding("stage_imbalance", job.ranks_SP[stage], lost, evidence, advice)
+
+
+def _stage_advice(layout: Layout, stage: int) -> str:
+    if not layout.balance_pipeline_stages:
+        return "Try --balance-pipeline-stages."
+    if end := {0: "first", layout.pp - 1: "last"}.get(stage):
+        return f"Give it fewer layers with --decoder-{end}-pipeline-num-layers."
+    return "Try a --pipeline-model-parallel-size that the layers fill more evenly."
+
+
+def _slow_data(job: _Job) -> Iterator[Finding]:
+    """Ranks that wait for their batches. No peer is needed: it is lost even if all of them do."""
+
+    def stalled(timings: Timings) -> Array:
+        limit = max(_WORTH_TELLING * timings.step_seconds, _SHORTEST_STALL)
+        # Less the worst fetch, since a single hiccup is no pattern.
+        return (timings.data.sum(axis=0) - timings.data.max(axis=0)) / (len(timings) - 1) > limit
+
+    if (ranks := np.flatnonzero(job.lasting(stalled))).size:
+        lost = job.timings.data[:, ranks].max(axis=1).mean()
+        evidence = f"loading a batch holds up {{ranks}} for {1000 * lost:.0f} ms"
+        advice = "Check the storage and the CPU load of {hosts}."
+        yield job.finding("slow_data", ranks, lost, evidence, advice)
+
+
+def _slow_links(job: _Job) -> Iterator[Finding]:
+    for axis in LINKS:
+        if getattr(job.layout, axis) > 1:
+            yield from _slow_groups(job, axis)
+
+
+def _slow_groups(job: _Job, axis: Axis) -> Iterator[Finding]:
+    """Groups whose transfers take longer than those of the groups that move the same tensors."""
+    ranks_SGM = _groups_by_stage(job, axis)
+
+    def transfers(timings: Timings) -> tuple[Array, Array]:
+        transfer_TSG = timings.wait(axis)[:, ranks_SGM].min(axis=-1)
+        work_TSG = timings.flops[:, ranks_SGM].sum(axis=-1)
+        # More tokens are more to send, and make a pipeline's bubble longer.
+        return transfer_TSG, _typical(transfer_TSG) * np.fmax(1, work_TSG / _typical(work_TSG))
+
+    def slow(timings: Timings) -> Array:
+        transfer_TSG, usual_TSG = transfers(timings)
+        transfer_SG, usual_SG = transfer_TSG.mean(axis=0), usual_TSG.mean(axis=0)
+        limit_SG = np.maximum(
+            _SLOW_LINK * usual_SG, usual_SG + _WORTH_TELLING * timings.step_seconds
+        )
+        return (transfer_SG > limit_SG) & _stands_out(transfer_TSG - usual_TSG)
+
+    if (slow_SG := job.lasting(slow)).any():
+        transfer_TSG, usual_TSG = transfers(job.timings)
+        lost = (transfer_TSG - usual_TSG).mean(axis=0)[slow_SG].max()
+        evidence = (
+            f"{_LINK_NAMES[axis]}-parallel transfers between {{ranks}} take {1000 * lost:.0f} ms "
+            f"longer than in other groups"
+        )
+        advice = "Check the network and the GPU links of {hosts}."
+        yield job.finding("slow_link", ranks_SGM[slow_SG], lost, evidence, advice)
+
+
+def _groups_by_stage(job: _Job, axis: Axis) -> Array:
+    ranks_GM = np.array(rank_groups(job.layout, axis))
+    if axis == "pp":
+        return ranks_GM[None]
+    return np.stack([ranks_GM[np.isin(ranks_GM[:, 0], stage)] for stage in job.ranks_SP])
+
+
+def _uneven_lengths(job: _Job) -> Iterator[Finding]:
+    """Replicas with more work than others. Step by step: it costs even where they take turns."""
+    ranks_GM = np.array(rank_groups(job.layout, "tp", "cp", "pp"))
+
+    def loads(timings: Timings) -> Array:
+        flops_TG = timings.flops[:, ranks_GM].sum(axis=-1)
+        return flops_TG / flops_TG.mean(axis=1, keepdims=True)
+
+    def overloaded(timings: Timings) -> Array:
+        load_TG = loads(timings)
+        return (load_TG > _IMBALANCE).any(axis=0) & (load_TG.max(axis=1).mean() > _IMBALANCE)
+
+    if (heavy_G := job.lasting(overloaded)).any():
+        load_TG = loads(job.timings)
+        busiest_T, load_T = load_TG.argmax(axis=1), load_TG.max(axis=1)
+        compute_TM = np.take_along_axis(job.timings.compute, ranks_GM[busiest_T], axis=1)
+        lost = (compute_TM.max(axis=1) * (1 - 1 / load_T)).mean()
+        evidence = f"longer sequences give {{ranks}} {_times(load_T.mean())} the average work"
+        advice = "Try a larger --global-batch-size, or split the longest documents."
+        yield job.finding("length_imbalance", ranks_GM[heavy_G], lost, evidence, advice)
+
+
+def _slower(compute: Array, flops: Array, allowance: Array | float = 0.0) -> Array:
+    """Which peers, on the last axis, take longer for their FLOPs over the steps on the first."""
+    time, work, cost = compute.sum(axis=0), flops.sum(axis=0), _cost(compute, flops)
+    limit = _DEVIATIONS * math.hypot(_LASTING_SPREAD, _STEP_NOISE / math.sqrt(len(compute)))
+    # Not all FLOPs are equally fast, so the more two loads differ, the less their speeds say.
+    unlike = np.abs(np.log(work / _of_typical(work, cost)))
+    slow = np.log(cost / _typical(cost)) > limit + allowance + unlike
+    late = time > _of_typical(time, cost)
+    return slow & late & _stands_out(compute - flops * np.nan_to_num(_typical(compute / flops)))
+
+
+def _cost(compute: Array, flops: Array) -> Array:
+    """Seconds per FLOP over all steps."""
+    work = flops.sum(axis=0)
+    return np.where(work > 0, compute.sum(axis=0) / work, np.nan)
+
+
+def _typical(values: Array) -> Array:
+    """The lower median along the last axis: of two peers the better, and NaN counts as worst."""
+    return _of_typical(values, values)
+
+
+def _of_typical(values: Array, key: Array) -> Array:
+    middle = (key.shape[-1] - 1) // 2
+    return np.take_along_axis(values, np.argpartition(key, middle)[..., middle, None], axis=-1)
+
+
+def _stands_out(excess: Array) -> Array:
+    """Whether the mean over the steps is more than their scatter would give by chance."""
+    error = excess.std(axis=0, ddof=1) / math.sqrt(len(excess))
+    return excess.mean(axis=0) > _STANDARD_ERRORS * error
+
+
+def _times(ratio: float) -> str:
+    return f"{ratio:.2f}x" if ratio < 1.25 else f"{ratio:.1f}x"

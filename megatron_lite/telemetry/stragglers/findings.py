@@ -1,0 +1,42 @@
+"""A diagnosis as it is printed and stored."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+Cause = Literal["slow_device", "slow_data", "slow_link", "stage_imbalance", "length_imbalance"]
+
+_MOST_LISTED = 8
+
+
+@dataclass(frozen=True)
+class Finding:
+    cause: Cause
+    ranks: tuple[int, ...]
+    lost_fraction: float  # of each step
+    evidence: str
+    advice: str
+
+    @property
+    def line(self) -> str:
+        cost = f"this costs {self.lost_fraction:.0%} of each step"
+        return f"straggler: {self.evidence}; {cost}. {self.advice}"
+
+    @property
+    def record(self) -> dict[str, Any]:
+        keys = ("cause", "ranks", "lost_fraction", "advice", "evidence")
+        return {key: getattr(self, key) for key in keys}
+
+
+def name_hosts(ranks: Sequence[int], hosts: Sequence[str]) -> str:
+    return _listed(list(dict.fromkeys(hosts[rank] for rank in ranks)))
+
+
+def name_ranks(ranks: Sequence[int], hosts: Sequence[str]) -> str:
+    """For example "rank 5 (node2)", or "ranks 4, 5 (node2)"."""
+    return f"rank{'s' * (len(ranks) > 1)} {_listed(ranks)} ({name_hosts(ranks, hosts)})"
+
+
+def _listed(items: Sequence[object]) -> str:
+    shown = ", ".join(map(str, items[:_MOST_LISTED]))
+    return shown if len(items) <= _MOST_LISTED else f"{shown} and {len(items) - _MOST_LISTED} more"

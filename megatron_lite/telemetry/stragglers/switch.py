@@ -1,0 +1,44 @@
+"""The control port of the straggler detector: any request to it asks for a flip."""
+
+import socket
+import threading
+from contextlib import suppress
+
+from megatron_lite.errors import ConfigError
+
+_PATIENCE = 0.2  # seconds that a silent client, or closing the switch, can take
+
+
+class Switch:
+    """It listens on loopback alone, since it asks nobody who they are."""
+
+    def __init__(self, port: int, on: bool) -> None:
+        self.on = on  # what the detector is to be after the next report
+        try:
+            self._server = socket.create_server(("127.0.0.1", port))
+        except (OSError, OverflowError) as error:
+            raise ConfigError(
+                f"--straggler-ctrlr-port {port} cannot be opened: {error}. "
+                f"Choose a free port, or leave the flag out."
+            ) from error
+        self.port: int = self._server.getsockname()[1]
+        self._server.settimeout(_PATIENCE)
+        self._closing = threading.Event()
+        self._thread = threading.Thread(target=self._serve, name="straggler-switch", daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        self._closing.set()
+        self._thread.join()
+        self._server.close()
+
+    def _serve(self) -> None:
+        while not self._closing.is_set():
+            with suppress(OSError), self._server.accept()[0] as client:
+                client.settimeout(_PATIENCE)
+                with suppress(TimeoutError):
+                    client.recv(4096)  # closing with the request unread would reset the client
+                self.on = not self.on
+                body = f"straggler detector {'on' if self.on else 'off'} after the next report\n"
+                head = f"HTTP/1.0 200 OK\r\nContent-Length: {len(body)}\r\n\r\n"
+                client.sendall((head + body).encode())

@@ -1,0 +1,71 @@
+"""The times of every rank over some steps: what a diagnosis is made from."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from megatron_lite.planning.ranks import Axis
+
+Floats = NDArray[np.float32]
+
+# The groups whose waits count as those of each axis of the layout.
+LINKS: Mapping[Axis, tuple[str, ...]] = {
+    "tp": ("tp", "kv"),
+    "cp": ("cp",),
+    "dp": ("dp", "dp-cp"),
+    "pp": ("pp",),
+}
+
+
+def step_row(
+    flops: float, seconds: float, compute: float, data: float, waits: Mapping[str, float]
+) -> list[float]:
+    """One step of one rank."""
+    links = (sum(waits.get(group, 0.0) for group in groups) for groups in LINKS.values())
+    return [flops, seconds, compute, data, *links]
+
+
+@dataclass(frozen=True)
+class Timings:
+    """Each property is [steps, ranks], and all but `flops` are in seconds."""
+
+    values: Floats  # [column of `step_row`, step, rank]
+
+    @classmethod
+    def from_rows(cls, ranks: Sequence[Floats]) -> Timings:
+        """From each rank's rows. A step that did no work, having been passed over, is left out."""
+        values = np.stack(ranks).transpose(2, 1, 0)
+        return cls(np.ascontiguousarray(values[:, values[0].any(axis=1)]))
+
+    def followed_by(self, later: Timings) -> Timings:
+        return Timings(np.concatenate([self.values, later.values], axis=1))
+
+    def __getitem__(self, steps: slice) -> Timings:
+        return Timings(self.values[:, steps])
+
+    def __len__(self) -> int:
+        return self.values.shape[1]
+
+    @property
+    def flops(self) -> Floats:
+        return self.values[0]
+
+    @property
+    def compute(self) -> Floats:
+        return self.values[2]
+
+    @property
+    def data(self) -> Floats:
+        return self.values[3]
+
+    def wait(self, axis: Axis) -> Floats:
+        return self.values[4 + list(LINKS).index(axis)]
+
+    @property
+    def step_seconds(self) -> float:
+        """The mean length of a step, which ranks agree on since every step ends in a sum."""
+        return float(self.values[1].mean())

@@ -1,0 +1,63 @@
+"""The work and the time since the last log event: one value, so that both reset together."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+
+from megatron_lite.planning.flops import Work
+from megatron_lite.planning.progress import Step
+
+TERA = 1e12
+RECENT_STEPS = 20  # how many steps of a window the straggler detector sees one by one
+_SHORTEST_TIME = 1e-6  # anything less is a clock that did not advance, plus rounding
+
+
+def rate(amount: float | None, seconds: float | None) -> float | None:
+    """`amount` per second, or None where that cannot be known. Never 0, NaN or infinite."""
+    if amount is None or seconds is None or not seconds >= _SHORTEST_TIME:
+        return None
+    value = amount / seconds
+    return value if 0 < value < math.inf else None
+
+
+@dataclass(frozen=True)
+class Window:
+    steps: int = 0
+    seconds: float = 0.0  # without evaluation and saves
+    work: Work = field(default_factory=Work)
+    flops: float = 0.0  # of the whole job
+    own_flops: float = 0.0  # of this rank
+    loss_sum: float = 0.0
+    losses: int = 0
+    skipped: int = 0
+    not_finite: int = 0  # skipped steps whose loss was NaN or infinite
+    recent: tuple[tuple[float, float], ...] = ()  # (own FLOPs, seconds) of the latest steps
+
+    def add(self, step: Step, seconds: float) -> Window:
+        loss = step.loss if step.updated else None
+        overflowed = not step.updated and step.loss is not None and not math.isfinite(step.loss)
+        return Window(
+            steps=self.steps + 1,
+            seconds=self.seconds + seconds,
+            work=self.work + step.work,
+            flops=self.flops + step.flops,
+            own_flops=self.own_flops + step.own_flops,
+            loss_sum=self.loss_sum + (loss or 0.0),
+            losses=self.losses + (loss is not None),
+            skipped=self.skipped + (not step.updated),
+            not_finite=self.not_finite + overflowed,
+            recent=(*self.recent, (step.own_flops, seconds))[-RECENT_STEPS:],
+        )
+
+    @property
+    def loss(self) -> float | None:
+        """The mean over the steps that made an update."""
+        return self.loss_sum / self.losses if self.losses else None
+
+    @property
+    def tokens_per_s(self) -> float | None:
+        return rate(self.work.tokens, self.seconds)
+
+    def tflops_per_gpu(self, world_size: int) -> float | None:
+        return rate(self.flops / TERA / world_size, self.seconds)
