@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, fields
 from datetime import timedelta
@@ -10,15 +10,17 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
+from megatron_lite.arguments.environment import Launch
 from megatron_lite.clock import Recorder
 from megatron_lite.config import Config
 from megatron_lite.parallel.group import Group
+from megatron_lite.parallel.launch import join_job
 from megatron_lite.parallel.meeting import Meeting
 from megatron_lite.planning.ranks import rank_groups
 
 
-def _alone(name: str) -> Group:
-    return field(default_factory=lambda: Group(name))
+def _alone(name: str) -> Callable[[], Group]:
+    return lambda: Group(name)
 
 
 @dataclass(frozen=True)
@@ -28,17 +30,17 @@ class ParallelContext:
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     recorder: Recorder = field(default_factory=Recorder)
     meeting: Meeting = field(default_factory=Meeting)
-    world: Group = _alone("world")
-    tp: Group = _alone("tp")
-    cp: Group = _alone("cp")
-    dp: Group = _alone("dp")
-    pp: Group = _alone("pp")
-    dp_cp: Group = _alone("dp-cp")  # ranks that hold the same weights
-    stage: Group = _alone("stage")  # all ranks of this pipeline stage; only made for FP8
-    kv: Group = _alone("kv")  # tensor-parallel ranks that share one key and value head
-    embedding: Group = _alone("embedding")  # the two ends of a pipeline, with tied embeddings
-    host: Group = _alone("host")  # all ranks, for CPU tensors and Python values
-    host_dp: Group = _alone("host-dp")  # `dp`, likewise
+    world: Group = field(default_factory=_alone("world"))
+    tp: Group = field(default_factory=_alone("tp"))
+    cp: Group = field(default_factory=_alone("cp"))
+    dp: Group = field(default_factory=_alone("dp"))
+    pp: Group = field(default_factory=_alone("pp"))
+    dp_cp: Group = field(default_factory=_alone("dp-cp"))  # holders of the same weights
+    stage: Group = field(default_factory=_alone("stage"))  # a pipeline stage; only for FP8
+    kv: Group = field(default_factory=_alone("kv"))  # sharers of one key and value head
+    embedding: Group = field(default_factory=_alone("embedding"))  # a pipeline's tied ends
+    host: Group = field(default_factory=_alone("host"))  # `world`, for values on the CPU
+    host_dp: Group = field(default_factory=_alone("host-dp"))  # `dp`, likewise
 
     @property
     def rank(self) -> int:
@@ -52,32 +54,40 @@ class ParallelContext:
 
 @contextmanager
 def connect(
-    config: Config, rank: int, device: torch.device, recorder: Recorder
+    config: Config, launch: Launch, device: torch.device, recorder: Recorder
 ) -> Iterator[ParallelContext]:
     """Join the other ranks. A default process group that exists already is used, and left open."""
     if config.layout.world_size == 1:
         yield ParallelContext(device, recorder)
         return
     timeout = timedelta(minutes=config.cluster.distributed_timeout_minutes)
+    meeting = join_job(launch, timeout.total_seconds())
     ours = not dist.is_initialized()
     if ours:
         cuda = device.type == "cuda"
         dist.init_process_group(
             "nccl" if cuda else "gloo",
-            rank=rank,
-            world_size=config.layout.world_size,
+            store=meeting.store,
+            rank=launch.rank,
+            world_size=launch.world_size,
             timeout=timeout,
             device_id=device if cuda else None,
         )
-    context = _create_groups(config, rank, device, recorder, timeout)
-    yield context
+    yield _create_groups(config, launch.rank, device, recorder, meeting, timeout)
     # Not after a failure: peers may be stuck in a collective, and closing would wait for them.
     if ours:
+        meeting.meet()
         dist.destroy_process_group()
+        meeting.leave(timeout.total_seconds())
 
 
 def _create_groups(
-    config: Config, rank: int, device: torch.device, recorder: Recorder, timeout: timedelta
+    config: Config,
+    rank: int,
+    device: torch.device,
+    recorder: Recorder,
+    meeting: Meeting,
+    timeout: timedelta,
 ) -> ParallelContext:
     layout = config.layout
 
@@ -96,12 +106,10 @@ def _create_groups(
     sharing = max(1, layout.tp // config.model.num_query_groups)
     kv = [ranks[i : i + sharing] for ranks in tensor_groups for i in range(0, layout.tp, sharing)]
     tied = config.model.tied_embeddings and layout.pp > 1
-    host = create("host", [everyone], "gloo")
-    assert host.handle is not None
     context = ParallelContext(
         device,
         recorder,
-        Meeting(host.handle.get_group_store(), rank, layout.world_size),
+        meeting,
         world=Group("world", everyone, rank, dist.group.WORLD, recorder),
         tp=create("tp", tensor_groups),
         cp=create("cp", rank_groups(layout, "cp")),
@@ -111,7 +119,7 @@ def _create_groups(
         stage=create("stage", rank_groups(layout, "tp", "cp", "dp") if config.kernels.fp8 else []),
         kv=create("kv", kv),
         embedding=create("embedding", [(p[0], p[-1]) for p in pipelines] if tied else []),
-        host=host,
+        host=create("host", [everyone], "gloo"),
         host_dp=create("host-dp", rank_groups(layout, "dp"), "gloo"),
     )
     # NCCL wants every member in a group's first operation, which a batch of sends would not have.

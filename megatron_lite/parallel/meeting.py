@@ -3,22 +3,40 @@
 from __future__ import annotations
 
 import json
+import math
+import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import torch.distributed as dist
 
-from megatron_lite import errors
+from megatron_lite.errors import Error
+from megatron_lite.parallel.failure import kind_of, rebuild
+
+_POLLS_PER_SECOND = 20_000  # what one store is asked to answer, over all ranks
+
+
+def poll(ready: Callable[[], bool], ranks: int, timeout: float = math.inf) -> bool:
+    """Whether `ready()` came true in time. Short waits end promptly, and long ones cost little."""
+    started = time.monotonic()
+    while not ready():
+        waited = time.monotonic() - started
+        if waited > timeout:
+            return False
+        time.sleep(max(min(waited / 8, 0.05), 0.0005, ranks / _POLLS_PER_SECOND))
+    return True
 
 
 class Meeting:
-    """A barrier over the job's key-value store. It has no timeout, and it carries failures."""
+    """A barrier over the job's key-value store. It has no time limit, and it carries failures."""
 
     def __init__(self, store: dist.Store | None = None, rank: int = 0, size: int = 1) -> None:
         self.store, self._rank, self._size = store, rank, size
         self.arrivals = 0
-        self.waiting = False
+        self.working = False  # inside a block
+        self.waiting = False  # at the end of one
+        self.failure: Error | None = None  # set from another thread, once the job is lost
 
     @contextmanager
     def together(self) -> Iterator[None]:
@@ -26,33 +44,52 @@ class Meeting:
 
         The block must hold no collective: a rank that failed early would never join it.
         """
+        outer, self.working = self.working, True
         try:
             yield
-        except errors.Error as error:
-            raise self._meet(error) or error from error.__cause__
-        if failure := self._meet(None):
+        except Error as error:
+            raise self.meet(error) or error from error.__cause__
+        finally:
+            self.working = outer
+        if failure := self.meet():
             raise failure
 
-    def _meet(self, error: errors.Error | None) -> errors.Error | None:
-        if self.store is None:
-            return None
+    def meet(self, error: Error | None = None, timeout: float = math.inf) -> Error | None:
+        """Wait for all ranks, and return the first error that any of them brought."""
+        if (store := self.store) is None:
+            return error
         self.arrivals += 1
         key = f"meeting/{self.arrivals}"
         if error:
-            self.store.compare_set(f"{key}/error", "", json.dumps([_kind(error), str(error)]))
-        if self.store.add(f"{key}/arrived", 1) == self._size:
-            self.store.set(f"{key}/done", "1")
-        self.waiting, pause = True, 0.0005
-        while not self.store.check([f"{key}/done"]):
-            time.sleep(pause)
-            pause = min(2 * pause, 0.05)
-        self.waiting = False
-        if not self.store.check([f"{key}/error"]):
+            report = [kind_of(error), str(error), self._rank, socket.gethostname()]
+            store.compare_set(f"{key}/error", "", json.dumps(report))
+            store.add(f"{key}/failed", 1)
+        if store.add(f"{key}/arrived", 1) == self._size:
+            store.set(f"{key}/done", "1")
+        self.waiting = True
+        try:
+            if not poll(lambda: self._is_over(store, key), self._size, timeout):
+                raise TimeoutError
+        finally:
+            self.waiting = False
+        if not store.check([f"{key}/error"]):
             return None
-        kind, message = json.loads(self.store.get(f"{key}/error"))
-        failure: errors.Error = getattr(errors, kind)(message)
-        return failure
+        kind, message, rank, host = json.loads(store.get(f"{key}/error"))
+        # Rank 0 does much on behalf of all. A fault of some other rank may be that of its host.
+        if rank and store.add(f"{key}/failed", 0) < self._size:
+            message += f"\n(raised by rank {rank} on {host})"
+        return rebuild(kind, message)
 
+    def leave(self, timeout: float) -> None:
+        """Be done with the store. Rank 0 goes last, because the store may live in its process."""
+        if (store := self.store) is None:
+            return
+        if self._rank == 0:
+            poll(lambda: store.add("left", 0) == self._size - 1, 1, timeout)
+        else:
+            store.add("left", 1)
 
-def _kind(error: errors.Error) -> str:
-    return next(base.__name__ for base in type(error).__mro__ if base.__module__ == errors.__name__)
+    def _is_over(self, store: dist.Store, key: str) -> bool:
+        if self.failure:
+            raise self.failure
+        return bool(store.check([f"{key}/done"]))

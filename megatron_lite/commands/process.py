@@ -1,0 +1,57 @@
+"""The settings of a training process. Commands make them; importing the package never does."""
+
+import ctypes
+import os
+import platform
+from collections.abc import Mapping
+
+from megatron_lite.arguments.environment import Launch
+
+# From glibc's malloc.h.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_MAX = -4
+
+
+def tune_allocator() -> None:
+    """Make glibc keep the memory that it frees. Elsewhere this does nothing.
+
+    By default each large tensor is mapped afresh and handed back when it dies, so every step pays
+    a page fault for every 4 KiB of its activations.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, -1)  # never
+
+
+def environment_for(launch: Launch, environ: Mapping[str, str], cpus: int) -> dict[str, str]:
+    """The variables to set before torch is imported. What the user has set stays."""
+    defaults = {
+        # Kernels then start in the order of their launch, so a collective overlaps what follows.
+        "CUDA_DEVICE_MAX_CONNECTIONS": "1",
+        "TORCH_FR_BUFFER_SIZE": environ.get("TORCH_NCCL_TRACE_BUFFER_SIZE", "2000"),
+        "TORCH_FR_DUMP_TEMP_FILE": environ.get(
+            "TORCH_NCCL_DEBUG_INFO_TEMP_FILE", "nccl_trace_rank_"
+        ),
+        "TORCH_NCCL_DUMP_ON_TIMEOUT": "1",
+        "TORCH_NCCL_ASYNC_ERROR_HANDLING": "3",
+    }
+    if launch.local_world_size > 1:
+        defaults["OMP_NUM_THREADS"] = str(cpus)
+    changes = {name: value for name, value in defaults.items() if name not in environ}
+    # torchrun fills in 1, which aborts the communicators before the flight recorder is dumped.
+    if "TORCHELASTIC_RUN_ID" in environ and environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING") == "1":
+        changes["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "3"
+    return changes
+
+
+def share_of_cpus(launch: Launch) -> int:
+    """torch would start a thread for every core in every rank of the host."""
+    machine = os.cpu_count() or 1
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else machine
+    # srun either binds each task to its own CPUs, or lets all tasks roam over the job's.
+    per_task = os.environ.get("SLURM_CPUS_PER_TASK", "")
+    on_node = os.environ.get("SLURM_CPUS_ON_NODE", "")
+    shared = min(int(on_node), machine) if on_node.isdecimal() else allowed
+    share = int(per_task) if per_task.isdecimal() else shared // launch.local_world_size
+    return max(1, min(share, allowed, machine // launch.local_world_size))

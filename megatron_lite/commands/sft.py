@@ -1,0 +1,9 @@
+"""`megatron-lite sft`: fine-tune a model on conversations."""
+
+from collections.abc import Sequence
+
+from megatron_lite.commands.job import run_job
+
+
+def main(argv: Sequence[str]) -> int:
+    return run_job(argv, sft=True)

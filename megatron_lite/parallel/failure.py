@@ -1,0 +1,31 @@
+"""A failure on its way between ranks. A job prints it once, however many ranks raise it."""
+
+import sys
+
+from megatron_lite import errors
+
+_REPORTED = "This failure was reported once for the whole job, on standard error."
+
+
+def kind_of(error: errors.Error) -> str:
+    return next(base.__name__ for base in type(error).__mro__ if base.__module__ == errors.__name__)
+
+
+def rebuild(kind: str, message: str) -> errors.Error:
+    error: errors.Error = getattr(errors, kind)(message)
+    return error
+
+
+def announce(text: str) -> None:
+    """One write, so that the lines of other ranks cannot land in the middle of it."""
+    sys.stderr.write(f"{text}\n")
+    sys.stderr.flush()
+
+
+def mark_reported(error: BaseException) -> None:
+    if not was_reported(error):
+        error.add_note(_REPORTED)
+
+
+def was_reported(error: BaseException) -> bool:
+    return _REPORTED in getattr(error, "__notes__", ())

@@ -1,0 +1,114 @@
+"""From a started process to a member of a job: its device, and the store where the ranks meet."""
+
+import os
+import socket
+from contextlib import suppress
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from megatron_lite.arguments.environment import Launch
+from megatron_lite.config import Config
+from megatron_lite.errors import ConfigError, Error, TrainingError
+from megatron_lite.parallel.failure import announce, mark_reported, was_reported
+from megatron_lite.parallel.meeting import Meeting
+
+_FAREWELL_SECONDS = 10
+
+
+def uses_gpus(config: Config) -> bool:
+    if dist.is_initialized() and "nccl" not in dist.get_backend():
+        return False
+    return config.cluster.distributed_backend == "nccl" and torch.cuda.is_available()
+
+
+def choose_device(config: Config, launch: Launch) -> torch.device:
+    """This rank's GPU, made current, or else the CPU."""
+    if config.kernels.deterministic_mode:
+        # Each library reads its variable once, when it is first used.
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        os.environ.setdefault("NCCL_ALGO", "Ring")
+        os.environ["NVTE_ALLOW_NONDETERMINISTIC_ALGO"] = "0"
+        torch.use_deterministic_algorithms(True)
+    if not uses_gpus(config):
+        return torch.device("cpu")
+    device = torch.device("cuda", gpu_index(launch, torch.cuda.device_count()))
+    torch.cuda.set_device(device)
+    return device
+
+
+def gpu_index(launch: Launch, visible: int) -> int:
+    if launch.local_rank < visible:
+        return launch.local_rank
+    if visible == 1 and not launch.launcher_hosts_store:
+        return 0  # srun can show each task its own GPU alone
+    raise ConfigError(
+        f"local rank {launch.local_rank} has no GPU: {socket.gethostname()} shows {visible}. Start "
+        f"at most {visible} ranks on each node, or give --distributed-backend gloo to use the CPU."
+    )
+
+
+def join_job(launch: Launch, timeout: float, mistake: Error | None = None) -> Meeting:
+    """Meet the other ranks. If any brings a mistake, rank 0 prints it, and then all raise it."""
+    store = _open_store(launch, timeout)
+    # A store can outlive a run: it may be torchrun's, or that of the caller's process group.
+    runs = dist.PrefixStore(f"megatron_lite/{launch.restart}", store)
+    run = runs.add(f"joined/{launch.rank}", 1)
+    meeting = Meeting(dist.PrefixStore(f"run{run}", runs), launch.rank, launch.world_size)
+    try:
+        failure = meeting.meet(mistake, timeout)
+    except TimeoutError:
+        ranks = range(launch.world_size)
+        absent = next((rank for rank in ranks if runs.add(f"joined/{rank}", 0) < run), 0)
+        raise TrainingError(
+            f"rank {absent} did not join the job within {timeout:g} s. Check that it started, or "
+            "raise --distributed-timeout-minutes."
+        ) from None
+    if failure is None:
+        return meeting
+    if launch.rank == 0 and not (mistake and was_reported(mistake)):
+        announce(f"error: {failure}")
+    # A launcher ends all ranks when the first exits, so none may until the message is out.
+    with suppress(TimeoutError, dist.DistError):
+        meeting.meet(timeout=_FAREWELL_SECONDS)
+        meeting.leave(_FAREWELL_SECONDS)
+    mark_reported(failure)
+    raise failure
+
+
+def _open_store(launch: Launch, timeout: float) -> dist.Store:
+    if dist.is_initialized():
+        assert dist.group.WORLD is not None
+        store: dist.Store = dist.group.WORLD.get_group_store()
+        return store
+    address, port = launch.master_addr, launch.master_port
+    if not address or not port:
+        missing = "MASTER_PORT" if address else "MASTER_ADDR"
+        raise ConfigError(
+            f"a job of {launch.world_size} ranks needs {missing} in its environment; set it, or "
+            "start the job with torchrun or srun."
+        )
+    hosting = launch.rank == 0 and not launch.launcher_hosts_store
+    try:
+        return dist.TCPStore(
+            address,
+            port,
+            is_master=hosting,
+            timeout=timedelta(seconds=timeout),
+            wait_for_workers=False,
+            master_listen_fd=_listen_on_loopback(address, port) if hosting else None,
+        )
+    except (dist.DistError, OSError) as error:
+        raise ConfigError(
+            f"rank {launch.rank} cannot {'listen on' if hosting else 'reach'} {address}:{port} "
+            f"({str(error).splitlines()[0]}). MASTER_ADDR must name the host of rank 0, and "
+            "MASTER_PORT a port that is free there."
+        ) from None
+
+
+def _listen_on_loopback(address: str, port: int) -> int | None:
+    """Left to itself, torch opens the port to the network even for a job on one machine."""
+    if address != "localhost" and not address.startswith("127."):
+        return None
+    return socket.create_server((address, port)).detach()

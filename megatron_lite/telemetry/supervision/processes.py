@@ -1,0 +1,61 @@
+"""The operating system's side of a failure: stacks, frozen ranks, and a quick way out."""
+
+import os
+import signal
+import sys
+import threading
+import traceback
+from contextlib import suppress
+from pathlib import Path
+from typing import NoReturn
+
+THREAD_NAME = "supervision"
+_FRAMES = 30
+
+
+def identity(pid: int) -> str:
+    """Names one process among all hosts and all time, which a pid does not. Empty without /proc."""
+    try:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        started = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[19]
+        namespace = Path(f"/proc/{pid}/ns/pid").readlink()
+    except (OSError, IndexError):
+        return ""
+    return f"{pid} {int(started)} {namespace} {boot}"
+
+
+def kill_if_here(process: str) -> None:
+    """End a frozen rank of this host. It would sit out its launcher's SIGTERM, holding its GPU."""
+    if not process:
+        return
+    pid = int(process.split()[0])
+    if pid != os.getpid() and identity(pid) == process:
+        with suppress(OSError):
+            os.kill(pid, signal.SIGKILL)
+
+
+def stacks(first: int) -> str:
+    """The stack of thread `first`, then those of the others: it may be waiting for one of them."""
+    names = {thread.ident: thread.name for thread in threading.enumerate()}
+    frames = sorted(sys._current_frames().items(), key=lambda item: item[0] != first)
+    return "".join(
+        f"Thread {names.get(ident, ident)} (most recent call last):\n"
+        + "".join(traceback.format_stack(frame, _FRAMES))
+        for ident, frame in frames
+        if names.get(ident) != THREAD_NAME
+    ).rstrip()
+
+
+def exit_now(code: int) -> NoReturn:
+    """Skip the interpreter's shutdown, which would wait for stuck threads and collectives."""
+
+    def flush() -> None:
+        with suppress(OSError, ValueError):
+            sys.stdout.flush()
+
+    # The stuck thread may be stuck in a write, with the stream's lock in its hands.
+    flusher = threading.Thread(target=flush, daemon=True)
+    with suppress(RuntimeError):  # no thread can start once the interpreter is shutting down
+        flusher.start()
+        flusher.join(1)
+    os._exit(code)
