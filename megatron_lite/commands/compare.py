@@ -1,0 +1,106 @@
+"""`megatron-lite compare`: check a run's loss and throughput against a baseline."""
+
+import argparse
+from pathlib import Path
+
+from megatron_lite.arguments.parser import Parser
+from megatron_lite.errors import ConfigError, DataError
+from megatron_lite.telemetry.analysis import verdict
+from megatron_lite.telemetry.analysis.comparison import (
+    LOSS_RTOL,
+    THROUGHPUT_RTOL,
+    Limits,
+    Outcome,
+    check_drift,
+    compare,
+    exit_code,
+)
+from megatron_lite.telemetry.analysis.files import read_history, refuse_to_overwrite, write_text
+from megatron_lite.telemetry.analysis.golden import golden_text
+from megatron_lite.telemetry.analysis.history import History
+
+DESCRIPTION = """Check a run's loss and throughput against a baseline. Each side is a metrics file,
+a printed log (ours or Megatron's), a TensorBoard folder or a file of golden values. Exits 0 on a
+pass, 1 on a regression, and 2 when there is nothing to compare."""
+
+
+def main(argv: list[str]) -> int:
+    parser = _parser()
+    flags, unknown = parser.parse_known_intermixed_args(argv)  # flags may part the two runs
+    if unknown:
+        parser.error(parser.explain_unknown(unknown))
+    _check(flags)
+    if flags.candidate is None:
+        return _record(read_history(flags.baseline), flags.write_golden)
+
+    try:
+        baseline, candidate = read_history(flags.baseline), read_history(flags.candidate)
+    except DataError as error:
+        if flags.junit_xml:  # or CI would show the last run's result
+            write_text(flags.junit_xml, verdict.junit_error(str(error), str(flags.candidate)))
+        raise
+    limits = Limits(flags.loss_rtol, flags.throughput_rtol, flags.warmup_iters)
+    checks = compare(baseline, candidate, limits)
+    print(verdict.table(checks))
+    if flags.junit_xml:
+        write_text(flags.junit_xml, verdict.junit(checks, candidate.source))
+    if flags.write_golden:
+        _record(candidate, flags.write_golden)
+    return exit_code(checks)
+
+
+def _record(history: History, path: Path) -> int:
+    drift = check_drift(history)
+    if drift.outcome is Outcome.FAIL:
+        print(f"{path} was not written: {drift.detail}")
+        return 1
+    write_text(path, golden_text(history))
+    print(f"wrote {path}")
+    return 0
+
+
+def _parser() -> Parser:
+    parser = Parser(prog="megatron-lite compare", description=DESCRIPTION)
+    add = parser.add_argument
+    add("baseline", type=Path, metavar="BASELINE")
+    add("candidate", type=Path, metavar="CANDIDATE", nargs="?")
+    add(
+        "--loss-rtol",
+        type=float,
+        metavar="R",
+        help=f"the share by which any one loss may differ (default: {LOSS_RTOL})",
+    )
+    add(
+        "--throughput-rtol",
+        type=float,
+        metavar="R",
+        help=f"the share by which the median rate may fall (default: {THROUGHPUT_RTOL})",
+    )
+    add(
+        "--warmup-iters",
+        type=int,
+        metavar="N",
+        help="iterations left out of the median rate (default: the first tenth)",
+    )
+    add("--junit-xml", type=Path, metavar="F", help="also write the result to F, for CI")
+    add(
+        "--write-golden",
+        type=Path,
+        metavar="F",
+        help="record the last run given, which may be the only one, as golden values in F",
+    )
+    return parser
+
+
+def _check(flags: argparse.Namespace) -> None:
+    for name in ("loss_rtol", "throughput_rtol", "warmup_iters"):
+        value = getattr(flags, name)
+        if value is not None and not value >= 0:
+            raise ConfigError(f"--{name.replace('_', '-')} {value} must be 0 or more.")
+    if flags.candidate is None and (flags.write_golden is None or flags.junit_xml):
+        raise ConfigError("give two runs, BASELINE and CANDIDATE, or one run and --write-golden F.")
+    runs = [path for path in (flags.baseline, flags.candidate) if path]
+    refuse_to_overwrite(runs, "--junit-xml", flags.junit_xml)
+    # Golden values may replace the golden values that they were just compared with.
+    replaceable = flags.candidate and flags.baseline.suffix == ".json"
+    refuse_to_overwrite(runs[1:] if replaceable else runs, "--write-golden", flags.write_golden)

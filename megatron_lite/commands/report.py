@@ -1,0 +1,38 @@
+"""`megatron-lite report`: one HTML page about one or more runs."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from megatron_lite.arguments.parser import Parser
+from megatron_lite.telemetry.analysis.files import read_history, refuse_to_overwrite, write_text
+from megatron_lite.telemetry.analysis.page import render
+
+DESCRIPTION = """Write one self-contained page: loss and validation curves, throughput, where the
+time went, a heat map of the ranks, and the straggler detector's findings."""
+
+
+def main(argv: list[str]) -> int:
+    parser = Parser(prog="megatron-lite report", description=DESCRIPTION)
+    parser.add_argument(
+        "runs",
+        type=Path,
+        nargs="+",
+        metavar="METRICS",
+        help="a run's --metrics-file; a log or a TensorBoard folder gives the curves alone",
+    )
+    parser.add_argument(
+        "--output", type=Path, default="run.html", metavar="F", help="(default: run.html)"
+    )
+    flags = parser.parse_args(argv)
+    refuse_to_overwrite(flags.runs, "--output", flags.output)
+    runs = {name: read_history(path) for name, path in _by_name(flags.runs).items()}
+    write_text(flags.output, render(runs))
+    print(f"wrote {flags.output}")
+    return 0
+
+
+def _by_name(paths: Sequence[Path]) -> dict[str, Path]:
+    """Runs are named by their paths below the folder that they share."""
+    shared = os.path.commonpath([path.absolute().parent for path in paths])
+    return {str(path.absolute().relative_to(shared)): path for path in paths}

@@ -1,0 +1,114 @@
+"""What a run measured, in one form whichever kind of file it was read from."""
+
+from __future__ import annotations
+
+import math
+from array import array
+from dataclasses import dataclass, field
+from typing import Generic, NamedTuple, TypeVar
+
+T = TypeVar("T")
+
+
+class Point(NamedTuple):
+    """A value for the iterations after `start`, up to and including `end`. NaN where unknown."""
+
+    start: int
+    end: int
+    value: float
+
+
+class Timeline(Generic[T]):
+    """Items in the order of their iterations.
+
+    A resumed run goes over some iterations again. What it writes replaces what was there.
+    """
+
+    def __init__(self) -> None:
+        self._items: dict[int, T] = {}
+
+    def put(self, iteration: int, item: T) -> None:
+        while self._items and next(reversed(self._items)) >= iteration:
+            self._items.popitem()
+        self._items[iteration] = item
+
+    @property
+    def last_iteration(self) -> int:
+        return next(reversed(self._items), 0)
+
+    def items(self) -> list[tuple[int, T]]:
+        return list(self._items.items())
+
+
+class Series(Timeline[Point]):
+    def add(self, start: int, end: int, value: float) -> None:
+        self.put(end, Point(start, end, value))
+
+    @property
+    def points(self) -> list[Point]:
+        return list(self._items.values())
+
+    @property
+    def known(self) -> list[Point]:
+        return [point for point in self._items.values() if math.isfinite(point.value)]
+
+
+@dataclass(frozen=True)
+class Finding:
+    cause: str
+    ranks: tuple[int, ...]
+    lost_fraction: float
+    advice: str
+
+
+@dataclass(frozen=True)
+class RankReport:
+    """One straggler report. The arrays are packed: a run may have millions of these numbers."""
+
+    ranks: array[int]
+    compute_s: array[float]
+    wait_s: array[float]
+    data_s: array[float]
+    findings: tuple[Finding, ...]
+
+
+@dataclass
+class History:
+    source: str
+    loss: Series = field(default_factory=Series)
+    tflops: Series = field(default_factory=Series)  # per GPU
+    step_seconds: Series = field(default_factory=Series)
+    etpt: Series = field(default_factory=Series)  # of the fastest rank
+    # Iterations from which a rate may rightly differ: a new batch size, or a new process.
+    breaks: set[int] = field(default_factory=set)
+
+    # Only a metrics file holds the rest.
+    tokens_per_s: Series = field(default_factory=Series)
+    mfu: Series = field(default_factory=Series)
+    grad_norm: Series = field(default_factory=Series)
+    evaluations: dict[str, Series] = field(default_factory=dict)
+    rank_reports: Timeline[RankReport] = field(default_factory=Timeline)
+    hosts: dict[int, str] = field(default_factory=dict)
+    seconds: dict[str, float] = field(default_factory=dict)  # the summaries' parts, added up
+    status: str | None = None  # None: the last process wrote no summary
+
+    @property
+    def is_empty(self) -> bool:
+        measured = (self.loss, self.tflops, self.step_seconds, self.etpt)
+        return not any(series.points for series in measured) and not self.evaluations
+
+
+def number(value: object) -> float:
+    """A value from a file as a float. NaN stands for null and for whatever is no number."""
+    if isinstance(value, bool) or not isinstance(value, int | float | str):
+        return math.nan
+    try:
+        return float(value)
+    except (ValueError, OverflowError):
+        return math.nan
+
+
+def count(value: object) -> int | None:
+    """An iteration, a rank or the like: a whole number that a run could reach."""
+    whole = number(value)
+    return int(whole) if 0 <= whole < 2**53 and whole.is_integer() else None

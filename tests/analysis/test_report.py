@@ -1,0 +1,108 @@
+from html.parser import HTMLParser
+
+import pytest
+
+from megatron_lite import cli
+from tests.analysis.runs import LOGS, train_records, write_metrics
+from tests.support import words
+
+
+class Page(HTMLParser):
+    def __init__(self, html):
+        super().__init__()
+        self.size, self.elements, self.texts = len(html), [], []
+        self.feed(html)
+
+    def handle_starttag(self, tag, attrs):
+        self.elements.append((tag, dict(attrs)))
+
+    def handle_data(self, data):
+        self.texts.append(data)
+
+    def all(self, tag):
+        return [attributes for name, attributes in self.elements if name == tag]
+
+
+@pytest.fixture
+def report(tmp_path):
+    def report(*runs):
+        assert cli.main(words("report", *runs, "--output", tmp_path / "run.html")) == 0
+        return Page((tmp_path / "run.html").read_text(encoding="utf-8"))
+
+    return report
+
+
+def straggler_record(iteration, ranks, slow, host="node", advice="Check or exclude it."):
+    rows = [
+        {"rank": rank, "host": f"{host}{rank // 8}", "data_s": 0.0, "etpt": 1.0}
+        | ({"compute_s": 2.0, "wait_s": 0.0} if rank == slow else {"compute_s": 1.0, "wait_s": 1.0})
+        for rank in range(ranks)
+    ]
+    finding = {"cause": "slow_device", "ranks": [slow], "lost_fraction": 0.5, "advice": advice}
+    return {"event": "straggler", "iteration": iteration, "ranks": rows, "findings": [finding]}
+
+
+def whole_run(text="x"):
+    times = {"wall_s": 100, "startup_s": 10, "train_s": 75, "eval_s": 9, "checkpoint_s": 6}
+    return [
+        *train_records(),
+        {"event": "eval", "iteration": 20, "split": "valid", "dataset": text, "loss": 3.25},
+        straggler_record(10, 4, slow=2, host=text, advice=text),
+        straggler_record(20, 4, slow=2, host=text, advice=text),
+        {"event": "summary", "status": "finished", **times},
+    ]
+
+
+def test_the_page_shows_the_runs_figures(report, tmp_path):
+    page = report(write_metrics(tmp_path / "a.jsonl", whole_run()))
+    for text in (
+        *("Training loss", "Validation loss", "TFLOP/s per GPU", "Tokens/s", "finished", "100k"),
+        *("75.0%", "evaluation 9% (9.0 s)", "waiting on peers 38%", "iteration 20: 3.25"),
+        *("rank 2 (x0), iteration 20: 2.00x", "slow device", "10 to 20", "50%"),
+    ):
+        assert text in page.texts
+    heat = [cell["style"] for cell in page.all("rect")]
+    assert heat == ["--heat:0%", "--heat:0%", "--heat:100%", "--heat:0%"] * 2
+
+
+def test_users_text_stays_text_and_nothing_is_fetched(report, tmp_path):
+    text = "</title></svg><script>alert(1)</script><img src=x> & 'é\""
+    page = report(write_metrics(tmp_path / "<img src=y>.jsonl", whole_run(text)))
+    assert text in page.texts and "<img src=y>.jsonl" in page.texts
+    assert not page.all("script")
+    assert not any({"src", "href"} & attributes.keys() for _, attributes in page.elements)
+
+
+def test_runs_are_drawn_together_under_names_that_differ(report, tmp_path):
+    for name in "ab":
+        (tmp_path / name).mkdir()
+        write_metrics(tmp_path / name / "metrics.jsonl", train_records())
+    page = report(tmp_path / "a" / "metrics.jsonl", tmp_path / "b" / "metrics.jsonl")
+    assert {"a/metrics.jsonl", "b/metrics.jsonl"} <= set(page.texts)
+    assert len(page.all("polyline")) == 2 * 4
+
+
+def test_one_slow_rank_and_one_spike_show_in_a_long_wide_run(report, tmp_path):
+    records = train_records(10_000, loss=lambda i: 40.0 if i == 4321 else 2.0)
+    records += [straggler_record(i, 4096, slow=3001) for i in range(1000, 10_001, 1000)]
+    page = report(write_metrics(tmp_path / "big.jsonl", records))
+    assert page.size < 300_000
+    assert "rank 3001 (node375), iteration 10000: 2.00x" in page.texts
+    assert sum(cell["style"] == "--heat:100%" for cell in page.all("rect")) == 10
+    heights = {point.split(",")[1] for point in page.all("polyline")[0]["points"].split()}
+    assert len(heights) == 2
+
+
+def test_a_megatron_log_gives_its_curves_and_its_runaway(report, tmp_path):
+    iterations, stragglers = LOGS["iteration"]["lines_old"], LOGS["straggler"]["lines_old_runaway"]
+    lines = [line for pair in zip(iterations, stragglers[::3], strict=True) for line in pair]
+    (tmp_path / "train.log").write_text("\n".join(lines))
+    page = report(tmp_path / "train.log")
+    assert "iteration 6: 9.235" in page.texts
+    assert any(text.startswith("Etpt runs away") for text in page.texts)
+
+
+def test_the_page_is_not_written_over_its_input(tmp_path):
+    run = write_metrics(tmp_path / "a.jsonl", train_records())
+    assert cli.main(words("report", run, "--output", run)) == 2
+    assert run.read_text().startswith('{"event"')
