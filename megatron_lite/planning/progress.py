@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from megatron_lite.planning.flops import Work
@@ -47,9 +49,13 @@ class Progress:
             lifetime_flops=self.lifetime_flops + step.flops,
         )
 
-    def after_validation(self, loss: float) -> Progress:
-        if self.best_validation_loss is None or loss < self.best_validation_loss:
-            return replace(self, best_validation_loss=loss, evaluations_since_best=0)
+    def after_validation(self, scores: Sequence[Evaluation]) -> Progress:
+        """Judge by the last score, which covers all sets. No scores change nothing."""
+        if not scores:
+            return self
+        best = math.inf if self.best_validation_loss is None else self.best_validation_loss
+        if scores[-1].loss < best:
+            return replace(self, best_validation_loss=scores[-1].loss, evaluations_since_best=0)
         return replace(self, evaluations_since_best=self.evaluations_since_best + 1)
 
 
@@ -64,3 +70,21 @@ class Evaluation:
     samples: int
     loss_tokens: int
     seconds: float
+
+    @classmethod
+    def of_all(cls, sets: Sequence[Evaluation]) -> Evaluation:
+        """Several sets as one, in which every target token weighs the same."""
+        tokens = sum(one.loss_tokens for one in sets)
+        return replace(
+            sets[0],
+            dataset="all",
+            loss=sum(one.loss * one.loss_tokens for one in sets) / tokens,
+            samples=sum(one.samples for one in sets),
+            loss_tokens=tokens,
+            seconds=sum(one.seconds for one in sets),
+        )
+
+
+def is_due(iteration: int, interval: int | None) -> bool:
+    """An interval that is absent or 0 means never."""
+    return interval is not None and interval > 0 and iteration % interval == 0

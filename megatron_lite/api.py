@@ -1,0 +1,64 @@
+"""Starting a run from Python, with the same flags as on the command line."""
+
+import shlex
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from megatron_lite import training
+from megatron_lite.arguments.environment import read_launch
+from megatron_lite.arguments.parse import Invocation, parse
+from megatron_lite.clock import Clock
+from megatron_lite.config import Config
+from megatron_lite.errors import ConfigError
+from megatron_lite.recipes.pretrain import pretrain_recipe
+from megatron_lite.recipes.sft import sft_recipe
+from megatron_lite.run import Recipe
+from megatron_lite.telemetry.hooks import TrainingHooks
+
+Flags = str | Sequence[object]
+
+
+def pretrain(
+    flags: Flags, *, hooks: Sequence[TrainingHooks] = (), clock: Clock = time.perf_counter
+) -> None:
+    """Run what `pretrain_gpt.py FLAGS` runs, as this process's rank of the job.
+
+    `flags` is a list of words, or one string that is split as a shell would split it. `clock`
+    gives the seconds behind every logged time and rate. Failures raise `megatron_lite.Error`.
+    """
+    train(_parse(flags, sft=False), hooks, clock)
+
+
+def finetune(
+    flags: Flags,
+    *,
+    hooks: Sequence[TrainingHooks] = (),
+    valid_sets: Mapping[str, Iterable[Any]] | None = None,
+    clock: Clock = time.perf_counter,
+) -> None:
+    """As `pretrain`, for `finetune_sft.py`. `valid_sets` are named streams of your own to score."""
+    train(_parse(flags, sft=True), hooks, clock, partial(sft_recipe, valid_sets=valid_sets))
+
+
+def train(
+    invocation: Invocation,
+    hooks: Sequence[TrainingHooks] = (),
+    clock: Clock = time.perf_counter,
+    recipe: Recipe | None = None,
+) -> None:
+    config, notes = invocation.config, [*invocation.listing, *invocation.notes]
+    training.pretrain(config, recipe or recipe_for(config), hooks, clock, notes)
+
+
+def recipe_for(config: Config) -> Recipe:
+    return sft_recipe if config.sft else pretrain_recipe
+
+
+def _parse(flags: Flags, sft: bool) -> Invocation:
+    words = shlex.split(flags) if isinstance(flags, str) else [str(word) for word in flags]
+    invocation = parse(words, sft=sft, world_size=read_launch().world_size)
+    if invocation.dry_run or invocation.show_batch is not None:
+        raise ConfigError("--dry-run and --show-batch start no run; give them to the command.")
+    return invocation

@@ -1,0 +1,67 @@
+"""The arithmetic between matrix products, as pure functions that `torch.compile` can fuse."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def wide(dtype: torch.dtype) -> torch.dtype:
+    """The type in which to sum, and to hold angles and master weights: fp32 at the least."""
+    return torch.promote_types(dtype, torch.float32)
+
+
+def gelu(x: Tensor) -> Tensor:
+    return F.gelu(x)
+
+
+def gelu_tanh(x: Tensor) -> Tensor:
+    return F.gelu(x, approximate="tanh")
+
+
+def squared_relu(x: Tensor) -> Tensor:
+    return F.relu(x).square()
+
+
+def swiglu(x: Tensor) -> Tensor:
+    result: Tensor = _SwiGLU.apply(x)
+    return result
+
+
+class _SwiGLU(torch.autograd.Function):
+    """Keeps only its input; autograd would keep the activated gate as well."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        ctx.save_for_backward(x)
+        gate, up = x.chunk(2, dim=-1)
+        return F.silu(gate).mul_(up)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        gate, up = ctx.saved_tensors[0].chunk(2, dim=-1)
+        grad_gate = torch.ops.aten.silu_backward(grad * up, gate)
+        return torch.cat([grad_gate, F.silu(gate).mul_(grad)], dim=-1)
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+    """Turn the leading pairs of channels by the given angles, in the angles' precision."""
+    pairs = cos.shape[-1]
+    if 2 * pairs < x.shape[-1]:
+        turned, rest = x.split([2 * pairs, x.shape[-1] - 2 * pairs], dim=-1)
+        return torch.cat([rotate(turned, cos, sin, interleaved), rest], dim=-1)
+    axis = -1 if interleaved else -2
+    u, v = x.unflatten(-1, (pairs, 2) if interleaved else (2, pairs)).unbind(axis)
+    return torch.stack([u * cos - v * sin, v * cos + u * sin], dim=axis).flatten(-2).to(x.dtype)
+
+
+def logsumexp(logits: Tensor) -> Tensor:
+    return logits.to(wide(logits.dtype)).logsumexp(dim=-1)
+
+
+def softmax_(logits: Tensor, gain: float) -> Tensor:
+    """Leave `gain` times the softmax in `logits`, and return each row's log-sum-exp."""
+    total = logsumexp(logits)
+    logits.copy_((logits - total[:, None]).exp() * gain)
+    return total

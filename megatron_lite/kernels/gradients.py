@@ -1,0 +1,38 @@
+"""Weight gradients, added in place to the full-precision buffer that the optimizer reduces."""
+
+import torch
+from torch import Tensor, nn
+
+
+def main_grad(parameter: Tensor) -> Tensor:
+    """The parameter's slice of the gradient buffer, under the name Transformer Engine uses."""
+    grad: Tensor = vars(parameter)["main_grad"]
+    return grad
+
+
+def attach_main_grad(parameter: nn.Parameter, grad: Tensor) -> None:
+    """Send all of a parameter's gradient to `grad`, also the part that comes from autograd."""
+    vars(parameter)["main_grad"] = grad
+    parameter.register_post_accumulate_grad_hook(_move_to_main_grad)
+
+
+def _move_to_main_grad(parameter: Tensor) -> None:
+    if parameter.grad is not None:
+        main_grad(parameter).add_(parameter.grad)
+        parameter.grad = None
+
+
+def add_product_(total: Tensor, a: Tensor, b: Tensor, alpha: float = 1.0) -> None:
+    """`total += alpha * a @ b`, with no temporary and no rounding to the inputs' precision."""
+    if total.is_cuda and a.dtype != total.dtype:
+        torch.addmm(total, a, b, out_dtype=total.dtype, alpha=alpha, out=total)
+    else:
+        total.addmm_(a.to(total.dtype), b.to(total.dtype), alpha=alpha)
+
+
+def add_rows_(total: Tensor, rows: Tensor, values: Tensor) -> None:
+    """`total[rows] += values`, in an order that repeats, so that replicas stay identical."""
+    if total.is_cuda:  # where `index_add_` uses atomic additions
+        total.index_put_((rows,), values.to(total.dtype), accumulate=True)
+    else:
+        total.index_add_(0, rows, values.to(total.dtype))

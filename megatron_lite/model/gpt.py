@@ -1,0 +1,93 @@
+"""This rank's share of a GPT: one chunk of consecutive blocks for each of its pipeline stages."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from megatron_lite.config import Config, Layout
+from megatron_lite.kernels.functions import wide
+from megatron_lite.kernels.interface import Kernels
+from megatron_lite.model.blocks import Blueprint, Embedding, Layer, Surroundings
+from megatron_lite.model.rotary import rotary_frequencies
+from megatron_lite.parallel.collectives import TensorRegion
+from megatron_lite.parallel.context import ParallelContext
+from megatron_lite.parallel.layers import VocabularyShard
+from megatron_lite.parallel.parameters import Sharded
+from megatron_lite.planning.stages import layers_of_rank
+from megatron_lite.planning.tensors import OUTPUT, WORD_EMBEDDING
+
+
+@dataclass(frozen=True)
+class Span:
+    """Consecutive layers that keep their activations, or are recomputed together."""
+
+    layers: Sequence[Layer]
+    recomputed: bool
+
+    def __call__(self, x_tH: Tensor, around: Surroundings) -> Tensor:
+        for layer in self.layers:
+            x_tH = layer(x_tH, around)
+        return x_tH
+
+
+class Head(Sharded):
+    """The final norm, and the output matrix unless this rank's embedding serves as one."""
+
+    def __init__(self, output: VocabularyShard | None, blueprint: Blueprint) -> None:
+        super().__init__()
+        self.norm, self.output = blueprint.norm("final_norm"), output
+
+
+class GPT(nn.Module):
+    def __init__(self, config: Config, parallel: ParallelContext, kernels: Kernels) -> None:
+        super().__init__()
+        model, layout, pp = config.model, config.layout, parallel.pp
+        self.config, self.parallel, self.kernels = config, parallel, kernels
+        self.dtype: torch.dtype = getattr(torch, config.kernels.dtype)
+        self.region = TensorRegion(parallel.tp, layout.sequence_parallel)
+        selective = layout.recompute_granularity == "selective"
+        blueprint = Blueprint(model, parallel, self.region, kernels, selective)
+
+        self.embedding = self.head = None
+        if pp.rank == 0:
+            self.embedding = Embedding(self._vocabulary(WORD_EMBEDDING), blueprint)
+        chunks = [[Layer(n, blueprint) for n in ns] for ns in layers_of_rank(config, pp.rank)]
+        self.layers = nn.ModuleList(layer for chunk in chunks for layer in chunk)
+        self.chunks = [_spans(chunk, layout) for chunk in chunks]
+        if pp.rank == pp.size - 1:
+            name = WORD_EMBEDDING if model.tied_embeddings else OUTPUT
+            shared = model.tied_embeddings and pp.size == 1
+            self.head = Head(None if shared else self._vocabulary(name), blueprint)
+
+        self.frequencies = None
+        if model.position_embedding_type == "rope":
+            self.frequencies = rotary_frequencies(model).to(parallel.device, wide(self.dtype))
+
+    @property
+    def blocks(self) -> list[Sharded]:
+        """In the order of the forward pass."""
+        blocks = (self.embedding, *self.layers, self.head)
+        return [block for block in blocks if isinstance(block, Sharded)]
+
+    @property
+    def output(self) -> VocabularyShard:
+        assert self.head is not None
+        if self.head.output is not None:
+            return self.head.output
+        assert self.embedding is not None
+        return self.embedding.words
+
+    def _vocabulary(self, name: str) -> VocabularyShard:
+        model, parallel = self.config.model, self.parallel
+        shape = (model.padded_vocab_size // parallel.tp.size, model.hidden_size)
+        weight = torch.empty(shape, dtype=self.dtype, device=parallel.device)
+        return VocabularyShard(name, weight, model.vocab_size, parallel.tp, parallel.embedding)
+
+
+def _spans(layers: Sequence[Layer], layout: Layout) -> list[Span]:
+    count = layout.recompute_num_layers if layout.recompute_granularity == "full" else 0
+    if count and layout.recompute_method == "uniform":
+        return [Span(layers[i : i + count], True) for i in range(0, len(layers), count)]
+    return [Span([layer], i < count) for i, layer in enumerate(layers)]

@@ -1,0 +1,57 @@
+"""Checks on the numbers themselves: replicas that have drifted, and values that are not finite."""
+
+import hashlib
+import math
+
+import torch
+from torch import Tensor
+
+from megatron_lite.errors import TrainingError
+from megatron_lite.optim.optimizer import Optimizer
+from megatron_lite.parallel.context import ParallelContext
+
+
+def check_replicas(optimizer: Optimizer, parallel: ParallelContext, iteration: int) -> None:
+    """Fail on all ranks unless every data-parallel replica has the same weights, bit for bit."""
+    optimizer.data_parallel.await_weights()
+    replicas = parallel.dp_cp
+    parts = [part for bucket in optimizer.buckets for part in bucket.parts]
+    hashes = [_hash(part.parameter.detach()[part.rows.start : part.rows.stop]) for part in parts]
+    table = replicas.gather(torch.tensor([hashes], device=parallel.device)).cpu()
+    usual = table.mode(dim=0).values
+    with parallel.meeting.together():
+        for replica, part in (table != usual).nonzero().tolist():
+            other = table[:, part].tolist().index(usual[part])
+            raise TrainingError(
+                f"after iteration {iteration}, {parts[part].name} on rank {replicas.ranks[replica]} "
+                f"differs from its replica on rank {replicas.ranks[other]}. Check those devices, "
+                "and resume from an earlier checkpoint."
+            )
+
+
+def not_finite(
+    optimizer: Optimizer, parallel: ParallelContext, iteration: int, own_loss: float
+) -> TrainingError:
+    """Find where a step went wrong. All ranks call this, and all get the same error."""
+    tensors = (
+        piece.part.name
+        for bucket in optimizer.buckets
+        for piece in bucket.unique_pieces()
+        if not bucket.grads[piece.span].isfinite().all()
+    )
+    # A bad loss points to the batch. A bad gradient has already been summed over the replicas.
+    own = "the loss" if not math.isfinite(own_loss) else next(tensors, None)
+    place = None
+    if findings := parallel.host.collect(own):
+        found = [(what != "the loss", rank, what) for rank, what in enumerate(findings) if what]
+        is_gradient, rank, what = min(found, default=(False, 0, "the gradient norm"))
+        place = f"{'the gradient of ' * is_gradient}{what} is not finite on rank {rank}"
+    return TrainingError(
+        f"at iteration {iteration}, {parallel.host.broadcast(place)}. Look at the batch with "
+        f"--show-batch {iteration}; --iterations-to-skip {iteration} passes over it."
+    )
+
+
+def _hash(tensor: Tensor) -> int:
+    digest = hashlib.sha256(tensor.cpu().view(torch.uint8).numpy().data).digest()
+    return int.from_bytes(digest[:8], "little", signed=True)

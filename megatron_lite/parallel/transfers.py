@@ -1,0 +1,29 @@
+"""Traffic between host and device: copies that never block, and the one read that does."""
+
+from collections.abc import Sequence
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from megatron_lite.parallel.group import Group
+
+
+def to_device(array: NDArray[Any], device: torch.device) -> Tensor:
+    tensor = torch.from_numpy(array)
+    # A copy from pageable memory would make the host wait for everything that is queued.
+    pinned = tensor.pin_memory() if device.type == "cuda" else tensor
+    return pinned.to(device, non_blocking=True)
+
+
+def sum_and_read(
+    group: Group, on_device: Sequence[Tensor], *on_host: Sequence[float]
+) -> list[list[float]]:
+    """Add lists of scalars over a group, in fp64, with one collective and one read for them all."""
+    scalars = torch.stack([scalar.double() for scalar in on_device])
+    numbers = np.array([number for numbers in on_host for number in numbers], dtype=np.float64)
+    totals = iter(group.sum_(torch.cat([scalars, to_device(numbers, scalars.device)])).tolist())
+    return [list(islice(totals, len(values))) for values in (on_device, *on_host)]

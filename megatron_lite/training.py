@@ -1,0 +1,254 @@
+"""The training loop, to be read from top to bottom. Its functions are Megatron's, in their order.
+
+Two rules keep the logged rates true. Work and time are added to one immutable `Window`, and are
+reset together when `post_training_step_callbacks` returns a new one. And whatever is not training
+(evaluation, saves) runs with the stopwatch paused.
+"""
+
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import asdict, astuple
+
+import torch
+
+from megatron_lite.clock import Clock
+from megatron_lite.config import Config
+from megatron_lite.data.batch import StepBatch
+from megatron_lite.errors import DataError
+from megatron_lite.model.passes import Pass
+from megatron_lite.optim.health import check_replicas, not_finite
+from megatron_lite.parallel.transfers import sum_and_read
+from megatron_lite.pipeline.executor import run_pipeline
+from megatron_lite.planning.batch_sizes import batch_size_at
+from megatron_lite.planning.flops import Work, model_flops
+from megatron_lite.planning.learning_rate import rates_at
+from megatron_lite.planning.progress import Evaluation, Progress, Step, is_due
+from megatron_lite.planning.stages import rank_flops
+from megatron_lite.run import Recipe, Run, start_run
+from megatron_lite.telemetry.hooks import TrainingHooks
+from megatron_lite.telemetry.window import Window
+
+
+def pretrain(
+    config: Config,
+    recipe: Recipe,
+    hooks: Sequence[TrainingHooks] = (),
+    clock: Clock = time.perf_counter,
+    notes: Sequence[str] = (),
+) -> None:
+    """Train on a recipe's batches, from a checkpoint where there is one, and score the result."""
+    with start_run(config, recipe, hooks, clock, notes) as run:
+        progress, stop_reason = run.start, None
+        scores: Sequence[Evaluation] = ()
+        run.hooks.on_train_start(progress.iteration)
+        if not config.training.skip_train:
+            if config.evaluation.at_start and progress.iteration == 0:
+                progress = progress.after_validation(evaluate(run, progress, "valid"))
+            run.log.milestone("before the start of training step")
+        run.stopwatch.lap("startup", synchronize=True)
+        if not config.training.skip_train:
+            progress, scores, stop_reason = train(run, progress)
+
+        with run.paused("checkpoint", progress.iteration):
+            for saved in run.checkpoints.finish():
+                run.hooks.on_checkpoint_saved(saved.iteration, saved.path)
+        if stop_reason:
+            run.log.milestone(f"exiting program {stop_reason}")
+        else:
+            run.log.milestone("after training is done")
+            if scores:  # of these very weights, so there is no need to compute them again
+                run.log.evaluations(scores, progress.consumed_samples, final=True, repeated=True)
+            else:
+                evaluate(run, progress, "valid", final=True)
+            evaluate(run, progress, "test", final=True)
+
+        status = "stopped" if stop_reason else "finished"
+        run.hooks.on_train_end(progress.iteration, status)
+        run.log.summary(status, run.stopwatch)
+        run.supervisor.record_status(status)
+
+
+def train(run: Run, progress: Progress) -> tuple[Progress, Sequence[Evaluation], str | None]:
+    """Step until the end or an agreed stop. Also returns the last step's scores, and any stop."""
+    window = Window()
+    scores: Sequence[Evaluation] = ()
+    while progress.iteration < run.last_iteration and not run.out_of_patience(progress):
+        run.supervisor.enter("training", progress.iteration + 1)
+        run.profiler.before_step(progress.iteration)
+        with run.recorder.span("batch-generator"):
+            batch = next(run.batches)
+        step = train_step(run, progress, batch)
+        progress = progress.after(step)
+
+        # The device runs behind the host. Whoever is about to see a time must see finished work.
+        report = run.is_log_event(step)
+        seconds = run.stopwatch.lap(synchronize=report or bool(run.hooks))
+        window = window.add(step, seconds)
+        training_log(run, step, window, report)
+        run.hooks.on_train_step_end(step.iteration, step.loss, seconds)
+
+        due = is_due(step.iteration, run.config.evaluation.interval)
+        scores = evaluate(run, progress, "valid") if due else ()
+        progress = progress.after_validation(scores)
+        if run.out_of_patience(progress):
+            run.log.say(
+                f"stopping early: no better validation loss in {progress.evaluations_since_best} "
+                "evaluations"
+            )
+            if not report:
+                report = True
+                run.log.iteration(step, window, None)
+
+        window = post_training_step_callbacks(run, step, window, report)
+        if checkpoint_and_decide_exit(run, progress, step, batch, scores):
+            return progress, scores, step.stop_reason
+    return progress, scores, None
+
+
+def train_step(run: Run, progress: Progress, batch: StepBatch) -> Step:
+    """One update. Loss, norm and any stop are agreed in one sum: the step's only device read."""
+    config, parallel, optimizer = run.config, run.parallel, run.optimizer
+    iteration, loss_scale = progress.iteration + 1, optimizer.loss_scale
+    microbatches = () if iteration in config.training.iterations_to_skip else batch.microbatches
+    own_work = sum((microbatch.work for microbatch in microbatches), Work())
+
+    scale = loss_scale.value / max(batch.expected_targets, 1)
+    stages = Pass(run.model, microbatches, optimizer.data_parallel.gate, iteration, scale)
+    with run.recorder.span("forward-backward"):
+        optimizer.data_parallel.begin_step(len(microbatches))
+        run_pipeline(stages, parallel.pp, config.layout)
+        optimizer.data_parallel.finish_gradients()
+
+    with run.recorder.span("optimizer"):
+        count_zeros = config.logging.log_num_zeros_in_grad
+        own_zeros = optimizer.count_zero_grads() if count_zeros else torch.zeros_like(stages.loss)
+        (loss_sum, squared_norm, zeros), counts, votes = sum_and_read(
+            parallel.world,
+            [stages.loss, optimizer.squared_grad_norm(), own_zeros],
+            astuple(own_work if run.counts_work else Work()),
+            run.supervisor.stop_votes(),
+        )
+        work = Work(*map(round, counts))
+        # Divide once, by the targets of the whole global batch: ranks and microbatches hold
+        # different numbers of them, so a mean of means would change with the layout.
+        grad_factor = 1 / (scale * max(work.loss_tokens, 1))
+        grad_norm = math.sqrt(squared_norm) * grad_factor
+
+        finite = math.isfinite(grad_norm) and math.isfinite(loss_sum)
+        if not finite and config.training.check_for_nan_in_loss_and_grad and not loss_scale.dynamic:
+            raise not_finite(optimizer, parallel, iteration, stages.loss.item())
+        if work.loss_tokens:
+            optimizer.record_gradient(finite)
+        if updated := finite and work.loss_tokens > 0:
+            optimizer.update(rates_at(config, progress.schedule_samples), grad_factor, grad_norm)
+
+    ends = iteration == run.last_iteration
+    return Step(
+        iteration=iteration,
+        consumed_samples=progress.consumed_samples + batch.global_batch_size,
+        work=work,
+        flops=model_flops(config.model, work),
+        own_flops=rank_flops(config, parallel.pp.rank, own_work),
+        loss=loss_sum / work.loss_tokens if work.loss_tokens else None,
+        grad_norm=(grad_norm if config.optimizer.clip_grad else 0.0) if updated else None,
+        lr=rates_at(config, progress.schedule_samples + updated * batch.global_batch_size).lr,
+        loss_scale=optimizer.loss_scale.value,
+        updated=updated,
+        num_zeros=round(zeros) if count_zeros and updated else None,
+        epoch=batch.epoch,
+        stop_reason=None if ends else run.supervisor.stop_reason(votes, iteration),
+    )
+
+
+def training_log(run: Run, step: Step, window: Window, report: bool) -> None:
+    """Write the step's scalars and, at a log event, the window's line, record and timers."""
+    params_norm = None
+    if run.config.logging.log_params_norm and (report or run.log.writes_scalars(step.iteration)):
+        params_norm = run.optimizer.params_norm()
+    run.log.scalars(step, params_norm)
+    if report:
+        run.log.iteration(step, window, params_norm)
+        run.timers.report(step.iteration, window)
+
+
+def evaluate(run: Run, progress: Progress, split: str, final: bool = False) -> list[Evaluation]:
+    """Score each set of a split, every sample once. The last result covers all of the sets."""
+    sets = run.workload.valid if split == "valid" else run.workload.test
+    if not sets or not run.config.evaluation.enabled:
+        return []
+    parallel, results = run.parallel, []
+    with run.paused("eval", progress.iteration), run.garbage.around_evaluation():
+        run.hooks.on_evaluation_start(progress.iteration)
+        for name, rounds in sets.items():
+            started = run.stopwatch.elapsed
+            own_loss = torch.zeros((), dtype=torch.float64, device=parallel.device)
+            own_work = Work()
+            for microbatches in rounds():
+                stages = Pass(run.model, microbatches)
+                run_pipeline(stages, parallel.pp, run.config.layout)
+                own_loss += stages.loss
+                if run.counts_work:
+                    own_work = sum((microbatch.work for microbatch in microbatches), own_work)
+            # Replicas may finish far apart, and a collective would time out on the first.
+            with parallel.meeting.together():
+                run.synchronize()
+            (loss_sum,), counts = sum_and_read(parallel.world, [own_loss], astuple(own_work))
+            work = Work(*map(round, counts))
+            if not work.loss_tokens:
+                raise DataError(
+                    f"the {split} set {name!r} has no target tokens in its {work.samples} samples; "
+                    "give it more data, or turn evaluation off with --eval-iters 0."
+                )
+            loss, seconds = loss_sum / work.loss_tokens, run.stopwatch.elapsed - started
+            counted = (work.samples, work.loss_tokens)
+            results.append(Evaluation(progress.iteration, split, name, loss, *counted, seconds))
+
+        if len(results) > 1:
+            results.append(Evaluation.of_all(results))
+        run.log.evaluations(results, progress.consumed_samples, final=final, repeated=False)
+        run.timers.once("evaluate", results[-1].seconds)
+        run.hooks.on_evaluation_end(progress.iteration, [asdict(result) for result in results])
+    return results
+
+
+def post_training_step_callbacks(run: Run, step: Step, window: Window, report: bool) -> Window:
+    """Periodic duties. Returns the window to go on with: an empty one after a log event."""
+    training = run.config.training
+    if is_due(step.iteration, training.train_sync_interval):
+        run.synchronize()
+    if report:
+        run.stragglers.report(step.iteration, window)
+        window = Window()
+    if is_due(step.iteration, training.check_weight_hash_across_dp_replicas_interval):
+        check_replicas(run.optimizer, run.parallel, step.iteration)
+        run.log.say(f"weight hashes match across replicas after iteration {step.iteration}")
+    run.profiler.after_step(step.iteration)
+    run.garbage.after_step(step.iteration)
+    return window
+
+
+def checkpoint_and_decide_exit(
+    run: Run, progress: Progress, step: Step, batch: StepBatch, scores: Sequence[Evaluation]
+) -> bool:
+    """Save if a checkpoint is due, and say whether the run is to stop here. All ranks agree."""
+    settings, stop = run.config.checkpoint, step.stop_reason is not None
+    due = (
+        stop
+        or step.iteration == run.last_iteration
+        or run.out_of_patience(progress)
+        or is_due(step.iteration, settings.save_interval)
+        or batch_size_at(run.config.training, step.consumed_samples) != batch.global_batch_size
+        or (settings.keep_best_checkpoint and scores and progress.evaluations_since_best == 0)
+    )
+    if settings.save and due:
+        with run.paused("checkpoint", step.iteration):
+            started = run.stopwatch.elapsed
+            loss = scores[-1].loss if scores else None
+            for saved in run.checkpoints.save(progress, batch.data_state, loss):
+                run.hooks.on_checkpoint_saved(saved.iteration, saved.path)
+            run.timers.once("save-checkpoint", run.stopwatch.elapsed - started)
+    else:
+        for saved in run.checkpoints.poll():
+            run.hooks.on_checkpoint_saved(saved.iteration, saved.path)
+    return stop

@@ -1,0 +1,131 @@
+"""The model written once more, in plain torch, with nothing from the package's own layers."""
+
+import math
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from megatron_lite.data.batch import MicroBatch, Sample
+from megatron_lite.kernels.local import LocalKernels
+from megatron_lite.model.gpt import GPT
+from megatron_lite.model.init import initialize
+from megatron_lite.model.passes import Pass
+from megatron_lite.optim.optimizer import Optimizer
+from megatron_lite.parallel.shards import Shard
+from megatron_lite.pipeline.executor import run_pipeline
+from megatron_lite.planning.tensors import logical_shapes
+
+
+def initial_weights(config):
+    weights = {
+        n: torch.empty(s, dtype=torch.float64) for n, s in logical_shapes(config.model).items()
+    }
+    shards = [Shard(name, tuple(w.shape), (0,) * w.ndim, w) for name, w in weights.items()]
+    initialize(shards, config.model, config.training.seed)
+    return {name: weight.requires_grad_() for name, weight in weights.items()}
+
+
+def plain_logits(model, weights, tokens, positions):
+    """One segment, start to end."""
+
+    def linear(x, name):
+        return F.linear(x, weights[f"{name}.weight"], weights.get(f"{name}.bias"))
+
+    def norm(x, name):
+        if model.normalization == "LayerNorm":
+            x = x - x.mean(-1, keepdim=True)
+        x = x / (x.square().mean(-1, keepdim=True) + model.norm_epsilon).sqrt()
+        gain = weights[f"{name}.weight"] + model.apply_layernorm_1p
+        return x * gain + weights.get(f"{name}.bias", 0)
+
+    def turn(x):
+        r = int(model.kv_channels * model.rotary_percent)
+        channels = list(x.unbind(-1))
+        for j in range(r // 2):
+            omega = model.rotary_base ** (-2 * j / r)
+            if model.rope_scaling:
+                t = min(max((8192 * omega / (2 * math.pi) - 1) / 3, 0), 1)
+                omega *= t + (1 - t) / model.rope_scaling.factor
+            angle = positions[:, None].double() * omega
+            angle = angle / (model.rotary_seq_len_interpolation_factor or 1)
+            a, b = (2 * j, 2 * j + 1) if model.rotary_interleaved else (j, j + r // 2)
+            u, v = channels[a], channels[b]
+            channels[a] = u * angle.cos() - v * angle.sin()
+            channels[b] = v * angle.cos() + u * angle.sin()
+        return torch.stack(channels, -1)
+
+    def attention(x, name):
+        q, k, v = (linear(x, f"{name}.{m}").unflatten(1, (-1, model.kv_channels)) for m in "qkv")
+        if model.qk_layernorm:
+            q, k = norm(q, f"{name}.q_norm"), norm(k, f"{name}.k_norm")
+        if model.position_embedding_type == "rope":
+            q, k = turn(q), turn(k)
+        group = torch.arange(q.shape[1]) // (q.shape[1] // k.shape[1])
+        scores = torch.einsum("ihd,jhd->hij", q, k[:, group]) / math.sqrt(model.kv_channels)
+        scores = scores + torch.full((len(x), len(x)), -math.inf).triu(1)
+        mixed = torch.einsum("hij,jhd->ihd", scores.softmax(-1), v[:, group])
+        return linear(mixed.flatten(1), f"{name}.proj")
+
+    def mlp(x, name):
+        up = linear(x, f"{name}.up")
+        if model.activation == "swiglu":
+            hidden = F.silu(linear(x, f"{name}.gate")) * up
+        elif model.activation == "squared_relu":
+            hidden = up.clamp(min=0) ** 2
+        else:
+            hidden = F.gelu(up, approximate="tanh" if model.activation == "gelu_tanh" else "none")
+        return linear(hidden, f"{name}.down")
+
+    x = weights["embedding.word.weight"][tokens]
+    if model.position_embedding_type == "learned_absolute":
+        x = x + weights["embedding.position.weight"][positions]
+    for name in (f"layers.{layer}" for layer in range(model.num_layers)):
+        x = x + attention(norm(x, f"{name}.attention_norm"), f"{name}.attention")
+        x = x + mlp(norm(x, f"{name}.mlp_norm"), f"{name}.mlp")
+    return norm(x, "final_norm") @ weights.get("output.weight", weights["embedding.word.weight"]).T
+
+
+def plain_loss(model, weights, samples):
+    """The mean over all targets, with each segment of each sample run by itself."""
+    logits, labels = [], []
+    for sample in samples:
+        arrays = (sample.tokens, sample.positions, sample.labels)
+        columns = (torch.from_numpy(a).split(list(sample.segments)) for a in arrays)
+        for tokens, positions, targets in zip(*columns, strict=True):
+            logits.append(plain_logits(model, weights, tokens, positions))
+            labels.append(targets)
+    return F.cross_entropy(torch.cat(logits), torch.cat(labels))
+
+
+def build(config, parallel, fill=None):
+    """Our model and its optimizer. `fill(shards)` gives it weights other than the initial ones."""
+    kernels = LocalKernels(config.model, getattr(torch, config.kernels.dtype), parallel.device)
+    model = GPT(config, parallel, kernels)
+    optimizer = Optimizer(model.blocks, config, parallel)
+    if fill:
+        fill(optimizer.weight_shards())
+    else:
+        initialize(optimizer.weight_shards(), config.model, config.training.seed)
+    optimizer.publish_weights()
+    optimizer.data_parallel.await_weights()
+    return model, optimizer
+
+
+def logits_of(config, parallel, fill, tokens):
+    """Our model's logits for [rows, length] tokens; None on all but the last pipeline stage."""
+    model, _ = build(config, parallel, fill)
+    rows = np.asarray(tokens, dtype=np.int64)
+    hidden = []
+
+    class KeepingOutputs(Pass):
+        def _score(self, x, batch):
+            hidden.append(parallel.cp.gather(x)[: rows.shape[1]])
+            return x, None
+
+    batches = [MicroBatch.pack([Sample.whole(row, row)], config.token_multiple) for row in rows]
+    run_pipeline(KeepingOutputs(model, batches), parallel.pp, config.layout)
+    if not hidden:
+        return None
+    output = parallel.tp.gather(model.output.weight.detach())[: config.model.vocab_size]
+    return (torch.stack(hidden) @ output.T).cpu()
