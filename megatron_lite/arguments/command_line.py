@@ -1,0 +1,100 @@
+"""Reads the command line and its --config file into `Flags`, by the rules in the table."""
+
+import argparse
+import textwrap
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from megatron_lite.arguments.compat import HINTS, refusal
+from megatron_lite.arguments.config_file import read_config_file
+from megatron_lite.arguments.flag import Flags, add_flags
+from megatron_lite.arguments.parser import Parser, nearest
+from megatron_lite.arguments.table import FLAGS, GROUPS, RIVALS
+from megatron_lite.errors import ConfigError
+
+
+def read_flags(words: Sequence[str], *, sft: bool) -> Flags:
+    parser = _TrainingParser(sft)
+    given = vars(parser.parse_args(words))
+    if path := given.get("--config"):
+        displaced = {name for rivals in RIVALS if given.keys() & rivals for name in rivals}
+        from_file = read_config_file(path, FLAGS + HINTS, parser.explain_flag)
+        kept = from_file.keys() - displaced - given.keys()
+        given = {name: value for name, value in from_file.items() if name in kept} | given
+    if sft:
+        given["--sft"] = True
+    _check_rivals(given)
+    _check_recipe(given)
+    return Flags(FLAGS, _resolve_spellings(given))
+
+
+def idle_flag_notes(flags: Flags, settled: Mapping[str, object]) -> list[str]:
+    """Say which flags do nothing in this run. `settled` holds the final value of each attribute."""
+    notes = []
+    if hints := flags.among(*(hint.name for hint in HINTS)):
+        notes.append(f"ignoring these hints, which never change the maths: {' '.join(hints)}")
+    by_name = {flag.name: flag for flag in FLAGS}
+    for flag in FLAGS:
+        if flag.needs and flag.name in flags.given:
+            name, _, wanted = flag.needs.partition(" ")
+            needed = by_name[name]
+            value = settled[needed.attribute]
+            if value != wanted if wanted else value == needed.unset:
+                above = " above 1" if needed.default == 1 else ""
+                notes.append(f"{flag.name} has no effect without {flag.needs}{above}")
+    return notes
+
+
+class _TrainingParser(Parser):
+    def __init__(self, sft: bool) -> None:
+        hints = "Megatron's hints are accepted, listed at start-up and ignored: "
+        hints += " ".join(sorted(hint.name for hint in HINTS))
+        super().__init__(
+            prog=f"megatron-lite {'sft' if sft else 'pretrain'}",
+            usage="%(prog)s [flags]",
+            description="Fine-tune a model on conversations." if sft else "Pretrain a GPT.",
+            epilog=textwrap.fill(hints, width=78, break_on_hyphens=False),
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+        )
+        # The other recipe's flags are parsed too: --sft may follow, or they are refused by name.
+        other = "pretraining" if sft else "SFT"
+        for title, flags in GROUPS.items():
+            add_flags(self, title, [flag for flag in flags if flag.only != other])
+        add_flags(self, "", [*HINTS, *(f for f in FLAGS if f.only == other)], hidden=True)
+
+    def explain_flag(self, name: str) -> str:
+        if not (reason := refusal(name)):
+            return super().explain_flag(name)
+        # One pattern covers the FP8 flags that we lack, and so also the typos in those we have.
+        close = name.startswith("--fp8-") and nearest(name, (flag.name for flag in FLAGS))
+        return f"{name} is not supported: {reason}." + (
+            f" The nearest is {close}." if close else ""
+        )
+
+
+def _check_rivals(given: Mapping[str, Any]) -> None:
+    for rivals in RIVALS:
+        if len(both := [name for name in rivals if name in given]) > 1:
+            raise ConfigError(f"{' and '.join(both)} cannot go together; keep one.")
+
+
+def _check_recipe(given: Mapping[str, Any]) -> None:
+    other = "pretraining" if "--sft" in given else "SFT"
+    if names := [flag.name for flag in FLAGS if flag.only == other and flag.name in given]:
+        fix = "" if "--sft" in given else ", or fine-tune with `megatron-lite sft` or --sft"
+        verb, pronoun = ("applies", "it") if len(names) == 1 else ("apply", "them")
+        raise ConfigError(f"{' and '.join(names)} {verb} only to {other}; remove {pronoun}{fix}.")
+
+
+def _resolve_spellings(given: Mapping[str, Any]) -> dict[str, Any]:
+    resolved = dict(given)
+    for flag in FLAGS:
+        if flag.means and flag.name in given:
+            name, _, value = flag.means.partition(" ")
+            meant = value or given[flag.name]
+            if resolved.setdefault(name, meant) != meant:
+                raise ConfigError(
+                    f"{flag.name} means {flag.means}, and cannot go with {name} {given[name]}; "
+                    "keep one."
+                )
+    return resolved

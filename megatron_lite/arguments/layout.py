@@ -1,0 +1,94 @@
+"""How the flags cut the work among a given number of ranks."""
+
+from megatron_lite.arguments.flag import Flags
+from megatron_lite.config import Layout
+from megatron_lite.errors import ConfigError
+from megatron_lite.planning.shapes import nearest_multiples
+
+_GROUP_SIZE = "--microbatch-group-size-per-virtual-pipeline-stage"
+_END_STAGES = ("--decoder-first-pipeline-num-layers", "--decoder-last-pipeline-num-layers")
+_COUNTED_ENDS = (
+    "--account-for-embedding-in-pipeline-split",
+    "--account-for-loss-in-pipeline-split",
+)
+
+
+def layout_from_flags(flags: Flags, num_layers: int, world_size: int) -> Layout:
+    tp, cp = flags.tensor_model_parallel_size, flags.context_parallel_size
+    pp = flags.pipeline_model_parallel_size
+    _check_stage_flags(flags)
+    if flags.overlap_param_gather and not flags.use_distributed_optimizer:
+        raise ConfigError(
+            "--overlap-param-gather needs --use-distributed-optimizer, without which no weights "
+            "are gathered; add that flag or remove this one."
+        )
+    virtual_stages = _virtual_stages(flags, num_layers)
+    return flags.section(
+        Layout,
+        tp=tp,
+        cp=cp,
+        dp=_data_parallel_size(flags, tp * cp * pp, world_size),
+        pp=pp,
+        sequence_parallel=flags.sequence_parallel and tp > 1,
+        virtual_stages=virtual_stages,
+        microbatch_group_size=_group_size(flags, virtual_stages),
+    )
+
+
+def _data_parallel_size(flags: Flags, replica: int, world_size: int) -> int:
+    if world_size % replica == 0:
+        return world_size // replica
+    names = flags.among(
+        "--tensor-model-parallel-size", "--pipeline-model-parallel-size", "--context-parallel-size"
+    )
+    sizes = " x ".join(flags.typed(name) for name in names if flags.given[name] > 1)
+    how = "give a --world-size of" if flags.dry_run or flags.show_batch else "launch"
+    raise ConfigError(
+        f"{sizes} needs a multiple of {replica} ranks, and the world size is {world_size}; "
+        f"{how} {nearest_multiples(world_size, replica)} ranks, or change the layout."
+    )
+
+
+def _check_stage_flags(flags: Flags) -> None:
+    ways = (_END_STAGES, _COUNTED_ENDS, ("--balance-pipeline-stages",))
+    used = [given[0] for way in ways if (given := flags.among(*way))]
+    if len(used) > 1:
+        raise ConfigError(f"{' and '.join(used)} each decide how layers are split; keep one.")
+
+
+def _virtual_stages(flags: Flags, num_layers: int) -> int:
+    pp, chunk = flags.pipeline_model_parallel_size, flags.num_layers_per_virtual_pipeline_stage
+    if pp == 1:
+        return 1
+    units = num_layers + len(flags.among(*_COUNTED_ENDS))
+    most = max(1, units // pp)
+    if chunk is None:
+        stages: int = flags.num_virtual_stages_per_pipeline_rank or 1
+        if stages > most:
+            raise ConfigError(
+                f"--num-layers {num_layers} cannot fill {pp} pipeline ranks with "
+                f"--num-virtual-stages-per-pipeline-rank {stages}; give {most} or less."
+            )
+        return stages
+    stages = min(most, -(-units // (pp * chunk)))
+    if stages * pp * chunk != units:
+        flags.notes.append(
+            f"{num_layers} layers do not make even chunks of {chunk} on {pp} pipeline ranks; "
+            f"each rank gets {stages} of uneven size"
+        )
+    return stages
+
+
+def _group_size(flags: Flags, virtual_stages: int) -> int | None:
+    size: int | None = flags.given.get(_GROUP_SIZE)
+    pp = flags.pipeline_model_parallel_size
+    if size is None or pp == 1:
+        return None
+    if virtual_stages == 1:
+        flags.notes.append(f"{_GROUP_SIZE} has no effect without virtual pipeline stages")
+        return None
+    if size < pp:
+        raise ConfigError(
+            f"{_GROUP_SIZE} {size} is below --pipeline-model-parallel-size {pp}; give {pp} or more."
+        )
+    return size

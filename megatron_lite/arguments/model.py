@@ -1,0 +1,134 @@
+"""The architecture: from the flags, or from a pretrained model that the flags must agree with."""
+
+from collections.abc import Iterator
+from dataclasses import fields, replace
+from typing import Any
+
+from megatron_lite.arguments.flag import Flags
+from megatron_lite.config import ModelConfig, RopeScaling
+from megatron_lite.errors import ConfigError
+from megatron_lite.planning.shapes import divisors, nearest_multiples, one_of
+
+REQUIRED = ("--num-layers", "--hidden-size", "--num-attention-heads", "--max-position-embeddings")
+
+# These leave the meaning of trained weights alone, so a flag may change them.
+_FREE = ("hidden_dropout", "attention_dropout", "init_method_std", "embedding_init_method_std")
+
+
+def model_from_flags(flags: Flags) -> ModelConfig:
+    hidden, heads = flags.hidden_size, flags.num_attention_heads
+    if flags.kv_channels is None and hidden % heads:
+        raise ConfigError(
+            f"--num-attention-heads {heads} does not divide --hidden-size {hidden}; choose "
+            f"{one_of(divisors(hidden))} heads, or give --kv-channels."
+        )
+    if "--num-query-groups" in flags.given and not flags.group_query_attention:
+        flags.notes.append("--num-query-groups has no effect without --group-query-attention")
+    bias = not flags.disable_bias_linear
+    embedding_std = flags.given.get("--embedding-init-method-std", flags.init_method_std)
+    model = flags.section(
+        ModelConfig,
+        num_query_groups=flags.num_query_groups if flags.group_query_attention else heads,
+        kv_channels=flags.kv_channels or hidden // heads,
+        ffn_hidden_size=flags.ffn_hidden_size or _default_ffn_size(flags),
+        vocab_size=0,
+        padded_vocab_size=0,
+        rope_scaling=RopeScaling(flags.rope_scaling_factor) if flags.use_rope_scaling else None,
+        activation=_activation(flags),
+        qkv_bias=bias or flags.add_qkv_bias,
+        projection_bias=bias,
+        mlp_bias=bias,
+        tied_embeddings=not flags.untie_embeddings_and_output_weights,
+        embedding_init_method_std=embedding_std,
+    )
+    _check(flags, model)
+    return model
+
+
+def model_from_pretrained(flags: Flags, model: ModelConfig, source: str) -> ModelConfig:
+    free = _FREE
+    if model.position_embedding_type != "learned_absolute":  # no table has that many rows
+        free += ("max_position_embeddings",)
+    changes, conflicts = {}, []
+    for flag, field, value in _statements(flags, model):
+        if field in free:
+            changes[field] = value
+        elif value != (actual := getattr(model, field)):
+            conflicts.append(
+                f"{flags.typed(flag)} conflicts with {source}, whose {field} is {actual}; leave "
+                "the flag out, as the architecture comes from there."
+            )
+    if conflicts:
+        raise ConfigError("\n".join(conflicts))
+    model = replace(model, **changes)
+    _check(flags, model)
+    return model
+
+
+def _statements(flags: Flags, model: ModelConfig) -> Iterator[tuple[str, str, Any]]:
+    """What each given flag says about a field of the model."""
+    scaling = model.rope_scaling or RopeScaling()
+    indirect: list[tuple[str, str, Any]] = [
+        ("--swiglu", "activation", "swiglu"),
+        ("--squared-relu", "activation", "squared_relu"),
+        ("--disable-bias-linear", "mlp_bias", False),
+        ("--disable-bias-linear", "projection_bias", False),
+        ("--disable-bias-linear", "qkv_bias", flags.add_qkv_bias),
+        ("--add-qkv-bias", "qkv_bias", True),
+        ("--untie-embeddings-and-output-weights", "tied_embeddings", False),
+        ("--use-rope-scaling", "rope_scaling", scaling),
+        (
+            "--rope-scaling-factor",
+            "rope_scaling",
+            replace(scaling, factor=flags.rope_scaling_factor),
+        ),
+    ]
+    if model.activation == "gelu_tanh":
+        indirect.append(("--no-bias-gelu-fusion", "activation", "gelu"))
+    yield from (statement for statement in indirect if statement[0] in flags.given)
+    for field in fields(ModelConfig):
+        flag = "--" + field.name.replace("_", "-")
+        if flag in flags.given and not field.name.endswith("vocab_size"):  # the tokenizer's flags
+            yield flag, field.name, flags.given[flag]
+
+
+def _default_ffn_size(flags: Flags) -> int:
+    if not flags.swiglu:
+        return int(4 * flags.hidden_size)
+    size: int = 8 * flags.hidden_size // 3 // 64 * 64
+    if not size:
+        raise ConfigError(
+            f"--swiglu rounds the MLP's width down to 0 at --hidden-size {flags.hidden_size}; "
+            "give --ffn-hidden-size."
+        )
+    return size
+
+
+def _activation(flags: Flags) -> str:
+    if flags.swiglu:
+        return "swiglu"
+    if flags.squared_relu:
+        return "squared_relu"
+    # Megatron's fused bias-GELU kernel is the tanh form, and its unfused GELU is the exact one.
+    return "gelu_tanh" if flags.bias_gelu_fusion and not flags.disable_bias_linear else "gelu"
+
+
+def _check(flags: Flags, model: ModelConfig) -> None:
+    heads, rope = model.num_attention_heads, model.position_embedding_type == "rope"
+    if heads % model.num_query_groups:
+        raise ConfigError(
+            f"--num-query-groups {model.num_query_groups} does not divide --num-attention-heads "
+            f"{heads}; choose {one_of(divisors(heads))}."
+        )
+    if not flags.position_embedding and not rope:
+        raise ConfigError(
+            "--no-position-embedding goes only with rotary positions; replace it with "
+            "--position-embedding-type rope or none."
+        )
+    rotated = int(model.kv_channels * model.rotary_percent)
+    if rope and (rotated % 2 or not rotated):
+        raise ConfigError(
+            f"rotary positions turn pairs of channels, but --rotary-percent "
+            f"{model.rotary_percent:g} of a head of {model.kv_channels} (--kv-channels) is "
+            f"{rotated}; change either so that it is {nearest_multiples(rotated, 2)}."
+        )

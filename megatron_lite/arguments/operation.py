@@ -1,0 +1,91 @@
+"""What surrounds the maths: kernels, the optimizer's numerics, checkpoints, logs and time limits."""
+
+from megatron_lite.arguments.flag import Flags
+from megatron_lite.config import (
+    CheckpointConfig,
+    ClusterConfig,
+    Fp8Config,
+    KernelConfig,
+    LoggingConfig,
+    OptimizerConfig,
+)
+from megatron_lite.errors import ConfigError
+
+HANG_SHARE = 0.8  # of the distributed timeout, so that the culprit is named before that strikes
+
+
+def kernels_from_flags(flags: Flags) -> KernelConfig:
+    fp8 = None
+    if flags.fp8_format:
+        if flags.transformer_impl == "local":
+            raise ConfigError(
+                "--fp8-format cannot go with --transformer-impl local; FP8 runs through "
+                "--transformer-impl transformer_engine."
+            )
+        fp8 = Fp8Config(
+            flags.fp8_format,
+            flags.fp8_recipe,
+            flags.fp8_margin,
+            flags.fp8_amax_history_len,
+            flags.fp8_amax_compute_algo,
+        )
+    dtype = "bfloat16" if flags.bf16 else "float16" if flags.fp16 else "float32"
+    return flags.section(KernelConfig, dtype=dtype, fp8=fp8)
+
+
+def optimizer_from_flags(flags: Flags) -> OptimizerConfig:
+    if flags.fp16 and not flags.loss_scale and flags.min_loss_scale > flags.initial_loss_scale:
+        raise ConfigError(
+            f"--min-loss-scale {flags.min_loss_scale:g} is above --initial-loss-scale "
+            f"{flags.initial_loss_scale:g}; lower it."
+        )
+    return flags.section(OptimizerConfig, loss_scale=flags.loss_scale if flags.fp16 else None)
+
+
+def checkpoint_from_flags(flags: Flags) -> CheckpointConfig:
+    if flags.save and not flags.save_interval and not flags.sft:
+        raise ConfigError("--save needs --save-interval, the iterations between checkpoints.")
+    retain, interval = flags.save_retain_interval, flags.save_interval
+    if retain and interval and retain % interval:
+        raise ConfigError(
+            f"--save-retain-interval {retain} is not a multiple of --save-interval {interval}; "
+            f"use {retain + -retain % interval}."
+        )
+    reading = flags.among("--ckpt-step", "--use-checkpoint-args")
+    if reading and not (flags.load or flags.pretrained_checkpoint):
+        raise ConfigError(f"{reading[0]} needs a checkpoint to read; add --load.")
+    if flags.ckpt_format:
+        flags.notes.append(
+            f"{flags.typed('--ckpt-format')}: checkpoints are written in megatron_lite's own "
+            "format, which loads under any layout"
+        )
+    return flags.section(CheckpointConfig)
+
+
+def logging_from_flags(flags: Flags, world_size: int) -> LoggingConfig:
+    if flags.profile and flags.profile_step_end <= flags.profile_step_start:
+        raise ConfigError(
+            f"--profile-step-end {flags.profile_step_end} must be above --profile-step-start "
+            f"{flags.profile_step_start}."
+        )
+    if flags.profile and max(flags.profile_ranks, default=0) >= world_size:
+        raise ConfigError(
+            f"{flags.typed('--profile-ranks')} names a rank that does not exist; the last is "
+            f"{world_size - 1}."
+        )
+    scalars = [name for name in flags.given if name.endswith("-to-tensorboard")]
+    scalars += flags.among("--tensorboard-log-interval")
+    if scalars and not (flags.tensorboard_dir or flags.wandb_project):
+        flags.notes += [f"{name} has no effect without --tensorboard-dir" for name in scalars]
+    return flags.section(LoggingConfig)
+
+
+def cluster_from_flags(flags: Flags) -> ClusterConfig:
+    timeout = 60 * flags.distributed_timeout_minutes
+    hang = flags.hang_timeout_seconds or HANG_SHARE * timeout
+    if hang >= timeout:
+        flags.notes.append(
+            f"--hang-timeout-seconds {hang:g} is not below the distributed timeout of {timeout:g} "
+            "s, which will end a stuck collective first; raise --distributed-timeout-minutes"
+        )
+    return flags.section(ClusterConfig, hang_timeout_seconds=hang)

@@ -1,0 +1,191 @@
+"""From the words of a command line to a checked `Config`, before any process group exists."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+
+from megatron_lite.arguments.command_line import idle_flag_notes, read_flags
+from megatron_lite.arguments.data import data_from_flags
+from megatron_lite.arguments.evaluation import evaluation_from_flags
+from megatron_lite.arguments.flag import Flags
+from megatron_lite.arguments.layout import layout_from_flags
+from megatron_lite.arguments.model import REQUIRED, model_from_flags, model_from_pretrained
+from megatron_lite.arguments.operation import (
+    checkpoint_from_flags,
+    cluster_from_flags,
+    kernels_from_flags,
+    logging_from_flags,
+    optimizer_from_flags,
+)
+from megatron_lite.arguments.schedules import schedule_from_flags, training_from_flags
+from megatron_lite.arguments.tokenizer import choose_tokenizer, missing_inputs
+from megatron_lite.config import Config, DataConfig, ModelConfig, SftConfig, TokenizerConfig
+from megatron_lite.errors import ConfigError
+from megatron_lite.planning.learning_rate import check_schedule
+from megatron_lite.planning.shapes import check_shapes
+
+
+@dataclass(frozen=True)
+class Invocation:
+    config: Config
+    notes: tuple[str, ...] = ()  # for start-up: ignored hints, flags with no effect, notices
+    listing: tuple[str, ...] = ()  # every setting, as Megatron prints its arguments
+    dry_run: bool = False
+    gpu_memory_gb: float | None = None
+    show_batch: int | None = None
+
+
+def parse(
+    words: Sequence[str], *, sft: bool, world_size: int, planning: bool = False
+) -> Invocation:
+    """Read and check a run's flags.
+
+    `planning` is for a command that only reasons about the run. Like --dry-run, it admits
+    --world-size, and does without the data, the tokenizer, the length and the learning rate.
+    """
+    flags = read_flags(words, sft=sft)
+    planning = planning or flags.dry_run
+    if flags.world_size and not (planning or flags.show_batch):
+        raise ConfigError(
+            "--world-size goes only with --dry-run or --show-batch; a real run has as many ranks "
+            "as torchrun or srun starts."
+        )
+    if flags.gpu_memory_gb and not planning:
+        raise ConfigError("--gpu-memory-gb goes only with --dry-run; add that flag.")
+    config = _build(flags, flags.world_size or world_size, planning)
+    check_shapes(config)
+    check_schedule(config)
+    settled = _settled(flags, config)
+    return Invocation(
+        config,
+        notes=(*idle_flag_notes(flags, settled), *flags.notes),
+        listing=tuple(
+            f"  {name} {'.' * (48 - len(name))} {value}" for name, value in sorted(settled.items())
+        ),
+        dry_run=flags.dry_run,
+        gpu_memory_gb=flags.gpu_memory_gb,
+        show_batch=flags.show_batch,
+    )
+
+
+def _build(flags: Flags, world_size: int, planning: bool) -> Config:
+    checkpoint = checkpoint_from_flags(flags)
+    inherited = None
+    if checkpoint.pretrained_checkpoint or checkpoint.load:
+        from megatron_lite.arguments.pretrained import inherited_settings
+
+        inherited = inherited_settings(checkpoint, flags.use_checkpoint_args)
+    tokenizer = choose_tokenizer(flags, inherited.tokenizer if inherited else None)
+    data = data_from_flags(flags)
+    seq_length = flags.seq_length or (inherited and inherited.seq_length)
+
+    missing = [] if inherited else [name for name in REQUIRED if name not in flags.given]
+    missing += [] if seq_length else ["--seq-length"]
+    missing += [] if flags.micro_batch_size or flags.sft else ["--micro-batch-size"]
+    for_a_run = _missing_for_a_run(flags, data, tokenizer)
+    if missing := missing if planning else missing + for_a_run:
+        raise ConfigError(_explain_missing(flags, missing))
+    if for_a_run:
+        flags.notes.append(f"a real run also needs {', '.join(for_a_run)}")
+
+    if inherited:
+        model = model_from_pretrained(flags, inherited.model, inherited.source)
+    else:
+        model = model_from_flags(flags)
+    _check_length(seq_length, model, inherited)
+    layout = layout_from_flags(flags, model.num_layers, world_size)
+    training = training_from_flags(flags, seq_length, layout.dp)
+    return Config(
+        model=model,
+        training=training,
+        layout=layout,
+        kernels=kernels_from_flags(flags),
+        schedule=schedule_from_flags(flags),
+        optimizer=optimizer_from_flags(flags),
+        tokenizer=tokenizer,
+        data=data,
+        sft=_sft(flags) if flags.sft else None,
+        evaluation=evaluation_from_flags(flags, training, data),
+        checkpoint=checkpoint,
+        logging=logging_from_flags(flags, world_size),
+        cluster=cluster_from_flags(flags),
+    )
+
+
+def _missing_for_a_run(flags: Flags, data: DataConfig, tokenizer: TokenizerConfig) -> list[str]:
+    """What a plan can do without."""
+    missing = []
+    scored = flags.skip_train and (flags.sft or data.valid_data_path or data.test_data_path)
+    if not (data.mock_data or data.data_path or data.train_data_path or scored):
+        beside = data.valid_data_path or data.test_data_path
+        missing.append("--train-data-path" if beside else "--data-path")
+    if not (flags.sft or flags.skip_train or flags.among("--train-iters", "--train-samples")):
+        missing.append("--train-iters")
+    if flags.lr is None and not (flags.skip_train or flags.show_batch):
+        missing.append("--lr")
+    if inputs := missing_inputs(tokenizer):
+        missing.append(inputs)
+    return missing
+
+
+def _explain_missing(flags: Flags, missing: Sequence[str]) -> str:
+    message = f"these flags are required: {', '.join(missing)}."
+    if set(missing).isdisjoint(REQUIRED):
+        return message
+    if flags.pretrained_checkpoint or flags.use_checkpoint_args:
+        source = flags.pretrained_checkpoint or flags.load
+        return f"{message} {source} does not supply an architecture."
+    if flags.load:
+        return f"{message} --use-checkpoint-args takes the architecture from --load."
+    if flags.sft:
+        return f"{message} --pretrained-checkpoint supplies the architecture and the tokenizer."
+    return message
+
+
+def _check_length(seq_length: int, model: ModelConfig, inherited: Inherited | None) -> None:
+    if inherited and inherited.max_seq_length and seq_length > inherited.max_seq_length:
+        raise ConfigError(
+            f"--seq-length {seq_length} is more than we can run {inherited.source} at; give "
+            f"{inherited.max_seq_length} or less."
+        )
+    if seq_length > (positions := model.max_position_embeddings):
+        fixed = inherited and model.position_embedding_type == "learned_absolute"
+        fix = "" if fixed else f", or --max-position-embeddings {seq_length}"
+        raise ConfigError(
+            f"--seq-length {seq_length} is above the model's {positions} positions; give "
+            f"{positions} or less{fix}."
+        )
+
+
+def _sft(flags: Flags) -> SftConfig:
+    prompt_format = flags.sft_tokenizer_prompt_format
+    if prompt_format == "identity" and flags.chat_template:
+        raise ConfigError(
+            "--chat-template cannot go with --sft-tokenizer-prompt-format identity, which uses no "
+            "template; keep one."
+        )
+    if prompt_format == "default" and flags.given.get("--train-on", "all") != "all":
+        raise ConfigError(
+            f"{flags.typed('--train-on')} cannot go with --sft-tokenizer-prompt-format default, "
+            "which trains on every token; leave the format out."
+        )
+    return flags.section(SftConfig, prompt_format=prompt_format)
+
+
+def _settled(flags: Flags, config: Config) -> dict[str, object]:
+    """Each flag's value once defaults, derivations and a pretrained model have had their say."""
+    settled = dict(flags.values)
+    for section in (config.model, config.training, config.layout, config.tokenizer, config.cluster):
+        final = {field.name: getattr(section, field.name) for field in fields(section)}
+        settled |= {name: value for name, value in final.items() if name in settled}
+    return settled | {
+        "world_size": config.layout.world_size,
+        "data_parallel_size": config.layout.dp,
+        "swiglu": config.model.activation == "swiglu",
+        "add_bias_linear": config.model.mlp_bias,
+        "use_rope_scaling": config.model.rope_scaling is not None,
+        "group_query_attention": config.model.num_query_groups < config.model.num_attention_heads,
+        "untie_embeddings_and_output_weights": not config.model.tied_embeddings,
+        "eval_steps": config.evaluation.steps,
+    }
