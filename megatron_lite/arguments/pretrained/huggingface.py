@@ -41,7 +41,7 @@ _GPT2_ACTIVATIONS = {
 
 
 def fetch(location: str, name: str) -> Path:
-    """A file of a model folder, or of a model on the Hub. Raises FileNotFoundError, with a cause."""
+    """A file of a model in a folder or on the Hub. Raises FileNotFoundError, with the cause."""
     if Path(location).is_dir():
         if not (path := inside(Path(location), name)).is_file():
             raise FileNotFoundError(f"{path} is missing")

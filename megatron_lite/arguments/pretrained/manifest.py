@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +31,7 @@ class Manifest:
     config: Config
     tokenizer: TokenizerConfig  # its paths are relative to the tokenizer folder
     tokenizer_fingerprint: str
-    tokenizer_sha256: dict[str, str]  # of each file in that folder
+    tokenizer_sha256: dict[str, str] = field(default_factory=dict)  # of each file in that folder
     index_sha256: str = ""
     optimizer: dict[str, Any] | None = None  # None: saved without the optimizer
     data_state: dict[str, Any] | None = None
@@ -59,7 +59,7 @@ def read_manifest(folder: Path) -> Manifest:
         )
     manifest = decode(Manifest, value, path)
     # Elsewhere an unknown setting is harmless. Here it would mean computing another model.
-    if unknown := value["config"]["model"].keys() - {field.name for field in fields(ModelConfig)}:
+    if unknown := value["config"]["model"].keys() - {known.name for known in fields(ModelConfig)}:
         raise ConfigError(
             f"the model in {folder} has the setting {min(unknown)}, which this megatron_lite does "
             "not know; upgrade it."
@@ -80,9 +80,9 @@ def stored_tokenizer(folder: Path, manifest: Manifest) -> TokenizerConfig:
     for name, sha256 in manifest.tokenizer_sha256.items():
         read_verified(folder, name, sha256)
     paths: dict[str, Any] = {
-        field: str(inside(folder, name))
-        for field in ("vocab_file", "merge_file", "tokenizer_model", "chat_template")
-        if (name := getattr(manifest.tokenizer, field))
+        key: str(inside(folder, name))
+        for key in ("vocab_file", "merge_file", "tokenizer_model", "chat_template")
+        if (name := getattr(manifest.tokenizer, key))
     }
     return replace(manifest.tokenizer, **paths)
 

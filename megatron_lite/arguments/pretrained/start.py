@@ -28,7 +28,7 @@ def choose_start(flags: CheckpointConfig) -> Start | None:
     in_place = same_folder(flags.load, flags.save)
     if flags.save and (flags.finetune or not in_place):
         saved = find_checkpoints(flags.save)
-        if saved and not (flags.load and same_folder(str(Path(flags.load).parent), flags.save)):
+        if saved and not _loads_one_of_its_own(flags):
             _check_same_command(saved, flags)
             return Start(saved, resume=True, unasked=True)
         if saved and (flags.finetune or saved.kind != "megatron_lite"):
@@ -83,6 +83,11 @@ def _find_pretrained(location: str, step: int | None) -> Found:
             "checkpoint.json, .metadata or config.json."
         )
     return Found("huggingface", location)
+
+
+def _loads_one_of_its_own(flags: CheckpointConfig) -> bool:
+    load = Path(flags.load or "")
+    return load.name.startswith("iter_") and same_folder(str(load.parent), flags.save)
 
 
 def _check_same_command(saved: Found, flags: CheckpointConfig) -> None:

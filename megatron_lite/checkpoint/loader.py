@@ -1,0 +1,141 @@
+"""Filling this rank's shards from a checkpoint of ours, of Megatron's or of Hugging Face's."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from megatron_lite.arguments.pretrained import huggingface
+from megatron_lite.arguments.pretrained.manifest import (
+    HuggingFaceOrigin,
+    Manifest,
+    read_manifest,
+    stored_tokenizer,
+)
+from megatron_lite.checkpoint import settings
+from megatron_lite.checkpoint.hf_import import open_huggingface
+from megatron_lite.checkpoint.megatron import open_megatron
+from megatron_lite.checkpoint.pieces import Pieces, fill, with_mean_rows
+from megatron_lite.checkpoint.shard_files import open_pieces
+from megatron_lite.config import Config
+from megatron_lite.data.tokenizers import Tokenizer, load_tokenizer
+from megatron_lite.errors import ConfigError
+from megatron_lite.optim.optimizer import Optimizer
+from megatron_lite.planning.progress import Progress
+from megatron_lite.planning.tensors import OUTPUT, WORD_EMBEDDING
+
+
+@dataclass(frozen=True)
+class Restored:
+    config: Config  # with the checkpoint's schedule, where the flags ask for it
+    source: str
+    progress: Progress = field(default_factory=Progress)
+    data_state: dict[str, Any] | None = None
+    run_id: str | None = None  # None where only the weights were taken
+    huggingface: HuggingFaceOrigin | None = None
+
+    @property
+    def resumed(self) -> bool:
+        return self.run_id is not None
+
+
+@dataclass(frozen=True)
+class Loader:
+    """No method communicates. Damage is a CheckpointError, and a misfit a ConfigError."""
+
+    config: Config
+    tokenizer: Tokenizer
+    optimizer: Optimizer
+    say: Callable[[str], None]
+
+    def resume(self, folder: Path, unasked: bool) -> Restored:
+        manifest, config = self._open(folder, resume=True), self.config
+        progress, shards = manifest.progress, self.optimizer.weight_shards()
+        if not config.training.skip_train:
+            if unasked:
+                settings.check_same_command(manifest.config, config)
+            settings.check_resumable(manifest, config, folder)
+            if manifest.optimizer is not None and config.checkpoint.load_optim:
+                config = settings.with_resumed_schedule(manifest.config, config, folder)
+                self.optimizer.load_scalars(manifest.optimizer)
+                shards += self.optimizer.moment_shards()
+            else:  # as in Megatron, a new optimizer warms up anew
+                progress = replace(progress, schedule_samples=0)
+        fill(shards, open_pieces(folder, manifest, settings.stored_shapes(manifest)))
+        return Restored(
+            config,
+            str(folder),
+            progress,
+            manifest.data_state,
+            manifest.run_id,
+            manifest.huggingface,
+        )
+
+    def from_checkpoint(self, folder: Path) -> Restored:
+        manifest = self._open(folder, resume=False)
+        pieces = open_pieces(folder, manifest, settings.stored_shapes(manifest))
+        self._fill_weights(pieces, manifest.config.model.vocab_size)
+        return Restored(self.config, str(folder), huggingface=manifest.huggingface)
+
+    def from_megatron(self, folder: Path) -> Restored:
+        model = self.config.model
+        pieces, rows = open_megatron(folder, model)
+        if rows < model.vocab_size - len(self.config.tokenizer.add_special_tokens):
+            raise ConfigError(
+                f"{folder} has embeddings for {rows} tokens, and the tokenizer has "
+                f"{model.vocab_size}; give the tokenizer flags that it was trained with."
+            )
+        self._fill_weights(pieces, rows)
+        return Restored(self.config, str(folder))
+
+    def from_huggingface(self, location: str) -> Restored:
+        origin = HuggingFaceOrigin(
+            huggingface.read_settings(location), huggingface.read_generation_settings(location)
+        )
+        model = huggingface.model_config(origin.config, location)
+        settings.check_architecture(model, self.config.model, location, resume=False)
+        self._check_window(origin, location)
+        pieces = open_huggingface(location, origin.config["model_type"], model)
+        self._fill_weights(pieces, model.vocab_size)
+        return Restored(self.config, location, huggingface=origin)
+
+    def _open(self, folder: Path, resume: bool) -> Manifest:
+        manifest = read_manifest(folder)
+        self._check_tokenizer(folder, manifest, resume)
+        settings.check_architecture(manifest.config.model, self.config.model, str(folder), resume)
+        if manifest.huggingface:
+            self._check_window(manifest.huggingface, str(folder))
+        return manifest
+
+    def _check_tokenizer(self, folder: Path, manifest: Manifest, resume: bool) -> None:
+        saved, fingerprint = stored_tokenizer(folder, manifest), manifest.tokenizer_fingerprint
+        if not resume and (added := self.config.tokenizer.add_special_tokens):
+            added = tuple(dict.fromkeys(saved.add_special_tokens + added))
+            fingerprint = load_tokenizer(replace(saved, add_special_tokens=added)).fingerprint
+        if fingerprint != self.tokenizer.fingerprint:
+            raise ConfigError(
+                f"{folder} was trained with another tokenizer (a {saved.tokenizer_type}), under "
+                "which text has other ids. Give the same --tokenizer-type, files, --vocab-size and "
+                "--add-special-tokens, or take the checkpoint's with --use-checkpoint-args."
+            )
+
+    def _check_window(self, origin: HuggingFaceOrigin, source: str) -> None:
+        window = huggingface.sliding_window(origin.config, source)
+        if window and self.config.training.seq_length > window:
+            raise ConfigError(
+                f"{source} has sliding_window = {window}, and windowed attention is not "
+                f"supported; give a --seq-length of at most {window}."
+            )
+
+    def _fill_weights(self, pieces: Pieces, stored_rows: int) -> None:
+        model = self.config.model
+        if stored_rows < model.vocab_size:
+            self.say(
+                f"the vocabulary grows from {stored_rows} to {model.vocab_size} tokens; each new "
+                "row starts as the mean of the old ones"
+            )
+            shape = (stored_rows, model.hidden_size)
+            names = pieces.keys() & {WORD_EMBEDDING, OUTPUT}
+            grown = {name: with_mean_rows(pieces[name], shape, model.vocab_size) for name in names}
+            pieces = {**pieces, **grown}
+        fill(self.optimizer.weight_shards(), pieces)

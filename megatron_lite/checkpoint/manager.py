@@ -1,0 +1,150 @@
+"""A run's checkpoints, as the training loop sees them. All ranks make the same calls."""
+
+import copy
+import tempfile
+import uuid
+from collections.abc import Callable
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from megatron_lite.arguments.pretrained.manifest import HuggingFaceOrigin, Manifest
+from megatron_lite.arguments.pretrained.start import Start, choose_start, first_whole, same_folder
+from megatron_lite.checkpoint import save_folder
+from megatron_lite.checkpoint.files import reporting
+from megatron_lite.checkpoint.loader import Loader, Restored
+from megatron_lite.checkpoint.writer import Saved, Writer
+from megatron_lite.config import Config, TokenizerConfig
+from megatron_lite.data.tokenizers import Tokenizer
+from megatron_lite.optim.optimizer import Optimizer
+from megatron_lite.parallel.context import ParallelContext
+from megatron_lite.planning.progress import Progress
+
+__all__ = ["Checkpoints", "Restored", "Saved"]
+
+
+class Checkpoints:
+    def __init__(
+        self,
+        config: Config,
+        parallel: ParallelContext,
+        tokenizer: Tokenizer,
+        optimizer: Optimizer,
+        say: Callable[[str], None],
+    ) -> None:
+        self._config, self._parallel, self._say = config, parallel, say
+        self._tokenizer, self._optimizer = tokenizer, optimizer
+        root = config.checkpoint.save
+        self._writer = Writer(Path(root), parallel, say) if root else None
+        self._run_id = uuid.uuid4().hex  # only rank 0's is written
+        self._origin: HuggingFaceOrigin | None = None
+        self._last_saved: int | None = None
+
+    def restore(self) -> Restored | None:
+        """Fill the optimizer's shards. None: there is nothing to load, and they are untouched."""
+        flags, parallel = self._config.checkpoint, self._parallel
+        # One rank looks, since nodes may see a shared folder change at different times.
+        with parallel.meeting.together():
+            start = choose_start(flags) if parallel.rank == 0 else None
+        start = parallel.host.broadcast(start)
+        restored = self._load(start) if start else None
+        if restored:
+            self._continue_from(restored)
+        elif flags.load:
+            self._say(
+                f"WARNING: --load {flags.load} holds no checkpoint; starting from random weights"
+            )
+        if flags.save and not self._config.training.skip_train:
+            with parallel.meeting.together():
+                if parallel.rank == 0:
+                    save_folder.prepare(Path(flags.save))
+        return restored
+
+    def save(
+        self, progress: Progress, data_state: dict[str, Any] | None, validation_loss: float | None
+    ) -> list[Saved]:
+        """Save this iteration, unless --save has it. Returns the checkpoints newly published."""
+        flags = self._config.checkpoint
+        if self._writer is None or progress.iteration == self._last_saved:
+            return []
+        published = self.finish()
+        self._say(
+            f"saving checkpoint at iteration {progress.iteration:7d} to {flags.save} "
+            "in megatron_lite format"
+        )
+        with self._parallel.meeting.together():
+            tokenizer, fingerprint, tokenizer_files = self._stored_tokenizer
+        manifest = Manifest(
+            self._run_id,
+            progress,
+            self._config,
+            tokenizer,
+            fingerprint,
+            optimizer=self._optimizer.scalars() if flags.save_optim else None,
+            data_state=copy.deepcopy(data_state),
+            validation_loss=validation_loss,
+            huggingface=self._origin,
+        )
+        shards = self._optimizer.weight_shards(unique=True)
+        if flags.save_optim:
+            shards += self._optimizer.moment_shards(unique=True)
+        if flags.async_save:
+            shards = self._writer.snapshot(shards)
+        self._writer.start(shards, manifest, tokenizer_files)
+        self._last_saved = progress.iteration
+        return published if flags.async_save else published + self.finish()
+
+    def poll(self) -> list[Saved]:
+        """Move a background save along without waiting for it."""
+        return self._writer.advance(wait=False) if self._writer else []
+
+    def finish(self) -> list[Saved]:
+        """Wait until the save in flight, if there is one, is published."""
+        return self._writer.advance(wait=True) if self._writer else []
+
+    def _load(self, start: Start) -> Restored:
+        loader = Loader(self._config, self._tokenizer, self._optimizer, self._say)
+        found = start.found
+
+        def attempt(folder: Path) -> Restored:
+            with self._parallel.meeting.together():
+                if start.resume:
+                    return loader.resume(folder, start.unasked)
+                if found.kind == "megatron":
+                    return loader.from_megatron(folder)
+                return loader.from_checkpoint(folder)
+
+        if found.kind == "huggingface":
+            with self._parallel.meeting.together():
+                restored = loader.from_huggingface(found.location)
+        else:
+            if start.unasked:
+                self._say(f"resuming this command's own checkpoints in --save {found.location}")
+            restored = first_whole(found, attempt, self._say)
+        layout = self._config.layout
+        self._say(
+            f"  successfully loaded checkpoint from {found.location} [ t 1/{layout.tp}, "
+            f"p 1/{layout.pp} ] at iteration {restored.progress.iteration}"
+        )
+        if not restored.resumed:
+            self._say(f"  took only the weights of {restored.source}")
+        return restored
+
+    def _continue_from(self, restored: Restored) -> None:
+        self._config, self._origin = restored.config, restored.huggingface
+        if restored.run_id:
+            self._run_id = restored.run_id
+            if same_folder(str(Path(restored.source).parent), self._config.checkpoint.save):
+                self._last_saved = restored.progress.iteration
+
+    @cached_property
+    def _stored_tokenizer(self) -> tuple[TokenizerConfig, str, dict[str, bytes]]:
+        """Its settings, fingerprint and files, made once and only on the rank that writes them."""
+        if self._parallel.rank > 0:
+            return self._config.tokenizer, "", {}
+        scratch = Path(tempfile.gettempdir())
+        with reporting("write the tokenizer in", scratch), tempfile.TemporaryDirectory() as folder:
+            config = self._tokenizer.save(folder)
+            paths = sorted(path for path in Path(folder).rglob("*") if path.is_file())
+            files = {str(path.relative_to(folder)): path.read_bytes() for path in paths}
+        return config, self._tokenizer.fingerprint, files

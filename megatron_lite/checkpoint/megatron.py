@@ -1,0 +1,210 @@
+"""The weights of Megatron's `torch_dist` checkpoints, read without Megatron and running no code."""
+
+import io
+import pickle
+import re
+import zipfile
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megatron_lite.arguments.pretrained.manifest import inside
+from megatron_lite.arguments.pretrained.stored import read_bytes
+from megatron_lite.checkpoint.pieces import (
+    Piece,
+    Pieces,
+    Region,
+    covers,
+    move_rows,
+    shape_difference,
+)
+from megatron_lite.config import ModelConfig
+from megatron_lite.errors import CheckpointError, ConfigError
+from megatron_lite.planning import tensors
+from megatron_lite.planning.tensors import Shape
+
+_ADMITTED = re.compile(
+    r"torch\.distributed\.checkpoint\.(metadata|planner|filesystem)\.\w+"
+    r"|torch\.serialization\._get_layout|torch\.(b?float\w+|u?int\d+|bool)"
+    r"|megatron\.core\.dist_checkpointing\.strategies\.torch\.MCore(Metadata|SavePlan)"
+    r"|pathlib\.(_local\.)?PosixPath"
+)
+_NOT_WEIGHTS = re.compile(r"^(chained_\d+\.)?optimizer\.|_extra_state")
+_EMBEDDING, _OUTPUT = "embedding.word_embeddings.weight", "output_layer.weight"
+_PREFIXES = {
+    "embedding.word.": "embedding.word_embeddings.",
+    "embedding.position.": "embedding.position_embeddings.",
+    "final_norm.": "decoder.final_layernorm.",
+    "output.": "output_layer.",
+    "attention_norm.": "self_attention.linear_qkv.layer_norm_",
+    "attention.q.": "self_attention.linear_qkv.",
+    "attention.k.": "self_attention.linear_qkv.",
+    "attention.v.": "self_attention.linear_qkv.",
+    "attention.q_norm.": "self_attention.q_layernorm.",
+    "attention.k_norm.": "self_attention.k_layernorm.",
+    "attention.proj.": "self_attention.linear_proj.",
+    "mlp_norm.": "mlp.linear_fc1.layer_norm_",
+    "mlp.gate.": "mlp.linear_fc1.",
+    "mlp.up.": "mlp.linear_fc1.",
+    "mlp.down.": "mlp.linear_fc2.",
+}
+
+
+@dataclass(frozen=True)
+class _Chunk:
+    """One box of a tensor, as the bytes of a `torch.save` in the middle of a file."""
+
+    offset: Shape
+    size: Shape
+    path: Path
+    position: int
+    length: int
+
+
+def open_megatron(folder: Path, model: ModelConfig) -> tuple[Pieces, int]:
+    """The pieces of the logical tensors, and how many rows the stored embeddings have."""
+    shapes, stored = _unstack_layers(_read_metadata(folder))
+    rows = shapes.get(_EMBEDDING, (model.vocab_size,))[0]
+    logical = tensors.logical_shapes(model)
+    expected: dict[str, Shape] = {}
+    for name, shape in logical.items():
+        key = _key(name)
+        height = rows if key in (_EMBEDDING, _OUTPUT) else expected.get(key, (0,))[0] + shape[0]
+        expected[key] = (height, *shape[1:])
+    if difference := shape_difference(shapes, expected):
+        raise ConfigError(
+            f"{folder} is not the model that the flags describe: {difference}. Give the "
+            "architecture flags that it was trained with."
+        )
+    return {name: _carve(name, stored[_key(name)], model) for name in logical}, rows
+
+
+def _key(name: str) -> str:
+    layer, module, kind = re.split(r"^(layers\.\d+\.)?(.*\.)", name)[1:]
+    return (f"decoder.{layer}" if layer else "") + _PREFIXES[module] + kind
+
+
+def _carve(name: str, fused: list[Piece], model: ModelConfig) -> list[Piece]:
+    module, ffn = name.split(".")[-2], model.ffn_hidden_size
+    if module in ("gate", "up"):
+        return move_rows(fused, ffn if (module, model.activation) == ("up", "swiglu") else 0, ffn)
+    if module not in ("q", "k", "v"):
+        return fused
+    # Rows go group by group: that group's query heads, its key head, its value head.
+    head = model.kv_channels
+    queries = model.num_attention_heads // model.num_query_groups * head
+    start, count = {"q": (0, queries), "k": (queries, head), "v": (queries + head, head)}[module]
+    return [
+        piece
+        for group in range(model.num_query_groups)
+        for piece in move_rows(fused, group * (queries + 2 * head) + start, count, group * count)
+    ]
+
+
+def _unstack_layers(
+    stored: dict[str, tuple[Shape, list[_Chunk]]],
+) -> tuple[dict[str, Shape], dict[str, list[Piece]]]:
+    """Megatron stacks all layers on a leading axis. Here each gets its number in the key."""
+    load = lru_cache(maxsize=1)(_load_chunk)
+    shapes, pieces = {}, defaultdict(list)
+    for key, (shape, chunks) in stored.items():
+        stacked = re.match(r"decoder\.layers\.\D", key) and len(shape) > 1
+        for chunk in chunks:
+            for layer in range(chunk.size[0]) if stacked else [None]:
+                name, axis = key, 0
+                if layer is not None:
+                    name, axis = key.replace("layers.", f"layers.{chunk.offset[0] + layer}.", 1), 1
+                read = partial(_read_region, load, chunk, layer)
+                shapes[name] = shape[axis:]
+                pieces[name].append(Piece(chunk.offset[axis:], chunk.size[axis:], read))
+    return shapes, pieces
+
+
+def _read_region(
+    load: Callable[[_Chunk], Tensor], chunk: _Chunk, layer: int | None, region: Region
+) -> Tensor:
+    return (load(chunk) if layer is None else load(chunk)[layer])[region]
+
+
+def _load_chunk(chunk: _Chunk) -> Tensor:
+    try:
+        with chunk.path.open("rb") as file:
+            file.seek(chunk.position)
+            content = io.BytesIO(file.read(chunk.length))
+        with zipfile.ZipFile(content) as archive:  # torch writes these checksums, and ignores them
+            if any(entry.CRC for entry in archive.infolist()) and archive.testzip():
+                raise ValueError("a checksum does not match")
+        content.seek(0)
+        tensor: Tensor = torch.load(content, map_location="cpu", weights_only=True)
+        if not tensor.is_floating_point():
+            raise ValueError(f"its type is {tensor.dtype}")
+        return tensor.reshape(chunk.size)
+    except Exception as error:  # bad bytes surface as almost any exception
+        raise CheckpointError(
+            f"cannot read the tensor at byte {chunk.position} of {chunk.path}, which is missing, "
+            f"truncated or damaged: {str(error).partition(chr(10))[0]}"
+        ) from error
+
+
+def _read_metadata(folder: Path) -> dict[str, tuple[Shape, list[_Chunk]]]:
+    if any(folder.glob("mp_rank_*")):
+        raise ConfigError(
+            f"{folder} is in Megatron's older `torch` format; have Megatron save it again with "
+            "--ckpt-format torch_dist."
+        )
+    path = folder / ".metadata"
+    content = read_bytes(path)
+    try:
+        return dict(_weights(_Unpickler(io.BytesIO(content)).load(), folder))
+    except Exception as error:  # bad bytes surface as almost any exception
+        raise CheckpointError(
+            f"{path} is not the index of a torch_dist checkpoint: {error}"
+        ) from error
+
+
+def _weights(metadata: Any, folder: Path) -> Iterator[tuple[str, tuple[Shape, list[_Chunk]]]]:
+    places = {
+        (index.fqn, getattr(index, "offset", None)): place
+        for index, place in metadata.storage_data.items()
+    }
+    for key, entry in metadata.state_dict_metadata.items():
+        if _NOT_WEIGHTS.search(key) or not hasattr(entry, "chunks"):
+            continue
+        chunks = []
+        for chunk in entry.chunks:
+            place = places[key, chunk.offsets]
+            path = inside(folder, place.relative_path)
+            chunks.append(_Chunk(chunk.offsets, chunk.sizes, path, place.offset, place.length))
+        if len(entry.size) > 3 or not covers(entry.size, ((c.offset, c.size) for c in chunks)):
+            raise ValueError(f"the chunks of {key} do not cover it exactly once")
+        yield key, (entry.size, chunks)
+
+
+class _Inert:
+    """Stands in for each admitted class and function: it keeps fields, and does nothing."""
+
+    def __init__(self, *arguments: object) -> None:
+        pass
+
+    def __setstate__(self, state: object) -> None:
+        if isinstance(state, dict):
+            vars(self).update(state)
+
+
+class _Unpickler(pickle.Unpickler):
+    """Imports nothing, so that a pickle has nothing to call."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == ("torch", "Size"):
+            return lambda values: tuple(map(int, values))
+        if (module, name) == ("collections", "OrderedDict"):
+            return OrderedDict
+        if _ADMITTED.fullmatch(f"{module}.{name}"):
+            return type(name, (_Inert,), {})
+        raise pickle.UnpicklingError(f"it asks for {module}.{name}, which is not admitted")

@@ -1,0 +1,89 @@
+"""The --save folder: publishing a checkpoint in one atomic step, and deleting old ones.
+
+Only rank 0 calls these. Whatever is unfinished, on its way in or out, has a hidden name.
+"""
+
+import shutil
+import tempfile
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from itertools import count
+from pathlib import Path
+
+from megatron_lite.arguments.pretrained import folders
+from megatron_lite.arguments.pretrained.manifest import Manifest, read_manifest
+from megatron_lite.checkpoint.files import reporting, sync_folder, write_file
+from megatron_lite.config import CheckpointConfig
+from megatron_lite.errors import CheckpointError, Error
+
+
+def unfinished(folder: Path) -> Path:
+    return folder.with_name(f".{folder.name}.partial")
+
+
+def prepare(root: Path) -> None:
+    """Find out now whether saving can work, and clear up after a save that was killed."""
+    with reporting("write to", root):
+        root.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=root).close()
+        for leftover in root.glob(".iter_*.partial"):
+            shutil.rmtree(leftover)
+        if folders.tracked_folder(root, folders.NEXT_TRACKER):
+            (root / folders.NEXT_TRACKER).replace(root / folders.TRACKER)
+        (root / folders.NEXT_TRACKER).unlink(missing_ok=True)
+
+
+def publish(root: Path, iteration: int, say: Callable[[str], None]) -> None:
+    """Give a checkpoint whose files are durable its name, and point the tracker at it."""
+    folder = folders.iteration_folder(root, iteration)
+    sync_folder(unfinished(folder))
+    with reporting("publish", folder):
+        if folder.exists():
+            names = (folder.with_name(f"{folder.name}.replaced.{number}") for number in count(1))
+            aside = folder.rename(next(name for name in names if not name.exists()))
+            say(f"{folder} was there already, and is kept as {aside.name}")
+        write_file(root / folders.NEXT_TRACKER, [str(iteration).encode()])
+        unfinished(folder).rename(folder)
+        sync_folder(root)
+    with reporting("write", root / folders.TRACKER):
+        (root / folders.NEXT_TRACKER).replace(root / folders.TRACKER)
+    sync_folder(root)
+
+
+def prune(root: Path, newest: Manifest, say: Callable[[str], None]) -> None:
+    """Delete what the retention flags let go, among this run's checkpoints up to the newest."""
+    flags = newest.config.checkpoint
+    if not (
+        flags.keep_last_checkpoints or flags.save_retain_interval or flags.keep_best_checkpoint
+    ):
+        return
+    losses = {}
+    for iteration in folders.saved_iterations(root):
+        with suppress(Error):  # what cannot be read is not known to be ours
+            manifest = read_manifest(folders.iteration_folder(root, iteration))
+            if manifest.run_id == newest.run_id and iteration <= newest.progress.iteration:
+                losses[iteration] = manifest.validation_loss
+    if flags.keep_best_checkpoint and (best := best_iteration(losses)) is not None:
+        say(f"  the best checkpoint is iteration {best}, with validation loss {losses[best]:.6E}")
+    for iteration in expired(losses, flags):
+        folder = folders.iteration_folder(root, iteration)
+        try:
+            with reporting("delete", folder):
+                shutil.rmtree(folder.rename(unfinished(folder)))
+        except CheckpointError as error:  # the new checkpoint is safe, so the run can go on
+            say(f"WARNING: {error}")
+
+
+def expired(losses: Mapping[int, float | None], flags: CheckpointConfig) -> list[int]:
+    """Of the saved iterations, given with their validation losses, those that no flag keeps."""
+    if not (flags.keep_last_checkpoints or flags.save_retain_interval):
+        return []
+    interval = flags.save_retain_interval
+    best = best_iteration(losses) if flags.keep_best_checkpoint else None
+    older = sorted(losses)[: -(flags.keep_last_checkpoints or 1)]
+    return [i for i in older if i != best and not (interval and i % interval == 0)]
+
+
+def best_iteration(losses: Mapping[int, float | None]) -> int | None:
+    scored = [(loss, i) for i, loss in losses.items() if loss is not None and loss < float("inf")]
+    return min(scored)[1] if scored else None

@@ -1,0 +1,152 @@
+"""Whether a checkpoint fits a run. A refusal names what differs, and the flag that settles it."""
+
+from collections.abc import Iterator
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from megatron_lite.arguments.pretrained.manifest import Manifest
+from megatron_lite.config import Config, ModelConfig, ScheduleConfig
+from megatron_lite.errors import ConfigError
+from megatron_lite.optim.optimizer import MOMENTS
+from megatron_lite.planning.learning_rate import schedule_lengths
+from megatron_lite.planning.tensors import Shape, logical_shapes
+
+_TRAINING_ONLY = {
+    "padded_vocab_size",
+    "hidden_dropout",
+    "attention_dropout",
+    "init_method_std",
+    "embedding_init_method_std",
+}
+# A fine-tune may add tokens, and stretch the rotary positions to a longer context.
+_FREE_IN_A_FINETUNE = {
+    "vocab_size",
+    "rotary_base",
+    "rope_scaling",
+    "rotary_seq_len_interpolation_factor",
+}
+_FLAGS = {
+    "activation": "the activation (--swiglu, --squared-relu, --no-bias-gelu-fusion)",
+    "qkv_bias": "the QKV bias (--disable-bias-linear, --add-qkv-bias)",
+    "projection_bias": "the projection's bias (--disable-bias-linear)",
+    "mlp_bias": "the MLP's bias (--disable-bias-linear)",
+    "tied_embeddings": "tying (--untie-embeddings-and-output-weights)",
+    "rope_scaling": "--use-rope-scaling",
+    "vocab_size": "the size of the vocabulary",
+    "lr_decay_samples": "the decay's length in samples (--lr-decay-iters, else the run's length)",
+    "lr_warmup_samples": "the warm-up's length in samples (--lr-warmup-iters or -fraction)",
+    "lr_wsd_decay_samples": "the tail's length in samples (--lr-wsd-decay-iters)",
+    "run": "the run's length in samples (which --weight-decay-incr-style follows)",
+    "start_weight_decay": "--weight-decay or --start-weight-decay",
+    "end_weight_decay": "--weight-decay or --end-weight-decay",
+}
+
+
+def stored_shapes(manifest: Manifest) -> dict[str, Shape]:
+    weights = logical_shapes(manifest.config.model)
+    moments = () if manifest.optimizer is None else MOMENTS[manifest.config.optimizer.optimizer]
+    return weights | {f"{m}.{name}": shape for m in moments for name, shape in weights.items()}
+
+
+def check_architecture(saved: ModelConfig, model: ModelConfig, source: str, resume: bool) -> None:
+    free = _TRAINING_ONLY | (set() if resume else _FREE_IN_A_FINETUNE)
+    if model.position_embedding_type != "learned_absolute":
+        free |= {"max_position_embeddings"}
+    wanted = {name: value for name, value in asdict(model).items() if name not in free}
+    if differences := "; ".join(_differences(asdict(saved), wanted)):
+        raise ConfigError(
+            f"{source} holds another architecture: {differences}. Give the same flags, or take "
+            "them from the checkpoint with --use-checkpoint-args."
+        )
+
+
+def check_same_command(saved: Config, config: Config) -> None:
+    """A --save with no --load is resumed only by a command that trains the same thing."""
+    if differences := "; ".join(_differences(_purpose(saved), _purpose(config))):
+        raise ConfigError(
+            f"--save {config.checkpoint.save} holds the checkpoints of a run with other settings: "
+            f"{differences}. Give --save a new folder, or go on with that run by --load "
+            f"{config.checkpoint.save} without --finetune. Nothing was changed."
+        )
+
+
+def check_resumable(manifest: Manifest, config: Config, folder: Path) -> None:
+    saved = manifest.config
+    if (saved.sft is None) != (config.sft is None):
+        raise ConfigError(
+            f"{folder} was saved by {'pretraining' if saved.sft is None else 'fine-tuning'}, which "
+            "this command cannot resume; name it with --pretrained-checkpoint to take its weights."
+        )
+    if not config.checkpoint.load_optim:
+        return
+    if manifest.optimizer is None:
+        raise ConfigError(
+            f"{folder} was saved with --no-save-optim; add --no-load-optim to go on with a new "
+            "optimizer, or --finetune to start at iteration 0."
+        )
+    if saved.optimizer.optimizer != config.optimizer.optimizer:
+        raise ConfigError(
+            f"{folder} holds the state of --optimizer {saved.optimizer.optimizer}, not "
+            f"{config.optimizer.optimizer}; add --no-load-optim to go on with a new optimizer."
+        )
+
+
+def with_resumed_schedule(saved: Config, config: Config, folder: Path) -> Config:
+    flags = config.checkpoint
+    if flags.override_opt_param_scheduler:
+        return config
+    if flags.use_checkpoint_opt_param_scheduler:
+        config = replace(config, schedule=_in_samples(saved))
+    if differences := "; ".join(_differences(_curve(saved), _curve(config))):
+        advice = "Give --override-opt-param-scheduler to follow the flags"
+        if not flags.use_checkpoint_opt_param_scheduler:
+            advice += ", or --use-checkpoint-opt-param-scheduler to follow the checkpoint"
+        raise ConfigError(f"{folder} has another schedule: {differences}. {advice}.")
+    return config
+
+
+def _in_samples(config: Config) -> ScheduleConfig:
+    """The same schedule, no longer tied to the batch size or to the length of the run."""
+    lengths = schedule_lengths(config)
+    return replace(
+        config.schedule,
+        lr_decay_iters=None,
+        lr_decay_samples=lengths.decay,
+        lr_warmup_iters=0,
+        lr_warmup_samples=round(lengths.warmup)
+        if config.schedule.lr_warmup_fraction is None
+        else 0,
+        lr_wsd_decay_iters=None,
+        lr_wsd_decay_samples=lengths.tail or None,
+    )
+
+
+def _curve(config: Config) -> dict[str, Any]:
+    """All that the rates depend on. A longer run at a constant rate changes none of it."""
+    schedule, lengths = _in_samples(config), schedule_lengths(config)
+    return asdict(schedule) | {
+        "lr_decay_samples": None if schedule.lr_decay_style == "constant" else lengths.decay,
+        "lr_warmup_fraction": None,
+        "lr_warmup_samples": lengths.warmup,
+        "run": None if schedule.weight_decay_incr_style == "constant" else lengths.run,
+    }
+
+
+def _purpose(config: Config) -> dict[str, Any]:
+    data = asdict(config.data) | {"data_cache_path": None}
+    training = {name: getattr(config.training, name) for name in ("seed", "seq_length")}
+    return data | training | asdict(config.optimizer) | {"lr": config.schedule.lr}
+
+
+def _differences(saved: dict[str, Any], wanted: dict[str, Any]) -> Iterator[str]:
+    for name, value in wanted.items():
+        if saved[name] != value:
+            flag = _FLAGS.get(name, "--" + name.replace("_", "-"))
+            yield f"{flag} is {_shown(saved[name])} there and {_shown(value)} here"
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, dict):
+        return " ".join(_shown(each) for each in value.values() if each is not None)
+    return " ".join(map(str, value)) if isinstance(value, tuple) else str(value)

@@ -1,0 +1,155 @@
+"""Writing a checkpoint: every rank writes its shards, then rank 0 publishes the whole.
+
+Both stages run on a worker thread. All agreement between ranks stays on the training thread, so a
+save adds no collective that could cross one of training's.
+"""
+
+import hashlib
+import shutil
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megatron_lite.arguments.pretrained.folders import iteration_folder
+from megatron_lite.arguments.pretrained.manifest import (
+    MANIFEST,
+    TOKENIZER_FOLDER,
+    Manifest,
+    encode_manifest,
+)
+from megatron_lite.checkpoint import save_folder
+from megatron_lite.checkpoint.files import sync_folder, write_file
+from megatron_lite.checkpoint.settings import stored_shapes
+from megatron_lite.checkpoint.shard_files import INDEX, RankFile, encode_index, write_rank_file
+from megatron_lite.errors import CheckpointError
+from megatron_lite.parallel.context import ParallelContext
+from megatron_lite.parallel.shards import Shard
+
+
+@dataclass(frozen=True)
+class Saved:
+    iteration: int
+    path: str
+
+
+class Writer:
+    """At most one save is in flight. Every method is called by all ranks, or by none."""
+
+    def __init__(self, root: Path, parallel: ParallelContext, say: Callable[[str], None]) -> None:
+        self._root, self._parallel, self._say = root, parallel, say
+        self._worker = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
+        self._stages: Iterator[Future[Any] | Saved] = iter(())
+        self._running: Future[Any] | None = None
+        self._buffer: Tensor | None = None
+
+    def snapshot(self, shards: Sequence[Shard]) -> list[Shard]:
+        """Copies in host memory, which is kept: fresh pages cost more than the copy itself."""
+        sizes = [shard.tensor.numel() for shard in shards]
+        device = self._parallel.device
+        if not shards:
+            return []
+        if self._buffer is None:
+            pinned = device.type == "cuda"
+            self._buffer = torch.empty(sum(sizes), dtype=shards[0].tensor.dtype, pin_memory=pinned)
+        copies = []
+        for shard, part in zip(shards, self._buffer.split(sizes), strict=True):
+            copy = part.view(shard.tensor.shape).copy_(shard.tensor.detach(), non_blocking=True)
+            copies.append(replace(shard, tensor=copy))
+        if device.type == "cuda":
+            torch.cuda.current_stream(device).synchronize()
+        return copies
+
+    def start(
+        self, shards: Sequence[Shard], manifest: Manifest, tokenizer_files: Mapping[str, bytes]
+    ) -> None:
+        """Begin to write. The shards must not change until `advance` has returned the save."""
+        self._stages = self._save(shards, manifest, tokenizer_files)
+        self._next_stage()
+
+    def advance(self, wait: bool) -> list[Saved]:
+        """Take the save in flight as far as all ranks are. A failure anywhere is raised on all."""
+        while self._running and (wait or self._done_everywhere(self._running)):
+            if saved := self._next_stage():
+                return [saved]
+        return []
+
+    def _next_stage(self) -> Saved | None:
+        self._running = None
+        stage = next(self._stages)
+        if isinstance(stage, Saved):
+            return stage
+        self._running = stage
+        return None
+
+    def _done_everywhere(self, stage: Future[Any]) -> bool:
+        return not self._parallel.host.sum_(torch.tensor([int(not stage.done())])).item()
+
+    def _save(
+        self, shards: Sequence[Shard], manifest: Manifest, tokenizer_files: Mapping[str, bytes]
+    ) -> Iterator[Future[Any] | Saved]:
+        parallel, iteration = self._parallel, manifest.progress.iteration
+        folder = iteration_folder(self._root, iteration)
+        partial = save_folder.unfinished(folder)
+        try:
+            yield (writing := self._worker.submit(write_rank_file, partial, parallel.rank, shards))
+            with parallel.meeting.together():
+                written = writing.result()
+            everyone = parallel.host.collect(written)
+            yield (
+                publishing := self._worker.submit(
+                    lambda: (
+                        self._publish(partial, everyone, manifest, tokenizer_files)
+                        if everyone
+                        else []
+                    )
+                )
+            )
+            with parallel.meeting.together():
+                notes = publishing.result()
+        except CheckpointError:
+            if parallel.rank == 0:  # the disk may be full, and this is of no use to anybody
+                shutil.rmtree(partial, ignore_errors=True)
+            raise
+        layout = manifest.config.layout
+        self._say(
+            f"  successfully saved checkpoint from iteration {iteration:7d} to {self._root} "
+            f"[ t 1/{layout.tp}, p 1/{layout.pp} ]"
+        )
+        for note in notes:
+            self._say(note)
+        yield Saved(iteration, str(folder))
+
+    def _publish(
+        self,
+        partial: Path,
+        written: Sequence[RankFile],
+        manifest: Manifest,
+        tokenizer_files: Mapping[str, bytes],
+    ) -> list[str]:
+        """Returns what is to be said, which only the training thread may do."""
+        index = encode_index(partial, stored_shapes(manifest), written)
+        write_file(partial / INDEX, [index])
+        paths = [partial / TOKENIZER_FOLDER / name for name in tokenizer_files]
+        for path, content in zip(paths, tokenizer_files.values(), strict=True):
+            write_file(path, [content])
+        for folder in {path.parent for path in paths}:
+            sync_folder(folder)
+        manifest = replace(
+            manifest,
+            index_sha256=_sha256(index),
+            tokenizer_sha256={name: _sha256(content) for name, content in tokenizer_files.items()},
+        )
+        write_file(partial / MANIFEST, [encode_manifest(manifest)])
+        notes: list[str] = []
+        save_folder.publish(self._root, manifest.progress.iteration, notes.append)
+        save_folder.prune(self._root, manifest, notes.append)
+        return notes
+
+
+def _sha256(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()

@@ -1,0 +1,50 @@
+"""Export a checkpoint as a folder that transformers loads."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from megatron_lite.arguments.parser import Parser
+from megatron_lite.arguments.pretrained.folders import find_checkpoints
+from megatron_lite.arguments.pretrained.start import first_whole
+from megatron_lite.errors import ConfigError
+
+
+def main(argv: Sequence[str]) -> int:
+    flags = _parser().parse_args(argv)
+    found, output = (
+        find_checkpoints(flags.load, flags.ckpt_step),
+        Path(os.path.realpath(flags.save)),
+    )
+    if found is None:
+        raise ConfigError(f"--load {flags.load} holds no checkpoint; give a run's --save folder.")
+    if found.kind != "megatron_lite":
+        raise ConfigError(
+            f"--load {flags.load} was not saved by megatron_lite. Start a run from it with "
+            "--pretrained-checkpoint, and export a checkpoint of that run."
+        )
+    if output.exists() and (not output.is_dir() or any(output.iterdir())):
+        raise ConfigError(f"--save {flags.save} is not an empty folder; give a new one.")
+    from megatron_lite.checkpoint.hf_export import export
+
+    def attempt(folder: Path) -> None:
+        target = export(folder, output, print, flags.dtype)
+        print(f"exported {folder} to {flags.save} as a {target.model_type} model")
+
+    first_whole(found, attempt, print)
+    return 0
+
+
+def _parser() -> Parser:
+    parser = Parser(prog="megatron-lite convert", description=__doc__)
+    add = parser.add_argument
+    add("--load", required=True, metavar="DIR", help="a --save folder, or one iter_* folder in it")
+    add("--save", required=True, metavar="DIR", help="the folder to write; new or empty")
+    add("--to", choices=["hf"], default="hf", help="the format to write")
+    add("--ckpt-step", type=int, metavar="N", help="export iteration N, not the latest")
+    add(
+        "--dtype",
+        choices=["float32", "bfloat16", "float16"],
+        help="the type of the weights; by default, the one that the model was trained in",
+    )
+    return parser
