@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from megatron_lite.arguments.environment import Launch, read_launch
 from megatron_lite.arguments.parse import Invocation, parse
-from megatron_lite.commands.process import environment_for, share_of_cpus, tune_allocator
+from megatron_lite.commands.process import environment_for, tune_allocator
 from megatron_lite.errors import Error, UserError
 from megatron_lite.parallel.failure import announce, mark_reported, was_reported
 from megatron_lite.telemetry.supervision.processes import exit_now
@@ -38,7 +38,7 @@ def run_job(argv: Sequence[str], *, sft: bool) -> int:
 
 
 def _train(invocation: Invocation, launch: Launch, signals: SignalLog) -> None:
-    os.environ.update(environment_for(launch, os.environ, share_of_cpus(launch)))
+    os.environ.update(environment_for(launch, os.environ))
     numbers = stop_signals(invocation.config.cluster)
     # Importing torch can take minutes on a shared file system, and a warning may come meanwhile.
     with signals.catching(numbers):

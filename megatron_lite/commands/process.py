@@ -24,7 +24,7 @@ def tune_allocator() -> None:
         libc.mallopt(_M_TRIM_THRESHOLD, -1)  # never
 
 
-def environment_for(launch: Launch, environ: Mapping[str, str], cpus: int) -> dict[str, str]:
+def environment_for(launch: Launch, environ: Mapping[str, str]) -> dict[str, str]:
     """The variables to set before torch is imported. What the user has set stays."""
     defaults = {
         # Kernels then start in the order of their launch, so a collective overlaps what follows.
@@ -37,7 +37,9 @@ def environment_for(launch: Launch, environ: Mapping[str, str], cpus: int) -> di
         "TORCH_NCCL_ASYNC_ERROR_HANDLING": "3",
     }
     if launch.local_world_size > 1:
-        defaults["OMP_NUM_THREADS"] = str(cpus)
+        machine = os.cpu_count() or 1
+        allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else machine
+        defaults["OMP_NUM_THREADS"] = str(share_of_cpus(launch, environ, allowed, machine))
     changes = {name: value for name, value in defaults.items() if name not in environ}
     # torchrun fills in 1, which aborts the communicators before the flight recorder is dumped.
     if "TORCHELASTIC_RUN_ID" in environ and environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING") == "1":
@@ -45,13 +47,12 @@ def environment_for(launch: Launch, environ: Mapping[str, str], cpus: int) -> di
     return changes
 
 
-def share_of_cpus(launch: Launch) -> int:
-    """torch would start a thread for every core in every rank of the host."""
-    machine = os.cpu_count() or 1
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else machine
+def share_of_cpus(launch: Launch, environ: Mapping[str, str], allowed: int, machine: int) -> int:
+    """Threads for one rank. torch would start one for every core, in every rank of the host."""
+    ranks = max(1, launch.local_world_size)
     # srun either binds each task to its own CPUs, or lets all tasks roam over the job's.
-    per_task = os.environ.get("SLURM_CPUS_PER_TASK", "")
-    on_node = os.environ.get("SLURM_CPUS_ON_NODE", "")
-    shared = min(int(on_node), machine) if on_node.isdecimal() else allowed
-    share = int(per_task) if per_task.isdecimal() else shared // launch.local_world_size
-    return max(1, min(share, allowed, machine // launch.local_world_size))
+    per_task = environ.get("SLURM_CPUS_PER_TASK", "")
+    on_node = environ.get("SLURM_CPUS_ON_NODE", "")
+    shared = int(on_node) if on_node.isdecimal() else allowed
+    share = int(per_task) if per_task.isdecimal() else shared // ranks
+    return max(1, min(share, allowed, machine // ranks))

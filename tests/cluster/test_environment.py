@@ -1,0 +1,172 @@
+"""What a rank makes of its launcher's variables, and what it sets for torch."""
+
+import platform
+import subprocess
+import sys
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from megatron_lite.arguments.environment import Launch, first_host, read_launch
+from megatron_lite.commands import process
+from megatron_lite.errors import ConfigError
+from megatron_lite.parallel.launch import gpu_index
+from tests.support import ROOT
+
+BATCH_SHELL = {"SLURM_JOB_ID": "41", "SLURM_PROCID": "0", "SLURM_NTASKS": "20"}
+SRUN = BATCH_SHELL | {
+    "SLURM_STEP_ID": "0",
+    "SLURM_PROCID": "17",
+    "SLURM_LOCALID": "1",
+    "SLURM_NODEID": "2",
+    "SLURM_STEP_NODELIST": "gpu[07-08,12]",
+    "SLURM_STEP_TASKS_PER_NODE": "8(x2),4",
+}
+TORCHRUN = {
+    "RANK": "5",
+    "WORLD_SIZE": "8",
+    "LOCAL_RANK": "1",
+    "LOCAL_WORLD_SIZE": "4",
+    "MASTER_ADDR": "first",
+    "MASTER_PORT": "29500",
+    "TORCHELASTIC_USE_AGENT_STORE": "True",
+}
+
+
+@pytest.mark.parametrize(
+    "environ", [{}, BATCH_SHELL, BATCH_SHELL | {"SLURM_STEP_ID": "4294967290"}]
+)
+def test_python_in_a_batch_or_interactive_shell_waits_for_nobody(environ):
+    assert read_launch(environ) == Launch()
+
+
+def test_srun_gives_the_ranks_and_the_first_host():
+    assert read_launch(SRUN) == Launch(17, 20, 1, 4, "gpu07", 20697)
+
+
+def test_a_preset_address_wins_over_the_node_list():
+    launch = read_launch(SRUN | {"MASTER_ADDR": "10.0.0.1", "MASTER_PORT": "6000"})
+    assert (launch.master_addr, launch.master_port) == ("10.0.0.1", 6000)
+
+
+@pytest.mark.parametrize("name", ["SLURM_JOB_ID", "SLURM_STEP_ID"])
+def test_neighbouring_jobs_and_steps_take_different_ports(name):
+    assert read_launch(SRUN | {name: "42"}).master_port != read_launch(SRUN).master_port
+
+
+def test_a_step_can_be_smaller_than_its_job():
+    assert read_launch(SRUN | {"SLURM_PROCID": "0", "SLURM_STEP_NUM_TASKS": "1"}) == Launch()
+
+
+def test_torchrun_wins_over_the_srun_that_started_it():
+    assert read_launch(SRUN | TORCHRUN) == Launch(5, 8, 1, 4, "first", 29500, True)
+
+
+@pytest.mark.parametrize(
+    ("nodelist", "host"),
+    [
+        ("a", "a"),
+        ("a1,b[2-3]", "a1"),
+        ("n[009-120],m", "n009"),
+        ("r[1,3]-n[02-04].ib", "r1-n02.ib"),
+    ],
+)
+def test_the_first_host_of_a_node_list(nodelist, host):
+    assert first_host(nodelist) == host
+
+
+@pytest.mark.parametrize(
+    ("environ", "message"),
+    [
+        (TORCHRUN | {"RANK": "8"}, "RANK=8 must be less than WORLD_SIZE=8"),
+        (TORCHRUN | {"RANK": "-1"}, "RANK='-1'"),
+        (TORCHRUN | {"WORLD_SIZE": "two"}, "WORLD_SIZE='two'"),
+        (TORCHRUN | {"MASTER_PORT": "70000"}, "MASTER_PORT=70000"),
+        ({"RANK": "1"}, "WORLD_SIZE is not set"),
+        ({"WORLD_SIZE": "8"}, "RANK is not set"),
+        (SRUN | {"SLURM_STEP_NODELIST": "n[1-"}, "set MASTER_ADDR"),
+    ],
+)
+def test_a_bad_variable_is_named(environ, message):
+    with pytest.raises(ConfigError, match=message):
+        read_launch(environ)
+
+
+@given(
+    st.sampled_from([{}, SRUN, TORCHRUN]),
+    st.dictionaries(
+        st.sampled_from(sorted(SRUN | TORCHRUN)), st.text("0123456789-[],(x) a²"), max_size=3
+    ),
+)
+def test_any_environment_gives_a_launch_or_a_named_error(base, changes):
+    try:
+        launch = read_launch(base | changes)
+    except ConfigError as error:
+        assert any(name in str(error) for name in SRUN | TORCHRUN)
+    else:
+        assert 0 <= launch.rank < launch.world_size
+        assert process.share_of_cpus(launch, base | changes, allowed=8, machine=8) >= 1
+
+
+def test_each_rank_takes_its_own_gpu():
+    assert gpu_index(read_launch(TORCHRUN), visible=4) == 1
+    assert gpu_index(read_launch(SRUN), visible=1) == 0
+    with pytest.raises(ConfigError, match="local rank 1 has no GPU"):
+        gpu_index(read_launch(TORCHRUN), visible=1)
+
+
+def test_the_flight_recorder_is_on_and_the_users_settings_stay():
+    changes = process.environment_for(read_launch(SRUN), {"CUDA_DEVICE_MAX_CONNECTIONS": "8"})
+    assert changes["TORCH_FR_BUFFER_SIZE"] == "2000"
+    assert changes["TORCH_NCCL_DUMP_ON_TIMEOUT"] == "1"
+    assert "OMP_NUM_THREADS" in changes
+    assert "CUDA_DEVICE_MAX_CONNECTIONS" not in changes
+    alone = process.environment_for(Launch(), {})
+    assert alone["CUDA_DEVICE_MAX_CONNECTIONS"] == "1"
+    assert "OMP_NUM_THREADS" not in alone
+
+
+def test_torchruns_error_handling_does_not_lose_the_flight_record():
+    environ = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
+    assert "TORCH_NCCL_ASYNC_ERROR_HANDLING" not in process.environment_for(Launch(), environ)
+    changes = process.environment_for(Launch(), environ | {"TORCHELASTIC_RUN_ID": "none"})
+    assert changes["TORCH_NCCL_ASYNC_ERROR_HANDLING"] == "3"
+
+
+@pytest.mark.parametrize(
+    ("environ", "allowed", "threads"),
+    [
+        ({}, 64, 16),
+        ({"SLURM_CPUS_ON_NODE": "32"}, 64, 8),
+        ({"SLURM_CPUS_ON_NODE": "32"}, 8, 8),
+        ({"SLURM_CPUS_PER_TASK": "6"}, 64, 6),
+        ({"SLURM_CPUS_PER_TASK": "128"}, 64, 16),
+        ({}, 2, 1),
+    ],
+)
+def test_four_ranks_share_a_hosts_cores(environ, allowed, threads):
+    launch = Launch(world_size=4, local_world_size=4)
+    assert process.share_of_cpus(launch, environ, allowed, machine=64) == threads
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc is tuned")
+def test_freed_memory_is_used_again_without_page_faults():
+    script = """
+import resource
+from megatron_lite.commands.process import tune_allocator
+
+def faults():
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    for _ in range(4):
+        b"x" * (64 << 20)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
+
+plain = faults()
+tune_allocator()
+faults()
+print(plain, faults())
+"""
+    output = subprocess.check_output([sys.executable, "-c", script], cwd=ROOT)
+    plain, tuned = map(int, output.split())
+    assert tuned < plain / 20
