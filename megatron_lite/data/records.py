@@ -47,6 +47,13 @@ class Record(NamedTuple):
     def where(self) -> str:
         return f"{self.path}:{self.line}"
 
+    @property
+    def size(self) -> int:
+        """About how many characters it holds."""
+        if isinstance(self.content, str):
+            return len(self.content)
+        return sum(len(str(value)) for value in self.content.values())
+
     def parse(self) -> dict[str, Any]:
         try:
             if self.problem:

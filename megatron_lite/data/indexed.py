@@ -1,0 +1,226 @@
+"""Megatron's indexed datasets: token ids in PREFIX.bin, and where each sequence lies in PREFIX.idx.
+
+The index is a header and three little-endian arrays: each sequence's length in tokens (int32), its
+offset in bytes (int64), and the first sequence of each document, then the sequence count (int64).
+"""
+
+import fcntl
+import hashlib
+import mmap
+import os
+import shutil
+import struct
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cached_property
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from megatron_lite.data.cache import make_durable
+from megatron_lite.errors import DataError, Error
+
+Array = NDArray[Any]
+
+_HEADER = struct.Struct("<9sQBQQ")  # magic, version, token type, sequences, documents + 1
+_MAGIC = b"MMIDIDX\0\0"
+_DTYPES = dict(enumerate(map(np.dtype, ["u1", "i1", "<i2", "<i4", "<i8", "<f8", "<f4", "<u2"]), 1))
+_CHUNK = 2**20  # index entries, or bytes, that are handled at a time
+_PROBES, _PROBE_BYTES = 64, 2**16
+
+
+def token_dtype(vocab_size: int) -> np.dtype[Any]:
+    return np.dtype("<u2" if vocab_size < 65500 else "<i4")
+
+
+class IndexedDataset:
+    """A memory-mapped pair of files. Once it is open, every sequence is known to be readable."""
+
+    def __init__(self, prefix: str | Path) -> None:
+        self.name = str(prefix)
+        index, self._bytes = _map(self.name, ".idx"), _map(self.name, ".bin")
+        if len(index) < _HEADER.size or index[: len(_MAGIC)].tobytes() != _MAGIC:
+            raise self._damaged("it does not start like the index of a Megatron dataset")
+        _, version, code, sequences, entries = _HEADER.unpack(index[: _HEADER.size].tobytes())
+        if version != 1 or code not in _DTYPES:
+            raise self._damaged(f"version {version} with token type {code} is not a known format")
+        size = _HEADER.size + 12 * sequences + 8 * entries
+        if sequences and len(index) == size + sequences:
+            raise DataError(f"{self.name} is a multimodal dataset; only text is supported.")
+        if len(index) != size:
+            raise self._damaged(f"it has {len(index):,} bytes, and its header calls for {size:,}")
+        self.dtype = _DTYPES[code]
+        self.lengths: Array = np.frombuffer(index, "<i4", sequences, _HEADER.size)
+        self.offsets: Array = np.frombuffer(index, "<i8", sequences, _HEADER.size + 4 * sequences)
+        self.documents: Array = np.frombuffer(index, "<i8", entries, _HEADER.size + 12 * sequences)
+        self._check_documents()
+        self._check_sequences()
+        self._tokens = self._bytes.view(self.dtype)
+
+    def read(self, sequence: int, start: int = 0, stop: int | None = None) -> Array:
+        """A view of one sequence's tokens."""
+        first = int(self.offsets[sequence]) // self.dtype.itemsize
+        return self._tokens[first : first + int(self.lengths[sequence])][start:stop]
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A digest of every length, and of 4 MiB of tokens from all over the file.
+
+        Checkpoints store it. Reading all tokens would cost a large job hours at every start.
+        """
+        digest = hashlib.sha256(self.dtype.str.encode())
+        digest.update(self.lengths.data)
+        last = max(0, len(self._bytes) - _PROBE_BYTES)
+        for probe in range(_PROBES if last else 1):
+            start = last * probe // (_PROBES - 1)
+            digest.update(self._bytes[start : start + _PROBE_BYTES].data)
+        return digest.hexdigest()[:32]
+
+    def _check_documents(self) -> None:
+        starts = self.documents
+        pieces = (starts[at : at + _CHUNK + 1] for at in range(0, len(starts), _CHUNK))
+        rising = all((piece[:-1] <= piece[1:]).all() for piece in pieces)
+        if not (len(starts) and starts[0] == 0 and starts[-1] == len(self.lengths) and rising):
+            raise self._damaged("its documents do not cover its sequences in order")
+
+    def _check_sequences(self) -> None:
+        width, size, end = self.dtype.itemsize, len(self._bytes), 0
+        for lengths, offsets in zip(_chunks(self.lengths), _chunks(self.offsets), strict=True):
+            if lengths.min() < 0 or offsets.min() < 0 or (offsets & (width - 1)).any():
+                raise self._damaged("a sequence has an impossible length or offset")
+            ends = offsets.view("<u8") + lengths.astype("<u8") * np.uint64(width)
+            end = max(end, int(ends.max()))
+        if end != size:
+            raise self._damaged(f"it describes {end:,} bytes, and {self.name}.bin has {size:,}")
+
+    def _damaged(self, cause: str) -> DataError:
+        return DataError(f"{self.name}.idx cannot be used: {cause}; copy or preprocess it again.")
+
+
+class DatasetWriter:
+    """Appends documents to a dataset. The index grows in files, so that memory does not."""
+
+    def __init__(self, tokens: IO[bytes], columns: Sequence[IO[bytes]], dtype: DTypeLike) -> None:
+        self._tokens, self._columns, self.dtype = tokens, columns, np.dtype(dtype)
+        self.bytes = self.sequences = self.documents = 0
+
+    def add(self, tokens: Array, lengths: Array, sequences_per_document: Array) -> None:
+        """Append whole documents, whose sequences lie end to end in `tokens`."""
+        sizes = lengths.astype(np.int64) * self.dtype.itemsize
+        self._index(lengths, np.cumsum(sizes) - sizes, np.cumsum(sequences_per_document))
+        self.bytes += self._tokens.write(tokens.astype(self.dtype, copy=False).tobytes())
+
+    def add_dataset(self, dataset: IndexedDataset) -> None:
+        self._index(dataset.lengths, dataset.offsets, dataset.documents[1:])
+        zeros = bytes(_CHUNK)
+        with Path(f"{dataset.name}.bin").open("rb") as source:
+            while chunk := source.read(_CHUNK):
+                if chunk == zeros:  # keeps a sparse file sparse
+                    self._tokens.seek(_CHUNK, os.SEEK_CUR)
+                else:
+                    self._tokens.write(chunk)
+                self.bytes += len(chunk)
+        self._tokens.truncate()
+
+    def write_index(self, file: IO[bytes]) -> None:
+        code = next(code for code, dtype in _DTYPES.items() if dtype == self.dtype)
+        file.write(_HEADER.pack(_MAGIC, 1, code, self.sequences, self.documents + 1))
+        for column, lead in zip(self._columns, (b"", b"", bytes(8)), strict=True):
+            file.write(lead)
+            column.seek(0)
+            shutil.copyfileobj(column, file)
+
+    def _index(self, lengths: Array, offsets: Array, document_ends: Array) -> None:
+        arrays = (
+            (lengths, "<i4", 0),
+            (offsets, "<i8", self.bytes),
+            (document_ends, "<i8", self.sequences),
+        )
+        for column, (values, dtype, shift) in zip(self._columns, arrays, strict=True):
+            for chunk in _chunks(values):
+                column.write((chunk.astype(dtype) + shift).tobytes())
+        self.sequences += len(lengths)
+        self.documents += len(document_ends)
+
+
+@contextmanager
+def write_dataset(prefix: str | Path, dtype: DTypeLike) -> Iterator[DatasetWriter]:
+    """Write a dataset that takes its name only if the block ends well."""
+    finals = Path(f"{prefix}.bin"), Path(f"{prefix}.idx")
+    folder = finals[0].parent
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with ExitStack() as stack:
+            tokens, index = drafts = [stack.enter_context(_draft(path)) for path in finals]
+            columns = [stack.enter_context(tempfile.TemporaryFile(dir=folder)) for _ in range(3)]
+            writer = DatasetWriter(tokens, columns, dtype)
+            yield writer
+            writer.write_index(index)
+            for draft in drafts:
+                draft.flush()
+                os.fsync(draft.fileno())
+            finals[1].unlink(missing_ok=True)  # an old index must never meet the new tokens
+            for draft, final in zip(drafts, finals, strict=True):
+                Path(draft.name).replace(final)
+        make_durable(folder)
+    except OSError as error:
+        raise Error(f"{prefix}.bin cannot be written: {error.strerror or error}.") from None
+
+
+def merge_datasets(prefixes: Sequence[Path], output: str | Path) -> DatasetWriter:
+    """Join datasets in the order given. Returns the writer, for its totals."""
+    dtype = IndexedDataset(prefixes[0]).dtype
+    with write_dataset(output, dtype) as writer:
+        for dataset in map(IndexedDataset, prefixes):
+            if dataset.dtype != dtype:
+                raise DataError(
+                    f"{dataset.name} holds {dataset.dtype} tokens and {prefixes[0]} holds {dtype}; "
+                    "preprocess both with the same tokenizer."
+                )
+            writer.add_dataset(dataset)
+    return writer
+
+
+@contextmanager
+def _draft(final: Path) -> Iterator[IO[bytes]]:
+    """A hidden file beside `final`. Its name is fixed, so what a killed run left is reused."""
+    path = final.with_name(f".{final.name}.partial")
+    path.touch()
+    with path.open("r+b") as file:
+        with suppress(OSError):  # some network file systems have no locks
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise DataError(f"another run is writing {final}; wait for it to end.") from None
+        try:
+            file.truncate()
+            yield file
+        finally:
+            path.unlink(missing_ok=True)
+
+
+def _map(prefix: str, suffix: str) -> Array:
+    try:
+        with Path(prefix + suffix).open("rb") as file:
+            if os.fstat(file.fileno()).st_size == 0:  # which cannot be mapped
+                return np.zeros(0, np.uint8)
+            return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+    except OSError as error:
+        advice = _prefix_advice(Path(prefix))
+        raise DataError(f"{prefix}{suffix} cannot be read: {error.strerror}. {advice}") from None
+
+
+def _prefix_advice(given: Path) -> str:
+    stem = given.stem if given.suffix in (".bin", ".idx") else given.name
+    with suppress(OSError):
+        for index in sorted(given.parent.glob("*.idx")):
+            if index.name.startswith(stem) and index.stem != given.name:
+                return f"Did you mean the prefix {index.with_suffix('')}?"
+    return "A data path is the prefix of the .bin and .idx that `megatron-lite preprocess` writes."
+
+
+def _chunks(values: Array) -> Iterator[Array]:
+    return (values[start : start + _CHUNK] for start in range(0, len(values), _CHUNK))

@@ -1,0 +1,132 @@
+"""From records to indexed datasets. Workers parse and tokenize; one process reads and writes."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from megatron_lite.data.indexed import Array, token_dtype, write_dataset
+from megatron_lite.data.records import Record
+from megatron_lite.data.tokenizers import Tokenizer
+from megatron_lite.data.workers import map_in_order
+from megatron_lite.errors import DataError
+
+_TASK_CHARACTERS = 2**18
+_TASK_RECORDS = 2048
+
+
+class Documents(NamedTuple):
+    tokens: Array
+    lengths: Array  # of each sequence
+    sequences_per_document: Array
+
+
+@dataclass(frozen=True)
+class Totals:
+    prefix: str
+    documents: int = 0
+    empty: int = 0
+    tokens: int = 0
+
+    def add(self, part: Documents) -> "Totals":
+        sizes = part.sequences_per_document
+        empty = self.empty + int((sizes == 0).sum())
+        return Totals(
+            self.prefix, self.documents + len(sizes), empty, self.tokens + len(part.tokens)
+        )
+
+
+@dataclass(frozen=True)
+class Encoder:
+    """What a worker does: records to one run of documents for each key."""
+
+    tokenizer: Tokenizer
+    keys: Sequence[str]
+    append_eod: bool
+
+    def __call__(self, records: Sequence[Record]) -> list[Documents]:
+        rows = [self._texts(record) for record in records]
+        return [self._encode(records, column) for column in zip(*rows, strict=True)]
+
+    def _texts(self, record: Record) -> list[list[str]]:
+        fields, row = record.parse(), []
+        for key in self.keys:
+            if key not in fields:
+                raise DataError(
+                    f"{record.where}: the record has no {key!r}, only {str(list(fields))[:200]}; "
+                    "name the field that holds the text with --json-keys."
+                )
+            texts = fields[key] if isinstance(fields[key], list) else [fields[key]]
+            if not all(isinstance(text, str) for text in texts):
+                raise DataError(
+                    f"{record.where}: {key!r} must be a string or a list of strings, and is "
+                    f"{str(fields[key])[:60]}."
+                )
+            row.append(texts)
+        return row
+
+    def _encode(self, records: Sequence[Record], documents: Sequence[list[str]]) -> Documents:
+        try:
+            encoded = iter(self.tokenizer.encode_batch([t for texts in documents for t in texts]))
+        except DataError:
+            self._blame(records, documents)
+            raise
+        sequences: list[list[int]] = []
+        sizes = []
+        for texts in documents:
+            own = [ids for ids in itertools.islice(encoded, len(texts)) if ids]
+            if own and self.append_eod:
+                own[-1].append(self.tokenizer.eod)
+            sequences += own
+            sizes.append(len(own))
+        lengths = np.array([len(ids) for ids in sequences], dtype=np.int32)
+        dtype = token_dtype(self.tokenizer.vocab_size)
+        tokens = np.fromiter(itertools.chain.from_iterable(sequences), dtype, int(lengths.sum()))
+        return Documents(tokens, lengths, np.array(sizes, dtype=np.int64))
+
+    def _blame(self, records: Sequence[Record], documents: Sequence[list[str]]) -> None:
+        for record, texts in zip(records, documents, strict=True):
+            try:
+                self.tokenizer.encode_batch(texts)
+            except DataError as error:
+                raise DataError(f"{record.where}: {error}") from None
+
+
+def preprocess(
+    records: Iterable[Record],
+    encoder: Encoder,
+    output_prefix: str,
+    workers: int,
+    on_progress: Callable[[int], object] = int,
+) -> list[Totals]:
+    """Write one dataset for each key. `on_progress` is given the documents written so far."""
+    totals = [Totals(f"{output_prefix}_{key}_document") for key in encoder.keys]
+    dtype = token_dtype(encoder.tokenizer.vocab_size)
+    with ExitStack() as stack:
+        writers = [stack.enter_context(write_dataset(total.prefix, dtype)) for total in totals]
+        results = stack.enter_context(closing(map_in_order(encoder, _tasks(records), workers)))
+        for parts in results:
+            for writer, part in zip(writers, parts, strict=True):
+                writer.add(*part)
+            totals = [total.add(part) for total, part in zip(totals, parts, strict=True)]
+            on_progress(totals[0].documents)
+        for key, total in zip(encoder.keys, totals, strict=True):
+            if not total.tokens:
+                raise DataError(f"--input has no text under {key!r}, so nothing was written.")
+    return totals
+
+
+def _tasks(records: Iterable[Record]) -> Iterator[list[Record]]:
+    task: list[Record] = []
+    characters = 0
+    for record in records:
+        task.append(record)
+        characters += record.size
+        if characters >= _TASK_CHARACTERS or len(task) == _TASK_RECORDS:
+            yield task
+            task, characters = [], 0
+    if task:
+        yield task

@@ -1,0 +1,1 @@
+"""Megatron's token stream: from indexed datasets to the samples of each step."""

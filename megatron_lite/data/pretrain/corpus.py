@@ -1,0 +1,113 @@
+"""Which sequences, of which datasets, belong to training, validation and test."""
+
+import resource
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+from megatron_lite.config import Blend, DataConfig
+from megatron_lite.data.blend import normalize
+from megatron_lite.data.indexed import Array, IndexedDataset
+from megatron_lite.data.tokenizers import Tokenizer
+
+SplitName = Literal["train", "valid", "test"]
+SPLITS: tuple[SplitName, ...] = ("train", "valid", "test")
+
+
+class MockDataset:
+    """Megatron's --mock-data: sequences of random lengths that count up from 1."""
+
+    name = fingerprint = "mock"
+
+    def __init__(self, vocab_size: int, eod: int) -> None:
+        self._vocab_size, self._eod = vocab_size, eod
+        self.lengths: Array = np.random.default_rng(0).integers(1, 4096, 100_000, dtype=np.int32)
+
+    def read(self, sequence: int, start: int = 0, stop: int | None = None) -> Array:
+        tokens = np.arange(1, self.lengths[sequence] + 1) % self._vocab_size
+        tokens[-1] = self._eod
+        return tokens[start:stop]
+
+
+@dataclass(frozen=True)
+class Part:
+    """The sequences of one dataset that one split owns."""
+
+    dataset: IndexedDataset | MockDataset
+    sequences: range
+    cache_root: Path | None
+
+    @property
+    def lengths(self) -> Array:
+        return self.dataset.lengths[self.sequences.start : self.sequences.stop]
+
+    @cached_property
+    def tokens(self) -> int:
+        return int(self.lengths.sum(dtype=np.int64))
+
+    def samples(self, seq_length: int) -> int:
+        """In one epoch. Neighbouring samples share a token."""
+        return max(0, self.tokens - 1) // seq_length
+
+
+@dataclass(frozen=True)
+class Split:
+    parts: tuple[Part, ...]
+    weights: tuple[float, ...] | None  # as typed; None goes by the parts' sizes
+    names: tuple[str, ...] | None
+    flag: str  # what to change in order to give this split more data
+
+
+def open_splits(data: DataConfig, tokenizer: Tokenizer) -> Mapping[SplitName, Split]:
+    """The splits that have been given a share of the data."""
+    root = Path(data.data_cache_path) if data.data_cache_path else None
+    if data.mock_data:
+        mock = MockDataset(tokenizer.vocab_size, tokenizer.eod)
+        ranges = split_ranges((1, 1, 1), len(mock.lengths))
+        return {
+            s: Split((Part(mock, r, root),), None, None, "--mock-data") for s, r in ranges.items()
+        }
+
+    own_blends = data.train_data_path, data.valid_data_path, data.test_data_path
+    _allow_open_files(sum(len(b.paths) for b in (data.data_path, *own_blends) if b))
+    open_once = cache(IndexedDataset)
+
+    def open_split(blend: Blend, name: SplitName, shares: tuple[float, ...], flag: str) -> Split:
+        weights = blend.weights or (1.0,) * len(blend.paths)
+        used = [j for j, weight in enumerate(weights) if weight > 0]
+        parts = tuple(
+            Part(d, split_ranges(shares, len(d.lengths))[name], root or Path(d.name) / "cache")
+            for d in (open_once(blend.paths[j]) for j in used)
+        )
+        # Megatron disregards the weight of a lone prefix, except in --data-path.
+        weighted = blend.weights and (len(parts) > 1 or blend is data.data_path)
+        names = blend.names and tuple(blend.names[j] for j in used)
+        return Split(parts, tuple(weights[j] for j in used) if weighted else None, names, flag)
+
+    splits = {}
+    for position, (name, own) in enumerate(zip(SPLITS, own_blends, strict=True)):
+        if own:
+            whole = tuple(float(other == name) for other in SPLITS)
+            splits[name] = open_split(own, name, whole, f"--{name}-data-path")
+        elif data.data_path and (shares := data.split or (1, 0, 0))[position] > 0:
+            splits[name] = open_split(data.data_path, name, shares, "--split")
+    return splits
+
+
+def split_ranges(shares: tuple[float, ...], sequences: int) -> dict[SplitName, range]:
+    edges = [0, *(round(float(edge) * sequences) for edge in np.cumsum(normalize(shares)))]
+    return {name: range(edges[i], edges[i + 1]) for i, name in enumerate(SPLITS)}
+
+
+def _allow_open_files(datasets: int) -> None:
+    """Each memory map holds a descriptor, so a blend of a hundred would pass the usual limit."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = 512 + 16 * datasets
+    if 0 <= soft < wanted:
+        with suppress(OSError, ValueError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted if hard < 0 else hard, hard))

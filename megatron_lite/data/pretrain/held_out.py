@@ -1,0 +1,72 @@
+"""Validation and test sets: one epoch of each dataset, and the same rows at every evaluation."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from megatron_lite.config import Config
+from megatron_lite.data import blend
+from megatron_lite.data.batch import Ids
+from megatron_lite.data.pretrain.corpus import Split, SplitName
+from megatron_lite.data.pretrain.stream import blend_weights
+from megatron_lite.data.pretrain.windows import Source
+from megatron_lite.errors import ConfigError, DataError
+
+
+class HeldOutSet:
+    def __init__(self, name: SplitName, split: Split, config: Config) -> None:
+        seq_length, evaluation = config.training.seq_length, config.evaluation
+        sizes = [part.samples(seq_length) for part in split.parts]
+        if not any(sizes):
+            paths = ", ".join(part.dataset.name for part in split.parts)
+            raise DataError(
+                f"the {name} set is empty: {split.flag} gives it "
+                f"{max(part.tokens for part in split.parts)} tokens of {paths}, and one sample "
+                f"takes {seq_length + 1}. Give it more data or none at all, or turn evaluation off "
+                "with --eval-iters 0."
+            )
+        cap = evaluation.steps * evaluation.global_batch_size or sum(sizes)
+        counts = capped_counts(blend_weights(split, seq_length), sizes, cap)
+        self._sources = [
+            Source(part, seq_length, 1, config.training.seed)
+            for part, count in zip(split.parts, counts, strict=True)
+            if count
+        ]
+        self._starts = np.cumsum([0, *counts[counts > 0]])
+        self._vocab_size = config.model.vocab_size
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    def read(self, row: int) -> Ids:
+        j = int(self._starts.searchsorted(row, side="right")) - 1
+        return self._sources[j].read(row - int(self._starts[j]), self._vocab_size)
+
+
+def held_out_sets(name: SplitName, split: Split, config: Config) -> dict[str, HeldOutSet]:
+    """One set called after the split, or one for each name that its datasets were given."""
+    if not split.names:
+        return {name: HeldOutSet(name, split, config)}
+    if "all" in split.names:
+        raise ConfigError("a set cannot be named 'all', which is the score of all sets together.")
+    sets = {}
+    for own in dict.fromkeys(split.names):
+        parts = tuple(p for p, other in zip(split.parts, split.names, strict=True) if other == own)
+        sets[own] = HeldOutSet(name, Split(parts, None, None, split.flag), config)
+    return sets
+
+
+def capped_counts(weights: blend.Weights, sizes: Sequence[int], cap: int) -> blend.Counts:
+    """How many samples of each source a set of at most `cap` holds.
+
+    They go by the blend's walk. A source that runs out leaves its turns to the others.
+    """
+    available = np.array(sizes, dtype=np.int64)
+    if cap >= available.sum():
+        return available
+    counts = np.minimum(blend.counts_after(weights, cap), available)
+    while missing := cap - int(counts.sum()):
+        left = counts < available
+        counts[left] += blend.counts_after(blend.normalize(weights[left]), missing)
+        counts = np.minimum(counts, available)
+    return counts

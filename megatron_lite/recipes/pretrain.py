@@ -1,0 +1,112 @@
+"""Pretraining: Megatron's token stream, dealt to this rank."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
+
+from megatron_lite.config import Config
+from megatron_lite.data.batch import Ids, MicroBatch, StepBatch
+from megatron_lite.data.pretrain.corpus import Split, SplitName, open_splits
+from megatron_lite.data.pretrain.held_out import HeldOutSet, held_out_sets
+from megatron_lite.data.pretrain.samples import Masking, deal
+from megatron_lite.data.pretrain.stream import TrainingStream
+from megatron_lite.data.tokenizers import Tokenizer, load_tokenizer
+from megatron_lite.data.workload import EvalSet, Workload
+from megatron_lite.errors import ConfigError
+from megatron_lite.parallel.context import ParallelContext
+from megatron_lite.planning.batch_sizes import batch_size_at
+
+
+def pretrain_recipe(config: Config, parallel: ParallelContext) -> Workload:
+    # Building an index can outlast the timeout of a collective, and can fail on one host alone.
+    with parallel.meeting.together():
+        tokenizer = load_tokenizer(config.tokenizer)
+        config = config.with_vocabulary(tokenizer.vocab_size)
+        splits = open_splits(config.data, tokenizer)
+        scored: list[SplitName] = [name for name in ("valid", "test") if name in splits]
+        if not config.evaluation.enabled:
+            scored = []
+        _check_there_is_work(config, "train" in splits, bool(scored))
+        sets = {name: held_out_sets(name, splits[name], config) for name in scored}
+
+    loader = _Loader(config, parallel, tokenizer)
+    notes = [_describe(name, split, config) for name, split in splits.items()]
+    if config.evaluation.enabled and "valid" not in splits:
+        notes.append("no validation set: no data is held out for one")
+
+    def passes(name: SplitName) -> dict[str, EvalSet]:
+        return {own: partial(loader.rounds, rows) for own, rows in sets.get(name, {}).items()}
+
+    batches = partial(loader.batches, splits.get("train"))
+    return Workload(config, tokenizer, batches, passes("valid"), passes("test"), notes)
+
+
+class _Loader:
+    """Reads this rank's rows of each global batch, and no others."""
+
+    def __init__(self, config: Config, parallel: ParallelContext, tokenizer: Tokenizer) -> None:
+        self._config, self._parallel = config, parallel
+        # Megatron's rotary angles take no notice of the position ids.
+        learned = config.model.position_embedding_type == "learned_absolute"
+        self._masking = Masking(
+            tokenizer.eod,
+            tokenizer.pad,
+            eod_mask_loss=config.data.eod_mask_loss,
+            reset_positions=config.data.reset_position_ids and learned,
+            reset_attention=config.data.reset_attention_mask,
+        )
+
+    def batches(
+        self, split: Split | None, consumed: int, state: dict[str, Any] | None
+    ) -> Iterator[StepBatch]:
+        training = self._config.training
+        if split is None or training.skip_train:
+            return iter(())
+        total = training.train_samples or (training.train_iters or 0) * training.global_batch_size
+        with self._parallel.meeting.together():
+            stream = TrainingStream(split, self._config, total, consumed, state)
+        return self._steps(stream, consumed)
+
+    def rounds(self, rows: HeldOutSet) -> Iterator[Sequence[MicroBatch]]:
+        evaluation = self._config.evaluation
+        for start in range(0, len(rows), evaluation.global_batch_size):
+            batch = range(start, min(len(rows), start + evaluation.global_batch_size))
+            if mine := self._deal(batch, evaluation.micro_batch_size):
+                yield [self._pack([rows.read(row) for row in part]) for part in mine]
+
+    def _steps(self, stream: TrainingStream, consumed: int) -> Iterator[StepBatch]:
+        training = self._config.training
+        while True:
+            size = batch_size_at(training, consumed)
+            mine = self._deal(range(size), training.micro_batch_size)
+            windows = iter(stream.take(size, [row for part in mine for row in part]))
+            microbatches = [self._pack([next(windows) for _ in part]) for part in mine]
+            consumed += size
+            yield StepBatch(microbatches, size, size * training.seq_length, stream.state())
+
+    def _deal(self, rows: range, micro_batch_size: int) -> list[range]:
+        return deal(rows, micro_batch_size, self._parallel.dp.rank, self._parallel.dp.size)
+
+    def _pack(self, windows: Sequence[Ids]) -> MicroBatch:
+        samples = [self._masking.sample(window) for window in windows]
+        return MicroBatch.pack(samples, self._config.token_multiple)
+
+
+def _check_there_is_work(config: Config, can_train: bool, can_score: bool) -> None:
+    if config.training.skip_train and not can_score:
+        raise ConfigError(
+            "--skip-train leaves nothing to do, as nothing is to be scored; hold data out with "
+            "--split or --valid-data-path, and leave out --eval-iters 0."
+        )
+    if not config.training.skip_train and not can_train:
+        raise ConfigError(
+            "there is no training data; give --data-path with a --split whose first share is not "
+            "0, or --train-data-path, or --mock-data."
+        )
+
+
+def _describe(name: SplitName, split: Split, config: Config) -> str:
+    tokens = sum(part.tokens for part in split.parts)
+    samples = sum(part.samples(config.training.seq_length) for part in split.parts)
+    where = split.parts[0].dataset.name if len(split.parts) == 1 else f"{len(split.parts)} datasets"
+    return f"{name} data: {tokens:,} tokens, {samples:,} samples an epoch, from {where}"
