@@ -1,0 +1,66 @@
+"""One data-parallel rank's microbatches, for training and for sets of known length."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from megatron_lite.config import Config
+from megatron_lite.data.batch import MicroBatch, StepBatch
+from megatron_lite.data.sft.files import Conversations
+from megatron_lite.data.sft.order import Pick, TrainingOrder
+from megatron_lite.planning.batch_sizes import batch_size_at
+from megatron_lite.planning.packing import conversation_flops, plan_step
+
+
+@dataclass(frozen=True)
+class Dealer:
+    config: Config
+    rank: int  # in the data-parallel group
+    dp: int
+
+    def training(self, order: TrainingOrder, consumed: int) -> Iterator[StepBatch]:
+        training = self.config.training
+        while True:
+            size = batch_size_at(training, consumed)
+            microbatches, targets = self._deal(order.take(size), training.micro_batch_size)
+            yield StepBatch(microbatches, size, targets, order.state(), order.epoch)
+            consumed += size
+
+    def evaluation(self, files: Sequence[Conversations]) -> Iterator[list[MicroBatch]]:
+        """Each conversation once, over all ranks. None waits for another, or needs filler."""
+        settings = self.config.evaluation
+        counts = scored_counts([len(file) for file in files], cap_of(self.config))
+        starts = np.cumsum([0, *counts])
+        per_round = max(settings.global_batch_size, self.dp * self.config.layout.pp)
+        for start in range(0, starts[-1], per_round):
+            numbers = np.arange(start, min(start + per_round, starts[-1]))
+            owners = np.searchsorted(starts, numbers, side="right") - 1
+            picks = [(files[f], n - starts[f]) for f, n in zip(owners, numbers, strict=True)]
+            microbatches, _ = self._deal(picks, settings.micro_batch_size)
+            if real := [microbatch for microbatch in microbatches if microbatch.work.samples]:
+                yield real
+
+    def _deal(self, picks: Sequence[Pick], micro_batch_size: int) -> tuple[list[MicroBatch], int]:
+        """This rank's microbatches, and the targets of all. Only its own tokens are read."""
+        config = self.config
+        _, _, lengths, targets = zip(*(file.index[n].item() for file, n in picks), strict=True)
+        costs = conversation_flops(config.model, lengths, targets)
+        capacity = micro_batch_size * config.training.seq_length
+        groups = plan_step(lengths, costs, capacity, self.rank, self.dp, config.layout.pp)
+        samples = ([picks[i][0][picks[i][1]] for i in group] for group in groups)
+        return [MicroBatch.pack(group, config.token_multiple) for group in samples], sum(targets)
+
+
+def cap_of(config: Config) -> int | None:
+    """The most conversations that an evaluation scores of one set."""
+    return config.evaluation.steps * config.evaluation.global_batch_size or None
+
+
+def scored_counts(sizes: Sequence[int], cap: int | None) -> list[int]:
+    """How many of its first conversations each file of a set gives: under a cap, its fair share."""
+    total = sum(sizes)
+    if cap is None or cap >= total:
+        return list(sizes)
+    edges = [int(end) * cap // total for end in np.cumsum([0, *sizes])]
+    return [int(count) for count in np.diff(edges)]

@@ -1,0 +1,198 @@
+"""A row's token ids, which of them are targets, and the count of what became of many rows."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from megatron_lite.config import Config, SftConfig
+from megatron_lite.data.batch import NO_TARGET, Sample
+from megatron_lite.data.sft.rows import BadRow, Conversation, read_conversation
+from megatron_lite.data.sft.template import IDENTITY_TEMPLATE, ChatTemplate, plain_template
+from megatron_lite.data.tokenizers import Tokenizer
+from megatron_lite.errors import ConfigError, DataError
+
+TOKEN = np.dtype([("id", "<i4"), ("target", "?"), ("opens_segment", "?")])
+Tokens = NDArray[np.void]
+
+_CHARACTERS_PER_TOKEN = 32  # far more than in any real text
+
+
+class Row(Protocol):
+    @property
+    def where(self) -> str: ...
+
+    def parse(self) -> dict[str, Any]: ...
+
+
+@dataclass(frozen=True)
+class Tally:
+    rows: int = 0
+    tokens: int = 0
+    targets: int = 0
+    cut: int = 0  # kept, without their ends
+    dropped: int = 0  # no target within the length limit
+    partly_rendered: int = 0
+    bad: int = 0
+    first_bad: str = ""
+
+    def __add__(self, other: Tally) -> Tally:
+        sums = {name: value + getattr(other, name) for name, value in vars(self).items()}
+        return Tally(**sums | {"first_bad": self.first_bad or other.first_bad})
+
+    def describe(self, limit: int) -> str:
+        text = (
+            f"{self.rows:,} rows, {self.tokens:,} tokens, {self.targets:,} targets; "
+            f"{self.cut:,} rows cut to {limit:,} tokens, {self.dropped:,} dropped with no target"
+        )
+        if self.partly_rendered:
+            text += (
+                f"; the chat template leaves out the tool definitions or a message of "
+                f"{self.partly_rendered:,} rows"
+            )
+        if self.bad:
+            text += f"; {self.bad:,} bad rows skipped, the first being {self.first_bad}"
+        return text
+
+
+@dataclass(frozen=True)
+class Encoded:
+    tokens: Tokens | None  # None for a row that is dropped or skipped
+    tally: Tally
+    contents: bytes = b""  # a digest of the conversation, whatever shape the row had
+
+
+@dataclass(frozen=True)
+class Encoder:
+    """Picklable, so that workers can have it."""
+
+    tokenizer: Any  # from transformers, with its chat template
+    limit: int  # tokens in a row
+    settings: SftConfig
+
+    @classmethod
+    def of(cls, config: Config, tokenizer: Tokenizer) -> Encoder:
+        assert config.sft is not None
+        limit = config.training.seq_length
+        if config.model.position_embedding_type == "learned_absolute":
+            limit = min(limit, config.model.max_position_embeddings)
+        return cls(tokenizer.huggingface(), limit, config.sft)
+
+    @cached_property
+    def template(self) -> ChatTemplate:
+        return ChatTemplate(self.tokenizer)
+
+    @property
+    def train_on(self) -> str:
+        return "all" if self.settings.prompt_format == "default" else self.settings.train_on
+
+    def describe(self) -> dict[str, Any]:
+        """What the tokens of a row depend on besides the vocabulary, by the flag that sets it."""
+        template = json.dumps(self.tokenizer.chat_template, sort_keys=True).encode()
+        return {
+            "--seq-length": self.limit,
+            "--sft-tokenizer-prompt-format": self.settings.prompt_format,
+            "--train-on": self.train_on,
+            "--chat-template": hashlib.sha256(template).hexdigest()[:16],
+        }
+
+    def encode(self, row: Row) -> Encoded:
+        """Raises a `DataError` that names a bad row, unless such rows are to be skipped."""
+        try:
+            return self._encode(read_conversation(row.parse()))
+        except BadRow as error:
+            problem = f"{row.where}: {error}."
+        except DataError as error:
+            problem = str(error)
+        if not self.settings.skip_bad_rows:
+            raise DataError(f"{problem} To leave out such rows, give --skip-bad-rows.")
+        return Encoded(None, Tally(rows=1, bad=1, first_bad=problem))
+
+    def _encode(self, conversation: Conversation) -> Encoded:
+        parts = _split_at_systems(conversation) if self.settings.prompt_format else [conversation]
+        segments = [self._segment(part) for part in parts]
+        whole = np.concatenate([tokens for tokens, _ in segments])
+        tokens = whole[: self.limit]
+        contents = hashlib.sha256(conversation.as_bytes()).digest()
+        if not (targets := int(np.count_nonzero(tokens["target"]))):
+            return Encoded(None, Tally(rows=1, dropped=1), contents)
+        cut, partly = len(whole) > self.limit, any(partly for _, partly in segments)
+        tally = Tally(1, len(tokens), targets, cut=int(cut), partly_rendered=int(partly))
+        return Encoded(tokens, tally, contents)
+
+    def _segment(self, conversation: Conversation) -> tuple[Tokens, bool]:
+        """The tokens, up to one past the limit, and whether the template left something out."""
+        rendering = self.template.render(conversation)
+        ids, offsets = self._tokenize(rendering.text)
+        tokens = np.zeros(len(ids), TOKEN)
+        if not ids:
+            return tokens, False
+        starts, ends = np.array(offsets).T
+        everything = self.train_on == "all"
+        target = np.full(len(ids), everything)
+        for start, end in self.template.spans(rendering, self._turns(conversation), ends.max()):
+            # A token that joins a header's last space to the reply's first word is the reply's.
+            target[(ends > start) & (starts < end)] = not everything
+        target[0] = False  # nothing comes before it to predict it from
+        tokens["id"], tokens["target"], tokens["opens_segment"][0] = ids, target, True
+        return tokens, self.template.leaves_out(rendering)
+
+    def _turns(self, conversation: Conversation) -> list[int]:
+        """The messages that are targets or, where all is trained on, those that are not."""
+        if self.train_on == "all":
+            return [turn for turn, weighted in enumerate(conversation.weighted) if not weighted]
+        replies = [i for i, m in enumerate(conversation.messages) if m["role"] == "assistant"]
+        chosen = replies[-1:] if self.train_on == "last-turn" else replies
+        return [turn for turn in chosen if conversation.weighted[turn]]
+
+    def _tokenize(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
+        # The template has written every special token that belongs here, BOS included.
+        encode, wanted = self.tokenizer.backend_tokenizer.encode, self.limit + 1
+        # Only the start of a huge row is needed, if it reaches well past the cut.
+        enough = 2 * wanted + 64
+        encoding = encode(text[: enough * _CHARACTERS_PER_TOKEN], add_special_tokens=False)
+        if len(text) > enough * _CHARACTERS_PER_TOKEN and len(encoding) < enough:
+            encoding = encode(text, add_special_tokens=False)
+        return encoding.ids[:wanted], encoding.offsets[:wanted]
+
+
+def with_template(config: Config, tokenizer: Tokenizer) -> tuple[Tokenizer, str]:
+    """The tokenizer with the template to train with, which checkpoints then carry; and its name."""
+    assert config.sft is not None
+    given = config.tokenizer.chat_template
+    if config.sft.prompt_format == "identity":
+        return tokenizer.with_chat_template(IDENTITY_TEMPLATE), "identity, which adds nothing"
+    ours = tokenizer.huggingface()
+    if ours.chat_template:
+        return tokenizer, given or "the tokenizer's own"
+    if given:
+        raise ConfigError(f"--chat-template {given} is empty; write a Jinja template into it.")
+    adds_bos = ours.bos_token is not None and ours.encode("a")[:1] == [ours.bos_token_id]
+    name = "the plain default, as the tokenizer has none"
+    return tokenizer.with_chat_template(plain_template(adds_bos)), name
+
+
+def as_sample(tokens: Tokens) -> Sample:
+    """Shift the targets, once. A segment's first token is never one, so none crosses a boundary."""
+    ids = tokens["id"].astype(np.int64)
+    labels = np.append(np.where(tokens["target"], ids, NO_TARGET)[1:], NO_TARGET)
+    starts = np.flatnonzero(tokens["opens_segment"])
+    lengths = np.diff(starts, append=len(ids))
+    positions = np.arange(len(ids)) - np.repeat(starts, lengths)
+    return Sample(ids, labels, positions, tuple(lengths.tolist()))
+
+
+def _split_at_systems(conversation: Conversation) -> Iterator[Conversation]:
+    """In Megatron's files, each system message opens another conversation on the same line."""
+    messages, weighted = conversation.messages, conversation.weighted
+    starts = [i for i, message in enumerate(messages) if i == 0 or message["role"] == "system"]
+    for start, end in pairwise([*starts, len(messages)]):
+        yield Conversation(messages[start:end], weighted[start:end], conversation.tools)

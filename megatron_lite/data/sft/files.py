@@ -1,0 +1,137 @@
+"""A file of conversations, tokenized once into a cache that is read through memory maps."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import stat
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from tqdm import tqdm
+
+from megatron_lite.data.batch import Sample
+from megatron_lite.data.cache import cached_folder
+from megatron_lite.data.records import Record, read_records
+from megatron_lite.data.sft.encoding import TOKEN, Encoded, Encoder, Tally, Tokens, as_sample
+from megatron_lite.data.workers import map_in_order
+from megatron_lite.errors import DataError
+
+_CACHE_VERSION = 1  # raise it when any row would get other tokens or targets than before
+_ENTRY = np.dtype([("row", "<i8"), ("start", "<i8"), ("length", "<i4"), ("targets", "<i4")])
+_CHUNK_ROWS, _CHUNK_CHARACTERS = 256, 2**20
+_WORKERS_FROM_BYTES = 2**23  # a smaller file is done before workers have imported transformers
+_MAX_WORKERS = 16  # one reader cannot feed more
+
+
+@dataclass(frozen=True, eq=False)
+class Conversations:
+    """Those rows within a stretch of one file that have targets."""
+
+    path: str
+    contents: str  # a digest of the whole file's conversations
+    tally: Tally  # of the whole file
+    rows: range  # the stretch, counted with the rows that were dropped or skipped
+    index: NDArray[np.void]
+    tokens: Tokens
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+    def __getitem__(self, number: int) -> Sample:
+        _, start, length, _ = self.index[number].item()
+        return as_sample(self.tokens[start : start + length])
+
+    def share(self, start: float, end: float) -> Conversations:
+        """The part between two fractions of the file, rounded as Megatron's `--split` is."""
+        rows = range(round(start * self.tally.rows), round(end * self.tally.rows))
+        first, last = (bisect_left(self.index["row"], row) for row in (rows.start, rows.stop))
+        return replace(self, rows=rows, index=self.index[first:last])
+
+
+def load_conversations(
+    path: str, encoder: Encoder, vocabulary: str, cache: str | None, workers: int | None = None
+) -> Conversations:
+    """A whole file. `vocabulary` is the tokenizer's fingerprint; `workers` goes by size if None."""
+    status = regular_file(path)
+    key = {
+        "version": _CACHE_VERSION,
+        # Unlike the time of modification, that of the last change cannot be set back by a copy.
+        "file": [str(Path(path).resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns],
+        "tokenizer": [vocabulary, encoder.tokenizer.special_tokens_map],
+        "encoder": [encoder.describe(), encoder.settings.skip_bad_rows],
+    }
+    build = partial(_build, path, encoder, workers or _workers_for(path, status.st_size))
+    folder = cached_folder(cache, "sft", key, build)
+    summary = json.loads((folder / "summary.json").read_text())
+    tally = Tally(**summary["tally"])
+    index, tokens = _map(folder / "index.bin", _ENTRY), _map(folder / "tokens.bin", TOKEN)
+    return Conversations(path, summary["contents"], tally, range(tally.rows), index, tokens)
+
+
+def regular_file(path: str) -> os.stat_result:
+    try:
+        status = Path(path).stat()
+    except OSError as error:
+        raise DataError(f"{path} cannot be read: {error.strerror}.") from None
+    if not stat.S_ISREG(status.st_mode):
+        raise DataError(f"{path} is a folder or a pipe; name each file of conversations.")
+    return status
+
+
+def _workers_for(path: str, size: int) -> int:
+    compression = 4 if path.lower().endswith((".gz", ".parquet")) else 1
+    if size * compression < _WORKERS_FROM_BYTES:
+        return 1
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(cores or 1, _MAX_WORKERS)
+
+
+def _build(path: str, encoder: Encoder, workers: int, folder: Path) -> None:
+    tally, contents = Tally(), hashlib.sha256()
+    size = Path(path).stat().st_size
+    with (
+        tqdm(desc=path, total=size, unit="B", unit_scale=True, delay=5, disable=None) as progress,
+        (folder / "index.bin").open("wb") as index,
+        (folder / "tokens.bin").open("wb") as tokens,
+    ):
+        chunks, encode = _chunks(read_records(path, progress.update)), partial(_encode, encoder)
+        for rows in map_in_order(encode, chunks, workers) if workers > 1 else map(encode, chunks):
+            for row in rows:
+                if row.tokens is not None:
+                    entry = (tally.rows, tally.tokens, row.tally.tokens, row.tally.targets)
+                    index.write(np.array(entry, _ENTRY).tobytes())
+                    tokens.write(row.tokens.tobytes())
+                tally += row.tally
+                contents.update(row.contents)
+    summary = {"tally": asdict(tally), "contents": contents.hexdigest()[:32]}
+    (folder / "summary.json").write_text(json.dumps(summary))
+
+
+def _encode(encoder: Encoder, records: list[Record]) -> list[Encoded]:
+    return [encoder.encode(record) for record in records]
+
+
+def _chunks(records: Iterable[Record]) -> Iterator[list[Record]]:
+    chunk: list[Record] = []
+    characters = 0
+    for record in records:
+        chunk.append(record)
+        characters += len(str(record.content))
+        if len(chunk) == _CHUNK_ROWS or characters >= _CHUNK_CHARACTERS:
+            yield chunk
+            chunk, characters = [], 0
+    yield chunk
+
+
+def _map(path: Path, dtype: np.dtype[Any]) -> NDArray[np.void]:
+    if not path.stat().st_size:
+        return np.empty(0, dtype)  # an empty file cannot be mapped
+    return np.asarray(np.memmap(path, dtype, mode="r"))

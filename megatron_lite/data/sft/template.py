@@ -1,0 +1,320 @@
+"""Render a conversation with a chat template, and find the assistant's turns in the text.
+
+Searching for a reply fails when the prompt quotes it, and comparing prefixes fails when the
+template rewrites earlier turns. So the conversation is rendered a second time with a numbered mark
+in each message. Taking the marks out must give the first text back, which proves where each
+message went. What lies between two marks is then split into one turn's end and the next one's
+header, by asking the template where a model would start to write and where it would stop.
+"""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from megatron_lite.data.sft.rows import BadRow, Conversation, Message
+from megatron_lite.errors import ConfigError
+
+Span = tuple[int, int]
+
+# Digits come through `tojson`, `trim` and changes of case untouched.
+_MARK = re.compile(r"~90417356~(\d+)\.(\d+)~")
+_PIECE = re.compile(r"<[^<>\s]*>|\[[^\[\]\s]*\]|\w+|.", re.DOTALL)
+_PLACEMENTS = ("around", "after", "inside")  # the cheapest to resolve, to the least intrusive
+_FIX = "give --chat-template FILE with a template that does"
+
+IDENTITY_TEMPLATE = "{% for message in messages %}{{ message.content }}{% endfor %}"
+
+
+def plain_template(with_bos: bool) -> str:
+    """For a tokenizer with no template of its own. It needs no special token but the EOS."""
+    return ("{{ bos_token }}" if with_bos else "") + (
+        "{% if tools %}Tools: {{ tools | tojson }}\n\n{% endif %}"
+        "{% for message in messages %}"
+        "{{ message.role | capitalize }}:\n{{ message.content or '' }}"
+        "{% for call in message.tool_calls or [] %}"
+        "{{ '\\n' if message.content or not loop.first }}Call: {{ call.function | tojson }}"
+        "{% endfor %}"
+        "{{ eos_token if message.role == 'assistant' }}\n"
+        "{% endfor %}"
+        "{% if add_generation_prompt %}Assistant:\n{% endif %}"
+    )
+
+
+@dataclass(frozen=True)
+class _Anchor:
+    """A mark, and where it would stand in the real text."""
+
+    mark: str
+    message: int
+    offset: int
+
+
+@dataclass(frozen=True)
+class Rendering:
+    text: str
+    marked: list[Message]
+    tools: list[dict[str, Any]] | None
+    anchors: list[_Anchor]
+
+    @cached_property
+    def places(self) -> dict[int, list[int]]:
+        """Each rendered message's anchors. A repeat, as of a call's name in its result, is not."""
+        first = {anchor.mark: place for place, anchor in reversed(list(enumerate(self.anchors)))}
+        places: dict[int, list[int]] = {}
+        for place in sorted(first.values()):
+            places.setdefault(self.anchors[place].message, []).append(place)
+        return places
+
+
+class ChatTemplate:
+    """A transformers tokenizer's template, which transformers runs in its sandbox."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        added = sorted(filter(str.strip, tokenizer.get_added_vocab()), key=len, reverse=True)
+        self._special = re.compile("|".join(map(re.escape, added)) or "(?!)")
+        # The text around a plain turn is one of a few strings, so it is taken apart only once.
+        self._known_edges: dict[tuple[str, str, str], int] = {}
+        question = self._opening()
+        self._prompts = self._render(question, prompt=True) != self._render(question)
+        self.terminator = self._find_terminator(question)
+        self._no_content, self._arguments_as_text = self._call_style(question)
+
+    def render(self, conversation: Conversation) -> Rendering:
+        messages, tools = conversation.messages, conversation.tools
+        text = self._render(messages, tools)
+        for placement in _PLACEMENTS:
+            marked = [_mark(message, index, placement) for index, message in enumerate(messages)]
+            try:
+                marked_text = self._render(marked, tools)
+            except BadRow:
+                continue
+            if _MARK.sub("", marked_text) == text:
+                rendering = Rendering(text, marked, tools, list(_anchors(marked_text)))
+                _check_tool_turns(rendering)
+                return rendering
+        raise BadRow(f"the chat template does not copy the messages' text as it is; {_FIX}")
+
+    def leaves_out(self, rendering: Rendering) -> bool:
+        """Whether the text lacks the row's tool definitions or a message, such as the system's."""
+        given = sum(bool(m["content"] or "tool_calls" in m) for m in rendering.marked)
+        return len(rendering.places) < given or bool(rendering.tools and not self._renders_tools)
+
+    def spans(self, rendering: Rendering, turns: Sequence[int], before: int) -> Iterator[Span]:
+        """What the model writes in each turn that starts `before` an offset; others' content."""
+        for turn in turns:
+            if turn not in rendering.places:
+                raise BadRow(f"the chat template does not render message {turn + 1}; {_FIX}")
+            first, last = rendering.places[turn][0], rendering.places[turn][-1]
+            if rendering.marked[turn]["role"] != "assistant":
+                yield rendering.anchors[first].offset, rendering.anchors[last].offset
+            elif (start := self._start(rendering, turn, first)) < before:
+                yield start, self._end(rendering, turn, last)
+            else:
+                return
+
+    def _start(self, rendering: Rendering, turn: int, place: int) -> int:
+        """Where the generation prompt ends."""
+        anchor = rendering.anchors[place]
+        previous = rendering.anchors[place - 1] if place else None
+        if previous is not None and turn:
+            gap = rendering.text[previous.offset : anchor.offset]
+            key = ("start", rendering.marked[turn - 1]["role"], gap)
+            if key in self._known_edges:
+                return previous.offset + self._known_edges[key]
+            header = _after(previous.mark, self._prompt(rendering.marked[:turn], rendering.tools))
+            if header is not None:
+                return previous.offset + self._remember(key, len(_shared_start(header, gap)))
+        if anchor.mark == _mark_text(turn, 0):
+            return anchor.offset
+        raise BadRow(f"the start of message {turn + 1} cannot be found in the rendered chat")
+
+    def _end(self, rendering: Rendering, turn: int, place: int) -> int:
+        """Just past the token that ends the turn."""
+        anchor, following = rendering.anchors[place], rendering.anchors[place + 1 : place + 2]
+        gap = rendering.text[anchor.offset : following[0].offset if following else None]
+        if self.terminator and gap.startswith(self.terminator):
+            return anchor.offset + len(self.terminator)
+        key = ("end", "calls" if "tool_calls" in rendering.marked[turn] else "", gap)
+        if key in self._known_edges:
+            return anchor.offset + self._known_edges[key]
+        ending = _after(anchor.mark, self._render(rendering.marked[: turn + 1], rendering.tools))
+        if ending is None:
+            raise BadRow(f"the end of message {turn + 1} cannot be found in the rendered chat")
+        shared = _shared_start(ending, gap)
+        if self.terminator and self.terminator in shared:
+            length = shared.index(self.terminator) + len(self.terminator)
+        elif self._special.match(ending, len(shared)) and (
+            token := self._special.match(gap, len(shared))
+        ):
+            length = token.end()  # the last turn of a chat ends with another token than the rest
+        else:
+            length = len(shared.rstrip())
+        return anchor.offset + self._remember(key, length)
+
+    def _remember(self, key: tuple[str, str, str], length: int) -> int:
+        if len(key[-1]) < 256 and len(self._known_edges) < 1024:
+            self._known_edges[key] = length
+        return length
+
+    def _prompt(self, messages: list[Message], tools: list[dict[str, Any]] | None) -> str:
+        if self._prompts:
+            return self._render(messages, tools, prompt=True)
+        # With no generation prompt, the header is whatever the template puts before a reply.
+        reply = _mark_text(len(messages), 0)
+        return self._render([*messages, _said("assistant", reply)], tools).partition(reply)[0]
+
+    def _render(
+        self,
+        messages: list[Message],
+        tools: list[dict[str, Any]] | None = None,
+        prompt: bool = False,
+    ) -> str:
+        styled = [
+            _styled(m, self._no_content, self._arguments_as_text) if "tool_calls" in m else m
+            for m in messages
+        ]
+        return self._apply(styled, tools, prompt)
+
+    def _apply(
+        self, messages: list[Message], tools: list[dict[str, Any]] | None, prompt: bool
+    ) -> str:
+        try:
+            text: str = self._tokenizer.apply_chat_template(
+                messages, tools=tools, add_generation_prompt=prompt, tokenize=False
+            )
+        except Exception as error:  # a template is a program, and can fail in any way
+            raise BadRow(f"the chat template fails with {type(error).__name__}: {error}") from None
+        return text
+
+    def _opening(self) -> list[Message]:
+        """The shortest start of a conversation that the template takes."""
+        question = [_said("user", "Question")]
+        for opening in (question, [_said("system", "Rules"), *question]):
+            try:
+                self._render(opening)
+                self._render([*opening, _said("assistant", "Reply"), *question], prompt=True)
+            except BadRow as error:
+                problem = error
+            else:
+                return opening
+        raise ConfigError(f"{problem}. Give --chat-template FILE with a template that works.")
+
+    def _find_terminator(self, question: list[Message]) -> str | None:
+        """The special token that ends a reply, whether the chat goes on or not."""
+        mark = _mark_text(0, 0)
+        answered = [*question, _said("assistant", mark)]
+        last = _after(mark, self._render(answered))
+        earlier = _after(mark, self._render([*answered, question[-1]]))
+        tokens: list[str] = self._special.findall(_shared_start(last or "", earlier or ""))
+        eos: str | None = self._tokenizer.eos_token
+        return eos if eos in tokens else next(iter(tokens), None)
+
+    def _call_style(self, question: list[Message]) -> tuple[str | None, bool]:
+        """Templates differ in how they want a call: with empty or null content, object or text."""
+        function = {"name": "probed_function", "arguments": {"probed_key": "probed_value"}}
+        call = {"id": "123456789", "type": "function", "function": function}
+        turn = _said("assistant", "") | {"tool_calls": [call]}
+        for style in (("", False), ("", True), (None, False), (None, True)):
+            try:
+                text = self._apply([*question, _styled(turn, *style)], None, prompt=False)
+            except BadRow:
+                continue
+            python_dict = "'probed_key': " in text
+            if "probed_function" in text and "probed_value" in text and not python_dict:
+                return style
+        return "", False
+
+    @cached_property
+    def _renders_tools(self) -> bool:
+        parameters = {"type": "object", "properties": {}}
+        function = {"name": "probed_function", "description": "Probes.", "parameters": parameters}
+        tools = [{"type": "function", "function": function}]
+        try:
+            return "probed_function" in self._render(self._opening(), tools)
+        except BadRow:
+            return True  # it reads them, and has said so where a row's own tools do not suit it
+
+
+def _said(role: str, content: str) -> Message:
+    return {"role": role, "content": content}
+
+
+def _styled(message: Message, no_content: str | None, arguments_as_text: bool) -> Message:
+    calls = message["tool_calls"]
+    if arguments_as_text:
+        as_text = (json.dumps(c["function"]["arguments"], ensure_ascii=False) for c in calls)
+        calls = [_with(call, arguments=text) for call, text in zip(calls, as_text, strict=True)]
+    return message | {"content": message["content"] or no_content, "tool_calls": calls}
+
+
+def _with(call: dict[str, Any], **function: str) -> dict[str, Any]:
+    return call | {"function": call["function"] | function}
+
+
+def _mark_text(message: int, slot: int) -> str:
+    """Slot 0 is at the start of the content, 1 later in it, and the rest follow calls' names."""
+    return f"~90417356~{message}.{slot}~"
+
+
+def _mark(message: Message, index: int, placement: str) -> Message:
+    """Marks go inside the outer white space, which the template may trim."""
+    content, calls = message["content"], message.get("tool_calls", [])
+    marked = dict(message)
+    if calls:
+        marked["tool_calls"] = [
+            _with(call, name=call["function"]["name"] + _mark_text(index, slot))
+            for slot, call in enumerate(calls, 2)
+        ]
+    if content.strip() or not (calls or placement == "inside"):
+        end = len(content.rstrip())
+        start = min(end, len(content) - len(content.lstrip()))
+        if placement == "inside":
+            start = end = (start + end) // 2
+        opening = _mark_text(index, 0) if placement == "around" else ""
+        parts = content[:start], opening, content[start:end], _mark_text(index, 1), content[end:]
+        marked["content"] = "".join(parts)
+    return marked
+
+
+def _anchors(marked_text: str) -> Iterator[_Anchor]:
+    removed = 0
+    for match in _MARK.finditer(marked_text):
+        yield _Anchor(match[0], int(match[1]), match.start() - removed)
+        removed += len(match[0])
+
+
+def _check_tool_turns(rendering: Rendering) -> None:
+    shown = {anchor.mark for anchor in rendering.anchors}
+    for index, message in enumerate(rendering.marked):
+        calls = message.get("tool_calls", [])
+        if any(_mark_text(index, slot) not in shown for slot, _ in enumerate(calls, 2)):
+            what = "tool calls"
+        elif message["role"] == "tool" and message["content"] and index not in rendering.places:
+            what = "tool result"
+        else:
+            continue
+        raise BadRow(
+            f"the chat template would drop the {what} of message {index + 1}; give "
+            "--chat-template FILE with one that renders tools, such as examples/chatml_tools.jinja"
+        )
+
+
+def _after(mark: str, text: str) -> str | None:
+    _, found, rest = text.partition(mark)
+    return _MARK.sub("", rest) if found else None
+
+
+def _shared_start(one: str, other: str) -> str:
+    """The common prefix, in whole words and tags: `<think>` and `<tool_call>` share nothing."""
+    if other.startswith(one):
+        return one
+    end = 0
+    for ours, theirs in zip(_PIECE.finditer(one), _PIECE.finditer(other), strict=False):
+        if ours[0] != theirs[0]:
+            break
+        end = ours.end()
+    return one[:end]

@@ -1,0 +1,239 @@
+"""Supervised fine-tuning: which files give the loop its batches and its sets."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from fractions import Fraction
+from functools import partial
+from typing import Any
+
+from megatron_lite.config import Blend, Config
+from megatron_lite.data import blend
+from megatron_lite.data.batch import MicroBatch, StepBatch
+from megatron_lite.data.sft.batches import Dealer, cap_of
+from megatron_lite.data.sft.encoding import Encoder, Tally, with_template
+from megatron_lite.data.sft.files import Conversations, load_conversations, regular_file
+from megatron_lite.data.sft.order import TrainingOrder
+from megatron_lite.data.sft.streams import Stream, UserSet
+from megatron_lite.data.tokenizers import load_tokenizer
+from megatron_lite.data.workload import EvalSet, Workload
+from megatron_lite.errors import ConfigError, DataError
+from megatron_lite.parallel.context import ParallelContext
+from megatron_lite.parallel.lockstep import in_lockstep
+from megatron_lite.planning.batch_sizes import iterations_to_cover
+from megatron_lite.planning.learning_rate import check_schedule
+
+_HELD_OUT = (90.0, 10.0, 0.0)
+
+
+def sft_recipe(
+    config: Config, parallel: ParallelContext, valid_sets: Mapping[str, UserSet] | None = None
+) -> Workload:
+    # Tokenizing may take longer than any collective is allowed to.
+    with parallel.meeting.together():
+        if valid_sets:
+            config = replace(config, evaluation=replace(config.evaluation, enabled=True))
+        tokenizer, template_name = with_template(config, load_tokenizer(config.tokenizer))
+        config = config.with_vocabulary(tokenizer.vocab_size)
+        encoder = Encoder.of(config, tokenizer)
+        data = _Data(config, parallel, encoder, tokenizer.fingerprint)
+        data.notes.append(_describe_template(template_name, encoder))
+
+        split = _split(config, has_own_sets=bool(valid_sets))
+        sources, weights = data.training_files(split)
+        valid = data.sets("valid", split, valid_sets or {})
+        test = data.sets("test", split, {})
+        config = _with_length(config, sum(map(len, sources)), data.notes)
+
+    def batches(consumed: int, state: dict[str, Any] | None) -> Iterator[StepBatch]:
+        if not sources:
+            return iter(())
+        order = TrainingOrder(sources, weights, config.training.seed, encoder.describe())
+        order.resume(consumed, state)
+        return replace(data.dealer, config=config).training(order, consumed)
+
+    return Workload(config, tokenizer, batches, valid, test, data.notes)
+
+
+@dataclass
+class _Data:
+    """Opens each file once, and notes what it held."""
+
+    config: Config
+    parallel: ParallelContext
+    encoder: Encoder
+    vocabulary: str
+    notes: list[str] = field(default_factory=list)
+    files: dict[str, Conversations] = field(default_factory=dict)
+
+    @property
+    def dealer(self) -> Dealer:
+        return Dealer(self.config, self.parallel.dp.rank, self.parallel.dp.size)
+
+    def training_files(self, split: Sequence[float]) -> tuple[list[Conversations], list[float]]:
+        if self.config.training.skip_train:
+            return [], []
+        given = self._training_blend()
+        weights = given.weights or [1.0] * len(given.paths)
+        used = [path for path, weight in zip(given.paths, weights, strict=True) if weight]
+        sources = [self._open(path).share(0, split[1]) for path in used]
+        for source in sources:
+            if not len(source):
+                raise DataError(
+                    f"{source.path} has no targets in the {len(source.rows)} of its "
+                    f"{source.tally.rows} rows that are for training; give --split a larger first "
+                    "share, or a longer --seq-length."
+                )
+        self.notes.append(f"training on {sum(map(len, sources)):,} conversations")
+        return sources, [weight for weight in given.weights or () if weight]
+
+    def sets(
+        self, kind: str, split: Sequence[float], own: Mapping[str, UserSet]
+    ) -> dict[str, EvalSet]:
+        """The `valid` or `test` sets: a share of the training files, files, and the user's own."""
+        if not self.config.evaluation.enabled:
+            return {}
+        assert self.config.sft is not None
+        streaming = kind == "valid" and self.config.sft.valid_streaming
+        named = _named_paths(kind, getattr(self.config.data, f"{kind}_data_path"))
+        if streaming and not (named or own):
+            raise ConfigError("--valid-streaming needs the files to stream: --valid-data-path.")
+        start, end = split[1:3] if kind == "valid" else split[2:4]
+        _check_names([*([kind] if start < end else []), *named, *own])
+
+        sets: dict[str, EvalSet] = {}
+        if start < end:
+            paths = dict.fromkeys(self._training_blend().paths)
+            sets[kind] = self._planned(kind, [self._open(path).share(start, end) for path in paths])
+        for name, files in named.items():
+            if streaming:
+                for path in files:
+                    regular_file(path)  # found missing now, not after hours of training
+                sets[name] = self._streamed(name, Stream.of_files(files, self.encoder, self.dealer))
+            else:
+                sets[name] = self._planned(name, [self._open(path) for path in files])
+        for name, rows in own.items():
+            if isinstance(rows, str | Mapping) or not (
+                isinstance(rows, Iterable) or callable(rows)
+            ):
+                raise ConfigError(f"valid_sets[{name!r}] must be an iterable of rows or batches.")
+            sets[name] = self._streamed(name, Stream.of_user(name, rows, self.encoder, self.dealer))
+        return sets
+
+    def _training_blend(self) -> Blend:
+        given = self.config.data.data_path or self.config.data.train_data_path
+        if given is None:
+            raise ConfigError("fine-tuning needs conversations: give --data-path FILE.")
+        return given
+
+    def _open(self, path: str) -> Conversations:
+        if path not in self.files:
+            cache = self.config.data.data_cache_path
+            file = self.files[path] = load_conversations(path, self.encoder, self.vocabulary, cache)
+            self.notes.append(f"{path}: {file.tally.describe(self.encoder.limit)}")
+            _check_targets(path, file.tally, self.encoder.limit)
+        return self.files[path]
+
+    def _planned(self, name: str, files: Sequence[Conversations]) -> EvalSet:
+        if not (size := sum(map(len, files))):
+            raise DataError(
+                f"the set {name!r} would be empty, as no row with targets is held out of "
+                f"{', '.join(file.path for file in files)}; give it a larger share with --split, "
+                f"or give --{name}-data-path."
+            )
+        cap = cap_of(self.config)
+        scored = f", of which the first {cap:,} are scored" if cap and cap < size else ""
+        self.notes.append(f"set {name}: {size:,} conversations{scored}")
+        return partial(self.dealer.evaluation, files)
+
+    def _streamed(self, name: str, stream: Stream) -> EvalSet:
+        note = f"set {name}: streamed"
+        if cap := cap_of(self.config):
+            note += (
+                f" up to {cap:,} conversations; a capped stream scores the same rows only at the "
+                "same data-parallel size"
+            )
+        self.notes.append(note)
+        return _StreamedSet(name, stream, self.config, self.parallel, self.encoder.limit)
+
+
+@dataclass
+class _StreamedSet:
+    name: str
+    stream: Stream
+    config: Config
+    parallel: ParallelContext
+    limit: int
+    reported: bool = False
+
+    def __call__(self) -> Iterator[Sequence[MicroBatch]]:
+        group, filler = self.parallel.host_dp, [MicroBatch.pack([], self.config.token_multiple)]
+        yield from in_lockstep(self.stream.rounds(), group, filler)
+        if not self.reported:  # what start-up says of a file is known of a stream only now
+            self.reported = True
+            tally = group.broadcast(sum(group.collect(self.stream.tally) or [], Tally()))
+            _check_targets(f"the validation set {self.name!r}", tally, self.limit)
+            if self.parallel.rank == 0:
+                print(f"set {self.name}: {tally.describe(self.limit)}", flush=True)
+
+
+def _split(config: Config, has_own_sets: bool) -> list[float]:
+    """The four edges of the training, validation and test shares of each training file."""
+    shares = config.data.split
+    if shares is None:
+        hold_out = config.evaluation.enabled and not (config.data.valid_data_path or has_own_sets)
+        has_files = config.data.data_path or config.data.train_data_path
+        shares = _HELD_OUT if hold_out and has_files else (1.0, 0.0, 0.0)
+    return [0.0, *blend.normalize(shares).cumsum().tolist()]
+
+
+def _named_paths(kind: str, given: Blend | None) -> dict[str, list[str]]:
+    if given is None:
+        return {}
+    if given.weights:
+        raise ConfigError(
+            f"--{kind}-data-path takes no weights in fine-tuning, since every row is scored once; "
+            "give files, or NAME=FILE for a score of each."
+        )
+    named: dict[str, list[str]] = {}
+    for name, path in zip(given.names or [kind] * len(given.paths), given.paths, strict=True):
+        named.setdefault(name, []).append(path)
+    return named
+
+
+def _check_names(names: Sequence[str]) -> None:
+    if "all" in names:
+        raise ConfigError("a set cannot be named 'all', which is the score of all sets together.")
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise ConfigError(f"two sets are named {twice[0]!r}; name one otherwise, as in NAME=FILE.")
+
+
+def _check_targets(what: str, tally: Tally, limit: int) -> None:
+    if not tally.rows:
+        raise DataError(f"{what} is empty; it needs at least one conversation.")
+    if not tally.targets:
+        raise DataError(
+            f"{what} has no targets ({tally.describe(limit)}); a row needs an assistant turn "
+            "whose weight is not 0, and that starts within --seq-length."
+        )
+
+
+def _describe_template(name: str, encoder: Encoder) -> str:
+    terminator = encoder.template.terminator
+    ending = f"; a reply ends with {terminator}" if terminator else ""
+    return f"chat template: {name}{ending}; --train-on {encoder.train_on}"
+
+
+def _with_length(config: Config, conversations: int, notes: list[str]) -> Config:
+    """Turn `--train-epochs` into iterations. The last batch is filled from the next epoch."""
+    training = config.training
+    if training.train_iters is not None or training.train_epochs is None:
+        return config
+    # As typed: the nearest float to 1.1, times 10, is more than 11.
+    samples = math.ceil(Fraction(str(training.train_epochs)) * conversations)
+    iterations = iterations_to_cover(training, samples)
+    config = replace(config, training=replace(training, train_iters=iterations))
+    if conversations:
+        notes.append(f"--train-epochs {training.train_epochs:g} is {iterations:,} iterations")
+        check_schedule(config)
+    return config
