@@ -127,8 +127,8 @@ def _blend(source: str, words: Sequence[str]) -> Blend:
         stray = next((w for w in words if _weight(w) is not None and not _exists(w)), None)
         if stray:
             raise ConfigError(
-                f"{source} has the weight {shorten(stray)}, but is not a list of WEIGHT PATH pairs; "
-                "put a weight before every path, or before none."
+                f"{source} has the weight {shorten(stray)}, but is not a list of WEIGHT PATH "
+                "pairs; put a weight before every path, or before none."
             )
         return Blend(tuple(words))
     for weight, path in zip(numbers, words[1::2], strict=True):

@@ -1,4 +1,4 @@
-"""What surrounds the maths: kernels, the optimizer's numerics, checkpoints, logs and time limits."""
+"""What surrounds the maths: kernels, the optimizer, checkpoints, logs and time limits."""
 
 from megatron_lite.arguments.flag import Flags
 from megatron_lite.config import (

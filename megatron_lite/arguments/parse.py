@@ -18,6 +18,7 @@ from megatron_lite.arguments.operation import (
     logging_from_flags,
     optimizer_from_flags,
 )
+from megatron_lite.arguments.pretrained import Inherited, inherited_settings
 from megatron_lite.arguments.schedules import schedule_from_flags, training_from_flags
 from megatron_lite.arguments.tokenizer import choose_tokenizer, missing_inputs
 from megatron_lite.config import Config, DataConfig, ModelConfig, SftConfig, TokenizerConfig
@@ -71,14 +72,10 @@ def parse(
 
 def _build(flags: Flags, world_size: int, planning: bool) -> Config:
     checkpoint = checkpoint_from_flags(flags)
-    inherited = None
-    if checkpoint.pretrained_checkpoint or checkpoint.load:
-        from megatron_lite.arguments.pretrained import inherited_settings
-
-        inherited = inherited_settings(checkpoint, flags.use_checkpoint_args)
+    inherited = inherited_settings(checkpoint, flags.use_checkpoint_args)
     tokenizer = choose_tokenizer(flags, inherited.tokenizer if inherited else None)
     data = data_from_flags(flags)
-    seq_length = flags.seq_length or (inherited and inherited.seq_length)
+    seq_length = flags.seq_length or (inherited and inherited.seq_length) or 0
 
     missing = [] if inherited else [name for name in REQUIRED if name not in flags.given]
     missing += [] if seq_length else ["--seq-length"]

@@ -168,7 +168,7 @@ PARALLELISM = (
     Flag("--overlap-param-gather", None, "gather updated weights during the next forward pass"),
     Flag("--ddp-bucket-size", POSITIVE, "parameters in one gradient bucket"),
     Flag("--recompute-granularity", OneOf("full", "selective"),
-         "recompute whole layers, or attention alone, in the backward pass"),
+         "recompute whole layers, or attention and the activation alone, in the backward pass"),
     Flag("--recompute-activations", means="--recompute-granularity selective"),
     Flag("--recompute-method", OneOf("uniform", "block"), "`uniform` recomputes all layers, N at a "
          "time; `block` only the first N of each stage", "uniform", needs=_FULL),
@@ -243,7 +243,8 @@ EVALUATION = (
 )
 
 CHECKPOINTS = (
-    Flag("--save", DIR, "where checkpoints are written"),
+    Flag("--save", DIR, "where checkpoints are written; a command run again resumes its own "
+         "there, and another run's are refused"),
     Flag("--save-interval", POSITIVE, "save every so many iterations", needs="--save"),
     Flag("--save-retain-interval", POSITIVE, "keep only the newest and the multiples of this",
          needs="--save"),

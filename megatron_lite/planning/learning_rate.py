@@ -15,7 +15,7 @@ class Rates:
 
 
 @dataclass(frozen=True)
-class _Lengths:
+class Lengths:
     """In samples. The decay's length includes the warm-up and the tail."""
 
     run: int
@@ -26,7 +26,7 @@ class _Lengths:
 
 def rates_at(config: Config, schedule_samples: int) -> Rates:
     """The rates of the update that follows so many samples' worth of updates."""
-    schedule, lengths = config.schedule, _lengths(config)
+    schedule, lengths = config.schedule, schedule_lengths(config)
     lr = embedding_lr = _lr(schedule, lengths, schedule_samples, schedule.lr, schedule.min_lr)
     if schedule.decoupled_lr is not None:
         peak, floor = schedule.decoupled_lr, _decoupled_floor(schedule)
@@ -57,7 +57,7 @@ def check_schedule(config: Config) -> None:
         )
     if not config.training.train_iters:
         return
-    lengths = _lengths(config)
+    lengths = schedule_lengths(config)
     if lengths.warmup >= lengths.decay:
         unit, size = "samples", 1
         if schedule.lr_warmup_iters:
@@ -69,7 +69,7 @@ def check_schedule(config: Config) -> None:
         )
 
 
-def _lengths(config: Config) -> _Lengths:
+def schedule_lengths(config: Config) -> Lengths:
     schedule, training = config.schedule, config.training
     batch = training.global_batch_size
     run = training.train_samples or (training.train_iters or 0) * batch
@@ -78,10 +78,10 @@ def _lengths(config: Config) -> _Lengths:
     if schedule.lr_warmup_fraction is not None:
         warmup = schedule.lr_warmup_fraction * decay
     tail = schedule.lr_wsd_decay_samples or (schedule.lr_wsd_decay_iters or 0) * batch
-    return _Lengths(run, decay, warmup, tail)
+    return Lengths(run, decay, warmup, tail)
 
 
-def _lr(schedule: ScheduleConfig, lengths: _Lengths, now: int, peak: float, floor: float) -> float:
+def _lr(schedule: ScheduleConfig, lengths: Lengths, now: int, peak: float, floor: float) -> float:
     style: str = schedule.lr_decay_style
     if lengths.warmup > 0 and now <= lengths.warmup:
         return schedule.lr_warmup_init + (peak - schedule.lr_warmup_init) * now / lengths.warmup
@@ -99,7 +99,7 @@ def _lr(schedule: ScheduleConfig, lengths: _Lengths, now: int, peak: float, floo
     return floor + (peak - floor) * _share_left(style, (now - start) / (lengths.decay - start))
 
 
-def _weight_decay(schedule: ScheduleConfig, lengths: _Lengths, now: int) -> float:
+def _weight_decay(schedule: ScheduleConfig, lengths: Lengths, now: int) -> float:
     start, end = schedule.start_weight_decay, schedule.end_weight_decay
     if schedule.weight_decay_incr_style == "constant" or now >= lengths.run:
         return end
