@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -45,8 +46,10 @@ class Group:
     rank: int = 0  # this process's index in `ranks`
     handle: dist.ProcessGroup | None = None
     recorder: Recorder = field(default_factory=Recorder)
-    issued: int = 0  # operations started and finished: how a stuck rank is told from its peers
-    completed: int = 0
+    # How far this rank has come, by which a stuck rank is told from those that wait for it.
+    issued: int = 0  # collectives
+    messages: Counter[int] = field(default_factory=Counter)  # sends and receives, by global peer
+    completed: int = 0  # waits of either kind
 
     @property
     def size(self) -> int:
@@ -105,7 +108,7 @@ class Group:
             for operation, messages in ((dist.isend, sends), (dist.irecv, receives))
             for peer, tensor in messages
         ]
-        self.issued += 1
+        self.messages.update(self.ranks[peer] for peer, _ in (*sends, *receives))
         works = dist.batch_isend_irecv(operations)
         return Pending(self, works, [operation.tensor for operation in operations])
 

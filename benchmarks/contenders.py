@@ -1,0 +1,152 @@
+"""Model shapes, and the ways of training them that the benchmarks compare."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from benchmarks.harness import Contender, Turn
+from megatron_lite.arguments.parse import parse
+from megatron_lite.planning.flops import Work, model_flops
+
+
+@dataclass(frozen=True)
+class Shape:
+    """A Llama where `groups` is given, and a GPT-2 otherwise. Weights are tied; no dropout."""
+
+    name: str
+    layers: int
+    hidden: int
+    heads: int
+    vocabulary: int
+    ffn: int
+    groups: int | None = None
+    seq_length: int = 256
+    batch: int = 4
+
+    @property
+    def tokens(self) -> int:
+        return self.batch * self.seq_length
+
+    @property
+    def model_flags(self) -> str:
+        flags = f"""
+            --num-layers {self.layers} --hidden-size {self.hidden} --ffn-hidden-size {self.ffn}
+            --num-attention-heads {self.heads} --hidden-dropout 0 --attention-dropout 0
+            --seq-length {self.seq_length} --max-position-embeddings {self.seq_length}
+        """
+        llama = f"""
+            --group-query-attention --num-query-groups {self.groups} --swiglu --disable-bias-linear
+            --normalization RMSNorm --position-embedding-type rope
+        """
+        return flags + (llama if self.groups else "")
+
+    @property
+    def flags(self) -> str:
+        """A whole pretraining job on mock data."""
+        return f"""{self.model_flags}
+            --micro-batch-size {self.batch} --train-iters 10000 --lr 1e-4 --eval-iters 0
+            --mock-data --tokenizer-type NullTokenizer --vocab-size {self.vocabulary}
+        """
+
+    @property
+    def flops_per_token(self) -> float:
+        config = parse(self.flags.split(), sft=False, world_size=1).config
+        model = config.with_vocabulary(self.vocabulary).model
+        return model_flops(model, Work.of([self.seq_length])) / self.seq_length
+
+    def transformers_model(self) -> Any:
+        from transformers import AutoModelForCausalLM, GPT2Config, LlamaConfig
+
+        shared = {
+            "vocab_size": self.vocabulary,
+            "num_hidden_layers": self.layers,
+            "hidden_size": self.hidden,
+            "num_attention_heads": self.heads,
+            "max_position_embeddings": self.seq_length,
+            "tie_word_embeddings": True,
+            "use_cache": False,
+            "bos_token_id": 0,
+            "eos_token_id": 0,
+        }
+        if self.groups:
+            config = LlamaConfig(
+                intermediate_size=self.ffn, num_key_value_heads=self.groups, **shared
+            )
+        else:
+            config = GPT2Config(
+                n_inner=self.ffn, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0, **shared
+            )
+        return AutoModelForCausalLM.from_config(config, attn_implementation="sdpa")
+
+
+SMALL_LLAMA = Shape("small Llama", 6, 384, 6, 49152, ffn=1024, groups=2)
+SMALL_GPT2 = Shape("small GPT-2", 4, 256, 4, 50304, ffn=1024)
+SMOLLM2 = Shape("SmolLM2-135M", 30, 576, 9, 49152, ffn=1536, groups=3)
+TINY = Shape("tiny", 2, 32, 4, 256, ffn=64, groups=2, seq_length=16)  # for trying a benchmark out
+
+
+def ours(name: str, flags: str, work: float, ranks: int = 1, threads: int = 2) -> Contender:
+    """The real training loop, data loading included. Each step counts as `work`."""
+    return Contender(name, partial(_train_ours, flags, work), ranks, threads, tuned_allocator=True)
+
+
+def transformers(name: str, shape: Shape, compiled: bool = False, tuned: bool = False) -> Contender:
+    """A plain loop: sdpa attention, fused AdamW and clipping. On a GPU, under bf16 autocast."""
+    return Contender(name, partial(_train_transformers, shape, compiled), tuned_allocator=tuned)
+
+
+def matmul_ceiling(name: str) -> Contender:
+    """FLOP/s of the fastest of a few large fp32 matrix products."""
+    return Contender(name, _multiply, tuned_allocator=True)
+
+
+def _train_ours(flags: str, work: float, turn: Turn) -> None:
+    from megatron_lite import api
+    from megatron_lite.telemetry.hooks import TrainingHooks
+
+    class TakingTurns(TrainingHooks):
+        def on_train_step_end(self, step: int, loss: float | None, step_time: float = 0.0) -> None:
+            turn(work)
+
+    api.pretrain(flags, hooks=[TakingTurns()])
+
+
+def _train_transformers(shape: Shape, compiled: bool, turn: Turn) -> None:
+    import torch
+
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    model = shape.transformers_model().to(device).train()
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
+    forward = torch.compile(model) if compiled else model
+    while True:
+        tokens = torch.randint(shape.vocabulary, (shape.batch, shape.seq_length), device=device)
+        with torch.autocast(device, torch.bfloat16, enabled=device == "cuda"):
+            loss = forward(input_ids=tokens, labels=tokens).loss
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        loss.item()
+        turn(shape.tokens)
+
+
+def _multiply(turn: Turn) -> None:
+    import torch
+
+    flops = 2**36  # in each turn: about half a second
+
+    def multiply(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor) -> float:
+        started = time.perf_counter()
+        for _ in range(flops // (2 * a.numel() * len(b))):
+            torch.mm(a, b.T, out=out)
+        return time.perf_counter() - started
+
+    sizes = [(2048, 2048, 2048), (4096, 1024, 1024), (1024, 512, 2048)]
+    candidates = [(torch.randn(m, k), torch.randn(n, k), torch.zeros(m, n)) for m, k, n in sizes]
+    fastest = min(candidates, key=lambda operands: min(multiply(*operands) for _ in range(2)))
+    while True:
+        multiply(*fastest)
+        turn(flops)

@@ -1,0 +1,122 @@
+"""Timing contenders fairly: each in its own process, taking turns at one step each.
+
+A machine's speed drifts from one second to the next. Only the ratio of two steps that ran side by
+side means anything, so results are medians of such ratios.
+"""
+
+from __future__ import annotations
+
+import multiprocessing
+import os
+import platform
+import resource
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from megatron_lite.commands.local_ranks import join_local_job
+from megatron_lite.commands.process import tune_allocator
+
+Turn = Callable[[float], None]
+"""Call it with the amount of work after each step. It returns at the contender's next turn."""
+
+
+@dataclass(frozen=True)
+class Contender:
+    name: str
+    run: Callable[[Turn], None]  # picklable; steps until it is ended from outside
+    ranks: int = 1
+    threads: int = 2  # of each rank
+    tuned_allocator: bool = False
+
+
+@dataclass
+class Result:
+    rates: list[float] = field(default_factory=list)  # work a second, in each round
+    peak_bytes: int = 0  # of the whole process on a CPU, and of the tensors on a GPU
+
+    @property
+    def rate(self) -> float:
+        return statistics.median(self.rates)
+
+    def over(self, other: Result) -> float:
+        return statistics.median(a / b for a, b in zip(self.rates, other.rates, strict=True))
+
+
+def interleave(contenders: Sequence[Contender], rounds: int, warmup: int = 2) -> dict[str, Result]:
+    context = multiprocessing.get_context("spawn")
+    results = {contender.name: Result() for contender in contenders}
+    pipes: dict[str, list[Connection]] = {name: [] for name in results}
+    processes = []
+    with tempfile.TemporaryDirectory() as scratch:
+        try:
+            for contender in contenders:
+                folder = Path(tempfile.mkdtemp(dir=scratch))
+                for rank in range(contender.ranks):
+                    ours, theirs = context.Pipe()
+                    process = context.Process(target=_main, args=(contender, rank, folder, theirs))
+                    process.start()
+                    theirs.close()  # so that a contender's death ends our wait
+                    processes.append(process)
+                    pipes[contender.name].append(ours)
+            for number in range(warmup + rounds):
+                for name, ranks in pipes.items():
+                    for pipe in ranks:
+                        pipe.send("go")
+                    works, seconds, peaks = zip(*(pipe.recv() for pipe in ranks), strict=True)
+                    results[name].peak_bytes = max(peaks)
+                    if number >= warmup:
+                        results[name].rates.append(works[0] / max(seconds))
+        finally:
+            for process in processes:
+                process.kill()
+                process.join()
+    return results
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    for row in (header, ["---"] * len(header), *rows):
+        print("|", " | ".join(map(str, row)), "|")
+    print(flush=True)
+
+
+def hardware() -> str:
+    import torch
+
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    names = (line.split(":")[1].strip() for line in lines if line.startswith("model name"))
+    cpu = f"{next(names, platform.processor())}, {os.cpu_count()} cores"
+    device = torch.cuda.get_device_name() if torch.cuda.is_available() else cpu
+    return f"{device}; Python {platform.python_version()}, torch {torch.__version__}"
+
+
+def _main(contender: Contender, rank: int, folder: Path, pipe: Connection) -> None:
+    if contender.tuned_allocator:
+        tune_allocator()
+    os.chdir(folder)  # whatever a contender writes is thrown away with it
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    join_local_job(rank, contender.ranks, folder, dict(os.environ))
+    import torch
+
+    torch.set_num_threads(contender.threads)
+    pipe.recv()
+    started = time.perf_counter()
+
+    def turn(work: float) -> None:
+        nonlocal started
+        unit = 1 if sys.platform == "darwin" else 1024
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+            peak = torch.cuda.max_memory_allocated()
+        pipe.send((work, time.perf_counter() - started, peak))
+        pipe.recv()
+        started = time.perf_counter()
+
+    contender.run(turn)

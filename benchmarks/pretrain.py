@@ -1,0 +1,73 @@
+"""Training speed and memory against transformers, and against the machine's matmul ceiling."""
+
+import argparse
+from functools import partial
+
+from benchmarks import contenders
+from benchmarks.contenders import SMALL_GPT2, SMALL_LLAMA, SMOLLM2, TINY, Shape
+from benchmarks.harness import Contender, Turn, interleave, print_table
+
+SHAPES = {"llama": SMALL_LLAMA, "gpt2": SMALL_GPT2, "smollm2": SMOLLM2, "tiny": TINY}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "shapes", nargs="*", default=["llama", "gpt2", "smollm2"], help=str([*SHAPES])
+    )
+    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--no-compile", action="store_true", help="leave out the compiled peer")
+    args = parser.parse_args()
+    for name in args.shapes:
+        # Compiling thirty layers for a CPU takes many minutes.
+        measure(SHAPES[name], args.rounds, compiled=not args.no_compile and name != "smollm2")
+
+
+def measure(shape: Shape, rounds: int, compiled: bool) -> None:
+    peers = [
+        contenders.transformers("transformers", shape),
+        contenders.transformers("transformers, our allocator setting", shape, tuned=True),
+    ]
+    if compiled:
+        peers += [
+            contenders.transformers("transformers, compiled", shape, compiled=True),
+            contenders.transformers("transformers, both", shape, compiled=True, tuned=True),
+        ]
+    trainers = [contenders.ours("megatron_lite", shape.flags, shape.tokens), *peers]
+    evaluation = Contender("evaluation", partial(_evaluate, shape), tuned_allocator=True)
+    results = interleave([evaluation, contenders.matmul_ceiling("ceiling"), *trainers], rounds)
+
+    ours, ceiling = results["megatron_lite"], results["ceiling"]
+    print(
+        f"{shape.name}: matmul ceiling {ceiling.rate / 1e9:.0f} GFLOP/s; our evaluation runs at "
+        f"{results['evaluation'].over(ours):.2f}x our training tokens/s\n"
+    )
+    rows = []
+    for trainer in trainers:
+        result = results[trainer.name]
+        share = result.over(ceiling) * shape.flops_per_token
+        speed, memory = ours.over(result), ours.peak_bytes / result.peak_bytes
+        measured = (f"{result.rate:.0f}", f"{share:.0%}", f"{result.peak_bytes / 2**20:.0f}")
+        rows.append((trainer.name, *measured, f"{speed:.2f}x", f"{memory:.2f}x"))
+    header = ("Trainer", "Tokens/s", "Of the ceiling", "Peak MiB", "Our speed", "Our memory")
+    print_table(header, rows)
+
+
+def _evaluate(shape: Shape, turn: Turn) -> None:
+    import time
+
+    from megatron_lite import training
+    from megatron_lite.arguments.parse import parse
+    from megatron_lite.recipes.pretrain import pretrain_recipe
+    from megatron_lite.run import start_run
+
+    batches = 3  # so that a turn is about as long as a training step
+    words = [*shape.flags.split(), "--eval-iters", str(batches)]
+    config = parse(words, sft=False, world_size=1).config
+    with start_run(config, pretrain_recipe, (), time.perf_counter, ()) as run:
+        while True:
+            turn(training.evaluate(run, run.start, "valid")[-1].loss_tokens)
+
+
+if __name__ == "__main__":
+    main()

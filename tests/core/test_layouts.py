@@ -1,0 +1,214 @@
+"""Real ranks against one process, in fp64. `test_model` ties that process to plain torch."""
+
+import random
+from dataclasses import replace
+from functools import cache
+from itertools import combinations
+
+import numpy as np
+import pytest
+import torch.distributed as dist
+
+from megatron_lite.commands import verify
+from megatron_lite.commands.local_ranks import run_on_ranks
+from megatron_lite.commands.traces import differences, trace_rank
+from megatron_lite.config import KernelConfig, Layout, OptimizerConfig, ScheduleConfig
+from megatron_lite.planning.miniature import in_one_process
+from tests.support import GPT, LLAMA, tiny_config
+
+QWEN = replace(LLAMA, qkv_bias=True, qk_layernorm=True, kv_channels=12)
+MODELS = [GPT, replace(QWEN, tied_embeddings=True), QWEN]
+
+
+def job(model=GPT, layers=2, rows=2, batch=8, steps=2, **layout):
+    config = tiny_config(replace(model, num_layers=layers, init_method_std=0.1), **layout)
+    sizes = {"micro_batch_size": rows, "global_batch_size": batch, "train_iters": steps}
+    return replace(
+        config,
+        training=replace(config.training, **sizes),
+        kernels=KernelConfig("float64", "local"),
+        schedule=ScheduleConfig(1e-2, lr_decay_style="constant"),
+        optimizer=OptimizerConfig(clip_grad=0.05, adam_eps=1e-6),
+    )
+
+
+def traced_with_its_collectives(config):
+    """Also what this rank asked of each group, for NCCL needs all members to ask the same."""
+    from megatron_lite.parallel.group import Group
+
+    calls, start = {}, Group._start
+
+    def recording(group, collective, *tensors):
+        call = (collective.__name__, [(t.numel(), t.dtype) for t in tensors])
+        calls.setdefault((group.name, group.ranks), []).append(call)
+        return start(group, collective, *tensors)
+
+    Group._start = recording
+    return trace_rank(config), calls
+
+
+@cache
+def reference(config):
+    return run_on_ranks(1, trace_rank, config)[0]
+
+
+def assert_matches_one_process(config):
+    results = run_on_ranks(config.layout.world_size, traced_with_its_collectives, config)
+    found = differences(config, reference(in_one_process(config)), [trace for trace, _ in results])
+    assert {difference.kind for difference in found} == {"loss", "gradients", "weights"}
+    assert [difference for difference in found if difference.relative > 1e-11] == []
+    for _, calls in results:
+        for (name, members), sequence in calls.items():
+            if len(members) > 1:
+                assert all(results[rank][1][name, members] == sequence for rank in members)
+
+
+def name_of(layout):
+    return "-".join(f"{key}={value}" for key, value in layout.items())
+
+
+@pytest.mark.parametrize("model", [GPT, QWEN], ids=["gpt", "qwen"])
+@pytest.mark.parametrize(
+    "layout",
+    [{"rows": 1}, {"tp": 2}, {"pp": 2}, {"dp": 2}, {"tp": 2, "pp": 2, "dp": 2}, {"tp": 4}],
+    ids=name_of,
+)
+def test_the_basic_layouts(model, layout):
+    assert_matches_one_process(job(model, **layout))
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        {"pp": 3, "layers": 7},
+        {"pp": 4, "layers": 4, "rows": 4},  # fewer microbatches than stages
+        {"dp": 4, "rows": 1, "batch": 4},  # a rank with no targets
+        {"dp": 3, "rows": 1, "use_distributed_optimizer": True},  # a rank with filler
+        {"cp": 4},  # fewer key heads than ranks
+        {"pp": 2, "dp": 2, "use_tp_pp_dp_mapping": True},
+        {
+            "pp": 3,
+            "layers": 1,
+            "decoder_first_pipeline_num_layers": 0,
+            "decoder_last_pipeline_num_layers": 0,
+        },
+        {"pp": 2, "layers": 6, "virtual_stages": 3, "microbatch_group_size": 3, "rows": 1},
+    ],
+    ids=name_of,
+)
+def test_awkward_shapes(layout):
+    assert_matches_one_process(job(MODELS[1], **layout))
+
+
+# Each feature, with the least that it needs.
+FEATURES = {
+    "sequence parallel": {"tp": 2, "sequence_parallel": True},
+    "context parallel": {"cp": 2},
+    "more ranks than groups": {"tp": 2},
+    "interleaved": {"pp": 2, "virtual_stages": 2},
+    "given ends": {"pp": 2, "decoder_last_pipeline_num_layers": 2},
+    "balanced": {"pp": 2, "balance_pipeline_stages": True},
+    "distributed optimizer": {"dp": 2, "use_distributed_optimizer": True},
+    "overlapped reduce": {"dp": 2, "overlap_grad_reduce": True},
+    "overlapped gather": {"dp": 2, "use_distributed_optimizer": True, "overlap_param_gather": True},
+    "full recomputation": {"recompute_granularity": "full"},
+    "selective recomputation": {"recompute_granularity": "selective"},
+}
+EXCLUSIVE = [{"given ends", "balanced"}, {"full recomputation", "selective recomputation"}]
+PAIRS = [set(pair) for pair in combinations(FEATURES, 2) if set(pair) not in EXCLUSIVE]
+
+
+def layout_of(features):
+    return {key: value for feature in features for key, value in FEATURES[feature].items()}
+
+
+def sweep(seed=0):
+    """Random sets of features on at most 8 ranks, until every pair has been seen together."""
+    draw, chosen = random.Random(seed), []
+    while missing := [pair for pair in PAIRS if not any(pair <= set(c) for c in chosen)]:
+        features = sorted(draw.choice(missing))
+        for feature in draw.sample(list(FEATURES), 7):
+            more = {*features, feature}
+            clash = any(pair <= more for pair in EXCLUSIVE)
+            if not clash and Layout(**layout_of(more)).world_size <= 8:
+                features = sorted(more)
+        chosen.append(features)
+    return chosen
+
+
+def sweep_job(number, features, model=None):
+    model = model or MODELS[number % 3]
+    if "more ranks than groups" in features:
+        model = replace(model, num_query_groups=1)
+    layout = layout_of(features)
+    microbatches = (1, 3, 5)[number // 2 % 3]
+    batch = 2 * microbatches * layout.get("dp", 1)
+    return job(model, layers=7, batch=batch, ddp_bucket_size=10_000, **layout)
+
+
+@pytest.mark.parametrize(("number", "features"), list(enumerate(sweep())), ids=str)
+def test_every_pair_of_features(number, features):
+    assert_matches_one_process(sweep_job(number, features))
+
+
+def copies(config):
+    """For each box, its values on every rank that holds it, after the last step."""
+    found = {}
+    for trace in run_on_ranks(config.layout.world_size, trace_rank, config):
+        for box in trace:
+            if box.kind == "weights" and box.iteration == config.training.train_iters:
+                found.setdefault((box.name, box.offset, box.values.shape), []).append(box.values)
+    return found
+
+
+@pytest.mark.parametrize("sequence_parallel", [False, True])
+def test_copies_stay_identical_with_dropout_and_a_layout_repeats_itself(sequence_parallel):
+    model = replace(
+        GPT, qk_layernorm=True, num_query_groups=1, hidden_dropout=0.2, attention_dropout=0.2
+    )
+    config = job(model, steps=8, rows=4, tp=2, pp=2, dp=2, sequence_parallel=sequence_parallel)
+    config = replace(config, kernels=KernelConfig("float32", "local", deterministic_mode=True))
+    held = copies(config)
+    counts = {name: len(values) for (name, _, _), values in held.items()}
+    for name in ("attention.q_norm.weight", "attention.k.weight", "mlp.down.bias", "mlp_norm.bias"):
+        assert counts[f"layers.1.{name}"] == 4
+    assert counts["embedding.word.weight"] == 4
+
+    recomputed = copies(
+        replace(config, layout=replace(config.layout, recompute_granularity="full"))
+    )
+    for key, values in held.items():
+        assert all(np.array_equal(values[0], other) for other in values + recomputed[key]), key
+
+
+def forgetting_a_sum(config):
+    """The classic fault: under sequence parallelism, a norm's gradient is not summed over TP."""
+    from megatron_lite.model.blocks import Blueprint
+    from megatron_lite.parallel.layers import ReplicatedNorm
+
+    correct = Blueprint.norm
+
+    def norm(self, name):
+        if name != "layers.1.mlp_norm":
+            return correct(self, name)
+        return ReplicatedNorm(name, self.model.hidden_size, self.region.group, None, self.kernels)
+
+    Blueprint.norm = norm
+    return trace_rank(config)
+
+
+def drifting_on_one_replica(config):
+    boxes = trace_rank(config)
+    if dist.is_initialized() and dist.get_rank() == 0:
+        next(box for box in boxes if box.kind == "weights").values[...] += 1e-6
+    return boxes
+
+
+def test_verify_names_a_planted_fault(capsys):
+    config = replace(job(tp=2, sequence_parallel=True), optimizer=OptimizerConfig(clip_grad=1e9))
+    assert verify.report(verify.compare_with_one_process(config, forgetting_a_sum)) == 1
+    assert "differs is layers.1.mlp_norm.weight (gradients, step 1)" in capsys.readouterr().out
+
+
+def test_verify_looks_at_every_replica():
+    assert verify.report(verify.compare_with_one_process(job(dp=2), drifting_on_one_replica)) == 1

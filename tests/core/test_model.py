@@ -1,0 +1,271 @@
+"""One process against a plain-torch model and against Megatron's own outputs."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from megatron_lite.arguments.parse import parse
+from megatron_lite.commands.traces import trace_rank, whole_tensors
+from megatron_lite.config import (
+    KernelConfig,
+    Layout,
+    OptimizerConfig,
+    RopeScaling,
+    ScheduleConfig,
+)
+from megatron_lite.data.batch import MicroBatch, Sample
+from megatron_lite.model.passes import Pass
+from megatron_lite.model.rotary import rotary_table
+from megatron_lite.parallel.context import ParallelContext
+from megatron_lite.pipeline.executor import run_pipeline
+from megatron_lite.planning import chunks
+from megatron_lite.planning.flops import model_flops
+from megatron_lite.recipes.probe import probe_samples
+from tests.oracle import build, initial_weights, logits_of, plain_loss
+from tests.support import GPT, LLAMA, golden, tiny_config
+
+ALONE = ParallelContext()
+MODELS = {
+    "gpt2": GPT,
+    "llama3": replace(
+        LLAMA, rotary_base=500000.0, rope_scaling=RopeScaling(), tied_embeddings=True
+    ),
+    "qwen": replace(LLAMA, qkv_bias=True, qk_layernorm=True, kv_channels=12),
+    "nemotron": replace(
+        GPT,
+        activation="squared_relu",
+        apply_layernorm_1p=True,
+        qk_layernorm=True,
+        position_embedding_type="rope",
+        rotary_percent=0.5,
+        rotary_interleaved=True,
+        rotary_seq_len_interpolation_factor=2,
+    ),
+    "no positions": replace(GPT, activation="gelu", position_embedding_type="none"),
+}
+
+
+def gradients(config, microbatches, scale=1.0):
+    model, optimizer = build(config, ALONE)
+    stages = Pass(model, microbatches, iteration=1, scale=scale)
+    run_pipeline(stages, ALONE.pp, config.layout)
+    return stages.loss.item(), torch.cat([bucket.grads for bucket in optimizer.buckets])
+
+
+@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("optimizer", ["adam", "sgd"])
+def test_steps_match_plain_torch(name, optimizer, monkeypatch):
+    monkeypatch.setattr(chunks, "CPU_ROWS", 8)
+    config = tiny_config(replace(MODELS[name], init_method_std=0.1))
+    config = replace(
+        config,
+        training=replace(config.training, train_iters=3),
+        kernels=KernelConfig("float64"),
+        optimizer=OptimizerConfig(optimizer, clip_grad=0.05, adam_eps=1e-6),
+        schedule=ScheduleConfig(
+            1e-2, decoupled_lr=3e-2, decoupled_min_lr=0.0, lr_decay_style="constant"
+        ),
+    )
+    ours = whole_tensors(config, trace_rank(config))
+
+    weights = initial_weights(config)
+    groups = [
+        {
+            "params": [weight],
+            "lr": 3e-2 if name in ("embedding.word.weight", "output.weight") else 1e-2,
+            "weight_decay": 0.01 if weight.ndim == 2 else 0.0,
+        }
+        for name, weight in weights.items()
+    ]
+    adam = optimizer == "adam"
+    plain = (
+        torch.optim.AdamW(groups, betas=(0.0, 0.999), eps=1e-6) if adam else torch.optim.SGD(groups)
+    )
+    for step in (1, 2, 3):
+        plain.zero_grad()
+        loss = plain_loss(config.model, weights, probe_samples(config, step))
+        loss.backward()
+        norm = torch.nn.utils.clip_grad_norm_(weights.values(), 0.05)
+        assert norm > 0.05
+        assert ours["loss", step, "training loss"] == pytest.approx(loss.item(), rel=1e-12)
+        assert ours["gradients", step, "norm"] == pytest.approx(norm.item(), rel=1e-11)
+        for name, weight in weights.items() if adam else ():
+            np.testing.assert_allclose(ours["gradients", step, name], weight.grad, atol=1e-13)
+        plain.step()
+        for name, weight in weights.items():
+            np.testing.assert_allclose(ours["weights", step, name], weight.detach(), atol=1e-11)
+    held_out = plain_loss(config.model, weights, probe_samples(config, 0)).item()
+    assert ours["loss", 3, "validation loss"] == pytest.approx(held_out, rel=1e-12)
+
+
+def logical_weights(model, stored):
+    """Megatron's tensors under our names. Its QKV rows go group by group."""
+    named = {
+        "embedding.word.weight": stored["embedding.word_embeddings.weight"],
+        "embedding.position.weight": stored.get("embedding.position_embeddings.weight"),
+        "output.weight": stored.get("output_layer.weight"),
+    }
+    heads = model.num_attention_heads // model.num_query_groups
+    for kind in ("weight", "bias"):
+        named[f"final_norm.{kind}"] = stored.get(f"decoder.final_layernorm.{kind}")
+        for layer in range(model.num_layers):
+            if kind == "bias" and not model.mlp_bias:
+                continue
+            of = {k.removeprefix("decoder.layers."): v[layer] for k, v in stored.items()}
+            qkv, fc1 = of[f"self_attention.linear_qkv.{kind}"], of[f"mlp.linear_fc1.{kind}"]
+            grouped = qkv.unflatten(0, (model.num_query_groups, heads + 2, -1))
+            q, k, v = (x.flatten(0, 2) for x in grouped.split([heads, 1, 1], dim=1))
+            ours = {
+                "attention_norm": of[f"self_attention.linear_qkv.layer_norm_{kind}"],
+                "attention.q": q,
+                "attention.k": k,
+                "attention.v": v,
+                "attention.proj": of[f"self_attention.linear_proj.{kind}"],
+                "mlp_norm": of[f"mlp.linear_fc1.layer_norm_{kind}"],
+                "mlp.gate": fc1[: model.ffn_hidden_size],
+                "mlp.up": fc1[-model.ffn_hidden_size :],
+                "mlp.down": of[f"mlp.linear_fc2.{kind}"],
+            }
+            named |= {f"layers.{layer}.{name}.{kind}": value for name, value in ours.items()}
+    return named
+
+
+@pytest.mark.parametrize("case", golden("models")["cases"], ids=lambda case: case["name"])
+def test_logits_loss_and_gradient_norm_are_megatrons(case, reference_dir):
+    stored = {
+        k: torch.from_numpy(v) for k, v in np.load(reference_dir / "golden" / case["file"]).items()
+    }
+    flags = [*case["flags"], "--micro-batch-size", "2"]
+    config = parse(flags, sft=False, world_size=1, planning=True).config.with_vocabulary(128)
+    named = logical_weights(config.model, stored)
+
+    def fill(shards):
+        for shard in shards:
+            shard.tensor.copy_(named[shard.name])
+
+    rows = stored["io.tokens"].long().numpy()
+    logits = logits_of(config, ALONE, fill, rows[:, :-1])
+    torch.testing.assert_close(logits, stored["io.logits"], atol=2e-5, rtol=0)
+
+    model, optimizer = build(config, ALONE, fill)
+    batch = MicroBatch.pack([Sample.whole(row[:-1], row[1:]) for row in rows])
+    stages = Pass(model, [batch], iteration=1, scale=1 / batch.work.tokens)
+    run_pipeline(stages, ALONE.pp, config.layout)
+    assert stages.loss.item() / batch.work.tokens == pytest.approx(case["mean_loss"], rel=1e-6)
+    assert optimizer.squared_grad_norm().sqrt().item() == pytest.approx(case["grad_norm"], rel=1e-6)
+
+
+@pytest.mark.parametrize("name", ["gpt2", "llama3", "qwen"])
+def test_flops_are_those_that_the_operators_perform(name):
+    config = tiny_config(MODELS[name])
+    batch = MicroBatch.pack(probe_samples(config, 1))
+
+    def causal_attention(query, *args, **kwargs):
+        rows, heads, length, size = query
+        return 4 * rows * heads * length * length * size // 2
+
+    aten = torch.ops.aten
+    uncounted = {
+        aten._scaled_dot_product_flash_attention_for_cpu: causal_attention,
+        aten._scaled_dot_product_flash_attention_for_cpu_backward: (
+            lambda grad, *args, **kwargs: 2 * causal_attention(grad)
+        ),
+        aten.addmm_: lambda total, a, b, **kwargs: 2 * a[0] * a[1] * b[1],
+    }
+    with FlopCounterMode(display=False, custom_mapping=uncounted) as counter:
+        gradients(config, [batch])
+    assert 0 < batch.work.loss_tokens < batch.work.tokens
+    assert counter.get_total_flops() == model_flops(config.model, batch.work)
+
+
+def test_initial_weights_have_megatrons_deviations_and_are_no_copies():
+    model = replace(
+        LLAMA, num_layers=8, hidden_size=1024, ffn_hidden_size=64, embedding_init_method_std=0.5
+    )
+    weights = {name: w.detach() for name, w in initial_weights(tiny_config(model)).items()}
+    deviations = {
+        "embedding.word.weight": 0.5,
+        "output.weight": 0.02,
+        "layers.3.attention.k.weight": 0.02,
+        "layers.3.attention.proj.weight": 0.005,
+        "layers.3.mlp.down.weight": 0.005,
+    }
+    for name, deviation in deviations.items():
+        assert weights[name].std().item() == pytest.approx(deviation, rel=0.03)
+    assert weights["layers.0.mlp_norm.weight"].eq(1).all()
+    tiles = [tile for w in weights.values() if w.ndim == 2 for tile in w.split(512, dim=1)]
+    assert len({tile[0, 0].item() for tile in tiles}) == len(tiles)
+
+
+DROPPING = replace(LLAMA, num_layers=3, hidden_dropout=0.3, attention_dropout=0.3)
+
+
+@pytest.mark.parametrize(
+    "recompute",
+    [
+        Layout(recompute_granularity="selective"),
+        Layout(recompute_granularity="full"),
+        Layout(recompute_granularity="full", recompute_num_layers=2),
+        Layout(recompute_granularity="full", recompute_method="block", recompute_num_layers=2),
+    ],
+)
+def test_recomputation_replays_dropout_exactly(recompute):
+    config = tiny_config(DROPPING)
+    batches = [MicroBatch.pack(probe_samples(config, step)) for step in (1, 2)]
+    state = torch.get_rng_state()
+    loss, grads = gradients(config, batches)
+    again, recomputed = gradients(replace(config, layout=recompute), batches)
+    assert loss == again and torch.equal(grads, recomputed)
+    assert torch.equal(state, torch.get_rng_state())
+
+
+@pytest.mark.parametrize("off", ["hidden_dropout", "attention_dropout"])
+def test_dropout_differs_between_samples_microbatches_and_iterations_and_is_off_in_evaluation(off):
+    model, _ = build(tiny_config(replace(DROPPING, **{off: 0.0})), ALONE)
+    tokens = np.arange(8)
+    batch = MicroBatch.pack([Sample.whole(tokens, tokens)] * 2)
+
+    def rows(iteration, microbatch):
+        stages = Pass(model, [batch, batch], iteration=iteration)
+        return [row.sum().item() for row in stages.hidden_states(0, microbatch, None).chunk(2)]
+
+    assert len({*rows(1, 0), *rows(1, 1), *rows(2, 0)}) == 6
+    assert rows(1, 0) == rows(1, 0)
+    assert len({*rows(None, 0), *rows(None, 1)}) == 1
+
+
+def test_editing_one_packed_document_leaves_its_neighbours_alone():
+    model, _ = build(tiny_config(LLAMA), ALONE)
+
+    def hidden(middle):
+        documents = [np.arange(5), np.array(middle), np.arange(7)]
+        batch = MicroBatch.pack([Sample.whole(tokens, tokens) for tokens in documents])
+        return Pass(model, [batch]).hidden_states(0, 0, None).split([5, 3, 7])
+
+    before, after = hidden([1, 2, 3]), hidden([9, 8, 7])
+    assert [torch.equal(a, b) for a, b in zip(before, after, strict=True)] == [True, False, True]
+
+
+def test_rotary_angles_stay_in_fp32_under_bf16():
+    model, _ = build(replace(tiny_config(LLAMA), kernels=KernelConfig("bfloat16")), ALONE)
+    cos, _ = rotary_table(torch.tensor([256, 257]), model.frequencies)
+    torch.testing.assert_close(cos[:, 0, 0], torch.tensor([256.0, 257.0]).cos())
+
+
+@pytest.mark.parametrize(
+    ("dtype", "scale", "error"), [("bfloat16", 1, 3e-2), ("float16", 64, 4e-3)]
+)
+def test_16_bit_gradients_are_close_and_accumulate_in_fp32(dtype, scale, error):
+    config = tiny_config(LLAMA)
+    low = replace(config, kernels=KernelConfig(dtype))
+    batch = MicroBatch.pack(probe_samples(config, 1)[:1])
+    loss, exact = gradients(config, [batch], scale)
+    low_loss, once = gradients(low, [batch], scale)
+    assert low_loss == pytest.approx(loss, rel=1e-3)
+    assert (once - exact).norm() < error * exact.norm()
+    # Sums in 16 bits would be off by a part in a thousand or more.
+    _, summed = gradients(low, [batch] * 21, scale)
+    assert (summed - 21 * once).norm() < 1e-6 * summed.norm()
