@@ -12,6 +12,7 @@ import torch
 @dataclass(frozen=True)
 class Unavailable:
     reason: str
+    broken: bool = False  # installed, and meant for this device, yet of no use
 
 
 def runs_nvidia_kernels(device: torch.device) -> bool:
@@ -25,7 +26,12 @@ def load(name: str, device: torch.device) -> ModuleType | Unavailable:
     try:
         return import_module(name)
     except Exception as error:  # without its extension, Transformer Engine raises RuntimeError
-        if isinstance(error, ModuleNotFoundError) and error.name == name.partition(".")[0]:
+        if isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}."):
             return Unavailable("it is not installed")
-        message = " ".join(str(error).split())
-        return Unavailable(f"importing it raised {type(error).__name__}: {message}")
+        return Unavailable(f"importing it raised {describe(error)}", broken=True)
+
+
+def describe(error: Exception) -> str:
+    """In one line."""
+    first_paragraph = " ".join(str(error).strip().partition("\n\n")[0].split())
+    return f"{type(error).__name__}: {first_paragraph.rstrip('.')}"

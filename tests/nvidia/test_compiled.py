@@ -1,0 +1,103 @@
+"""Compiled functions against eager ones. A wrong graph can give right outputs, so gradients too."""
+
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+
+from megatron_lite.kernels import functions
+from megatron_lite.kernels.compiled import check_compiler, compile_over_tokens
+from megatron_lite.kernels.local import LocalKernels
+from tests.support import LLAMA
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+BACKENDS = ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+
+
+def draw(*shape):
+    generator = torch.Generator().manual_seed(sum(shape))
+    return torch.randn(shape, generator=generator).to(DEVICE)
+
+
+def pair(backend, **model):
+    kernels = partial(LocalKernels, replace(LLAMA, **model), torch.float32, DEVICE)
+    return kernels(), kernels(partial(compile_over_tokens, backend=backend))
+
+
+def output_and_gradient(function, x):
+    x = x.clone().requires_grad_()
+    out = function(x)
+    return out, torch.autograd.grad(out, x, draw(*out.shape))[0]
+
+
+def assert_same_for_any_token_count(eager, compiled, *shape):
+    for stance, tokens in (("default", 24), ("fail_on_recompile", 7)):
+        x = draw(tokens, *shape)
+        with torch.compiler.set_stance(stance):
+            actual = output_and_gradient(compiled, x)
+        torch.testing.assert_close(actual, output_and_gradient(eager, x))
+        assert type(actual[0].grad_fn).__name__ == "CompiledFunctionBackward"
+        assert actual[1].any()
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("activation", ["gelu", "gelu_tanh", "squared_relu", "swiglu"])
+def test_activations(backend, activation):
+    eager, compiled = pair(backend, activation=activation)
+    assert_same_for_any_token_count(eager.activation, compiled.activation, 32)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(("interleaved", "pairs"), [(False, 4), (True, 2)])
+def test_rotation_of_a_slice_of_the_heads(backend, interleaved, pairs):
+    def rotate(kernels, x):
+        angles = draw(len(x), 1, pairs)
+        return kernels.rotate(x[:, 1:4], angles.cos(), angles.sin())
+
+    eager, compiled = pair(backend, rotary_interleaved=interleaved)
+    assert_same_for_any_token_count(partial(rotate, eager), partial(rotate, compiled), 5, 8)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@torch.no_grad()
+def test_the_losses_softmax_writes_into_its_own_rows_of_the_buffer(backend):
+    softmax_ = compile_over_tokens(functions.softmax_, backend)
+    logsumexp = compile_over_tokens(functions.logsumexp, backend)
+    for rows in (12, 5):
+        logits = draw(12, 40).bfloat16()
+        buffer, wide = logits.clone(), logits[:rows].float()
+        torch.testing.assert_close(logsumexp(buffer[:rows]), wide.logsumexp(-1))
+        torch.testing.assert_close(softmax_(buffer[:rows], 4.0), wide.logsumexp(-1))
+        torch.testing.assert_close(
+            buffer, torch.cat([4 * wide.softmax(-1), logits[rows:]]).bfloat16()
+        )
+
+
+def test_microbatches_of_different_lengths_are_recomputed_out_of_order():
+    def gradients(kernels):
+        inputs = [draw(tokens, 32).requires_grad_() for tokens in (8, 12, 5)]
+        outputs = [kernels.recompute(kernels.activation, x) for x in inputs]
+        for out in outputs:
+            out.square().sum().backward()
+        return [x.grad for x in inputs]
+
+    torch.testing.assert_close(*map(gradients, pair("aot_eager")))
+
+
+def test_a_compiler_that_cannot_work_is_found_at_start_up(monkeypatch):
+    def no_triton(graph, inputs):
+        raise RuntimeError("Cannot find a working triton installation")
+
+    real = torch.compile
+    monkeypatch.setattr(torch, "compile", partial(real, backend="aot_eager"))
+    assert check_compiler(DEVICE) is None
+    monkeypatch.setattr(torch, "compile", partial(real, backend=no_triton))
+    assert "Cannot find a working triton" in check_compiler(DEVICE).reason
+    monkeypatch.setattr(torch, "compile", partial(real, disable=True))
+    assert "switched off" in check_compiler(DEVICE).reason
