@@ -38,7 +38,8 @@ def saved_iterations(root: Path) -> list[int]:
 def tracked_folder(root: Path, tracker: str) -> Path | None:
     """The folder that a tracker file names, if both are there."""
     try:
-        raw = (root / tracker).read_bytes()
+        with (root / tracker).open("rb") as file:
+            raw = file.read(64)
     except OSError:
         return None
     text = raw.decode("utf-16" if b"\0" in raw else "utf-8-sig", errors="replace").strip()

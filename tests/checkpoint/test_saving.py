@@ -1,0 +1,94 @@
+"""Background saves, and which checkpoints are kept."""
+
+import math
+import shutil
+import threading
+from dataclasses import replace
+
+import pytest
+import torch
+
+from megatron_lite.checkpoint import writer
+from megatron_lite.checkpoint.manager import Checkpoints, Saved
+from megatron_lite.checkpoint.save_folder import expired
+from megatron_lite.config import CheckpointConfig
+from megatron_lite.data.tokenizers import load_tokenizer
+from megatron_lite.parallel.context import ParallelContext
+from megatron_lite.planning.progress import Progress
+from tests.checkpoint.support import iteration, saved, tensors_in, train
+from tests.oracle import build
+from tests.support import tiny_config
+
+
+def checkpoints_in(folder, **flags):
+    config = replace(tiny_config(), checkpoint=CheckpointConfig(str(folder), str(folder), **flags))
+    parallel = ParallelContext()
+    optimizer = build(config, parallel)[1]
+    tokenizer = load_tokenizer(config.tokenizer)
+    return Checkpoints(config, parallel, tokenizer, optimizer, print), optimizer
+
+
+def test_a_background_save_returns_at_once_and_holds_one_steps_state(tmp_path, monkeypatch):
+    disk, write = threading.Event(), writer.write_rank_file
+    monkeypatch.setattr(writer, "write_rank_file", lambda *args: disk.wait(60) and write(*args))
+    checkpoints, optimizer = checkpoints_in(tmp_path, async_save=True)
+    state = {"cursors": [1]}
+    for shard in optimizer.weight_shards() + optimizer.moment_shards():
+        shard.tensor.fill_(1)
+
+    assert checkpoints.save(Progress(iteration=1), state, None) == []
+    for shard in optimizer.weight_shards() + optimizer.moment_shards():
+        shard.tensor.fill_(2)
+    state["cursors"][0] = 2
+    assert checkpoints.poll() == []
+    assert saved(tmp_path) == []
+
+    disk.set()
+    first, second = (Saved(n, str(iteration(tmp_path, n))) for n in (1, 2))
+    assert checkpoints.save(Progress(iteration=2), state, None) == [first]
+    while not (published := checkpoints.poll()):
+        pass
+    assert published == [second]
+    assert checkpoints.finish() == []
+    for number in (1, 2):
+        tensors = tensors_in(iteration(tmp_path, number)).values()
+        assert torch.cat([tensor.flatten() for tensor in tensors]).unique().tolist() == [number]
+    assert checkpoints_in(tmp_path, ckpt_step=1)[0].restore().data_state == {"cursors": [1]}
+
+
+@pytest.mark.parametrize(
+    ("flags", "kept"),
+    [
+        ({}, [1, 2, 3, 4, 5, 6, 7]),
+        ({"keep_best_checkpoint": True}, [1, 2, 3, 4, 5, 6, 7]),
+        ({"keep_last_checkpoints": 2}, [6, 7]),
+        ({"keep_last_checkpoints": 9}, [1, 2, 3, 4, 5, 6, 7]),
+        ({"save_retain_interval": 3}, [3, 6, 7]),
+        ({"keep_last_checkpoints": 1, "keep_best_checkpoint": True}, [2, 7]),
+        ({"keep_last_checkpoints": 3, "save_retain_interval": 4}, [4, 5, 6, 7]),
+    ],
+)
+def test_a_checkpoint_stays_while_any_flag_keeps_it(flags, kept):
+    losses = {1: math.nan, 2: 0.5, 3: None, 4: 0.5, 5: 0.7, 6: None, 7: 0.9}
+    assert sorted(losses.keys() - set(expired(losses, CheckpointConfig(**flags)))) == kept
+
+
+def test_the_best_checkpoint_is_kept_across_a_resume(tmp_path):
+    # A rate that rises until it does harm puts the best loss in the middle of the run.
+    flags = """--lr 0.1 --train-iters 12 --lr-warmup-iters 11 --eval-interval 1 --eval-iters 1
+        --save-interval 4 --keep-last-checkpoints 1 --keep-best-checkpoint"""
+    jobs = [train(tmp_path, flags, "--exit-interval 9"), train(tmp_path, flags)]
+    scores = [r for job in jobs for r in job.events("eval") if r["split"] == "valid"]
+    best = min(scores, key=lambda record: record["loss"])["iteration"]
+    assert 1 < best < 9
+    assert saved(tmp_path) == [best, 12]
+    assert f"the best checkpoint is iteration {best}," in jobs[1].output
+
+
+def test_only_a_runs_own_checkpoints_are_ever_deleted(unbroken, tmp_path):
+    train(tmp_path, "--save-interval 100 --exit-interval 4")
+    shutil.copytree(iteration(unbroken[0], 2), iteration(tmp_path, 2))
+    iteration(tmp_path, 1).mkdir()
+    (iteration(tmp_path, 1) / ".metadata").write_text("Megatron's")
+    train(tmp_path, "--keep-last-checkpoints 1")
+    assert saved(tmp_path) == [1, 2, 6]
