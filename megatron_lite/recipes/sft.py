@@ -43,11 +43,11 @@ def sft_recipe(
         sources, weights = data.training_files(split)
         valid = data.sets("valid", split, valid_sets or {})
         test = data.sets("test", split, {})
+        if config.training.skip_train and not (valid or test):
+            raise ConfigError("--skip-train has nothing to score; give --valid-data-path FILE.")
         config = _with_length(config, sum(map(len, sources)), data.notes)
 
     def batches(consumed: int, state: dict[str, Any] | None) -> Iterator[StepBatch]:
-        if not sources:
-            return iter(())
         order = TrainingOrder(sources, weights, config.training.seed, encoder.describe())
         order.resume(consumed, state)
         return replace(data.dealer, config=config).training(order, consumed)
@@ -91,13 +91,12 @@ class _Data:
         self, kind: str, split: Sequence[float], own: Mapping[str, UserSet]
     ) -> dict[str, EvalSet]:
         """The `valid` or `test` sets: a share of the training files, files, and the user's own."""
-        if not self.config.evaluation.enabled:
-            return {}
-        assert self.config.sft is not None
-        streaming = kind == "valid" and self.config.sft.valid_streaming
+        streaming = kind == "valid" and self.encoder.settings.valid_streaming
         named = _named_paths(kind, getattr(self.config.data, f"{kind}_data_path"))
         if streaming and not (named or own):
             raise ConfigError("--valid-streaming needs the files to stream: --valid-data-path.")
+        if not self.config.evaluation.enabled:
+            return {}
         start, end = split[1:3] if kind == "valid" else split[2:4]
         _check_names([*([kind] if start < end else []), *named, *own])
 
@@ -227,13 +226,12 @@ def _describe_template(name: str, encoder: Encoder) -> str:
 def _with_length(config: Config, conversations: int, notes: list[str]) -> Config:
     """Turn `--train-epochs` into iterations. The last batch is filled from the next epoch."""
     training = config.training
-    if training.train_iters is not None or training.train_epochs is None:
+    if training.skip_train or training.train_epochs is None:
         return config
     # As typed: the nearest float to 1.1, times 10, is more than 11.
     samples = math.ceil(Fraction(str(training.train_epochs)) * conversations)
     iterations = iterations_to_cover(training, samples)
     config = replace(config, training=replace(training, train_iters=iterations))
-    if conversations:
-        notes.append(f"--train-epochs {training.train_epochs:g} is {iterations:,} iterations")
-        check_schedule(config)
+    notes.append(f"--train-epochs {training.train_epochs:g} is {iterations:,} iterations")
+    check_schedule(config)
     return config

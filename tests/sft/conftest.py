@@ -3,6 +3,7 @@ import pytest
 from megatron_lite.config import TokenizerConfig
 from megatron_lite.data.tokenizers import load_tokenizer
 from tests.sft.chats import Oracle, build_model
+from tests.sft.jobs import Jobs
 
 
 @pytest.fixture(scope="session")
@@ -20,3 +21,8 @@ def tokenizer(chat_model):
 @pytest.fixture(scope="session")
 def oracle(chat_model):
     return Oracle(chat_model)
+
+
+@pytest.fixture
+def jobs(chat_model, tmp_path):
+    return Jobs(chat_model, tmp_path)

@@ -46,7 +46,8 @@ class Tally:
 
     def __add__(self, other: Tally) -> Tally:
         sums = {name: value + getattr(other, name) for name, value in vars(self).items()}
-        return Tally(**sums | {"first_bad": self.first_bad or other.first_bad})
+        sums["first_bad"] = self.first_bad or other.first_bad
+        return Tally(**sums)
 
     def describe(self, limit: int) -> str:
         text = (

@@ -17,7 +17,6 @@ from megatron_lite.data.sft.files import Conversations
 from megatron_lite.errors import ConfigError, DataError
 
 Pick = tuple[Conversations, int]
-Numbers = NDArray[np.uint64]
 
 _STATE_VERSION = 1
 _ROUNDS = 8
@@ -51,7 +50,7 @@ class TrainingOrder:
         taken = np.bincount(chosen, minlength=len(self._sources))
         self._cursors += taken
         self._walked += taken
-        for which in np.flatnonzero(taken):
+        for which in np.flatnonzero(taken).tolist():
             here = chosen == which
             numbers[here] = shuffled(numbers[here], len(self._sources[which]), self._seed)
         return [(self._sources[w], n) for w, n in zip(chosen, numbers.tolist(), strict=True)]
@@ -146,8 +145,8 @@ def shuffled(numbers: NDArray[np.int64], size: int, seed: int) -> NDArray[np.int
     return places.astype(np.int64)
 
 
-def _mix(values: Numbers) -> Numbers:
-    """SplitMix64's hash."""
+def _mix(values: NDArray[Any]) -> NDArray[Any]:
+    """SplitMix64's hash, of unsigned 64-bit integers."""
     values = values + np.uint64(0x9E3779B97F4A7C15)
     values = (values ^ values >> 30) * np.uint64(0xBF58476D1CE4E5B9)
     values = (values ^ values >> 27) * np.uint64(0x94D049BB133111EB)

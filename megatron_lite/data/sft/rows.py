@@ -137,7 +137,7 @@ def _message(given: Any) -> tuple[Message, bool]:
         raise BadRow('it has no "content"')
     if role == "tool" and isinstance(content, Mapping | list) and not _holds_parts(content):
         content = json.dumps(content, ensure_ascii=False, default=str)
-    message = {"role": role, "content": "" if content is None else _text(content, '"content"')}
+    message, _ = _said(role, "" if content is None else _text(content, '"content"'))
     message |= {key: _text(fields[key], f'"{key}"') for key in _PASSED_ON if key in fields}
     if calls:
         message["tool_calls"] = [_call(call) for call in calls]

@@ -105,7 +105,8 @@ def _one_epoch(name: str, items: Iterable[Any]) -> Iterator[Row]:
     for item in items:
         rows = item if isinstance(item, list | tuple) else [item]
         if isinstance(item, Mapping):
-            rows = item.get("rows", rows)
+            if isinstance(item.get("rows"), Iterable):
+                rows = item["rows"]
             if may_be_endless and "epoch" in item:
                 first_epoch = item["epoch"] if first_epoch is None else first_epoch
                 if item["epoch"] != first_epoch:
