@@ -18,8 +18,8 @@ def main(argv: Sequence[str]) -> int:
     prefixes = _prefixes(Path(flags.input))
     if Path(flags.output_prefix).resolve() in [prefix.resolve() for prefix in prefixes]:
         raise ConfigError(
-            f"--output-prefix {flags.output_prefix} is one of the datasets in --input, and would be "
-            "merged into itself; remove it, or write to another folder."
+            f"--output-prefix {flags.output_prefix} is one of the datasets in --input, and would "
+            "be merged into itself; remove it, or write to another folder."
         )
     merged = merge_datasets(prefixes, flags.output_prefix)
     print(

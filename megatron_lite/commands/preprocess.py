@@ -100,9 +100,10 @@ def _cores() -> int:
 
 
 def _find_inputs(patterns: Sequence[str], reread: bool) -> list[Path]:
-    paths = []
+    paths: list[Path] = []
     for pattern in patterns:
-        names = [pattern] if os.path.exists(pattern) else sorted(glob.glob(pattern))  # noqa: PTH110, PTH207
+        # `Path.glob` takes no absolute pattern.
+        names = [pattern] if Path(pattern).exists() else sorted(glob.glob(pattern))  # noqa: PTH207
         if not names:
             raise ConfigError(f"--input {pattern} names no file.")
         paths += map(Path, names)

@@ -54,16 +54,17 @@ class Encoder:
     def _texts(self, record: Record) -> list[list[str]]:
         fields, row = record.parse(), []
         for key in self.keys:
-            if key not in fields:
+            name = key if key in fields else {n.lower(): n for n in fields}.get(key.lower())
+            if name is None:
                 raise DataError(
                     f"{record.where}: the record has no {key!r}, only {str(list(fields))[:200]}; "
                     "name the field that holds the text with --json-keys."
                 )
-            texts = fields[key] if isinstance(fields[key], list) else [fields[key]]
+            texts = fields[name] if isinstance(fields[name], list) else [fields[name]]
             if not all(isinstance(text, str) for text in texts):
                 raise DataError(
                     f"{record.where}: {key!r} must be a string or a list of strings, and is "
-                    f"{str(fields[key])[:60]}."
+                    f"{str(fields[name])[:60]}."
                 )
             row.append(texts)
         return row

@@ -98,10 +98,10 @@ def parse_json(text: str) -> Any:
 
 
 def parse_object(text: str) -> dict[str, Any]:
-    value = parse_json(text)
-    if not isinstance(value, dict):
+    if not text.lstrip().startswith("{"):
         raise ValueError(f"a record must be a JSON object, but this one starts {text[:20]!r}.")
-    return value
+    fields: dict[str, Any] = parse_json(text)
+    return fields
 
 
 class _WatchedFile(io.FileIO):
@@ -146,10 +146,22 @@ def _lines(path: str, file: TextIO, number: int = 1, start: str = "") -> Iterato
 
 
 def _text_lines(path: str, file: TextIO) -> Iterator[Record]:
+    is_json = None  # Megatron reads JSON lines under any name, so the first line has a say
     for number, line in _lines(path, file):
-        if line.strip(_PADDING):
-            text = line.removesuffix("\n").removeprefix("\ufeff")
-            yield Record(path, number, {"text": text}, _encoding_problem(text))
+        if stripped := line.strip(_PADDING):
+            is_json = _is_object(stripped) if is_json is None else is_json
+            if is_json:
+                yield Record(path, number, stripped)
+            else:
+                text = line.removesuffix("\n").removeprefix("\ufeff")
+                yield Record(path, number, {"text": text}, _encoding_problem(text))
+
+
+def _is_object(text: str) -> bool:
+    try:
+        return bool(parse_object(text))
+    except ValueError:
+        return False
 
 
 def _json_records(path: str, file: TextIO) -> Iterator[Record]:
@@ -217,6 +229,8 @@ def _table_rows(path: str, file: TextIO) -> Iterator[Record]:
     try:
         reader = csv.reader(texts, delimiter=delimiter, strict=True)
         names = [name.strip() for name in next(reader, [])]
+        if problem := _encoding_problem("".join(names)):
+            raise DataError(f"{path}:{first}: {problem}")
         if len(set(filter(None, names))) < len(list(filter(None, names))):
             raise csv.Error(f"the header names a column twice: {heading.strip()[:200]}")
         line = first + reader.line_num

@@ -219,7 +219,8 @@ class _Gpt2Bpe(_RustBacked):
         try:
             vocabulary = json.loads(self._vocab)
             lines = self._merges.decode("utf-8-sig").splitlines()
-            merges = [tuple(m.split()) for m in lines if m.strip() and not m.startswith("#version")]
+            pairs = [m.split() for m in lines if m.strip() and not m.startswith("#version")]
+            merges = [(left, right) for left, right in pairs]
             self._backend = Backend(models.BPE(vocabulary, merges))
         except Exception as error:  # the library raises nothing narrower
             raise DataError(
@@ -271,7 +272,9 @@ class _HuggingFace(_RustBacked):
             raise ConfigError(
                 f"--tokenizer-model {name} is not a folder or hub name with a tokenizer: {cause}"
             ) from None
-        if not hasattr(tokenizer, "backend_tokenizer") or not tokenizer.vocab_size > 1:
+        # Given a model's config.json alone, transformers makes a tokenizer that knows no words.
+        has_words = tokenizer.get_vocab().keys() - set(tokenizer.all_special_tokens)
+        if not (has_words and hasattr(tokenizer, "backend_tokenizer")):
             raise ConfigError(f"--tokenizer-model {name} has no tokenizer.json or vocabulary file.")
         if tokenizer.eos_token_id is None:
             raise ConfigError(

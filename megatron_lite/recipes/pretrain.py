@@ -23,11 +23,11 @@ def pretrain_recipe(config: Config, parallel: ParallelContext) -> Workload:
         tokenizer = load_tokenizer(config.tokenizer)
         config = config.with_vocabulary(tokenizer.vocab_size)
         splits = open_splits(config.data, tokenizer)
-        scored: list[SplitName] = [name for name in ("valid", "test") if name in splits]
-        if not config.evaluation.enabled:
-            scored = []
+        scored = [name for name in splits if name != "train" and config.evaluation.enabled]
         _check_there_is_work(config, "train" in splits, bool(scored))
-        sets = {name: held_out_sets(name, splits[name], config) for name in scored}
+        sets: dict[SplitName, dict[str, HeldOutSet]] = {
+            name: held_out_sets(name, splits[name], config) for name in scored
+        }
 
     loader = _Loader(config, parallel, tokenizer)
     notes = [_describe(name, split, config) for name, split in splits.items()]
@@ -45,7 +45,7 @@ class _Loader:
     """Reads this rank's rows of each global batch, and no others."""
 
     def __init__(self, config: Config, parallel: ParallelContext, tokenizer: Tokenizer) -> None:
-        self._config, self._parallel = config, parallel
+        self._config, self._dp = config, parallel.dp
         # Megatron's rotary angles take no notice of the position ids.
         learned = config.model.position_embedding_type == "learned_absolute"
         self._masking = Masking(
@@ -60,12 +60,10 @@ class _Loader:
         self, split: Split | None, consumed: int, state: dict[str, Any] | None
     ) -> Iterator[StepBatch]:
         training = self._config.training
-        if split is None or training.skip_train:
+        if split is None:  # only under --skip-train
             return iter(())
         total = training.train_samples or (training.train_iters or 0) * training.global_batch_size
-        with self._parallel.meeting.together():
-            stream = TrainingStream(split, self._config, total, consumed, state)
-        return self._steps(stream, consumed)
+        return self._steps(TrainingStream(split, self._config, total, consumed, state), consumed)
 
     def rounds(self, rows: HeldOutSet) -> Iterator[Sequence[MicroBatch]]:
         evaluation = self._config.evaluation
@@ -85,7 +83,7 @@ class _Loader:
             yield StepBatch(microbatches, size, size * training.seq_length, stream.state())
 
     def _deal(self, rows: range, micro_batch_size: int) -> list[range]:
-        return deal(rows, micro_batch_size, self._parallel.dp.rank, self._parallel.dp.size)
+        return deal(rows, micro_batch_size, self._dp.rank, self._dp.size)
 
     def _pack(self, windows: Sequence[Ids]) -> MicroBatch:
         samples = [self._masking.sample(window) for window in windows]

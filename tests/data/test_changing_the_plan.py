@@ -148,6 +148,6 @@ def test_the_stored_form_of_the_position_never_changes(tmp_path):
     }
     config = data_config(tmp_path, B)
     assert train(config, 12)[1] == stored
-    assert train(config, 1, 96, stored)[0][0][:4] == "FIRST"
+    assert train(config, 1, 96, stored)[0][0][:4] == (999, 115, 803, 707)  # of an appended epoch
     with pytest.raises(CheckpointError, match="data position is damaged"):
         train(config, 1, 96, stored | {"sources": [{}]})

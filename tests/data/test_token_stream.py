@@ -98,7 +98,7 @@ def test_each_rank_gets_the_microbatches_of_megatrons_sampler(case):
     order = CyclicOrder(total, case["micro_batch_size"], case["dp"], case["data_sharding"])
     sample_at = CyclicSampler(order).sample_at if case["dataloader_type"] == "cyclic" else int
     rest_of_epoch = range(start, start - start % order.epoch_length + order.epoch_length)
-    # Without sharding Megatron can give the first ranks one microbatch more, and they fall out of step.
+    # Without sharding Megatron can give the first ranks a microbatch more than the others.
     common = min(map(len, case["microbatches_per_rank"]))
     for rank, expected in enumerate(case["microbatches_per_rank"]):
         mine = deal(rest_of_epoch, case["micro_batch_size"], rank, case["dp"])

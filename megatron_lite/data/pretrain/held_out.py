@@ -10,7 +10,7 @@ from megatron_lite.data.batch import Ids
 from megatron_lite.data.pretrain.corpus import Split, SplitName
 from megatron_lite.data.pretrain.stream import blend_weights
 from megatron_lite.data.pretrain.windows import Source
-from megatron_lite.errors import ConfigError, DataError
+from megatron_lite.errors import DataError
 
 
 class HeldOutSet:
@@ -47,8 +47,6 @@ def held_out_sets(name: SplitName, split: Split, config: Config) -> dict[str, He
     """One set called after the split, or one for each name that its datasets were given."""
     if not split.names:
         return {name: HeldOutSet(name, split, config)}
-    if "all" in split.names:
-        raise ConfigError("a set cannot be named 'all', which is the score of all sets together.")
     sets = {}
     for own in dict.fromkeys(split.names):
         parts = tuple(p for p, other in zip(split.parts, split.names, strict=True) if other == own)
