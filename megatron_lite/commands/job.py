@@ -30,7 +30,8 @@ def run_job(argv: Sequence[str], *, sft: bool) -> int:
         if not was_reported(error):
             raise
         code = error.exit_code if isinstance(error, Error) else 1
-        atexit.register(exit_now, code)  # closing the groups of a broken job can block
+        if (dist := sys.modules.get("torch.distributed")) and dist.is_initialized():
+            atexit.register(exit_now, code)  # closing the groups of a broken job can block
         return code
     if launch.rank == 0:
         _inspect(invocation)

@@ -58,7 +58,7 @@ def connect(
 ) -> Iterator[ParallelContext]:
     """Join the other ranks. A default process group that exists already is used, and left open."""
     if config.layout.world_size == 1:
-        yield ParallelContext(device, recorder)
+        yield ParallelContext(device, recorder, pp=Group("pp", recorder=recorder))
         return
     timeout = timedelta(minutes=config.cluster.distributed_timeout_minutes)
     meeting = join_job(launch, timeout.total_seconds())

@@ -4,6 +4,7 @@ import os
 import socket
 from contextlib import suppress
 from datetime import timedelta
+from functools import cache
 
 import torch
 import torch.distributed as dist
@@ -30,7 +31,9 @@ def choose_device(config: Config, launch: Launch) -> torch.device:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         os.environ.setdefault("NCCL_ALGO", "Ring")
         os.environ["NVTE_ALLOW_NONDETERMINISTIC_ALGO"] = "0"
-        torch.use_deterministic_algorithms(True)
+        os.environ["TORCHINDUCTOR_DETERMINISTIC"] = "1"
+        # `use_deterministic_algorithms` does the same, but takes seconds to import the compiler.
+        torch.set_deterministic_debug_mode("error")
     if not uses_gpus(config):
         return torch.device("cpu")
     device = torch.device("cuda", gpu_index(launch, torch.cuda.device_count()))
@@ -65,6 +68,10 @@ def join_job(launch: Launch, timeout: float, mistake: Error | None = None) -> Me
             f"rank {absent} did not join the job within {timeout:g} s. Check that it started, or "
             "raise --distributed-timeout-minutes."
         ) from None
+    except dist.DistError:
+        raise TrainingError(
+            "the host of rank 0 left before all ranks had joined the job."
+        ) from None
     if failure is None:
         return meeting
     if launch.rank == 0 and not (mistake and was_reported(mistake)):
@@ -91,14 +98,9 @@ def _open_store(launch: Launch, timeout: float) -> dist.Store:
         )
     hosting = launch.rank == 0 and not launch.launcher_hosts_store
     try:
-        return dist.TCPStore(
-            address,
-            port,
-            is_master=hosting,
-            timeout=timedelta(seconds=timeout),
-            wait_for_workers=False,
-            master_listen_fd=_listen_on_loopback(address, port) if hosting else None,
-        )
+        if hosting:
+            _serve(address, port)
+        return dist.TCPStore(address, port, timeout=timedelta(seconds=timeout))
     except (dist.DistError, OSError) as error:
         raise ConfigError(
             f"rank {launch.rank} cannot {'listen on' if hosting else 'reach'} {address}:{port} "
@@ -107,8 +109,12 @@ def _open_store(launch: Launch, timeout: float) -> dist.Store:
         ) from None
 
 
-def _listen_on_loopback(address: str, port: int) -> int | None:
-    """Left to itself, torch opens the port to the network even for a job on one machine."""
-    if address != "localhost" and not address.startswith("127."):
-        return None
-    return socket.create_server((address, port)).detach()
+@cache
+def _serve(address: str, port: int) -> dist.Store:
+    """Kept until the process exits: a quick rank may be back for a second run at any moment."""
+    # Left to itself, torch opens the port to the network even for a job on one machine.
+    local = address == "localhost" or address.startswith("127.")
+    listener = socket.create_server((address, port)).detach() if local else None
+    return dist.TCPStore(
+        address, port, is_master=True, wait_for_workers=False, master_listen_fd=listener
+    )

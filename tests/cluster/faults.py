@@ -15,7 +15,9 @@ from importlib import import_module
 from pathlib import Path
 
 from megatron_lite import cli
+from megatron_lite.arguments.environment import read_launch
 from megatron_lite.errors import DataError
+from megatron_lite.telemetry.supervision.processes import identity
 from megatron_lite.telemetry.supervision.signals import SignalLog
 
 ITERATION = 3
@@ -41,8 +43,8 @@ class Fault:
 
     def __call__(self, argv):
         if self.port:
-            self._leave_the_test_launchers_group()
-        if self.rank in (None, int(os.environ.get("RANK", 0))):
+            meet_over_tcp(self.port)
+        if self.rank in (None, read_launch().rank):
             self.arm()
         return cli.main(argv)
 
@@ -98,13 +100,6 @@ class Fault:
 
         setattr(owner, name, wrapper)
 
-    def _leave_the_test_launchers_group(self):
-        import torch.distributed as dist
-
-        dist.barrier()
-        dist.destroy_process_group()
-        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(self.port))
-
 
 class AwaitWarning:
     """A hook that holds a SLURM job's first attempt until it is signalled.
@@ -119,9 +114,27 @@ class AwaitWarning:
             Fault("doze", moment="save", seconds=32).arm()
 
 
+class Freeze:
+    """A hook that stops rank 1 dead."""
+
+    def on_train_start(self, step):
+        if read_launch().rank == 1:
+            Path(os.environ["OUT"], "frozen").write_text(identity(os.getpid()))
+            Fault("SIGSTOP").arm()
+
+
 def await_signal():
     while not SignalLog.installed().received:
         time.sleep(0.02)
+
+
+def meet_over_tcp(port):
+    """Leave the group that the tests' launcher made, so that the run must make its own."""
+    import torch.distributed as dist
+
+    dist.barrier()
+    dist.destroy_process_group()
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
 
 
 def free_port():

@@ -9,6 +9,7 @@ import pytest
 
 import megatron_lite
 from megatron_lite import cli
+from megatron_lite.arguments.environment import read_launch
 from tests.cluster.faults import ITERATION, Fault, free_port
 from tests.support import TINY_JOB, launch
 
@@ -93,6 +94,26 @@ def test_a_sleeping_main_thread_is_named_with_its_stack(fault, flags, ranks):
     assert_names(message, fault.rank, "eval" if fault.moment == "eval" else "training")
     assert "in doze\n    time.sleep(self.seconds)" in message
     assert job.exit_codes == [1] * ranks
+
+
+def ended_by_the_launcher(port, argv):
+    """As on NCCL: the survivor gets no error, but its launcher's SIGTERM, which it catches."""
+    if read_launch().rank == 1:
+        return Fault("SIGKILL", 1, port=port)(argv)
+    Fault("doze").arm()
+    return Fault("SIGTERM", 0, port=port)(argv)
+
+
+@slow
+def test_a_dead_rank_is_named_before_the_launcher_kills_the_rest():
+    flags = "--exit-signal-handler --hang-timeout-seconds 3000"
+    assert_names(fail(partial(ended_by_the_launcher, free_port()), flags)[1], 1)
+
+
+def test_a_rank_that_never_joins_is_named():
+    fault = Fault("SIGKILL", 1, "flags", port=free_port())
+    _, message = fail(fault, "--distributed-timeout-minutes 0.02")
+    assert "rank 1 did not join the job" in message
 
 
 @slow

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import socket
 import subprocess
 import tempfile
 import time
@@ -11,6 +12,7 @@ from pathlib import Path
 
 import pytest
 
+from megatron_lite.telemetry.supervision.processes import identity
 from tests.cluster.test_examples import ENVIRON
 from tests.sft.chats import build_model, conversations, write_rows
 from tests.support import GOLDEN, ROOT, words
@@ -98,7 +100,7 @@ def slurm():
             subprocess.run(["bash", script, "down", folder], check=True)
 
 
-def test_warned_jobs_requeue_and_resume_and_a_failing_one_gives_up(slurm, tmp_path):
+def test_warned_jobs_requeue_and_resume_and_failing_ones_give_up(slurm, tmp_path):
     """All in one test, since most of the time is spent waiting, which the jobs can do together."""
     model, chats = tmp_path / "model", write_rows(tmp_path / "chats.jsonl", conversations(12))
     build_model(model)
@@ -118,6 +120,8 @@ def test_warned_jobs_requeue_and_resume_and_a_failing_one_gives_up(slurm, tmp_pa
         slurm.warn(job)
     failing = pretrain("failing", "--pipeline-model-parallel-size 3", tasks=1, MAX_RETRIES=1)
     unbroken = [pretrain("srun-unbroken"), finetune("torchrun-unbroken")]
+    freezing = "--pipeline-model-parallel-size 1 --hooks tests.cluster.faults:Freeze"
+    frozen = pretrain("frozen", freezing, "--hang-timeout-seconds 20", tasks=1, MAX_RETRIES=0)
 
     for job, whole in zip(warned, unbroken, strict=True):
         assert slurm.outcome(whole) == ("COMPLETED", 0), whole.log
@@ -130,3 +134,8 @@ def test_warned_jobs_requeue_and_resume_and_a_failing_one_gives_up(slurm, tmp_pa
     assert slurm.outcome(failing) == ("FAILED", 1), failing.log
     assert sum(line.startswith("error: ") for line in failing.log.splitlines()) == 2
     assert "has failed 2 times in a row" in failing.log
+
+    assert slurm.outcome(frozen) == ("FAILED", 0), frozen.log
+    assert f"error: rank 1 on {socket.gethostname()} at iteration 3 (training)" in frozen.log
+    process = (frozen.folder / "frozen").read_text()
+    assert identity(int(process.split()[0])) != process

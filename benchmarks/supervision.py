@@ -1,0 +1,57 @@
+"""What supervision costs a healthy job, and how long blame takes in a large one."""
+
+import argparse
+import json
+import time
+import timeit
+from dataclasses import asdict
+
+from megatron_lite.config import Config, ModelConfig, TrainingConfig
+from megatron_lite.parallel.context import ParallelContext
+from megatron_lite.telemetry.supervision.blame import Beat, Finding, blame
+from megatron_lite.telemetry.supervision.supervisor import Supervisor
+
+STEPS = 10_000
+
+
+def blame_seconds(ranks: int) -> float:
+    """From the heartbeats as the store holds them to the finding, with the last rank stuck."""
+    texts = []
+    for rank in range(ranks):
+        counts = {f"tp {rank // 8}": 8 if rank == ranks - 1 else 9, f"dp {rank % 8}": 3, "world": 1}
+        texts.append(json.dumps(asdict(Beat(rank, counts=counts, idle=500, roll=1))))
+
+    def judge() -> None:
+        beats = [Beat(**json.loads(text)) for text in texts]
+        assert blame(beats, 1, patience=470, silence=235) == Finding("stuck", (ranks - 1,))
+
+    return min(timeit.repeat(judge, number=1, repeat=5))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tiny", action="store_true", help="a trial size")
+    ranks = 64 if parser.parse_args().tiny else 16384
+    config = Config(ModelConfig(1, 8, 1, 1, 8, 8, 8), TrainingConfig(8, 1, 1))
+
+    def empty_run() -> None:
+        with Supervisor(config, ParallelContext(), time.perf_counter):
+            pass
+
+    with Supervisor(config, ParallelContext(), time.perf_counter) as supervisor:
+
+        def step() -> None:
+            supervisor.enter("training", 1)
+            supervisor.stop_reason(supervisor.stop_votes(), 1)
+
+        per_step = min(timeit.repeat(step, number=STEPS, repeat=5)) / STEPS
+    per_run = min(timeit.repeat(empty_run, number=1, repeat=5))
+
+    print("| Supervision | Time |\n|---|---|")
+    print(f"| Each step, in the training thread | {per_step * 1e6:.1f} µs |")
+    print(f"| Start and end of a run in one process | {per_run * 1e3:.1f} ms |")
+    print(f"| Finding the stuck rank among {ranks:,} | {blame_seconds(ranks) * 1e3:.0f} ms |")
+
+
+if __name__ == "__main__":
+    main()
