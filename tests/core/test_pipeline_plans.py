@@ -117,10 +117,16 @@ def test_the_simulator_catches_sends_that_are_not_batched_with_their_receives():
 
 
 @pytest.mark.parametrize(
-    ("pp", "chunks", "count"), [(2, 1, 8), (4, 1, 16), (8, 1, 3), (4, 2, 8), (8, 4, 32)]
+    ("pp", "chunks", "count"), [(2, 1, 8), (4, 1, 16), (8, 1, 3), (4, 2, 8), (4, 4, 64)]
 )
 def test_the_bubble_is_the_textbook_one(pp, chunks, count):
     assert simulate(plan_pipeline(pp, chunks, count), chunks) == 3 * (count * chunks + pp - 1)
+
+
+@pytest.mark.parametrize(("pp", "chunks"), [(8, 2), (8, 4), (16, 2)])
+def test_interleaving_a_deep_pipeline_beats_not_interleaving_it(pp, chunks):
+    plain = simulate(plan_pipeline(pp, 1, 4 * pp), 1)
+    assert simulate(plan_pipeline(pp, chunks, 4 * pp), chunks) / chunks < plain
 
 
 @given(st.integers(1, 8), st.integers(1, 4), st.integers(1, 200))

@@ -1,0 +1,55 @@
+import pytest
+
+from megatron_lite import cli
+from megatron_lite.arguments.parse import parse
+from megatron_lite.planning.miniature import MAX_RANKS, miniature
+from megatron_lite.planning.shapes import check_shapes
+from megatron_lite.planning.stages import layers_per_stage
+from tests.support import golden, words
+
+FLAGSETS = {case["name"]: case for case in golden("flagsets")["flagsets"]}
+LLAMA_70B = """
+    --num-layers 80 --hidden-size 8192 --num-attention-heads 64 --ffn-hidden-size 28672 --swiglu
+    --group-query-attention --num-query-groups 8 --seq-length 8192 --max-position-embeddings 8192
+    --position-embedding-type rope --micro-batch-size 1 --global-batch-size 512 --bf16
+"""
+
+
+def shrunk(*flags, world_size):
+    config = parse(words(*flags), sft=False, world_size=world_size, planning=True).config
+    small = miniature(config)
+    check_shapes(small)
+    return small
+
+
+@pytest.mark.parametrize("name", FLAGSETS)
+def test_megatrons_own_scripts_shrink_to_jobs_with_the_same_features(name):
+    flags, world_size = FLAGSETS[name]["flags"], FLAGSETS[name]["world_size"]
+    big = parse(flags, sft=False, world_size=world_size, planning=True).config
+    small = miniature(big)
+    check_shapes(small)
+    assert small.layout.world_size <= MAX_RANKS
+    for axis in ("tp", "cp", "dp", "pp", "virtual_stages"):
+        assert (getattr(small.layout, axis) > 1) == (getattr(big.layout, axis) > 1)
+    for flag in ("sequence_parallel", "use_distributed_optimizer", "overlap_grad_reduce"):
+        assert getattr(small.layout, flag) == getattr(big.layout, flag)
+
+
+def test_awkward_structure_survives():
+    more_ranks_than_groups = shrunk(LLAMA_70B, "--tensor-model-parallel-size 16", world_size=16)
+    assert more_ranks_than_groups.layout.tp > more_ranks_than_groups.model.num_query_groups
+
+    uneven = shrunk(LLAMA_70B, "--pipeline-model-parallel-size 7", world_size=7)
+    assert uneven.model.num_layers % uneven.layout.pp
+
+    ends = "--pipeline-model-parallel-size 8 --decoder-first-pipeline-num-layers 3"
+    starved = shrunk(LLAMA_70B, ends, "--global-batch-size 4", world_size=8)
+    assert layers_per_stage(starved) == [1, 2, 2]
+    assert starved.training.global_batch_size < starved.layout.pp
+
+
+def test_the_command_proves_a_large_layout(capsys):
+    layout = "--tensor-model-parallel-size 8 --sequence-parallel --use-distributed-optimizer"
+    assert cli.main(words("verify", LLAMA_70B, layout, "--world-size 64")) == 0
+    output = capsys.readouterr().out
+    assert "4 ranks (TP 2, CP 1, DP 2, PP 1)" in output and "match: everything" in output
