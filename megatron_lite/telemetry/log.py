@@ -34,18 +34,17 @@ class RunLog:
         """Open the files, less what they hold beyond the iteration that the run resumes at."""
         self._config, logging = config, config.logging
         self._resumed_at, self._consumed_samples = progress.iteration, progress.consumed_samples
-        with self._parallel.meeting.together():
-            if not self._writes:
-                return
-            if logging.metrics_file:
-                records.prepare_file(logging.metrics_file, progress.iteration)
-            if logging.tensorboard_dir:
-                self._tensorboard = TensorBoard(
-                    logging.tensorboard_dir, progress.iteration, progress.consumed_samples
-                )
-                self._boards.append(self._tensorboard)
-            if logging.wandb_project:
-                self._boards.append(WeightsAndBiases(config))
+        if not self._writes:
+            return
+        if logging.metrics_file:
+            records.prepare_file(logging.metrics_file, progress.iteration)
+        if logging.tensorboard_dir:
+            self._tensorboard = TensorBoard(
+                logging.tensorboard_dir, progress.iteration, progress.consumed_samples
+            )
+            self._boards.append(self._tensorboard)
+        if logging.wandb_project:
+            self._boards.append(WeightsAndBiases(config))
         name = device_name(self._parallel.device)
         self._peak = peak_tflops(name, config.kernels)
         self.say(describe_peak(name, config.kernels))

@@ -75,7 +75,7 @@ def _past(records: Sequence[Record], iteration: int) -> set[int]:
     first, lowest, joins = len(records), math.inf, False
     for number in reversed(ours):
         reached = records[number].get("iteration")
-        if isinstance(reached, int):
+        if isinstance(reached, int | float):
             joins = reached <= iteration
             if joins or reached > lowest:
                 break

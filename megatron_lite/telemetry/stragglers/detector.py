@@ -53,11 +53,9 @@ class Stragglers:
         self._switch: Switch | None = None
         port = config.logging.straggler_ctrlr_port if config.logging.log_straggler else None
         self._switchable = port is not None
-        if port is not None:
-            with parallel.meeting.together():
-                if parallel.rank == 0:
-                    self._switch = Switch(port, recorder.detecting)
-                    log.say(f"straggler detector: control port 127.0.0.1:{self._switch.port}")
+        if port is not None and parallel.rank == 0:
+            self._switch = Switch(port, recorder.detecting)
+            log.say(f"straggler detector: control port 127.0.0.1:{self._switch.port}")
 
     def report(self, iteration: int, window: Window) -> None:
         """Report on the window that ends here. The caller must then begin a new one."""
@@ -78,7 +76,7 @@ class Stragglers:
             self._switch.close()
 
     def _own_report(self, window: Window, steps: Sequence[StepTimes]) -> RankReport:
-        warm = min(len(window.recent), self._steps_run - WARM_UP_STEPS)
+        warm = min(len(steps), RECENT_STEPS, self._steps_run - WARM_UP_STEPS)
         rows = [
             step_row(*window.recent[i], steps[i].compute, steps[i].data, steps[i].waits)
             for i in range(-warm, 0)

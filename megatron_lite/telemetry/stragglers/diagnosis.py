@@ -99,11 +99,11 @@ def _slow_stages(job: _Job) -> Iterator[Finding]:
         return
 
     def stage_totals(timings: Timings) -> tuple[Array, Array]:
-        # At the pace of its typical rank, so that one slow device does not make a stage heavy.
-        flops_TSP = timings.flops[:, job.ranks_SP]
-        pace_TS = _typical(timings.compute[:, job.ranks_SP] / flops_TSP)[..., 0]
-        flops_TS = flops_TSP.mean(axis=-1)
-        return np.where(flops_TS > 0, pace_TS * flops_TS, 0), flops_TS
+        # Its mean work at its typical rank's pace, so that a slow device makes no stage heavy.
+        compute_TSP, flops_TSP = timings.compute[:, job.ranks_SP], timings.flops[:, job.ranks_SP]
+        cost_SP, flops_TS = _cost(compute_TSP, flops_TSP), flops_TSP.mean(axis=-1)
+        more_TSP = (flops_TS[..., None] - flops_TSP) * np.nan_to_num(cost_SP)
+        return _of_typical(compute_TSP + more_TSP, cost_SP)[..., 0], flops_TS
 
     def slow(timings: Timings) -> Array:
         allowance_S = np.full(job.layout.pp, _END_STAGE_ALLOWANCE)
@@ -171,8 +171,10 @@ def _slow_groups(job: _Job, axis: Axis) -> Iterator[Finding]:
     def transfers(timings: Timings) -> tuple[Array, Array]:
         transfer_TSG = timings.wait(axis)[:, ranks_SGM].min(axis=-1)
         work_TSG = timings.flops[:, ranks_SGM].sum(axis=-1)
+        order_SG = transfer_TSG.sum(axis=0)
         # More tokens are more to send, and make a pipeline's bubble longer.
-        return transfer_TSG, _typical(transfer_TSG) * np.fmax(1, work_TSG / _typical(work_TSG))
+        more_TSG = np.nan_to_num(work_TSG / _of_typical(work_TSG, order_SG), nan=1, posinf=1)
+        return transfer_TSG, _of_typical(transfer_TSG, order_SG) * np.maximum(1, more_TSG)
 
     def slow(timings: Timings) -> Array:
         transfer_TSG, usual_TSG = transfers(timings)
@@ -230,13 +232,14 @@ def _slower(compute: Array, flops: Array, allowance: Array | float = 0.0) -> Arr
     unlike = np.abs(np.log(work / _of_typical(work, cost)))
     slow = np.log(cost / _typical(cost)) > limit + allowance + unlike
     late = time > _of_typical(time, cost)
-    return slow & late & _stands_out(compute - flops * np.nan_to_num(_typical(compute / flops)))
+    excess = compute - flops * _typical(cost)
+    return slow & late & _stands_out(excess - _of_typical(excess, cost))
 
 
 def _cost(compute: Array, flops: Array) -> Array:
     """Seconds per FLOP over all steps."""
-    work = flops.sum(axis=0)
-    return np.where(work > 0, compute.sum(axis=0) / work, np.nan)
+    time, work = compute.sum(axis=0), flops.sum(axis=0)
+    return np.where((time > 0) & (work > 0), time / work, np.nan)
 
 
 def _typical(values: Array) -> Array:
@@ -245,8 +248,10 @@ def _typical(values: Array) -> Array:
 
 
 def _of_typical(values: Array, key: Array) -> Array:
+    """The values of the peer with the typical `key`. They may have an axis of steps in front."""
     middle = (key.shape[-1] - 1) // 2
-    return np.take_along_axis(values, np.argpartition(key, middle)[..., middle, None], axis=-1)
+    peer = np.argpartition(key, middle)[..., middle, None]
+    return np.take_along_axis(values, np.broadcast_to(peer, (*values.shape[:-1], 1)), axis=-1)
 
 
 def _stands_out(excess: Array) -> Array:
