@@ -81,12 +81,10 @@ def _family(model: ModelConfig, original_type: str | None) -> str:
         return "qwen3"
     if model.rotary_percent < 1:
         return "phi3"
-    if not (model.projection_bias or model.mlp_bias):
-        if model.qkv_bias:
-            return "qwen2"
-        if original_type == "mistral" or model.hidden_size % model.num_attention_heads:
-            return "mistral"
-    return "llama"
+    # Llama where it will do: for a Qwen2, AutoTokenizer splits any vocabulary by Qwen's rules.
+    relative = "qwen2" if model.qkv_bias else "mistral"
+    needed = original_type == relative or model.hidden_size % model.num_attention_heads
+    return relative if needed and not (model.projection_bias or model.mlp_bias) else "llama"
 
 
 def _obstacles(model: ModelConfig, family: str) -> Iterator[str]:

@@ -31,6 +31,7 @@ from megatron_lite.errors import ConfigError
 from megatron_lite.planning.tensors import Shape, logical_shapes
 
 FILE_BYTES = 5 * 10**9
+_SAMPLE = "It's 2048 tokens:  don't\n\n  SPLIT(x[0]), s'il vous pla\u00eet."
 
 
 def export(
@@ -59,6 +60,8 @@ def export(
         # transformers would rebuild a config marked as derived, and so lose the stop tokens.
         generation = origin.generation_config | tokens | {"_from_model_config": False}
         _write_json(partial / "generation_config.json", generation)
+        if tokenizer.tokenizer_type != "NullTokenizer":
+            _check_tokenizer(partial, tokenizer, target, say)
         with files.reporting("publish", output):
             partial.replace(output)
     finally:
@@ -153,6 +156,19 @@ def _write_tokenizer(
         "pad_token_id": converted.pad_token_id,
         "eos_token_id": list(dict.fromkeys(stop for stop in stops if isinstance(stop, int))),
     }
+
+
+def _check_tokenizer(
+    folder: Path, config: TokenizerConfig, target: Target, say: Callable[[str], None]
+) -> None:
+    """Beside the config.json of some families, AutoTokenizer overrules a tokenizer's own files."""
+    exported = TokenizerConfig("HuggingFaceTokenizer", tokenizer_model=str(folder))
+    ours, theirs = (load_tokenizer(c).encode_batch([_SAMPLE]) for c in (config, exported))
+    if ours != theirs:
+        say(
+            f"WARNING: for a {target.model_type} model, AutoTokenizer splits text in another way "
+            "than training did; load the tokenizer with PreTrainedTokenizerFast.from_pretrained"
+        )
 
 
 def _write_json(path: Path, value: dict[str, Any]) -> None:

@@ -49,11 +49,12 @@ class Loader:
     say: Callable[[str], None]
 
     def resume(self, folder: Path, unasked: bool) -> Restored:
-        manifest, config = self._open(folder, resume=True), self.config
+        manifest, config = read_manifest(folder), self.config
+        if unasked and not config.training.skip_train:
+            settings.check_same_command(manifest.config, config)
+        self._check_fit(folder, manifest, resume=True)
         progress, shards = manifest.progress, self.optimizer.weight_shards()
         if not config.training.skip_train:
-            if unasked:
-                settings.check_same_command(manifest.config, config)
             settings.check_resumable(manifest, config, folder)
             if manifest.optimizer is not None and config.checkpoint.load_optim:
                 config = settings.with_resumed_schedule(manifest.config, config, folder)
@@ -72,7 +73,8 @@ class Loader:
         )
 
     def from_checkpoint(self, folder: Path) -> Restored:
-        manifest = self._open(folder, resume=False)
+        manifest = read_manifest(folder)
+        self._check_fit(folder, manifest, resume=False)
         pieces = open_pieces(folder, manifest, settings.stored_shapes(manifest))
         self._fill_weights(pieces, manifest.config.model.vocab_size)
         return Restored(self.config, str(folder), huggingface=manifest.huggingface)
@@ -99,13 +101,11 @@ class Loader:
         self._fill_weights(pieces, model.vocab_size)
         return Restored(self.config, location, huggingface=origin)
 
-    def _open(self, folder: Path, resume: bool) -> Manifest:
-        manifest = read_manifest(folder)
+    def _check_fit(self, folder: Path, manifest: Manifest, resume: bool) -> None:
         self._check_tokenizer(folder, manifest, resume)
         settings.check_architecture(manifest.config.model, self.config.model, str(folder), resume)
         if manifest.huggingface:
             self._check_window(manifest.huggingface, str(folder))
-        return manifest
 
     def _check_tokenizer(self, folder: Path, manifest: Manifest, resume: bool) -> None:
         saved, fingerprint = stored_tokenizer(folder, manifest), manifest.tokenizer_fingerprint

@@ -118,14 +118,14 @@ class Checkpoints:
             with self._parallel.meeting.together():
                 restored = loader.from_huggingface(found.location)
         else:
-            if start.unasked:
-                self._say(f"resuming this command's own checkpoints in --save {found.location}")
             restored = first_whole(found, attempt, self._say)
         layout = self._config.layout
         self._say(
             f"  successfully loaded checkpoint from {found.location} [ t 1/{layout.tp}, "
             f"p 1/{layout.pp} ] at iteration {restored.progress.iteration}"
         )
+        if start.unasked:
+            self._say("  this command saved it, and goes on from there; a new --save starts anew")
         if not restored.resumed:
             self._say(f"  took only the weights of {restored.source}")
         return restored

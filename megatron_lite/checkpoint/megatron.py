@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from megatron_lite.arguments.pretrained.huggingface import MAX_LAYERS
 from megatron_lite.arguments.pretrained.manifest import inside
 from megatron_lite.arguments.pretrained.stored import read_bytes
 from megatron_lite.checkpoint.pieces import (
@@ -36,6 +37,7 @@ _ADMITTED = re.compile(
     r"|pathlib\.(_local\.)?PosixPath"
 )
 _NOT_WEIGHTS = re.compile(r"^(chained_\d+\.)?optimizer\.|_extra_state")
+_STACKED = re.compile(r"decoder\.layers\.\D")
 _EMBEDDING, _OUTPUT = "embedding.word_embeddings.weight", "output_layer.weight"
 _PREFIXES = {
     "embedding.word.": "embedding.word_embeddings.",
@@ -114,9 +116,8 @@ def _unstack_layers(
     load = lru_cache(maxsize=1)(_load_chunk)
     shapes, pieces = {}, defaultdict(list)
     for key, (shape, chunks) in stored.items():
-        stacked = re.match(r"decoder\.layers\.\D", key) and len(shape) > 1
         for chunk in chunks:
-            for layer in range(chunk.size[0]) if stacked else [None]:
+            for layer in range(chunk.size[0]) if _STACKED.match(key) else [None]:
                 name, axis = key, 0
                 if layer is not None:
                     name, axis = key.replace("layers.", f"layers.{chunk.offset[0] + layer}.", 1), 1
@@ -183,6 +184,8 @@ def _weights(metadata: Any, folder: Path) -> Iterator[tuple[str, tuple[Shape, li
             chunks.append(_Chunk(chunk.offsets, chunk.sizes, path, place.offset, place.length))
         if len(entry.size) > 3 or not covers(entry.size, ((c.offset, c.size) for c in chunks)):
             raise ValueError(f"the chunks of {key} do not cover it exactly once")
+        if _STACKED.match(key) and entry.size[0] > MAX_LAYERS:
+            raise ValueError(f"{key} has more than {MAX_LAYERS} layers")
         yield key, (entry.size, chunks)
 
 

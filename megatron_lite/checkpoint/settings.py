@@ -134,9 +134,18 @@ def _curve(config: Config) -> dict[str, Any]:
 
 
 def _purpose(config: Config) -> dict[str, Any]:
-    data = asdict(config.data) | {"data_cache_path": None}
-    training = {name: getattr(config.training, name) for name in ("seed", "seq_length")}
-    return data | training | asdict(config.optimizer) | {"lr": config.schedule.lr}
+    """What a run trains, on what and how. Its layout, length and logging are left out."""
+    training = config.training
+    return {
+        **asdict(replace(config.model, padded_vocab_size=0)),
+        **asdict(replace(config.data, data_cache_path=None)),
+        **asdict(config.optimizer),
+        "train_on": config.sft and config.sft.train_on,
+        "seed": training.seed,
+        "seq_length": training.seq_length,
+        "global_batch_size": training.global_batch_size,
+        "lr": config.schedule.lr,
+    }
 
 
 def _differences(saved: dict[str, Any], wanted: dict[str, Any]) -> Iterator[str]:

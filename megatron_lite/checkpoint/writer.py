@@ -21,6 +21,7 @@ from megatron_lite.arguments.pretrained.manifest import (
     TOKENIZER_FOLDER,
     Manifest,
     encode_manifest,
+    read_manifest,
 )
 from megatron_lite.checkpoint import save_folder
 from megatron_lite.checkpoint.files import sync_folder, write_file
@@ -145,6 +146,7 @@ class Writer:
             tokenizer_sha256={name: _sha256(content) for name, content in tokenizer_files.items()},
         )
         write_file(partial / MANIFEST, [encode_manifest(manifest)])
+        read_manifest(partial)  # no older checkpoint may go for one that would not open
         notes: list[str] = []
         save_folder.publish(self._root, manifest.progress.iteration, notes.append)
         save_folder.prune(self._root, manifest, notes.append)

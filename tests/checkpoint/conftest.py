@@ -1,5 +1,6 @@
 import pytest
 
+from tests.checkpoint.models import FAMILIES, save_random_model
 from tests.checkpoint.support import DROPOUT, copied, train
 
 
@@ -14,3 +15,12 @@ def unbroken(tmp_path_factory):
 def folder(unbroken, tmp_path):
     """A copy of that folder, to damage or go on with."""
     return copied(unbroken[0], tmp_path)
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    """A folder with a small random transformers model of each family."""
+    root = tmp_path_factory.mktemp("models")
+    for family in FAMILIES:
+        save_random_model(family, root / family)
+    return root

@@ -1,4 +1,4 @@
-"""Reading checkpoints with the safetensors library alone, and making small models to import."""
+"""Tiny jobs that save, and reading their checkpoints with the safetensors library alone."""
 
 import shutil
 

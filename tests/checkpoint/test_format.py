@@ -4,6 +4,7 @@ import hashlib
 import json
 from contextlib import suppress
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from megatron_lite.arguments.parse import parse
 from megatron_lite.arguments.pretrained.manifest import Manifest, encode_manifest, read_manifest
 from megatron_lite.checkpoint import pieces, shard_files
 from megatron_lite.checkpoint.pieces import covers, fill
@@ -19,17 +21,13 @@ from megatron_lite.config import LoggingConfig
 from megatron_lite.errors import CheckpointError, ConfigError, Error
 from megatron_lite.parallel.shards import Shard
 from megatron_lite.planning.progress import Progress
-from tests.support import tiny_config
+from tests.checkpoint.fuzzing import mutated
+from tests.support import golden, tiny_config
 
 CONFIG = tiny_config()
 MANIFEST = Manifest("run", Progress(3, 24), CONFIG, CONFIG.tokenizer, "fingerprint")
 MATRIX = torch.arange(40 * 24.0).view(40, 24)
 SHAPES = {"w": (40, 24)}
-JSON = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=5),
-    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=3), inner),
-    max_leaves=5,
-)
 
 
 def write(folder, cuts=(0, 100, 500, 960)):
@@ -39,7 +37,7 @@ def write(folder, cuts=(0, 100, 500, 960)):
         patch.setattr(shard_files, "BLOCK_BYTES", 64)
         written = [
             shard_files.write_rank_file(folder, rank, [*whole.flat_range(a, MATRIX.view(-1)[a:b])])
-            for rank, (a, b) in enumerate(zip(cuts, cuts[1:], strict=False))
+            for rank, (a, b) in enumerate(pairwise(cuts))
         ]
         return shard_files.encode_index(folder, SHAPES, written)
 
@@ -57,19 +55,6 @@ def write_manifest(folder, value):
     body = json.dumps(value, indent=1)[2:].encode()
     digest = hashlib.sha256(body).hexdigest()
     (folder / "checkpoint.json").write_bytes(f'{{"sha256": "{digest}",\n'.encode() + body)
-
-
-def mutated(value, data):
-    """A JSON document with one value, at any depth, replaced or removed."""
-    if not value or not isinstance(value, dict | list) or data.draw(st.integers(0, 9)) == 5:
-        return data.draw(st.integers(-2, 70) | JSON)
-    key = data.draw(st.sampled_from(list(value) if isinstance(value, dict) else range(len(value))))
-    value = value.copy()
-    if data.draw(st.integers(0, 9)) == 5:
-        del value[key]
-    else:
-        value[key] = mutated(value[key], data)
-    return value
 
 
 def spans(length):
@@ -105,7 +90,7 @@ def test_every_flipped_byte_of_a_rank_file_is_noticed(tmp_path):
     content = path.read_bytes()
     for at in range(len(content)):
         path.write_bytes(content[:at] + bytes([content[at] ^ 1]) + content[at + 1 :])
-        with pytest.raises(CheckpointError, match="rank_00000.safetensors is damaged"):
+        with pytest.raises(CheckpointError, match=r"rank_00000\.safetensors is damaged"):
             read(tmp_path, index)
 
 
@@ -114,7 +99,7 @@ def test_flipped_bytes_of_the_manifest_are_noticed(tmp_path):
     for at in [*range(120), *range(120, len(content), 13), len(content) - 1]:
         flipped = content[:at] + bytes([content[at] ^ 1]) + content[at + 1 :]
         (tmp_path / "checkpoint.json").write_bytes(flipped)
-        with pytest.raises(CheckpointError, match="checkpoint.json is damaged"):
+        with pytest.raises(CheckpointError, match=r"checkpoint\.json is damaged"):
             read_manifest(tmp_path)
 
 
@@ -148,7 +133,7 @@ def test_any_index_gives_the_right_values_or_a_named_error(written, data):
 
 @pytest.mark.parametrize("text", [b"", b"\xff\xfe\x00", b"[" * 100_000, b"1" * 10_000, b"[]"])
 def test_an_index_that_is_no_index_is_a_named_error(text):
-    with pytest.raises(CheckpointError, match="index.json"):
+    with pytest.raises(CheckpointError, match=r"index\.json"):
         shard_files.parse_index(text, Path("index.json"))
 
 
@@ -166,6 +151,19 @@ def test_any_manifest_is_read_or_is_a_named_error(written, data):
     write_manifest(written[0], mutated(value, data))
     with suppress(Error):
         assert isinstance(read_manifest(written[0]).progress.iteration, int)
+
+
+def test_the_settings_of_every_real_launch_script_are_read_back_unchanged(tmp_path):
+    configs = []
+    for case in golden("flagsets")["cases"]:
+        with suppress(ConfigError):
+            configs.append(parse(case["flags"], sft=False, world_size=case["world_size"]).config)
+    assert len(configs) >= 8
+    for config in configs:
+        (tmp_path / "checkpoint.json").write_bytes(
+            encode_manifest(replace(MANIFEST, config=config))
+        )
+        assert read_manifest(tmp_path).config == config
 
 
 def test_settings_can_be_gained_and_lost_between_versions(tmp_path):

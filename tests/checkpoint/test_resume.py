@@ -186,6 +186,7 @@ def test_save_alone_resumes_the_same_command_and_refuses_any_other(unbroken, tmp
     before = contents(tmp_path)
     for other, named in [
         (["--seed 7"], "--seed is 1234 there and 7 here"),
+        (["--num-layers 1"], "Give --save a new folder"),
         (["--pretrained-checkpoint", unbroken[0]], "a run that started elsewhere"),
         (["--load", unbroken[0]], "a run that started elsewhere"),
         (["--finetune --load", tmp_path], "a run that started elsewhere"),

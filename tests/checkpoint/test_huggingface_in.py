@@ -1,0 +1,170 @@
+"""Hugging Face models load straight into any layout, and compute what transformers does."""
+
+import codecs
+import json
+import os
+from contextlib import suppress
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from safetensors.torch import load_file, save_file
+
+from megatron_lite.arguments.pretrained import inherited_settings
+from megatron_lite.arguments.pretrained.huggingface import model_config, sliding_window
+from megatron_lite.config import CheckpointConfig
+from megatron_lite.errors import CheckpointError, ConfigError
+from tests.checkpoint.fuzzing import mutated
+from tests.checkpoint.models import FAMILIES, NULL, PLAN, TOKENS, our_logits, their_logits
+from tests.checkpoint.support import assert_same_logits, copied, iteration, tensors_in
+from tests.support import launch
+
+TP, PP = "--tensor-model-parallel-size", "--pipeline-model-parallel-size"
+
+
+def load(folder, *flags):
+    return our_logits([["--pretrained-checkpoint", folder, NULL, *flags]])[0]
+
+
+def inherited(folder):
+    return inherited_settings(CheckpointConfig(pretrained_checkpoint=str(folder)), False)
+
+
+def settings_of(folder):
+    return json.loads((folder / "config.json").read_text())
+
+
+def edited(source, parent, **changes):
+    folder = copied(source, parent)
+    (folder / "config.json").write_text(json.dumps(settings_of(folder) | changes))
+    return folder
+
+
+def test_every_family_matches_transformers_under_tp_and_pp(models):
+    commands = [["--pretrained-checkpoint", models / f, NULL, f"{TP} 2 {PP} 2"] for f in FAMILIES]
+    assert (models / "llama3" / "model.safetensors.index.json").exists()
+    for family, logits in zip(FAMILIES, our_logits(commands, ranks=4), strict=True):
+        assert_same_logits(logits, their_logits(models / family))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "tp"), [("openai-community/gpt2", 2), ("HuggingFaceTB/SmolLM2-135M-Instruct", 3)]
+)
+def test_real_models_match_transformers(name, tp):
+    from transformers import AutoTokenizer
+
+    text = "The quick brown fox jumps over the lazy dog, and 17 + 25 = 42. " * 2
+    tokens = AutoTokenizer.from_pretrained(name)(text, return_tensors="pt").input_ids
+    flags = ["--pretrained-checkpoint", name, f"{TP} {tp} {PP} 2 --tokenizer-type NullTokenizer"]
+    (logits,) = our_logits([[*flags, "--vocab-size 2"]], tokens, ranks=2 * tp)
+    assert_same_logits(logits, their_logits(name, tokens))
+
+
+@pytest.mark.parametrize(("family", "key"), [("llama3", "rope_type"), ("llama2", "type")])
+def test_the_older_spelling_of_rotary_settings_is_the_same_model(models, tmp_path, family, key):
+    rope = settings_of(models / family)["rope_parameters"]
+    theta, rope[key] = rope.pop("rope_theta"), rope.pop("rope_type")
+    old = edited(
+        models / family, tmp_path, rope_parameters=None, rope_theta=theta, rope_scaling=rope
+    )
+    assert inherited(old).model == inherited(models / family).model
+
+
+def test_dropout_and_the_window_come_from_the_config(models, tmp_path):
+    gpt2 = inherited(edited(models / "gpt2", tmp_path, attn_pdrop=0.3)).model
+    assert (gpt2.hidden_dropout, gpt2.attention_dropout) == (0.1, 0.3)
+    qwen2 = inherited(edited(models / "qwen2", tmp_path, sliding_window=64))
+    assert (qwen2.model.hidden_dropout, qwen2.max_seq_length) == (0, None)
+    assert inherited(models / "mistral").max_seq_length == 100
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_config_saved_on_windows_is_the_same_model(models, tmp_path, encoding):
+    path = copied(models / "qwen3", tmp_path) / "config.json"
+    path.write_bytes(codecs.encode(path.read_text().replace("\n", "\r\n"), encoding))
+    assert inherited(path.parent).model == inherited(models / "qwen3").model
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "named"),
+    [
+        ("llama3", {"model_type": "mixtral"}, "model_type = 'mixtral'"),
+        ("llama3", {"rope_scaling": {"type": "yarn", "factor": 4}}, "rope_type = 'yarn'"),
+        ("llama3", {"rope_parameters": {"rope_type": "dynamic"}}, "rope_type = 'dynamic'"),
+        ("llama3", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ("llama3", {"hidden_act": "gelu"}, "hidden_act"),
+        ("llama3", {"quantization_config": {"bits": 4}}, "quantization_config"),
+        ("llama3", {"num_hidden_layers": 10**9}, "num_hidden_layers"),
+        ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
+        ("gpt2", {"activation_function": "relu"}, "activation_function"),
+        ("mistral", {"sliding_window": 64}, "64"),
+        ("qwen2", {"use_sliding_window": True, "sliding_window": 64}, "64"),
+        ("qwen3", {"tie_word_embeddings": True}, "lm_head.weight differs"),
+    ],
+)
+def test_unsupported_settings_are_refused_by_name(models, tmp_path, family, changes, named):
+    with pytest.raises(ConfigError, match=named):
+        load(edited(models / family, tmp_path, **changes))
+
+
+@given(st.sampled_from(list(FAMILIES)), st.data())
+def test_any_config_gives_a_model_or_a_named_error(models, family, data):
+    settings = mutated(settings_of(models / family), data)
+    with suppress(ConfigError):
+        if isinstance(settings, dict):
+            assert model_config(settings, family).kv_channels > 0
+            sliding_window(settings, family)
+
+
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [
+        ({"num_hidden_layers": 3}, "lacks the tensor model.layers.2."),
+        ({"num_hidden_layers": 1}, "has the tensor model.layers.1."),
+        (
+            {"intermediate_size": 64},
+            r"gate_proj.weight is \[48, 32\], and the model's is \[64, 32\]",
+        ),
+    ],
+)
+def test_tensors_that_do_not_fit_the_config_are_named(models, tmp_path, changes, named):
+    with pytest.raises(CheckpointError, match=named):
+        load(edited(models / "mistral", tmp_path, **changes))
+
+
+def test_missing_truncated_and_pickled_weights_are_named(models, tmp_path):
+    part = sorted(copied(models / "llama3", tmp_path).glob("*.safetensors"))[-1]
+    for damage in (lambda: os.truncate(part, part.stat().st_size - 4), part.unlink):
+        damage()
+        with pytest.raises(CheckpointError, match=part.name):
+            load(part.parent)
+    pickled = copied(models / "gpt2", tmp_path)
+    (pickled / "model.safetensors").rename(pickled / "pytorch_model.bin")
+    with pytest.raises(ConfigError, match="Pickled weights are not read"):
+        load(pickled)
+
+
+def test_older_files_without_a_prefix_and_with_buffers_load(models, tmp_path):
+    path = copied(models / "gpt2", tmp_path) / "model.safetensors"
+    tensors = {key.removeprefix("transformer."): value for key, value in load_file(path).items()}
+    tensors["h.0.attn.bias"] = torch.ones(1, 1, 128, 128, dtype=torch.bool)
+    tensors["lm_head.weight"] = tensors["wte.weight"]
+    save_file({key: value.clone() for key, value in tensors.items()}, path)
+    assert_same_logits(load(path.parent), their_logits(models / "gpt2", TOKENS))
+
+
+def test_new_rows_are_the_mean_of_the_old_ones_under_any_layout(models, tmp_path):
+    flags = ("--pretrained-checkpoint", models / "qwen3", PLAN, "--seq-length 8 --save-interval 1")
+    flags += ("--tokenizer-type NullTokenizer --vocab-size 140 --make-vocab-size-divisible-by 1",)
+    job = launch(*flags, "--save", tmp_path / "one")
+    launch(*flags, f"{TP} 2 --use-distributed-optimizer --save", tmp_path / "four", ranks=4)
+    assert "the vocabulary grows from 101 to 140 tokens" in job.output
+    one, four = (tensors_in(iteration(tmp_path / run, 1)) for run in ("one", "four"))
+    old = load_file(models / "qwen3" / "model.safetensors")
+    for ours, theirs in [("embedding.word", "model.embed_tokens"), ("output", "lm_head")]:
+        grown, rows = one[f"{ours}.weight"], old[f"{theirs}.weight"]
+        assert torch.equal(grown, four[f"{ours}.weight"])
+        assert torch.equal(grown[:101], rows)
+        torch.testing.assert_close(grown[101:], rows.mean(0).expand(39, -1))
