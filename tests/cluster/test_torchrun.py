@@ -125,6 +125,17 @@ def test_ctrl_c_to_torchrun_saves_once(tmp_path):
 
 
 @slow
+def test_a_second_ctrl_c_to_torchrun_does_not_wait_for_the_step(tmp_path):
+    output = tmp_path / "output"
+    with started(with_fault(action="doze"), tmp_path, "--exit-signal-handler") as process:
+        for cue in (" 2/       6", "press Ctrl-C again"):
+            wait_for(lambda cue=cue: cue in output.read_text(), process)
+            process.send_signal(signal.SIGINT)
+    assert "forcefully" not in output.read_text()  # torchrun's word for SIGKILL, after 30 s
+    assert messages(output.read_text()) == []
+
+
+@slow
 @pytest.mark.parametrize(("action", "rank"), [("SIGKILL", 1), ("SIGSTOP", 0)])
 def test_a_dead_or_frozen_worker_is_named_and_no_process_is_left(tmp_path, action, rank):
     code, output = run(with_fault(action=action, rank=rank), tmp_path, "--hang-timeout-seconds 10")

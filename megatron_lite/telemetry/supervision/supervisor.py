@@ -12,6 +12,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from signal import SIGINT, SIGTERM
 from types import TracebackType
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -50,7 +51,7 @@ class Supervisor:
         timing = Timing.of(config.cluster.hang_timeout_seconds, parallel.world.size)
         uptime = Uptime(longest_gap=timing.grace)
         # A connection of its own, since a store serves one call at a time and some calls block.
-        shared = parallel.meeting.store
+        shared: Any = parallel.meeting.store  # torch's stubs lack `clone`
         store = dist.PrefixStore("supervision", shared.clone() if shared else dist.HashStore())
         self._pulse = Pulse(parallel, uptime)
         self._heartbeat = Heartbeat(
@@ -166,7 +167,9 @@ class Supervisor:
 
     def _on_signal(self, number: int) -> None:
         """Runs on the watchdog's thread, as soon as the signal arrives."""
-        if number == SIGTERM and self._fatal_sigterm:
+        if number == SIGTERM and self._interrupted and dist.is_torchelastic_launched():
+            exit_now(128 + SIGINT)  # this is how torchrun passes on a second Ctrl-C
+        elif number == SIGTERM and self._fatal_sigterm:
             self._heartbeat.report_cut_off(verdicts.terminated(self._pulse.read()))
         elif number == SIGTERM:
             self._heartbeat.hurry()
