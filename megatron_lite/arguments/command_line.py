@@ -12,9 +12,13 @@ from megatron_lite.arguments.parser import Parser, nearest
 from megatron_lite.arguments.table import FLAGS, GROUPS, RIVALS
 from megatron_lite.errors import ConfigError
 
+_ABOUT_SFT = """\
+Fine-tune a model on conversations. --pretrained-checkpoint supplies the
+architecture, dropout and tokenizer, in place of the defaults below."""
+
 
 def read_flags(words: Sequence[str], *, sft: bool) -> Flags:
-    parser = _TrainingParser(sft)
+    parser = _TrainingParser(sft or "--sft" in words)
     given = vars(parser.parse_args(words))
     if path := given.get("--config"):
         displaced = {name for rivals in RIVALS if given.keys() & rivals for name in rivals}
@@ -52,11 +56,11 @@ class _TrainingParser(Parser):
         super().__init__(
             prog=f"megatron-lite {'sft' if sft else 'pretrain'}",
             usage="%(prog)s [flags]",
-            description="Fine-tune a model on conversations." if sft else "Pretrain a GPT.",
+            description=_ABOUT_SFT if sft else "Pretrain a GPT, with Megatron-LM's flags.",
             epilog=textwrap.fill(hints, width=78, break_on_hyphens=False),
             formatter_class=argparse.RawDescriptionHelpFormatter,
         )
-        # The other recipe's flags are parsed too: --sft may follow, or they are refused by name.
+        # The other recipe's flags are parsed too, so that they can be refused by name.
         other = "pretraining" if sft else "SFT"
         for title, flags in GROUPS.items():
             add_flags(self, title, [flag for flag in flags if flag.only != other])

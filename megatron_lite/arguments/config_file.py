@@ -6,6 +6,7 @@ guesses play no part, so `1e-4` is a number, and `0:16` is not sixty-based.
 
 from __future__ import annotations
 
+import re
 from argparse import ArgumentTypeError
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING
@@ -22,6 +23,7 @@ MAX_BYTES = 256 * 1024
 MAX_DEPTH = 16
 MAX_VALUES = 100_000  # with aliases written out
 
+_LAYOUT_SPACES = re.compile(r"(?:^|:)[ \xa0]+", re.MULTILINE)
 _NULL = "tag:yaml.org,2002:null"
 _SWITCH_WORDS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(
     ("false", "no", "off", "0"), False
@@ -61,6 +63,8 @@ def _compose(path: str) -> Node | None:
     import yaml  # only runs that have a config file pay for it
 
     text = read_text("--config", path, MAX_BYTES)
+    # Text copied from a web page comes with no-break spaces, which to YAML are letters.
+    text = _LAYOUT_SPACES.sub(lambda match: match[0].replace("\xa0", " "), text)
     try:
         _check_limits(path, text)
         root: Node | None = yaml.compose(text, Loader=yaml.SafeLoader)

@@ -46,9 +46,9 @@ def model_from_flags(flags: Flags) -> ModelConfig:
 
 
 def model_from_pretrained(flags: Flags, model: ModelConfig, source: str) -> ModelConfig:
-    free = _FREE
+    free = set(_FREE)
     if model.position_embedding_type != "learned_absolute":  # no table has that many rows
-        free += ("max_position_embeddings",)
+        free.add("max_position_embeddings")
     changes, conflicts = {}, []
     for flag, field, value in _statements(flags, model):
         if field in free:

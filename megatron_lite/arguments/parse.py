@@ -62,7 +62,7 @@ def parse(
         config,
         notes=(*idle_flag_notes(flags, settled), *flags.notes),
         listing=tuple(
-            f"  {name} {'.' * (48 - len(name))} {value}" for name, value in sorted(settled.items())
+            f"  {name} {'.' * max(1, 48 - len(name))} {settled[name]}" for name in sorted(settled)
         ),
         dry_run=flags.dry_run,
         gpu_memory_gb=flags.gpu_memory_gb,

@@ -296,7 +296,8 @@ LOGGING = (
     Flag("--straggler-ctrlr-port", Whole(1, 65535), "a loopback port on which a request switches "
          "the reports on or off (default none is opened)", needs="--log-straggler"),
     Flag("--profile", None, "profile a range of iterations"),
-    Flag("--use-pytorch-profiler", None, "with PyTorch's profiler", needs="--profile"),
+    Flag("--use-pytorch-profiler", None, "with PyTorch's profiler, where on a GPU the default is "
+         "Nsight Systems", needs="--profile"),
     Flag("--profile-step-start", COUNT, "start after so many iterations", 10, needs="--profile"),
     Flag("--profile-step-end", COUNT, "stop after so many", 12, needs="--profile"),
     Flag("--profile-ranks", COUNT, "on these ranks (default all)", words="+", needs="--profile"),
@@ -309,7 +310,7 @@ CLUSTER = (
          "progress (default 0.8 of the distributed timeout)", ours=True),
     Flag("--exit-signal-handler", None, "on SIGTERM or SIGUSR1, save and exit 0"),
     Flag("--exit-signal", OneOf("SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1", "SIGUSR2"),
-         "a signal that does so", "SIGTERM", needs="--exit-signal-handler"),
+         "a further signal that does so", "SIGTERM", needs="--exit-signal-handler"),
     Flag("--exit-duration-in-mins", DURATION, "save and exit after so long"),
     Flag("--exit-interval", POSITIVE, "save and exit at a multiple of this iteration"),
     Flag("--exit-status-file", FILE, "write here how the run ended, for a script that requeues it",

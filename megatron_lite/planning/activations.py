@@ -83,7 +83,10 @@ class Activations:
         else:
             # The kernel's own output is that input, unless that was reordered or joined from parts.
             packed = self.config.sft is not None or self.config.data.reset_attention_mask
-            copied = cp > 1 or (packed and not self.on_gpu)
+            flash = self.on_gpu and self.size == 2
+            copied = cp > 1 or (packed and not (flash and self.model.attention_dropout == 0))
+            if self.on_gpu and not flash:  # the other fused kernel needs k and v for every head
+                qkv = 3 * query * self.size
             total += qkv + copied * query * self.size
             total += query // self.model.kv_channels * self.wide  # each row's log-sum-exp
         if self.model.qk_layernorm:
@@ -129,8 +132,10 @@ class Activations:
     def _loss(self) -> int:
         vocabulary = self.model.padded_vocab_size // self.layout.tp
         logits = loss_chunk_rows(self.tokens, vocabulary, self.on_gpu) * vocabulary
-        # A CPU's softmax works in place unless it must widen; a GPU's is compiled into one kernel.
-        widened = 2 * logits * self.wide if not self.on_gpu and self.size < self.wide else 0
+        # The softmax needs no temporaries where it is compiled, or where a CPU need not widen it.
+        compiled = self.on_gpu and not self.config.kernels.deterministic_mode
+        in_place = not self.on_gpu and self.size == self.wide
+        widened = 0 if compiled or in_place else 2 * logits * self.wide
         # The last layer's output, as the final norm keeps it; the loss's input, and its gradient.
         states = self._norm(self.hidden) + 2 * self.gathered * self.size
         return logits * self.size + widened + states

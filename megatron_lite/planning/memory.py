@@ -31,7 +31,7 @@ class Memory:
     weights: int
     gradients: int
     optimizer: int
-    activations: int
+    activations: int  # with the temporaries of the moment at which they peak
 
     @property
     def total(self) -> int:
@@ -51,11 +51,14 @@ def memory_per_stage(config: Config) -> Iterator[Memory]:
     for rank in range(layout.pp):
         chunks = counts[rank :: layout.pp]
         parameters = sum(chunks) * per_layer + _end_parameters(config, rank)
+        working = _peak_activations(config, activations, rank, chunks, microbatches)
+        if sharers > 1 and not activations.on_gpu:  # gloo reduce-scatters a copy of the gradients
+            working = max(working, parameters * wide)
         yield Memory(
             weights=parameters * size,
             gradients=parameters * wide,
             optimizer=parameters * state // sharers,
-            activations=_peak_activations(config, activations, rank, chunks, microbatches),
+            activations=working,
         )
 
 
@@ -79,8 +82,10 @@ def flops_per_step(config: Config) -> int:
 
 def pipeline_bubble(layout: Layout, microbatches: int) -> float:
     """The share of a step for which each rank is idle, were all stages equally fast."""
-    # With too few microbatches to fill the pipeline, every further chunk has to wait for them.
-    idle = layout.pp - 1 + (layout.virtual_stages - 1) * max(0, layout.pp - microbatches)
+    # Each further chunk waits for the microbatches that the last group lacks. Behind a whole group
+    # only backward passes wait, and they are two thirds of the work.
+    lacking = -microbatches % layout.pp * (2 / 3 if microbatches > layout.pp else 1)
+    idle = layout.pp - 1 + (layout.virtual_stages - 1) * lacking
     return idle / (idle + layout.virtual_stages * microbatches)
 
 
@@ -100,8 +105,8 @@ def describe_plan(config: Config) -> str:
         "parameters": f"{count_parameters(model):,} (vocabulary {model.vocab_size}, {padding})",
         "ranks": f"{layout.world_size} = TP {layout.tp} x CP {layout.cp} x DP {layout.dp} x PP "
         f"{layout.pp}",
-        "batch": f"{largest_batch(config)} x {at_most}{training.seq_length} tokens; microbatches of "
-        f"{training.micro_batch_size}, {at_most}{microbatches} a step on each replica",
+        "batch": f"{largest_batch(config)} x {at_most}{training.seq_length} tokens; microbatches "
+        f"of {training.micro_batch_size}, {at_most}{microbatches} a step on each replica",
         "FLOPs per step": f"{at_most}{flops_per_step(config):.4g}",
         "layers per stage": ", ".join(map(str, layers_per_stage(config))),
         "pipeline bubble": f"{pipeline_bubble(layout, microbatches):.1%} of each step",

@@ -1,0 +1,370 @@
+"""Megatron's flags mean what they mean there; the rest are listed or refused by name."""
+
+from dataclasses import replace
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from megatron_lite.arguments.compat import HINTS, REFUSED
+from megatron_lite.arguments.parse import parse
+from megatron_lite.arguments.parser import Parser
+from megatron_lite.arguments.table import FLAGS, GROUPS
+from megatron_lite.arguments.tokenizer import add_tokenizer_flags, tokenizer_config
+from megatron_lite.arguments.values import OneOf, Real, Whole
+from megatron_lite.config import Blend, Config, ModelConfig, TokenizerConfig, TrainingConfig
+from megatron_lite.errors import ConfigError, UserError
+from tests.arguments.support import (
+    PRETRAIN,
+    SFT,
+    SHAPE,
+    TOKENIZER,
+    parsed,
+    refusal,
+    run_listing_imports,
+)
+from tests.support import golden, words
+
+NO_LENGTH = PRETRAIN.replace("--train-iters 10", "")
+NO_DATA = f"{SHAPE} {TOKENIZER} --lr 1e-3 --train-iters 10"
+
+
+@pytest.mark.parametrize("case", golden("flagsets")["flagsets"], ids=lambda case: case["name"])
+def test_megatrons_launch_scripts_derive_what_they_do_there(case):
+    invocation = parse(case["flags"], sft=False, world_size=case["world_size"])
+    listed = {line.split()[0]: line.split(maxsplit=2)[2] for line in invocation.listing}
+    for name, expected in case.get("derived", {"global_batch_size": 1536}).items():
+        assert listed[name] == str(expected)
+
+
+def test_the_tables_defaults_are_the_configs():
+    config = parsed(PRETRAIN).config
+    plain = Config(ModelConfig(4, 96, 12, 12, 8, 384, 24), TrainingConfig(24, 2, 2, train_iters=10))
+    assert config == replace(
+        plain,
+        schedule=replace(plain.schedule, lr=1e-3),
+        tokenizer=TokenizerConfig("NullTokenizer", vocab_size=100),
+        data=replace(plain.data, data_path=Blend(("text",)), split=(98, 2, 0)),
+        evaluation=replace(plain.evaluation, global_batch_size=2, micro_batch_size=2),
+    )
+
+
+def other_value(flag):
+    if flag.kind is None:
+        return []
+    if isinstance(flag.kind, OneOf):
+        return [next(c for c in reversed(flag.kind.choices) if c != flag.default)]
+    word = "0.5" if isinstance(flag.kind, Real) else "2" if isinstance(flag.kind, Whole) else "3"
+    return [word] * (3 if flag.words == 3 else 1)
+
+
+@pytest.mark.parametrize("sft", [False, True])
+def test_no_flag_is_silently_ignored(sft):
+    base = SFT if sft else PRETRAIN
+    before = parsed(base, sft=sft)
+    silent = []
+    for flag in FLAGS + HINTS:
+        value = "1" if flag.name == "--expert-model-parallel-size" else " ".join(other_value(flag))
+        try:
+            after = parsed(base, f"{flag.name} {value}", sft=sft)
+        except UserError:
+            continue
+        if replace(after, listing=(), notes=()) == replace(before, listing=(), notes=()):
+            silent += [] if flag.name in " ".join(after.notes) else [flag.name]
+    # These ask for what the run has already.
+    assert {*silent} - {"--add-qkv-bias", "--micro-batch-size", "--global-batch-size"} <= {
+        *(["--sft"] if sft else ["--tokenizer-type"]),
+        *("--eval-global-batch-size", "--eval-micro-batch-size"),
+    }
+
+
+def test_hints_change_nothing_and_are_listed_once():
+    hints = (
+        "--use-flash-attn --DDP-impl local --cp-comm-type p2p a2a --no-load-rng --use-flash-attn"
+    )
+    invocation = parsed(PRETRAIN, hints)
+    assert invocation.config == parsed(PRETRAIN).config
+    (note,) = invocation.notes
+    assert note.endswith(": --DDP-impl --cp-comm-type --no-load-rng --use-flash-attn")
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        (
+            "--use-rotary-position-embeddings --no-position-embedding",
+            "--position-embedding-type rope",
+        ),
+        ("--override-opt_param-scheduler", "--override-opt-param-scheduler"),
+        ("--recompute-activations", "--recompute-granularity selective"),
+        ("--lr 5 --lr=2e-3 --train-iters 1e3", "--lr 0.002 --train-iters 1000"),
+        ("--split \"'98, 2'\"", "--split 98,2,0"),
+        ("--lr-warmup-samples 0", ""),
+        ("--num-query-groups 2", ""),
+        ("--sequence-parallel", ""),
+        ("--step-batch-size-schedule 0:2 2.4k:4", "--step-batch-size-schedule '0:2,2400:4'"),
+    ],
+)
+def test_spellings_that_mean_the_same(old, new):
+    assert parsed(PRETRAIN, old).config == parsed(PRETRAIN, new).config
+
+
+def test_encoder_flags_stand_in_for_the_usual_ones():
+    old = PRETRAIN.replace("--num-l", "--encoder-num-l").replace("--seq-l", "--encoder-seq-l")
+    assert parsed(old).config == parsed(PRETRAIN).config
+
+
+@pytest.mark.parametrize(
+    ("flags", "activation", "biases"),
+    [
+        ("", "gelu_tanh", (True, True)),
+        ("--no-bias-gelu-fusion", "gelu", (True, True)),
+        ("--disable-bias-linear", "gelu", (False, False)),
+        ("--disable-bias-linear --add-qkv-bias --swiglu", "swiglu", (True, False)),
+    ],
+)
+def test_activation_and_biases(flags, activation, biases):
+    model = parsed(PRETRAIN, flags).config.model
+    assert (model.activation, (model.qkv_bias, model.mlp_bias)) == (activation, biases)
+
+
+@pytest.mark.parametrize(
+    ("flags", "stages"),
+    [
+        ("--num-virtual-stages-per-pipeline-rank 2", 2),
+        ("--num-layers 12 --num-layers-per-virtual-pipeline-stage 2", 3),
+        ("--num-layers 7 --num-layers-per-virtual-pipeline-stage 2", 2),
+        ("--num-layers 5 --num-layers-per-virtual-pipeline-stage 1", 2),
+        (
+            "--num-layers 5 --num-layers-per-virtual-pipeline-stage 1 "
+            "--account-for-loss-in-pipeline-split",
+            3,
+        ),
+    ],
+)
+def test_virtual_stages(flags, stages):
+    config = parsed(PRETRAIN, "--pipeline-model-parallel-size 2", flags, ranks=2).config
+    assert config.layout.virtual_stages == stages
+
+
+def test_the_hang_timeout_follows_the_distributed_one_and_no_port_is_opened_unasked():
+    config = parsed(PRETRAIN, "--distributed-timeout-minutes 5 --log-straggler").config
+    assert config.cluster.hang_timeout_seconds == 240
+    assert config.logging.straggler_ctrlr_port is None
+
+
+def test_the_listing_is_in_megatrons_form():
+    listing = parsed(PRETRAIN).listing
+    assert f"  ffn_hidden_size {'.' * 33} 384" in listing
+    assert list(listing) == sorted(listing)
+
+
+def test_every_refused_flag_is_named_with_its_reason():
+    for reason, patterns in REFUSED.items():
+        names = [pattern.replace("*", "anything") for pattern in patterns.split()]
+        lines = refusal(PRETRAIN, *(f"{name} 1" for name in names)).splitlines()
+        for name, line in zip(names, lines, strict=True):
+            assert line.startswith(f"{name} is not supported: {reason}.")
+
+
+@pytest.mark.parametrize(
+    ("flags", "ranks", "expected"),
+    [
+        ("--hiden-size 8", 1, "unknown flag --hiden-size; did you mean --hidden-size?"),
+        ("--micro_batch_size=8", 1, "did you mean --micro-batch-size?"),
+        ("--tensor-model 2", 1, "did you mean --tensor-model-parallel-size?"),
+        ("--fp8-fromat hybrid", 1, "The nearest is --fp8-format."),
+        ("--bf16 true", 1, "a switch has no value"),
+        ("--save ''", 1, "--save: expected a value"),
+        ("--normalization rmsnorm", 1, "did you mean RMSNorm?"),
+        ("--position-embedding-type yarn", 1, "'yarn' is not supported"),
+        ("--ckpt-format fsdp_dtensor", 1, "'fsdp_dtensor' is not supported"),
+        ("--expert-model-parallel-size 2", 1, "--expert-model-parallel-size: '2' is not supported"),
+        ("--lr -1e-4", 1, "--lr: expected a number of 0 or more, not '-1e-4'"),
+        ("--hidden-dropout 1", 1, "below 1"),
+        ("--seed 0", 1, "--seed: expected a whole number of 1 or more"),
+        ("--num-layers 2.5", 1, "expected a whole number"),
+        ("--bf16 --fp16", 1, "--bf16 and --fp16 cannot go together"),
+        ("--encoder-num-layers 4", 1, "--num-layers and --encoder-num-layers cannot go together"),
+        ("--no-position-embedding", 1, "goes only with rotary positions"),
+        ("--num-attention-heads 7", 1, "choose 1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48 or 96 heads"),
+        ("--group-query-attention --num-query-groups 5", 1, "choose 1, 2, 3, 4, 6 or 12"),
+        ("--position-embedding-type rope --rotary-percent 0.4", 1, "so that it is 2 or 4"),
+        ("--seq-length 25", 1, "give 24 or less, or --max-position-embeddings 25"),
+        ("--tensor-model-parallel-size 2", 3, "launch 2 or 4 ranks"),
+        (
+            "--tensor-model-parallel-size 5",
+            5,
+            "--num-attention-heads 12; choose 1, 2, 3, 4, 6 or 12",
+        ),
+        ("--tensor-model-parallel-size 3 --ffn-hidden-size 100", 3, "100; choose 1, 2 or 4"),
+        (
+            "--tensor-model-parallel-size 3 --group-query-attention --num-query-groups 2",
+            3,
+            "--num-query-groups 2; choose 1, 2, 4, 6 or 12",
+        ),
+        ("--tensor-model-parallel-size 3 --padded-vocab-size 128", 3, "make that 129"),
+        ("--tensor-model-parallel-size 4 --context-parallel-size 2", 8, "choose 1 or 3"),
+        (
+            "--tensor-model-parallel-size 2 --sequence-parallel --context-parallel-size 3 "
+            "--seq-length 20",
+            6,
+            "use 18 or 24",
+        ),
+        ("--fp8-format hybrid", 1, "multiple of 16 under --fp8-format; use 16 or 32"),
+        ("--fp8-format hybrid --transformer-impl local", 1, "cannot go with"),
+        ("--pipeline-model-parallel-size 5", 5, "4 or less"),
+        (
+            "--pipeline-model-parallel-size 2 --num-virtual-stages-per-pipeline-rank 3",
+            2,
+            "2 or less",
+        ),
+        ("--pipeline-model-parallel-size 2 --decoder-last-pipeline-num-layers 4", 2, "at most 3"),
+        ("--balance-pipeline-stages --decoder-last-pipeline-num-layers 1", 1, "keep one"),
+        ("--overlap-param-gather", 1, "needs --use-distributed-optimizer"),
+        ("--global-batch-size 6", 2, "use 4 or 8, or a --micro-batch-size of 1 or 3"),
+        ("--global-batch-size 16 --rampup-batch-size 4 6 100", 2, "size 10 that --rampup-batch"),
+        ("--global-batch-size 16 --rampup-batch-size 4 8 100", 2, "end it at 12 or 20"),
+        ("--step-batch-size-schedule 0:4 1K:6", 2, "size 6 in --step-batch-size-schedule"),
+        ("--step-batch-size-schedule 1K:4", 1, "must start at 0"),
+        ("--step-batch-size-schedule 0:4 10:8", 1, "must rise"),
+        ("--step-batch-size-schedule 0:4 1G:8", 1, "the entry '1G:8'"),
+        ("--lr-decay-samples 10", 1, "--train-iters counts iterations and --lr-decay-samples"),
+        ("--lr-warmup-iters 2 --lr-warmup-fraction 0.1", 1, "keep one"),
+        ("--lr-warmup-iters 10", 1, "--lr-warmup-iters 10 must be less than the 10 iters"),
+        ("--min-lr 1", 1, "--min-lr 1 is above --lr 0.001"),
+        ("--lr-decay-style WSD", 1, "add --lr-wsd-decay-iters"),
+        ("--start-weight-decay 0.1", 1, "needs --weight-decay-incr-style"),
+        ("--weight-decay-incr-style linear", 1, "needs --start-weight-decay and"),
+        ("--save out", 1, "--save needs --save-interval"),
+        ("--save out --save-interval 4 --save-retain-interval 6", 1, "use 8"),
+        ("--save out --save-interval 4 --keep-best-checkpoint", 1, "add --eval-interval"),
+        ("--skip-train --eval-iters 0", 1, "--skip-train needs evaluation"),
+        ("--profile --profile-ranks 0 2", 2, "the last is 1"),
+        ("--world-size 4", 1, "goes only with --dry-run or --show-batch"),
+        ("--gpu-memory-gb 80", 1, "goes only with --dry-run"),
+        ("--train-on all --skip-bad-rows", 1, "--train-on and --skip-bad-rows apply only to SFT"),
+        ("--mock-data", 1, "--mock-data and --data-path cannot go together"),
+        ("--valid-data-path v", 1, "give --train-data-path beside --valid-data-path"),
+        ("--split 90,-5,5", 1, "must be the shares"),
+        ("--split 1,1,1,1", 1, "must be the shares"),
+        ("--split 0,1", 1, "leaves nothing to train on"),
+        ("--data-path 0.3 a b", 1, "put a weight before every path"),
+        ("--data-path -1 a 2 b", 1, "gives a the weight -1"),
+        ("--data-path nan a 2 b", 1, "gives a the weight nan"),
+        ("--data-path 0 a 0 b", 1, "all its data the weight 0"),
+    ],
+)
+def test_a_mistake_is_named_with_its_fix(flags, ranks, expected):
+    assert expected in refusal(PRETRAIN, flags, ranks=ranks)
+
+
+@pytest.mark.parametrize("word", ["nan", "inf", "-1", "1e999999999", "", "ten", "sNaN"])
+def test_no_number_may_be_absurd(word):
+    for flag in FLAGS:
+        if isinstance(flag.kind, Whole | Real):
+            with pytest.raises(Exception, match="expected"):
+                flag.read([word] * (3 if flag.words == 3 else 1))
+
+
+def test_all_that_is_missing_is_named_at_once():
+    assert refusal("--num-layers 2 --hidden-size 8 --seq-length 8") == (
+        "these flags are required: --num-attention-heads, --max-position-embeddings, "
+        "--micro-batch-size, --data-path, --train-iters, --lr, --vocab-file and --merge-file "
+        "(for --tokenizer-type GPT2BPETokenizer)."
+    )
+
+
+def test_a_run_of_less_than_one_batch_is_refused():
+    assert "give 2 or more" in refusal(NO_LENGTH, "--train-samples 1")
+
+
+def test_tp_may_be_a_multiple_of_the_kv_groups_and_evaluation_batches_need_not_divide():
+    flags = "--tensor-model-parallel-size 4 --group-query-attention --num-query-groups 2"
+    sizes = "--eval-global-batch-size 7 --eval-micro-batch-size 3"
+    config = parsed(PRETRAIN, flags, sizes, ranks=8).config
+    assert (config.layout.dp, config.evaluation.global_batch_size) == (2, 7)
+
+
+def test_the_default_split_is_announced():
+    invocation = parsed(NO_DATA, "--data-path 0.25 a 3 b")
+    assert invocation.config.data.data_path == Blend(("a", "b"), (0.25, 3))
+    assert invocation.config.data.split == (969, 30, 1)
+    assert invocation.notes == ("no --split was given; using 969,30,1",)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_blends_from_files(tmp_path, encoding):
+    whole, per_split = tmp_path / "blend.txt", tmp_path / "blend.json"
+    whole.write_bytes("0.25 é\r\n\r\n3 b \r\n".encode(encoding))
+    per_split.write_bytes('{"train": [0.25, "é", "3", "b"], "valid": "v w"}'.encode(encoding))
+    expected = Blend(("é", "b"), (0.25, 3))
+
+    assert parsed(NO_DATA, "--data-args-path", whole).config.data.data_path == expected
+    data = parsed(NO_DATA, "--per-split-data-args-path", per_split).config.data
+    assert data.train_data_path == expected
+    assert (data.valid_data_path, data.test_data_path) == (Blend(("v", "w")), None)
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ('{"train": "a",\n oops}', "blend.json:2: this is not valid JSON"),
+        ('{"train": "a", "validation": "b"}', 'the keys "train", "valid" and "test"'),
+        ('{"train": [["a"]]}', "a flat list"),
+        pytest.param("[" * 100_000, "must be a JSON object", id="deep"),
+    ],
+)
+def test_a_bad_blend_file_is_named(tmp_path, text, expected):
+    (tmp_path / "blend.json").write_text(text)
+    assert expected in refusal(NO_DATA, "--per-split-data-args-path", tmp_path / "blend.json")
+
+
+def test_other_commands_share_the_tokenizer_flags():
+    parser = Parser()
+    parser.add_argument("--input")
+    add_tokenizer_flags(parser)
+    config = tokenizer_config(parser.parse_args(words("--input x --tokenizer-model sp.model")))
+    assert config == TokenizerConfig("GPTSentencePieceTokenizer", tokenizer_model="sp.model")
+    with pytest.raises(ConfigError, match="--vocab-size"):
+        tokenizer_config(parser.parse_args(words("--tokenizer-type NullTokenizer")))
+
+
+@pytest.mark.parametrize(
+    ("script", "shown", "hidden"),
+    [("pretrain_gpt.py", "--mock-data", "--train-on"), ("finetune_sft.py", "--train-on", "--mock")],
+)
+def test_help_is_grouped_and_imports_nothing_heavy(script, shown, hidden):
+    process, packages = run_listing_imports(script, "--help")
+    assert process.returncode == 0
+    assert all(f"\n{title}:\n" in process.stdout for title in GROUPS)
+    assert shown in process.stdout
+    assert hidden not in process.stdout
+    assert packages.isdisjoint({"torch", "numpy", "transformers", "yaml"})
+
+
+NUMBERS = ["0", "1", "2", "3", "12", "0.5", "1e-300", "1e300", str(2**31 - 1), str(2**53)]
+WORDS = st.sampled_from([*NUMBERS, "0:2", "a=b", "=", "1,2", "rope", "full", "\0"])
+# These two would look for a model on the disk and on the network.
+OFFLINE = [f for f in FLAGS if f.name not in ("--pretrained-checkpoint", "--use-checkpoint-args")]
+
+
+@st.composite
+def mentions(draw):
+    flag = draw(st.sampled_from(OFFLINE))
+    if flag.kind is None or (isinstance(flag.kind, OneOf) and draw(st.booleans())):
+        return [flag.name, *other_value(flag)]
+    count = 3 if flag.words == 3 else draw(st.integers(1, 3)) if flag.words else 1
+    return [flag.name, *(draw(WORDS) for _ in range(count))]
+
+
+@settings(max_examples=300)
+@given(st.lists(mentions(), max_size=4), st.sampled_from([1, 4, 6]), st.booleans())
+def test_any_flags_give_a_config_or_a_named_error(extra, ranks, sft):
+    flags = [*words(SFT if sft else PRETRAIN), *(word for mention in extra for word in mention)]
+    try:
+        config = parse(flags, sft=sft, world_size=ranks).config
+    except UserError as error:
+        assert "--" in str(error)
+    else:
+        assert config.layout.world_size == ranks or "--world-size" in flags

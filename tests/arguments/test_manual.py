@@ -1,0 +1,45 @@
+"""The manual's list of flags is made from the table.
+
+After changing the table, rewrite it with `python -m tests.arguments.test_manual`.
+"""
+
+from megatron_lite.arguments.compat import HINT_GROUPS, REFUSED
+from megatron_lite.arguments.table import GROUPS
+from tests.support import ROOT
+
+PAGE = ROOT / "docs" / "megatron.md"
+MARKER = "<!-- The rest of this page is written by `python -m tests.arguments.test_manual`. -->\n"
+
+
+def current_page():
+    lines = ["", "## Implemented flags", "", "† marks a flag that Megatron-LM does not have."]
+    for title, flags in GROUPS.items():
+        lines += ["", f"### {title}", "", "| Flag | Meaning |", "|---|---|", *map(row, flags)]
+    lines += ["", "## Hints: accepted and ignored", "", "| Area | Flags |", "|---|---|"]
+    lines += [f"| {area} | {code(f.name for f in flags)} |" for area, flags in HINT_GROUPS.items()]
+    lines += ["", "## Refused flags", "", "| Flags | Why, or what to use |", "|---|---|"]
+    lines += [f"| {code(names.split())} | {reason} |" for reason, names in REFUSED.items()]
+    prose, _ = PAGE.read_text(encoding="utf-8").split(MARKER)
+    return prose + MARKER + "\n".join(lines) + "\n"
+
+
+def row(flag):
+    value = ""
+    if flag.kind:
+        value = " " + flag.kind.metavar.replace(",", ", " if "{" in flag.kind.metavar else ",")
+        value += "..." if flag.words else ""
+    names = code(name + value for name in flag.spellings)
+    only = f"; {flag.only} only" if flag.only else ""
+    return f"| {names}{' †' * flag.ours} | {flag.description}{only} |"
+
+
+def code(names):
+    return ", ".join(f"`{name}`" for name in names)
+
+
+def test_the_manual_lists_the_flags_as_they_are():
+    assert PAGE.read_text(encoding="utf-8") == current_page(), __doc__
+
+
+if __name__ == "__main__":
+    PAGE.write_text(current_page(), encoding="utf-8")

@@ -1,0 +1,171 @@
+"""--dry-run as users see it: the plan, its record, the verdict and the layouts to paste."""
+
+import json
+import re
+from dataclasses import replace
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from megatron_lite import cli
+from megatron_lite.arguments.parse import parse
+from megatron_lite.config import Layout
+from megatron_lite.planning import memory
+from megatron_lite.planning.layouts import USABLE_SHARE, best_layouts, layout_flags
+from megatron_lite.planning.pipeline import task_order
+from tests.arguments.support import PRETRAIN, SHAPE, run_listing_imports
+from tests.support import golden, words
+
+FLAGSETS = {case["name"]: case for case in golden("flagsets")["flagsets"]}
+LLAMA_70B = """
+    --num-layers 80 --hidden-size 8192 --ffn-hidden-size 28672 --num-attention-heads 64
+    --group-query-attention --num-query-groups 8 --seq-length 8192 --max-position-embeddings 8192
+    --position-embedding-type rope --swiglu --normalization RMSNorm --disable-bias-linear
+    --untie-embeddings-and-output-weights --bf16 --micro-batch-size 1 --global-batch-size 2048
+    --tokenizer-type NullTokenizer --vocab-size 128256
+"""
+
+
+@pytest.fixture
+def dry_run(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+
+    def run(*flags, command="pretrain"):
+        assert cli.main([command, *words(*flags, "--dry-run --metrics-file plan.jsonl")]) == 0
+        record = json.loads((tmp_path / "plan.jsonl").read_text().splitlines()[-1])
+        return capsys.readouterr().out, record
+
+    return run
+
+
+def planned(*flags, ranks):
+    config = parse(words(*flags), sft=False, world_size=ranks, planning=True).config
+    return config.with_vocabulary(config.tokenizer.vocab_size)
+
+
+@pytest.mark.parametrize("name", FLAGSETS)
+def test_megatrons_launch_scripts_pass_and_nothing_is_written(dry_run, tmp_path, name):
+    case = FLAGSETS[name]
+    flags = (f'"{flag}"' for flag in case["flags"])
+    text, record = dry_run(*flags, f"--world-size {case['world_size']} --gpu-memory-gb 80")
+
+    def flag(name):
+        return int(case["flags"][case["flags"].index(name) + 1]) if name in case["flags"] else 1
+
+    assert sum(record["layers_per_stage"]) == flag("--num-layers")
+    assert len(record["memory_bytes_per_stage"]) == flag("--pipeline-model-parallel-size")
+    assert "The best layouts that fit" in text
+    assert [path.name for path in tmp_path.iterdir()] == ["plan.jsonl"]
+
+
+def test_the_record_of_llama_3_8b(dry_run):
+    flags = (f'"{flag}"' for flag in FLAGSETS["llama3_8b_bf16"]["flags"])
+    text, record = dry_run(*flags, "--world-size 8 --gpu-memory-gb 40")
+    (flops,) = (case["flops"] for case in golden("flops")["cases"] if case["name"] == "llama3_8b")
+    assert (record["event"], record["parameters"]) == ("plan", 8_030_261_248)
+    assert (record["flops_per_step"], record["layers_per_stage"]) == (flops, [32])
+    assert "a vocabulary of 128256 is assumed" in text
+    assert "This layout does not fit in 40 GiB" in text
+
+
+def test_the_vocabulary_is_read_where_the_files_are_and_assumed_where_not(dry_run, tmp_path):
+    flags = f"{SHAPE} --vocab-file vocab.json --merge-file merges.txt"
+    text, _ = dry_run(flags)
+    assert "a vocabulary of 50257 is assumed" in text
+    assert "a real run also needs --data-path, --train-iters, --lr" in text
+
+    (tmp_path / "vocab.json").write_text('{"a": 0, "b": 1, "<|endoftext|>": 2}')
+    (tmp_path / "merges.txt").write_text("")
+    text, record = dry_run(flags)
+    assert ("assumed" in text, record["vocab_size"]) == (False, 3)
+
+
+def test_a_hugging_face_tokenizer_is_counted_with_the_added_tokens(dry_run, tmp_path):
+    model = {"type": "WordLevel", "vocab": {"a": 0, "b": 1}, "unk_token": "a"}
+    (tmp_path / "tokenizer.json").write_text(json.dumps({"model": model}))
+    text, record = dry_run(SHAPE, "--tokenizer-model . --add-special-tokens b c", command="sft")
+    assert record["vocab_size"] == 3
+    assert "2 x at most 24 tokens" in text
+
+
+def test_it_needs_no_torch_even_to_search_16384_ranks():
+    flags = "--dry-run --world-size 16384 --tensor-model-parallel-size 8 --gpu-memory-gb 80"
+    process, packages = run_listing_imports("pretrain_gpt.py", LLAMA_70B, flags)
+    assert process.returncode == 0
+    assert "70,553,706,496" in process.stdout
+    assert packages.isdisjoint({"torch", "numpy", "transformers"})
+
+
+def test_each_listed_layout_can_be_pasted_and_then_fits(dry_run):
+    command = (LLAMA_70B, "--world-size 256 --gpu-memory-gb 80")
+    text, before = dry_run(*command)
+    lines = re.findall(r"^  (--tensor.*)$", text, re.MULTILINE)
+    assert len(set(lines)) == 5
+    for line in lines:
+        text, after = dry_run(*command, line)
+        assert "This layout fits in 80 GiB" in text
+        assert after["parameters"] == before["parameters"]
+
+
+def test_when_nothing_fits_it_says_so(dry_run):
+    text, _ = dry_run(LLAMA_70B, "--world-size 8 --gpu-memory-gb 80")
+    assert "No layout of this batch fits" in text
+
+
+def test_a_model_that_fits_one_gpu_is_best_left_whole():
+    config = planned(PRETRAIN, "--seq-length 24 --global-batch-size 64", ranks=8)
+    assert best_layouts(config, 80 * memory.GIB)[0].config.layout.dp == 8
+
+
+def test_stopping_the_search_early_loses_nothing():
+    config, size = planned(LLAMA_70B, ranks=64), 80 * memory.GIB
+    assert best_layouts(config, size, count=3) == best_layouts(config, size, count=10_000)[:3]
+
+
+@settings(max_examples=25)
+@given(st.integers(1, 24), st.integers(1, 9), st.integers(1, 4), st.floats(1e6, 3e7))
+def test_any_candidate_is_valid_as_flags_and_within_the_limit(ranks, layers, per_rank, size):
+    flags = f"{PRETRAIN} --num-layers {layers} --global-batch-size {2 * per_rank * ranks}"
+    for candidate in best_layouts(planned(flags, ranks=ranks), size):
+        pasted = planned(flags, layout_flags(candidate.config), ranks=ranks)
+        assert pasted.layout == candidate.config.layout
+        assert memory.peak_memory(pasted) == candidate.peak_bytes <= USABLE_SHARE * size
+
+
+def simulated_bubble(pp, chunks, microbatches):
+    """Run the real order of tasks, with a backward pass twice as long as a forward one."""
+    queues = [task_order(rank, pp, chunks, microbatches)[::-1] for rank in range(pp)]
+    clocks, ends = [0] * pp, {}
+    while any(queues):
+        for rank, queue in enumerate(queues):
+            if queue:
+                chunk, microbatch, backward = queue[-1]
+                stage = chunk * pp + rank
+                source = stage + (1 if backward else -1)
+                ready = ends.get((source, microbatch, backward)) if 0 <= source < pp * chunks else 0
+                if ready is not None:
+                    queue.pop()
+                    clocks[rank] = max(clocks[rank], ready) + 1 + backward
+                    ends[stage, microbatch, backward] = clocks[rank]
+    return 1 - 3 * chunks * microbatches / max(clocks)
+
+
+@given(st.integers(1, 6), st.integers(1, 4), st.integers(1, 20))
+def test_the_bubble_is_that_of_the_real_schedule(pp, chunks, microbatches):
+    chunks = chunks if pp > 1 else 1
+    bubble = memory.pipeline_bubble(Layout(pp=pp, virtual_stages=chunks), microbatches)
+    # The formula is exact but for an incomplete group of microbatches behind a whole one.
+    exact = chunks == 1 or microbatches < pp or microbatches % pp == 0
+    expected = simulated_bubble(pp, chunks, microbatches)
+    assert bubble == pytest.approx(expected, abs=1e-9 if exact else 0.03)
+
+
+def test_advice_offers_only_what_helps_also_before_the_tokenizer_is_known():
+    config = planned(LLAMA_70B, "--tensor-model-parallel-size 8", ranks=64)
+    advice = memory.memory_advice(config)
+    offered = re.findall(r"^  (--[\w-]+)", advice, re.MULTILINE)
+    assert offered[0] == "--use-distributed-optimizer"
+    assert {*offered[1:]} == {"--recompute-granularity", "--sequence-parallel"}
+    unsized = replace(config, model=replace(config.model, vocab_size=0, padded_vocab_size=0))
+    assert memory.memory_advice(unsized) == advice

@@ -1,0 +1,34 @@
+"""Derived sizes, FLOPs and rank groups, against Megatron's own."""
+
+import pytest
+
+from megatron_lite.arguments.parse import parse
+from megatron_lite.config import Layout
+from megatron_lite.planning.flops import Work, model_flops
+from megatron_lite.planning.memory import flops_per_step
+from megatron_lite.planning.ranks import coordinates, rank_groups
+from tests.support import golden
+
+
+@pytest.mark.parametrize("case", golden("flops")["cases"], ids=lambda case: case["name"])
+def test_sizes_and_flops_are_megatrons(case):
+    tp = int(case["flags"][case["flags"].index("--tensor-model-parallel-size") + 1])
+    config = parse(case["flags"], sft=False, world_size=tp, planning=True).config
+    config = config.with_vocabulary(case["tokenizer_vocab_size"])
+
+    for size in ("padded_vocab_size", "ffn_hidden_size", "kv_channels"):
+        assert getattr(config.model, size) == case[size]
+    assert flops_per_step(config) == pytest.approx(case["flops"], rel=1e-12)
+    packed = model_flops(config.model, Work.of(case["packed"]["lengths"]))
+    assert packed == pytest.approx(case["packed"]["flops"], rel=1e-12)
+
+
+@pytest.mark.parametrize("case", golden("rank_groups")["cases"])
+def test_rank_groups_are_megatrons(case):
+    layout = Layout(*(case[key] for key in ("tp", "cp", "dp", "pp", "use_tp_pp_dp_mapping")))
+    for name, expected in case["groups"].items():
+        assert [list(group) for group in rank_groups(layout, *name.split("-"))] == expected
+    for axis in ("tp", "cp", "dp", "pp"):
+        for group in case["groups"][axis]:
+            positions = [getattr(coordinates(layout, rank), axis) for rank in group]
+            assert positions == list(range(case[axis]))

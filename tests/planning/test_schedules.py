@@ -1,0 +1,84 @@
+"""Batch sizes, learning rates and weight decay, against Megatron's own and against plain loops."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from megatron_lite.arguments.parse import parse
+from megatron_lite.config import TrainingConfig
+from megatron_lite.planning.batch_sizes import (
+    batch_size_at,
+    batch_size_range,
+    iterations_for_samples,
+    iterations_to_cover,
+    samples_after,
+)
+from megatron_lite.planning.learning_rate import rates_at
+from tests.support import golden, words
+
+MODEL = "--num-layers 2 --hidden-size 8 --num-attention-heads 2 --max-position-embeddings 32"
+
+
+def config_of(*flags):
+    return parse(
+        words(MODEL, "--seq-length 32", *flags), sft=False, world_size=1, planning=True
+    ).config
+
+
+@pytest.mark.parametrize("case", golden("schedules")["cases"], ids=lambda case: case["name"])
+def test_schedules_are_megatrons(case):
+    config = config_of(*(f"'{flag}'" for flag in case["flags"]))
+    assert config.training.train_iters == case["train_iters"]
+
+    consumed = [0]
+    for expected in case["batch_size"]:
+        assert batch_size_at(config.training, consumed[-1]) == expected
+        consumed.append(consumed[-1] + expected)
+    rates = [rates_at(config, samples) for samples in consumed]
+    assert [r.lr for r in rates] == pytest.approx(case["lr"], rel=1e-12, abs=0)
+    assert [r.embedding_lr for r in rates] == [r.lr for r in rates]
+    assert [r.weight_decay for r in rates] == pytest.approx(case["weight_decay"], rel=1e-12, abs=0)
+
+
+@pytest.mark.parametrize(("floor", "expected"), [("", 0.1), ("--decoupled-min-lr 2", 2)])
+def test_the_embeddings_follow_their_own_peak_and_floor(floor, expected):
+    config = config_of(
+        "--micro-batch-size 1 --train-iters 10 --lr-warmup-iters 2 --lr 1 --min-lr 0.1",
+        f"--decoupled-lr 4 {floor}",
+    )
+    assert [rates_at(config, n).embedding_lr for n in (1, 2, 10)] == pytest.approx([2, 4, expected])
+    assert [rates_at(config, n).lr for n in (1, 2, 10)] == pytest.approx([0.5, 1, 0.1])
+
+
+def test_a_run_that_only_evaluates_still_has_rates():
+    rates = rates_at(config_of("--micro-batch-size 1 --skip-train"), 0)
+    assert (rates.lr, rates.weight_decay) == (0, 0.01)
+
+
+@st.composite
+def trainings(draw):
+    sizes = st.integers(1, 9)
+    if draw(st.booleans()):
+        start, increment, rises = draw(sizes), draw(sizes), draw(st.integers(0, 7))
+        ramp = (start, increment, draw(st.integers(1, 300)))
+        return TrainingConfig(8, 1, start + increment * rises, rampup_batch_size=ramp)
+    thresholds = sorted({0, *draw(st.lists(st.integers(1, 200), max_size=4))})
+    return TrainingConfig(
+        8, 1, 1, step_batch_size_schedule=tuple((t, draw(sizes)) for t in thresholds)
+    )
+
+
+@given(trainings(), st.integers(0, 400))
+def test_counting_by_stretches_equals_counting_step_by_step(training, samples):
+    consumed = iterations = 0
+    while consumed < samples:
+        assert batch_size_at(training, consumed) in batch_size_range(training)
+        consumed, iterations = consumed + batch_size_at(training, consumed), iterations + 1
+    assert iterations_to_cover(training, samples) == iterations
+    assert samples_after(training, iterations) == consumed
+
+
+def test_a_trillion_samples_are_counted_without_taking_each_step():
+    training = TrainingConfig(8, 1, 4, rampup_batch_size=(2, 2, 10**11))
+    ramp = 10**11 // 2 + 1
+    assert iterations_for_samples(training, 10**12) == ramp + (10**12 - 10**11 - 4) // 4
