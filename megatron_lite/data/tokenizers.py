@@ -263,6 +263,10 @@ class _HuggingFace(_RustBacked):
 
     def _convert(self) -> Any:
         name = _required(self._config, "tokenizer_model")
+        if name.startswith((".", "/")) and not Path(name).is_dir():
+            raise ConfigError(
+                f"--tokenizer-model {name} is not a folder; give the one that has tokenizer.json."
+            )
         from transformers import AutoTokenizer
 
         try:
