@@ -1,6 +1,7 @@
 """The `megatron-lite` command: picks a subcommand, and turns its errors into exit codes."""
 
 import argparse
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -25,6 +26,8 @@ COMMANDS = {
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     command = _parser().parse_args(words[:1] or ["--help"]).command
+    if isinstance(sys.stdout, io.TextIOWrapper):  # users' text must print in any locale
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         code: int = import_module(f"megatron_lite.commands.{command}").main(words[1:])
     except Error as error:
