@@ -6,11 +6,12 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from torch.utils.flop_counter import FlopCounterMode
 
 from megatron_lite import TrainingHooks, cli
 from megatron_lite.errors import ConfigError, DataError
-from tests.sft.chats import CHATML, assistant, conversations, user, write_rows
+from tests.sft.chats import CHATML, Oracle, assistant, conversations, user, write_rows
 from tests.sft.jobs import answer, exported, scores
 
 ROWS = conversations(20)
@@ -147,6 +148,23 @@ def test_a_capped_stream_says_what_it_depends_on(jobs, oracle, capsys):
     job = jobs.run("--skip-train --eval-steps 2", valid_sets={"a": without_end()})
     assert scores(job) == {"a": pytest.approx(oracle.score(ROWS[:8]), rel=1e-5)}
     assert "only at the same data-parallel size" in capsys.readouterr().out
+
+
+def test_packed_conversations_each_start_a_learned_position_table_anew(jobs, chat_model, chats):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(chat_model)
+    sizes = {"n_layer": 1, "n_embd": 32, "n_head": 4, "n_positions": 128, "initializer_range": 0.3}
+    config = transformers.GPT2Config(vocab_size=len(tokenizer), eos_token_id=1, **sizes)
+    jobs.model = chats.with_name("gpt2")
+    transformers.GPT2LMHeadModel(config).save_pretrained(jobs.model)
+    tokenizer.save_pretrained(jobs.model)
+
+    whole = "--micro-batch-size 20 --global-batch-size 20 --train-iters 1 --lr 0 --data-path"
+    job = jobs.run(whole, chats, "--valid-data-path", chats)
+    expected = Oracle(jobs.model).score(ROWS)
+    assert scores(job)["valid"] == pytest.approx(expected, rel=1e-5)
+    assert job.losses[0] != pytest.approx(expected["loss"], rel=1e-5), "GPT-2 trains with dropout"
+    with pytest.raises(ConfigError, match="128 positions"):
+        jobs.run("--seq-length 256 --data-path", chats)
 
 
 def test_logged_flops_are_the_operators_count_on_a_masked_packed_batch(jobs, chats):

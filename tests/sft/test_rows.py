@@ -25,6 +25,8 @@ CHAT = [user("Add\n\n1 2"), assistant("3")]
         {"instruction": "Add\n\n1 2", "input": "", "output": "3", "messages": ""},
         {"prompt": "Add\n\n1 2", "completion": "3"},
         {"prompt": CHAT[:1], "completion": CHAT[1:]},
+        {"prompt": json.dumps(CHAT[:1]), "completion": json.dumps(CHAT[1:])},
+        {"instruction": "", "output": "", "prompt": "Add\n\n1 2", "completion": "3"},
     ],
 )
 def test_every_shape_of_row_is_the_same_conversation(row):

@@ -5,8 +5,10 @@ import json
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from transformers import AddedToken, AutoTokenizer
 
-from megatron_lite.data.sft.encoding import as_sample
+from megatron_lite.config import SftConfig
+from megatron_lite.data.sft.encoding import Encoder, as_sample
 from megatron_lite.data.sft.template import IDENTITY_TEMPLATE, plain_template
 from megatron_lite.errors import ConfigError, DataError
 from tests.sft.chats import (
@@ -101,6 +103,16 @@ def test_any_chat_gets_the_labels_that_generation_tags_give(tokenizer, oracle, f
 def test_the_assistant_may_speak_first(tokenizer):
     row = {"messages": [assistant("yes"), user("no"), assistant("")]}
     assert targets_of(encoder_for(tokenizer), row) == ["yes<|im_end|>", "<|im_end|>"]
+
+
+def test_a_header_token_that_swallows_white_space_is_no_target(chat_model):
+    hf = AutoTokenizer.from_pretrained(chat_model)
+    hf.add_tokens([AddedToken("<|assistant|>", rstrip=True)], special_tokens=True)
+    hf.chat_template = CHATML.replace("<|im_start|>{{ m.role }}\n", "<|{{ m.role }}|>").replace(
+        "<|im_start|>assistant\n", "<|assistant|>"
+    )
+    row = {"messages": [user("cat?"), assistant("\nyes")]}
+    assert targets_of(Encoder(hf, 64, SftConfig()), row) == ["yes<|im_end|>"]
 
 
 def test_the_plain_template(tokenizer):
@@ -238,9 +250,13 @@ def test_tools_reach_the_template_and_only_calls_are_targets(tokenizer, template
     assert targets_of(encoder, row) == [f"{call}\n{call}<|im_end|>", "under the mat<|im_end|>"]
 
 
-def test_a_template_that_would_drop_tool_calls_is_an_error_with_a_way_out(tokenizer):
+@pytest.mark.parametrize(
+    "calls", ["", "{{ m.tool_calls | map(attribute='function.name') | join }}"]
+)
+def test_a_template_that_would_drop_tool_calls_is_an_error_with_a_way_out(tokenizer, calls):
+    template = CHATML.replace("{{ m.content }}", "{{ m.content }}" + calls)
     with pytest.raises(DataError, match=r"drop the tool calls of message 2; give --chat-template"):
-        encode(encoder_for(tokenizer), with_call(ARGUMENTS))
+        encode(encoder_for(tokenizer, template), with_call(ARGUMENTS))
 
 
 def test_definitions_and_system_messages_that_are_left_out_are_counted(tokenizer):

@@ -82,10 +82,7 @@ class Encoder:
     @classmethod
     def of(cls, config: Config, tokenizer: Tokenizer) -> Encoder:
         assert config.sft is not None
-        limit = config.training.seq_length
-        if config.model.position_embedding_type == "learned_absolute":
-            limit = min(limit, config.model.max_position_embeddings)
-        return cls(tokenizer.huggingface(), limit, config.sft)
+        return cls(tokenizer.huggingface(), config.training.seq_length, config.sft)
 
     @cached_property
     def template(self) -> ChatTemplate:
@@ -140,8 +137,11 @@ class Encoder:
         everything = self.train_on == "all"
         target = np.full(len(ids), everything)
         for start, end in self.template.spans(rendering, self._turns(conversation), ends.max()):
-            # A token that joins a header's last space to the reply's first word is the reply's.
-            target[(ends > start) & (starts < end)] = not everything
+            first, last = np.searchsorted(ends, start, "right"), np.searchsorted(starts, end)
+            # A token across the edge is the reply's if it holds more of it than white space.
+            if first < last and starts[first] < start:
+                first += not rendering.text[start : ends[first]].strip()
+            target[first:last] = not everything
         target[0] = False  # nothing comes before it to predict it from
         tokens["id"], tokens["target"], tokens["opens_segment"][0] = ids, target, True
         return tokens, self.template.leaves_out(rendering)

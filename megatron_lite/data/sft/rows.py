@@ -2,12 +2,14 @@
 
 import json
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from megatron_lite.data.records import parse_json
 
 Message = dict[str, Any]
+Turn = tuple[Message, bool]  # and whether its weight is 1
 
 _ROLES = {
     "system": "system",
@@ -28,6 +30,15 @@ _ROLES = {
     "tool_response": "tool",
     "ipython": "tool",
 }
+_SHAPES: tuple[tuple[str, ...], ...] = (
+    ("messages",),
+    ("conversations",),
+    ("conversation",),
+    ("instruction", "output"),
+    ("instruction", "response"),
+    ("prompt", "completion"),
+    ("prompt", "response"),
+)
 _CALL_ROLES = ("function_call", "tool_call")  # ShareGPT turns whose text is the call, as JSON
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _PASSED_ON = ("name", "tool_call_id", "reasoning_content", "reasoning", "thinking")
@@ -60,23 +71,25 @@ def read_conversation(row: Mapping[str, Any]) -> Conversation:
     return Conversation([turn for turn, _ in turns], [flag for _, flag in turns], _tools(fields))
 
 
-def _turns(fields: dict[str, Any]) -> Iterator[tuple[Message, bool]]:
+def _turns(fields: dict[str, Any]) -> Iterator[Turn]:
     # In a CSV file that mixes shapes, the columns of the other shapes are empty strings.
-    chats = [key for key in ("messages", "conversations", "conversation") if fields.get(key)]
-    if chats:
-        yield from _messages(fields[chats[0]], chats[0])
-    elif "instruction" in fields and ("output" in fields or "response" in fields):
-        yield from _alpaca(fields)
-    elif "prompt" in fields and ("completion" in fields or "response" in fields):
-        yield from _prompt_and_completion(fields)
-    elif not {"messages", "conversations", "conversation"} & fields.keys():
-        raise BadRow(
-            'expected the keys "messages", "conversations", "instruction" and "output", or '
-            f'"prompt" and "completion", but the row has {_show(sorted(fields))}'
-        )
+    shapes = [keys for keys in _SHAPES if fields.keys() >= set(keys)]
+    filled = [keys for keys in shapes if any(fields[key] != "" for key in keys)]
+    match max(filled, key=lambda keys: all(fields[key] != "" for key in keys), default=None):
+        case (key,):
+            yield from _messages(fields[key], key)
+        case ("instruction", reply):
+            yield from _alpaca(fields, reply)
+        case ("prompt", reply):
+            yield from _prompt_and_completion(fields["prompt"], fields[reply])
+        case None if not shapes:
+            raise BadRow(
+                'expected the keys "messages", "conversations", "instruction" and "output", or '
+                f'"prompt" and "completion", but the row has {_show(sorted(fields))}'
+            )
 
 
-def _alpaca(fields: dict[str, Any]) -> Iterator[tuple[Message, bool]]:
+def _alpaca(fields: dict[str, Any], reply: str) -> Iterator[Turn]:
     for pair in _list(fields.get("history") or [], '"history"'):
         if not isinstance(pair, list | tuple) or len(pair) != 2:
             raise BadRow(f'"history" must hold [question, answer] pairs, not {_show(pair)}')
@@ -85,11 +98,13 @@ def _alpaca(fields: dict[str, Any]) -> Iterator[tuple[Message, bool]]:
     instruction = _text(fields["instruction"], '"instruction"')
     given = _text(fields.get("input", fields.get("context", "")), '"input"')
     yield _said("user", "\n\n".join(part for part in (instruction, given) if part.strip()))
-    yield _said("assistant", _text(fields.get("output", fields.get("response")), '"output"'))
+    yield _said("assistant", _text(fields[reply], f'"{reply}"'))
 
 
-def _prompt_and_completion(fields: dict[str, Any]) -> Iterator[tuple[Message, bool]]:
-    prompt, completion = fields["prompt"], fields.get("completion", fields.get("response"))
+def _prompt_and_completion(prompt: Any, completion: Any) -> Iterator[Turn]:
+    with suppress(BadRow):  # in CSV, lists of messages are JSON; one such text alone is just text
+        if all(map(_holds_messages, lists := [_decoded(v, "") for v in (prompt, completion)])):
+            prompt, completion = lists
     if _holds_messages(prompt):
         for message, weighted in _messages(prompt, "prompt"):
             yield message, weighted and message["role"] != "assistant"
@@ -105,11 +120,11 @@ def _holds_messages(value: Any) -> bool:
     return isinstance(value, list) and any(isinstance(m, Mapping) and "role" in m for m in value)
 
 
-def _said(role: str, content: str) -> tuple[Message, bool]:
+def _said(role: str, content: str) -> Turn:
     return {"role": role, "content": content}, True
 
 
-def _messages(value: Any, key: str) -> Iterator[tuple[Message, bool]]:
+def _messages(value: Any, key: str) -> Iterator[Turn]:
     for number, given in enumerate(_list(value, f'"{key}"'), 1):
         try:
             yield _message(given)
@@ -117,7 +132,7 @@ def _messages(value: Any, key: str) -> Iterator[tuple[Message, bool]]:
             raise BadRow(f"message {number}: {problem}") from None
 
 
-def _message(given: Any) -> tuple[Message, bool]:
+def _message(given: Any) -> Turn:
     if not isinstance(given, Mapping):
         raise BadRow(f"a message must be an object, not {_show(given)}")
     fields = {key.lower(): value for key, value in given.items() if value is not None}

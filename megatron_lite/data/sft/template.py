@@ -10,6 +10,7 @@ header, by asking the template where a model would start to write and where it w
 import json
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -44,6 +45,25 @@ def plain_template(with_bos: bool) -> str:
 
 
 @dataclass(frozen=True)
+class _CallStyle:
+    """Templates differ in how they want a turn with tool calls."""
+
+    no_content: str | None
+    arguments_as_text: bool
+
+    def of(self, message: Message) -> Message:
+        if not (calls := _calls(message)):
+            return message
+        if self.arguments_as_text:
+            texts = (json.dumps(c["function"]["arguments"], ensure_ascii=False) for c in calls)
+            calls = [_with(call, arguments=text) for call, text in zip(calls, texts, strict=True)]
+        return message | {"content": message["content"] or self.no_content, "tool_calls": calls}
+
+
+_CALL_STYLES = tuple(_CallStyle(empty, text) for empty in ("", None) for text in (False, True))
+
+
+@dataclass(frozen=True)
 class _Anchor:
     """A mark, and where it would stand in the real text."""
 
@@ -58,6 +78,10 @@ class Rendering:
     marked: list[Message]
     tools: list[dict[str, Any]] | None
     anchors: list[_Anchor]
+
+    @cached_property
+    def marks(self) -> set[str]:
+        return {anchor.mark for anchor in self.anchors}
 
     @cached_property
     def places(self) -> dict[int, list[int]]:
@@ -78,10 +102,11 @@ class ChatTemplate:
         self._special = re.compile("|".join(map(re.escape, added)) or "(?!)")
         # The text around a plain turn is one of a few strings, so it is taken apart only once.
         self._known_edges: dict[tuple[str, str, str], int] = {}
+        self._call_style: _CallStyle | None = None
         question = self._opening()
         self._prompts = self._render(question, prompt=True) != self._render(question)
         self.terminator = self._find_terminator(question)
-        self._no_content, self._arguments_as_text = self._call_style(question)
+        self._call_style = self._find_call_style(question)
 
     def render(self, conversation: Conversation) -> Rendering:
         messages, tools = conversation.messages, conversation.tools
@@ -94,14 +119,14 @@ class ChatTemplate:
                 continue
             if _MARK.sub("", marked_text) == text:
                 rendering = Rendering(text, marked, tools, list(_anchors(marked_text)))
-                _check_tool_turns(rendering)
+                self._check_tool_turns(rendering)
                 return rendering
         raise BadRow(f"the chat template does not copy the messages' text as it is; {_FIX}")
 
     def leaves_out(self, rendering: Rendering) -> bool:
         """Whether the text lacks the row's tool definitions or a message, such as the system's."""
-        given = sum(bool(m["content"] or "tool_calls" in m) for m in rendering.marked)
-        return len(rendering.places) < given or bool(rendering.tools and not self._renders_tools)
+        given = {_mark_text(index, 1) for index, m in enumerate(rendering.marked) if m["content"]}
+        return bool(given - rendering.marks or (rendering.tools and not self._renders_tools))
 
     def spans(self, rendering: Rendering, turns: Sequence[int], before: int) -> Iterator[Span]:
         """What the model writes in each turn that starts `before` an offset; others' content."""
@@ -173,11 +198,8 @@ class ChatTemplate:
         tools: list[dict[str, Any]] | None = None,
         prompt: bool = False,
     ) -> str:
-        styled = [
-            _styled(m, self._no_content, self._arguments_as_text) if "tool_calls" in m else m
-            for m in messages
-        ]
-        return self._apply(styled, tools, prompt)
+        style = self._call_style or _CALL_STYLES[0]
+        return self._apply([style.of(message) for message in messages], tools, prompt)
 
     def _apply(
         self, messages: list[Message], tools: list[dict[str, Any]] | None, prompt: bool
@@ -213,42 +235,55 @@ class ChatTemplate:
         eos: str | None = self._tokenizer.eos_token
         return eos if eos in tokens else next(iter(tokens), None)
 
-    def _call_style(self, question: list[Message]) -> tuple[str | None, bool]:
-        """Templates differ in how they want a call: with empty or null content, object or text."""
-        function = {"name": "probed_function", "arguments": {"probed_key": "probed_value"}}
+    def _find_call_style(self, question: list[Message]) -> _CallStyle | None:
+        """The first style in which a call comes out as JSON. None if its arguments never show."""
+        function = {"name": "f", "arguments": {"probed_key": "probed_value"}}
         call = {"id": "123456789", "type": "function", "function": function}
         turn = _said("assistant", "") | {"tool_calls": [call]}
-        for style in (("", False), ("", True), (None, False), (None, True)):
-            try:
-                text = self._apply([*question, _styled(turn, *style)], None, prompt=False)
-            except BadRow:
+        texts = {}
+        for style in _CALL_STYLES:
+            with suppress(BadRow):
+                texts[style] = self._apply([*question, style.of(turn)], _probe_tools(), False)
+        shown = [style for style, text in texts.items() if "probed_value" in text]
+        if not texts:
+            return _CALL_STYLES[0]  # a row with a call will get the template's own complaint
+        return min(shown, key=lambda style: "'probed_key': " in texts[style], default=None)
+
+    def _check_tool_turns(self, rendering: Rendering) -> None:
+        for index, message in enumerate(rendering.marked):
+            names = {_mark_text(index, slot) for slot, _ in enumerate(_calls(message), 2)}
+            if names and not (self._call_style and names <= rendering.marks):
+                what = "tool calls"
+            elif message["role"] == "tool" and message["content"] and index not in rendering.places:
+                what = "tool result"
+            else:
                 continue
-            python_dict = "'probed_key': " in text
-            if "probed_function" in text and "probed_value" in text and not python_dict:
-                return style
-        return "", False
+            raise BadRow(
+                f"the chat template would drop the {what} of message {index + 1}; give "
+                "--chat-template FILE with one that renders tools, as examples/chatml_tools.jinja "
+                "does"
+            )
 
     @cached_property
     def _renders_tools(self) -> bool:
-        parameters = {"type": "object", "properties": {}}
-        function = {"name": "probed_function", "description": "Probes.", "parameters": parameters}
-        tools = [{"type": "function", "function": function}]
         try:
-            return "probed_function" in self._render(self._opening(), tools)
+            return "probed_tool" in self._render(self._opening(), _probe_tools())
         except BadRow:
-            return True  # it reads them, and has said so where a row's own tools do not suit it
+            return True  # it could not refuse them without reading them
+
+
+def _probe_tools() -> list[dict[str, Any]]:
+    parameters = {"type": "object", "properties": {}}
+    function = {"name": "probed_tool", "description": "Probes.", "parameters": parameters}
+    return [{"type": "function", "function": function}]
+
+
+def _calls(message: Message) -> list[dict[str, Any]]:
+    return list(message.get("tool_calls", ()))
 
 
 def _said(role: str, content: str) -> Message:
     return {"role": role, "content": content}
-
-
-def _styled(message: Message, no_content: str | None, arguments_as_text: bool) -> Message:
-    calls = message["tool_calls"]
-    if arguments_as_text:
-        as_text = (json.dumps(c["function"]["arguments"], ensure_ascii=False) for c in calls)
-        calls = [_with(call, arguments=text) for call, text in zip(calls, as_text, strict=True)]
-    return message | {"content": message["content"] or no_content, "tool_calls": calls}
 
 
 def _with(call: dict[str, Any], **function: str) -> dict[str, Any]:
@@ -262,7 +297,7 @@ def _mark_text(message: int, slot: int) -> str:
 
 def _mark(message: Message, index: int, placement: str) -> Message:
     """Marks go inside the outer white space, which the template may trim."""
-    content, calls = message["content"], message.get("tool_calls", [])
+    content, calls = message["content"], _calls(message)
     marked = dict(message)
     if calls:
         marked["tool_calls"] = [
@@ -285,22 +320,6 @@ def _anchors(marked_text: str) -> Iterator[_Anchor]:
     for match in _MARK.finditer(marked_text):
         yield _Anchor(match[0], int(match[1]), match.start() - removed)
         removed += len(match[0])
-
-
-def _check_tool_turns(rendering: Rendering) -> None:
-    shown = {anchor.mark for anchor in rendering.anchors}
-    for index, message in enumerate(rendering.marked):
-        calls = message.get("tool_calls", [])
-        if any(_mark_text(index, slot) not in shown for slot, _ in enumerate(calls, 2)):
-            what = "tool calls"
-        elif message["role"] == "tool" and message["content"] and index not in rendering.places:
-            what = "tool result"
-        else:
-            continue
-        raise BadRow(
-            f"the chat template would drop the {what} of message {index + 1}; give "
-            "--chat-template FILE with one that renders tools, such as examples/chatml_tools.jinja"
-        )
 
 
 def _after(mark: str, text: str) -> str | None:
