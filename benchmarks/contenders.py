@@ -58,8 +58,9 @@ class Shape:
         return model_flops(model, Work.of([self.seq_length])) / self.seq_length
 
     def transformers_model(self) -> Any:
-        from transformers import AutoModelForCausalLM, GPT2Config, LlamaConfig
+        from transformers import AutoModelForCausalLM, GPT2Config, LlamaConfig, logging
 
+        logging.set_verbosity_error()
         shared = {
             "vocab_size": self.vocabulary,
             "num_hidden_layers": self.layers,
@@ -118,7 +119,8 @@ def _train_transformers(shape: Shape, compiled: bool, turn: Turn) -> None:
     import torch
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    model = shape.transformers_model().to(device).train()
+    with torch.device(device):
+        model = shape.transformers_model().train()
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
     forward = torch.compile(model) if compiled else model
     while True:

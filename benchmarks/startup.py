@@ -13,25 +13,13 @@ from benchmarks.harness import print_table
 ROUNDS = 5
 PRETRAIN = [str(Path(__file__).resolve().parents[1] / "pretrain_gpt.py")]
 BASELINE = "import torch; torch.optim.AdamW([torch.zeros(1, requires_grad=True)]); print('built')"
-LLAMA_70B = """
-    --num-layers 80 --hidden-size 8192 --num-attention-heads 64 --ffn-hidden-size 28672 --swiglu
-    --group-query-attention --num-query-groups 8 --seq-length 8192 --max-position-embeddings 8192
-    --tensor-model-parallel-size 8 --pipeline-model-parallel-size 4 --micro-batch-size 1 --bf16
-    --global-batch-size 4096 --tokenizer-type NullTokenizer --vocab-size 128256
-    --dry-run --world-size 16384 --gpu-memory-gb 80
-"""
 
-# Each command, and the text in its output at which the clock stops; with none, at its exit.
+# Each command, and the text in its output at which the clock stops.
 COMMANDS = {
     "import torch and build an optimizer": (["-c", BASELINE], "built"),
     "pretrain, to the first step": (
         [*PRETRAIN, *TINY.flags.split(), "--train-iters", "1", "--log-interval", "1"],
         "lm loss:",
-    ),
-    "--help": ([*PRETRAIN, "--help"], None),
-    "--dry-run, 70B on 16,384 ranks, with the best layouts": (
-        [*PRETRAIN, *LLAMA_70B.split()],
-        None,
     ),
 }
 
@@ -42,16 +30,16 @@ def main() -> None:
     print_table(("Command", "Seconds"), zip(COMMANDS, medians, strict=True))
 
 
-def seconds_until(arguments: list[str], marker: str | None) -> float:
+def seconds_until(arguments: list[str], marker: str) -> float:
     with tempfile.TemporaryDirectory() as folder:
         started = time.perf_counter()
         command = [sys.executable, "-u", *arguments]
         with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, cwd=folder) as process:
             assert process.stdout is not None
-            seen = [time.perf_counter() for line in process.stdout if marker and marker in line]
+            seen = [time.perf_counter() for line in process.stdout if marker in line]
         if process.returncode:
             raise SystemExit(f"{' '.join(command)} failed")
-        return (seen[0] if marker else time.perf_counter()) - started
+        return seen[0] - started
 
 
 if __name__ == "__main__":

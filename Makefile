@@ -1,0 +1,55 @@
+# Each target makes what it needs of the virtual environment, from the versions in constraints.txt.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+CHATS ?= $(MEGATRON_LITE_REFERENCE_DIR)/data/sft_messages.jsonl
+
+.PHONY: install demo test test-slow test-all lint check-install bench bench-scale gpu-check clean
+
+install: $(VENV)/installed
+
+demo: $(VENV)/installed
+	$(BIN)/python examples/demo.py --output demo-output
+
+test: $(VENV)/installed-dev
+	$(PYTEST) -m "not slow"
+
+test-slow: $(VENV)/installed-dev
+	$(PYTEST) -m slow
+
+test-all: test test-slow
+
+lint: $(VENV)/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+check-install:
+	PYTHON=$(PYTHON) bash .ci/check-install
+
+bench: $(VENV)/installed
+	$(BIN)/python -m benchmarks --chats "$(CHATS)"
+
+bench-scale: $(VENV)/installed
+	$(BIN)/python -m benchmarks --chats "$(CHATS)" --scale
+
+# On the Python that is there, installing nothing: GPU nodes often have no network.
+gpu-check:
+	$(PYTHON) -m benchmarks.gpu_check
+
+clean:
+	rm -rf $(VENV) build dist demo-output *.egg-info
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/installed: setup.py constraints.txt | $(BIN)/python
+	$(INSTALL) --editable .
+	touch $@
+
+$(VENV)/installed-dev: $(VENV)/installed
+	$(INSTALL) --editable ".[dev]"
+	touch $@

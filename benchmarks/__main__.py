@@ -1,0 +1,37 @@
+"""Run every benchmark, one after the other. The machine should be otherwise idle."""
+
+import argparse
+import subprocess
+import sys
+from importlib import import_module
+from pathlib import Path
+
+from benchmarks.harness import hardware
+
+SPEED = ("pretrain", "sft", "parallel", "data", "checkpoint", "stragglers", "startup", "planning")
+SCALE = ("data", "sft", "checkpoint", "long_run", "supervision")
+TAKE_SCALE = ("data", "sft", "checkpoint")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("--chats", type=Path, help="conversations, for the SFT benchmark")
+    parser.add_argument("--scale", action="store_true", help="cost at ten times the usual size")
+    args = parser.parse_args()
+
+    print(f"{hardware()}\n\nEach contender is a process of its own, and they take turns at a step.")
+    print("A rate is a median over rounds, and a ratio the median of each round's ratio.\n")
+    for name in SCALE if args.scale else SPEED:
+        module = f"benchmarks.{name}"
+        print(f"## {str(import_module(module).__doc__).splitlines()[0]}\n", flush=True)
+        flags = ["--scale"] if args.scale and name in TAKE_SCALE else []
+        if name == "sft":
+            if not (args.chats and args.chats.is_file()):
+                print("Skipped: give a file of conversations, as in `make bench CHATS=FILE`.\n")
+                continue
+            flags.append(str(args.chats))
+        subprocess.run([sys.executable, "-m", module, *flags], check=True)
+
+
+if __name__ == "__main__":
+    main()
