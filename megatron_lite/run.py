@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from megatron_lite.arguments.environment import read_launch
-from megatron_lite.checkpoint.manager import Checkpoints
+from megatron_lite.checkpoint.manager import Checkpoints, Saved
 from megatron_lite.clock import Clock, Stopwatch
 from megatron_lite.config import Config
 from megatron_lite.data.batch import StepBatch
@@ -77,6 +77,12 @@ class Run:
     def synchronize(self) -> None:
         _synchronize(self.parallel.device)
 
+    def announce(self, checkpoints: Sequence[Saved]) -> None:
+        """Tell the hooks of published checkpoints. They may take long, to upload one perhaps."""
+        for saved in checkpoints:
+            with self.parallel.meeting.together():
+                self.hooks.on_checkpoint_saved(saved.iteration, saved.path)
+
     @contextmanager
     def paused(self, phase: str, iteration: int) -> Iterator[None]:
         """Keep a block out of every measurement of training."""
@@ -107,7 +113,7 @@ def start_run(
         hook_set = HookSet(config, hooks, parallel)
 
         workload = recipe(config, parallel)
-        config = workload.config
+        config = supervisor.config = workload.config
         model = GPT(config, parallel, choose_kernels(config, device, parallel.stage.handle))
         for note in (*_describe(model), *workload.notes):
             log.say(note)

@@ -51,8 +51,7 @@ def pretrain(
             progress, scores, stop_reason = train(run, progress)
 
         with run.paused("checkpoint", progress.iteration):
-            for saved in run.checkpoints.finish():
-                run.hooks.on_checkpoint_saved(saved.iteration, saved.path)
+            run.announce(run.checkpoints.finish())
         if stop_reason:
             run.log.milestone(f"exiting program {stop_reason}")
         else:
@@ -185,6 +184,7 @@ def evaluate(run: Run, progress: Progress, split: str, final: bool = False) -> l
             own_loss = torch.zeros((), dtype=torch.float64, device=parallel.device)
             own_work = Work()
             for microbatches in rounds():
+                run.supervisor.enter("eval", progress.iteration)
                 stages = Pass(run.model, microbatches)
                 run_pipeline(stages, parallel.pp, run.config.layout)
                 own_loss += stages.loss
@@ -245,10 +245,9 @@ def checkpoint_and_decide_exit(
         with run.paused("checkpoint", step.iteration):
             started = run.stopwatch.elapsed
             loss = scores[-1].loss if scores else None
-            for saved in run.checkpoints.save(progress, batch.data_state, loss):
-                run.hooks.on_checkpoint_saved(saved.iteration, saved.path)
+            run.announce(run.checkpoints.save(progress, batch.data_state, loss))
             run.timers.once("save-checkpoint", run.stopwatch.elapsed - started)
-    else:
-        for saved in run.checkpoints.poll():
-            run.hooks.on_checkpoint_saved(saved.iteration, saved.path)
+    elif published := run.checkpoints.poll():
+        with run.paused("checkpoint", step.iteration):
+            run.announce(published)
     return stop

@@ -24,7 +24,7 @@ T = TypeVar("T")
 
 def fork_server() -> ForkServerContext:
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["torch", "torch._dynamo", "torch.distributed"])
+    context.set_forkserver_preload(["torch._dynamo", "megatron_lite.api"])
     return context
 
 
@@ -67,6 +67,10 @@ def join_local_job(rank: int, world_size: int, folder: Path, environ: dict[str, 
     # A forked rank has the environment that the server started with, not its parent's of now.
     os.environ.clear()
     os.environ.update(environ, RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world_size))
+    if hasattr(os, "SCHED_BATCH"):
+        # gloo's I/O thread spins on a lock whose holder it has just preempted. With more ranks
+        # than cores that takes most of the time; under this policy waking up preempts nobody.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     import torch
     import torch.distributed as dist
 

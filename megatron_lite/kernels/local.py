@@ -1,5 +1,6 @@
 """The kernels that need nothing but torch, and run on every device."""
 
+import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -14,6 +15,8 @@ from megatron_lite.kernels import functions
 from megatron_lite.kernels.gradients import add_product_, main_grad
 from megatron_lite.kernels.interface import Attention, Exchange, Linear, Norm
 from megatron_lite.kernels.local_attention import LocalAttention
+
+LOG2_E = math.log2(math.e)
 
 Fuse = Callable[[Callable[..., Tensor]], Callable[..., Tensor]]
 
@@ -49,13 +52,13 @@ class LocalKernels:
         return self._rotate(x, cos, sin, self.model.rotary_interleaved)
 
     def logsumexp_(self, logits: Tensor) -> Tensor:
-        return _log_softmax_(logits) if _works_in_place(logits) else self._logsumexp(logits)
+        return _exponentiate_(logits)[1] if _works_in_place(logits) else self._logsumexp(logits)
 
     def softmax_(self, logits: Tensor, gain: float) -> Tensor:
-        if gain != 1 or not _works_in_place(logits):
+        if not _works_in_place(logits):
             return self._softmax_(logits, gain)
-        total = _log_softmax_(logits)
-        logits.exp_()
+        sums, total = _exponentiate_(logits)
+        logits.mul_((gain / sums)[:, None])
         return total
 
     def recompute(self, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
@@ -115,17 +118,43 @@ class LocalNorm(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         gain = self.weight + 1 if self.zero_centered else self.weight
-        if self.bias is None:
+        if self.bias is not None:
+            return F.layer_norm(x, gain.shape, gain, self.bias, self.epsilon)
+        if x.is_cuda:
             return F.rms_norm(x, gain.shape, gain, self.epsilon)
-        return F.layer_norm(x, gain.shape, gain, self.bias, self.epsilon)
+        out: Tensor = _RMSNorm.apply(x, gain, self.epsilon)
+        return out
+
+
+class _RMSNorm(torch.autograd.Function):
+    """torch fuses RMSNorm only on CUDA. Elsewhere it makes twice the passes, and keeps more."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, gain: Tensor, epsilon: float) -> Tensor:
+        norms = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=functions.wide(x.dtype))
+        factor = (norms.square() / len(gain) + epsilon).rsqrt()
+        ctx.save_for_backward(x, gain, factor)
+        return (x * factor).mul_(gain).to(x.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+        x, gain, factor = ctx.saved_tensors
+        normed = x * factor
+        products = grad * normed
+        grad_gain = products.flatten(0, -2).sum(dim=0)
+        along = products.mul_(gain).mean(dim=-1, keepdim=True)
+        grad_x = normed.mul_(-along).addcmul_(grad, gain).mul_(factor)
+        return grad_x.to(x.dtype), grad_gain.to(gain.dtype), None
 
 
 def _works_in_place(logits: Tensor) -> bool:
     return logits.is_cpu and logits.dtype.itemsize >= 4
 
 
-def _log_softmax_(logits: Tensor) -> Tensor:
-    """One pass with each row in the cache: four times as fast as `logsumexp` on a CPU."""
-    first = logits[:, 0].clone()
-    torch.log_softmax(logits, dim=-1, out=logits)
-    return first - logits[:, 0]
+def _exponentiate_(logits: Tensor) -> tuple[Tensor, Tensor]:
+    """Replace logits by `exp(logit - row's largest)`. Returns each row's sum and log-sum-exp."""
+    largest = logits.amax(dim=-1, keepdim=True)
+    # In base 2, because a CPU's `exp2` is twice as fast as its `exp`.
+    torch.add(largest * -LOG2_E, logits, alpha=LOG2_E, out=logits).exp2_()
+    sums = logits.sum(dim=-1)
+    return sums, largest[:, 0] + sums.log()

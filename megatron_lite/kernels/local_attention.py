@@ -28,11 +28,15 @@ class LocalAttention(nn.Module):
         if not self.reads_groups:
             k_TGD, v_TGD = _ungrouped(k_TGD, q_THD), _ungrouped(v_TGD, q_THD)
         inputs = (q_THD, k_TGD, v_TGD)
-        if len(segments.lengths) * segments.longest == len(q_THD):
-            return _equal_lengths(inputs, segments.longest, dropout)
+        equal = len(segments.lengths) * segments.longest == len(q_THD)
         head_size = q_THD.shape[-1]
-        if self.has_flash and not dropout and head_size % 8 == 0 and head_size <= 256:
+        flash = self.has_flash and not dropout and head_size % 8 == 0 and head_size <= 256
+        # Given equal lengths torch may choose cuDNN, which builds a plan for each new length. That
+        # pays for the round length of pretraining, and not for that of one lone conversation.
+        if flash and not (equal and segments.longest % 128 == 0):
             return variable_lengths(q_THD, k_TGD, v_TGD, segments)
+        if equal:
+            return _equal_lengths(inputs, segments.longest, dropout)
         # One call for each segment is two to three times as fast as a dense mask.
         pieces = zip(*(x.split(list(segments.lengths)) for x in inputs), strict=True)
         return torch.cat([_equal_lengths(piece, len(piece[0]), dropout) for piece in pieces])

@@ -32,14 +32,14 @@ def cross_entropy(
     grad_NH = None if scale is None else torch.empty_like(x_NH)
     columns_N, here_N = output.find(labels_N)
     rows = loss_chunk_rows(len(x_NH), len(weight_vH), on_gpu=x_NH.is_cuda)
-    buffer_nv = x_NH.new_empty(rows, len(weight_vH))
+    buffer = x_NH.new_empty(rows * len(weight_vH))
 
     for start in range(0, len(x_NH), rows):
         chunk = slice(start, start + rows)
         x_nH, column_n1, here_n = x_NH[chunk], columns_N[chunk, None], here_N[chunk]
-        logits_nv = torch.mm(x_nH, weight_vH.T, out=buffer_nv[: len(x_nH)])
+        logits_nv = torch.mm(x_nH, weight_vH.T, out=_matrix(buffer, len(x_nH), len(weight_vH)))
         # Not minus infinity: a rank may hold nothing but padding rows.
-        logits_nv[:, output.real_rows :] = torch.finfo(logits_nv.dtype).min
+        logits_nv[:, output.real_rows :] = torch.finfo(logits_nv.dtype).min / 2
         target_n = torch.where(here_n, logits_nv.gather(1, column_n1)[:, 0], 0).to(losses_N.dtype)
 
         own_n = (
@@ -64,3 +64,9 @@ def cross_entropy(
         grad_NH[chunk].addmm_(grad_nv, weight_vH, beta=0, alpha=scale / gain)
         add_product_(main_grad(weight_vH), grad_nv.T, x_nH, alpha=scale / gain)
     return losses_N, grad_NH
+
+
+def _matrix(buffer: Tensor, rows: int, columns: int) -> Tensor:
+    """A CPU writes a very wide product a third faster by columns. A GPU reduces rows best."""
+    cells = buffer[: rows * columns]
+    return cells.view(columns, rows).T if buffer.is_cpu else cells.view(rows, columns)

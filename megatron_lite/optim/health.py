@@ -23,9 +23,9 @@ def check_replicas(optimizer: Optimizer, parallel: ParallelContext, iteration: i
         for replica, part in (table != usual).nonzero().tolist():
             other = table[:, part].tolist().index(usual[part])
             raise TrainingError(
-                f"after iteration {iteration}, {parts[part].name} on rank {replicas.ranks[replica]} "
-                f"differs from its replica on rank {replicas.ranks[other]}. Check those devices, "
-                "and resume from an earlier checkpoint."
+                f"after iteration {iteration}, {parts[part].name} on rank "
+                f"{replicas.ranks[replica]} differs from its replica on rank "
+                f"{replicas.ranks[other]}. Check those devices, and resume from a checkpoint."
             )
 
 

@@ -120,8 +120,9 @@ class VocabularyShard(Sharded):
     def find(self, ids: Tensor) -> tuple[Tensor, Tensor]:
         """The local row of each id (any row, for another rank's), and whether it is this rank's."""
         rows = ids - self.first_id
-        clamped = rows.clamp(0, len(self.weight) - 1)
-        return clamped, clamped == rows
+        # Spread over all rows: a GPU adds the gradients of one row one after the other.
+        wrapped = rows % len(self.weight)
+        return wrapped, wrapped == rows
 
     def forward(self, ids: Tensor) -> Tensor:
         """This rank's share of the embeddings: zero for the ids that others hold."""

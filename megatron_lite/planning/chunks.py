@@ -4,7 +4,7 @@ import math
 
 # Each chunk reads the output matrix twice and rewrites its gradient, so it needs enough rows for
 # the arithmetic to outweigh that traffic. A GPU has far more arithmetic for each byte.
-CPU_ROWS = 256
+CPU_ROWS = 512
 GPU_ROWS = 4096
 GPU_LOGITS = 2**28
 

@@ -62,7 +62,10 @@ def _shrink_sizes(layout: Layout) -> Layout:
     larger_groups = (layout.microbatch_group_size or 0) > layout.pp
     return replace(
         layout,
-        **small,
+        tp=small["tp"],
+        cp=small["cp"],
+        dp=small["dp"],
+        pp=small["pp"],
         virtual_stages=min(layout.virtual_stages, 2),
         microbatch_group_size=small["pp"] + 1 if larger_groups else None,
         recompute_num_layers=min(layout.recompute_num_layers, 2),
