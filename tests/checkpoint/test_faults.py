@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 from megatron_lite import cli
 from megatron_lite.checkpoint import files
+from tests.checkpoint.models import PLAN
 from tests.checkpoint.support import (
     DROPOUT,
     TRACKER,
@@ -24,6 +25,7 @@ from tests.checkpoint.support import (
     saved,
     train,
 )
+from tests.support import launch
 
 SAME_RUN = (DROPOUT, "--use-distributed-optimizer")
 FILE_EVENTS = {"open", "os.mkdir", "os.rename", "os.remove", "os.rmdir", "fsync", "bytes"}
@@ -187,3 +189,10 @@ def test_with_no_whole_checkpoint_the_run_stops(folder):
 def test_a_step_that_was_asked_for_has_no_fallback(folder):
     flip_byte(iteration(folder, 4) / "index.json")
     assert "index.json is damaged" in refusal(train(folder, "--ckpt-step 4", check=False), code=1)
+
+
+def test_a_damaged_tokenizer_file_is_named(tmp_path):
+    folder = copied(Path(__file__).parent / "version_1", tmp_path)
+    flip_byte(iteration(folder, 3) / "tokenizer" / "vocab.json")
+    job = launch("--pretrained-checkpoint", folder, PLAN, check=False)
+    assert "vocab.json is damaged" in refusal(job, code=1)

@@ -154,12 +154,8 @@ def test_any_manifest_is_read_or_is_a_named_error(written, data):
 
 
 def test_the_settings_of_every_real_launch_script_are_read_back_unchanged(tmp_path):
-    configs = []
-    for case in golden("flagsets")["cases"]:
-        with suppress(ConfigError):
-            configs.append(parse(case["flags"], sft=False, world_size=case["world_size"]).config)
-    assert len(configs) >= 8
-    for config in configs:
+    for case in golden("flagsets")["flagsets"]:
+        config = parse(case["flags"], sft=False, world_size=case["world_size"]).config
         (tmp_path / "checkpoint.json").write_bytes(
             encode_manifest(replace(MANIFEST, config=config))
         )

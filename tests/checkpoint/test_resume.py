@@ -35,15 +35,17 @@ def steps(*jobs):
         (2, f"{PP} 2 --fp16 --initial-loss-scale 4194304 --loss-scale-window 3"),
         pytest.param(
             4,
-            f"{TP} 2 --sequence-parallel --use-distributed-optimizer --async-save --bf16 {LLAMA}",
+            f"{TP} 2 --sequence-parallel --seq-length 16 --bf16 {LLAMA} "
+            "--use-distributed-optimizer --async-save",
             marks=pytest.mark.slow,
         ),
     ],
 )
 def test_a_run_stopped_again_and_again_equals_the_unbroken_one(tmp_path, ranks, flags):
-    # An epoch is 40 samples, or five steps: stop in warm-up, at its end, and in a later one.
-    data = ("--data-path", GOLDEN / "data" / "b_u16", "--split 100,0,0")
-    common = (DROPOUT, *data, "--train-iters 12 --lr-warmup-iters 3 --save-interval 100", flags)
+    # An epoch is 60 samples, or five steps: stop in warm-up, at its end, and in a later one.
+    data = ("--data-path", GOLDEN / "data" / "b_u16", "--split 100,0,0 --seq-length 11")
+    plan = "--global-batch-size 12 --train-iters 12 --lr-warmup-iters 3 --save-interval 100"
+    common = (DROPOUT, *data, plan, flags)
     whole = train(tmp_path / "whole", *common, ranks=ranks)
     parts = [
         train(tmp_path / "parts", *common, f"--exit-interval {stop}", ranks=ranks)
@@ -218,3 +220,11 @@ def test_a_wrong_path_never_starts_from_random_weights(tmp_path, flags):
     job = launch(TINY_JOB, flags.format(tmp_path), check=False)
     assert str(tmp_path) in refusal(job)
     assert not job.losses
+
+
+def test_scoring_a_checkpoint_needs_neither_its_optimizer_nor_its_schedule(tmp_path):
+    trained = train(tmp_path, "--no-save-optim --eval-iters 1")
+    before = contents(tmp_path)
+    scored = train(tmp_path, "--skip-train --eval-iters 1 --lr 5e-4")
+    assert scored.events("eval")[0]["loss"] == trained.events("eval")[0]["loss"]
+    assert contents(tmp_path) == before
