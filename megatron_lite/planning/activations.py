@@ -43,10 +43,7 @@ class Activations:
             total += (
                 int(self.tokens * self.model.kv_channels * self.model.rotary_percent) * self.wide
             )
-        if embedding:
-            return total + self._dropout_mask()
-        # The pipeline holds the chunk's input, whether or not the first norm keeps it.
-        return total + (self.message if self._norm_keeps_a_copy() and not spans else 0)
+        return total + (self._dropout_mask() if embedding else 0)
 
     def passing(self, layers: int, head: bool) -> int:
         """The most that a chunk needs, for a moment, beyond what is kept."""
@@ -66,8 +63,9 @@ class Activations:
         return [min(count, layers - first) for first in range(0, layers, count)]
 
     def _layer(self) -> int:
-        # Each sublayer has a norm, whose output its first linear keeps, and a dropout.
-        residual = 2 * (self._norm(self.hidden) + self.message + self._dropout_mask())
+        # In each sublayer the norm keeps its input, the first linear the norm's output, and the
+        # dropout its mask.
+        residual = 2 * (2 * self.message + self._dropout_mask())
         gated = self.model.activation == "swiglu"
         mlp = (1 + gated + (not self.selective)) * self.ffn * self.size
         return residual + self._attention() + mlp
@@ -90,7 +88,7 @@ class Activations:
             total += qkv + copied * query * self.size
             total += query // self.model.kv_channels * self.wide  # each row's log-sum-exp
         if self.model.qk_layernorm:
-            total += self._norm(query + key)
+            total += (query + key) * self.size
         return total
 
     def _attention_is_unfused(self) -> bool:
@@ -102,15 +100,6 @@ class Activations:
     def _unfused_attention(self) -> int:
         """Probabilities, the dropout's mask and their product; q, k and v for every query head."""
         return 3 * self._scores() + 3 * self.query * self.wide
-
-    def _norm(self, elements: int) -> int:
-        """Its input; or where RMSNorm is composed, that and the normalised input, both widened."""
-        if self.model.normalization == "RMSNorm" and not self.on_gpu:
-            return 2 * elements * self.wide
-        return elements * self.size
-
-    def _norm_keeps_a_copy(self) -> bool:
-        return self.model.normalization == "RMSNorm" and not self.on_gpu and self.size < self.wide
 
     def _dropout_mask(self) -> int:
         return self.hidden if self.model.hidden_dropout else 0
@@ -137,5 +126,5 @@ class Activations:
         in_place = not self.on_gpu and self.size == self.wide
         widened = 0 if compiled or in_place else 2 * logits * self.wide
         # The last layer's output, as the final norm keeps it; the loss's input, and its gradient.
-        states = self._norm(self.hidden) + 2 * self.gathered * self.size
+        states = (self.hidden + 2 * self.gathered) * self.size
         return logits * self.size + widened + states
