@@ -17,7 +17,7 @@ Fine-tune a model on conversations. --pretrained-checkpoint supplies the
 architecture, dropout and tokenizer, in place of the defaults below."""
 
 
-def read_flags(words: Sequence[str], *, sft: bool) -> Flags:
+def read_flags(words: Sequence[str], *, sft: bool | None) -> Flags:
     parser = _TrainingParser(sft or "--sft" in words)
     given = vars(parser.parse_args(words))
     if path := given.get("--config"):
@@ -25,6 +25,8 @@ def read_flags(words: Sequence[str], *, sft: bool) -> Flags:
         from_file = read_config_file(path, FLAGS + HINTS, parser.explain_flag)
         kept = from_file.keys() - displaced - given.keys()
         given = {name: value for name, value in from_file.items() if name in kept} | given
+    if sft is None:
+        sft = any(flag.only == "SFT" and flag.name in given for flag in FLAGS)
     if sft:
         given["--sft"] = True
     _check_rivals(given)

@@ -13,7 +13,7 @@ _COUNTED_ENDS = (
 )
 
 
-def layout_from_flags(flags: Flags, num_layers: int, world_size: int) -> Layout:
+def layout_from_flags(flags: Flags, num_layers: int, world_size: int | None) -> Layout:
     tp, cp = flags.tensor_model_parallel_size, flags.context_parallel_size
     pp = flags.pipeline_model_parallel_size
     _check_stage_flags(flags)
@@ -27,7 +27,7 @@ def layout_from_flags(flags: Flags, num_layers: int, world_size: int) -> Layout:
         Layout,
         tp=tp,
         cp=cp,
-        dp=_data_parallel_size(flags, tp * cp * pp, world_size),
+        dp=_data_parallel_size(flags, tp * cp * pp, world_size) if world_size else 1,
         pp=pp,
         sequence_parallel=flags.sequence_parallel and tp > 1,
         virtual_stages=virtual_stages,

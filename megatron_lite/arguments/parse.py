@@ -38,12 +38,13 @@ class Invocation:
 
 
 def parse(
-    words: Sequence[str], *, sft: bool, world_size: int, planning: bool = False
+    words: Sequence[str], *, sft: bool | None, world_size: int | None, planning: bool = False
 ) -> Invocation:
     """Read and check a run's flags.
 
     `planning` is for a command that only reasons about the run. Like --dry-run, it admits
     --world-size, and does without the data, the tokenizer, the length and the learning rate.
+    With `sft` None, any flag of SFT's own chooses SFT. A `world_size` of None is one replica.
     """
     flags = read_flags(words, sft=sft)
     planning = planning or flags.dry_run
@@ -70,7 +71,7 @@ def parse(
     )
 
 
-def _build(flags: Flags, world_size: int, planning: bool) -> Config:
+def _build(flags: Flags, world_size: int | None, planning: bool) -> Config:
     checkpoint = checkpoint_from_flags(flags)
     inherited = inherited_settings(checkpoint, flags.use_checkpoint_args)
     tokenizer = choose_tokenizer(flags, inherited.tokenizer if inherited else None)
@@ -105,7 +106,7 @@ def _build(flags: Flags, world_size: int, planning: bool) -> Config:
         sft=_sft(flags) if flags.sft else None,
         evaluation=evaluation_from_flags(flags, training, data),
         checkpoint=checkpoint,
-        logging=logging_from_flags(flags, world_size),
+        logging=logging_from_flags(flags, layout.world_size),
         cluster=cluster_from_flags(flags),
     )
 

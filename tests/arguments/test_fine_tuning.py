@@ -4,8 +4,10 @@ import json
 
 import pytest
 
+from megatron_lite.arguments.parse import parse
 from megatron_lite.config import Blend, SftConfig
 from tests.arguments.support import PRETRAIN, SFT, parsed, refusal
+from tests.support import words
 
 LLAMA = {
     "model_type": "llama",
@@ -171,3 +173,13 @@ def test_a_mistake_is_named(flags, expected):
 
 def test_with_no_model_the_way_to_give_one_is_named():
     assert "--pretrained-checkpoint supplies" in refusal("--data-path chats.jsonl", sft=True)
+
+
+@pytest.mark.parametrize(
+    ("flags", "is_sft", "ranks"),
+    [("", False, 6), ("--train-on all", True, 6), ("--world-size 12", False, 12)],
+)
+def test_a_plan_can_leave_the_recipe_and_the_ranks_to_the_flags(flags, is_sft, ranks):
+    layout = "--tensor-model-parallel-size 3 --pipeline-model-parallel-size 2"
+    config = parse(words(PRETRAIN, layout, flags), sft=None, world_size=None, planning=True).config
+    assert (config.sft is not None, config.layout.world_size) == (is_sft, ranks)
