@@ -7,7 +7,7 @@ import pty
 import re
 import sys
 import termios
-from contextlib import suppress
+from contextlib import redirect_stderr, redirect_stdout, suppress
 from functools import partial
 
 import pytest
@@ -115,11 +115,8 @@ def on_a_terminal(argv, path):
             while text := os.read(screen, 65536):
                 file.write(text)
         os._exit(0)
-    for stream in (1, 2):
-        os.dup2(terminal, stream)
-    code = cli.main(argv)
-    for stream in (terminal, 1, 2):
-        os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
+    with os.fdopen(terminal, "w") as stream, redirect_stdout(stream), redirect_stderr(stream):
+        code = cli.main(argv)
     os.wait()
     return code
 

@@ -58,7 +58,8 @@ class _Job:
 
     def lasting(self, test: Callable[[Timings], Array]) -> Array:
         half = len(self.timings) // 2
-        return test(self.timings[:half]) & test(self.timings[half:])
+        now = test(self.timings[half:])
+        return now & test(self.timings[:half]) if now.any() else now
 
     def finding(
         self, cause: Cause, ranks: Array, lost_seconds: float, evidence: str, advice: str
@@ -94,45 +95,52 @@ def _slow_devices(job: _Job) -> Iterator[Finding]:
 
 
 def _slow_stages(job: _Job) -> Iterator[Finding]:
-    """Stages that take longer than the others: they have more work, or are slow as a whole."""
+    """Stages that take longer than the others: they are slow as a whole, or have more work."""
     if job.layout.pp == 1:
         return
+    allowance_S = np.full(job.layout.pp, _END_STAGE_ALLOWANCE)
+    if job.layout.pp > 3:  # then the middle stages have peers that are just like them
+        allowance_S[1:-1] = 0
+    slowdown_S = np.ones(job.layout.pp)
+    # That a stage's devices are slow in every replica would be no likely explanation.
+    if job.layout.dp == 1:
+        slow_S = job.lasting(lambda timings: _slower(*_by_stage(job, timings), allowance_S))
+        if slow_S.any():
+            cost_S = _cost(*_by_stage(job, job.timings))
+            slowdown_S[slow_S] = (cost_S / _typical(cost_S))[slow_S]
+            ranks = job.ranks_SP[slow_S]
+            yield job.slow_device(ranks, slowdown_S[slow_S, None], "the other stages")
+    yield from _heavy_stage(job, slowdown_S)
 
-    def stage_totals(timings: Timings) -> tuple[Array, Array]:
-        # Its mean work at its typical rank's pace, so that a slow device makes no stage heavy.
-        compute_TSP, flops_TSP = timings.compute[:, job.ranks_SP], timings.flops[:, job.ranks_SP]
-        cost_SP, flops_TS = _cost(compute_TSP, flops_TSP), flops_TSP.mean(axis=-1)
-        more_TSP = (flops_TS[..., None] - flops_TSP) * np.nan_to_num(cost_SP)
-        return _of_typical(compute_TSP + more_TSP, cost_SP)[..., 0], flops_TS
 
-    def slow(timings: Timings) -> Array:
-        allowance_S = np.full(job.layout.pp, _END_STAGE_ALLOWANCE)
-        if job.layout.pp > 3:  # then the middle stages have peers that are just like them
-            allowance_S[1:-1] = 0
-        # That a stage's devices are slow in every replica is no likely explanation.
-        return _slower(*stage_totals(timings), allowance_S) & (job.layout.dp == 1)
+def _heavy_stage(job: _Job, slowdown_S: Array) -> Iterator[Finding]:
+    """The busiest stage, once the slowness that has been reported is taken out."""
+
+    def compute(timings: Timings) -> Array:
+        return _by_stage(job, timings)[0] / slowdown_S
+
+    compute_S = compute(job.timings).mean(axis=0)
+    stage = int(compute_S.argmax())
 
     def heavy(timings: Timings) -> Array:
-        compute_TS = stage_totals(timings)[0] / np.where(slow_S, slowdown_S, 1)
-        others_TS = (compute_TS.sum(axis=1, keepdims=True) - compute_TS) / (job.layout.pp - 1)
-        ratio_S = compute_TS.sum(axis=0) / others_TS.sum(axis=0)
-        return (ratio_S > _IMBALANCE) & _stands_out(compute_TS - others_TS)
+        compute_TS = compute(timings)
+        own_T, others_T = compute_TS[:, stage], np.delete(compute_TS, stage, axis=1).mean(axis=1)
+        return (own_T.sum() > _IMBALANCE * others_T.sum()) & _stands_out(own_T - others_T)
 
-    compute_TS, flops_TS = stage_totals(job.timings)
-    cost_S = _cost(compute_TS, flops_TS)
-    slow_S, slowdown_S = job.lasting(slow), cost_S / _typical(cost_S)
-    if slow_S.any():
-        yield job.slow_device(job.ranks_SP[slow_S], slowdown_S[slow_S, None], "the other stages")
-
-    compute_S = compute_TS.mean(axis=0) / np.where(slow_S, slowdown_S, 1)
-    stage = int(compute_S.argmax())
-    if job.lasting(heavy)[stage]:
+    if job.lasting(heavy):
         ratio = compute_S[stage] / np.delete(compute_S, stage).mean()
-        work = f"{_times(ratio)} the work" if math.isfinite(ratio) else "all the work"
-        evidence = f"stage {stage} has {work} of the others"
-        lost = compute_S[stage] - compute_S.mean()
-        advice = _stage_advice(job.layout, stage)
-        yield job.finding("stage_imbalance", job.ranks_SP[stage], lost, evidence, advice)
+        work = f"{_times(ratio)} the work of the others" if math.isfinite(ratio) else "all the work"
+        lost, advice = compute_S[stage] - compute_S.mean(), _stage_advice(job.layout, stage)
+        ranks = job.ranks_SP[stage]
+        yield job.finding("stage_imbalance", ranks, lost, f"stage {stage} has {work}", advice)
+
+
+def _by_stage(job: _Job, timings: Timings) -> tuple[Array, Array]:
+    """Each stage's compute time and FLOPs: its mean work, at the pace of its typical rank."""
+    compute_TSP, flops_TSP = timings.compute[:, job.ranks_SP], timings.flops[:, job.ranks_SP]
+    cost_SP, flops_TS = _cost(compute_TSP, flops_TSP), flops_TSP.mean(axis=-1)
+    more_TSP = (flops_TS[..., None] - flops_TSP) * np.nan_to_num(cost_SP)
+    return _of_typical(compute_TSP + more_TSP, cost_SP)[..., 0], flops_TS
 
 
 def _stage_advice(layout: Layout, stage: int) -> str:
@@ -160,7 +168,9 @@ def _slow_data(job: _Job) -> Iterator[Finding]:
 
 def _slow_links(job: _Job) -> Iterator[Finding]:
     for axis in LINKS:
-        if getattr(job.layout, axis) > 1:
+        # Groups of one stage are alike, and so are whole pipelines. A group needs a like.
+        comparable = job.ranks_SP.size if axis == "pp" else len(job.ranks_SP[0])
+        if 1 < getattr(job.layout, axis) < comparable:
             yield from _slow_groups(job, axis)
 
 
@@ -204,6 +214,8 @@ def _groups_by_stage(job: _Job, axis: Axis) -> Array:
 
 def _uneven_lengths(job: _Job) -> Iterator[Finding]:
     """Replicas with more work than others. Step by step: it costs even where they take turns."""
+    if job.layout.dp == 1:
+        return
     ranks_GM = np.array(rank_groups(job.layout, "tp", "cp", "pp"))
 
     def loads(timings: Timings) -> Array:
@@ -229,10 +241,11 @@ def _slower(compute: Array, flops: Array, allowance: Array | float = 0.0) -> Arr
     time, work, cost = compute.sum(axis=0), flops.sum(axis=0), _cost(compute, flops)
     limit = _DEVIATIONS * math.hypot(_LASTING_SPREAD, _STEP_NOISE / math.sqrt(len(compute)))
     # Not all FLOPs are equally fast, so the more two loads differ, the less their speeds say.
-    unlike = np.abs(np.log(work / _of_typical(work, cost)))
-    slow = np.log(cost / _typical(cost)) > limit + allowance + unlike
-    late = time > _of_typical(time, cost)
-    excess = compute - flops * _typical(cost)
+    usual, unlike = _typical(cost), np.abs(np.log(work / _of_typical(work, cost)))
+    slow = np.log(cost / usual) > limit + allowance + unlike
+    if not slow.any():
+        return slow
+    late, excess = time > _of_typical(time, cost), compute - flops * usual
     return slow & late & _stands_out(excess - _of_typical(excess, cost))
 
 
