@@ -52,9 +52,9 @@ class Suite:
 
 
 SUITES = (
-    Suite("kernels", ["nvidia/test_on_a_gpu.py", "nvidia/test_compiled.py"], 90, compiles=True),
-    Suite("layouts", ["core/test_layouts.py"], 50),
-    Suite("resumes", ["checkpoint/test_resume.py"], 50, needs=["transformers"]),
+    Suite("kernels", ["nvidia/test_on_a_gpu.py", "nvidia/test_compiled.py"], 110, compiles=True),
+    Suite("layouts", ["core/test_layouts.py"], 40),
+    Suite("resumes", ["checkpoint/test_resume.py"], 40, needs=["transformers"]),
 )
 
 
@@ -103,11 +103,12 @@ def main(argv: Sequence[str] | None = None) -> int:
 def run_tests(suite: Suite) -> str:
     if reason := lacking([*TESTS_NEED, *suite.needs]):
         return reason
-    command = [sys.executable, "-m", "pytest", "-q", "-m", "not slow"]
+    command = [sys.executable, "-m", "pytest", "-q"]
     command += ["-n", "4"] * bool(find_spec("xdist")) + [f"tests/{file}" for file in suite.files]
-    # Each of these jobs would spend longer compiling than training.
-    switches = {} if suite.compiles else {"TORCHDYNAMO_DISABLE": "1"}
-    environment = {**os.environ, "HF_HUB_OFFLINE": "1", **switches}
+    environment = {**os.environ, "HF_HUB_OFFLINE": "1"}
+    if not suite.compiles:  # each of its many jobs would spend longer compiling than training
+        command += ["-m", "not slow"]
+        environment["TORCHDYNAMO_DISABLE"] = "1"
     with subprocess.Popen(command, cwd=ROOT, env=environment, start_new_session=True) as pytest:
         try:
             return "failed" if pytest.wait(suite.seconds) else "passed"

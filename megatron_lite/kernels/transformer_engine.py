@@ -114,17 +114,18 @@ class _Linear(nn.Module):
 
     def forward(self, x: Tensor, exchange: Exchange | None = None) -> Tensor:
         whole = exchange(x) if exchange else x
-        sliced = exchange is not None and len(whole) > len(x)
-        with _gathering_again(whole, x, exchange) if exchange and sliced else nullcontext():
+        with _gathering_again(whole, x, exchange):
             # `is_first_microbatch` is left out: it would overwrite `main_grad`, not add to it.
             out: Tensor = self.module(whole)
         return out
 
 
 def _gathering_again(
-    whole: Tensor, part: Tensor, exchange: Exchange
+    whole: Tensor, part: Tensor, exchange: Exchange | None
 ) -> AbstractContextManager[None]:
     """Under sequence parallelism, keep this rank's slice for backward in place of all tokens."""
+    if exchange is None or len(whole) == len(part):
+        return nullcontext()
     address, shape, part = whole.data_ptr(), whole.shape, part.detach()
 
     def pack(saved: Tensor) -> Tensor | None:

@@ -183,6 +183,12 @@ def test_recorded_golden_values_match_their_run_exactly(tmp_path):
     assert compare(golden, slower) == 0
 
 
+def test_a_loss_that_was_not_finite_still_fails_once_it_is_recorded(tmp_path):
+    broken = train_records(loss=lambda i: math.nan if i == 9 else loss_at(i))
+    compare(write_metrics(tmp_path / "broken", broken), "--write-golden", tmp_path / "g.json")
+    assert compare(write_metrics(tmp_path / "run", train_records()), tmp_path / "g.json") == 1
+
+
 def test_a_runaway_is_not_recorded(tmp_path):
     run = write_metrics(tmp_path / "run", train_records(tflops=float))
     assert compare(run, "--write-golden", tmp_path / "g.json") == 1

@@ -87,6 +87,7 @@ SAVED_AS = {
     "gzip": lambda text: gzip.compress(text.encode()),
     "crlf": lambda text: text.replace("\n", "\r\n"),
     "bom": lambda text: "\ufeff" + text,
+    "pasted from a page": lambda text: text.replace(" ", "\xa0"),
     "utf-16": lambda text: text.encode("utf-16"),
     "blank lines": lambda text: "\n\n" + text.replace("\n", "\n\n"),
     "no last newline": lambda text: text.rstrip("\n"),
@@ -130,7 +131,9 @@ def test_golden_values_keep_every_digit_and_window(read):
 
 def test_megatrons_mark_for_a_missing_golden_value_is_no_loss(read):
     text = json.dumps({"lm loss": {"values": {"1": 10.8, "5": "nan", "10": 9.5}}})
-    assert read(text).loss.points == [(0, 1, 10.8), (9, 10, 9.5)]
+    assert read(text).loss.known == [(0, 1, 10.8), (9, 10, 9.5)]
+    never_logged = text[:-1] + ', "iteration-time": {"values": {"1": "nan", "5": "nan"}}}'
+    assert not read(never_logged).step_seconds.points
 
 
 def test_tensorboard_is_found_below_a_folder_unless_that_holds_two_runs(tmp_path):

@@ -16,7 +16,9 @@ BACKENDS = ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
 
 
 @pytest.fixture(autouse=True)
-def fresh_compiler():
+def fresh_compiler(request):
+    if "inductor" in request.node.name and (problem := check_compiler(DEVICE)):
+        pytest.skip(f"torch.compile cannot run: {problem.reason}")
     torch.compiler.reset()
 
 

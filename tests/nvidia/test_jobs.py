@@ -3,13 +3,15 @@
 import json
 import os
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
 
 from megatron_lite import cli
-from megatron_lite.kernels.choose import choose_kernels
+from megatron_lite.kernels import choose
+from megatron_lite.kernels.compiled import compile_over_tokens
 from megatron_lite.parallel.collectives import TensorRegion
 from tests.checkpoint.support import tensors_in
 from tests.nvidia import doubles
@@ -106,6 +108,23 @@ def test_losses_and_checkpoints_are_those_of_local(tmp_path, library, ranks, fla
     assert_same_checkpoints(tmp_path / "local", tmp_path / "other")
 
 
+def with_compiled_functions(argv):
+    torch._dynamo.config.fail_on_recompile_limit_hit = True
+    fuse = partial(compile_over_tokens, backend="aot_eager")
+    choose._fusion = lambda settings, device: (fuse, ", torch.compile")
+    return cli.main(argv)
+
+
+@pytest.mark.slow
+def test_a_compiled_pipeline_with_recomputation_is_the_eager_one(tmp_path):
+    flags = f"""{LLAMA} {PACKED} --eod-mask-loss --pipeline-model-parallel-size 2
+        --recompute-granularity selective"""
+    run(tmp_path / "eager", [], flags, ranks=2)
+    job = launch(JOB, flags, "--save", tmp_path / "compiled", ranks=2, main=with_compiled_functions)
+    assert "kernels: local, torch.compile" in job.output
+    assert_same_checkpoints(tmp_path / "eager", tmp_path / "compiled")
+
+
 @pytest.mark.slow
 def test_a_run_changes_its_kernels_at_a_checkpoint(tmp_path):
     run(tmp_path / "local", [])
@@ -149,7 +168,8 @@ def test_where_it_cannot_run_the_command_says_so_once_and_refuses_fp8():
 
 def test_under_sequence_parallelism_a_linear_keeps_only_its_slice(monkeypatch):
     doubles.install(monkeypatch, TRANSFORMER_ENGINE)
-    linear = choose_kernels(tiny_config(), torch.device("cpu"), None).linear(32, 8, bias=False)
+    kernels = choose.choose_kernels(tiny_config(), torch.device("cpu"), None)
+    linear = kernels.linear(32, 8, bias=False)
     linear.weight.main_grad = torch.zeros_like(linear.weight)
     tp = Unconnected("tp", ranks=(0, 1, 2, 3))
 

@@ -38,16 +38,18 @@ def short(value: float) -> str:
     return f"{value:.3g}"
 
 
-def line_chart(title: str, lines: Sequence[Line], from_zero: bool = False) -> str:
-    """Empty where there is nothing to draw."""
+def line_chart(
+    title: str, lines: Sequence[Line], iterations: tuple[int, int], from_zero: bool = False
+) -> str:
+    """The horizontal axis takes in `iterations` at the least. Empty where there is no line."""
     drawn = [(line, _thin(line.points)) for line in lines]
     drawn = [(line, points) for line, points in drawn if points]
     if not drawn:
         return ""
     everything = [point for _, points in drawn for point in points]
     values = [point.value for point in everything] + ([0.0] if from_zero else [])
-    y_ticks = _ticks(min(values), max(values))
-    first, last = min(p.end for p in everything), max(p.end for p in everything)
+    ends = [*iterations, *(point.end for point in everything)]
+    y_ticks, first, last = _ticks(min(values), max(values)), min(ends), max(ends)
     x = _scale(first, last, _LEFT, _WIDTH - _RIGHT)
     y = _scale(y_ticks[0], y_ticks[-1], _HEIGHT - _BOTTOM, _TOP)
 
@@ -136,10 +138,10 @@ def _scale(low: float, high: float, start: float, stop: float) -> Callable[[floa
 
 
 def _ticks(low: float, high: float) -> list[float]:
-    """About five round numbers that enclose the range."""
+    """About six round numbers that enclose the range."""
     span = max(high - low, 1e-4 * max(abs(low), abs(high)), 1e-12)
-    power = 10.0 ** math.floor(math.log10(span / 5))
-    step = next(m * power for m in (1, 2, 5, 10, 20) if m * power >= span / 5)
+    power = 10.0 ** math.floor(math.log10(span / 6))
+    step = next(m * power for m in (1, 2, 5, 10, 20) if m * power >= span / 6)
     return [i * step for i in range(math.floor(low / step), math.ceil(high / step) + 1)]
 
 

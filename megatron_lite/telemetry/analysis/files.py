@@ -83,4 +83,5 @@ def _lines(path: Path) -> Iterator[str]:
                     f"{path} has a line of over {LONGEST_LINE:,} characters, so it is not the "
                     "output of a run."
                 )
-            yield line.strip("\ufeff\x1a")  # joined files have byte-order marks inside
+            # Joined files have byte-order marks inside, and web pages give unbreakable spaces.
+            yield line.strip("\ufeff\x1a").replace("\xa0", " ")

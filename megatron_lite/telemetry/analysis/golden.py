@@ -68,6 +68,8 @@ def _fill(series: Series, entry: Any) -> None:
         values = {str(first + 1 + i * interval): value for i, value in enumerate(values)}
     if not isinstance(values, dict):
         raise ValueError('has no "values"')
+    if all(value == "nan" for value in values.values()):  # how Megatron marks one never logged
+        return
     spans = entry.get("averaged_over")
     steps = {}
     for key in values:
@@ -76,8 +78,7 @@ def _fill(series: Series, entry: Any) -> None:
         steps[step] = key
     for step, key in sorted(steps.items()):
         span = count(spans.get(key)) if isinstance(spans, dict) else None
-        if values[key] != "nan":  # Megatron's mark of a value that is missing
-            series.add(step - (span or 1), step, number(values[key]))
+        series.add(step - (span or 1), step, number(values[key]))
 
 
 def _entry(series: Series) -> dict[str, Any]:

@@ -77,12 +77,15 @@ def _overview(runs: Mapping[str, History]) -> str:
 
 
 def _curves(runs: Mapping[str, History]) -> str:
+    edges = [edge for run in runs.values() for point in run.loss.points for edge in point[:2]]
+    iterations = min(edges, default=0), max(edges, default=0)
+
     def chart(title: str, pick: Callable[[History], Series], from_zero: bool = False) -> str:
         lines = [
             Line(name if len(runs) > 1 else "", pick(run).known, colour)
             for colour, (name, run) in enumerate(runs.items())
         ]
-        return line_chart(title, lines, from_zero)
+        return line_chart(title, lines, iterations, from_zero)
 
     # A run's first set has the run's colour, and further sets take those that no run has.
     evaluations, spare = [], len(runs)
@@ -93,7 +96,7 @@ def _curves(runs: Mapping[str, History]) -> str:
             spare += bool(index)
     charts = (
         chart("Training loss", lambda run: run.loss),
-        line_chart("Validation loss", evaluations)
+        line_chart("Validation loss", evaluations, iterations)
         or chart("Gradient norm", lambda run: run.grad_norm, from_zero=True),
         chart("TFLOP/s per GPU", lambda run: run.tflops, from_zero=True),
         chart("Tokens/s", lambda run: run.tokens_per_s, from_zero=True)
@@ -152,7 +155,7 @@ def _findings(run: History) -> str:
     if drift.outcome is Outcome.FAIL:
         parts.append(f"<p>{escape(drift.detail)}.</p>")
     if found:
-        headings = ("Cause", "Ranks", "Hosts", "Iterations", "Most of a step lost", "Advice")
+        headings = ("Cause", "Ranks", "Hosts", "Iterations", "Step time lost, at worst", "Advice")
         parts.append(_table(headings, [_finding_row(run, e) for e in found[:_MOST_FINDINGS]]))
     if len(found) > _MOST_FINDINGS:
         parts.append(f'<p class="note">And {len(found) - _MOST_FINDINGS} that cost less.</p>')
