@@ -55,7 +55,12 @@ def parse(
         )
     if flags.gpu_memory_gb and not planning:
         raise ConfigError("--gpu-memory-gb goes only with --dry-run; add that flag.")
-    config = _build(flags, flags.world_size or world_size, planning)
+    unlaunched = world_size == 1 and (flags.dry_run or flags.show_batch) and not flags.world_size
+    config = _build(flags, None if unlaunched else flags.world_size or world_size, planning)
+    if unlaunched and (ranks := config.layout.world_size) > 1:
+        flags.notes.append(
+            f"no --world-size was given; assuming {ranks}, the least for this layout"
+        )
     check_shapes(config)
     check_schedule(config)
     settled = _settled(flags, config)

@@ -108,6 +108,12 @@ def test_each_listed_layout_can_be_pasted_and_then_fits(dry_run):
         assert after["parameters"] == before["parameters"]
 
 
+def test_with_no_world_size_it_plans_for_one_replica(dry_run):
+    text, _ = dry_run(PRETRAIN, "--tensor-model-parallel-size 3 --pipeline-model-parallel-size 2")
+    assert "no --world-size was given; assuming 6" in text
+    assert "6 = TP 3 x CP 1 x DP 1 x PP 2" in text
+
+
 def test_when_nothing_fits_it_says_so(dry_run):
     text, _ = dry_run(LLAMA_70B, "--world-size 8 --gpu-memory-gb 80")
     assert "No layout of this batch fits" in text
