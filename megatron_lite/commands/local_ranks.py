@@ -17,6 +17,7 @@ from multiprocessing.context import ForkServerContext
 from pathlib import Path
 from typing import Any, TypeVar
 
+from megatron_lite.commands.process import tune_scheduler
 from megatron_lite.errors import TrainingError
 
 T = TypeVar("T")
@@ -67,10 +68,6 @@ def join_local_job(rank: int, world_size: int, folder: Path, environ: dict[str, 
     # A forked rank has the environment that the server started with, not its parent's of now.
     os.environ.clear()
     os.environ.update(environ, RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world_size))
-    if hasattr(os, "SCHED_BATCH"):
-        # gloo's I/O thread spins on a lock whose holder it has just preempted. With more ranks
-        # than cores that takes most of the time; under this policy waking up preempts nobody.
-        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     import torch
     import torch.distributed as dist
 
@@ -81,6 +78,7 @@ def join_local_job(rank: int, world_size: int, folder: Path, environ: dict[str, 
     else:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     if world_size > 1:
+        tune_scheduler()
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if os.uname()[0] == "Darwin" else "lo")
         dist.init_process_group(
             "nccl" if on_gpus else "gloo",

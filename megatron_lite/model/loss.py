@@ -16,6 +16,9 @@ from megatron_lite.planning.chunks import loss_chunk_rows
 
 # Most probabilities are below fp16's normal range. They are held multiplied by this.
 FP16_GAIN = 2.0**14
+# Far below any real logit, yet of moderate size: a rank may hold nothing but padding rows, and the
+# softmax over them must stay finite, in fp16 and when scaled.
+PADDING_LOGIT = -30000.0
 
 
 @torch.no_grad()
@@ -38,8 +41,7 @@ def cross_entropy(
         chunk = slice(start, start + rows)
         x_nH, column_n1, here_n = x_NH[chunk], columns_N[chunk, None], here_N[chunk]
         logits_nv = torch.mm(x_nH, weight_vH.T, out=_matrix(buffer, len(x_nH), len(weight_vH)))
-        # Not minus infinity: a rank may hold nothing but padding rows.
-        logits_nv[:, output.real_rows :] = torch.finfo(logits_nv.dtype).min / 2
+        logits_nv[:, output.real_rows :] = PADDING_LOGIT
         target_n = torch.where(here_n, logits_nv.gather(1, column_n1)[:, 0], 0).to(losses_N.dtype)
 
         own_n = (

@@ -70,6 +70,15 @@ def test_every_layout_gives_the_same_curve_on_real_text(shakespeare, ranks, layo
     assert f"{ranks} ranks" in job.output
 
 
+@pytest.mark.parametrize("precision", ["", "--bf16", "--fp16 --loss-scale 128"])
+def test_a_rank_that_holds_only_padding_rows_changes_nothing(precision):
+    flags = (TINY_JOB, precision, "--train-iters 2 --eval-iters 1")
+    alone, padded = launch(*flags), launch(*flags, TP2, "--padded-vocab-size 2048", ranks=2)
+    tolerance = 1e-3 if precision else 1e-6
+    for ours, theirs in zip(padded.records, alone.records, strict=True):
+        assert ours.get("loss") == pytest.approx(theirs.get("loss"), rel=tolerance)
+
+
 class HostReads(TorchFunctionMode, TrainingHooks):
     """Prints how often each step turned a tensor into Python values."""
 
