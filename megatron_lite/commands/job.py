@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from megatron_lite.arguments.environment import Launch, read_launch
 from megatron_lite.arguments.parse import Invocation, parse
-from megatron_lite.commands.process import environment_for, tune_allocator
+from megatron_lite.commands.process import environment_for, tune_allocator, tune_scheduler
 from megatron_lite.errors import Error, UserError
 from megatron_lite.parallel.failure import announce, mark_reported, was_reported
 from megatron_lite.telemetry.supervision.processes import exit_now
@@ -48,6 +48,8 @@ def _train(invocation: Invocation, launch: Launch, signals: SignalLog) -> None:
 
         if not uses_gpus(invocation.config):
             tune_allocator()
+            if launch.world_size > 1:
+                tune_scheduler()
         api.train(invocation)
     for number in numbers:  # a late one must not turn a clean exit into a death by signal
         atexit.register(signal.signal, number, signal.SIG_IGN)

@@ -4,6 +4,7 @@ import ctypes
 import os
 import platform
 from collections.abc import Mapping
+from contextlib import suppress
 
 from megatron_lite.arguments.environment import Launch
 
@@ -22,6 +23,17 @@ def tune_allocator() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, -1)  # never
+
+
+def tune_scheduler() -> None:
+    """Keep the threads that start from here on from preempting each other when they wake (Linux).
+
+    gloo's I/O thread spins on a lock whose holder it has just preempted. Where ranks take up all
+    the cores, that can cost more than the communication itself.
+    """
+    if hasattr(os, "SCHED_BATCH"):
+        with suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def environment_for(launch: Launch, environ: Mapping[str, str]) -> dict[str, str]:

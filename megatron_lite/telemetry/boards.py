@@ -92,7 +92,7 @@ class WeightsAndBiases:
             import wandb
         except ImportError:
             raise ConfigError(
-                "--wandb-project needs the wandb package: pip install 'megatron-lite[wandb]'."
+                "--wandb-project needs the wandb package: pip install wandb."
             ) from None
         folder = logging.wandb_save_dir or config.checkpoint.save or "."
         with writing("--wandb-save-dir", folder, ConfigError):

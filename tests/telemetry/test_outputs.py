@@ -195,4 +195,4 @@ def test_wandb_flags_without_the_package_say_what_to_install():
     job = launch(
         TINY_JOB, "--wandb-project tiny --wandb-exp-name first", main=without_wandb, check=False
     )
-    assert job.exit_codes == [2] and "megatron-lite[wandb]" in job.output
+    assert job.exit_codes == [2] and "pip install wandb" in job.output
