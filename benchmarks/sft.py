@@ -97,10 +97,10 @@ def scale(shape: Shape, chats: Path, sizes: tuple[int, ...], folder: Path) -> No
             file.writelines(itertools.islice(itertools.cycle(lines), size))
         # A new process for each size, since a peak of memory cannot be reset.
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            cold, warm, own, worker = pool.submit(_start_up, _flags(shape, path, folder)).result()
+            cold, warm, peak = pool.submit(_start_up, _flags(shape, path, folder)).result()
         times = (f"{cold:.1f} s", f"{cold / size * 1e3:.2f} ms", f"{warm:.2f} s")
-        rows.append([f"{size:,}", *times, f"{own:,} MiB", f"{worker:,} MiB"])
-    header = ["Conversations", "First start", "Each", "Later start", "Peak memory", "Of a worker"]
+        rows.append([f"{size:,}", *times, f"{peak:,} MiB"])
+    header = ["Conversations", "First start", "Each", "Later start", "Peak memory of any process"]
     print_table(header, rows)
 
 
@@ -139,8 +139,8 @@ def _tokens(step: Step) -> int:
     return sum(len(chat["input_ids"]) for chat in step)
 
 
-def _start_up(flags: list[str]) -> tuple[float, float, int, int]:
-    """Seconds to the first batch without a cache and with it; peak MiB here and in a worker."""
+def _start_up(flags: list[str]) -> tuple[float, float, int]:
+    """Seconds to the first batch without a cache and with it; the largest process's MiB."""
     from transformers import AutoTokenizer
 
     AutoTokenizer.from_pretrained(TOKENIZER)  # imports and downloads are not what is timed
@@ -149,8 +149,8 @@ def _start_up(flags: list[str]) -> tuple[float, float, int, int]:
         started = time.perf_counter()
         next(_workload(flags).batches(0, None))
         seconds.append(time.perf_counter() - started)
-    own, worker = map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
-    return seconds[0], seconds[1], own.ru_maxrss // 1024, worker.ru_maxrss // 1024
+    usages = map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
+    return seconds[0], seconds[1], max(usage.ru_maxrss for usage in usages) // 1024
 
 
 def _train_ours(flags: list[str], steps: list[Step], turn: Turn) -> None:
