@@ -50,7 +50,14 @@ def test_every_kind_of_file_gives_the_same_tokens(load, tmp_path):
     assert (len(first), len(others)) == (5, 5)
     for other in others:
         assert other.tokens.tobytes() == first.tokens.tobytes(), other.path
-        assert other.contents == first.contents
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize(("line_end", "pack"), [("\n", bytes), ("\r\n\r\n", gzip.compress)])
+def test_a_file_keeps_the_digest_that_checkpoints_hold(load, tmp_path, encoding, line_end, pack):
+    rows = ['{"prompt": "naïve", "completion": "yes"}', '{"prompt": "cat", "completion": "no"}']
+    (path := tmp_path / "a.jsonl").write_bytes(pack(line_end.join(rows).encode(encoding)))
+    assert load(path).contents == "6f3824e67d9f44a08e3b9ca451fee810"
 
 
 def test_a_bad_row_is_named_or_else_counted(load, tmp_path):

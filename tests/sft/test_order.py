@@ -84,6 +84,7 @@ def test_a_changed_blend_goes_on_with_each_file_where_it_stopped():
     [
         (replace(A, contents="edited"), {}, "contents of /a have changed"),
         (replace(A, rows=range(6)), {}, "first 7 rows of /a.*--split"),
+        (replace(A, index=np.empty(6)), {}, "7 rows of /a had targets .* and 6 have now"),
         (A, {"length": 128}, "--seq-length was 64 in the checkpoint and is now 128"),
         (A, {"seed": 2}, "--seed was 1"),
         (A, {"state": {"sources": []}}, "pretraining run"),
@@ -100,7 +101,7 @@ def test_a_state_of_version_1_resumes_as_it_always_has():
         "recipe": "sft",
         "version": 1,
         "settings": {"--seq-length": 64, "--seed": 1},
-        "sources": [source | {"cursor": 5}],
+        "sources": [source | {"conversations": 7, "cursor": 5}],
     }
     assert [number for _, number in take(order(A, state=state), 9)] == [5, 4, 0, 4, 1, 3, 5, 6, 2]
 

@@ -68,7 +68,6 @@ class Tally:
 class Encoded:
     tokens: Tokens | None  # None for a row that is dropped or skipped
     tally: Tally
-    contents: bytes = b""  # a digest of the conversation, whatever shape the row had
 
 
 @dataclass(frozen=True)
@@ -119,12 +118,11 @@ class Encoder:
         segments = [self._segment(part) for part in parts]
         whole = np.concatenate([tokens for tokens, _ in segments])
         tokens = whole[: self.limit]
-        contents = hashlib.sha256(conversation.as_bytes()).digest()
         if not (targets := int(np.count_nonzero(tokens["target"]))):
-            return Encoded(None, Tally(rows=1, dropped=1), contents)
+            return Encoded(None, Tally(rows=1, dropped=1))
         cut, partly = len(whole) > self.limit, any(partly for _, partly in segments)
         tally = Tally(1, len(tokens), targets, cut=int(cut), partly_rendered=int(partly))
-        return Encoded(tokens, tally, contents)
+        return Encoded(tokens, tally)
 
     def _segment(self, conversation: Conversation) -> tuple[Tokens, bool]:
         """The tokens, up to one past the limit, and whether the template left something out."""

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import gzip
 import hashlib
+import io
 import json
 import os
 import stat
@@ -24,7 +26,7 @@ from megatron_lite.data.sft.encoding import TOKEN, Encoded, Encoder, Tally, Toke
 from megatron_lite.data.workers import map_in_order
 from megatron_lite.errors import DataError
 
-_CACHE_VERSION = 1  # raise it when any row would get other tokens or targets than before
+_CACHE_VERSION = 2  # raise it when any row would get other tokens or targets than before
 _ENTRY = np.dtype([("row", "<i8"), ("start", "<i8"), ("length", "<i4"), ("targets", "<i4")])
 _CHUNK_ROWS, _CHUNK_CHARACTERS = 256, 2**20
 _WORKERS_FROM_BYTES = 2**23  # a smaller file is done before workers have imported transformers
@@ -36,7 +38,7 @@ class Conversations:
     """Those rows within a stretch of one file that have targets."""
 
     path: str
-    contents: str  # a digest of the whole file's conversations
+    contents: str  # a digest of the whole file's text
     tally: Tally  # of the whole file
     rows: range  # the stretch, counted with the rows that were dropped or skipped
     index: NDArray[np.void]
@@ -95,7 +97,7 @@ def _workers_for(path: str, size: int) -> int:
 
 
 def _build(path: str, encoder: Encoder, workers: int, folder: Path) -> None:
-    tally, contents = Tally(), hashlib.sha256()
+    tally = Tally()
     size = Path(path).stat().st_size
     with (
         tqdm(desc=path, total=size, unit="B", unit_scale=True, delay=5, disable=None) as progress,
@@ -110,9 +112,22 @@ def _build(path: str, encoder: Encoder, workers: int, folder: Path) -> None:
                     index.write(np.array(entry, _ENTRY).tobytes())
                     tokens.write(row.tokens.tobytes())
                 tally += row.tally
-                contents.update(row.contents)
-    summary = {"tally": asdict(tally), "contents": contents.hexdigest()[:32]}
+    summary = {"tally": asdict(tally), "contents": _digest(path)}
     (folder / "summary.json").write_text(json.dumps(summary))
+
+
+def _digest(path: str) -> str:
+    """Of a file's text, whatever its compression, encoding and line breaks.
+
+    Checkpoints know a file by this, so it can never change, and shares no code with the readers.
+    """
+    digest = hashlib.sha256()
+    with Path(path).open("rb") as raw:
+        file: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
+        with io.TextIOWrapper(file, json.detect_encoding(file.peek(4)), "backslashreplace") as text:
+            while chunk := text.read(2**20):
+                digest.update(chunk.replace("\n", "").encode())
+    return digest.hexdigest()[:32]
 
 
 def _encode(encoder: Encoder, records: list[Record]) -> list[Encoded]:

@@ -61,6 +61,7 @@ class TrainingOrder:
                 "path": self._paths[which],
                 "contents": source.contents,
                 "rows": [source.rows.start, source.rows.stop],
+                "conversations": len(source),  # those of the rows that the shuffle permutes
                 "weight": float(self._weights[which]),
                 "cursor": int(self._cursors[which]),
                 "walked": int(self._walked[which]),
@@ -104,7 +105,7 @@ class TrainingOrder:
                 )
 
     def _claim(self, which: int, unclaimed: list[dict[str, Any]]) -> dict[str, Any] | None:
-        """A file's saved entry. A file is known by its conversations, so it may have been moved."""
+        """A file's saved entry. A file is known by its text, so it may have been moved."""
         source, path = self._sources[which], self._paths[which]
         same = [entry for entry in unclaimed if entry["contents"] == source.contents]
         if not same:
@@ -120,6 +121,12 @@ class TrainingOrder:
                 f"the checkpoint trained on the first {entry['rows'][1]} rows of {source.path}, "
                 f"and this run would on {source.rows.stop}; set --split and the evaluation flags, "
                 f"which decide what is held out, as they were, {_START_ANEW}."
+            )
+        if entry["conversations"] != len(source):
+            raise DataError(
+                f"{entry['conversations']} rows of {source.path} had targets in the checkpoint and "
+                f"{len(source)} have now, which would change their order; resume with the versions "
+                f"of megatron_lite and transformers that wrote it, {_START_ANEW}."
             )
         unclaimed.remove(entry)
         return entry

@@ -54,10 +54,6 @@ class Conversation:
     weighted: list[bool]  # False for a message that the row keeps out of the loss
     tools: list[dict[str, Any]] | None = None
 
-    def as_bytes(self) -> bytes:
-        """The same for a conversation in any shape of row and any kind of file."""
-        return json.dumps([self.messages, self.weighted, self.tools], default=str).encode()
-
 
 def read_conversation(row: Mapping[str, Any]) -> Conversation:
     """Recognise the shape of a row by its keys. Raises `BadRow`, and nothing else."""
