@@ -23,7 +23,7 @@ Array = NDArray[np.float64]
 class Box:
     """What one rank saw of one quantity."""
 
-    kind: str  # "loss", "gradients" or "weights"
+    kind: str  # "loss", "gradients", "norm" or "weights"
     iteration: int
     name: str
     offset: Shape
@@ -54,7 +54,9 @@ def trace_rank(config: Config) -> list[Box]:
             boxes.append(Box("loss", iteration, "training loss", (), np.array(step.loss, float)))
             moments = run.optimizer.moment_shards()
             boxes += _boxes("gradients", iteration, (s for s in moments if "_sq." not in s.name))
-            boxes.append(Box("gradients", iteration, "norm", (), np.array(step.grad_norm, float)))
+            boxes.append(
+                Box("norm", iteration, "gradient norm", (), np.array(step.grad_norm, float))
+            )
             boxes += _boxes("weights", iteration, run.optimizer.weight_shards())
         (score,) = training.evaluate(run, progress, "valid")
         boxes.append(Box("loss", progress.iteration, "validation loss", (), np.array(score.loss)))
@@ -76,7 +78,7 @@ def whole_tensors(config: Config, boxes: Iterable[Box]) -> dict[tuple[str, int, 
 def differences(
     config: Config, reference: Sequence[Box], ranks: Sequence[Sequence[Box]]
 ) -> list[Difference]:
-    """For each quantity, in the order of the run and the model, the worst that any rank has.
+    """For each quantity, the worst that any rank has, in the order in which a step makes them.
 
     Every rank's own copy is compared, so replicas that drift apart show too. A difference is
     relative to the largest value of its kind: some gradients, such as that of a key's bias, are
@@ -92,7 +94,8 @@ def differences(
     sizes: dict[str, float] = {}
     for (kind, _, _), whole in expected.items():
         sizes[kind] = max(sizes.get(kind, 0.0), float(np.abs(whole).max()))
-    place = {name: index for index, name in enumerate(logical_shapes(config.model))}
+    # From the output down, as backward goes: a fault shows in its own tensor and all that follow.
+    place = {name: index for index, name in enumerate(reversed(logical_shapes(config.model)))}
     kinds = list(sizes)
     order = sorted(worst, key=lambda k: (k[1], kinds.index(k[0]), place.get(k[2], len(place))))
     return [

@@ -15,6 +15,9 @@ from megatron_lite.model.seeds import derive_seed
 from megatron_lite.parallel.shards import Shard
 
 TILE = 512
+# A GPU's generator gives other numbers than a CPU's. Up to this size a matrix is drawn on the host,
+# so that the small models of tests and of `verify` are the same on both.
+DRAWN_ON_THE_HOST = TILE * TILE
 
 
 def initialize(shards: Iterable[Shard], model: ModelConfig, seed: int) -> None:
@@ -35,8 +38,9 @@ def _deviation(name: str, model: ModelConfig) -> float:
 
 
 def _draw(shard: Shard, deviation: float, seed: int) -> None:
-    device = shard.tensor.device
-    generator = torch.Generator(device if device.type == "cuda" else "cpu")
+    on_gpu = shard.tensor.is_cuda and math.prod(shard.shape) > DRAWN_ON_THE_HOST
+    device = shard.tensor.device if on_gpu else torch.device("cpu")
+    generator = torch.Generator(device)
     spans = [(start, start + n) for start, n in zip(shard.offset, shard.tensor.shape, strict=True)]
     for corner in product(*(range(start - start % TILE, stop, TILE) for start, stop in spans)):
         size = [min(TILE, whole - edge) for whole, edge in zip(shard.shape, corner, strict=True)]
@@ -48,4 +52,4 @@ def _draw(shard: Shard, deviation: float, seed: int) -> None:
             low, high = max(edge, start), min(edge + TILE, stop)
             inside_tile.append(slice(low - edge, high - edge))
             inside_shard.append(slice(low - start, high - start))
-        shard.tensor[tuple(inside_shard)] = tile[tuple(inside_tile)]
+        shard.tensor[tuple(inside_shard)] = tile[tuple(inside_tile)].to(shard.tensor.device)

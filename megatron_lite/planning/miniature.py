@@ -40,7 +40,8 @@ def miniature(config: Config) -> Config:
         KernelConfig("float64", "local"),
         ScheduleConfig(lr=1e-3, lr_decay_style="constant"),
         # Adam divides by the size of a gradient; a tiny epsilon would blow up mere rounding.
-        replace(config.optimizer, adam_eps=1e-6),
+        # Clipping would spread one tensor's fault to all. The norm that decides it is compared.
+        replace(config.optimizer, adam_eps=1e-6, clip_grad=math.inf),
         TokenizerConfig("NullTokenizer", vocab_size=VOCABULARY),
     ).with_vocabulary(VOCABULARY)
 

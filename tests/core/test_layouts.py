@@ -13,11 +13,18 @@ from megatron_lite.commands import verify
 from megatron_lite.commands.local_ranks import run_on_ranks
 from megatron_lite.commands.traces import differences, trace_rank
 from megatron_lite.config import KernelConfig, Layout, OptimizerConfig, ScheduleConfig
-from megatron_lite.planning.miniature import in_one_process
+from megatron_lite.planning.miniature import in_one_process, miniature
 from tests.support import GPT, LLAMA, tiny_config
 
 QWEN = replace(LLAMA, qkv_bias=True, qk_layernorm=True, kv_channels=12)
 MODELS = [GPT, replace(QWEN, tied_embeddings=True), QWEN]
+OVERLAPPED = {
+    "use_distributed_optimizer": True,
+    "overlap_grad_reduce": True,
+    "overlap_param_gather": True,
+    "ddp_bucket_size": 1,
+}
+RECOMPUTED_IN_PAIRS = {"recompute_granularity": "full", "recompute_num_layers": 2}
 
 
 def job(model=GPT, layers=2, rows=2, batch=8, steps=2, **layout):
@@ -55,7 +62,7 @@ def reference(config):
 def assert_matches_one_process(config):
     results = run_on_ranks(config.layout.world_size, traced_with_its_collectives, config)
     found = differences(config, reference(in_one_process(config)), [trace for trace, _ in results])
-    assert {difference.kind for difference in found} == {"loss", "gradients", "weights"}
+    assert {difference.kind for difference in found} == {"loss", "gradients", "norm", "weights"}
     assert [difference for difference in found if difference.relative > 1e-11] == []
     for _, calls in results:
         for (name, members), sequence in calls.items():
@@ -84,6 +91,23 @@ def test_the_basic_layouts(model, layout):
         {"pp": 4, "layers": 4, "rows": 4},  # fewer microbatches than stages
         {"dp": 4, "rows": 1, "batch": 4},  # a rank with no targets
         {"dp": 3, "rows": 1, "use_distributed_optimizer": True},  # a rank with filler
+        {"pp": 2, "layers": 3, "virtual_stages": 2, "account_for_loss_in_pipeline_split": True},
+        {
+            "pp": 2,
+            "layers": 1,
+            "dp": 2,
+            "overlap_grad_reduce": True,
+            "account_for_embedding_in_pipeline_split": True,
+        },
+        {"pp": 2, "layers": 7, "dp": 2, **OVERLAPPED, **RECOMPUTED_IN_PAIRS},
+        {
+            "tp": 2,
+            "layers": 3,
+            "dp": 2,
+            **OVERLAPPED,
+            **RECOMPUTED_IN_PAIRS,
+            "recompute_method": "block",
+        },
         {"cp": 4},  # fewer key heads than ranks
         {"pp": 2, "dp": 2, "use_tp_pp_dp_mapping": True},
         {
@@ -205,9 +229,9 @@ def drifting_on_one_replica(config):
 
 
 def test_verify_names_a_planted_fault(capsys):
-    config = replace(job(tp=2, sequence_parallel=True), optimizer=OptimizerConfig(clip_grad=1e9))
+    config = miniature(job(tp=2, sequence_parallel=True))
     assert verify.report(verify.compare_with_one_process(config, forgetting_a_sum)) == 1
-    assert "differs is layers.1.mlp_norm.weight (gradients, step 1)" in capsys.readouterr().out
+    assert "differs is layers.1.mlp_norm.bias (gradients, step 1)" in capsys.readouterr().out
 
 
 def test_verify_looks_at_every_replica():

@@ -91,7 +91,7 @@ def test_steps_match_plain_torch(name, optimizer, monkeypatch):
         norm = torch.nn.utils.clip_grad_norm_(weights.values(), 0.05)
         assert norm > 0.05
         assert ours["loss", step, "training loss"] == pytest.approx(loss.item(), rel=1e-12)
-        assert ours["gradients", step, "norm"] == pytest.approx(norm.item(), rel=1e-11)
+        assert ours["norm", step, "gradient norm"] == pytest.approx(norm.item(), rel=1e-11)
         for name, weight in weights.items() if adam else ():
             np.testing.assert_allclose(ours["gradients", step, name], weight.grad, atol=1e-13)
         plain.step()
