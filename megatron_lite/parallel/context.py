@@ -33,14 +33,13 @@ class ParallelContext:
     world: Group = field(default_factory=_alone("world"))
     tp: Group = field(default_factory=_alone("tp"))
     cp: Group = field(default_factory=_alone("cp"))
-    dp: Group = field(default_factory=_alone("dp"))
+    dp: Group = field(default_factory=_alone("dp"))  # on the host: it only deals out data
     pp: Group = field(default_factory=_alone("pp"))
     dp_cp: Group = field(default_factory=_alone("dp-cp"))  # holders of the same weights
     stage: Group = field(default_factory=_alone("stage"))  # a pipeline stage; only for FP8
     kv: Group = field(default_factory=_alone("kv"))  # sharers of one key and value head
     embedding: Group = field(default_factory=_alone("embedding"))  # a pipeline's tied ends
     host: Group = field(default_factory=_alone("host"))  # `world`, for values on the CPU
-    host_dp: Group = field(default_factory=_alone("host-dp"))  # `dp`, likewise
 
     @property
     def rank(self) -> int:
@@ -113,14 +112,15 @@ def _create_groups(
         world=Group("world", everyone, rank, dist.group.WORLD, recorder),
         tp=create("tp", tensor_groups),
         cp=create("cp", rank_groups(layout, "cp")),
-        dp=create("dp", rank_groups(layout, "dp")),
+        # Beside NCCL, each rank outside a gloo group takes part in a split. Every rank is outside
+        # as many of these as any other, which keeps those splits matched.
+        dp=create("dp", rank_groups(layout, "dp"), "gloo"),
         pp=create("pp", pipelines),
         dp_cp=create("dp-cp", rank_groups(layout, "dp", "cp")),
         stage=create("stage", rank_groups(layout, "tp", "cp", "dp") if config.kernels.fp8 else []),
         kv=create("kv", kv),
         embedding=create("embedding", [(p[0], p[-1]) for p in pipelines] if tied else []),
         host=create("host", [everyone], "gloo"),
-        host_dp=create("host-dp", rank_groups(layout, "dp"), "gloo"),
     )
     # NCCL wants every member in a group's first operation, which a batch of sends would not have.
     context.pp.sum_(torch.zeros(1, device=device))

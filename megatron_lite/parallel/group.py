@@ -74,14 +74,6 @@ class Group:
         """Fill `whole` with every rank's part. In a group of one, `part` must be `whole`."""
         return self._start(_all_gather, whole, part)
 
-    def sum_scatter(self, tensor: Tensor) -> Tensor:
-        """This rank's slice, along dimension 0, of the sum over ranks."""
-        if self.size == 1:
-            return tensor
-        part = torch.empty_like(self.part_of(tensor), memory_format=torch.contiguous_format)
-        self.start_sum_scatter(part, tensor.contiguous()).wait()
-        return part
-
     def start_sum_scatter(self, part: Tensor, whole: Tensor) -> Pending:
         """Fill `part` with its slice of the sum. In a group of one, `part` must be `whole`."""
         return self._start(_reduce_scatter, part, whole)

@@ -16,7 +16,7 @@ Floats = NDArray[np.float32]
 LINKS: Mapping[Axis, tuple[str, ...]] = {
     "tp": ("tp", "kv"),
     "cp": ("cp",),
-    "dp": ("dp", "dp-cp"),
+    "dp": ("dp-cp",),
     "pp": ("pp",),
 }
 
