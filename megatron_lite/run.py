@@ -21,7 +21,7 @@ from megatron_lite.model.init import initialize
 from megatron_lite.optim.optimizer import Optimizer
 from megatron_lite.parallel.context import ParallelContext, connect
 from megatron_lite.parallel.launch import choose_device
-from megatron_lite.planning.progress import Progress, Step
+from megatron_lite.planning.progress import Progress, Step, is_due
 from megatron_lite.planning.stages import layers_per_stage
 from megatron_lite.planning.tensors import count_parameters
 from megatron_lite.telemetry.garbage import GarbageCollection
@@ -69,6 +69,13 @@ class Run:
         """Every log interval, and where the run ends, so that no step goes unreported."""
         ends = step.iteration == self.last_iteration or step.stop_reason is not None
         return ends or step.iteration % self.config.logging.log_interval == 0
+
+    def is_validation_due(self, step: Step) -> bool:
+        """The last weights are scored after they are saved, unless they may be kept as the best."""
+        contends = (
+            self.config.checkpoint.keep_best_checkpoint and step.iteration == self.last_iteration
+        )
+        return contends or is_due(step.iteration, self.config.evaluation.interval)
 
     def out_of_patience(self, progress: Progress) -> bool:
         patience = self.config.evaluation.early_stopping_patience

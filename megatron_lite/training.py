@@ -87,8 +87,7 @@ def train(run: Run, progress: Progress) -> tuple[Progress, Sequence[Evaluation],
         training_log(run, step, window, report)
         run.hooks.on_train_step_end(step.iteration, step.loss, seconds)
 
-        due = is_due(step.iteration, run.config.evaluation.interval)
-        scores = evaluate(run, progress, "valid") if due else ()
+        scores = evaluate(run, progress, "valid") if run.is_validation_due(step) else ()
         progress = progress.after_validation(scores)
         if run.out_of_patience(progress):
             run.log.say(
@@ -108,11 +107,11 @@ def train(run: Run, progress: Progress) -> tuple[Progress, Sequence[Evaluation],
 def train_step(run: Run, progress: Progress, batch: StepBatch) -> Step:
     """One update. Loss, norm and any stop are agreed in one sum: the step's only device read."""
     config, parallel, optimizer = run.config, run.parallel, run.optimizer
-    iteration, loss_scale = progress.iteration + 1, optimizer.loss_scale
+    iteration = progress.iteration + 1
     microbatches = () if iteration in config.training.iterations_to_skip else batch.microbatches
     own_work = sum((microbatch.work for microbatch in microbatches), Work())
 
-    scale = loss_scale.value / max(batch.expected_targets, 1)
+    scale = optimizer.loss_scale.value / max(batch.expected_targets, 1)
     stages = Pass(run.model, microbatches, optimizer.data_parallel.gate, iteration, scale)
     with run.recorder.span("forward-backward"):
         optimizer.data_parallel.begin_step(len(microbatches))
@@ -135,10 +134,11 @@ def train_step(run: Run, progress: Progress, batch: StepBatch) -> Step:
         grad_norm = math.sqrt(squared_norm) * grad_factor
 
         finite = math.isfinite(grad_norm) and math.isfinite(loss_sum)
-        if not finite and config.training.check_for_nan_in_loss_and_grad and not loss_scale.dynamic:
-            raise not_finite(optimizer, parallel, iteration, stages.loss.item())
         if work.loss_tokens:
             optimizer.record_gradient(finite)
+        checked = config.training.check_for_nan_in_loss_and_grad
+        if checked and not finite and not optimizer.loss_scale.can_recover:
+            raise not_finite(optimizer, parallel, iteration, stages.loss.item())
         if updated := finite and work.loss_tokens > 0:
             optimizer.update(rates_at(config, progress.schedule_samples), grad_factor, grad_norm)
 

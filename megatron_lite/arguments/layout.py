@@ -23,6 +23,13 @@ def layout_from_flags(flags: Flags, num_layers: int, world_size: int | None) -> 
             "are gathered; add that flag or remove this one."
         )
     virtual_stages = _virtual_stages(flags, num_layers)
+    counted = flags.among(*_COUNTED_ENDS)
+    if (units := num_layers + len(counted)) % (pp * virtual_stages):
+        flags.notes.extend(
+            f"{name} has no effect, since {units} layers and ends do not divide among "
+            f"{pp * virtual_stages} stages; they are split by FLOPs"
+            for name in counted
+        )
     return flags.section(
         Layout,
         tp=tp,

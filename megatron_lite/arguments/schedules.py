@@ -35,6 +35,13 @@ def training_from_flags(flags: Flags, seq_length: int, dp: int) -> TrainingConfi
                 f"{training.global_batch_size} or more."
             )
         return replace(training, train_iters=iterations)
+    if training.step_batch_size_schedule and not flags.global_batch_size:
+        flags.notes.append(
+            "WARNING: as in Megatron, the learning-rate schedule and the sample order take an "
+            f"iteration to be micro-batch size x DP = {micro * dp} samples, whatever "
+            "--step-batch-size-schedule says, and so depend on the layout; give "
+            "--global-batch-size, or lengths in samples"
+        )
     if training.train_iters is None and training.train_epochs is None:
         if flags.sft and not training.skip_train:
             return replace(training, train_epochs=1.0)

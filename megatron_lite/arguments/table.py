@@ -208,7 +208,8 @@ DATA = (
          "source of a blend", 0.005, only="pretraining"),
     Flag("--eod-mask-loss", None, "no loss on the token after an end of document",
          only="pretraining"),
-    Flag("--reset-position-ids", None, "restart positions in each document", only="pretraining"),
+    Flag("--reset-position-ids", None, "restart learned positions in each document",
+         needs="--position-embedding-type learned_absolute", only="pretraining"),
     Flag("--reset-attention-mask", None, "keep attention within documents", only="pretraining"),
 )
 

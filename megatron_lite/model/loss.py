@@ -71,4 +71,5 @@ def cross_entropy(
 def _matrix(buffer: Tensor, rows: int, columns: int) -> Tensor:
     """A CPU writes a very wide product a third faster by columns. A GPU reduces rows best."""
     cells = buffer[: rows * columns]
-    return cells.view(columns, rows).T if buffer.is_cpu else cells.view(rows, columns)
+    by_columns = buffer.is_cpu and buffer.dtype.itemsize >= 4  # in 16 bits it would lose precision
+    return cells.view(columns, rows).T if by_columns else cells.view(rows, columns)

@@ -46,10 +46,21 @@ def not_finite(
         found = [(what != "the loss", rank, what) for rank, what in enumerate(findings) if what]
         is_gradient, rank, what = min(found, default=(False, 0, "the gradient norm"))
         place = f"{'the gradient of ' * is_gradient}{what} is not finite on rank {rank}"
-    return TrainingError(
-        f"at iteration {iteration}, {parallel.host.broadcast(place)}. Look at the batch with "
-        f"--show-batch {iteration}; --iterations-to-skip {iteration} passes over it."
+    scale = optimizer.loss_scale
+    advice = (
+        f"Look at the batch with --show-batch {iteration}; --iterations-to-skip {iteration} passes "
+        "over it."
     )
+    if scale.dynamic:
+        advice = (
+            f"That makes {scale.overflows_at_minimum} overflows in a row at --min-loss-scale "
+            f"{scale.value:g}. Resume with a lower minimum or --lr, or with --bf16."
+        )
+    elif scale.value > 1:
+        advice = (
+            f"--loss-scale {scale.value:g} may be too large; lower it or leave it out. {advice}"
+        )
+    return TrainingError(f"at iteration {iteration}, {parallel.host.broadcast(place)}. {advice}")
 
 
 def _hash(tensor: Tensor) -> int:

@@ -6,6 +6,9 @@ from dataclasses import dataclass, replace
 
 from megatron_lite.config import Config, OptimizerConfig
 
+# So many overflows in a row, with no smaller scale left to try, mean that the run has diverged.
+HOPELESS_OVERFLOWS = 10
+
 
 @dataclass(frozen=True)
 class LossScale:
@@ -13,6 +16,7 @@ class LossScale:
     dynamic: bool = False
     good_steps: int = 0
     credit: int = 0  # overflows that may still pass before the scale is halved
+    overflows_at_minimum: int = 0
 
     @classmethod
     def initial(cls, config: Config) -> LossScale:
@@ -23,13 +27,19 @@ class LossScale:
             return cls(settings.loss_scale)
         return cls(settings.initial_loss_scale, dynamic=True, credit=settings.hysteresis)
 
+    @property
+    def can_recover(self) -> bool:
+        """Whether a gradient that is not finite is a matter for the scale, and not a failure."""
+        return self.dynamic and self.overflows_at_minimum < HOPELESS_OVERFLOWS
+
     def after(self, finite: bool, settings: OptimizerConfig) -> LossScale:
         if not self.dynamic:
             return self
         if not finite:
             credit = self.credit - 1
             value = self.value if credit > 0 else max(self.value / 2, settings.min_loss_scale)
-            return replace(self, value=value, good_steps=0, credit=credit)
+            stuck = self.overflows_at_minimum + (self.value <= settings.min_loss_scale)
+            return LossScale(value, dynamic=True, credit=credit, overflows_at_minimum=stuck)
         if self.good_steps + 1 < settings.loss_scale_window:
-            return replace(self, good_steps=self.good_steps + 1)
-        return replace(self, value=self.value * 2, good_steps=0, credit=settings.hysteresis)
+            return replace(self, good_steps=self.good_steps + 1, overflows_at_minimum=0)
+        return LossScale(self.value * 2, dynamic=True, credit=settings.hysteresis)

@@ -1,7 +1,8 @@
 """The work in a batch, and what it costs in FLOPs.
 
 The count is Megatron's: the matrix products of the forward and backward passes, with attention
-halved for causality. Recomputation, norms, biases, embedding look-ups and padding are not work.
+halved for causality. Recomputation, norms, biases, embedding look-ups and padding tokens are not
+work; the vocabulary's padding rows, which TP can add to, are multiplied and count as in Megatron.
 The output layer counts at target positions only, since it runs nowhere else.
 """
 

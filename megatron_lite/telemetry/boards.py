@@ -23,7 +23,9 @@ class TensorBoard:
     goes by step alone, so it would also erase the curves that are stepped by samples.
     """
 
-    def __init__(self, folder: str, iteration: int, consumed_samples: int) -> None:
+    def __init__(
+        self, folder: str, iteration: int, consumed_samples: int, rewind: bool = True
+    ) -> None:
         from tensorboard.compat.proto.event_pb2 import Event
         from tensorboard.summary.writer.record_writer import RecordWriter
 
@@ -33,7 +35,7 @@ class TensorBoard:
         name = f"events.out.tfevents.{seconds}.{nanoseconds:09d}.from-{iteration}"
         with writing(_FLAG, folder, ConfigError):
             self._folder.mkdir(parents=True, exist_ok=True)
-            self._earlier = _files_since(self._folder, iteration) if iteration else []
+            self._earlier = _files_since(self._folder, iteration) if iteration and rewind else []
             self._drop(lambda tag, step: step > self._step_at_start(tag))
             self._writer = RecordWriter((self._folder / name).open("xb"))
             header = Event(wall_time=time.time(), file_version="brain.Event:2")

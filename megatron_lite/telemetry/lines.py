@@ -31,7 +31,7 @@ def iteration_line(
     params_norm: float | None,
     now: datetime,
 ) -> str:
-    tflops, loss = window.tflops_per_gpu(config.layout.world_size), window.loss or 0.0
+    tflops, loss = window.tflops_per_gpu(config.layout.world_size), window.loss
     fields = [
         f"iteration {step.iteration:8d}/{config.training.train_iters or 0:8d}",
         f"consumed samples: {step.consumed_samples:12d}",
@@ -40,7 +40,7 @@ def iteration_line(
     if config.logging.log_throughput and tflops is not None:
         fields.append(f"throughput per GPU (TFLOP/s/GPU): {format_rate(tflops, 1)}")
     fields += [f"learning rate: {step.lr:.6E}", f"global batch size: {batch_size:5d}"]
-    if not math.isnan(loss):
+    if loss is not None and not math.isnan(loss):
         fields.append(f"lm loss: {loss:.6E}")
     fields.append(f"loss scale: {step.loss_scale:.1f}")
     if step.grad_norm is not None:

@@ -33,14 +33,19 @@ class RunLog:
     def open(self, progress: Progress, config: Config) -> None:
         """Open the files, less what they hold beyond the iteration that the run resumes at."""
         self._config, logging = config, config.logging
-        self._resumed_at, self._consumed_samples = progress.iteration, progress.consumed_samples
+        self._consumed_samples = progress.consumed_samples
+        # Scoring an older checkpoint takes back nothing of what training has logged since.
+        self._resumed_at = 0 if config.training.skip_train else progress.iteration
         if not self._writes:
             return
         if logging.metrics_file:
-            records.prepare_file(logging.metrics_file, progress.iteration)
+            records.prepare_file(logging.metrics_file, self._resumed_at)
         if logging.tensorboard_dir:
             self._tensorboard = TensorBoard(
-                logging.tensorboard_dir, progress.iteration, progress.consumed_samples
+                logging.tensorboard_dir,
+                progress.iteration,
+                progress.consumed_samples,
+                rewind=self._resumed_at > 0,
             )
             self._boards.append(self._tensorboard)
         if logging.wandb_project:

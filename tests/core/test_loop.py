@@ -9,6 +9,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from megatron_lite import api, cli
+from megatron_lite.arguments.parse import parse
 from megatron_lite.telemetry.hooks import TrainingHooks
 from tests.support import TINY_JOB, launch, words
 
@@ -75,8 +76,8 @@ def test_a_rank_that_holds_only_padding_rows_changes_nothing(precision):
     flags = (TINY_JOB, precision, "--train-iters 2 --eval-iters 1")
     alone, padded = launch(*flags), launch(*flags, TP2, "--padded-vocab-size 2048", ranks=2)
     tolerance = 1e-3 if precision else 1e-6
-    for ours, theirs in zip(padded.records, alone.records, strict=True):
-        assert ours.get("loss") == pytest.approx(theirs.get("loss"), rel=tolerance)
+    losses = [[record["loss"] for record in job.records[:-1]] for job in (padded, alone)]
+    assert len(losses[0]) == 4 and losses[0] == pytest.approx(losses[1], rel=tolerance)
 
 
 class HostReads(TorchFunctionMode, TrainingHooks):
@@ -138,6 +139,25 @@ def test_early_stopping_ends_the_run_and_reports_its_last_steps():
     job = launch(TINY_JOB, flags, ranks=2)
     assert [(r["iteration"], r["steps"]) for r in job.events("train")] == [(3, 3)]
     assert "stopping early" in job.output and job.records[-1]["status"] == "finished"
+
+
+def test_the_last_iteration_can_be_the_best_checkpoint(tmp_path):
+    flags = "--eval-iters 1 --eval-interval 4 --keep-best-checkpoint --save-interval 4 --save"
+    job = launch(TINY_JOB, flags, tmp_path)
+    scores = {e["iteration"]: e["loss"] for e in job.events("eval") if e["split"] == "valid"}
+    assert list(scores) == [4, 6] and scores[6] < scores[4]
+    assert "the best checkpoint is iteration 6" in job.output
+
+
+def test_scoring_an_older_checkpoint_keeps_the_history_of_the_run(tmp_path):
+    saves, boards = tmp_path / "saves", tmp_path / "boards"
+    flags = (TINY_JOB, "--eval-iters 1 --save-interval 2 --save", saves, "--load", saves)
+    flags += ("--metrics-file", tmp_path / "metrics.jsonl", "--tensorboard-dir", boards)
+    trained = launch(*flags).records
+    events = {path: path.read_bytes() for path in boards.iterdir()}
+    scored = launch(*flags, "--skip-train --ckpt-step 2").records
+    assert scored[: len(trained)] == trained and scored[len(trained)]["iteration"] == 2
+    assert all(path.read_bytes() == content for path, content in events.items())
 
 
 def test_a_ramp_changes_the_batch_and_the_work_with_it():
@@ -204,6 +224,35 @@ def test_an_overflow_on_one_rank_skips_the_step_and_the_schedule_everywhere():
     rates = field("learning rate", job)
     assert rates[0] == rates[3] > rates[4]
     assert job.events("train")[-1]["consumed_samples"] == 7 * 8
+
+
+def test_a_diverged_fp16_run_ends_instead_of_skipping_steps_for_ever():
+    flags = "--fp16 --initial-loss-scale 2 --lr 1e4 --clip-grad 0 --train-iters 30"
+    job = launch(TINY_JOB, flags, check=False)
+    assert job.exit_codes == [1] and "10 overflows in a row at --min-loss-scale 1" in job.output
+    assert len(field("lm loss", job)) == 1  # a window with no update has no loss, and not one of 0
+
+
+def test_an_overflow_at_a_fixed_scale_names_the_scale():
+    job = launch(TINY_JOB, "--fp16 --loss-scale 1e9", check=False)
+    assert job.exit_codes == [1] and "--loss-scale 1e+09 may be too large" in job.output
+
+
+@pytest.mark.parametrize(
+    ("flags", "notice"),
+    [
+        (
+            "--position-embedding-type rope --reset-position-ids",
+            "--reset-position-ids has no effect",
+        ),
+        (f"{PP2} --account-for-loss-in-pipeline-split", "has no effect, since 3 layers and ends"),
+        ("--step-batch-size-schedule 0:8 400:16", "give --global-batch-size"),
+    ],
+)
+def test_a_flag_that_does_less_than_it_seems_to_gets_a_notice(flags, notice):
+    job = TINY_JOB.replace("--global-batch-size 8", "")
+    notes = parse(words(job, flags), sft=False, world_size=2).notes
+    assert any(notice in note for note in notes), notes
 
 
 def test_without_dynamic_scaling_a_bad_gradient_ends_the_job_by_name():
