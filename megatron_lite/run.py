@@ -127,6 +127,7 @@ def start_run(
 
         optimizer = Optimizer(model.blocks, config, parallel)
         checkpoints = Checkpoints(config, parallel, workload.tokenizer, optimizer, log.say)
+        stack.callback(checkpoints.close)
         if restored := checkpoints.restore():
             config, start, data_state = restored.config, restored.progress, restored.data_state
         else:

@@ -78,7 +78,7 @@ def parse(
 
 def _build(flags: Flags, world_size: int | None, planning: bool) -> Config:
     checkpoint = checkpoint_from_flags(flags)
-    inherited = inherited_settings(checkpoint, flags.use_checkpoint_args)
+    inherited = inherited_settings(checkpoint, flags.use_checkpoint_args, flags.skip_train)
     tokenizer = choose_tokenizer(flags, inherited.tokenizer if inherited else None)
     data = data_from_flags(flags)
     seq_length = flags.seq_length or (inherited and inherited.seq_length) or 0

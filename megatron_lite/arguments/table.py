@@ -260,8 +260,10 @@ CHECKPOINTS = (
     Flag("--pretrained-checkpoint", Text("SOURCE", is_path=True), "otherwise start from these "
          "weights: our checkpoint, a Hugging Face name or folder, or Megatron's torch_dist"),
     Flag("--finetune", None, "take only the weights from --load", needs="--load"),
-    Flag("--no-load-optim", None, "start the optimizer and its schedule anew", needs="--load"),
-    Flag("--ckpt-step", COUNT, "load this iteration, not the newest"),
+    Flag("--no-load-optim", None, "start the optimizer and its schedule anew, once",
+         needs="--load"),
+    Flag("--ckpt-step", COUNT, "load this iteration, not the newest; a command run again "
+         "resumes itself"),
     Flag("--exit-on-missing-checkpoint", None, "fail if --load holds none", needs="--load"),
     Flag("--use-checkpoint-args", None, "take the architecture and tokenizer from --load"),
     Flag("--override-opt-param-scheduler", None, "on resuming, follow the flags' schedule",

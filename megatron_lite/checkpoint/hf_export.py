@@ -43,9 +43,9 @@ def export(
 ) -> Target:
     """`output` appears whole or not at all. The default `dtype` is the one it was trained in."""
     manifest = read_manifest(folder)
-    model, origin = manifest.config.model, manifest.huggingface or HuggingFaceOrigin({}, {})
+    model, origin = manifest.settings.model, manifest.huggingface or HuggingFaceOrigin({}, {})
     target = choose_target(model, origin.config.get("model_type"))
-    dtype = dtype or manifest.config.kernels.dtype
+    dtype = dtype or manifest.settings.dtype
     pieces = open_pieces(folder, manifest, stored_shapes(manifest))
     tokenizer = stored_tokenizer(folder, manifest)
     partial = unfinished(output)

@@ -31,12 +31,8 @@ class Restored:
     source: str
     progress: Progress = field(default_factory=Progress)
     data_state: dict[str, Any] | None = None
-    run_id: str | None = None  # None where only the weights were taken
+    manifest: Manifest | None = None  # None where only the weights were taken
     huggingface: HuggingFaceOrigin | None = None
-
-    @property
-    def resumed(self) -> bool:
-        return self.run_id is not None
 
 
 @dataclass(frozen=True)
@@ -51,32 +47,31 @@ class Loader:
     def resume(self, folder: Path, unasked: bool) -> Restored:
         manifest, config = read_manifest(folder), self.config
         if unasked and not config.training.skip_train:
-            settings.check_same_command(manifest.config, config)
+            settings.check_same_command(manifest.settings, config)
         self._check_fit(folder, manifest, resume=True)
         progress, shards = manifest.progress, self.optimizer.weight_shards()
         if not config.training.skip_train:
             settings.check_resumable(manifest, config, folder)
-            if manifest.optimizer is not None and config.checkpoint.load_optim:
-                config = settings.with_resumed_schedule(manifest.config, config, folder)
+            wanted = settings.takes_optimizer(manifest.settings, config, unasked)
+            if manifest.optimizer is not None and wanted:
+                config = settings.with_resumed_schedule(manifest.settings, config, folder)
                 self.optimizer.load_scalars(manifest.optimizer)
                 shards += self.optimizer.moment_shards()
+                if not config.checkpoint.load_optim:
+                    self.say(f"--no-load-optim has acted already; {folder} keeps its optimizer")
             else:  # as in Megatron, a new optimizer warms up anew
                 progress = replace(progress, schedule_samples=0)
+                self.say("--no-load-optim: the optimizer's moments and the schedule start anew")
         fill(shards, open_pieces(folder, manifest, settings.stored_shapes(manifest)))
         return Restored(
-            config,
-            str(folder),
-            progress,
-            manifest.data_state,
-            manifest.run_id,
-            manifest.huggingface,
+            config, str(folder), progress, manifest.data_state, manifest, manifest.huggingface
         )
 
     def from_checkpoint(self, folder: Path) -> Restored:
         manifest = read_manifest(folder)
         self._check_fit(folder, manifest, resume=False)
         pieces = open_pieces(folder, manifest, settings.stored_shapes(manifest))
-        self._fill_weights(pieces, manifest.config.model.vocab_size)
+        self._fill_weights(pieces, manifest.settings.model.vocab_size)
         return Restored(self.config, str(folder), huggingface=manifest.huggingface)
 
     def from_megatron(self, folder: Path) -> Restored:
@@ -103,7 +98,7 @@ class Loader:
 
     def _check_fit(self, folder: Path, manifest: Manifest, resume: bool) -> None:
         self._check_tokenizer(folder, manifest, resume)
-        settings.check_architecture(manifest.config.model, self.config.model, str(folder), resume)
+        settings.check_architecture(manifest.settings.model, self.config.model, str(folder), resume)
         if manifest.huggingface:
             self._check_window(manifest.huggingface, str(folder))
 

@@ -1,18 +1,28 @@
 """A run's checkpoints, as the training loop sees them. All ranks make the same calls."""
 
 import copy
+import os
 import tempfile
 import uuid
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from megatron_lite.arguments.pretrained.manifest import HuggingFaceOrigin, Manifest
-from megatron_lite.arguments.pretrained.start import Start, choose_start, first_whole, same_folder
+from megatron_lite.arguments.pretrained.start import (
+    Start,
+    choose_start,
+    first_whole,
+    how_to_start_over,
+    origin_of,
+    same_folder,
+)
 from megatron_lite.checkpoint import save_folder
 from megatron_lite.checkpoint.files import reporting
 from megatron_lite.checkpoint.loader import Loader, Restored
+from megatron_lite.checkpoint.settings import settings_of
 from megatron_lite.checkpoint.writer import Saved, Writer
 from megatron_lite.config import Config, TokenizerConfig
 from megatron_lite.data.tokenizers import Tokenizer
@@ -35,29 +45,33 @@ class Checkpoints:
         self._config, self._parallel, self._say = config, parallel, say
         self._tokenizer, self._optimizer = tokenizer, optimizer
         root = config.checkpoint.save
-        self._writer = Writer(Path(root), parallel, say) if root else None
+        self._writer = Writer(Path(root), config, parallel, say) if root else None
         self._run_id = uuid.uuid4().hex  # only rank 0's is written
-        self._origin: HuggingFaceOrigin | None = None
+        self._origin = origin_of(config.checkpoint)
+        self._first_weights: str | None = None
+        self._huggingface: HuggingFaceOrigin | None = None
         self._last_saved: int | None = None
+        self._claim = ExitStack()
 
     def restore(self) -> Restored | None:
         """Fill the optimizer's shards. None: there is nothing to load, and they are untouched."""
         flags, parallel = self._config.checkpoint, self._parallel
+        skip_train = self._config.training.skip_train
         # One rank looks, since nodes may see a shared folder change at different times.
         with parallel.meeting.together():
-            start = choose_start(flags) if parallel.rank == 0 else None
+            start = choose_start(flags, skip_train) if parallel.rank == 0 else None
         start = parallel.host.broadcast(start)
         restored = self._load(start) if start else None
-        if restored:
-            self._continue_from(restored)
+        if start and restored:
+            self._continue_from(restored, start.found.location)
         elif flags.load:
             self._say(
                 f"WARNING: --load {flags.load} holds no checkpoint; starting from random weights"
             )
-        if flags.save and not self._config.training.skip_train:
+        if flags.save and not skip_train:
             with parallel.meeting.together():
                 if parallel.rank == 0:
-                    save_folder.prepare(Path(flags.save))
+                    self._claim.enter_context(save_folder.claimed(Path(flags.save)))
         return restored
 
     def save(
@@ -77,20 +91,22 @@ class Checkpoints:
         manifest = Manifest(
             self._run_id,
             progress,
-            self._config,
+            settings_of(self._config),
             tokenizer,
             fingerprint,
             optimizer=self._optimizer.scalars() if flags.save_optim else None,
             data_state=copy.deepcopy(data_state),
             validation_loss=validation_loss,
-            huggingface=self._origin,
+            huggingface=self._huggingface,
+            origin=self._origin,
+            first_weights=self._first_weights,
         )
         shards = self._optimizer.weight_shards(unique=True)
         if flags.save_optim:
             shards += self._optimizer.moment_shards(unique=True)
         if flags.async_save:
             shards = self._writer.snapshot(shards)
-        self._writer.start(shards, manifest, tokenizer_files)
+        self._writer.start(shards, manifest, tokenizer_files, self._last_saved or 0)
         self._last_saved = progress.iteration
         return published if flags.async_save else published + self.finish()
 
@@ -101,6 +117,10 @@ class Checkpoints:
     def finish(self) -> list[Saved]:
         """Wait until the save in flight, if there is one, is published."""
         return self._writer.advance(wait=True) if self._writer else []
+
+    def close(self) -> None:
+        """Let another job use the --save folder."""
+        self._claim.close()
 
     def _load(self, start: Start) -> Restored:
         loader = Loader(self._config, self._tokenizer, self._optimizer, self._say)
@@ -124,18 +144,29 @@ class Checkpoints:
             f"  successfully loaded checkpoint from {found.location} [ t 1/{layout.tp}, "
             f"p 1/{layout.pp} ] at iteration {restored.progress.iteration}"
         )
-        if start.unasked:
-            self._say("  this command saved it, and goes on from there; a new --save starts anew")
-        if not restored.resumed:
+        if start.unasked and not self._config.training.skip_train:
+            other = how_to_start_over(self._config.checkpoint)
+            self._say(f"  this command saved it, and goes on from there; otherwise give {other}")
+        if not start.resume:
             self._say(f"  took only the weights of {restored.source}")
         return restored
 
-    def _continue_from(self, restored: Restored) -> None:
-        self._config, self._origin = restored.config, restored.huggingface
-        if restored.run_id:
-            self._run_id = restored.run_id
-            if same_folder(str(Path(restored.source).parent), self._config.checkpoint.save):
-                self._last_saved = restored.progress.iteration
+    def _continue_from(self, restored: Restored, location: str) -> None:
+        self._config, self._huggingface = restored.config, restored.huggingface
+        if (manifest := restored.manifest) is None:
+            self._first_weights = os.path.normpath(location)
+            return
+        flags = self._config.checkpoint
+        self._run_id, self._first_weights = manifest.run_id, manifest.first_weights
+        if same_folder(str(Path(restored.source).parent), flags.save):
+            self._last_saved, self._origin = restored.progress.iteration, manifest.origin
+        given = flags.pretrained_checkpoint
+        if given and not same_folder(given, manifest.first_weights):
+            self._say(
+                f"WARNING: --pretrained-checkpoint {given} is not used: {location} holds a run "
+                f"that began from {manifest.first_weights or 'random weights'}, and it is resumed. "
+                "To start anew, give --load and --save a new folder"
+            )
 
     @cached_property
     def _stored_tokenizer(self) -> tuple[TokenizerConfig, str, dict[str, bytes]]:

@@ -3,10 +3,12 @@
 Only rank 0 calls these. Whatever is unfinished, on its way in or out, has a hidden name.
 """
 
+import fcntl
+import os
 import shutil
 import tempfile
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 
@@ -14,18 +16,37 @@ from megatron_lite.arguments.pretrained import folders
 from megatron_lite.arguments.pretrained.manifest import Manifest, read_manifest
 from megatron_lite.checkpoint.files import reporting, sync_folder, write_file
 from megatron_lite.config import CheckpointConfig
-from megatron_lite.errors import CheckpointError, Error
+from megatron_lite.errors import CheckpointError, ConfigError, Error
 
 
 def unfinished(folder: Path) -> Path:
     return folder.with_name(f".{folder.name}.partial")
 
 
-def prepare(root: Path) -> None:
-    """Find out now whether saving can work, and clear up after a save that was killed."""
+@contextmanager
+def claimed(root: Path) -> Iterator[None]:
+    """Find out now whether saving can work, and keep other jobs out of the folder."""
     with reporting("write to", root):
         root.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=root).close()
+        descriptor = os.open(root, os.O_RDONLY)
+    try:
+        with suppress(OSError):  # some network file systems have no locks
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise ConfigError(
+                    f"--save {root} is in use by a job that is still running; end that job, or "
+                    "give a new folder. Nothing was changed."
+                ) from None
+        _clear_killed_save(root)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def _clear_killed_save(root: Path) -> None:
+    with reporting("write to", root):
         for leftover in root.glob(".iter_*.partial"):
             shutil.rmtree(leftover)
         if folders.tracked_folder(root, folders.NEXT_TRACKER):
@@ -33,15 +54,20 @@ def prepare(root: Path) -> None:
         (root / folders.NEXT_TRACKER).unlink(missing_ok=True)
 
 
-def publish(root: Path, iteration: int, say: Callable[[str], None]) -> None:
-    """Give a checkpoint whose files are durable its name, and point the tracker at it."""
+def publish(root: Path, iteration: int, previous: int, say: Callable[[str], None]) -> None:
+    """Give a checkpoint whose files are durable its name, and point the tracker at it.
+
+    Whatever is later than `previous`, the one that it follows from, is of an abandoned course of
+    the run. That is set aside, where neither retention nor a fallback looks.
+    """
     folder = folders.iteration_folder(root, iteration)
     sync_folder(unfinished(folder))
     with reporting("publish", folder):
-        if folder.exists():
-            names = (folder.with_name(f"{folder.name}.replaced.{number}") for number in count(1))
-            aside = folder.rename(next(name for name in names if not name.exists()))
-            say(f"{folder} was there already, and is kept as {aside.name}")
+        for later in sorted(i for i in folders.saved_iterations(root) if i > previous):
+            old = folders.iteration_folder(root, later)
+            names = (old.with_name(f"{old.name}.replaced.{number}") for number in count(1))
+            aside = old.rename(next(name for name in names if not name.exists()))
+            say(f"the run went back to iteration {previous}, so {old} is kept as {aside.name}")
         write_file(root / folders.NEXT_TRACKER, [str(iteration).encode()])
         unfinished(folder).rename(folder)
         sync_folder(root)
@@ -50,9 +76,10 @@ def publish(root: Path, iteration: int, say: Callable[[str], None]) -> None:
     sync_folder(root)
 
 
-def prune(root: Path, newest: Manifest, say: Callable[[str], None]) -> None:
-    """Delete what the retention flags let go, among this run's checkpoints up to the newest."""
-    flags = newest.config.checkpoint
+def prune(
+    root: Path, newest: Manifest, flags: CheckpointConfig, say: Callable[[str], None]
+) -> None:
+    """Delete what the retention flags let go, among this run's checkpoints."""
     if not (
         flags.keep_last_checkpoints or flags.save_retain_interval or flags.keep_best_checkpoint
     ):
@@ -61,8 +88,9 @@ def prune(root: Path, newest: Manifest, say: Callable[[str], None]) -> None:
     for iteration in folders.saved_iterations(root):
         with suppress(Error):  # what cannot be read is not known to be ours
             manifest = read_manifest(folders.iteration_folder(root, iteration))
-            if manifest.run_id == newest.run_id and iteration <= newest.progress.iteration:
-                losses[iteration] = manifest.validation_loss
+            if manifest.run_id == newest.run_id:
+                alike = manifest.progress.validation_tokens == newest.progress.validation_tokens
+                losses[iteration] = manifest.validation_loss if alike else None
     if flags.keep_best_checkpoint and (best := best_iteration(losses)) is not None:
         say(f"  the best checkpoint is iteration {best}, with validation loss {losses[best]:.6E}")
     for iteration in expired(losses, flags):

@@ -5,7 +5,8 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from megatron_lite.arguments.pretrained.manifest import Manifest
+from megatron_lite.arguments.pretrained.manifest import Manifest, Settings
+from megatron_lite.arguments.pretrained.start import how_to_start_over, same_folder
 from megatron_lite.config import Config, ModelConfig, ScheduleConfig
 from megatron_lite.errors import ConfigError
 from megatron_lite.optim.optimizer import MOMENTS
@@ -43,9 +44,24 @@ _FLAGS = {
 }
 
 
+def settings_of(config: Config) -> Settings:
+    return Settings(
+        "pretrain" if config.sft is None else "sft",
+        replace(config.model, padded_vocab_size=0),
+        config.training.seq_length,
+        config.kernels.dtype,
+        config.optimizer.optimizer,
+        _in_samples(config),
+        schedule_lengths(config).run,
+        _purpose(config),
+        config.checkpoint.ckpt_step,
+        config.checkpoint.load_optim,
+    )
+
+
 def stored_shapes(manifest: Manifest) -> dict[str, Shape]:
-    weights = logical_shapes(manifest.config.model)
-    moments = () if manifest.optimizer is None else MOMENTS[manifest.config.optimizer.optimizer]
+    weights = logical_shapes(manifest.settings.model)
+    moments = () if manifest.optimizer is None else MOMENTS[manifest.settings.optimizer]
     return weights | {f"{m}.{name}": shape for m in moments for name, shape in weights.items()}
 
 
@@ -61,22 +77,25 @@ def check_architecture(saved: ModelConfig, model: ModelConfig, source: str, resu
         )
 
 
-def check_same_command(saved: Config, config: Config) -> None:
-    """A --save with no --load is resumed only by a command that trains the same thing."""
-    if differences := "; ".join(_differences(_purpose(saved), _purpose(config))):
+def check_same_command(saved: Settings, config: Config) -> None:
+    """A --save that no flag asks to load is resumed only by a command that trains the same."""
+    flags = config.checkpoint
+    theirs, ours = (asdict(each.model) | each.purpose for each in (saved, settings_of(config)))
+    if differences := "; ".join(_differences(ours | theirs, ours)):
         raise ConfigError(
-            f"--save {config.checkpoint.save} holds the checkpoints of a run with other settings: "
-            f"{differences}. Give --save a new folder, or go on with that run by --load "
-            f"{config.checkpoint.save} without --finetune. Nothing was changed."
+            f"--save {flags.save} holds the checkpoints of a run with other settings: "
+            f"{differences}. Give {how_to_start_over(flags)}, or go on with that run by --load "
+            f"{flags.save} without --finetune or --ckpt-step. Nothing was changed."
         )
 
 
 def check_resumable(manifest: Manifest, config: Config, folder: Path) -> None:
-    saved = manifest.config
-    if (saved.sft is None) != (config.sft is None):
+    saved = manifest.settings
+    if (saved.recipe == "pretrain") != (config.sft is None):
         raise ConfigError(
-            f"{folder} was saved by {'pretraining' if saved.sft is None else 'fine-tuning'}, which "
-            "this command cannot resume; name it with --pretrained-checkpoint to take its weights."
+            f"{folder} was saved by {'fine-tuning' if config.sft is None else 'pretraining'}, "
+            "which this command cannot resume; name it with --pretrained-checkpoint to take its "
+            "weights."
         )
     if not config.checkpoint.load_optim:
         return
@@ -85,20 +104,32 @@ def check_resumable(manifest: Manifest, config: Config, folder: Path) -> None:
             f"{folder} was saved with --no-save-optim; add --no-load-optim to go on with a new "
             "optimizer, or --finetune to start at iteration 0."
         )
-    if saved.optimizer.optimizer != config.optimizer.optimizer:
+    if saved.optimizer != config.optimizer.optimizer:
         raise ConfigError(
-            f"{folder} holds the state of --optimizer {saved.optimizer.optimizer}, not "
+            f"{folder} holds the state of --optimizer {saved.optimizer}, not "
             f"{config.optimizer.optimizer}; add --no-load-optim to go on with a new optimizer."
         )
 
 
-def with_resumed_schedule(saved: Config, config: Config, folder: Path) -> Config:
+def takes_optimizer(saved: Settings, config: Config, unasked: bool) -> bool:
+    """--no-load-optim acts once: a job that is requeued keeps the optimizer it has trained."""
+    flags = config.checkpoint
+    requeued = (
+        same_folder(flags.load, flags.save)
+        and flags.ckpt_step is None
+        and not saved.load_optim
+        and saved.optimizer == config.optimizer.optimizer
+    )
+    return flags.load_optim or unasked or requeued
+
+
+def with_resumed_schedule(saved: Settings, config: Config, folder: Path) -> Config:
     flags = config.checkpoint
     if flags.override_opt_param_scheduler:
         return config
     if flags.use_checkpoint_opt_param_scheduler:
-        config = replace(config, schedule=_in_samples(saved))
-    if differences := "; ".join(_differences(_curve(saved), _curve(config))):
+        config = replace(config, schedule=saved.schedule)
+    if differences := "; ".join(_differences(_curve(saved), _curve(settings_of(config)))):
         advice = "Give --override-opt-param-scheduler to follow the flags"
         if not flags.use_checkpoint_opt_param_scheduler:
             advice += ", or --use-checkpoint-opt-param-scheduler to follow the checkpoint"
@@ -122,23 +153,23 @@ def _in_samples(config: Config) -> ScheduleConfig:
     )
 
 
-def _curve(config: Config) -> dict[str, Any]:
+def _curve(settings: Settings) -> dict[str, Any]:
     """All that the rates depend on. A longer run at a constant rate changes none of it."""
-    schedule, lengths = _in_samples(config), schedule_lengths(config)
+    schedule = settings.schedule
+    decay, fraction = schedule.lr_decay_samples or 0, schedule.lr_warmup_fraction
     return asdict(schedule) | {
-        "lr_decay_samples": None if schedule.lr_decay_style == "constant" else lengths.decay,
+        "lr_decay_samples": None if schedule.lr_decay_style == "constant" else decay,
         "lr_warmup_fraction": None,
-        "lr_warmup_samples": lengths.warmup,
-        "run": None if schedule.weight_decay_incr_style == "constant" else lengths.run,
+        "lr_warmup_samples": schedule.lr_warmup_samples if fraction is None else fraction * decay,
+        "run": None if schedule.weight_decay_incr_style == "constant" else settings.run_samples,
     }
 
 
-def _purpose(config: Config) -> dict[str, Any]:
-    """What a run trains, on what and how. Its layout, length and logging are left out."""
+def _purpose(config: Config) -> dict[str, str]:
+    """On what and how a run trains its model. Its layout, length and logging are left out."""
     training = config.training
-    return {
-        **asdict(replace(config.model, padded_vocab_size=0)),
-        **asdict(replace(config.data, data_cache_path=None)),
+    values = {
+        **asdict(config.data),
         **asdict(config.optimizer),
         "train_on": config.sft and config.sft.train_on,
         "seed": training.seed,
@@ -146,6 +177,7 @@ def _purpose(config: Config) -> dict[str, Any]:
         "global_batch_size": training.global_batch_size,
         "lr": config.schedule.lr,
     }
+    return {name: _shown(value) for name, value in values.items() if name != "data_cache_path"}
 
 
 def _differences(saved: dict[str, Any], wanted: dict[str, Any]) -> Iterator[str]:

@@ -27,6 +27,7 @@ from megatron_lite.checkpoint import save_folder
 from megatron_lite.checkpoint.files import sync_folder, write_file
 from megatron_lite.checkpoint.settings import stored_shapes
 from megatron_lite.checkpoint.shard_files import INDEX, RankFile, encode_index, write_rank_file
+from megatron_lite.config import Config
 from megatron_lite.errors import CheckpointError
 from megatron_lite.parallel.context import ParallelContext
 from megatron_lite.parallel.shards import Shard
@@ -41,8 +42,10 @@ class Saved:
 class Writer:
     """At most one save is in flight. Every method is called by all ranks, or by none."""
 
-    def __init__(self, root: Path, parallel: ParallelContext, say: Callable[[str], None]) -> None:
-        self._root, self._parallel, self._say = root, parallel, say
+    def __init__(
+        self, root: Path, config: Config, parallel: ParallelContext, say: Callable[[str], None]
+    ) -> None:
+        self._root, self._config, self._parallel, self._say = root, config, parallel, say
         self._worker = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
         self._stages: Iterator[Future[Any] | Saved] = iter(())
         self._running: Future[Any] | None = None
@@ -66,10 +69,14 @@ class Writer:
         return copies
 
     def start(
-        self, shards: Sequence[Shard], manifest: Manifest, tokenizer_files: Mapping[str, bytes]
+        self,
+        shards: Sequence[Shard],
+        manifest: Manifest,
+        tokenizer_files: Mapping[str, bytes],
+        previous: int,
     ) -> None:
         """Begin to write. The shards must not change until `advance` has returned the save."""
-        self._stages = self._save(shards, manifest, tokenizer_files)
+        self._stages = self._save(shards, manifest, tokenizer_files, previous)
         self._next_stage()
 
     def advance(self, wait: bool) -> list[Saved]:
@@ -91,7 +98,11 @@ class Writer:
         return not self._parallel.host.sum_(torch.tensor([int(not stage.done())])).item()
 
     def _save(
-        self, shards: Sequence[Shard], manifest: Manifest, tokenizer_files: Mapping[str, bytes]
+        self,
+        shards: Sequence[Shard],
+        manifest: Manifest,
+        tokenizer_files: Mapping[str, bytes],
+        previous: int,
     ) -> Iterator[Future[Any] | Saved]:
         parallel, iteration = self._parallel, manifest.progress.iteration
         folder = iteration_folder(self._root, iteration)
@@ -104,7 +115,7 @@ class Writer:
             yield (
                 publishing := self._worker.submit(
                     lambda: (
-                        self._publish(partial, everyone, manifest, tokenizer_files)
+                        self._publish(partial, everyone, manifest, tokenizer_files, previous)
                         if everyone
                         else []
                     )
@@ -116,7 +127,7 @@ class Writer:
             if parallel.rank == 0:  # the disk may be full, and this is of no use to anybody
                 shutil.rmtree(partial, ignore_errors=True)
             raise
-        layout = manifest.config.layout
+        layout = self._config.layout
         self._say(
             f"  successfully saved checkpoint from iteration {iteration:7d} to {self._root} "
             f"[ t 1/{layout.tp}, p 1/{layout.pp} ]"
@@ -131,6 +142,7 @@ class Writer:
         written: Sequence[RankFile],
         manifest: Manifest,
         tokenizer_files: Mapping[str, bytes],
+        previous: int,
     ) -> list[str]:
         """Returns what is to be said, which only the training thread may do."""
         index = encode_index(partial, stored_shapes(manifest), written)
@@ -148,8 +160,8 @@ class Writer:
         write_file(partial / MANIFEST, [encode_manifest(manifest)])
         read_manifest(partial)  # no older checkpoint may go for one that would not open
         notes: list[str] = []
-        save_folder.publish(self._root, manifest.progress.iteration, notes.append)
-        save_folder.prune(self._root, manifest, notes.append)
+        save_folder.publish(self._root, manifest.progress.iteration, previous, notes.append)
+        save_folder.prune(self._root, manifest, self._config.checkpoint, notes.append)
         return notes
 
 

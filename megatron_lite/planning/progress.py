@@ -38,6 +38,7 @@ class Progress:
     lifetime_flops: float = 0.0  # never reset, and never part of a rate
     best_validation_loss: float | None = None
     evaluations_since_best: int = 0
+    validation_tokens: int = 0  # the targets of the last score: another count means other data
 
     def after(self, step: Step) -> Progress:
         samples = step.consumed_samples - self.consumed_samples
@@ -53,9 +54,14 @@ class Progress:
         """Judge by the last score, which covers all sets. No scores change nothing."""
         if not scores:
             return self
-        best = math.inf if self.best_validation_loss is None else self.best_validation_loss
-        if scores[-1].loss < best:
-            return replace(self, best_validation_loss=scores[-1].loss, evaluations_since_best=0)
+        loss, tokens = scores[-1].loss, scores[-1].loss_tokens
+        if tokens != self.validation_tokens:
+            anew = replace(
+                self, best_validation_loss=None, evaluations_since_best=0, validation_tokens=tokens
+            )
+            return anew.after_validation(scores)
+        if loss < (math.inf if self.best_validation_loss is None else self.best_validation_loss):
+            return replace(self, best_validation_loss=loss, evaluations_since_best=0)
         return replace(self, evaluations_since_best=self.evaluations_since_best + 1)
 
 

@@ -17,15 +17,16 @@ from megatron_lite.arguments.parse import parse
 from megatron_lite.arguments.pretrained.manifest import Manifest, encode_manifest, read_manifest
 from megatron_lite.checkpoint import pieces, shard_files
 from megatron_lite.checkpoint.pieces import covers, fill
-from megatron_lite.config import LoggingConfig
-from megatron_lite.errors import CheckpointError, ConfigError, Error
+from megatron_lite.checkpoint.settings import check_same_command, settings_of
+from megatron_lite.errors import CheckpointError, Error
 from megatron_lite.parallel.shards import Shard
 from megatron_lite.planning.progress import Progress
 from tests.checkpoint.fuzzing import mutated
+from tests.checkpoint.support import iteration, refusal, train
 from tests.support import golden, tiny_config
 
 CONFIG = tiny_config()
-MANIFEST = Manifest("run", Progress(3, 24), CONFIG, CONFIG.tokenizer, "fingerprint")
+MANIFEST = Manifest("run", Progress(3, 24), settings_of(CONFIG), CONFIG.tokenizer, "fingerprint")
 MATRIX = torch.arange(40 * 24.0).view(40, 24)
 SHAPES = {"w": (40, 24)}
 
@@ -156,24 +157,39 @@ def test_any_manifest_is_read_or_is_a_named_error(written, data):
 def test_the_settings_of_every_real_launch_script_are_read_back_unchanged(tmp_path):
     for case in golden("flagsets")["flagsets"]:
         config = parse(case["flags"], sft=False, world_size=case["world_size"]).config
-        (tmp_path / "checkpoint.json").write_bytes(
-            encode_manifest(replace(MANIFEST, config=config))
-        )
-        assert read_manifest(tmp_path).config == config
+        manifest = replace(MANIFEST, settings=settings_of(config))
+        (tmp_path / "checkpoint.json").write_bytes(encode_manifest(manifest))
+        assert read_manifest(tmp_path) == manifest
 
 
 def test_settings_can_be_gained_and_lost_between_versions(tmp_path):
     value = json.loads(encode_manifest(MANIFEST))
-    del value["sha256"], value["config"]["model"]["rotary_percent"], value["config"]["logging"]
-    value["config"]["layout"]["expert_parallel_size"] = 1
+    del value["sha256"], value["settings"]["model"]["rotary_percent"]
+    value["settings"]["expert_parallel_size"] = 1
     write_manifest(tmp_path, value)
     assert read_manifest(tmp_path) == MANIFEST
-    assert read_manifest(tmp_path).config.logging == LoggingConfig()
 
-    value["config"]["model"]["num_experts"] = 8
+    purpose = value["settings"]["purpose"]
+    purpose["renamed"] = purpose.pop("clip_grad")
     write_manifest(tmp_path, value)
-    with pytest.raises(ConfigError, match="num_experts"):
-        read_manifest(tmp_path)
-    write_manifest(tmp_path, value | {"format_version": 2})
-    with pytest.raises(ConfigError, match="format version 2"):
-        read_manifest(tmp_path)
+    check_same_command(read_manifest(tmp_path).settings, CONFIG)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "named"),
+    [
+        ('"format_version": 1', '"format_version": 2', "format version 2"),
+        ('"num_layers": 2', '"num_layers": 2, "num_experts": 8', "num_experts"),
+        ('"LayerNorm"', '"DyT"', "normalization"),
+        ('"run_id"', '"identity"', "run_id"),
+    ],
+)
+def test_a_whole_manifest_that_is_not_understood_has_no_fallback(folder, old, new, named):
+    newest = iteration(folder, 6)
+    value = json.loads((newest / "checkpoint.json").read_text().replace(old, new))
+    del value["sha256"]
+    write_manifest(newest, value)
+    job = train(folder, check=False)
+    assert named in refusal(job)
+    assert "written by a newer version of megatron_lite; upgrade" in refusal(job)
+    assert "falling back" not in job.output

@@ -157,8 +157,55 @@ def test_without_the_optimizer_the_iteration_is_kept_and_the_schedule_starts_ane
     train(tmp_path, "--no-save-optim --exit-interval 4")
     assert not any("exp_avg" in name for name in tensors_in(iteration(tmp_path, 4)))
     assert "add --no-load-optim" in refusal(train(tmp_path, check=False))
-    first = train(tmp_path, "--no-load-optim").events("train")[0]
+    job = train(tmp_path, "--no-load-optim")
+    assert "moments and the schedule start anew" in job.output
+    first = job.events("train")[0]
     assert (first["iteration"], first["lr"]) == (5, pytest.approx(1e-3 * 5 / 6))
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--pretrained-checkpoint {model}",
+        "--pretrained-checkpoint {model} --load {out}",
+        "--finetune --load {model}",
+    ],
+)
+def test_a_requeued_fine_tune_keeps_its_own_optimizer(unbroken, tmp_path, flags):
+    def run(out, *more):
+        start = flags.format(model=unbroken[0], out=tmp_path / out)
+        return launch(
+            TINY_JOB, start, "--no-load-optim --save-interval 6 --save", tmp_path / out, *more
+        )
+
+    parts = run("parts", "--exit-interval 3"), run("parts")
+    assert steps(*parts) == steps(run("whole"))
+    assert "WARNING" not in parts[1].output
+    assert_identical(iteration(tmp_path / "parts", 6), iteration(tmp_path / "whole", 6))
+
+
+def test_no_load_optim_drops_the_optimizer_once_and_says_so(folder):
+    flags = "--no-load-optim --train-iters 8 --exit-interval 1"
+    first, second = train(folder, flags), train(folder, flags)
+    assert "start anew" in first.output and "start anew" not in second.output
+    assert [step[3] for step in steps(first, second)] == pytest.approx([7e-3 / 8, 6e-3 / 8])
+
+
+def test_a_fine_tunes_own_command_scores_any_of_its_checkpoints(unbroken, tmp_path):
+    command = (TINY_JOB, "--pretrained-checkpoint", unbroken[0], "--save", tmp_path)
+    command += ("--save-interval 2 --eval-interval 2 --eval-iters 1",)
+    trained = launch(*command).events("eval")[0]
+    scored = launch(*command, "--skip-train --ckpt-step 2").events("eval")[0]
+    assert (scored["iteration"], scored["loss"]) == (2, trained["loss"])
+
+
+def test_a_pretrained_checkpoint_that_a_resume_passes_over_is_named(unbroken, tmp_path):
+    began, other = (iteration(unbroken[0], number) for number in (2, 4))
+    train(tmp_path, "--exit-interval 2 --pretrained-checkpoint", began)
+    for _ in range(2):  # also once the other has been given
+        output = train(tmp_path, "--exit-interval 2 --pretrained-checkpoint", other).output
+        assert f"WARNING: --pretrained-checkpoint {other} is not used" in output
+        assert f"began from {began}," in output
 
 
 def test_use_checkpoint_args_supplies_the_model_and_the_tokenizer(unbroken):
@@ -198,13 +245,30 @@ def test_save_alone_resumes_the_same_command_and_refuses_any_other(unbroken, tmp
     assert len(launch(*command).losses) == 4
 
 
-def test_going_back_in_the_same_folder_keeps_what_it_replaces(folder):
-    old = contents(iteration(folder, 4))
-    job = train(folder, "--ckpt-step 2 --exit-interval 4 --keep-last-checkpoints 1")
-    assert "kept as iter_0000004.replaced.1" in job.output
-    assert contents(folder / "iter_0000004.replaced.1") == old
-    assert saved(folder) == [4, 6]
-    assert (folder / TRACKER).read_text() == "4"
+@pytest.mark.parametrize("first_save", [3, 4, 5])
+def test_going_back_sets_all_later_checkpoints_aside(folder, first_save):
+    old = {number: contents(iteration(folder, number)) for number in (4, 6)}
+    flags = f"--ckpt-step 2 --save-interval 9 --exit-interval {first_save}"
+    job = train(folder, flags, "--keep-last-checkpoints 1")
+    for number in old:
+        assert f"kept as iter_000000{number}.replaced.1" in job.output
+        assert contents(folder / f"iter_000000{number}.replaced.1") == old[number]
+    assert saved(folder) == [first_save]
+    assert (folder / TRACKER).read_text() == str(first_save)
+
+
+def test_a_command_that_went_back_resumes_itself(folder):
+    jobs = [train(folder, "--ckpt-step 2 --exit-interval 2") for _ in range(2)]
+    assert [step[0] for step in steps(*jobs)] == [3, 4, 5, 6]
+    assert len(list(folder.glob("*.replaced.*"))) == 2
+
+    advice = f"--load {iteration(folder, 2)} to go back again"
+    assert advice in jobs[1].output
+    assert advice in refusal(train(folder, "--ckpt-step 2 --clip-grad 0.5", check=False))
+    assert "] at iteration 2\n" in train(folder, "--ckpt-step 2 --skip-train --eval-iters 1").output
+    again = train(folder, "--load", iteration(folder, 2))
+    assert len(again.losses) == 4
+    assert "WARNING: every start of this command goes back" in again.output
 
 
 @pytest.mark.parametrize(

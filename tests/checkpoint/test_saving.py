@@ -14,8 +14,8 @@ from megatron_lite.checkpoint.save_folder import expired
 from megatron_lite.config import CheckpointConfig
 from megatron_lite.data.tokenizers import load_tokenizer
 from megatron_lite.parallel.context import ParallelContext
-from megatron_lite.planning.progress import Progress
-from tests.checkpoint.support import iteration, saved, tensors_in, train
+from megatron_lite.planning.progress import Evaluation, Progress
+from tests.checkpoint.support import iteration, refusal, saved, tensors_in, train
 from tests.oracle import build
 from tests.support import tiny_config
 
@@ -83,6 +83,32 @@ def test_the_best_checkpoint_is_kept_across_a_resume(tmp_path):
     assert 1 < best < 9
     assert saved(tmp_path) == [best, 12]
     assert f"the best checkpoint is iteration {best}," in jobs[1].output
+
+
+def test_a_score_of_other_data_starts_the_comparison_anew():
+    progress, seen = Progress(), []
+    for loss, tokens in [(1.0, 100), (2.0, 100), (5.0, 70), (6.0, 70), (4.0, 70)]:
+        progress = progress.after_validation([Evaluation(1, "valid", "all", loss, 1, tokens, 0)])
+        seen.append((progress.best_validation_loss, progress.evaluations_since_best))
+    assert seen == [(1, 0), (1, 1), (5, 0), (5, 1), (4, 0)]
+
+
+def test_the_best_checkpoint_is_chosen_among_scores_of_the_same_data(tmp_path):
+    checkpoints, _ = checkpoints_in(tmp_path, keep_last_checkpoints=1, keep_best_checkpoint=True)
+    for number, (loss, tokens) in enumerate([(1.0, 100), (5.0, 70), (6.0, 70)], 1):
+        checkpoints.save(Progress(number, validation_tokens=tokens), None, loss)
+    assert saved(tmp_path) == [2, 3]
+
+
+def test_a_second_job_is_kept_out_of_a_folder_in_use(tmp_path):
+    first, _ = checkpoints_in(tmp_path)
+    first.restore()
+    (in_flight := tmp_path / ".iter_0000001.partial").mkdir()
+    assert "in use by a job that is still running" in refusal(train(tmp_path, check=False))
+    assert in_flight.exists()
+    first.close()
+    train(tmp_path)
+    assert not in_flight.exists()
 
 
 def test_only_a_runs_own_checkpoints_are_ever_deleted(unbroken, tmp_path):

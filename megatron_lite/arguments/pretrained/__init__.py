@@ -19,11 +19,13 @@ class Inherited:
     source: str
 
 
-def inherited_settings(checkpoint: CheckpointConfig, use_checkpoint_args: bool) -> Inherited | None:
+def inherited_settings(
+    checkpoint: CheckpointConfig, use_checkpoint_args: bool, skip_train: bool = False
+) -> Inherited | None:
     """The settings of whatever the run will load. None: they all come from the flags."""
     if not (checkpoint.pretrained_checkpoint or use_checkpoint_args):
         return None
-    if (start := choose_start(checkpoint)) is None:
+    if (start := choose_start(checkpoint, skip_train)) is None:
         return None
     found = start.found
     if found.kind == "megatron_lite":
@@ -42,9 +44,9 @@ def _from_checkpoint(folder: Path) -> Inherited:
     manifest = read_manifest(folder)
     origin = manifest.huggingface
     return Inherited(
-        replace(manifest.config.model, padded_vocab_size=0),
+        replace(manifest.settings.model, padded_vocab_size=0),
         stored_tokenizer(folder, manifest),
-        manifest.config.training.seq_length,
+        manifest.settings.seq_length,
         huggingface.sliding_window(origin.config, str(folder)) if origin else None,
         str(folder),
     )

@@ -4,10 +4,10 @@ import hashlib
 import json
 from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from megatron_lite.arguments.pretrained.stored import decode, parse_json, read_bytes
-from megatron_lite.config import Config, ModelConfig, TokenizerConfig
+from megatron_lite.config import ModelConfig, ScheduleConfig, TokenizerConfig
 from megatron_lite.errors import CheckpointError, ConfigError
 from megatron_lite.planning.progress import Progress
 
@@ -25,10 +25,37 @@ class HuggingFaceOrigin:
 
 
 @dataclass(frozen=True)
+class Origin:
+    """The flags that said where to start, when the save folder was still empty."""
+
+    load: str | None = None
+    pretrained_checkpoint: str | None = None
+    finetune: bool = False
+    ckpt_step: int | None = None
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What resuming, exporting and inheriting need of a run's flags. These names are the format."""
+
+    recipe: Literal["pretrain", "sft"]
+    model: ModelConfig
+    seq_length: int
+    dtype: Literal["float32", "bfloat16", "float16", "float64"]
+    optimizer: Literal["adam", "sgd"]
+    schedule: ScheduleConfig  # its lengths are in samples
+    run_samples: int
+    purpose: dict[str, str]  # only ever compared, to tell one command from another
+    # Flags that act once, and so not on a checkpoint that was saved under them.
+    ckpt_step: int | None = None
+    load_optim: bool = True
+
+
+@dataclass(frozen=True)
 class Manifest:
     run_id: str  # drawn when a run starts, and kept when it resumes
     progress: Progress
-    config: Config
+    settings: Settings
     tokenizer: TokenizerConfig  # its paths are relative to the tokenizer folder
     tokenizer_fingerprint: str
     tokenizer_sha256: dict[str, str] = field(default_factory=dict)  # of each file in that folder
@@ -37,6 +64,8 @@ class Manifest:
     data_state: dict[str, Any] | None = None
     validation_loss: float | None = None
     huggingface: HuggingFaceOrigin | None = None
+    origin: Origin = Origin()
+    first_weights: str | None = None  # where the run took them from; None: they were random
 
 
 def encode_manifest(manifest: Manifest) -> bytes:
@@ -51,19 +80,22 @@ def read_manifest(folder: Path) -> Manifest:
     text = read_bytes(path)
     if not text.startswith(_first_line(text.partition(b"\n")[2])):
         raise CheckpointError(f"{path} is damaged: its checksum does not match")
+    try:
+        return _understand(text, path)
+    except CheckpointError as error:  # it is as it was written, so no older one may stand in
+        raise ConfigError(
+            f"{error}. It was written by a newer version of megatron_lite; upgrade."
+        ) from error
+
+
+def _understand(text: bytes, path: Path) -> Manifest:
     value = parse_json(dict[str, Any], text, path)
     if (version := value.get("format_version")) != FORMAT_VERSION:
-        raise ConfigError(
-            f"{folder} has format version {version}, and this megatron_lite reads version "
-            f"{FORMAT_VERSION}; upgrade it."
-        )
+        raise CheckpointError(f"{path} has format version {version}, not {FORMAT_VERSION}")
     manifest = decode(Manifest, value, path)
     # Elsewhere an unknown setting is harmless. Here it would mean computing another model.
-    if unknown := value["config"]["model"].keys() - {known.name for known in fields(ModelConfig)}:
-        raise ConfigError(
-            f"the model in {folder} has the setting {min(unknown)}, which this megatron_lite does "
-            "not know; upgrade it."
-        )
+    if unknown := value["settings"]["model"].keys() - {known.name for known in fields(ModelConfig)}:
+        raise CheckpointError(f"{path}: the model has the unknown setting {min(unknown)}")
     return manifest
 
 

@@ -2,14 +2,15 @@
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
 
-from megatron_lite.arguments.pretrained.folders import Found, find_checkpoints
-from megatron_lite.arguments.pretrained.manifest import read_manifest
+from megatron_lite.arguments.pretrained.folders import Found, find_checkpoints, iteration_folder
+from megatron_lite.arguments.pretrained.manifest import Origin, read_manifest
 from megatron_lite.config import CheckpointConfig
-from megatron_lite.errors import CheckpointError, ConfigError
+from megatron_lite.errors import CheckpointError, ConfigError, Error
 
 T = TypeVar("T")
 
@@ -23,16 +24,17 @@ class Start:
     unasked: bool = False  # a resume from --save, which only the same command may make
 
 
-def choose_start(flags: CheckpointConfig) -> Start | None:
+def choose_start(flags: CheckpointConfig, skip_train: bool) -> Start | None:
     """None: there is nothing to load, and no flag says that there has to be."""
     in_place = same_folder(flags.load, flags.save)
     if flags.save and (flags.finetune or not in_place):
         saved = find_checkpoints(flags.save)
         if saved and not _loads_one_of_its_own(flags):
-            _check_same_command(saved, flags)
-            return Start(saved, resume=True, unasked=True)
+            return Start(_of_this_command(saved, flags, skip_train), resume=True, unasked=True)
         if saved and (flags.finetune or saved.kind != "megatron_lite"):
             raise _occupied(saved)
+    elif in_place and not skip_train and (saved := _saved_since_going_back(flags)):
+        return Start(saved, resume=True, unasked=True)
     if flags.load and (found := find_checkpoints(flags.load, flags.ckpt_step)):
         if found.kind != "megatron_lite" and not flags.finetune:
             raise ConfigError(
@@ -40,6 +42,12 @@ def choose_start(flags: CheckpointConfig) -> Start | None:
                 "be read. Add --finetune, or name it with --pretrained-checkpoint, and give "
                 "--save a folder of its own. Nothing was changed."
             )
+        if _loads_one_of_its_own(flags) and not skip_train:
+            note = (
+                f"WARNING: every start of this command goes back to {flags.load}; a job that may "
+                f"be requeued needs --load {flags.save}, with --ckpt-step to go back once"
+            )
+            found = replace(found, notes=(note,))
         return Start(found, resume=not flags.finetune)
     if flags.pretrained_checkpoint:
         return Start(_find_pretrained(flags.pretrained_checkpoint, flags.ckpt_step), resume=False)
@@ -74,6 +82,21 @@ def same_folder(first: str | None, second: str | None) -> bool:
     return bool(first and second and os.path.realpath(first) == os.path.realpath(second))
 
 
+def origin_of(flags: CheckpointConfig) -> Origin:
+    load, save, pretrained = (
+        path and os.path.normpath(path)
+        for path in (flags.load, flags.save, flags.pretrained_checkpoint)
+    )
+    return Origin(None if load == save else load, pretrained, flags.finetune, flags.ckpt_step)
+
+
+def how_to_start_over(flags: CheckpointConfig) -> str:
+    """For a command that found its own checkpoints in --save."""
+    if flags.load and flags.ckpt_step is not None and same_folder(flags.load, flags.save):
+        return f"--load {iteration_folder(Path(flags.load), flags.ckpt_step)} to go back again"
+    return "--save a new folder"
+
+
 def _find_pretrained(location: str, step: int | None) -> Found:
     if found := find_checkpoints(location, step):
         return found
@@ -90,22 +113,27 @@ def _loads_one_of_its_own(flags: CheckpointConfig) -> bool:
     return load.name.startswith("iter_") and same_folder(str(load.parent), flags.save)
 
 
-def _check_same_command(saved: Found, flags: CheckpointConfig) -> None:
+def _of_this_command(saved: Found, flags: CheckpointConfig, skip_train: bool) -> Found:
     if saved.kind != "megatron_lite":
         raise _occupied(saved)
     if saved.candidates == (Path(saved.location),):
         raise ConfigError(f"--save {saved.location} is itself a checkpoint; give a new folder.")
-    if _origin(first_whole(saved, read_manifest).config.checkpoint) != _origin(flags):
-        raise _occupied(saved)
+    theirs, ours = first_whole(saved, read_manifest).origin, origin_of(flags)
+    if theirs == ours:
+        return saved
+    if skip_train and theirs == replace(ours, ckpt_step=theirs.ckpt_step):
+        return find_checkpoints(saved.location, flags.ckpt_step) or saved
+    raise _occupied(saved)
 
 
-def _origin(flags: CheckpointConfig) -> tuple[object, ...]:
-    """Where the command would start if --save were empty."""
-    load, save, pretrained = (
-        path and os.path.normpath(path)
-        for path in (flags.load, flags.save, flags.pretrained_checkpoint)
-    )
-    return None if load == save else load, pretrained, flags.finetune, flags.ckpt_step
+def _saved_since_going_back(flags: CheckpointConfig) -> Found | None:
+    """--ckpt-step acts once, or a job that is requeued would never get further."""
+    if flags.save and flags.ckpt_step is not None:
+        with suppress(Error):  # the step that was asked for may be whole all the same
+            saved = find_checkpoints(flags.save)
+            if saved and first_whole(saved, read_manifest).settings.ckpt_step == flags.ckpt_step:
+                return saved
+    return None
 
 
 def _occupied(saved: Found) -> ConfigError:
