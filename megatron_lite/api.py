@@ -2,15 +2,15 @@
 
 import shlex
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any
 
 from megatron_lite import training
 from megatron_lite.arguments.environment import read_launch
 from megatron_lite.arguments.parse import Invocation, parse
 from megatron_lite.clock import Clock
 from megatron_lite.config import Config
+from megatron_lite.data.sft.streams import UserSet
 from megatron_lite.errors import ConfigError
 from megatron_lite.recipes.pretrain import pretrain_recipe
 from megatron_lite.recipes.sft import sft_recipe
@@ -35,7 +35,7 @@ def finetune(
     flags: Flags,
     *,
     hooks: Sequence[TrainingHooks] = (),
-    valid_sets: Mapping[str, Iterable[Any]] | None = None,
+    valid_sets: Mapping[str, UserSet] | None = None,
     clock: Clock = time.perf_counter,
 ) -> None:
     """As `pretrain`, for `finetune_sft.py`. `valid_sets` are named streams of your own to score."""

@@ -37,7 +37,7 @@ def sft_recipe(
         config = config.with_vocabulary(tokenizer.vocab_size)
         encoder = Encoder.of(config, tokenizer)
         data = _Data(config, parallel, encoder, tokenizer.fingerprint)
-        data.notes.append(_describe_template(template_name, encoder))
+        data.notes.extend(_describe_template(template_name, encoder))
 
         split = _split(config, has_own_sets=bool(valid_sets))
         sources, weights = data.training_files(split)
@@ -217,10 +217,15 @@ def _check_targets(what: str, tally: Tally, limit: int) -> None:
         )
 
 
-def _describe_template(name: str, encoder: Encoder) -> str:
+def _describe_template(name: str, encoder: Encoder) -> Iterator[str]:
     terminator = encoder.template.terminator
     ending = f"; a reply ends with {terminator}" if terminator else ""
-    return f"chat template: {name}{ending}; --train-on {encoder.train_on}"
+    yield f"chat template: {name}{ending}; --train-on {encoder.train_on}"
+    if tag := encoder.template.unknown_terminator():
+        yield (
+            f"WARNING: the chat template ends a reply with {tag}, which is not a token of the "
+            f"vocabulary, so generation will not stop there; give --add-special-tokens {tag!r}."
+        )
 
 
 def _with_length(config: Config, conversations: int, notes: list[str]) -> Config:

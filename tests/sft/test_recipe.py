@@ -150,6 +150,45 @@ def test_a_capped_stream_says_what_it_depends_on(jobs, oracle, capsys):
     assert "only at the same data-parallel size" in capsys.readouterr().out
 
 
+def test_a_data_loader_without_a_length_is_read_for_one_epoch(jobs, oracle):
+    class Epochs(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return ({"epoch": epoch, "rows": ROWS[:3]} for epoch in range(5))
+
+    loader = torch.utils.data.DataLoader(Epochs(), batch_size=None)
+    job = jobs.run("--skip-train", valid_sets={"a": loader})
+    assert scores(job) == {"a": pytest.approx(oracle.score(ROWS[:3]), rel=1e-5)}
+
+
+@pytest.mark.parametrize(
+    "held", [CHATML, [{"name": "rag", "template": "?"}, {"name": "default", "template": CHATML}]]
+)
+def test_a_template_is_taken_out_of_a_json_file(jobs, chats, oracle, held):
+    (path := chats.with_name("config.json")).write_text(json.dumps({"chat_template": held}))
+    flags = ("--skip-train --chat-template", path, "--valid-data-path", chats)
+    assert scores(jobs.run(*flags)) == {"valid": pytest.approx(oracle.score(ROWS), rel=1e-5)}
+    path.write_text('{"eos_token": "</s>"}')
+    with pytest.raises(ConfigError, match=r"config.json is JSON with no template"):
+        jobs.run(*flags)
+
+
+def test_a_terminator_that_is_no_token_is_warned_of(jobs, chats, capsys):
+    (path := chats.with_name("own.jinja")).write_text(CHATML.replace("im_end", "eot_id"))
+    flags = ("--skip-train --chat-template", path, "--valid-data-path", chats)
+    jobs.run(*flags)
+    assert "give --add-special-tokens '<|eot_id|>'" in capsys.readouterr().out
+    jobs.run(*flags, "--add-special-tokens <|eot_id|>")
+    assert "give --add-special-tokens" not in capsys.readouterr().out
+
+
+def test_a_file_added_on_resume_gets_its_share_of_the_steps_left(jobs, oracle, tmp_path):
+    old, new = (write_rows(tmp_path / f"{n}.jsonl", [ROWS[n]] * 16) for n in (0, 1))
+    run = ("--train-epochs 1 --override-opt-param-scheduler --save", tmp_path / "out")
+    run += ("--load", tmp_path / "out", "--data-path", old)
+    jobs.run(*run)
+    assert targets(jobs.run(*run, new)) == oracle.score(ROWS[:2] * 8)["loss_tokens"]
+
+
 def test_packed_conversations_each_start_a_learned_position_table_anew(jobs, chat_model, chats):
     tokenizer = transformers.AutoTokenizer.from_pretrained(chat_model)
     sizes = {"n_layer": 1, "n_embd": 32, "n_head": 4, "n_positions": 128, "initializer_range": 0.3}

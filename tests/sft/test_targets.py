@@ -84,6 +84,53 @@ def test_a_template_that_rewrites_earlier_turns(tokenizer):
     assert targets_of(encoder_for(tokenizer, FORGETS_REASONING), row) == expected
 
 
+INLINE = assistant("<think>\nthe cat\n</think>\n\nyes")
+APART = assistant("yes", reasoning_content="the cat")
+NEVER_REASONS = CHATML.replace("m.content", "m.content.split('</think>')[-1]")
+# The last turn's reasoning is taken out of the content, or its own key, and written anew.
+REWRITES_REASONING = CHATML.replace(
+    "{{ m.content }}",
+    "{% if loop.last and m.role == 'assistant' %}<think>{{ m.reasoning_content or "
+    "m.content.split('</think>')[0].split('<think>')[-1].strip() }}</think>{% endif %}"
+    "{{ m.content.split('</think>')[-1].lstrip() }}",
+)
+
+
+@pytest.mark.parametrize("train_on", ["assistant", "all"])
+@pytest.mark.parametrize(("template", "reply"), [(NEVER_REASONS, INLINE), (CHATML, APART)])
+def test_dropping_the_last_turns_reasoning_is_an_error(tokenizer, template, reply, train_on):
+    encoder = encoder_for(tokenizer, template, train_on=train_on)
+    with pytest.raises(DataError, match="drop the reasoning of message 2; give --chat-template"):
+        encode(encoder, {"messages": [user("the cat?"), reply]})
+    no_target = [user("?"), assistant("no"), user("?"), reply | {"weight": 0}]
+    assert encode(encoder, {"messages": no_target}).tally.reasoning_dropped == 0
+
+
+@pytest.mark.parametrize("reply", [INLINE, APART])
+def test_dropping_the_reasoning_of_earlier_targets_is_counted(tokenizer, reply):
+    encoder, row = encoder_for(tokenizer, REWRITES_REASONING), {"messages": [user("?"), reply] * 3}
+    expected = ["yes<|im_end|>", "yes<|im_end|>", "<think>the cat</think>yes<|im_end|>"]
+    assert targets_of(encoder, row) == expected
+    assert "the reasoning of 2 earlier turns" in encode(encoder, row).tally.describe(9)
+    last_only = encoder_for(tokenizer, REWRITES_REASONING, train_on="last-turn")
+    assert encode(last_only, row).tally.reasoning_dropped == 0
+
+
+def test_a_template_prints_the_same_date_on_any_day(tokenizer):
+    dated = "\n{{ strftime_now('%d %b %Y, %F %H:%M') if strftime_now is defined }}"
+    text = tokenizer.decode(encode(encoder_for(tokenizer, dated + CHATML), QUOTING).tokens["id"])
+    assert text.startswith("\n26 Jul 2024, 2024-07-26 00:00<|im_start|>")
+
+
+@pytest.mark.parametrize(
+    ("template", "tag"),
+    [(NO_SPECIAL_TOKENS, "[END]"), (OTHER_LAST_TOKEN, None), (IDENTITY_TEMPLATE, None)],
+    ids=range(3),
+)
+def test_only_a_tag_outside_the_vocabulary_is_an_unknown_terminator(tokenizer, template, tag):
+    assert encoder_for(tokenizer, template).template.unknown_terminator() == tag
+
+
 TEXT = st.lists(
     st.sampled_from(["yes", " ", "\n", "日本", "<|im_end|>", "<|im_start|>assistant\n", "~", "9"]),
     max_size=4,

@@ -15,8 +15,14 @@ from numpy.typing import NDArray
 
 from megatron_lite.config import Config, SftConfig
 from megatron_lite.data.batch import NO_TARGET, Sample
+from megatron_lite.data.records import parse_object
 from megatron_lite.data.sft.rows import BadRow, Conversation, read_conversation
-from megatron_lite.data.sft.template import IDENTITY_TEMPLATE, ChatTemplate, plain_template
+from megatron_lite.data.sft.template import (
+    IDENTITY_TEMPLATE,
+    ChatTemplate,
+    drops_reasoning,
+    plain_template,
+)
 from megatron_lite.data.tokenizers import Tokenizer
 from megatron_lite.errors import ConfigError, DataError
 
@@ -41,6 +47,7 @@ class Tally:
     cut: int = 0  # kept, without their ends
     dropped: int = 0  # no target within the length limit
     partly_rendered: int = 0
+    reasoning_dropped: int = 0  # target turns, not rows, whose reasoning the template drops
     bad: int = 0
     first_bad: str = ""
 
@@ -58,6 +65,11 @@ class Tally:
             text += (
                 f"; the chat template leaves out the tool definitions or a message of "
                 f"{self.partly_rendered:,} rows"
+            )
+        if self.reasoning_dropped:
+            text += (
+                f"; the chat template leaves out the reasoning of {self.reasoning_dropped:,} "
+                "earlier turns"
             )
         if self.bad:
             text += f"; {self.bad:,} bad rows skipped, the first being {self.first_bad}"
@@ -120,17 +132,23 @@ class Encoder:
         tokens = whole[: self.limit]
         if not (targets := int(np.count_nonzero(tokens["target"]))):
             return Encoded(None, Tally(rows=1, dropped=1))
-        cut, partly = len(whole) > self.limit, any(partly for _, partly in segments)
-        tally = Tally(1, len(tokens), targets, cut=int(cut), partly_rendered=int(partly))
+        tally = Tally(
+            rows=1,
+            tokens=len(tokens),
+            targets=targets,
+            cut=int(len(whole) > self.limit),
+            partly_rendered=max(lost.partly_rendered for _, lost in segments),
+            reasoning_dropped=sum(lost.reasoning_dropped for _, lost in segments),
+        )
         return Encoded(tokens, tally)
 
-    def _segment(self, conversation: Conversation) -> tuple[Tokens, bool]:
-        """The tokens, up to one past the limit, and whether the template left something out."""
+    def _segment(self, conversation: Conversation) -> tuple[Tokens, Tally]:
+        """The tokens, up to one past the limit, and what the template left out."""
         rendering = self.template.render(conversation)
         ids, offsets = self._tokenize(rendering.text)
         tokens = np.zeros(len(ids), TOKEN)
         if not ids:
-            return tokens, False
+            return tokens, Tally()
         starts, ends = np.array(offsets).T
         everything = self.train_on == "all"
         target = np.full(len(ids), everything)
@@ -142,12 +160,20 @@ class Encoder:
             target[first:last] = not everything
         target[0] = False  # nothing comes before it to predict it from
         tokens["id"], tokens["target"], tokens["opens_segment"][0] = ids, target, True
-        return tokens, self.template.leaves_out(rendering)
+        replies = self._replies(conversation)
+        return tokens, Tally(
+            partly_rendered=int(self.template.leaves_out(rendering)),
+            reasoning_dropped=sum(drops_reasoning(rendering, conversation, t) for t in replies),
+        )
 
     def _turns(self, conversation: Conversation) -> list[int]:
         """The messages that are targets or, where all is trained on, those that are not."""
         if self.train_on == "all":
             return [turn for turn, weighted in enumerate(conversation.weighted) if not weighted]
+        return self._replies(conversation)
+
+    def _replies(self, conversation: Conversation) -> list[int]:
+        """The assistant's messages that are targets."""
         replies = [i for i, m in enumerate(conversation.messages) if m["role"] == "assistant"]
         chosen = replies[-1:] if self.train_on == "last-turn" else replies
         return [turn for turn in chosen if conversation.weighted[turn]]
@@ -170,13 +196,32 @@ def with_template(config: Config, tokenizer: Tokenizer) -> tuple[Tokenizer, str]
     if config.sft.prompt_format == "identity":
         return tokenizer.with_chat_template(IDENTITY_TEMPLATE), "identity, which adds nothing"
     ours = tokenizer.huggingface()
+    if given and ours.chat_template:
+        return tokenizer.with_chat_template(_unwrapped(ours.chat_template, given)), given
     if ours.chat_template:
-        return tokenizer, given or "the tokenizer's own"
+        return tokenizer, "the tokenizer's own"
     if given:
         raise ConfigError(f"--chat-template {given} is empty; write a Jinja template into it.")
     adds_bos = ours.bos_token is not None and ours.encode("a")[:1] == [ours.bos_token_id]
     name = "the plain default, as the tokenizer has none"
     return tokenizer.with_chat_template(plain_template(adds_bos)), name
+
+
+def _unwrapped(text: str, path: str) -> str:
+    """The template in a `chat_template.json` or `tokenizer_config.json`; any other text as is."""
+    try:
+        template = parse_object(text).get("chat_template")
+    except ValueError:
+        return text
+    for named in template if isinstance(template, list) else ():
+        if isinstance(named, dict) and named.get("name") == "default":
+            template = named.get("template")
+    if not (template and isinstance(template, str)):
+        raise ConfigError(
+            f'--chat-template {path} is JSON with no template under "chat_template"; give a Jinja '
+            "file, such as the model's chat_template.jinja."
+        )
+    return template
 
 
 def as_sample(tokens: Tokens) -> Sample:

@@ -26,7 +26,7 @@ from megatron_lite.data.sft.encoding import TOKEN, Encoded, Encoder, Tally, Toke
 from megatron_lite.data.workers import map_in_order
 from megatron_lite.errors import DataError
 
-_CACHE_VERSION = 2  # raise it when any row would get other tokens or targets than before
+_CACHE_VERSION = 3  # raise it when any row would get other tokens or targets than before
 _ENTRY = np.dtype([("row", "<i8"), ("start", "<i8"), ("length", "<i4"), ("targets", "<i4")])
 _CHUNK_ROWS, _CHUNK_CHARACTERS = 256, 2**20
 _WORKERS_FROM_BYTES = 2**23  # a smaller file is done before workers have imported transformers

@@ -41,7 +41,8 @@ _SHAPES: tuple[tuple[str, ...], ...] = (
 )
 _CALL_ROLES = ("function_call", "tool_call")  # ShareGPT turns whose text is the call, as JSON
 _TEXT_PARTS = ("text", "input_text", "output_text")
-_PASSED_ON = ("name", "tool_call_id", "reasoning_content", "reasoning", "thinking")
+_REASONING = ("reasoning_content", "reasoning", "thinking")
+_PASSED_ON = ("name", "tool_call_id", *_REASONING)
 
 
 class BadRow(Exception):
@@ -65,6 +66,13 @@ def read_conversation(row: Mapping[str, Any]) -> Conversation:
     if system and turns[0][0]["role"] != "system":
         turns.insert(0, _said("system", system))
     return Conversation([turn for turn, _ in turns], [flag for _, flag in turns], _tools(fields))
+
+
+def reasoning_of(message: Message) -> list[str]:
+    """What a message holds as reasoning: under keys of its own, or before a `</think>`."""
+    inline = message["content"].rpartition("</think>")[0].rpartition("<think>")[2]
+    texts = [inline, *(message.get(key, "") for key in _REASONING)]
+    return [text.strip() for text in texts if text.strip()]
 
 
 def _turns(fields: dict[str, Any]) -> Iterator[Turn]:

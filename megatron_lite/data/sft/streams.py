@@ -1,7 +1,7 @@
 """Validation sets whose length is not known in advance: streamed files and users' iterables."""
 
 import json
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any
@@ -98,9 +98,18 @@ def share_of_files(paths: Sequence[str], rank: int, dp: int) -> Iterator[Row]:
     return islice(read_records(paths[file]), turn, None, len(range(file, dp, len(paths))))
 
 
+def _has_length(items: Any) -> bool:
+    """Every torch `DataLoader` has a `__len__`, which raises if its dataset has none."""
+    try:
+        len(items)
+    except (TypeError, NotImplementedError):
+        return False
+    return True
+
+
 def _one_epoch(name: str, items: Iterable[Any]) -> Iterator[Row]:
     """The rows of items that are rows or batches, until they end or their `epoch` changes."""
-    may_be_endless = not isinstance(items, Sized)
+    may_be_endless = not _has_length(items)
     first_epoch, count = None, 0
     for item in items:
         rows = item if isinstance(item, list | tuple) else [item]

@@ -12,19 +12,31 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from functools import cached_property
 from typing import Any
 
-from megatron_lite.data.sft.rows import BadRow, Conversation, Message
+from megatron_lite.data.sft.rows import BadRow, Conversation, Message, reasoning_of
 from megatron_lite.errors import ConfigError
 
 Span = tuple[int, int]
 
 # Digits come through `tojson`, `trim` and changes of case untouched.
 _MARK = re.compile(r"~90417356~(\d+)\.(\d+)~")
-_PIECE = re.compile(r"<[^<>\s]*>|\[[^\[\]\s]*\]|\w+|.", re.DOTALL)
+_TAG = re.compile(r"<[^<>\s]*>|\[[^\[\]\s]*\]")
+_PIECE = re.compile(rf"{_TAG.pattern}|\w+|.", re.DOTALL)
 _PLACEMENTS = ("around", "after", "inside")  # the cheapest to resolve, to the least intrusive
 _FIX = "give --chat-template FILE with a template that does"
+
+# A row must give the same tokens on any day. Llama 3 prints this date when it is given none.
+# transformers hands a template data but no functions, so ours is a macro that shadows its own.
+_TODAY = datetime(2024, 7, 26, tzinfo=UTC)
+_DATE_CODES = [*"aAbBcdDeFHIjmMpSTxXyYzZ", "-d", "-m"]
+_FIXED_DATE = (
+    "{% macro strftime_now(format) %}{{ format"
+    + "".join(f" | replace('%{c}', '{_TODAY:%{c}}')" for c in _DATE_CODES)
+    + " }}{% endmacro %}\n"
+)
 
 IDENTITY_TEMPLATE = "{% for message in messages %}{{ message.content }}{% endfor %}"
 
@@ -92,6 +104,14 @@ class Rendering:
             places.setdefault(self.anchors[place].message, []).append(place)
         return places
 
+    def around(self, turn: int) -> str:
+        """The text of a message, and all that parts it from its neighbours."""
+        if not (places := self.places.get(turn)):
+            return ""
+        start = self.anchors[places[0] - 1].offset if places[0] else 0
+        following = self.anchors[places[-1] + 1 : places[-1] + 2]
+        return self.text[start : following[0].offset if following else None]
+
 
 class ChatTemplate:
     """A transformers tokenizer's template, which transformers runs in its sandbox."""
@@ -127,6 +147,13 @@ class ChatTemplate:
         """Whether the text lacks the row's tool definitions or a message, such as the system's."""
         given = {_mark_text(index, 1) for index, m in enumerate(rendering.marked) if m["content"]}
         return bool(given - rendering.marks or (rendering.tools and not self._renders_tools))
+
+    def unknown_terminator(self) -> str | None:
+        """A tag that ends a reply, but is no token of the vocabulary."""
+        mark = _mark_text(0, 0)
+        ending = _after(mark, self._render([*self._opening(), _said("assistant", mark)]))
+        tag = None if self.terminator else _TAG.search(ending or "")
+        return tag[0] if tag and tag[0] not in self._tokenizer.get_vocab() else None
 
     def spans(self, rendering: Rendering, turns: Sequence[int], before: int) -> Iterator[Span]:
         """What the model writes in each turn that starts `before` an offset; others' content."""
@@ -205,8 +232,13 @@ class ChatTemplate:
         self, messages: list[Message], tools: list[dict[str, Any]] | None, prompt: bool
     ) -> str:
         try:
+            template = self._tokenizer.get_chat_template(tools=tools)
             text: str = self._tokenizer.apply_chat_template(
-                messages, tools=tools, add_generation_prompt=prompt, tokenize=False
+                messages,
+                tools=tools,
+                add_generation_prompt=prompt,
+                tokenize=False,
+                chat_template=_FIXED_DATE + template if "strftime_now" in template else template,
             )
         except Exception as error:  # a template is a program, and can fail in any way
             raise BadRow(f"the chat template fails with {type(error).__name__}: {error}") from None
@@ -270,6 +302,18 @@ class ChatTemplate:
             return "probed_tool" in self._render(self._opening(), _probe_tools())
         except BadRow:
             return True  # it could not refuse them without reading them
+
+
+def drops_reasoning(rendering: Rendering, conversation: Conversation, turn: int) -> bool:
+    """Many templates drop the reasoning of earlier turns on purpose. The last must keep it."""
+    thoughts = reasoning_of(conversation.messages[turn])
+    drops = any(thought not in rendering.around(turn) for thought in thoughts)
+    if drops and turn == len(conversation.messages) - 1:
+        raise BadRow(
+            f"the chat template would drop the reasoning of message {turn + 1}; give "
+            "--chat-template FILE with one that renders it, or take it out of the row"
+        )
+    return drops
 
 
 def _probe_tools() -> list[dict[str, Any]]:
