@@ -11,12 +11,15 @@ Clock = Callable[[], float]
 class Recorder:
     """Receives the spans of a step. This one drops them; telemetry's subclass times them."""
 
+    passes = 0  # calls of `compute`, by which a long step is told from a hung one
+
     def span(self, name: str) -> AbstractContextManager[None]:
         """A part of the step, under the name of Megatron's timer for it."""
         return nullcontext()
 
     def compute(self, name: str, microbatch: int) -> AbstractContextManager[None]:
         """One microbatch's `forward-compute` or `backward-compute`. Waits can nest inside it."""
+        self.passes += 1
         return nullcontext()
 
     def wait(self, group: str) -> AbstractContextManager[None]:

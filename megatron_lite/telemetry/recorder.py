@@ -95,6 +95,7 @@ class SpanRecorder(Recorder):
         return self._timed((self._timers, name)) if self._timing else _NOTHING
 
     def compute(self, name: str, microbatch: int) -> AbstractContextManager[None]:
+        self.passes += 1
         if self._step is None or self._suspended:
             return self.span(name)
         return self._timed_pass(self._step, name, microbatch)

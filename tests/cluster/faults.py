@@ -76,6 +76,13 @@ class Fault:
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
         ctypes.CDLL(None).sleep(3600)
 
+    def hold_the_gil(self):
+        """As a long call into C does, here until some rank has printed a warning about it."""
+        import ctypes
+
+        wait = b"while grep -q '^warning: rank' /proc/$PPID/fd/2; [ $? = 1 ]; do sleep 0.2; done"
+        ctypes.PyDLL(None).system(wait)
+
     def await_signal(self):
         print("awaiting a signal", flush=True)
         await_signal()
@@ -99,6 +106,12 @@ class Fault:
             return original(*args, **kwargs)
 
         setattr(owner, name, wrapper)
+
+
+def with_sigterm(fault, argv):
+    """The ranks that get past the fault, or that it spares, receive SIGTERM in the same step."""
+    Fault("SIGTERM").arm()
+    return fault(argv)
 
 
 class AwaitWarning:

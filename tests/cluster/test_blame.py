@@ -1,5 +1,8 @@
 """Who is blamed, from heartbeats alone."""
 
+import os
+import subprocess
+import sys
 from dataclasses import replace
 
 import pytest
@@ -10,6 +13,7 @@ from megatron_lite.config import Layout
 from megatron_lite.planning.ranks import rank_groups
 from megatron_lite.telemetry.supervision import pulse, verdicts
 from megatron_lite.telemetry.supervision.blame import Beat, Finding, blame
+from megatron_lite.telemetry.supervision.processes import identity, is_gone
 
 PATIENCE = 100
 
@@ -99,6 +103,15 @@ def test_naming_the_culprit_fits_within_the_timeout(timeout, ranks):
     assert timing.patience + timing.grace + 3 * timing.period < timeout
     assert timing.patience >= 0.69 * timeout
     assert timing.grace > 3 * timing.period
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="processes are found in /proc")
+def test_only_an_ended_process_of_this_host_is_known_to_be_gone():
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as child:
+        ended = identity(child.pid)
+    elsewhere = f"{ended.rpartition(' ')[0]} another-boot"
+    processes = (ended, elsewhere, identity(os.getpid()), "")
+    assert [is_gone(process) for process in processes] == [True, False, False, False]
 
 
 def test_time_spent_suspended_is_no_hang(monkeypatch):

@@ -3,6 +3,8 @@
 import re
 import signal
 import socket
+import time
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
@@ -10,7 +12,7 @@ import pytest
 import megatron_lite
 from megatron_lite import cli
 from megatron_lite.arguments.environment import read_launch
-from tests.cluster.faults import ITERATION, Fault, free_port
+from tests.cluster.faults import ITERATION, Fault, free_port, with_sigterm
 from tests.support import TINY_JOB, launch
 
 HOST = socket.gethostname()
@@ -96,6 +98,31 @@ def test_a_sleeping_main_thread_is_named_with_its_stack(fault, flags, ranks):
     assert job.exit_codes == [1] * ranks
 
 
+class TimedFault(Fault):
+    def _strike(self):
+        print(f"struck at {time.monotonic()}", flush=True)  # all processes share this clock
+        super()._strike()
+
+
+@slow
+def test_the_last_rank_exits_within_the_timeout_and_not_long_before():
+    timeout = 45
+    faults = [
+        TimedFault("SIGSTOP", 0, port=free_port()),
+        TimedFault("SIGSTOP", 1, port=free_port()),
+        TimedFault("doze", 1, port=free_port()),
+        partial(with_sigterm, TimedFault("SIGSTOP", 1, port=free_port())),
+    ]
+
+    def seconds_to_exit(fault):
+        job, _ = fail(fault, f"--exit-signal-handler --hang-timeout-seconds {timeout}")
+        return time.monotonic() - float(re.search(r"struck at ([\d.]+)", job.output)[1])
+
+    with ThreadPoolExecutor(len(faults)) as pool:  # they only wait, so they can do so together
+        seconds = list(pool.map(seconds_to_exit, faults))
+    assert all(timeout / 2 < each < timeout for each in seconds), seconds
+
+
 def ended_by_the_launcher(port, argv):
     """As on NCCL: the survivor gets no error, but its launcher's SIGTERM, which it catches."""
     if read_launch().rank == 1:
@@ -135,6 +162,16 @@ def test_long_work_outlasts_both_timeouts(tmp_path, fault):
     )
     assert job.records[-1]["status"] == "finished"
     assert job.records[-1]["wall_s"] > TIMEOUT
+
+
+@slow
+@pytest.mark.parametrize("moment", ["step", "eval"])
+def test_each_microbatch_is_progress_where_there_is_no_collective(moment):
+    flags = "--hang-timeout-seconds 6 --global-batch-size 32 --micro-batch-size 1 --train-iters 3"
+    evaluating = "--eval-interval 3 --eval-iters 1" * (moment == "eval")
+    job = launch(TINY_JOB, flags, evaluating, main=Fault("doze", 0, moment, 0.25, times=32))
+    assert job.records[-1]["status"] == "finished"
+    assert job.records[-1]["wall_s"] > 8
 
 
 @pytest.mark.parametrize("rank", [None, 0, 1])

@@ -9,7 +9,7 @@ import pytest
 
 import megatron_lite
 from megatron_lite import cli
-from tests.cluster.faults import ITERATION, Fault, free_port
+from tests.cluster.faults import ITERATION, Fault, free_port, with_sigterm
 from tests.support import TINY_JOB, launch
 
 EVALUATING = "--eval-interval 2 --eval-iters 1"
@@ -67,6 +67,15 @@ def test_a_signal_saves_and_the_same_command_resumes(tmp_path, unbroken, fault, 
     second = launch(*command, ranks=2)
     assert second.losses == unbroken
     assert (second.records[-1]["status"], status(tmp_path)) == ("finished", "finished")
+
+
+@pytest.mark.slow
+def test_a_rank_that_is_silent_for_a_while_does_not_cost_the_checkpoint(tmp_path):
+    main = partial(with_sigterm, Fault("hold_the_gil", port=free_port()))
+    job = launch(TINY_JOB, "--exit-signal-handler", *saving(tmp_path), ranks=2, main=main)
+    assert job.output.count("warning: rank 1 on") == 1
+    assert "at iteration 3 (training) does not answer" in job.output
+    assert (saved(tmp_path), status(tmp_path)) == ([ITERATION], "stopped")
 
 
 def test_a_signal_to_one_stage_stops_the_whole_pipeline(tmp_path):

@@ -18,7 +18,7 @@ from megatron_lite.parallel.failure import announce
 from megatron_lite.parallel.meeting import poll
 from megatron_lite.telemetry.supervision import verdicts
 from megatron_lite.telemetry.supervision.blame import Beat, Finding, blame
-from megatron_lite.telemetry.supervision.processes import THREAD_NAME, kill_if_here, stacks
+from megatron_lite.telemetry.supervision.processes import THREAD_NAME, is_gone, kill_if_here, stacks
 from megatron_lite.telemetry.supervision.pulse import Pulse, Timing, Uptime
 from megatron_lite.telemetry.supervision.verdicts import Verdict
 
@@ -138,9 +138,12 @@ class Heartbeat:
             return None
         if self._cut_off:
             return self._inquest(self._cut_off)
-        limit = timing.grace if self._hurried else timing.patience
-        if own.neighbour_silence >= timing.patience or (own.idle >= limit and not own.unbounded):
-            return self._inquiry(silence=limit / 2)
+        idle = 0.0 if own.unbounded else own.idle
+        if max(idle, own.neighbour_silence) >= timing.patience:
+            return self._inquiry()
+        # These early calls stop well before an inquiry is due, so that none holds it up.
+        if self._hurried and timing.grace <= idle < timing.patience / 2:
+            return self._search_for_dead()
         return None
 
     def _confess(self, error: BaseException) -> Verdict:
@@ -162,21 +165,33 @@ class Heartbeat:
             return self._verdict(finding, beats)
         return fallback if fallback.hang else self._verdict(replace(finding, kind="stuck"), beats)
 
-    def _inquiry(self, silence: float) -> Verdict | None:
+    def _search_for_dead(self) -> Verdict | None:
+        """A short silence must not end the job: it may be about to save for a preemption."""
+        if not (beats := self._call_roll()):
+            return None
+        finding = blame(beats, self._own.roll, self._timing.patience, silence=0)
+        if finding is None or finding.kind != "silent":
+            return None
+        if gone := tuple(rank for rank in finding.ranks if is_gone(beats[rank].process)):
+            return self._verdict(replace(finding, ranks=gone), beats)
+        suspicion = verdicts.suspected(finding, beats, self._own.roll)
+        self._warn_once(f"silent/{finding.ranks[0]}", suspicion)
+        return None
+
+    def _inquiry(self) -> Verdict | None:
         """Something has taken too long: find out whether it is a hang."""
-        previous = None
+        patience, previous = self._timing.patience, None
         # Ranks do not answer at one instant, so one that has just been released can look stuck.
         # A second call clears it.
         for _ in range(2):
             if not (beats := self._call_roll()):
                 return None
-            finding = blame(beats, self._own.roll, self._timing.patience, silence)
+            finding = blame(beats, self._own.roll, patience, silence=patience / 2)
             if finding is None:
                 return None
             if finding.kind == "busy":
-                culprit = beats[finding.ranks[0]]
-                if self._store.add(f"warned/{culprit.iteration}/{culprit.phase}", 1) == 1:
-                    announce(f"warning: {self._verdict(finding, beats).message}")
+                culprit, message = beats[finding.ranks[0]], self._verdict(finding, beats).message
+                self._warn_once(f"busy/{culprit.iteration}/{culprit.phase}", message)
                 return None
             if finding.kind == "silent" or (previous and finding.ranks[0] in previous.ranks):
                 return self._verdict(finding, beats)
@@ -197,6 +212,10 @@ class Heartbeat:
     def _verdict(self, finding: Finding, beats: list[Beat]) -> Verdict:
         stack = b"" if finding.kind == "silent" else self._store.get(f"stack/{finding.ranks[0]}")
         return verdicts.found(finding, beats, self._own.roll, stack.decode())
+
+    def _warn_once(self, subject: str, message: str) -> None:
+        if self._store.add(f"warned/{subject}", 1) == 1:
+            announce(f"warning: {message}")
 
     def _counted(self, key: str, count: int, timeout: float) -> bool:
         return poll(lambda: self._store.add(key, 0) >= count, self._size, timeout)

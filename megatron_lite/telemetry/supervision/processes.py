@@ -24,6 +24,14 @@ def identity(pid: int) -> str:
     return f"{pid} {int(started)} {namespace} {boot}"
 
 
+def is_gone(process: str) -> bool:
+    """Whether it has certainly ended, which only another process of its host can tell."""
+    if not process:
+        return False
+    pid, _, *place = process.split()
+    return place == identity(os.getpid()).split()[2:] and not Path(f"/proc/{pid}").exists()
+
+
 def kill_if_here(process: str) -> None:
     """End a frozen rank of this host. It would sit out its launcher's SIGTERM, holding its GPU."""
     if not process:

@@ -26,7 +26,9 @@ class Timing:
     def of(hang_timeout: float, world_size: int) -> Timing:
         period = min(hang_timeout / 30, max(0.5, world_size / _BEATS_PER_SECOND))
         grace = min(hang_timeout / 6, 4 + 3 * period)
-        return Timing(period, grace, hang_timeout - grace - 4 * period)
+        # Four periods pass the word around. The rest is for dumps and exits on a busy host.
+        winding_up = min(4 * hang_timeout / 30, 4 * period + 8)
+        return Timing(period, grace, hang_timeout - grace - winding_up)
 
 
 class Uptime:
@@ -63,7 +65,8 @@ class Pulse:
         phase, iteration, entries = self._position
         counts = self._counts()
         unbounded = phase in _UNBOUNDED_PHASES or meeting.working or meeting.waiting
-        state = (entries, counts, unbounded, [group.completed for group in parallel.groups])
+        completed = [group.completed for group in parallel.groups]
+        state = (entries, parallel.recorder.passes, counts, completed, unbounded)
         if state != self._seen:
             self._seen, self._changed_at = state, self._uptime()
         idle = self._uptime() - self._changed_at

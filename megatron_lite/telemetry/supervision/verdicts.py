@@ -47,10 +47,7 @@ def raised(error: BaseException, beat: Beat, by_all: bool = False) -> Verdict:
 def found(finding: Finding, beats: Sequence[Beat], roll: int, stack: str) -> Verdict:
     first, others = beats[finding.ranks[0]], _others(finding.ranks[1:])
     if finding.kind == "silent":
-        # Its last heartbeat is a moment old, but the ranks that wait for it are where it stopped.
-        live = min((beat for beat in beats if beat.roll >= roll), key=lambda beat: beat.iteration)
-        if live.iteration >= first.iteration:
-            first = replace(first, iteration=live.iteration, phase=live.phase)
+        first = _last_known(first, beats, roll)
         return Verdict(
             f"{where(first)} stopped answering{others}: it is frozen, cut off or dead. If it was "
             "killed, look for the kernel's out-of-memory killer in the log of its host.",
@@ -73,6 +70,14 @@ def found(finding: Finding, beats: Sequence[Beat], roll: int, stack: str) -> Ver
         )
     advice = "If it is only slow, raise --hang-timeout-seconds."
     return Verdict(f"{stalled}. {advice}", stack=stack, hang=True)
+
+
+def suspected(finding: Finding, beats: Sequence[Beat], roll: int) -> str:
+    first = _last_known(beats[finding.ranks[0]], beats, roll)
+    return (
+        f"{where(first)} does not answer{_others(finding.ranks[1:])}. It may be dead or only busy, "
+        "so the job waits for it, up to --hang-timeout-seconds."
+    )
 
 
 def store_lost(first: Beat, own: Beat) -> Verdict:
@@ -106,6 +111,14 @@ def out_of_memory(error: BaseException, config: Config) -> TrainingError:
     if config.model.padded_vocab_size:  # until the tokenizer is loaded, there is no plan
         parts += [describe_plan(config), memory_advice(config)]
     return TrainingError("\n\n".join(parts))
+
+
+def _last_known(silent: Beat, beats: Sequence[Beat], roll: int) -> Beat:
+    """Its last heartbeat is a moment old, but the ranks that wait for it are where it stopped."""
+    live = min((beat for beat in beats if beat.roll >= roll), key=lambda beat: beat.iteration)
+    if live.iteration < silent.iteration:
+        return silent
+    return replace(silent, iteration=live.iteration, phase=live.phase)
 
 
 def _others(ranks: Sequence[int]) -> str:
