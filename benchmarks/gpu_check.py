@@ -52,6 +52,7 @@ class Suite:
 
 
 SUITES = (
+    Suite("launch", ["nvidia/test_launch.py"], 70),
     Suite("kernels", ["nvidia/test_on_a_gpu.py", "nvidia/test_compiled.py"], 110, compiles=True),
     Suite("layouts", ["core/test_layouts.py"], 40),
     Suite("resumes", ["checkpoint/test_resume.py"], 40, needs=["transformers"]),
@@ -142,8 +143,8 @@ def trials(shapes: Sequence[Shape]) -> list[Trial]:
     return [
         *(ours(shape, "local") for shape in shapes),
         ours(shapes[-1], "local", MICROBATCHES),
-        *(peer(shape, compiled) for compiled in (False, True) for shape in shapes),
         *(ours(shape, "transformer_engine") for shape in shapes),
+        *(peer(shape, compiled) for compiled in (False, True) for shape in shapes),
     ]
 
 

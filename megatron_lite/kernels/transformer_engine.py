@@ -23,6 +23,9 @@ from megatron_lite.kernels.interface import Attention, Exchange, Linear, Norm, S
 from megatron_lite.kernels.libraries import Unavailable, load
 from megatron_lite.kernels.local import Fuse, LocalKernels
 
+# Release 2.9 has no float32 backend for packed batches.
+ATTENTION_DTYPES = (torch.bfloat16, torch.float16)
+
 
 def load_transformer_engine(device: torch.device) -> ModuleType | Unavailable:
     te = load("transformer_engine.pytorch", device)
@@ -47,6 +50,8 @@ class TransformerEngineKernels(LocalKernels):
         super().__init__(config.model, getattr(torch, config.kernels.dtype), device, fuse)
         self._te, self._fp8, self._amax_group = te, config.kernels.fp8, amax_group
         self._seq_length = config.training.seq_length
+        if self.dtype not in ATTENTION_DTYPES:
+            self.description += ", local attention"
         if self._fp8:
             self._recipe = _recipe(te, self._fp8, reduce_amax=amax_group is not None)
             self.description += f", FP8 ({self._fp8.format}, {self._fp8.recipe} scaling)"
@@ -78,6 +83,8 @@ class TransformerEngineKernels(LocalKernels):
         return _Norm(module, has_bias)
 
     def attention(self, heads: int, groups: int) -> Attention:
+        if self.dtype not in ATTENTION_DTYPES:
+            return super().attention(heads, groups)
         # With no tracker of random states, its dropout draws from the generator that we seed.
         module = self._te.DotProductAttention(
             num_attention_heads=heads,

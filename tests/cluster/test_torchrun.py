@@ -20,8 +20,8 @@ ENVIRON = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="processes are found in /proc")
 
 
-def torchrun(*script):
-    place = f"--nproc-per-node 2 --master-addr 127.0.0.1 --master-port {free_port()}"
+def torchrun(*script, ranks=2):
+    place = f"--nproc-per-node {ranks} --master-addr 127.0.0.1 --master-port {free_port()}"
     return [sys.executable, "-m", "torch.distributed.run", *place.split(), *script]
 
 

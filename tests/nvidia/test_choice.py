@@ -24,7 +24,8 @@ def choose(**settings):
 @pytest.mark.parametrize(
     ("installed", "settings", "description"),
     [
-        ([TRANSFORMER_ENGINE, APEX], {}, "transformer_engine"),
+        ([TRANSFORMER_ENGINE, APEX], {"dtype": "bfloat16"}, "transformer_engine"),
+        ([TRANSFORMER_ENGINE, APEX], {}, "transformer_engine, local attention"),
         ([TRANSFORMER_ENGINE, APEX], {"transformer_impl": "local"}, "local, apex norms"),
         ([TRANSFORMER_ENGINE, APEX], {"dtype": "float64"}, "local"),
         ([APEX], {}, "local, apex norms"),
@@ -97,11 +98,23 @@ def test_the_fp8_flags_become_a_recipe(monkeypatch, fp8, recipe):
         assert doubles.state.recipe == recipe
 
 
+@pytest.mark.parametrize(
+    ("dtype", "calls"), [("float32", set()), ("bfloat16", {"thd"}), ("float16", {"thd"})]
+)
+def test_its_attention_gets_packed_batches_only_in_16_bits(monkeypatch, dtype, calls):
+    install(monkeypatch, TRANSFORMER_ENGINE)
+    x = torch.ones(5, 4, 8, dtype=getattr(torch, dtype))
+    segments = Segments((2, 3), 3, torch.tensor([0, 2, 5], dtype=torch.int32))
+    torch.testing.assert_close(choose(dtype=dtype).attention(4, 4)(x, x, x, segments), x.flatten(1))
+    assert doubles.state.seen == calls
+
+
 def test_attention_on_one_token_gets_strides_that_it_recognises(monkeypatch):
     install(monkeypatch, TRANSFORMER_ENGINE)
-    q, k, v = torch.randn(1, 12, 8).chunk(3, dim=1)
+    q, k, v = torch.randn(1, 12, 8).bfloat16().chunk(3, dim=1)
     segments = Segments((1,), 1, torch.tensor([0, 1], dtype=torch.int32))
-    torch.testing.assert_close(choose().attention(4, 4)(q, k * 2, v, segments), v.flatten(1))
+    attention = choose(dtype="bfloat16").attention(4, 4)
+    torch.testing.assert_close(attention(q, k * 2, v, segments), v.flatten(1))
 
 
 @pytest.mark.parametrize(

@@ -22,6 +22,10 @@ def test_the_models_have_the_size_of_their_names_and_fit_an_h100(shape, millions
     assert peak_memory(config) < 60 * 2**30
 
 
+def test_the_peers_are_the_first_to_be_left_out_when_time_runs_short():
+    assert [trial.is_ours for trial in trials([GPT2, LLAMA])] == [True] * 5 + [False] * 4
+
+
 def test_targets_are_judged_on_an_h100_alone():
     gpt2, llama = trials([GPT2, LLAMA])[:2]
     assert row(gpt2, Result([480e3], 2**34), H100)[2:] == (

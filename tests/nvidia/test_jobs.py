@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from megatron_lite import cli
-from megatron_lite.kernels import choose
+from megatron_lite.kernels import choose, transformer_engine
 from megatron_lite.kernels.compiled import compile_over_tokens
 from megatron_lite.parallel.collectives import TensorRegion
 from tests.checkpoint.support import tensors_in
@@ -37,6 +37,8 @@ class With:
 
     def __call__(self, argv):
         doubles.install(pytest.MonkeyPatch(), *self.libraries)
+        # The double does take float32, in which it can be held closely to `local`.
+        transformer_engine.ATTENTION_DTYPES += (torch.float32,)
         code = cli.main(argv)
         os.write(1, f"\nseen: {json.dumps(sorted(doubles.state.seen))}\n".encode())
         return code
