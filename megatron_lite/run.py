@@ -1,7 +1,7 @@
 """Everything that a run is made of, set up in order and closed in reverse."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
 
@@ -84,10 +84,13 @@ class Run:
     def synchronize(self) -> None:
         _synchronize(self.parallel.device)
 
+    def unhurried(self) -> AbstractContextManager[None]:
+        """For what may take any time, such as a hook that uploads: it is no hang, and all wait."""
+        return self.parallel.meeting.together()
+
     def announce(self, checkpoints: Sequence[Saved]) -> None:
-        """Tell the hooks of published checkpoints. They may take long, to upload one perhaps."""
         for saved in checkpoints:
-            with self.parallel.meeting.together():
+            with self.unhurried():
                 self.hooks.on_checkpoint_saved(saved.iteration, saved.path)
 
     @contextmanager

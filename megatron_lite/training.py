@@ -41,7 +41,8 @@ def pretrain(
     with start_run(config, recipe, hooks, clock, notes) as run:
         progress, stop_reason = run.start, None
         scores: Sequence[Evaluation] = ()
-        run.hooks.on_train_start(progress.iteration)
+        with run.unhurried():
+            run.hooks.on_train_start(progress.iteration)
         if not config.training.skip_train:
             if config.evaluation.at_start and progress.iteration == 0:
                 progress = progress.after_validation(evaluate(run, progress, "valid"))
@@ -63,7 +64,8 @@ def pretrain(
             evaluate(run, progress, "test", final=True)
 
         status = "stopped" if stop_reason else "finished"
-        run.hooks.on_train_end(progress.iteration, status)
+        with run.paused("checkpoint", progress.iteration), run.unhurried():
+            run.hooks.on_train_end(progress.iteration, status)
         run.log.summary(status, run.stopwatch)
         run.supervisor.record_status(status)
 
@@ -178,7 +180,8 @@ def evaluate(run: Run, progress: Progress, split: str, final: bool = False) -> l
         return []
     parallel, results = run.parallel, []
     with run.paused("eval", progress.iteration), run.garbage.around_evaluation():
-        run.hooks.on_evaluation_start(progress.iteration)
+        with run.unhurried():
+            run.hooks.on_evaluation_start(progress.iteration)
         for name, rounds in sets.items():
             started = run.stopwatch.elapsed
             own_loss = torch.zeros((), dtype=torch.float64, device=parallel.device)
@@ -191,7 +194,7 @@ def evaluate(run: Run, progress: Progress, split: str, final: bool = False) -> l
                 if run.counts_work:
                     own_work = sum((microbatch.work for microbatch in microbatches), own_work)
             # Replicas may finish far apart, and a collective would time out on the first.
-            with parallel.meeting.together():
+            with run.unhurried():
                 run.synchronize()
             (loss_sum,), counts = sum_and_read(parallel.world, [own_loss], astuple(own_work))
             work = Work(*map(round, counts))
@@ -208,7 +211,8 @@ def evaluate(run: Run, progress: Progress, split: str, final: bool = False) -> l
             results.append(Evaluation.of_all(results))
         run.log.evaluations(results, progress.consumed_samples, final=final, repeated=False)
         run.timers.once("evaluate", results[-1].seconds)
-        run.hooks.on_evaluation_end(progress.iteration, [asdict(result) for result in results])
+        with run.unhurried():
+            run.hooks.on_evaluation_end(progress.iteration, [asdict(result) for result in results])
     return results
 
 

@@ -2,6 +2,7 @@
 
 import math
 import re
+import time
 from functools import partial
 
 import pytest
@@ -158,6 +159,22 @@ def test_scoring_an_older_checkpoint_keeps_the_history_of_the_run(tmp_path):
     scored = launch(*flags, "--skip-train --ckpt-step 2").records
     assert scored[: len(trained)] == trained and scored[len(trained)]["iteration"] == 2
     assert all(path.read_bytes() == content for path, content in events.items())
+
+
+class SlowEnd(TrainingHooks):
+    def on_evaluation_end(self, step, results):
+        time.sleep(7 * (results[0]["split"] == "test" and torch.distributed.get_rank() == 1))
+
+    def on_train_end(self, step, status):
+        time.sleep(7 * (torch.distributed.get_rank() == 0))
+
+
+@pytest.mark.slow
+def test_a_slow_hook_is_neither_a_hang_nor_training_time():
+    flags = f"--eval-iters 1 --hang-timeout-seconds 6 --hooks {__name__}:SlowEnd"
+    summary = launch(TINY_JOB, flags, ranks=2).records[-1]
+    assert summary["status"] == "finished"
+    assert summary["eval_s"] > 6 and summary["checkpoint_s"] > 6 > summary["train_s"]
 
 
 def test_a_ramp_changes_the_batch_and_the_work_with_it():
