@@ -227,7 +227,8 @@ def _table_rows(path: str, file: TextIO) -> Iterator[Record]:
     texts = itertools.chain([heading], (text for _, text in lines))
     line = first
     try:
-        reader = csv.reader(texts, delimiter=delimiter, strict=True)
+        spaced = f"{delimiter} " in heading  # typed by hand, as in "a, b"
+        reader = csv.reader(texts, delimiter=delimiter, skipinitialspace=spaced, strict=True)
         names = [name.strip() for name in next(reader, [])]
         if problem := _encoding_problem("".join(names)):
             raise DataError(f"{path}:{first}: {problem}")

@@ -160,3 +160,8 @@ def test_any_bytes_give_records_or_a_named_error(name, content, tmp_path):
     else:
         assert all(isinstance(row, dict) for row in rows)
         json.dumps(rows, ensure_ascii=False).encode()
+
+
+def test_a_space_after_the_delimiter_is_text_unless_the_header_has_one_too(tmp_path):
+    assert read(tmp_path, "a.csv", 'a, b\n1, "x, y"\n') == [{"a": "1", "b": "x, y"}]
+    assert read(tmp_path, "b.csv", "a,b\n1, x\n") == [{"a": "1", "b": " x"}]
