@@ -38,7 +38,10 @@ flags=(
     "$@"
 )
 
-[[ -n ${SLURM_JOB_ID:-} ]] || exec python pretrain_gpt.py "${flags[@]}"
+# A dry run needs no ranks, and must not requeue the allocation of a shell inside salloc.
+if [[ -z ${SLURM_JOB_ID:-} || " $* " =~ " --"(dry-run|show-batch)[\ =] ]]; then
+    exec python pretrain_gpt.py "${flags[@]}"
+fi
 
 # SLURM runs a copy of this script, in the folder from which it was submitted.
 source examples/requeue.sh

@@ -32,7 +32,10 @@ flags=(
     "$@"
 )
 
-[[ -n ${SLURM_JOB_ID:-} ]] || exec python finetune_sft.py "${flags[@]}"
+# A dry run needs no ranks, and must not requeue the allocation of a shell inside salloc.
+if [[ -z ${SLURM_JOB_ID:-} || " $* " =~ " --"(dry-run|show-batch)[\ =] ]]; then
+    exec python finetune_sft.py "${flags[@]}"
+fi
 
 # SLURM runs a copy of this script on the first node, in the folder from which it was submitted.
 source examples/requeue.sh

@@ -54,6 +54,30 @@ def test_an_example_passes_a_dry_run_and_fits_its_gpus(tmp_path, script, gpus, b
     assert not gpus or max(plan["memory_bytes_per_stage"]) < 75e9
 
 
+@pytest.mark.parametrize("script", ["llama3_70b.sbatch", "sft.sbatch"])
+@pytest.mark.parametrize(
+    ("flags", "programs"),
+    [
+        ("--dry-run --world-size 16", ["python"]),
+        ("--world-size 16 --show-batch 3", ["python"]),
+        ("--show-batch=3", ["python"]),
+        ("--save no--dry-run", ["srun", "scontrol"]),
+    ],
+)
+def test_inside_an_allocation_only_a_real_run_goes_to_slurm(tmp_path, script, flags, programs):
+    for name in ("python", "srun", "scontrol"):
+        (tmp_path / name).write_text(f'#!/bin/sh\necho {name} >>"$OUT/calls"\n')
+        (tmp_path / name).chmod(0o755)
+    environ = ENVIRON | {"PATH": f"{tmp_path}{os.pathsep}{ENVIRON['PATH']}", "OUT": str(tmp_path)}
+    environ |= {f"SLURM_{name}": "1" for name in ("JOB_ID", "JOB_NUM_NODES", "GPUS_PER_NODE")}
+    if "srun" in programs:  # salloc does not set it unasked
+        environ["SLURM_CPUS_PER_TASK"] = "1"
+    subprocess.run(
+        ["bash", f"examples/{script}", *flags.split()], cwd=ROOT, env=environ, check=True
+    )
+    assert (tmp_path / "calls").read_text().split() == programs
+
+
 def attempt(folder, training):
     """One start of a job whose training command is a line of bash. Returns what was decided."""
     script = f"""
