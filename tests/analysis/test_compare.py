@@ -1,4 +1,5 @@
 import itertools
+import json
 import math
 import random
 import subprocess
@@ -7,10 +8,12 @@ from xml.etree import ElementTree
 
 import pytest
 
+from megatron_lite import MetricLogger
 from megatron_lite.telemetry.analysis.drift import runs_away
 from tests.analysis.runs import (
     LOGS,
     compare,
+    log_text,
     loss_at,
     train_records,
     write_log,
@@ -96,6 +99,51 @@ def test_a_windows_mean_is_never_held_against_one_steps_loss(tmp_path, capsys):
     assert "--log-interval 1" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize("interval", [5, 100])
+def test_megatrons_extra_first_line_does_not_speak_for_the_run(tmp_path, capsys, interval):
+    golden = write_megatron_golden(tmp_path / "golden", train_records(50))
+    records = [*train_records(1), *train_records(100, interval, loss=lambda _: 99.0)]
+    (tmp_path / "log").write_text(log_text(records, stamp="2026-01-02 03:04:05.000000"))
+    assert compare(golden, tmp_path / "log") == 2
+    assert "too few losses (1)" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("unmatched", "code"), [([20], 2), ([5, 10, 15], 2), ([5], 0)])
+def test_the_losses_compared_must_reach_the_end_and_be_most(tmp_path, unmatched, code):
+    golden = write_megatron_golden(tmp_path / "golden", train_records())
+    records = train_records()
+    for iteration in unmatched:
+        records[iteration - 1]["steps"] = 2
+    assert compare(golden, write_metrics(tmp_path / "run", records), "--throughput-rtol 1") == code
+
+
+def test_a_mismatch_fails_however_few_losses_line_up(tmp_path):
+    golden = write_megatron_golden(tmp_path / "golden", train_records())
+    records = [*train_records(1, loss=lambda _: 99.0), *train_records(interval=5)]
+    assert compare(golden, write_metrics(tmp_path / "run", records)) == 1
+
+
+def test_a_longer_candidate_is_compared_as_far_as_the_baseline_goes(against):
+    assert against(train_records(42, interval=3)) == 0
+
+
+def test_a_candidate_without_a_loss_does_not_pass_on_its_rate(tmp_path):
+    good, bad = (write_megatron_golden(tmp_path / name, train_records()) for name in "ab")
+    scalars = json.loads(bad.read_text())
+    scalars["lm loss"]["values"] = dict.fromkeys(scalars["lm loss"]["values"], "nan")
+    bad.write_text(json.dumps(scalars))
+    assert [compare(good, bad), compare(bad, good)] == [2, 0]
+
+
+def test_an_outside_loop_that_counts_no_flops_is_compared_by_its_times(tmp_path):
+    for name, seconds in (("fast", 0.1), ("slow", 0.3)):
+        logger = MetricLogger(tmp_path / name, log_interval=2)
+        logger.on_train_start()
+        for step in range(1, 21):
+            logger.on_train_step_end(step, loss_at(step), seconds)
+    assert [compare(tmp_path / "fast", tmp_path / name) for name in ("fast", "slow")] == [0, 1]
+
+
 def test_a_resumed_half_is_compared_with_the_whole(against):
     assert against(train_records(first=10), "--loss-rtol 0") == 0
 
@@ -115,6 +163,7 @@ def test_a_loss_that_is_not_finite_fails_at_any_tolerance(against, loss):
 def test_there_is_nothing_to_compare(against, tmp_path):
     assert against(train_records(), baseline=train_records(tflops=lambda _: 0.0)) == 2
     assert against(train_records(), baseline=train_records(loss=lambda _: 0.0)) == 2
+    assert against(train_records(), baseline=train_records(tflops=lambda _: None)) == 2
     assert against(train_records(tflops=lambda _: None)) == 2
     assert against(train_records(40, first=20)) == 2
     assert against([]) == 2
@@ -168,6 +217,7 @@ def test_noise_neither_hides_a_runaway_nor_makes_one(reports):
         return sum(map(runs_away, trials))
 
     assert alarms(lambda k: k) >= 196
+    assert alarms(lambda k: 0.7 if k == 1 else k) >= 196  # warm-up in the first window
     assert alarms(lambda k: 1) == 0
     assert alarms(lambda k: 0.1 if k == 1 else 1) == 0  # a slow first step
     assert alarms(lambda k: 1 - 0.3**k) == 0  # caches warming up

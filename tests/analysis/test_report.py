@@ -34,11 +34,12 @@ def report(tmp_path):
 
 def straggler_record(iteration, ranks, slow, host="node", advice="Check or exclude it."):
     rows = [
-        {"rank": rank, "host": f"{host}{rank // 8}", "data_s": 0.0, "etpt": 1.0}
+        {"rank": rank, "host": f"{host}{rank // 8}", "flops": 1e15, "data_s": 0.0, "etpt": 1.0}
         | ({"compute_s": 2.0, "wait_s": 0.0} if rank == slow else {"compute_s": 1.0, "wait_s": 1.0})
         for rank in range(ranks)
     ]
     finding = {"cause": "slow_device", "ranks": [slow], "lost_fraction": 0.5, "advice": advice}
+    finding["evidence"] = f"{host} is 2x slower"
     return {"event": "straggler", "iteration": iteration, "ranks": rows, "findings": [finding]}
 
 
@@ -59,10 +60,19 @@ def test_the_page_shows_the_runs_figures(report, tmp_path):
         *("Training loss", "Validation loss", "TFLOP/s per GPU", "Tokens/s", "finished", "100k"),
         *("75.0%", "evaluation 9% (9.0 s)", "waiting on peers 38%", "iteration 20: 3.25"),
         *("rank 2 (x0), iteration 20: 2.00x", "slow device", "10 to 20", "50%"),
+        "x is 2x slower",
     ):
         assert text in page.texts
     heat = [cell["style"] for cell in page.all("rect")]
     assert heat == ["--heat:0%", "--heat:0%", "--heat:100%", "--heat:0%"] * 2
+
+
+def test_a_heavy_stage_that_keeps_pace_is_pale_and_an_idle_rank_is_blank(report, tmp_path):
+    record = straggler_record(20, 4, slow=2)
+    record["ranks"][2]["flops"] *= 2
+    record["ranks"][3]["flops"] = 0
+    page = report(write_metrics(tmp_path / "a.jsonl", [*train_records(), record]))
+    assert [cell["style"] for cell in page.all("rect")] == ["--heat:0%"] * 3
 
 
 def test_users_text_stays_text_and_nothing_is_fetched(report, tmp_path):

@@ -15,7 +15,7 @@ LAYOUTS = [Layout(dp=2), Layout(tp=2), Layout(dp=8), Layout(tp=2, dp=2, pp=2)]
 LARGE = [Layout(dp=4096), Layout(tp=8, dp=64, pp=8)]
 
 
-def findings(job, steps=40, seed=0):
+def findings(job, steps=20, seed=0):
     return diagnose(job.run(steps, np.random.default_rng(seed)), job.layout, job.hosts)
 
 
@@ -92,6 +92,31 @@ def test_a_slow_node_that_holds_a_whole_stage_is_a_slow_device():
     assert blamed(job) == [("slow_device", tuple(range(8, 16)))]
 
 
+@pytest.mark.parametrize("layout", [Layout(tp=2, dp=4, pp=2), Layout(tp=4, dp=4, pp=4)])
+def test_slow_nodes_that_hold_every_replica_of_a_stage_are_named(layout):
+    stage = tuple(range(layout.tp * layout.dp))
+    (finding,) = findings(SimulatedJob(layout, slow_devices=dict.fromkeys(stage, 1.8)))
+    assert (finding.cause, finding.ranks) == ("slow_device", stage)
+    assert finding.advice == f"Check or exclude {'node0' if len(stage) == 8 else 'node0, node1'}."
+
+
+@pytest.mark.parametrize(
+    ("dp", "factor", "hosts"), [(8, 1.5, "node0"), (24, 1.8, "node0, node1, node2")]
+)
+def test_a_busy_stage_with_fewer_flops_is_not_said_to_have_more_work(dp, factor, hosts):
+    slow = dict.fromkeys(range(dp), factor)
+    job = SimulatedJob(
+        Layout(dp=dp, pp=2), noise=0, spread=0, slow_devices=slow, stage_work={1: 1.2}
+    )
+    (finding,) = findings(job)
+    assert (
+        finding.evidence == f"stage 0 ({hosts}) takes {factor}x as long for its FLOPs as the others"
+    )
+    assert finding.advice == (
+        f"Check {hosts}, or give the stage fewer layers with --decoder-first-pipeline-num-layers."
+    )
+
+
 @pytest.mark.parametrize("dp", [1, 4])
 def test_a_heavy_last_stage_is_imbalance_and_no_bad_device(dp):
     job = SimulatedJob(Layout(dp=dp, pp=4), stage_work={3: 1.4})
@@ -150,12 +175,13 @@ def test_a_rank_with_little_or_no_work_is_not_slow():
     assert blamed(job) == [("length_imbalance", (0, 1))]
 
 
+@pytest.mark.parametrize("steps", [10, 20])
 @pytest.mark.parametrize("faulty_half", [0, 1])
-def test_a_fault_in_one_window_alone_is_not_reported(faulty_half):
+def test_a_fault_in_half_of_the_steps_alone_is_not_reported(faulty_half, steps):
     layout, random = Layout(dp=4), np.random.default_rng(0)
-    halves = [SimulatedJob(layout).run(20, random) for _ in range(2)]
+    halves = [SimulatedJob(layout).run(steps, random) for _ in range(2)]
     faulty = SimulatedJob(layout, slow_devices={1: 3.0}, slow_data={2: 1.0})
-    halves[faulty_half] = faulty.run(20, random)
+    halves[faulty_half] = faulty.run(steps, random)
     assert diagnose(halves[0].followed_by(halves[1]), layout, faulty.hosts) == []
 
 

@@ -70,6 +70,7 @@ class _Pair(NamedTuple):
     iteration: int
     baseline: float
     candidate: float
+    points: int  # of the side that has fewer in this stretch
 
     @property
     def error(self) -> float:
@@ -82,22 +83,24 @@ class _Pair(NamedTuple):
 
 def check_loss(baseline: History, candidate: History, limits: Limits) -> Check:
     """Every loss that both sides have must agree, in either direction."""
-    for side, history in (("baseline", baseline), ("candidate", candidate)):
-        if not history.loss.points:
-            return Check("loss", Outcome.SKIP, f"the {side} records no loss")
+    if not baseline.loss.points:
+        return Check("loss", Outcome.SKIP, "the baseline records no loss")
+    if not candidate.loss.points:
+        return Check("loss", Outcome.UNUSABLE, "the candidate records no loss")
     if not any(point.value for point in baseline.loss.known):
         return Check("loss", Outcome.UNUSABLE, "the baseline's losses are all zero or unknown")
     pairs = _same_windows(baseline.loss.known, candidate.loss.points)
-    if not pairs:
+    rtol = LOSS_RTOL if limits.loss_rtol is None else limits.loss_rtol
+    misses = [pair for pair in pairs if pair.error > rtol]
+    if not misses and not _speak_for_the_run(pairs, baseline.loss.known, candidate.loss.points):
         detail = (
-            f"no loss covers the same iterations in the baseline ({_extent(baseline.loss.points)}) "
-            f"and the candidate ({_extent(candidate.loss.points)}); --log-interval 1 fits any"
+            f"too few losses ({len(pairs)}) cover the same iterations in the baseline "
+            f"({_extent(baseline.loss.points)}) and the candidate "
+            f"({_extent(candidate.loss.points)}); --log-interval 1 fits any"
         )
         return Check("loss", Outcome.UNUSABLE, detail)
 
-    rtol = LOSS_RTOL if limits.loss_rtol is None else limits.loss_rtol
     worst = max(pairs, key=lambda pair: pair.error)
-    misses = [pair for pair in pairs if pair.error > rtol]
     detail = f"{len(pairs)} compared; the worst is at iteration {worst.iteration}"
     if misses:
         detail = (
@@ -125,8 +128,21 @@ def _same_windows(baseline: Sequence[Point], candidate: Sequence[Point]) -> list
                 break
             chains[shorter].append(earlier)
         else:
-            pairs.append(_Pair(end, _mean(chains[0]), _mean(chains[1])))
+            pairs.append(_Pair(end, _mean(chains[0]), _mean(chains[1]), min(map(len, chains))))
     return pairs
+
+
+def _speak_for_the_run(pairs: Sequence[_Pair], *sides: Sequence[Point]) -> bool:
+    """Whether the pairs reach the end of the common range, and cover most of its sparser side."""
+    if not pairs:
+        return False
+    start = max(min(point.start for point in side) for side in sides)
+    end = min(side[-1].end for side in sides)
+    common = [[p for p in side if start <= p.start and p.end <= end] for side in sides]
+    last = pairs[-1].iteration
+    # The range may end inside a window, but that window must not be most of it.
+    reach_the_end = any(last == side[-1].end for side in common) and end - last < last - start
+    return reach_the_end and 2 * sum(pair.points for pair in pairs) > min(map(len, common))
 
 
 def _mean(points: Sequence[Point]) -> float:
@@ -138,13 +154,14 @@ def _mean(points: Sequence[Point]) -> float:
 
 def check_throughput(baseline: History, candidate: History, limits: Limits) -> Check:
     """The median rate after warm-up may not fall. The best rate that both sides record is used."""
-    for name, before, after in (
+    rates = (
         ("TFLOP/s per GPU", baseline.tflops, candidate.tflops),
         ("iterations/s", _per_second(baseline.step_seconds), _per_second(candidate.step_seconds)),
         ("Etpt", baseline.etpt, candidate.etpt),
-    ):
-        if before.points and after.points:
-            return _check_rate(name, before, after, limits)
+    )
+    if common := [rate for rate in rates if rate[1].points and rate[2].points]:
+        known = [(name, before, after) for name, before, after in common if before.known]
+        return _check_rate(*(known or common)[0], limits)
     detail = (
         "the two record no rate in common; TensorBoard has one under --log-timers-to-tensorboard"
     )

@@ -37,7 +37,7 @@ def runs_away(rates: Sequence[float]) -> bool:
         return False
     if len(rates) < _PARTS:  # too few to show a trend, so only the fault's own pattern counts
         unit = [rate / k for k, rate in enumerate(rates, 1)]
-        return max(unit) < 1.2 * min(unit)
+        return max(unit) < 1.2 * min(unit[1:])  # warm-up may hold the first report down
     cuts = [len(rates) * i // _PARTS for i in range(_PARTS + 1)]
     levels = [median(rates[a:b]) for a, b in pairwise(cuts)]
     middles = [(a + b) / 2 for a, b in pairwise(cuts)]

@@ -58,6 +58,7 @@ class Finding:
     cause: str
     ranks: tuple[int, ...]
     lost_fraction: float
+    evidence: str
     advice: str
 
 
@@ -66,6 +67,7 @@ class RankReport:
     """One straggler report. The arrays are packed: a run may have millions of these numbers."""
 
     ranks: array[int]
+    flops: array[float]
     compute_s: array[float]
     wait_s: array[float]
     data_s: array[float]

@@ -96,13 +96,14 @@ class _Reader:
     def _straggler(self, record: Record) -> None:
         iteration, rows = _whole(record, "iteration"), _objects(record, "ranks")
         ranks = array("q", (_whole(row, "rank") for row in rows))
-        compute_s, wait_s, data_s, etpt = (
+        flops, compute_s, wait_s, data_s, etpt = (
             array("d", (number(row.get(key)) for row in rows))
-            for key in ("compute_s", "wait_s", "data_s", "etpt")
+            for key in ("flops", "compute_s", "wait_s", "data_s", "etpt")
         )
         findings = tuple(map(_finding, _objects(record, "findings")))
         history = self.history
-        history.rank_reports.put(iteration, RankReport(ranks, compute_s, wait_s, data_s, findings))
+        report = RankReport(ranks, flops, compute_s, wait_s, data_s, findings)
+        history.rank_reports.put(iteration, report)
         history.hosts.update(zip(ranks, (str(row.get("host", "")) for row in rows), strict=True))
         fastest = max(filter(math.isfinite, etpt), default=math.nan)
         history.etpt.add(iteration - 1, iteration, fastest)
@@ -121,6 +122,7 @@ def _finding(row: Record) -> Finding:
         cause=str(row.get("cause", "")),
         ranks=tuple(rank for rank in ranks if rank is not None),
         lost_fraction=number(row.get("lost_fraction")),
+        evidence=str(row.get("evidence", "")),
         advice=str(row.get("advice", "")),
     )
 

@@ -145,7 +145,7 @@ def _heat_map(run: History) -> str:
         legend.append(
             "<span>A row shows the slowest of its ranks; point at a cell to see it.</span>"
         )
-    title = "Time in compute and data loading, by rank and iteration"
+    title = "Time in compute and data loading per FLOP, by rank and iteration"
     return heat_map(title, grid.cells, grid.row_labels, grid.column_labels, legend)
 
 
@@ -155,7 +155,10 @@ def _findings(run: History) -> str:
     if drift.outcome is Outcome.FAIL:
         parts.append(f"<p>{escape(drift.detail)}.</p>")
     if found:
-        headings = ("Cause", "Ranks", "Hosts", "Iterations", "Step time lost, at worst", "Advice")
+        headings = (
+            *("Cause", "Ranks", "Hosts", "Iterations", "Step time lost, at worst"),
+            *("Evidence", "Advice"),
+        )
         parts.append(_table(headings, [_finding_row(run, e) for e in found[:_MOST_FINDINGS]]))
     if len(found) > _MOST_FINDINGS:
         parts.append(f'<p class="note">And {len(found) - _MOST_FINDINGS} that cost less.</p>')
@@ -179,6 +182,7 @@ def _finding_row(run: History, episode: Episode) -> list[str]:
         _first_few(list(hosts)),
         f"{first:,} to {last:,}" if last > first else f"{first:,}",
         f"{finding.lost_fraction:.0%}" if math.isfinite(finding.lost_fraction) else "-",
+        finding.evidence,
         finding.advice,
     )
     return [escape(cell) for cell in cells]

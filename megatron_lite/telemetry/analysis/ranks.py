@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from megatron_lite.telemetry.analysis.charts import Cell
 from megatron_lite.telemetry.analysis.history import Finding, History, RankReport
 
-HOTTEST = 1.5  # times the median rank's busy time
+HOTTEST = 1.5  # times the median rank's busy time per FLOP
 _MOST_ROWS, _MOST_COLUMNS = 64, 80
 
 
@@ -33,7 +33,7 @@ class Episode:
 
 
 def busy_grid(history: History) -> Grid | None:
-    """Each rank's time in compute and data loading, over the median rank's.
+    """Each rank's time in compute and data loading per FLOP, over the median rank's.
 
     Waiting is left out, or a slow rank's peers would look as slow as it. Reports that share a
     column are averaged. Ranks that share a row show as their slowest, so one in thousands is seen.
@@ -99,11 +99,13 @@ def _cost(finding: Finding) -> float:
 
 
 def _busy_ratios(report: RankReport, ranks: NDArray[np.int64]) -> NDArray[np.float64]:
-    """0 for a rank that the report lacks. With the lower median, one of two ranks stands out."""
-    busy = _seconds(report.compute_s) + _seconds(report.data_s)
+    """0 for a rank that is absent or idle. With the lower median, one of two ranks stands out."""
+    busy, flops = _seconds(report.compute_s) + _seconds(report.data_s), np.asarray(report.flops)
+    working = (busy > 1e-12) & (flops >= 1) & (flops < 1e30)
     ratios = np.zeros(len(ranks))
-    if (typical := np.sort(busy)[(len(busy) - 1) // 2]) > 1e-12:
-        ratios[np.searchsorted(ranks, np.asarray(report.ranks))] = busy / typical
+    if (cost := busy[working] / flops[working]).size:
+        typical = np.sort(cost)[(len(cost) - 1) // 2]
+        ratios[np.searchsorted(ranks, np.asarray(report.ranks)[working])] = cost / typical
     return ratios
 
 

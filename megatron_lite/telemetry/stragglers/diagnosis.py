@@ -24,10 +24,12 @@ Array = NDArray[Any]
 
 FEWEST_STEPS = 6  # half of them show a fault, and the other half show that it lasts
 
-# Healthy devices differ by 1% for good and by 3% from step to step. A rank is slow beyond 4.6
-# deviations of that, which over 20 steps is 5.5%: between the worst of thousands and a 10% fault.
-_LASTING_SPREAD, _STEP_NOISE, _DEVIATIONS = 0.01, 0.03, 4.6
-_STANDARD_ERRORS = 3.0  # on a noisier machine, an excess must also stand out of its own scatter
+# Healthy devices differ by 1% for good and by 3% from step to step. A rank is slow beyond 5
+# deviations of that, which over 20 steps is 6%: between the worst of thousands and a 10% fault.
+_LASTING_SPREAD, _STEP_NOISE, _DEVIATIONS = 0.01, 0.03, 5.0
+# On a noisier machine, an excess must also stand out of its own scatter, by this many standard
+# errors in each half of the steps or over all of them.
+_ERRORS_IN_HALF, _ERRORS_IN_ALL = 3.0, 4.5
 _END_STAGE_ALLOWANCE = 0.25  # the embedding and the loss take time that no FLOPs stand for
 _IMBALANCE = 1.1
 _SLOW_LINK = 1.5
@@ -83,12 +85,10 @@ class _Job:
 
 def _slow_devices(job: _Job) -> Iterator[Finding]:
     """Ranks that are slower than the others of their own stage."""
-
-    def slow(timings: Timings) -> Array:
-        return _slower(timings.compute[:, job.ranks_SP], timings.flops[:, job.ranks_SP])
-
-    if (slow_SP := job.lasting(slow)).any():
-        cost_SP = _cost(job.timings.compute, job.timings.flops)[job.ranks_SP]
+    compute_TSP = job.timings.compute[:, job.ranks_SP]
+    flops_TSP = job.timings.flops[:, job.ranks_SP]
+    if (slow_SP := _slower(compute_TSP, flops_TSP)).any():
+        cost_SP = _cost(compute_TSP, flops_TSP)
         slowdown = (cost_SP / _typical(cost_SP))[slow_SP]
         peers = "its peers" if slow_SP.sum() == 1 else "their peers"
         yield job.slow_device(job.ranks_SP[slow_SP], slowdown, peers)
@@ -102,18 +102,18 @@ def _slow_stages(job: _Job) -> Iterator[Finding]:
     if job.layout.pp > 3:  # then the middle stages have peers that are just like them
         allowance_S[1:-1] = 0
     slowdown_S = np.ones(job.layout.pp)
-    # That a stage's devices are slow in every replica would be no likely explanation.
-    if job.layout.dp == 1:
-        slow_S = job.lasting(lambda timings: _slower(*_by_stage(job, timings), allowance_S))
-        if slow_S.any():
-            cost_S = _cost(*_by_stage(job, job.timings))
-            slowdown_S[slow_S] = (cost_S / _typical(cost_S))[slow_S]
-            ranks = job.ranks_SP[slow_S]
-            yield job.slow_device(ranks, slowdown_S[slow_S, None], "the other stages")
-    yield from _heavy_stage(job, slowdown_S)
+    # That every replica of a stage is slow is a likely explanation only where they share hosts.
+    hosts_S = np.array([len({job.hosts[rank] for rank in stage}) for stage in job.ranks_SP])
+    suspect_S = (hosts_S <= 2) | (job.layout.dp == 1)
+    compute_TS, flops_TS = _by_stage(job, job.timings)
+    if (slow_S := suspect_S & _slower(compute_TS, flops_TS, allowance_S)).any():
+        cost_S = _cost(compute_TS, flops_TS)
+        slowdown_S[slow_S] = (cost_S / _typical(cost_S))[slow_S]
+        yield job.slow_device(job.ranks_SP[slow_S], slowdown_S[slow_S, None], "the other stages")
+    yield from _heavy_stage(job, slowdown_S, flops_TS.mean(axis=0))
 
 
-def _heavy_stage(job: _Job, slowdown_S: Array) -> Iterator[Finding]:
+def _heavy_stage(job: _Job, slowdown_S: Array, flops_S: Array) -> Iterator[Finding]:
     """The busiest stage, once the slowness that has been reported is taken out."""
 
     def compute(timings: Timings) -> Array:
@@ -127,12 +127,21 @@ def _heavy_stage(job: _Job, slowdown_S: Array) -> Iterator[Finding]:
         own_T, others_T = compute_TS[:, stage], np.delete(compute_TS, stage, axis=1).mean(axis=1)
         return (own_T.sum() > _IMBALANCE * others_T.sum()) & _stands_out(own_T - others_T)
 
-    if job.lasting(heavy):
-        ratio = compute_S[stage] / np.delete(compute_S, stage).mean()
-        work = f"{_times(ratio)} the work of the others" if math.isfinite(ratio) else "all the work"
-        lost, advice = compute_S[stage] - compute_S.mean(), _stage_advice(job.layout, stage)
-        ranks = job.ranks_SP[stage]
-        yield job.finding("stage_imbalance", ranks, lost, f"stage {stage} has {work}", advice)
+    if not job.lasting(heavy):
+        return
+    time, work = (by_S[stage] / np.delete(by_S, stage).mean() for by_S in (compute_S, flops_S))
+    if work**2 >= time:  # its FLOPs explain at least as much as its pace does
+        amount = f"{_times(work)} the work of the others" if math.isfinite(work) else "all the work"
+        evidence, advice = f"has {amount}", "Try --balance-pipeline-stages."
+        if job.layout.balance_pipeline_stages:
+            advice = _lighten(job.layout, stage).capitalize()
+    elif math.isfinite(time / work):
+        evidence = f"({{hosts}}) takes {_times(time / work)} as long for its FLOPs as the others"
+        advice = f"Check {{hosts}}, or {_lighten(job.layout, stage)}"
+    else:
+        return
+    ranks, lost = job.ranks_SP[stage], compute_S[stage] - compute_S.mean()
+    yield job.finding("stage_imbalance", ranks, lost, f"stage {stage} {evidence}", advice)
 
 
 def _by_stage(job: _Job, timings: Timings) -> tuple[Array, Array]:
@@ -143,12 +152,10 @@ def _by_stage(job: _Job, timings: Timings) -> tuple[Array, Array]:
     return _of_typical(compute_TSP + more_TSP, cost_SP)[..., 0], flops_TS
 
 
-def _stage_advice(layout: Layout, stage: int) -> str:
-    if not layout.balance_pipeline_stages:
-        return "Try --balance-pipeline-stages."
+def _lighten(layout: Layout, stage: int) -> str:
     if end := {0: "first", layout.pp - 1: "last"}.get(stage):
-        return f"Give it fewer layers with --decoder-{end}-pipeline-num-layers."
-    return "Try a --pipeline-model-parallel-size that the layers fill more evenly."
+        return f"give the stage fewer layers with --decoder-{end}-pipeline-num-layers."
+    return "try a --pipeline-model-parallel-size that the layers fill more evenly."
 
 
 def _slow_data(job: _Job) -> Iterator[Finding]:
@@ -237,7 +244,10 @@ def _uneven_lengths(job: _Job) -> Iterator[Finding]:
 
 
 def _slower(compute: Array, flops: Array, allowance: Array | float = 0.0) -> Array:
-    """Which peers, on the last axis, take longer for their FLOPs over the steps on the first."""
+    """Which peers, on the last axis, take longer for their FLOPs over the steps on the first.
+
+    Half of a window is too noisy to show a small fault, so each half need only show a third of it.
+    """
     time, work, cost = compute.sum(axis=0), flops.sum(axis=0), _cost(compute, flops)
     limit = _DEVIATIONS * math.hypot(_LASTING_SPREAD, _STEP_NOISE / math.sqrt(len(compute)))
     # Not all FLOPs are equally fast, so the more two loads differ, the less their speeds say.
@@ -245,8 +255,11 @@ def _slower(compute: Array, flops: Array, allowance: Array | float = 0.0) -> Arr
     slow = np.log(cost / usual) > limit + allowance + unlike
     if not slow.any():
         return slow
+    for half in (slice(len(compute) // 2), slice(len(compute) // 2, None)):
+        then = _cost(compute[half], flops[half])
+        slow &= np.log(then / _typical(then)) > np.log(cost / usual) / 3
     late, excess = time > _of_typical(time, cost), compute - flops * usual
-    return slow & late & _stands_out(excess - _of_typical(excess, cost))
+    return slow & late & _stands_out(excess - _of_typical(excess, cost), _ERRORS_IN_ALL)
 
 
 def _cost(compute: Array, flops: Array) -> Array:
@@ -267,10 +280,10 @@ def _of_typical(values: Array, key: Array) -> Array:
     return np.take_along_axis(values, np.broadcast_to(peer, (*values.shape[:-1], 1)), axis=-1)
 
 
-def _stands_out(excess: Array) -> Array:
+def _stands_out(excess: Array, errors: float = _ERRORS_IN_HALF) -> Array:
     """Whether the mean over the steps is more than their scatter would give by chance."""
     error = excess.std(axis=0, ddof=1) / math.sqrt(len(excess))
-    return excess.mean(axis=0) > _STANDARD_ERRORS * error
+    return excess.mean(axis=0) > errors * error
 
 
 def _times(ratio: float) -> str:
