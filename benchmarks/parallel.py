@@ -7,7 +7,7 @@ from benchmarks import contenders
 from benchmarks.contenders import SMALL_LLAMA, SMOLLM2, TINY, Shape
 from benchmarks.harness import Contender, interleave, print_table
 
-DP = "--use-distributed-optimizer --overlap-grad-reduce"
+DP = "--overlap-grad-reduce"
 PP = "--pipeline-model-parallel-size 2"
 BALANCED = f"{PP} --balance-pipeline-stages"
 TP = "--tensor-model-parallel-size 2"
