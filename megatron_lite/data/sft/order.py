@@ -141,14 +141,14 @@ def shuffled(numbers: NDArray[np.int64], size: int, seed: int) -> NDArray[np.int
     epochs, places = (part.astype(np.uint64) for part in np.divmod(numbers, size))
     keys = _mix(_mix(np.full_like(epochs, seed % 2**64)) + epochs)
     bits = max(2, ((size - 1).bit_length() + 1) // 2)
-    mask, todo = (1 << bits) - 1, np.arange(len(places))
-    while len(todo):
-        left, right, key = places[todo] >> bits, places[todo] & mask, keys[todo]
+    mask, unsettled = (1 << bits) - 1, np.arange(len(places))
+    while len(unsettled):
+        left, right, key = places[unsettled] >> bits, places[unsettled] & mask, keys[unsettled]
         for _ in range(_ROUNDS):
             key = _mix(key)
             left, right = right, left ^ (_mix(key ^ right) & mask)
-        places[todo] = left << bits | right
-        todo = todo[places[todo] >= size]
+        places[unsettled] = left << bits | right
+        unsettled = unsettled[places[unsettled] >= size]
     return places.astype(np.int64)
 
 
