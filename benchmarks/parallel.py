@@ -12,8 +12,11 @@ PP = "--pipeline-model-parallel-size 2"
 BALANCED = f"{PP} --balance-pipeline-stages"
 TP = "--tensor-model-parallel-size 2"
 
-# The output layer of this model has the FLOPs of four of its eight layers.
-HEAVY_OUTPUT = replace(SMALL_LLAMA, name="Llama, 8 layers", layers=8, vocabulary=17408)
+# With this vocabulary, the output layer has the FLOPs of four layers.
+HEAVY_OUTPUT = [
+    replace(SMALL_LLAMA, name=f"Llama, {layers} layers", layers=layers, vocabulary=17408)
+    for layers in (6, 8)
+]
 
 
 def main() -> None:
@@ -27,7 +30,7 @@ def main() -> None:
     for shape, baseline, layouts in (
         (SMOLLM2, None, {"DP2": DP, "PP2, balanced": BALANCED}),
         (SMALL_LLAMA, None, {"TP2": TP}),
-        (HEAVY_OUTPUT, PP, {"PP2, balanced": BALANCED}),
+        *((shape, PP, {"PP2, balanced": BALANCED}) for shape in HEAVY_OUTPUT),
     ):
         if args.only not in shape.name:
             continue
