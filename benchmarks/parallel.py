@@ -12,10 +12,11 @@ PP = "--pipeline-model-parallel-size 2"
 BALANCED = f"{PP} --balance-pipeline-stages"
 TP = "--tensor-model-parallel-size 2"
 
-# With this vocabulary, the output layer has the FLOPs of four layers.
+# In each, the output layer has the FLOPs of four layers. Narrow layers run further below the
+# machine's ceiling than it does, so in time it costs fewer of them.
 HEAVY_OUTPUT = [
-    replace(SMALL_LLAMA, name=f"Llama, {layers} layers", layers=layers, vocabulary=17408)
-    for layers in (6, 8)
+    Shape("Llama, 4 wide layers", 4, 768, 12, 33792, ffn=2048, groups=4),
+    replace(SMALL_LLAMA, name="Llama, 8 narrow layers", layers=8, vocabulary=17408),
 ]
 
 
