@@ -104,6 +104,17 @@ def matmul_ceiling(name: str) -> Contender:
     return Contender(name, _multiply, tuned_allocator=True)
 
 
+def plain_update(model: Any, optimizer: Any, loss: Any) -> None:
+    """The rest of a peer's step, once it has its loss."""
+    import torch
+
+    loss.backward()
+    torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    optimizer.step()
+    optimizer.zero_grad()
+    loss.item()
+
+
 def _train_ours(flags: str, work: float, turn: Turn) -> None:
     from megatron_lite import api
     from megatron_lite.telemetry.hooks import TrainingHooks
@@ -127,11 +138,7 @@ def _train_transformers(shape: Shape, compiled: bool, turn: Turn) -> None:
         tokens = torch.randint(shape.vocabulary, (shape.batch, shape.seq_length), device=device)
         with torch.autocast(device, torch.bfloat16, enabled=device == "cuda"):
             loss = forward(input_ids=tokens, labels=tokens).loss
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-        loss.item()
+        plain_update(model, optimizer, loss)
         turn(shape.tokens)
 
 

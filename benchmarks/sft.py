@@ -24,7 +24,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from benchmarks.contenders import SMALL_LLAMA, TINY, Shape
+from benchmarks.contenders import SMALL_LLAMA, TINY, Shape, plain_update
 from benchmarks.harness import Contender, Turn, hardware, interleave, print_table
 from megatron_lite.arguments.parse import parse
 from megatron_lite.data.batch import NO_TARGET
@@ -177,12 +177,7 @@ def _train_padded(shape: Shape, steps: list[Step], turn: Turn) -> None:
             pad_sequence([torch.tensor(chat[key]) for chat in step], True, filling).to(device)
             for key, filling in (("input_ids", 0), ("labels", NO_TARGET))
         )
-        loss = model(input_ids=ids, labels=labels).loss
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-        loss.item()
+        plain_update(model, optimizer, model(input_ids=ids, labels=labels).loss)
         turn(_tokens(step))
 
 
