@@ -15,7 +15,7 @@ import torch
 from benchmarks.contenders import SMALL_LLAMA, TINY, Shape
 from benchmarks.harness import hardware, print_table
 from megatron_lite.arguments.parse import parse
-from megatron_lite.checkpoint.hf_export import export
+from megatron_lite.checkpoint.hf.export import export
 from megatron_lite.checkpoint.manager import Checkpoints
 from megatron_lite.commands.local_ranks import run_on_ranks
 from megatron_lite.config import CheckpointConfig, Config
@@ -24,8 +24,8 @@ from megatron_lite.kernels.local import LocalKernels
 from megatron_lite.model.gpt import GPT
 from megatron_lite.optim.optimizer import Optimizer
 from megatron_lite.parallel.context import ParallelContext
-from megatron_lite.planning.progress import Progress
-from megatron_lite.planning.tensors import count_parameters
+from megatron_lite.spec.tensors import count_parameters
+from megatron_lite.state import Progress
 
 ROUNDS = 7
 WIDE = Shape("wide Llama", 22, 2048, 16, 32000, ffn=5632, groups=2)  # 1.0 billion parameters

@@ -9,7 +9,8 @@ from typing import Any
 
 from benchmarks.harness import Contender, Turn
 from megatron_lite.arguments.parse import parse
-from megatron_lite.planning.flops import Work, model_flops
+from megatron_lite.spec.flops import model_flops
+from megatron_lite.state import Work
 
 
 @dataclass(frozen=True)
@@ -117,7 +118,7 @@ def plain_update(model: Any, optimizer: Any, loss: Any) -> None:
 
 def _train_ours(flags: str, work: float, turn: Turn) -> None:
     from megatron_lite import api
-    from megatron_lite.telemetry.hooks import TrainingHooks
+    from megatron_lite.hooks import TrainingHooks
 
     class TakingTurns(TrainingHooks):
         def on_train_step_end(self, step: int, loss: float | None, step_time: float = 0.0) -> None:

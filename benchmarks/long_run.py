@@ -11,7 +11,7 @@ from benchmarks.contenders import TINY
 from benchmarks.harness import print_table
 from megatron_lite import api
 from megatron_lite.commands.process import tune_allocator
-from megatron_lite.telemetry.hooks import TrainingHooks
+from megatron_lite.hooks import TrainingHooks
 
 STRETCH = 1000
 LOGS = """

@@ -155,7 +155,7 @@ def _start_up(flags: list[str]) -> tuple[float, float, int]:
 
 def _train_ours(flags: list[str], steps: list[Step], turn: Turn) -> None:
     import megatron_lite
-    from megatron_lite.telemetry.hooks import TrainingHooks
+    from megatron_lite.hooks import TrainingHooks
 
     class TakingTurns(TrainingHooks):
         def on_train_step_end(self, step: int, loss: float | None, step_time: float = 0.0) -> None:

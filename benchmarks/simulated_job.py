@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from megatron_lite.config import Layout
-from megatron_lite.planning.ranks import Axis, rank_groups
+from megatron_lite.spec.ranks import Axis, rank_groups
 from megatron_lite.telemetry.stragglers.timings import LINKS, Timings
 
 FLOPS = 4e14

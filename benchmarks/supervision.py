@@ -8,8 +8,8 @@ from dataclasses import asdict
 
 from megatron_lite.config import Config, ModelConfig, TrainingConfig
 from megatron_lite.parallel.context import ParallelContext
-from megatron_lite.telemetry.supervision.blame import Beat, Finding, blame
-from megatron_lite.telemetry.supervision.supervisor import Supervisor
+from megatron_lite.supervision.blame import Beat, Finding, blame
+from megatron_lite.supervision.supervisor import Supervisor
 
 STEPS = 10_000
 

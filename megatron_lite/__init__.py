@@ -11,8 +11,8 @@ __all__ = ["Error", "MetricLogger", "TrainingHooks", "finetune", "pretrain"]
 
 _HOMES = {
     "Error": "errors",
-    "MetricLogger": "telemetry.metric_logger",
-    "TrainingHooks": "telemetry.hooks",
+    "MetricLogger": "metric_logger",
+    "TrainingHooks": "hooks",
     "finetune": "api",
     "pretrain": "api",
 }

@@ -12,10 +12,10 @@ from megatron_lite.clock import Clock
 from megatron_lite.config import Config
 from megatron_lite.data.sft.streams import UserSet
 from megatron_lite.errors import ConfigError
+from megatron_lite.hooks import TrainingHooks
 from megatron_lite.recipes.pretrain import pretrain_recipe
 from megatron_lite.recipes.sft import sft_recipe
 from megatron_lite.run import Recipe
-from megatron_lite.telemetry.hooks import TrainingHooks
 
 Flags = str | Sequence[object]
 

@@ -15,22 +15,22 @@ from megatron_lite.config import Config
 from megatron_lite.data.batch import StepBatch
 from megatron_lite.data.prefetch import Prefetcher
 from megatron_lite.data.workload import Workload
+from megatron_lite.hooks import HookSet, TrainingHooks
 from megatron_lite.kernels.choose import choose_kernels
 from megatron_lite.model.gpt import GPT
 from megatron_lite.model.init import initialize
 from megatron_lite.optim.optimizer import Optimizer
 from megatron_lite.parallel.context import ParallelContext, connect
 from megatron_lite.parallel.launch import choose_device
-from megatron_lite.planning.progress import Progress, Step, is_due
-from megatron_lite.planning.stages import layers_per_stage
-from megatron_lite.planning.tensors import count_parameters
+from megatron_lite.spec.stages import layers_per_stage
+from megatron_lite.spec.tensors import count_parameters
+from megatron_lite.state import Progress, Step, is_due
+from megatron_lite.supervision.supervisor import Supervisor
 from megatron_lite.telemetry.garbage import GarbageCollection
-from megatron_lite.telemetry.hooks import HookSet, TrainingHooks
 from megatron_lite.telemetry.log import RunLog
 from megatron_lite.telemetry.profiler import Profiler
 from megatron_lite.telemetry.recorder import SpanRecorder
 from megatron_lite.telemetry.stragglers import Stragglers
-from megatron_lite.telemetry.supervision.supervisor import Supervisor
 from megatron_lite.telemetry.timers import Timers
 
 Recipe = Callable[[Config, ParallelContext], Workload]

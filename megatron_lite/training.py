@@ -16,17 +16,17 @@ from megatron_lite.clock import Clock
 from megatron_lite.config import Config
 from megatron_lite.data.batch import StepBatch
 from megatron_lite.errors import DataError
-from megatron_lite.model.passes import Pass
+from megatron_lite.hooks import TrainingHooks
+from megatron_lite.model.forward_step import Pass
 from megatron_lite.optim.health import check_replicas, not_finite
 from megatron_lite.parallel.transfers import sum_and_read
 from megatron_lite.pipeline.executor import run_pipeline
-from megatron_lite.planning.batch_sizes import batch_size_at
-from megatron_lite.planning.flops import Work, model_flops
-from megatron_lite.planning.learning_rate import rates_at
-from megatron_lite.planning.progress import Evaluation, Progress, Step, is_due
-from megatron_lite.planning.stages import rank_flops
 from megatron_lite.run import Recipe, Run, start_run
-from megatron_lite.telemetry.hooks import TrainingHooks
+from megatron_lite.schedules.batch_size import batch_size_at
+from megatron_lite.schedules.learning_rate import rates_at
+from megatron_lite.spec.flops import model_flops
+from megatron_lite.spec.stages import rank_flops
+from megatron_lite.state import Evaluation, Progress, Step, Work, is_due
 from megatron_lite.telemetry.window import Window
 
 

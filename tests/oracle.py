@@ -8,13 +8,13 @@ import torch.nn.functional as F
 
 from megatron_lite.data.batch import MicroBatch, Sample
 from megatron_lite.kernels.local import LocalKernels
+from megatron_lite.model.forward_step import Pass
 from megatron_lite.model.gpt import GPT
 from megatron_lite.model.init import initialize
-from megatron_lite.model.passes import Pass
 from megatron_lite.optim.optimizer import Optimizer
-from megatron_lite.parallel.shards import Shard
+from megatron_lite.parallel.sharded_tensor import Shard
 from megatron_lite.pipeline.executor import run_pipeline
-from megatron_lite.planning.tensors import logical_shapes
+from megatron_lite.spec.tensors import logical_shapes
 
 
 def initial_weights(config):

@@ -11,9 +11,9 @@ from argparse import ArgumentTypeError
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING
 
-from megatron_lite.arguments.files import read_text
 from megatron_lite.arguments.flag import Flag
 from megatron_lite.arguments.parser import shorten
+from megatron_lite.arguments.text_files import read_text
 from megatron_lite.errors import ConfigError
 
 if TYPE_CHECKING:

@@ -6,9 +6,9 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from megatron_lite.arguments.files import read_text
 from megatron_lite.arguments.flag import Flags
 from megatron_lite.arguments.parser import shorten
+from megatron_lite.arguments.text_files import read_text
 from megatron_lite.config import Blend, DataConfig
 from megatron_lite.errors import ConfigError
 

@@ -3,7 +3,7 @@
 from megatron_lite.arguments.flag import Flags
 from megatron_lite.config import Layout
 from megatron_lite.errors import ConfigError
-from megatron_lite.planning.shapes import nearest_multiples
+from megatron_lite.spec.layout_checks import nearest_multiples
 
 _GROUP_SIZE = "--microbatch-group-size-per-virtual-pipeline-stage"
 _END_STAGES = ("--decoder-first-pipeline-num-layers", "--decoder-last-pipeline-num-layers")

@@ -7,7 +7,7 @@ from typing import Any
 from megatron_lite.arguments.flag import Flags
 from megatron_lite.config import ModelConfig, RopeScaling
 from megatron_lite.errors import ConfigError
-from megatron_lite.planning.shapes import divisors, nearest_multiples, one_of
+from megatron_lite.spec.layout_checks import divisors, nearest_multiples, one_of
 
 REQUIRED = ("--num-layers", "--hidden-size", "--num-attention-heads", "--max-position-embeddings")
 

@@ -9,6 +9,7 @@ from megatron_lite.arguments.command_line import idle_flag_notes, read_flags
 from megatron_lite.arguments.data import data_from_flags
 from megatron_lite.arguments.evaluation import evaluation_from_flags
 from megatron_lite.arguments.flag import Flags
+from megatron_lite.arguments.inherited import Inherited, inherited_settings
 from megatron_lite.arguments.layout import layout_from_flags
 from megatron_lite.arguments.model import REQUIRED, model_from_flags, model_from_pretrained
 from megatron_lite.arguments.operation import (
@@ -18,13 +19,13 @@ from megatron_lite.arguments.operation import (
     logging_from_flags,
     optimizer_from_flags,
 )
-from megatron_lite.arguments.pretrained import Inherited, inherited_settings
 from megatron_lite.arguments.schedules import schedule_from_flags, training_from_flags
 from megatron_lite.arguments.tokenizer import choose_tokenizer, missing_inputs
 from megatron_lite.config import Config, DataConfig, ModelConfig, SftConfig, TokenizerConfig
 from megatron_lite.errors import ConfigError
-from megatron_lite.planning.learning_rate import check_schedule
-from megatron_lite.planning.shapes import check_shapes
+from megatron_lite.schedules.batch_size import batch_size_range
+from megatron_lite.schedules.learning_rate import check_schedule
+from megatron_lite.spec.layout_checks import check_shapes
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ def parse(
         flags.notes.append(
             f"no --world-size was given; assuming {ranks}, the least for this layout"
         )
-    check_shapes(config)
+    check_shapes(config, batch_size_range(config.training))
     check_schedule(config)
     settled = _settled(flags, config)
     return Invocation(

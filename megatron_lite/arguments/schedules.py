@@ -9,7 +9,7 @@ from megatron_lite.arguments.parser import shorten
 from megatron_lite.arguments.values import BATCH
 from megatron_lite.config import ScheduleConfig, TrainingConfig
 from megatron_lite.errors import ConfigError
-from megatron_lite.planning.batch_sizes import iterations_for_samples
+from megatron_lite.schedules.batch_size import iterations_for_samples
 
 _STEP = re.compile(r"(\d{1,20}(?:\.\d*)?(?:e\d{1,2})?)([KMBT]?):(\d{1,9})", re.IGNORECASE)
 _SUFFIXES = {"": 1, "K": 10**3, "M": 10**6, "B": 10**9, "T": 10**12}

@@ -5,24 +5,24 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from megatron_lite.arguments.pretrained import huggingface
-from megatron_lite.arguments.pretrained.manifest import (
+from megatron_lite.checkpoint import settings
+from megatron_lite.checkpoint.chunks import Pieces, fill, with_mean_rows
+from megatron_lite.checkpoint.hf.load import open_huggingface
+from megatron_lite.checkpoint.megatron import open_megatron
+from megatron_lite.checkpoint.shard_files import open_pieces
+from megatron_lite.config import Config
+from megatron_lite.data.tokenizers import Tokenizer, load_tokenizer
+from megatron_lite.errors import ConfigError
+from megatron_lite.formats import huggingface
+from megatron_lite.formats.manifest import (
     HuggingFaceOrigin,
     Manifest,
     read_manifest,
     stored_tokenizer,
 )
-from megatron_lite.checkpoint import settings
-from megatron_lite.checkpoint.hf_import import open_huggingface
-from megatron_lite.checkpoint.megatron import open_megatron
-from megatron_lite.checkpoint.pieces import Pieces, fill, with_mean_rows
-from megatron_lite.checkpoint.shard_files import open_pieces
-from megatron_lite.config import Config
-from megatron_lite.data.tokenizers import Tokenizer, load_tokenizer
-from megatron_lite.errors import ConfigError
 from megatron_lite.optim.optimizer import Optimizer
-from megatron_lite.planning.progress import Progress
-from megatron_lite.planning.tensors import OUTPUT, WORD_EMBEDDING
+from megatron_lite.spec.tensors import OUTPUT, WORD_EMBEDDING
+from megatron_lite.state import Progress
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,15 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from megatron_lite.arguments.pretrained.manifest import HuggingFaceOrigin, Manifest
-from megatron_lite.arguments.pretrained.start import (
+from megatron_lite.checkpoint import save_folder
+from megatron_lite.checkpoint.durable_io import reporting
+from megatron_lite.checkpoint.loader import Loader, Restored
+from megatron_lite.checkpoint.settings import settings_of
+from megatron_lite.checkpoint.writer import Saved, Writer
+from megatron_lite.config import Config, TokenizerConfig
+from megatron_lite.data.tokenizers import Tokenizer
+from megatron_lite.formats.manifest import HuggingFaceOrigin, Manifest
+from megatron_lite.formats.resume import (
     Start,
     choose_start,
     first_whole,
@@ -19,16 +26,9 @@ from megatron_lite.arguments.pretrained.start import (
     origin_of,
     same_folder,
 )
-from megatron_lite.checkpoint import save_folder
-from megatron_lite.checkpoint.files import reporting
-from megatron_lite.checkpoint.loader import Loader, Restored
-from megatron_lite.checkpoint.settings import settings_of
-from megatron_lite.checkpoint.writer import Saved, Writer
-from megatron_lite.config import Config, TokenizerConfig
-from megatron_lite.data.tokenizers import Tokenizer
 from megatron_lite.optim.optimizer import Optimizer
 from megatron_lite.parallel.context import ParallelContext
-from megatron_lite.planning.progress import Progress
+from megatron_lite.state import Progress
 
 __all__ = ["Checkpoints", "Restored", "Saved"]
 

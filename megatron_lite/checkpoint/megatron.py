@@ -14,10 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron_lite.arguments.pretrained.huggingface import MAX_LAYERS
-from megatron_lite.arguments.pretrained.manifest import inside
-from megatron_lite.arguments.pretrained.stored import read_bytes
-from megatron_lite.checkpoint.pieces import (
+from megatron_lite.checkpoint.chunks import (
     Piece,
     Pieces,
     Region,
@@ -27,8 +24,11 @@ from megatron_lite.checkpoint.pieces import (
 )
 from megatron_lite.config import ModelConfig
 from megatron_lite.errors import CheckpointError, ConfigError
-from megatron_lite.planning import tensors
-from megatron_lite.planning.tensors import Shape
+from megatron_lite.formats.checked_json import read_bytes
+from megatron_lite.formats.huggingface import MAX_LAYERS
+from megatron_lite.formats.manifest import inside
+from megatron_lite.spec import tensors
+from megatron_lite.spec.tensors import Shape
 
 _ADMITTED = re.compile(
     r"torch\.distributed\.checkpoint\.(metadata|planner|filesystem)\.\w+"

@@ -12,11 +12,11 @@ from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 
-from megatron_lite.arguments.pretrained import folders
-from megatron_lite.arguments.pretrained.manifest import Manifest, read_manifest
-from megatron_lite.checkpoint.files import reporting, sync_folder, write_file
+from megatron_lite.checkpoint.durable_io import reporting, sync_folder, write_file
 from megatron_lite.config import CheckpointConfig
 from megatron_lite.errors import CheckpointError, ConfigError, Error
+from megatron_lite.formats import folders
+from megatron_lite.formats.manifest import Manifest, read_manifest
 
 
 def unfinished(folder: Path) -> Path:

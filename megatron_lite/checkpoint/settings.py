@@ -5,13 +5,13 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from megatron_lite.arguments.pretrained.manifest import Manifest, Settings
-from megatron_lite.arguments.pretrained.start import how_to_start_over, same_folder
 from megatron_lite.config import Config, ModelConfig, ScheduleConfig
 from megatron_lite.errors import ConfigError
+from megatron_lite.formats.manifest import Manifest, Settings
+from megatron_lite.formats.resume import how_to_start_over, same_folder
 from megatron_lite.optim.optimizer import MOMENTS
-from megatron_lite.planning.learning_rate import schedule_lengths
-from megatron_lite.planning.tensors import Shape, logical_shapes
+from megatron_lite.schedules.learning_rate import schedule_lengths
+from megatron_lite.spec.tensors import Shape, logical_shapes
 
 _TRAINING_ONLY = {
     "padded_vocab_size",

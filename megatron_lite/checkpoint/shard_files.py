@@ -12,13 +12,13 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from megatron_lite.arguments.pretrained.manifest import Manifest, inside, read_verified
-from megatron_lite.arguments.pretrained.stored import parse_json
-from megatron_lite.checkpoint import files
-from megatron_lite.checkpoint.pieces import Piece, Pieces, Region, covers, shape_difference
+from megatron_lite.checkpoint import durable_io
+from megatron_lite.checkpoint.chunks import Piece, Pieces, Region, covers, shape_difference
 from megatron_lite.errors import CheckpointError
-from megatron_lite.parallel.shards import Shard
-from megatron_lite.planning.tensors import Shape
+from megatron_lite.formats.checked_json import parse_json
+from megatron_lite.formats.manifest import Manifest, inside, read_verified
+from megatron_lite.parallel.sharded_tensor import Shard
+from megatron_lite.spec.tensors import Shape
 
 INDEX = "index.json"
 BLOCK_BYTES = 2**18  # the unit of verification: a rank reads at most this much beside a slice
@@ -48,12 +48,12 @@ class RankFile:
 class Index:
     block_bytes: int
     shapes: dict[str, Shape]
-    files: tuple[RankFile, ...]
+    durable_io: tuple[RankFile, ...]
 
 
 def write_rank_file(folder: Path, rank: int, shards: Sequence[Shard]) -> RankFile:
     shards = [shard for shard in shards if shard.tensor.numel()]
-    header = files.safetensors_header(
+    header = durable_io.safetensors_header(
         {_key(shard): (shard.tensor.dtype, tuple(shard.tensor.shape)) for shard in shards}
     )
     boxes = []
@@ -65,14 +65,14 @@ def write_rank_file(folder: Path, rank: int, shards: Sequence[Shard]) -> RankFil
             checksums = []
             # Few and long calls, so that a background save seldom competes for the interpreter.
             for part in shard.tensor.reshape(-1).split(32 * BLOCK_BYTES):
-                yield (content := files.bytes_of(part))
+                yield (content := durable_io.bytes_of(part))
                 checksums.append(_checksums(content, BLOCK_BYTES))
-            size, dtype = tuple(shard.tensor.shape), files.DTYPE_NAMES[shard.tensor.dtype]
+            size, dtype = tuple(shard.tensor.shape), durable_io.DTYPE_NAMES[shard.tensor.dtype]
             boxes.append(Box(shard.name, shard.offset, size, dtype, position, "".join(checksums)))
             position += shard.tensor.nbytes
 
     name = f"rank_{rank:05d}.safetensors"
-    files.write_file(folder / name, chunks())
+    durable_io.write_file(folder / name, chunks())
     size = len(header) + sum(shard.tensor.nbytes for shard in shards)
     return RankFile(name, size, len(header), _checksums(header, len(header)), tuple(boxes))
 
@@ -132,9 +132,9 @@ def _check_index(index: Index, path: Path) -> None:
 
 
 def _fits(box: Box, file: RankFile, block_bytes: int) -> bool:
-    if box.dtype not in files.DTYPES or len(box.size) not in (1, 2):
+    if box.dtype not in durable_io.DTYPES or len(box.size) not in (1, 2):
         return False
-    length = math.prod(box.size) * files.DTYPES[box.dtype].itemsize
+    length = math.prod(box.size) * durable_io.DTYPES[box.dtype].itemsize
     blocks = -(-length // block_bytes)
     return (
         file.header_size <= box.position <= file.size - length
@@ -144,7 +144,7 @@ def _fits(box: Box, file: RankFile, block_bytes: int) -> bool:
 
 def _check_file(folder: Path, file: RankFile) -> Path:
     path = inside(folder, file.name)
-    with files.reporting("read", path):
+    with durable_io.reporting("read", path):
         if (size := path.stat().st_size) != file.size:
             cause = "truncated" if size < file.size else "damaged"
             raise CheckpointError(f"{path} is {cause}: it has {size} bytes, not {file.size}")
@@ -155,7 +155,7 @@ def _check_file(folder: Path, file: RankFile) -> Path:
 
 def _read_box(path: Path, box: Box, block_bytes: int, region: Region) -> Tensor:
     """Read the blocks from a region's first element to its last, and verify them."""
-    dtype, strides = files.DTYPES[box.dtype], (*box.size[1:], 1)
+    dtype, strides = durable_io.DTYPES[box.dtype], (*box.size[1:], 1)
     first = sum(edge.start * stride for edge, stride in zip(region, strides, strict=True))
     last = sum((edge.stop - 1) * stride for edge, stride in zip(region, strides, strict=True))
     per_block = block_bytes // dtype.itemsize
@@ -171,7 +171,7 @@ def _read_box(path: Path, box: Box, block_bytes: int, region: Region) -> Tensor:
 
 def _read(path: Path, position: int, length: int) -> bytearray:
     content = bytearray(length)
-    with files.reporting("read", path), path.open("rb") as file:
+    with durable_io.reporting("read", path), path.open("rb") as file:
         file.seek(position)
         file.readinto(content)
     return content

@@ -15,22 +15,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron_lite.arguments.pretrained.folders import iteration_folder
-from megatron_lite.arguments.pretrained.manifest import (
+from megatron_lite.checkpoint import save_folder
+from megatron_lite.checkpoint.durable_io import sync_folder, write_file
+from megatron_lite.checkpoint.settings import stored_shapes
+from megatron_lite.checkpoint.shard_files import INDEX, RankFile, encode_index, write_rank_file
+from megatron_lite.config import Config
+from megatron_lite.errors import CheckpointError
+from megatron_lite.formats.folders import iteration_folder
+from megatron_lite.formats.manifest import (
     MANIFEST,
     TOKENIZER_FOLDER,
     Manifest,
     encode_manifest,
     read_manifest,
 )
-from megatron_lite.checkpoint import save_folder
-from megatron_lite.checkpoint.files import sync_folder, write_file
-from megatron_lite.checkpoint.settings import stored_shapes
-from megatron_lite.checkpoint.shard_files import INDEX, RankFile, encode_index, write_rank_file
-from megatron_lite.config import Config
-from megatron_lite.errors import CheckpointError
 from megatron_lite.parallel.context import ParallelContext
-from megatron_lite.parallel.shards import Shard
+from megatron_lite.parallel.sharded_tensor import Shard
 
 
 @dataclass(frozen=True)

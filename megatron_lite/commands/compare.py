@@ -3,10 +3,8 @@
 import argparse
 from pathlib import Path
 
-from megatron_lite.arguments.parser import Parser
-from megatron_lite.errors import ConfigError, DataError
-from megatron_lite.telemetry.analysis import verdict
-from megatron_lite.telemetry.analysis.comparison import (
+from megatron_lite.analysis import verdict
+from megatron_lite.analysis.comparison import (
     LOSS_RTOL,
     THROUGHPUT_RTOL,
     Limits,
@@ -15,9 +13,11 @@ from megatron_lite.telemetry.analysis.comparison import (
     compare,
     exit_code,
 )
-from megatron_lite.telemetry.analysis.files import read_history, refuse_to_overwrite, write_text
-from megatron_lite.telemetry.analysis.golden import golden_text
-from megatron_lite.telemetry.analysis.history import History
+from megatron_lite.analysis.golden import golden_text
+from megatron_lite.analysis.history import History
+from megatron_lite.analysis.run_files import read_history, refuse_to_overwrite, write_text
+from megatron_lite.arguments.parser import Parser
+from megatron_lite.errors import ConfigError, DataError
 
 DESCRIPTION = """Check a run's loss and throughput against a baseline. Each side is a metrics file,
 a printed log (ours or Megatron's), a TensorBoard folder or a file of golden values. Exits 0 on a

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from megatron_lite.arguments.parser import Parser
-from megatron_lite.arguments.pretrained.folders import find_checkpoints
-from megatron_lite.arguments.pretrained.start import first_whole
 from megatron_lite.errors import ConfigError
+from megatron_lite.formats.folders import find_checkpoints
+from megatron_lite.formats.resume import first_whole
 
 
 def main(argv: Sequence[str]) -> int:
@@ -25,7 +25,7 @@ def main(argv: Sequence[str]) -> int:
         )
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise ConfigError(f"--save {flags.save} is not an empty folder; give a new one.")
-    from megatron_lite.checkpoint.hf_export import export
+    from megatron_lite.checkpoint.hf.export import export
 
     def attempt(folder: Path) -> None:
         target = export(folder, output, print, flags.dtype)

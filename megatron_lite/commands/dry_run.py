@@ -7,12 +7,12 @@ from megatron_lite.arguments.parse import Invocation
 from megatron_lite.config import Config, Layout, TokenizerConfig
 from megatron_lite.data.tokenizers import load_tokenizer
 from megatron_lite.errors import DataError
-from megatron_lite.planning import memory
-from megatron_lite.planning.layouts import USABLE_SHARE, best_layouts, layout_flags
-from megatron_lite.planning.memory import GIB, format_bytes
-from megatron_lite.planning.stages import layers_per_stage
-from megatron_lite.planning.tensors import count_parameters
-from megatron_lite.telemetry.records import append_record
+from megatron_lite.planner import memory
+from megatron_lite.planner.layout_search import USABLE_SHARE, best_layouts, layout_flags
+from megatron_lite.planner.memory import GIB, format_bytes
+from megatron_lite.spec.stages import layers_per_stage
+from megatron_lite.spec.tensors import count_parameters
+from megatron_lite.telemetry.metrics_file import append_record
 
 
 def dry_run(invocation: Invocation) -> None:

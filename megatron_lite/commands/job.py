@@ -11,8 +11,8 @@ from megatron_lite.arguments.parse import Invocation, parse
 from megatron_lite.commands.process import environment_for, tune_allocator, tune_scheduler
 from megatron_lite.errors import Error, UserError
 from megatron_lite.parallel.failure import announce, mark_reported, was_reported
-from megatron_lite.telemetry.supervision.processes import exit_now
-from megatron_lite.telemetry.supervision.signals import SignalLog, stop_signals
+from megatron_lite.supervision.processes import exit_now
+from megatron_lite.supervision.signals import SignalLog, stop_signals
 
 _TELLING_SECONDS = 30  # how long a rank with a mistake waits for the others to start
 

@@ -4,9 +4,9 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from megatron_lite.analysis.page import render
+from megatron_lite.analysis.run_files import read_history, refuse_to_overwrite, write_text
 from megatron_lite.arguments.parser import Parser
-from megatron_lite.telemetry.analysis.files import read_history, refuse_to_overwrite, write_text
-from megatron_lite.telemetry.analysis.page import render
 
 DESCRIPTION = """Write one self-contained page: loss and validation curves, throughput, where the
 time went, a heat map of the ranks, and the straggler detector's findings."""

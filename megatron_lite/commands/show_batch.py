@@ -10,8 +10,8 @@ from megatron_lite.data.tokenizers import Tokenizer
 from megatron_lite.data.workload import Workload
 from megatron_lite.errors import ConfigError
 from megatron_lite.parallel.context import ParallelContext
-from megatron_lite.planning.batch_sizes import samples_after
-from megatron_lite.telemetry.records import append_record
+from megatron_lite.schedules.batch_size import samples_after
+from megatron_lite.telemetry.metrics_file import append_record
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a terminal would act on these
 

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING
 from megatron_lite.arguments.parse import parse
 from megatron_lite.commands.local_ranks import run_on_ranks
 from megatron_lite.config import Config
-from megatron_lite.planning.miniature import in_one_process, miniature
-from megatron_lite.planning.stages import layers_per_stage
+from megatron_lite.spec.stages import layers_per_stage
+from megatron_lite.verify.miniature import in_one_process, miniature
 
 if TYPE_CHECKING:
-    from megatron_lite.commands.traces import Box, Difference
+    from megatron_lite.verify.traces import Box, Difference
 
 # Rounding in fp64 gives about 1e-13. A wrong scale or a missing sum gives 1e-4 or more.
 TOLERANCE = 1e-9
@@ -33,7 +33,7 @@ def main(argv: Sequence[str]) -> int:
         print(USAGE, end="")
         return 0
     config = miniature(parse(argv, sft=None, world_size=None, planning=True).config)
-    from megatron_lite.commands.traces import trace_rank
+    from megatron_lite.verify.traces import trace_rank
 
     print(_describe(config), flush=True)
     return report(compare_with_one_process(config, trace_rank))
@@ -42,7 +42,7 @@ def main(argv: Sequence[str]) -> int:
 def compare_with_one_process(
     config: Config, trace: Callable[[Config], list[Box]]
 ) -> list[Difference]:
-    from megatron_lite.commands.traces import differences
+    from megatron_lite.verify.traces import differences
 
     (reference,) = run_on_ranks(1, trace, in_one_process(config))
     return differences(config, reference, run_on_ranks(config.layout.world_size, trace, config))

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from megatron_lite.planning.flops import Work
+from megatron_lite.state import Work
 
 Ids = NDArray[np.int64]
 

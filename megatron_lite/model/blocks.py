@@ -14,12 +14,6 @@ from torch import Tensor, nn
 from megatron_lite.config import ModelConfig
 from megatron_lite.kernels.interface import Kernels, Segments
 from megatron_lite.model.seeds import Dropout
-from megatron_lite.parallel.collectives import (
-    TensorRegion,
-    groups_for_context,
-    heads_to_tokens,
-    tokens_to_heads,
-)
 from megatron_lite.parallel.context import ParallelContext
 from megatron_lite.parallel.layers import (
     ColumnLinear,
@@ -30,8 +24,14 @@ from megatron_lite.parallel.layers import (
     look_up,
     replicated,
 )
-from megatron_lite.parallel.parameters import Sharded
-from megatron_lite.planning.tensors import POSITION_EMBEDDING
+from megatron_lite.parallel.mappings import (
+    TensorRegion,
+    groups_for_context,
+    heads_to_tokens,
+    tokens_to_heads,
+)
+from megatron_lite.parallel.sharded_module import Sharded
+from megatron_lite.spec.tensors import POSITION_EMBEDDING
 
 
 @dataclass(frozen=True)

@@ -11,12 +11,12 @@ from megatron_lite.kernels.functions import wide
 from megatron_lite.kernels.interface import Kernels
 from megatron_lite.model.blocks import Blueprint, Embedding, Layer, Surroundings
 from megatron_lite.model.rotary import rotary_frequencies
-from megatron_lite.parallel.collectives import TensorRegion
 from megatron_lite.parallel.context import ParallelContext
 from megatron_lite.parallel.layers import VocabularyShard
-from megatron_lite.parallel.parameters import Sharded
-from megatron_lite.planning.stages import layers_of_rank
-from megatron_lite.planning.tensors import OUTPUT, WORD_EMBEDDING
+from megatron_lite.parallel.mappings import TensorRegion
+from megatron_lite.parallel.sharded_module import Sharded
+from megatron_lite.spec.stages import layers_of_rank
+from megatron_lite.spec.tensors import OUTPUT, WORD_EMBEDDING
 
 
 @dataclass(frozen=True)

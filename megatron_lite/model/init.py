@@ -12,7 +12,7 @@ import torch
 
 from megatron_lite.config import ModelConfig
 from megatron_lite.model.seeds import derive_seed
-from megatron_lite.parallel.shards import Shard
+from megatron_lite.parallel.sharded_tensor import Shard
 
 TILE = 512
 # A GPU's generator gives other numbers than a CPU's. Up to this size a matrix is drawn on the host,

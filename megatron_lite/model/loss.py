@@ -12,7 +12,7 @@ from megatron_lite.kernels.functions import wide
 from megatron_lite.kernels.gradients import add_product_, main_grad
 from megatron_lite.kernels.interface import Kernels
 from megatron_lite.parallel.layers import VocabularyShard
-from megatron_lite.planning.chunks import loss_chunk_rows
+from megatron_lite.spec.loss_chunks import loss_chunk_rows
 
 # Most probabilities are below fp16's normal range. They are held multiplied by this.
 FP16_GAIN = 2.0**14

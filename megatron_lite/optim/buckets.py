@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from megatron_lite.kernels.functions import wide
 from megatron_lite.kernels.gradients import attach_main_grad
 from megatron_lite.parallel.group import Group
-from megatron_lite.parallel.parameters import Part, Sharded
-from megatron_lite.parallel.shards import Shard
+from megatron_lite.parallel.sharded_module import Part, Sharded
+from megatron_lite.parallel.sharded_tensor import Shard
 
 ALIGNMENT = 64  # in elements; matrix kernels and NCCL are slower on misaligned addresses
 

@@ -10,7 +10,7 @@ from megatron_lite.config import Layout
 from megatron_lite.optim.buckets import Bucket, fill_buckets
 from megatron_lite.parallel.context import ParallelContext
 from megatron_lite.parallel.group import Group, Pending
-from megatron_lite.parallel.parameters import Sharded
+from megatron_lite.parallel.sharded_module import Sharded
 
 
 class DataParallel:

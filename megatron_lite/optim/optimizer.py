@@ -15,11 +15,11 @@ from megatron_lite.optim.buckets import Bucket, Piece
 from megatron_lite.optim.data_parallel import DataParallel
 from megatron_lite.optim.loss_scale import LossScale
 from megatron_lite.parallel.context import ParallelContext
-from megatron_lite.parallel.parameters import Sharded
-from megatron_lite.parallel.shards import Shard
+from megatron_lite.parallel.sharded_module import Sharded
+from megatron_lite.parallel.sharded_tensor import Shard
 from megatron_lite.parallel.transfers import sum_and_read
-from megatron_lite.planning.learning_rate import Rates
-from megatron_lite.planning.tensors import OUTPUT, WORD_EMBEDDING
+from megatron_lite.schedules.learning_rate import Rates
+from megatron_lite.spec.tensors import OUTPUT, WORD_EMBEDDING
 
 MOMENTS = {"adam": ("exp_avg", "exp_avg_sq"), "sgd": ("momentum",)}
 

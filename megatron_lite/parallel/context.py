@@ -13,10 +13,10 @@ import torch.distributed as dist
 from megatron_lite.arguments.environment import Launch
 from megatron_lite.clock import Recorder
 from megatron_lite.config import Config
+from megatron_lite.parallel.barrier import Meeting
 from megatron_lite.parallel.group import Group
 from megatron_lite.parallel.launch import join_job
-from megatron_lite.parallel.meeting import Meeting
-from megatron_lite.planning.ranks import rank_groups
+from megatron_lite.spec.ranks import rank_groups
 
 
 def _alone(name: str) -> Callable[[], Group]:

@@ -12,8 +12,8 @@ import torch.distributed as dist
 from megatron_lite.arguments.environment import Launch
 from megatron_lite.config import Config
 from megatron_lite.errors import ConfigError, Error, TrainingError
+from megatron_lite.parallel.barrier import Meeting
 from megatron_lite.parallel.failure import announce, mark_reported, was_reported
-from megatron_lite.parallel.meeting import Meeting
 
 _FAREWELL_SECONDS = 10
 

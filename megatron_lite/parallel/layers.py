@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from megatron_lite.kernels.gradients import add_rows_, main_grad
 from megatron_lite.kernels.interface import Kernels
-from megatron_lite.parallel.collectives import TensorRegion
 from megatron_lite.parallel.group import Group
-from megatron_lite.parallel.parameters import Part, Sharded
+from megatron_lite.parallel.mappings import TensorRegion
+from megatron_lite.parallel.sharded_module import Part, Sharded
 
 
 @dataclass(frozen=True)

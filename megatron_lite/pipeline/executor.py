@@ -9,7 +9,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from megatron_lite.config import Layout
 from megatron_lite.parallel.group import Group, Pending
-from megatron_lite.planning.pipeline import Exchange, Task, plan_pipeline
+from megatron_lite.schedules.pipeline import Exchange, Task, plan_pipeline
 
 # Batches of messages that may be under way at once. Each holds on to the tensors that it sends.
 OPEN_EXCHANGES = 2

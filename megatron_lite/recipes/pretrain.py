@@ -14,7 +14,7 @@ from megatron_lite.data.tokenizers import Tokenizer, load_tokenizer
 from megatron_lite.data.workload import EvalSet, Workload
 from megatron_lite.errors import ConfigError
 from megatron_lite.parallel.context import ParallelContext
-from megatron_lite.planning.batch_sizes import batch_size_at
+from megatron_lite.schedules.batch_size import batch_size_at
 
 
 def pretrain_recipe(config: Config, parallel: ParallelContext) -> Workload:

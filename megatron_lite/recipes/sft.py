@@ -11,8 +11,8 @@ from megatron_lite.config import Blend, Config
 from megatron_lite.data import blend
 from megatron_lite.data.batch import MicroBatch, StepBatch
 from megatron_lite.data.sft.batches import Dealer, cap_of
+from megatron_lite.data.sft.dataset import Conversations, load_conversations, regular_file
 from megatron_lite.data.sft.encoding import Encoder, Tally, with_template
-from megatron_lite.data.sft.files import Conversations, load_conversations, regular_file
 from megatron_lite.data.sft.order import TrainingOrder
 from megatron_lite.data.sft.streams import Stream, UserSet
 from megatron_lite.data.tokenizers import load_tokenizer
@@ -20,8 +20,8 @@ from megatron_lite.data.workload import EvalSet, Workload
 from megatron_lite.errors import ConfigError, DataError
 from megatron_lite.parallel.context import ParallelContext
 from megatron_lite.parallel.lockstep import in_lockstep
-from megatron_lite.planning.batch_sizes import iterations_to_cover
-from megatron_lite.planning.learning_rate import check_schedule
+from megatron_lite.schedules.batch_size import iterations_to_cover
+from megatron_lite.schedules.learning_rate import check_schedule
 
 _HELD_OUT = (90.0, 10.0, 0.0)
 

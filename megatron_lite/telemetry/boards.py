@@ -9,7 +9,7 @@ from pathlib import Path
 
 from megatron_lite.config import Config
 from megatron_lite.errors import ConfigError, TrainingError
-from megatron_lite.telemetry.files import rewrite, writing
+from megatron_lite.telemetry.output_files import rewrite, writing
 
 _FLAG = "--tensorboard-dir"
 _BY_SAMPLES = " vs samples"

@@ -6,7 +6,7 @@ from datetime import datetime
 from typing import Any
 
 from megatron_lite.config import Config
-from megatron_lite.planning.progress import Evaluation, Step
+from megatron_lite.state import Evaluation, Step
 from megatron_lite.telemetry.window import Window
 
 _TIME = "%Y-%m-%d %H:%M:%S.%f"

@@ -8,9 +8,9 @@ from megatron_lite.clock import Stopwatch
 from megatron_lite.config import Config
 from megatron_lite.errors import TrainingError
 from megatron_lite.parallel.context import ParallelContext
-from megatron_lite.planning.progress import Evaluation, Progress, Step
-from megatron_lite.planning.ranks import rank_groups
-from megatron_lite.telemetry import lines, records
+from megatron_lite.spec.ranks import rank_groups
+from megatron_lite.state import Evaluation, Progress, Step
+from megatron_lite.telemetry import lines, metrics_file
 from megatron_lite.telemetry.boards import TensorBoard, WeightsAndBiases
 from megatron_lite.telemetry.console import Console
 from megatron_lite.telemetry.device import device_name, read_memory
@@ -39,7 +39,7 @@ class RunLog:
         if not self._writes:
             return
         if logging.metrics_file:
-            records.prepare_file(logging.metrics_file, self._resumed_at)
+            metrics_file.prepare_file(logging.metrics_file, self._resumed_at)
         if logging.tensorboard_dir:
             self._tensorboard = TensorBoard(
                 logging.tensorboard_dir,
@@ -68,9 +68,9 @@ class RunLog:
     def milestone(self, what: str) -> None:
         self.say(lines.milestone_line(what, datetime.now()))
 
-    def record(self, record: records.Record) -> None:
+    def record(self, record: metrics_file.Record) -> None:
         if self._writes and (path := self._config.logging.metrics_file):
-            records.append_record(path, record, TrainingError)
+            metrics_file.append_record(path, record, TrainingError)
 
     def plot(
         self, scalars: Mapping[str, float | None], iteration: int, samples: int | None = None
@@ -216,6 +216,6 @@ class RunLog:
         """A finished run that is started again scores its last iteration a second time."""
         if path := self._config.logging.metrics_file:
             sets = [result.dataset for result in results]
-            records.drop_earlier_scores(path, results[0].iteration, results[0].split, sets)
+            metrics_file.drop_earlier_scores(path, results[0].iteration, results[0].split, sets)
         if self._tensorboard:
             self._tensorboard.drop_earlier_scores(tags)

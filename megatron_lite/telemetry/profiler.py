@@ -9,7 +9,7 @@ import torch
 from megatron_lite.config import Config
 from megatron_lite.errors import TrainingError
 from megatron_lite.parallel.context import ParallelContext
-from megatron_lite.telemetry.files import writing
+from megatron_lite.telemetry.output_files import writing
 
 
 class Profiler:

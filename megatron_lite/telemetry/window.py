@@ -5,8 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, field
 
-from megatron_lite.planning.flops import Work
-from megatron_lite.planning.progress import Step
+from megatron_lite.state import Step, Work
 
 TERA = 1e12
 RECENT_STEPS = 20  # how many steps of a window the straggler detector sees one by one

@@ -9,7 +9,7 @@ from xml.etree import ElementTree
 import pytest
 
 from megatron_lite import MetricLogger
-from megatron_lite.telemetry.analysis.drift import runs_away
+from megatron_lite.analysis.drift import runs_away
 from tests.analysis.runs import (
     LOGS,
     compare,

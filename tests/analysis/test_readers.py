@@ -6,13 +6,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from megatron_lite.analysis import run_files
+from megatron_lite.analysis.comparison import Limits, compare
+from megatron_lite.analysis.golden import golden_text
+from megatron_lite.analysis.page import render
+from megatron_lite.analysis.run_files import read_history
+from megatron_lite.analysis.verdict import junit, table
 from megatron_lite.errors import DataError
-from megatron_lite.telemetry.analysis import files
-from megatron_lite.telemetry.analysis.comparison import Limits, compare
-from megatron_lite.telemetry.analysis.files import read_history
-from megatron_lite.telemetry.analysis.golden import golden_text
-from megatron_lite.telemetry.analysis.page import render
-from megatron_lite.telemetry.analysis.verdict import junit, table
 from tests.analysis.runs import LOGS, log_text, metrics_text, train_records, write_tensorboard
 
 OLD_LOG = "\n".join(LOGS["iteration"]["lines_old"] + LOGS["validation"]["lines"]) + "\n"
@@ -162,7 +162,7 @@ def test_what_cannot_be_read_is_refused_by_name(read, content, message):
 
 
 def test_an_endless_line_is_refused(read, monkeypatch):
-    monkeypatch.setattr(files, "LONGEST_LINE", 1000)
+    monkeypatch.setattr(run_files, "LONGEST_LINE", 1000)
     with pytest.raises(DataError, match="over 1,000 characters"):
         read("x" * 2000)
 

@@ -12,7 +12,7 @@ import pytest
 import torch.distributed as dist
 
 from megatron_lite import cli
-from megatron_lite.checkpoint import files
+from megatron_lite.checkpoint import durable_io
 from tests.checkpoint.models import PLAN
 from tests.checkpoint.support import (
     DROPOUT,
@@ -43,7 +43,7 @@ def killing(victim, point, argv):
     pids, calls, points = [None, None], count(), count()
     dist.all_gather_object(pids, os.getpid())
     folder, armed = argv[argv.index("--save") + 1], False
-    fsync, bytes_of = os.fsync, files.bytes_of
+    fsync, bytes_of = os.fsync, durable_io.bytes_of
 
     def watch(event, arguments):
         nonlocal armed
@@ -64,7 +64,7 @@ def killing(victim, point, argv):
         return bytes_of(tensor)
 
     if dist.get_rank() == victim:
-        os.fsync, files.bytes_of = watched_fsync, watched_bytes
+        os.fsync, durable_io.bytes_of = watched_fsync, watched_bytes
         sys.addaudithook(watch)
     return cli.main(argv)
 

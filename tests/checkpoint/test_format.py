@@ -14,13 +14,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megatron_lite.arguments.parse import parse
-from megatron_lite.arguments.pretrained.manifest import Manifest, encode_manifest, read_manifest
-from megatron_lite.checkpoint import pieces, shard_files
-from megatron_lite.checkpoint.pieces import covers, fill
+from megatron_lite.checkpoint import chunks, shard_files
+from megatron_lite.checkpoint.chunks import covers, fill
 from megatron_lite.checkpoint.settings import check_same_command, settings_of
 from megatron_lite.errors import CheckpointError, Error
-from megatron_lite.parallel.shards import Shard
-from megatron_lite.planning.progress import Progress
+from megatron_lite.formats.manifest import Manifest, encode_manifest, read_manifest
+from megatron_lite.parallel.sharded_tensor import Shard
+from megatron_lite.state import Progress
 from tests.checkpoint.fuzzing import mutated
 from tests.checkpoint.support import iteration, refusal, train
 from tests.support import golden, tiny_config
@@ -68,7 +68,7 @@ def test_any_box_can_be_read_from_any_sharding(tmp_path_factory, cuts, rows, col
     folder = tmp_path_factory.mktemp("boxes")
     index = write(folder, [0, *sorted(cuts), 960])
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(pieces, "BAND_ELEMENTS", 100)
+        patch.setattr(chunks, "BAND_ELEMENTS", 100)
         assert torch.equal(read(folder, index, rows, columns), MATRIX[rows, columns])
 
 

@@ -11,10 +11,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
-from megatron_lite.arguments.pretrained import inherited_settings
-from megatron_lite.arguments.pretrained.huggingface import model_config, sliding_window
+from megatron_lite.arguments.inherited import inherited_settings
 from megatron_lite.config import CheckpointConfig
 from megatron_lite.errors import CheckpointError, ConfigError
+from megatron_lite.formats.huggingface import model_config, sliding_window
 from tests.checkpoint.fuzzing import mutated
 from tests.checkpoint.models import FAMILIES, NULL, PLAN, TOKENS, our_logits, their_logits
 from tests.checkpoint.support import assert_same_logits, copied, iteration, tensors_in

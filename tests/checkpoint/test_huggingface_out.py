@@ -12,12 +12,12 @@ from safetensors.torch import load_file
 from tokenizers import ByteLevelBPETokenizer
 
 from megatron_lite import cli
-from megatron_lite.checkpoint.hf_export import export
+from megatron_lite.checkpoint.hf.export import export
 from megatron_lite.checkpoint.manager import Checkpoints
 from megatron_lite.config import CheckpointConfig, RopeScaling, TokenizerConfig
 from megatron_lite.data.tokenizers import load_tokenizer
 from megatron_lite.parallel.context import ParallelContext
-from megatron_lite.planning.progress import Progress
+from megatron_lite.state import Progress
 from tests.checkpoint.models import FAMILIES, NULL, PLAN, TOKENS, our_logits, their_logits
 from tests.checkpoint.support import (
     assert_same_logits,

@@ -11,8 +11,8 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 
+from megatron_lite.checkpoint.chunks import read_rows
 from megatron_lite.checkpoint.megatron import open_megatron
-from megatron_lite.checkpoint.pieces import read_rows
 from megatron_lite.commands.local_ranks import run_on_ranks
 from megatron_lite.errors import CheckpointError, ConfigError
 from tests.checkpoint.models import PLAN, our_logits

@@ -14,7 +14,7 @@ from megatron_lite.checkpoint.save_folder import expired
 from megatron_lite.config import CheckpointConfig
 from megatron_lite.data.tokenizers import load_tokenizer
 from megatron_lite.parallel.context import ParallelContext
-from megatron_lite.planning.progress import Evaluation, Progress
+from megatron_lite.state import Evaluation, Progress
 from tests.checkpoint.support import iteration, refusal, saved, tensors_in, train
 from tests.oracle import build
 from tests.support import tiny_config

@@ -17,8 +17,8 @@ from pathlib import Path
 from megatron_lite import cli
 from megatron_lite.arguments.environment import read_launch
 from megatron_lite.errors import DataError
-from megatron_lite.telemetry.supervision.processes import identity
-from megatron_lite.telemetry.supervision.signals import SignalLog
+from megatron_lite.supervision.processes import identity
+from megatron_lite.supervision.signals import SignalLog
 
 ITERATION = 3
 

@@ -10,10 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megatron_lite.config import Layout
-from megatron_lite.planning.ranks import rank_groups
-from megatron_lite.telemetry.supervision import pulse, verdicts
-from megatron_lite.telemetry.supervision.blame import Beat, Finding, blame
-from megatron_lite.telemetry.supervision.processes import identity, is_gone
+from megatron_lite.spec.ranks import rank_groups
+from megatron_lite.supervision import progress, verdicts
+from megatron_lite.supervision.blame import Beat, Finding, blame
+from megatron_lite.supervision.processes import identity, is_gone
 
 PATIENCE = 100
 
@@ -99,7 +99,7 @@ def test_a_dead_rack_is_one_short_message():
 @pytest.mark.parametrize("timeout", [0.5, 5, 480, 86400])
 @pytest.mark.parametrize("ranks", [1, 8, 16384])
 def test_naming_the_culprit_fits_within_the_timeout(timeout, ranks):
-    timing = pulse.Timing.of(timeout, ranks)
+    timing = progress.Timing.of(timeout, ranks)
     assert timing.patience + timing.grace + 3 * timing.period < timeout
     assert timing.patience >= 0.69 * timeout
     assert timing.grace > 3 * timing.period
@@ -117,7 +117,7 @@ def test_only_an_ended_process_of_this_host_is_known_to_be_gone():
 def test_time_spent_suspended_is_no_hang(monkeypatch):
     times = iter([0, 1, 3601, 3602])
     with monkeypatch.context() as patch:
-        patch.setattr(pulse.time, "monotonic", lambda: next(times))
-        uptime = pulse.Uptime(longest_gap=5)
+        patch.setattr(progress.time, "monotonic", lambda: next(times))
+        uptime = progress.Uptime(longest_gap=5)
         readings = [uptime(), uptime(), uptime()]
     assert readings == [1, 6, 7]

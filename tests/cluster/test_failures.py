@@ -207,7 +207,7 @@ def test_out_of_memory_prints_the_plan_and_flags_that_help(ranks):
 
 def poisoned(rank, argv):
     """Iteration 3's batch overflows, on one rank."""
-    from megatron_lite.model.passes import Pass
+    from megatron_lite.model.forward_step import Pass
 
     original = Pass.hidden_states
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from megatron_lite.telemetry.supervision.processes import identity
+from megatron_lite.supervision.processes import identity
 from tests.cluster.test_examples import ENVIRON
 from tests.sft.chats import build_model, conversations, write_rows
 from tests.support import GOLDEN, ROOT, words

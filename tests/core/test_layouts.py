@@ -11,9 +11,9 @@ import torch.distributed as dist
 
 from megatron_lite.commands import verify
 from megatron_lite.commands.local_ranks import run_on_ranks
-from megatron_lite.commands.traces import differences, trace_rank
 from megatron_lite.config import KernelConfig, Layout, OptimizerConfig, ScheduleConfig
-from megatron_lite.planning.miniature import in_one_process, miniature
+from megatron_lite.verify.miniature import in_one_process, miniature
+from megatron_lite.verify.traces import differences, trace_rank
 from tests.support import GPT, LLAMA, tiny_config
 
 QWEN = replace(LLAMA, qkv_bias=True, qk_layernorm=True, kv_channels=12)

@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from megatron_lite import api, cli
 from megatron_lite.arguments.parse import parse
-from megatron_lite.telemetry.hooks import TrainingHooks
+from megatron_lite.hooks import TrainingHooks
 from tests.support import TINY_JOB, launch, words
 
 TP2, PP2 = "--tensor-model-parallel-size 2", "--pipeline-model-parallel-size 2"

@@ -13,7 +13,7 @@ from megatron_lite.arguments.environment import read_launch
 from megatron_lite.clock import Recorder
 from megatron_lite.commands.local_ranks import run_on_ranks
 from megatron_lite.data.batch import MicroBatch, Sample
-from megatron_lite.model.passes import Pass
+from megatron_lite.model.forward_step import Pass
 from megatron_lite.parallel.context import connect
 from megatron_lite.parallel.launch import choose_device
 from megatron_lite.pipeline.executor import run_pipeline

@@ -8,7 +8,6 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from megatron_lite.arguments.parse import parse
-from megatron_lite.commands.traces import trace_rank, whole_tensors
 from megatron_lite.config import (
     KernelConfig,
     Layout,
@@ -17,13 +16,14 @@ from megatron_lite.config import (
     ScheduleConfig,
 )
 from megatron_lite.data.batch import MicroBatch, Sample
-from megatron_lite.model.passes import Pass
+from megatron_lite.model.forward_step import Pass
 from megatron_lite.model.rotary import rotary_table
 from megatron_lite.parallel.context import ParallelContext
 from megatron_lite.pipeline.executor import run_pipeline
-from megatron_lite.planning import chunks
-from megatron_lite.planning.flops import model_flops
-from megatron_lite.recipes.probe import probe_samples
+from megatron_lite.spec import loss_chunks
+from megatron_lite.spec.flops import model_flops
+from megatron_lite.verify.probe import probe_samples
+from megatron_lite.verify.traces import trace_rank, whole_tensors
 from tests.oracle import build, initial_weights, logits_of, plain_loss
 from tests.support import GPT, LLAMA, golden, tiny_config
 
@@ -58,7 +58,7 @@ def gradients(config, microbatches, scale=1.0):
 @pytest.mark.parametrize("name", MODELS)
 @pytest.mark.parametrize("optimizer", ["adam", "sgd"])
 def test_steps_match_plain_torch(name, optimizer, monkeypatch):
-    monkeypatch.setattr(chunks, "CPU_ROWS", 8)
+    monkeypatch.setattr(loss_chunks, "CPU_ROWS", 8)
     config = tiny_config(replace(MODELS[name], init_method_std=0.1))
     config = replace(
         config,

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from megatron_lite.pipeline.executor import OPEN_EXCHANGES
-from megatron_lite.planning.pipeline import (
+from megatron_lite.schedules.pipeline import (
     Exchange,
     Task,
     peak_in_flight,

@@ -5,13 +5,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megatron_lite.errors import ConfigError
-from megatron_lite.planning.flops import Work, model_flops
-from megatron_lite.planning.stages import (
+from megatron_lite.spec.flops import model_flops
+from megatron_lite.spec.stages import (
     balanced_split,
     layers_of_rank,
     layers_per_stage,
     rank_flops,
 )
+from megatron_lite.state import Work
 from tests.support import GPT, tiny_config
 
 FIRST, LAST = "decoder_first_pipeline_num_layers", "decoder_last_pipeline_num_layers"

@@ -12,7 +12,7 @@ import torch
 from megatron_lite import cli
 from megatron_lite.kernels import choose, transformer_engine
 from megatron_lite.kernels.compiled import compile_over_tokens
-from megatron_lite.parallel.collectives import TensorRegion
+from megatron_lite.parallel.mappings import TensorRegion
 from tests.checkpoint.support import tensors_in
 from tests.nvidia import doubles
 from tests.nvidia.doubles import APEX, TRANSFORMER_ENGINE

@@ -17,12 +17,12 @@ from megatron_lite.config import KernelConfig, OptimizerConfig
 from megatron_lite.data.batch import NO_TARGET, MicroBatch, Sample
 from megatron_lite.kernels.choose import choose_kernels
 from megatron_lite.kernels.local_attention import LocalAttention
-from megatron_lite.model import gpt, passes
+from megatron_lite.model import forward_step, gpt
 from megatron_lite.model.init import initialize
 from megatron_lite.optim.optimizer import Optimizer
 from megatron_lite.parallel.context import ParallelContext
 from megatron_lite.pipeline.executor import run_pipeline
-from megatron_lite.planning.learning_rate import Rates
+from megatron_lite.schedules.learning_rate import Rates
 from tests.nvidia.unconnected import Unconnected
 from tests.support import GPT, LLAMA, tiny_config
 
@@ -66,14 +66,14 @@ def take_a_step(config, stage=0, flash=False):
         initialize(optimizer.weight_shards(), config.model, seed=0)
         optimizer.publish_weights()
 
-        training = passes.Pass(model, microbatches, optimizer.data_parallel.gate, iteration=1)
+        training = forward_step.Pass(model, microbatches, optimizer.data_parallel.gate, iteration=1)
         optimizer.data_parallel.begin_step(len(microbatches))
         run_pipeline(training, parallel.pp, layout)
         optimizer.data_parallel.finish_gradients()
         results = [training.loss, optimizer.squared_grad_norm(), optimizer.count_zero_grads()]
         optimizer.update(Rates(1e-3, 1e-3, 0.1), grad_factor=0.5, grad_norm=2.0)
 
-        evaluation = passes.Pass(model, microbatches[:2])
+        evaluation = forward_step.Pass(model, microbatches[:2])
         run_pipeline(evaluation, parallel.pp, layout)
         assert {x.device for x in (*results, evaluation.loss, *model.parameters())} == {DEVICE}
     assert all(group.devices <= {"meta"} for group in groups.values())
@@ -108,6 +108,6 @@ def test_every_kind_of_parallelism_at_once(stage):
 
 
 def test_a_tensor_left_on_the_cpu_is_caught(monkeypatch):
-    monkeypatch.setattr(passes, "to_device", lambda array, device: torch.from_numpy(array))
+    monkeypatch.setattr(forward_step, "to_device", lambda array, device: torch.from_numpy(array))
     with pytest.raises(AssertionError, match="mixes devices"):
         take_a_step(bf16(GPT))

@@ -13,15 +13,15 @@ from megatron_lite import cli
 from megatron_lite.arguments.parse import parse
 from megatron_lite.data.batch import MicroBatch, Sample
 from megatron_lite.kernels.local import LocalKernels
+from megatron_lite.model.forward_step import Pass
 from megatron_lite.model.gpt import GPT
-from megatron_lite.model.passes import Pass
 from megatron_lite.optim.optimizer import Optimizer
 from megatron_lite.parallel.context import ParallelContext
 from megatron_lite.parallel.group import Group
 from megatron_lite.pipeline.executor import run_pipeline
-from megatron_lite.planning.learning_rate import rates_at
-from megatron_lite.planning.memory import microbatches_per_step
-from megatron_lite.planning.ranks import rank_groups
+from megatron_lite.planner.memory import microbatches_per_step
+from megatron_lite.schedules.learning_rate import rates_at
+from megatron_lite.spec.ranks import rank_groups
 
 
 class TensorPeak(TorchDispatchMode):

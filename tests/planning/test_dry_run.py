@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from megatron_lite import cli
 from megatron_lite.arguments.parse import parse
 from megatron_lite.config import Layout
-from megatron_lite.planning import memory
-from megatron_lite.planning.layouts import USABLE_SHARE, best_layouts, layout_flags
-from megatron_lite.planning.pipeline import task_order
+from megatron_lite.planner import memory
+from megatron_lite.planner.layout_search import USABLE_SHARE, best_layouts, layout_flags
+from megatron_lite.schedules.pipeline import task_order
 from tests.arguments.support import PRETRAIN, SHAPE, run_listing_imports
 from tests.support import golden, words
 

@@ -4,9 +4,10 @@ import pytest
 
 from megatron_lite.arguments.parse import parse
 from megatron_lite.config import Layout
-from megatron_lite.planning.flops import Work, model_flops
-from megatron_lite.planning.memory import flops_per_step
-from megatron_lite.planning.ranks import coordinates, rank_groups
+from megatron_lite.planner.memory import flops_per_step
+from megatron_lite.spec.flops import model_flops
+from megatron_lite.spec.ranks import coordinates, rank_groups
+from megatron_lite.state import Work
 from tests.support import golden
 
 

@@ -6,8 +6,8 @@ from functools import partial
 import pytest
 
 from megatron_lite.arguments.parse import parse
-from megatron_lite.planning.memory import memory_per_stage
-from megatron_lite.planning.ranks import coordinates
+from megatron_lite.planner.memory import memory_per_stage
+from megatron_lite.spec.ranks import coordinates
 from tests.planning.peaks import report_fake_peak, report_peak
 from tests.support import TINY_JOB, launch, words
 

@@ -6,14 +6,14 @@ from hypothesis import strategies as st
 
 from megatron_lite.arguments.parse import parse
 from megatron_lite.config import TrainingConfig
-from megatron_lite.planning.batch_sizes import (
+from megatron_lite.schedules.batch_size import (
     batch_size_at,
     batch_size_range,
     iterations_for_samples,
     iterations_to_cover,
     samples_after,
 )
-from megatron_lite.planning.learning_rate import rates_at
+from megatron_lite.schedules.learning_rate import rates_at
 from tests.support import golden, words
 
 MODEL = "--num-layers 2 --hidden-size 8 --num-attention-heads 2 --max-position-embeddings 32"

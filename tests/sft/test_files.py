@@ -6,7 +6,7 @@ import os
 import pytest
 
 from megatron_lite.data.records import read_records
-from megatron_lite.data.sft.files import load_conversations
+from megatron_lite.data.sft.dataset import load_conversations
 from megatron_lite.data.sft.rows import read_conversation
 from megatron_lite.errors import DataError
 from tests.sft.chats import (

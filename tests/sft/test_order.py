@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megatron_lite.data.sft.batches import scored_counts
+from megatron_lite.data.sft.dataset import Conversations
 from megatron_lite.data.sft.encoding import Tally
-from megatron_lite.data.sft.files import Conversations
 from megatron_lite.data.sft.order import TrainingOrder, shuffled
 from megatron_lite.errors import UserError
 

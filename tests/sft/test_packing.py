@@ -3,8 +3,9 @@ import random
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megatron_lite.planning.flops import Work, model_flops
-from megatron_lite.planning.packing import conversation_flops, deal, pack, plan_step
+from megatron_lite.data.packing import conversation_flops, deal, pack, plan_step
+from megatron_lite.spec.flops import model_flops
+from megatron_lite.state import Work
 from tests.support import tiny_config
 
 

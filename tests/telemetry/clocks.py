@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from megatron_lite import TrainingHooks, api, cli
 from megatron_lite.arguments.environment import read_launch
 from megatron_lite.data.prefetch import Prefetcher
-from megatron_lite.model.passes import Pass
-from megatron_lite.planning.stages import rank_flops
+from megatron_lite.model.forward_step import Pass
+from megatron_lite.spec.stages import rank_flops
 
 TFLOPS = 1e-6  # the speed of a device under `on_exact_clock`: a tiny step takes some seconds
 

@@ -11,7 +11,7 @@ import pytest
 
 from megatron_lite import MetricLogger, TrainingHooks
 from megatron_lite.errors import ConfigError
-from megatron_lite.telemetry.hooks import load_hook
+from megatron_lite.hooks import load_hook
 from tests.support import TINY_JOB, launch
 from tests.telemetry.clocks import on_exact_clock
 

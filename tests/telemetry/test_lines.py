@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 
 from megatron_lite.config import Fp8Config, KernelConfig, Layout, LoggingConfig
-from megatron_lite.planning.flops import Work
-from megatron_lite.planning.progress import Evaluation, Step
+from megatron_lite.state import Evaluation, Step, Work
 from megatron_lite.telemetry import lines
 from megatron_lite.telemetry.peaks import describe_peak, peak_tflops
 from megatron_lite.telemetry.window import Window, rate

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megatron_lite.errors import ConfigError
-from megatron_lite.telemetry.records import append_record, prepare_file
+from megatron_lite.telemetry.metrics_file import append_record, prepare_file
 
 
 def train(*iterations):

@@ -12,7 +12,7 @@ from megatron_lite.data import blend
 from megatron_lite.data.batch import Ids
 from megatron_lite.data.pretrain.corpus import Split
 from megatron_lite.data.pretrain.cyclic import CyclicOrder, CyclicSampler
-from megatron_lite.data.pretrain.state import DataState, SourceState, continue_state
+from megatron_lite.data.pretrain.data_state import DataState, SourceState, continue_state
 from megatron_lite.data.pretrain.windows import Source, epochs_for
 from megatron_lite.errors import DataError
 

@@ -7,10 +7,10 @@ import numpy as np
 
 from megatron_lite.config import Config
 from megatron_lite.data.batch import MicroBatch, StepBatch
-from megatron_lite.data.sft.files import Conversations
+from megatron_lite.data.packing import conversation_flops, plan_step
+from megatron_lite.data.sft.dataset import Conversations
 from megatron_lite.data.sft.order import Pick, TrainingOrder
-from megatron_lite.planning.batch_sizes import batch_size_at
-from megatron_lite.planning.packing import conversation_flops, plan_step
+from megatron_lite.schedules.batch_size import batch_size_at
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from megatron_lite.data import blend
-from megatron_lite.data.sft.files import Conversations
+from megatron_lite.data.sft.dataset import Conversations
 from megatron_lite.errors import ConfigError, DataError
 
 Pick = tuple[Conversations, int]

@@ -7,11 +7,11 @@ from itertools import chain, islice
 from typing import Any
 
 from megatron_lite.data.batch import MicroBatch
+from megatron_lite.data.packing import pack
 from megatron_lite.data.records import parse_object, read_records
 from megatron_lite.data.sft.batches import Dealer, cap_of
 from megatron_lite.data.sft.encoding import Encoded, Encoder, Row, Tally, as_sample
 from megatron_lite.errors import DataError
-from megatron_lite.planning.packing import pack
 
 UserSet = Iterable[Any] | Callable[[int, int], Iterable[Any]]
 """The whole set, alike on every rank; or a function of DP rank and size that gives one's share."""

@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from megatron_lite.config import Layout
-from megatron_lite.planning.ranks import Axis, rank_groups
+from megatron_lite.spec.ranks import Axis, rank_groups
 from megatron_lite.telemetry.stragglers.findings import Cause, Finding, name_hosts, name_ranks
 from megatron_lite.telemetry.stragglers.timings import LINKS, Timings
 

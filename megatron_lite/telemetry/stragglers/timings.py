@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from megatron_lite.planning.ranks import Axis
+from megatron_lite.spec.ranks import Axis
 
 Floats = NDArray[np.float32]
 

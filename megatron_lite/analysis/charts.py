@@ -1,0 +1,150 @@
+"""Line charts and a heat map as inline SVG, whose size does not grow with the run's."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from html import escape
+
+from megatron_lite.analysis.history import Point
+
+COLOURS = 8  # the style sheet's classes c0, c1, ...
+_MOST_COLUMNS = 400
+_WIDTH, _HEIGHT = 520, 210
+_LEFT, _RIGHT, _TOP, _BOTTOM = 52, 14, 8, 22
+
+
+@dataclass(frozen=True)
+class Line:
+    label: str
+    points: Sequence[Point]
+    colour: int
+
+
+@dataclass(frozen=True)
+class Cell:
+    row: int
+    column: int
+    heat: float  # from 0 to 1
+    tooltip: str
+
+
+def short(value: float) -> str:
+    """Three significant digits, with k, M, G or T for the thousands."""
+    for size, suffix in ((1e12, "T"), (1e9, "G"), (1e6, "M"), (1e3, "k")):
+        if 0.9995 * size <= abs(value) < 999.5 * size:
+            return f"{value / size:.3g}{suffix}"
+    return f"{value:.3g}"
+
+
+def line_chart(
+    title: str, lines: Sequence[Line], iterations: tuple[int, int], from_zero: bool = False
+) -> str:
+    """The horizontal axis takes in `iterations` at the least. Empty where there is no line."""
+    drawn = [(line, _thin(line.points)) for line in lines]
+    drawn = [(line, points) for line, points in drawn if points]
+    if not drawn:
+        return ""
+    everything = [point for _, points in drawn for point in points]
+    values = [point.value for point in everything] + ([0.0] if from_zero else [])
+    ends = [*iterations, *(point.end for point in everything)]
+    y_ticks, first, last = _ticks(min(values), max(values)), min(ends), max(ends)
+    x = _scale(first, last, _LEFT, _WIDTH - _RIGHT)
+    y = _scale(y_ticks[0], y_ticks[-1], _HEIGHT - _BOTTOM, _TOP)
+
+    parts = []
+    for tick, label in zip(y_ticks, _labels(y_ticks), strict=True):
+        parts.append(f'<path class="grid" d="M{_LEFT} {y(tick):.1f}H{_WIDTH - _RIGHT}"/>')
+        parts.append(_text(_LEFT - 6, y(tick) + 4, label, "end"))
+    x_ticks = [t for t in _ticks(first, last) if first <= t <= last and t.is_integer()] or [first]
+    for tick, label in zip(x_ticks, _labels(x_ticks), strict=True):
+        parts.append(_text(x(tick), _HEIGHT - 5, label, "middle"))
+    for line, points in drawn:
+        path = " ".join(f"{x(p.end):.1f},{y(p.value):.1f}" for p in points)
+        parts.append(f'<g class="c{line.colour % COLOURS}"><polyline points="{path}"/>')
+        if len(points) <= 30:
+            parts += [
+                f'<circle cx="{x(p.end):.1f}" cy="{y(p.value):.1f}" r="2.5">'
+                f"<title>iteration {p.end}: {p.value:.6g}</title></circle>"
+                for p in points
+            ]
+        parts.append("</g>")
+    keys = [key(line.colour, line.label) for line, _ in drawn if line.label]
+    return _figure(title, _WIDTH, _HEIGHT, parts, keys)
+
+
+def heat_map(
+    title: str,
+    cells: Sequence[Cell],
+    row_labels: Sequence[str],
+    column_labels: Sequence[str],
+    legend: Sequence[str],
+) -> str:
+    width, left = 2 * _WIDTH + 40, 96
+    cell_width = (width - left - _RIGHT) / len(column_labels)
+    cell_height = min(20.0, 320 / len(row_labels))
+    bottom = _TOP + cell_height * len(row_labels)
+    gap = 1 if min(cell_width, cell_height) >= 8 else 0
+    parts = [
+        f'<rect class="heat" x="{left + cell.column * cell_width:.1f}" '
+        f'y="{_TOP + cell.row * cell_height:.1f}" width="{cell_width - gap:.1f}" '
+        f'height="{cell_height - gap:.1f}" style="--heat:{cell.heat:.0%}">'
+        f"<title>{escape(cell.tooltip)}</title></rect>"
+        for cell in cells
+    ]
+    for row in range(0, len(row_labels), math.ceil(16 / cell_height)):
+        parts.append(_text(left - 6, _TOP + (row + 0.5) * cell_height + 4, row_labels[row], "end"))
+    for column in range(0, len(column_labels), math.ceil(70 / cell_width)):
+        middle = left + (column + 0.5) * cell_width
+        parts.append(_text(middle, bottom + 16, column_labels[column], "middle"))
+    return _figure(title, width, math.ceil(bottom + _BOTTOM), parts, legend)
+
+
+def key(colour: int, label: str) -> str:
+    return f'<span><i class="c{colour % COLOURS}"></i>{escape(label)}</span>'
+
+
+def _figure(title: str, width: int, height: int, parts: list[str], keys: Sequence[str]) -> str:
+    legend = f'<p class="legend">{"".join(keys)}</p>' if keys else ""
+    return (
+        f"<figure><figcaption>{escape(title)}</figcaption>"
+        f'<svg viewBox="0 0 {width} {height}" role="img" aria-label="{escape(title)}">'
+        f"{''.join(parts)}</svg>{legend}</figure>"
+    )
+
+
+def _text(x: float, y: float, text: str, anchor: str) -> str:
+    return f'<text x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}">{escape(text)}</text>'
+
+
+def _thin(points: Sequence[Point]) -> list[Point]:
+    """Each column's lowest and highest point, so that a spike of one step still shows."""
+    drawable = [point for point in points if abs(point.value) < 1e100]
+    size = math.ceil(len(drawable) / _MOST_COLUMNS)
+    if size <= 2:
+        return drawable
+    kept = {drawable[0], drawable[-1]}
+    for start in range(0, len(drawable), size):
+        column = sorted(drawable[start : start + size], key=lambda point: point.value)
+        kept |= {column[0], column[-1]}
+    return sorted(kept, key=lambda point: point.end)
+
+
+def _scale(low: float, high: float, start: float, stop: float) -> Callable[[float], float]:
+    if high == low:
+        return lambda _: (start + stop) / 2
+    return lambda value: start + (value - low) / (high - low) * (stop - start)
+
+
+def _ticks(low: float, high: float) -> list[float]:
+    """About six round numbers that enclose the range."""
+    span = max(high - low, 1e-4 * max(abs(low), abs(high)), 1e-12)
+    power = 10.0 ** math.floor(math.log10(span / 6))
+    step = next(m * power for m in (1, 2, 5, 10, 20) if m * power >= span / 6)
+    return [i * step for i in range(math.floor(low / step), math.ceil(high / step) + 1)]
+
+
+def _labels(ticks: Sequence[float]) -> list[str]:
+    labels = [short(tick) for tick in ticks]
+    return labels if len(set(labels)) == len(labels) else [f"{tick:.6g}" for tick in ticks]

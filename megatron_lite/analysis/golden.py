@@ -1,0 +1,94 @@
+"""Megatron's golden-values file: read, and written from any run.
+
+It maps a scalar's name to `start_step`, `end_step`, `step_interval` and `values` by iteration.
+Where a loss is a mean over several iterations, we add `averaged_over`, which says how many.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Iterable
+from typing import Any
+
+from megatron_lite.analysis.history import History, Series, count, number
+from megatron_lite.errors import DataError
+
+LARGEST_FILE = 2**28  # characters
+
+
+def read_golden(source: str, lines: Iterable[str]) -> History:
+    scalars, history = _parse(source, lines), History(source)
+    for name, series in _series(history).items():
+        if name not in scalars:
+            continue
+        try:
+            _fill(series, scalars[name])
+        except ValueError as error:
+            raise DataError(f'{source}: "{name}" {error}; record the file again.') from error
+    return history
+
+
+def golden_text(history: History) -> str:
+    scalars = {name: _entry(series) for name, series in _series(history).items() if series.known}
+    if not scalars:
+        raise DataError(f"{history.source} holds no loss and no throughput to record.")
+    return json.dumps(scalars, indent=2) + "\n"
+
+
+def _series(history: History) -> dict[str, Series]:
+    return {
+        "lm loss": history.loss,
+        "throughput": history.tflops,
+        "iteration-time": history.step_seconds,
+    }
+
+
+def _parse(source: str, lines: Iterable[str]) -> dict[str, Any]:
+    kept, size = [], 0
+    for line in lines:
+        kept.append(line)
+        if (size := size + len(line)) > LARGEST_FILE:
+            raise DataError(f"{source} is too large to be a file of golden values.")
+    try:
+        scalars: dict[str, Any] = json.loads("".join(kept))
+    except json.JSONDecodeError as error:
+        raise DataError(f"{source}:{error.lineno}: this is not JSON: {error.msg}.") from error
+    except (ValueError, RecursionError) as error:
+        raise DataError(f"{source} is not a file of golden values: {error}.") from error
+    return scalars
+
+
+def _fill(series: Series, entry: Any) -> None:
+    values = entry.get("values") if isinstance(entry, dict) else None
+    if isinstance(values, list):  # the older form: evenly spaced, and counted from 0
+        first, interval = count(entry.get("start_step")), count(entry.get("step_interval"))
+        if first is None or not interval:
+            raise ValueError('has a list of values, but no "start_step" and "step_interval"')
+        values = {str(first + 1 + i * interval): value for i, value in enumerate(values)}
+    if not isinstance(values, dict):
+        raise ValueError('has no "values"')
+    if all(value == "nan" for value in values.values()):  # how Megatron marks one never logged
+        return
+    spans = entry.get("averaged_over")
+    steps = {}
+    for key in values:
+        if (step := count(key)) is None:
+            raise ValueError(f"has a value for {key!r}, which is no iteration")
+        steps[step] = key
+    for step, key in sorted(steps.items()):
+        span = count(spans.get(key)) if isinstance(spans, dict) else None
+        series.add(step - (span or 1), step, number(values[key]))
+
+
+def _entry(series: Series) -> dict[str, Any]:
+    points = series.points
+    entry: dict[str, Any] = {
+        "start_step": points[0].end,
+        "end_step": points[-1].end,
+        "step_interval": points[1].end - points[0].end if len(points) > 1 else 1,
+        "values": {p.end: p.value if math.isfinite(p.value) else "nan" for p in points},
+    }
+    if spans := {p.end: p.end - p.start for p in points if p.end - p.start > 1}:
+        entry["averaged_over"] = spans
+    return entry

@@ -1,0 +1,210 @@
+"""One self-contained HTML page about one or more runs. It has no script and loads nothing."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from html import escape
+from statistics import median
+
+from megatron_lite.analysis.charts import Line, heat_map, key, line_chart, short
+from megatron_lite.analysis.comparison import Outcome, check_drift
+from megatron_lite.analysis.history import History, Series
+from megatron_lite.analysis.straggler_summary import (
+    HOTTEST,
+    Episode,
+    busy_grid,
+    episodes,
+    rank_ranges,
+    step_shares,
+)
+from megatron_lite.analysis.style import STYLE
+
+_MOST_FINDINGS = 20
+_WALL_TIME = {
+    "train_s": "training",
+    "startup_s": "start-up",
+    "eval_s": "evaluation",
+    "checkpoint_s": "checkpoints",
+}
+
+
+def render(runs: Mapping[str, History]) -> str:
+    """`runs` maps the name to show to the run."""
+    title = escape(next(iter(runs)) if len(runs) == 1 else f"{len(runs)} runs")
+    sections = [f"<h1>Training report: {title}</h1>", _overview(runs), _curves(runs)]
+    for name, run in runs.items():
+        if len(runs) > 1:
+            sections.append(f"<h2>{escape(name)}</h2>")
+        sections += [_breakdown(run), _heat_map(run), _findings(run)]
+    body = "\n".join(sections)
+    return f"""<!doctype html>
+<html lang="en">
+<head>
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
+<title>Training report: {title}</title>
+<style>{STYLE}</style>
+</head>
+<body>
+{body}
+</body>
+</html>
+"""
+
+
+def _overview(runs: Mapping[str, History]) -> str:
+    headings = (
+        *("Run", "Status", "Iteration", "Last loss", "Median tokens/s", "Median TFLOP/s/GPU"),
+        *("Median MFU", "Wall time", "Goodput"),
+    )
+    rows = []
+    for colour, (name, run) in enumerate(runs.items()):
+        wall = run.seconds.get("wall_s")
+        figures = (
+            run.status or "no summary",
+            f"{run.loss.last_iteration:,}",
+            f"{run.loss.points[-1].value:.5g}" if run.loss.points else "-",
+            _median(run.tokens_per_s, short),
+            _median(run.tflops, short),
+            _median(run.mfu, "{:.1%}".format),
+            _duration(wall) if wall else "-",
+            f"{run.seconds.get('train_s', 0) / wall:.1%}" if wall else "-",
+        )
+        rows.append([key(colour, name), *map(escape, figures)])
+    return f'<div class="card">{_table(headings, rows)}</div>'
+
+
+def _curves(runs: Mapping[str, History]) -> str:
+    edges = [edge for run in runs.values() for point in run.loss.points for edge in point[:2]]
+    iterations = min(edges, default=0), max(edges, default=0)
+
+    def chart(title: str, pick: Callable[[History], Series], from_zero: bool = False) -> str:
+        lines = [
+            Line(name if len(runs) > 1 else "", pick(run).known, colour)
+            for colour, (name, run) in enumerate(runs.items())
+        ]
+        return line_chart(title, lines, iterations, from_zero)
+
+    # A run's first set has the run's colour, and further sets take those that no run has.
+    evaluations, spare = [], len(runs)
+    for colour, (name, run) in enumerate(runs.items()):
+        for index, (dataset, series) in enumerate(run.evaluations.items()):
+            label = f"{name}, {dataset}" if len(runs) > 1 else dataset
+            evaluations.append(Line(label, series.known, spare if index else colour))
+            spare += bool(index)
+    charts = (
+        chart("Training loss", lambda run: run.loss),
+        line_chart("Validation loss", evaluations, iterations)
+        or chart("Gradient norm", lambda run: run.grad_norm, from_zero=True),
+        chart("TFLOP/s per GPU", lambda run: run.tflops, from_zero=True),
+        chart("Tokens/s", lambda run: run.tokens_per_s, from_zero=True)
+        or chart("Seconds per iteration", lambda run: run.step_seconds, from_zero=True),
+    )
+    return f'<div class="pairs">{"".join(charts)}</div>'
+
+
+def _breakdown(run: History) -> str:
+    wall = {label: run.seconds.get(part, 0.0) for part, label in _WALL_TIME.items()}
+    bars = (
+        _bar("Where the wall time went", wall, with_durations=True),
+        _bar("Where a step's time goes, over all ranks", step_shares(run), with_durations=False),
+    )
+    return f'<div class="pairs">{"".join(bars)}</div>'
+
+
+def _bar(title: str, seconds: Mapping[str, float], with_durations: bool) -> str:
+    total = sum(seconds.values())
+    if not 0 < total < math.inf:
+        return ""
+    pieces, keys = [], []
+    for colour, (label, part) in enumerate(seconds.items()):
+        pieces.append(f'<div class="c{colour}" style="width:{part / total:.2%}"></div>')
+        duration = f" ({_duration(part)})" if with_durations else ""
+        keys.append(key(colour, f"{label} {part / total:.0%}{duration}"))
+    return (
+        f'<figure><figcaption>{title}</figcaption><div class="bar">{"".join(pieces)}</div>'
+        f'<p class="legend">{"".join(keys)}</p></figure>'
+    )
+
+
+def _heat_map(run: History) -> str:
+    grid = busy_grid(run)
+    if grid is None:
+        return ""
+    legend = [
+        f'<span><i class="heat" style="--heat:{heat:.0%}"></i>{label}</span>'
+        for heat, label in (
+            (0, "as the median rank, or less"),
+            (0.5, f"{(1 + HOTTEST) / 2:g}x"),
+            (1, f"{HOTTEST:g}x or more"),
+        )
+    ]
+    if len(grid.row_labels) < len(run.hosts):
+        legend.append(
+            "<span>A row shows the slowest of its ranks; point at a cell to see it.</span>"
+        )
+    title = "Time in compute and data loading per FLOP, by rank and iteration"
+    return heat_map(title, grid.cells, grid.row_labels, grid.column_labels, legend)
+
+
+def _findings(run: History) -> str:
+    found, drift = episodes(run), check_drift(run)
+    parts = []
+    if drift.outcome is Outcome.FAIL:
+        parts.append(f"<p>{escape(drift.detail)}.</p>")
+    if found:
+        headings = (
+            *("Cause", "Ranks", "Hosts", "Iterations", "Step time lost, at worst"),
+            *("Evidence", "Advice"),
+        )
+        parts.append(_table(headings, [_finding_row(run, e) for e in found[:_MOST_FINDINGS]]))
+    if len(found) > _MOST_FINDINGS:
+        parts.append(f'<p class="note">And {len(found) - _MOST_FINDINGS} that cost less.</p>')
+    if parts:
+        return f'<figure class="alert"><figcaption>Findings</figcaption>{"".join(parts)}</figure>'
+    reports = len(run.rank_reports.items())
+    note = "None: no straggler was found."
+    if not reports:
+        note = (
+            "The --metrics-file of a run with --log-straggler also gives a heat map of its ranks."
+        )
+    return f'<figure><figcaption>Findings</figcaption><p class="note">{note}</p></figure>'
+
+
+def _finding_row(run: History, episode: Episode) -> list[str]:
+    finding, first, last = episode.worst, episode.iterations[0], episode.iterations[-1]
+    hosts = dict.fromkeys(run.hosts[rank] for rank in finding.ranks if rank in run.hosts)
+    cells = (
+        finding.cause.replace("_", " "),
+        _first_few(rank_ranges(finding.ranks).split(", ")),
+        _first_few(list(hosts)),
+        f"{first:,} to {last:,}" if last > first else f"{first:,}",
+        f"{finding.lost_fraction:.0%}" if math.isfinite(finding.lost_fraction) else "-",
+        finding.evidence,
+        finding.advice,
+    )
+    return [escape(cell) for cell in cells]
+
+
+def _table(headings: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
+    """The cells are HTML."""
+    head = "".join(f"<th>{heading}</th>" for heading in headings)
+    body = "".join(f"<tr>{''.join(f'<td>{cell}</td>' for cell in row)}</tr>" for row in rows)
+    return f"<table><tr>{head}</tr>{body}</table>"
+
+
+def _first_few(items: Sequence[str], most: int = 6) -> str:
+    return ", ".join(items[:most]) + (f" and {len(items) - most} more" if len(items) > most else "")
+
+
+def _median(series: Series, show: Callable[[float], str]) -> str:
+    return show(median(point.value for point in series.known)) if series.known else "-"
+
+
+def _duration(seconds: float) -> str:
+    for unit, size in (("d", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds / size:.1f} {unit}"
+    return f"{seconds:.1f} s"

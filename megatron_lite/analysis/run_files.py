@@ -1,0 +1,87 @@
+"""Opening a run's output, of whatever kind its content shows it to be, and writing results."""
+
+from __future__ import annotations
+
+import gzip
+import io
+import json
+import re
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from megatron_lite.analysis.golden import read_golden
+from megatron_lite.analysis.history import History
+from megatron_lite.analysis.metrics import read_metrics
+from megatron_lite.analysis.stdout import read_stdout
+from megatron_lite.analysis.tensorboard import read_tensorboard
+from megatron_lite.errors import ConfigError, DataError
+
+LONGEST_LINE = 2**26  # characters; a straggler record takes about 200 for each rank
+
+_METRICS = re.compile(r'\s*\{.*"event"\s*:')
+_GOLDEN = re.compile(r'\s*\{\s*($|"[^"]*"\s*:\s*\{)')
+
+
+def read_history(path: Path) -> History:
+    """Read a metrics file, a stdout log, a TensorBoard folder or a file of golden values."""
+    try:
+        if path.is_dir() or ".tfevents." in path.name:
+            history = read_tensorboard(path)
+        else:
+            history = _read_text(path)
+    except (OSError, EOFError, zlib.error) as error:
+        raise DataError(f"cannot read {path}: {getattr(error, 'strerror', 0) or error}.") from error
+    if history.is_empty:
+        raise DataError(
+            f"{path} holds no loss and no rate. Give a --metrics-file, a log with iteration lines, "
+            "a --tensorboard-dir or a file of golden values."
+        )
+    return history
+
+
+def refuse_to_overwrite(inputs: Iterable[Path], flag: str, output: Path | None) -> None:
+    if output and output.exists() and any(p.exists() and p.samefile(output) for p in inputs):
+        raise ConfigError(f"{flag} {output} would overwrite a run that is being read; rename it.")
+
+
+def write_text(path: Path, text: str) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text, encoding="utf-8", errors="replace")
+    except OSError as error:
+        raise ConfigError(f"cannot write {path}: {error.strerror}.") from error
+
+
+def _read_text(path: Path) -> History:
+    lines, head = _lines(path), []
+    for line in lines:
+        head.append(line)
+        if line.strip():
+            break
+    first = head[-1] if head else ""
+    if _METRICS.match(first):
+        return read_metrics(str(path), chain(head, lines))
+    if _GOLDEN.match(first):
+        return read_golden(str(path), chain(head, lines))
+    return read_stdout(str(path), chain(head, lines))
+
+
+def _lines(path: Path) -> Iterator[str]:
+    """Undecodable bytes are let through: a log holds whatever the job's libraries printed."""
+    with ExitStack() as stack:
+        stream: Any = stack.enter_context(path.open("rb"))
+        if stream.peek(2).startswith(b"\x1f\x8b"):
+            stream = stack.enter_context(gzip.GzipFile(fileobj=stream))
+        text = io.TextIOWrapper(stream, json.detect_encoding(stream.peek(4)), errors="replace")
+        while line := text.readline(LONGEST_LINE + 1):
+            if len(line) > LONGEST_LINE:
+                raise DataError(
+                    f"{path} has a line of over {LONGEST_LINE:,} characters, so it is not the "
+                    "output of a run."
+                )
+            # Joined files have byte-order marks inside, and web pages give unbreakable spaces.
+            yield line.strip("\ufeff\x1a").replace("\xa0", " ")

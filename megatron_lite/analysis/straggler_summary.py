@@ -1,0 +1,114 @@
+"""The straggler reports of a run, reduced to what fits on a page."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import groupby
+
+import numpy as np
+from numpy.typing import NDArray
+
+from megatron_lite.analysis.charts import Cell
+from megatron_lite.analysis.history import Finding, History, RankReport
+
+HOTTEST = 1.5  # times the median rank's busy time per FLOP
+_MOST_ROWS, _MOST_COLUMNS = 64, 80
+
+
+@dataclass(frozen=True)
+class Grid:
+    cells: list[Cell]
+    row_labels: list[str]
+    column_labels: list[str]
+
+
+@dataclass(frozen=True)
+class Episode:
+    """The reports that gave one cause for the same ranks."""
+
+    worst: Finding
+    iterations: list[int]
+
+
+def busy_grid(history: History) -> Grid | None:
+    """Each rank's time in compute and data loading per FLOP, over the median rank's.
+
+    Waiting is left out, or a slow rank's peers would look as slow as it. Reports that share a
+    column are averaged. Ranks that share a row show as their slowest, so one in thousands is seen.
+    """
+    ranks = np.array(sorted(history.hosts), dtype=np.int64)
+    reports = [(i, report) for i, report in history.rank_reports.items() if report.ranks]
+    if not reports:
+        return None
+    rows = np.array_split(np.arange(len(ranks)), min(len(ranks), _MOST_ROWS))
+    per_column = math.ceil(len(reports) / _MOST_COLUMNS)
+    cells, column_labels = [], []
+    for column, start in enumerate(range(0, len(reports), per_column)):
+        merged = reports[start : start + per_column]
+        ratios = np.stack([_busy_ratios(report, ranks) for _, report in merged])
+        means = ratios.sum(0) / np.maximum(np.count_nonzero(ratios, axis=0), 1)
+        column_labels.append(f"{merged[-1][0]:,}")
+        for row, members in enumerate(rows):
+            slowest = members[means[members].argmax()]
+            if ratio := float(means[slowest]):
+                rank = int(ranks[slowest])
+                tooltip = (
+                    f"rank {rank} ({history.hosts[rank]}), iteration {merged[-1][0]}: {ratio:.2f}x"
+                )
+                heat = min(max((ratio - 1) / (HOTTEST - 1), 0.0), 1.0)
+                cells.append(Cell(row, column, heat, tooltip))
+    return Grid(cells, [f"rank {ranks[members[0]]}" for members in rows], column_labels)
+
+
+def step_shares(history: History) -> dict[str, float]:
+    """Seconds of compute, data loading and waiting, over all ranks and reports."""
+    reports = [report for _, report in history.rank_reports.items()]
+    return {
+        "compute": sum(float(_seconds(report.compute_s).sum()) for report in reports),
+        "data loading": sum(float(_seconds(report.data_s).sum()) for report in reports),
+        "waiting on peers": sum(float(_seconds(report.wait_s).sum()) for report in reports),
+    }
+
+
+def episodes(history: History) -> list[Episode]:
+    """The costliest first."""
+    seen: dict[tuple[str, tuple[int, ...]], list[tuple[int, Finding]]] = {}
+    for iteration, report in history.rank_reports.items():
+        for finding in report.findings:
+            seen.setdefault((finding.cause, finding.ranks), []).append((iteration, finding))
+    found = [
+        Episode(max((finding for _, finding in group), key=_cost), [i for i, _ in group])
+        for group in seen.values()
+    ]
+    return sorted(found, key=lambda episode: -_cost(episode.worst) * len(episode.iterations))
+
+
+def rank_ranges(ranks: Sequence[int]) -> str:
+    """As in "0-7, 12"."""
+    runs = (
+        [rank for _, rank in run]
+        for _, run in groupby(enumerate(sorted(set(ranks))), key=lambda item: item[1] - item[0])
+    )
+    return ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else f"{run[0]}" for run in runs)
+
+
+def _cost(finding: Finding) -> float:
+    return finding.lost_fraction if math.isfinite(finding.lost_fraction) else 0.0
+
+
+def _busy_ratios(report: RankReport, ranks: NDArray[np.int64]) -> NDArray[np.float64]:
+    """0 for a rank that is absent or idle. With the lower median, one of two ranks stands out."""
+    busy, flops = _seconds(report.compute_s) + _seconds(report.data_s), np.asarray(report.flops)
+    working = (busy > 1e-12) & (flops >= 1) & (flops < 1e30)
+    ratios = np.zeros(len(ranks))
+    if (cost := busy[working] / flops[working]).size:
+        typical = np.sort(cost)[(len(cost) - 1) // 2]
+        ratios[np.searchsorted(ranks, np.asarray(report.ranks)[working])] = cost / typical
+    return ratios
+
+
+def _seconds(values: Sequence[float]) -> NDArray[np.float64]:
+    seconds = np.asarray(values, dtype=np.float64)
+    return np.where((seconds > 0) & (seconds < 1e12), seconds, 0.0)

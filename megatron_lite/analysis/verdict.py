@@ -1,0 +1,67 @@
+"""A comparison's checks, as a table for people and as JUnit XML for CI."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from xml.etree import ElementTree
+
+from megatron_lite.analysis.comparison import Check, Outcome, exit_code
+
+_HEADINGS = ("check", "result", "baseline", "candidate", "change", "allowed", "")
+_VERDICTS = ("PASS", "REGRESSION", "NOTHING TO COMPARE")
+_JUNIT_TAGS = {Outcome.FAIL: "failure", Outcome.UNUSABLE: "error", Outcome.SKIP: "skipped"}
+
+
+def table(checks: Sequence[Check]) -> str:
+    rows = [_HEADINGS, *map(_cells, checks)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    return "\n".join([*lines, "", _VERDICTS[exit_code(checks)]])
+
+
+def junit(checks: Sequence[Check], candidate: str) -> str:
+    if exit_code(checks) == 2 and all(check.outcome is not Outcome.UNUSABLE for check in checks):
+        checks = [*checks, Check("inputs", Outcome.UNUSABLE, "nothing to compare")]
+    tags = [_JUNIT_TAGS.get(check.outcome) for check in checks]
+    root = ElementTree.Element("testsuites")
+    suite = ElementTree.SubElement(
+        root,
+        "testsuite",
+        name="compare_runs",
+        tests=str(len(checks)),
+        failures=str(tags.count("failure")),
+        errors=str(tags.count("error")),
+        skipped=str(tags.count("skipped")),
+    )
+    for check, tag in zip(checks, tags, strict=True):
+        case = ElementTree.SubElement(
+            suite, "testcase", classname=_printable(candidate), name=check.name
+        )
+        figures = zip(_HEADINGS[2:-1], _cells(check)[2:-1], strict=True)
+        message = _printable("; ".join([check.detail, *(f"{k} {v}" for k, v in figures if v)]))
+        if tag:
+            ElementTree.SubElement(case, tag, message=message)
+        else:
+            ElementTree.SubElement(case, "system-out").text = message
+    ElementTree.indent(root)
+    return ElementTree.tostring(root, encoding="unicode", xml_declaration=True) + "\n"
+
+
+def junit_error(message: str, candidate: str) -> str:
+    return junit([Check("inputs", Outcome.UNUSABLE, message)], candidate)
+
+
+def _cells(check: Check) -> tuple[str, ...]:
+    baseline = candidate = change = allowed = ""
+    if check.baseline is not None and check.candidate is not None:
+        baseline, candidate = f"{check.baseline:.7g}", f"{check.candidate:.7g}"
+        if check.limit is not None and check.baseline:
+            change = f"{100 * (check.candidate / check.baseline - 1):+.3g}%"
+    if check.limit is not None:
+        allowed = f"{100 * check.limit:.3g}%"
+    return check.name, check.outcome.value, baseline, candidate, change, allowed, check.detail
+
+
+def _printable(text: str) -> str:
+    """XML has no way to write most control characters, and a file's name may hold them."""
+    return "".join(c if c.isprintable() else "?" for c in text)

@@ -1,0 +1,64 @@
+"""What can be known of a checkpoint without torch: where it is, and the settings it supplies."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from megatron_lite.config import CheckpointConfig, ModelConfig, TokenizerConfig
+from megatron_lite.errors import ConfigError
+from megatron_lite.formats import huggingface
+from megatron_lite.formats.manifest import read_manifest, stored_tokenizer
+from megatron_lite.formats.resume import choose_start, first_whole
+
+
+@dataclass(frozen=True)
+class Inherited:
+    model: ModelConfig
+    tokenizer: TokenizerConfig | None
+    seq_length: int | None
+    max_seq_length: int | None  # a sliding window: on longer sequences it is another model
+    source: str
+
+
+def inherited_settings(
+    checkpoint: CheckpointConfig, use_checkpoint_args: bool, skip_train: bool = False
+) -> Inherited | None:
+    """The settings of whatever the run will load. None: they all come from the flags."""
+    if not (checkpoint.pretrained_checkpoint or use_checkpoint_args):
+        return None
+    if (start := choose_start(checkpoint, skip_train)) is None:
+        return None
+    found = start.found
+    if found.kind == "megatron_lite":
+        return first_whole(found, _from_checkpoint)
+    if found.kind == "huggingface":
+        return _from_huggingface(found.location)
+    if use_checkpoint_args:
+        raise ConfigError(
+            f"--use-checkpoint-args cannot read the arguments in Megatron's {found.location}; "
+            "leave it out and give the architecture as flags."
+        )
+    return None
+
+
+def _from_checkpoint(folder: Path) -> Inherited:
+    manifest = read_manifest(folder)
+    origin = manifest.huggingface
+    return Inherited(
+        replace(manifest.settings.model, padded_vocab_size=0),
+        stored_tokenizer(folder, manifest),
+        manifest.settings.seq_length,
+        huggingface.sliding_window(origin.config, str(folder)) if origin else None,
+        str(folder),
+    )
+
+
+def _from_huggingface(location: str) -> Inherited:
+    settings = huggingface.read_settings(location)
+    tokenizer = TokenizerConfig("HuggingFaceTokenizer", tokenizer_model=location)
+    return Inherited(
+        huggingface.model_config(settings, location),
+        tokenizer if huggingface.has_tokenizer(location) else None,
+        None,
+        huggingface.sliding_window(settings, location),
+        location,
+    )

@@ -1,0 +1,177 @@
+"""One of our checkpoints as a folder that transformers loads, written a tensor at a time."""
+
+import json
+import math
+import shutil
+from collections.abc import Callable, Iterator
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megatron_lite.checkpoint import durable_io
+from megatron_lite.checkpoint.chunks import Pieces, read_rows
+from megatron_lite.checkpoint.hf.architectures import Target, choose_target, config_json
+from megatron_lite.checkpoint.hf.load import WEIGHTS, WEIGHTS_INDEX
+from megatron_lite.checkpoint.hf.tensor_names import Fused, hf_tensors
+from megatron_lite.checkpoint.save_folder import unfinished
+from megatron_lite.checkpoint.settings import stored_shapes
+from megatron_lite.checkpoint.shard_files import open_pieces
+from megatron_lite.config import ModelConfig, TokenizerConfig
+from megatron_lite.data.sft.template import ChatTemplate
+from megatron_lite.data.tokenizers import load_tokenizer
+from megatron_lite.errors import ConfigError
+from megatron_lite.formats.manifest import (
+    HuggingFaceOrigin,
+    read_manifest,
+    stored_tokenizer,
+)
+from megatron_lite.spec.tensors import Shape, logical_shapes
+
+FILE_BYTES = 5 * 10**9
+_SAMPLE = "It's 2048 tokens:  don't\n\n  SPLIT(x[0]), s'il vous pla\u00eet."
+
+
+def export(
+    folder: Path,
+    output: Path,
+    say: Callable[[str], None],
+    dtype: str | None = None,
+    file_bytes: int = FILE_BYTES,
+) -> Target:
+    """`output` appears whole or not at all. The default `dtype` is the one it was trained in."""
+    manifest = read_manifest(folder)
+    model, origin = manifest.settings.model, manifest.huggingface or HuggingFaceOrigin({}, {})
+    target = choose_target(model, origin.config.get("model_type"))
+    dtype = dtype or manifest.settings.dtype
+    pieces = open_pieces(folder, manifest, stored_shapes(manifest))
+    tokenizer = stored_tokenizer(folder, manifest)
+    partial = unfinished(output)
+    shutil.rmtree(partial, ignore_errors=True)
+    try:
+        _write_weights(partial, pieces, model, target, getattr(torch, dtype), file_bytes)
+        tokens = _write_tokenizer(partial, tokenizer, origin, say)
+        config = (
+            config_json(target, origin.config) | tokens | {"dtype": dtype, "torch_dtype": dtype}
+        )
+        _write_json(partial / "config.json", config | {"eos_token_id": tokens["eos_token_id"][0]})
+        # transformers would rebuild a config marked as derived, and so lose the stop tokens.
+        generation = origin.generation_config | tokens | {"_from_model_config": False}
+        _write_json(partial / "generation_config.json", generation)
+        if tokenizer.tokenizer_type != "NullTokenizer":
+            _check_tokenizer(partial, tokenizer, target, say)
+        with durable_io.reporting("publish", output):
+            partial.replace(output)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+    return target
+
+
+def _write_weights(
+    folder: Path,
+    pieces: Pieces,
+    model: ModelConfig,
+    target: Target,
+    dtype: torch.dtype,
+    file_bytes: int,
+) -> None:
+    tensors, stored = hf_tensors(target.model_type, target.model), logical_shapes(model)
+
+    def part(name: str, shape: Shape) -> Tensor:
+        if name not in stored:
+            return torch.zeros(shape)
+        return _adapted(name, read_rows(pieces[name], stored[name]), model, target.model)
+
+    def content(fused: Fused) -> memoryview:
+        parts = [part(name, shape).to(dtype) for name, shape in fused.parts.items()]
+        joined = torch.cat(parts) if len(parts) > 1 else parts[0]
+        return durable_io.bytes_of(joined.T if fused.transposed else joined)
+
+    sizes = {key: math.prod(fused.shape) * dtype.itemsize for key, fused in tensors.items()}
+    groups = list(_grouped(sizes, file_bytes))
+    weight_map: dict[str, str] = {}
+    for number, keys in enumerate(groups, 1):
+        name = f"model-{number:05d}-of-{len(groups):05d}.safetensors" if groups[1:] else WEIGHTS
+        header = durable_io.safetensors_header({key: (dtype, tensors[key].shape) for key in keys})
+        durable_io.write_file(
+            folder / name, chain([header], (content(tensors[key]) for key in keys))
+        )
+        weight_map |= dict.fromkeys(keys, name)
+    if groups[1:]:
+        index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": weight_map}
+        _write_json(folder / WEIGHTS_INDEX, index)
+
+
+def _adapted(name: str, values: Tensor, model: ModelConfig, target: ModelConfig) -> Tensor:
+    """A tensor of `model`, as the one that does the same work in `target`."""
+    module, kind = name.split(".")[-2:]
+    head = model.kv_channels
+    if module.endswith("norm") and kind == "weight":
+        values += int(model.apply_layernorm_1p) - int(target.apply_layernorm_1p)
+    rotated = model.position_embedding_type == "rope" and module in ("q", "k", "q_norm", "k_norm")
+    if rotated and model.rotary_interleaved:
+        # Scores do not depend on the order of a head's channels, if queries and keys share it.
+        turned = int(head * model.rotary_percent)
+        order = [*range(0, turned, 2), *range(1, turned, 2), *range(turned, head)]
+        values = values.unflatten(0, (-1, head))[:, order].flatten(0, 1)
+    if module in ("k", "v") and (copies := target.num_query_groups // model.num_query_groups) > 1:
+        values = values.unflatten(0, (-1, head)).repeat_interleave(copies, 0).flatten(0, 1)
+    return values
+
+
+def _grouped(sizes: dict[str, int], limit: int) -> Iterator[list[str]]:
+    group: list[str] = []
+    total = 0
+    for key, size in sizes.items():
+        if group and total + size > limit:
+            yield group
+            group, total = [], 0
+        group.append(key)
+        total += size
+    yield group
+
+
+def _write_tokenizer(
+    folder: Path, config: TokenizerConfig, origin: HuggingFaceOrigin, say: Callable[[str], None]
+) -> dict[str, Any]:
+    """Returns the special ids, with every token at which generation must stop."""
+    tokenizer = load_tokenizer(config)
+    if config.tokenizer_type == "NullTokenizer":
+        say("NullTokenizer has no text, so the export has no tokenizer")
+        return {"bos_token_id": None, "pad_token_id": None, "eos_token_id": [tokenizer.eod]}
+    converted = tokenizer.huggingface()
+    with durable_io.reporting("write the tokenizer in", folder):
+        converted.save_pretrained(folder)
+    stops: list[Any] = [tokenizer.eod]
+    for settings in (origin.generation_config, origin.config):
+        ids = settings.get("eos_token_id")
+        stops += ids if isinstance(ids, list) else [ids]
+    try:
+        if converted.chat_template and (terminator := ChatTemplate(converted).terminator):
+            stops.append(converted.convert_tokens_to_ids(terminator))
+    except ConfigError as error:
+        say(f"WARNING: the token that ends a turn is not among the stop tokens: {error}")
+    return {
+        "bos_token_id": converted.bos_token_id,
+        "pad_token_id": converted.pad_token_id,
+        "eos_token_id": list(dict.fromkeys(stop for stop in stops if isinstance(stop, int))),
+    }
+
+
+def _check_tokenizer(
+    folder: Path, config: TokenizerConfig, target: Target, say: Callable[[str], None]
+) -> None:
+    """Beside the config.json of some families, AutoTokenizer overrules a tokenizer's own files."""
+    exported = TokenizerConfig("HuggingFaceTokenizer", tokenizer_model=str(folder))
+    ours, theirs = (load_tokenizer(c).encode_batch([_SAMPLE]) for c in (config, exported))
+    if ours != theirs:
+        say(
+            f"WARNING: for a {target.model_type} model, AutoTokenizer splits text in another way "
+            "than training did; load the tokenizer with PreTrainedTokenizerFast.from_pretrained"
+        )
+
+
+def _write_json(path: Path, value: dict[str, Any]) -> None:
+    durable_io.write_file(path, [json.dumps(value, indent=2, sort_keys=True).encode(), b"\n"])

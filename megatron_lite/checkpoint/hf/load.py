@@ -1,0 +1,122 @@
+"""The weights of a Hugging Face model, read slice by slice from its safetensors files."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from megatron_lite.checkpoint.chunks import Piece, Pieces, Region, move_rows, shape_difference
+from megatron_lite.checkpoint.durable_io import DTYPES
+from megatron_lite.checkpoint.hf.tensor_names import HEAD, base_prefix, hf_tensors
+from megatron_lite.config import ModelConfig
+from megatron_lite.errors import CheckpointError, ConfigError
+from megatron_lite.formats.checked_json import parse_json, read_bytes
+from megatron_lite.formats.huggingface import MAX_SETTINGS_BYTES, fetch
+from megatron_lite.spec.tensors import Shape
+
+WEIGHTS = "model.safetensors"
+WEIGHTS_INDEX = f"{WEIGHTS}.index.json"
+_BUFFERS = re.compile(r"\.attn\.(masked_)?bias$|\.rotary_emb\.inv_freq$")
+
+
+@dataclass(frozen=True)
+class _WeightsIndex:
+    weight_map: dict[str, str]
+
+
+@dataclass(frozen=True)
+class _Stored:
+    path: Path
+    key: str
+    shape: Shape
+
+    def read(self, transposed: bool, region: Region) -> Tensor:
+        # The file is mapped anew each time, so that the pages already read do not pile up.
+        with _opened(self.path) as file:
+            whole = file.get_slice(self.key)
+            values: Tensor = whole[region[::-1]].T if transposed else whole[region]
+        return values
+
+
+def open_huggingface(location: str, model_type: str, model: ModelConfig) -> Pieces:
+    """The pieces of the logical tensors of `model`, which is what its config.json describes."""
+    stored = _list_tensors(location, base_prefix(model_type))
+    expected = hf_tensors(model_type, model)
+    if model.tied_embeddings and (head := stored.pop(HEAD, None)):
+        _check_tied(stored.setdefault(next(iter(expected)), head), head, location)
+    if difference := shape_difference(
+        {key: tensor.shape for key, tensor in stored.items()},
+        {key: fused.shape for key, fused in expected.items()},
+    ):
+        raise CheckpointError(f"{location} does not fit its own config.json: {difference}")
+    pieces = {}
+    for key, fused in expected.items():
+        size = fused.shape[::-1] if fused.transposed else fused.shape
+        whole = Piece((0,) * len(size), size, partial(stored[key].read, fused.transposed))
+        start = 0
+        for name, shape in fused.parts.items():
+            pieces[name] = move_rows([whole], start, shape[0])
+            start += shape[0]
+    return pieces
+
+
+def _list_tensors(location: str, prefix: str) -> dict[str, _Stored]:
+    stored = {}
+    for path in _weight_files(location):
+        with _opened(path) as file:
+            for key in [key for key in file.offset_keys() if not _BUFFERS.search(key)]:
+                tensor = file.get_slice(key)
+                if tensor.get_dtype() not in DTYPES:
+                    raise ConfigError(
+                        f"{path}: {key} has the type {tensor.get_dtype()}; give a model that is "
+                        "not quantized."
+                    )
+                # A model that was saved without its head has no prefix.
+                name = key if key == HEAD or key.startswith(prefix) else prefix + key
+                stored[name] = _Stored(path, key, tuple(tensor.get_shape()))
+    return stored
+
+
+def _weight_files(location: str) -> list[Path]:
+    try:
+        return [fetch(location, WEIGHTS)]
+    except FileNotFoundError as error:
+        cause = str(error)
+    try:
+        path = fetch(location, WEIGHTS_INDEX)
+    except FileNotFoundError:
+        raise ConfigError(
+            f"{location} has neither {WEIGHTS} nor {WEIGHTS_INDEX} ({cause}). Pickled weights are "
+            "not read: load the model in transformers and call save_pretrained."
+        ) from None
+    index = parse_json(_WeightsIndex, read_bytes(path, MAX_SETTINGS_BYTES), path)
+    try:
+        return [fetch(location, name) for name in sorted(set(index.weight_map.values()))]
+    except FileNotFoundError as error:
+        raise CheckpointError(f"{path} names a file that cannot be had: {error}") from error
+
+
+def _check_tied(embedding: _Stored, head: _Stored, location: str) -> None:
+    """A head that was trained apart differs everywhere, so a few rows are enough to tell."""
+    rows = (slice(0, 64),)
+    if not torch.equal(embedding.read(False, rows).float(), head.read(False, rows).float()):
+        raise ConfigError(
+            f"config.json of {location} has tie_word_embeddings = true, but {HEAD} differs from "
+            "the embeddings; set it to false."
+        )
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    try:
+        with safe_open(path, "pt") as file:
+            yield file
+    except (OSError, SafetensorError) as error:
+        raise CheckpointError(f"{path} is unreadable, truncated or damaged: {error}") from error

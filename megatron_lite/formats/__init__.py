@@ -1,0 +1,1 @@
+"""Checkpoint folders, manifests and Hugging Face configs. Imports no torch."""

@@ -1,0 +1,130 @@
+"""`checkpoint.json`: all that a checkpoint holds besides tensors, and the root of its checksums."""
+
+import hashlib
+import json
+from dataclasses import asdict, dataclass, field, fields, replace
+from pathlib import Path
+from typing import Any, Literal
+
+from megatron_lite.config import ModelConfig, ScheduleConfig, TokenizerConfig
+from megatron_lite.errors import CheckpointError, ConfigError
+from megatron_lite.formats.checked_json import decode, parse_json, read_bytes
+from megatron_lite.state import Progress
+
+FORMAT_VERSION = 1
+MANIFEST = "checkpoint.json"
+TOKENIZER_FOLDER = "tokenizer"
+
+
+@dataclass(frozen=True)
+class HuggingFaceOrigin:
+    """The settings of the model that a run descends from, kept so that an export has them."""
+
+    config: dict[str, Any]
+    generation_config: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The flags that said where to start, when the save folder was still empty."""
+
+    load: str | None = None
+    pretrained_checkpoint: str | None = None
+    finetune: bool = False
+    ckpt_step: int | None = None
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What resuming, exporting and inheriting need of a run's flags. These names are the format."""
+
+    recipe: Literal["pretrain", "sft"]
+    model: ModelConfig
+    seq_length: int
+    dtype: Literal["float32", "bfloat16", "float16", "float64"]
+    optimizer: Literal["adam", "sgd"]
+    schedule: ScheduleConfig  # its lengths are in samples
+    run_samples: int
+    purpose: dict[str, str]  # only ever compared, to tell one command from another
+    # Flags that act once, and so not on a checkpoint that was saved under them.
+    ckpt_step: int | None = None
+    load_optim: bool = True
+
+
+@dataclass(frozen=True)
+class Manifest:
+    run_id: str  # drawn when a run starts, and kept when it resumes
+    progress: Progress
+    settings: Settings
+    tokenizer: TokenizerConfig  # its paths are relative to the tokenizer folder
+    tokenizer_fingerprint: str
+    tokenizer_sha256: dict[str, str] = field(default_factory=dict)  # of each file in that folder
+    index_sha256: str = ""
+    optimizer: dict[str, Any] | None = None  # None: saved without the optimizer
+    data_state: dict[str, Any] | None = None
+    validation_loss: float | None = None
+    huggingface: HuggingFaceOrigin | None = None
+    origin: Origin = Origin()
+    first_weights: str | None = None  # where the run took them from; None: they were random
+
+
+def encode_manifest(manifest: Manifest) -> bytes:
+    """JSON whose first line holds the checksum of all its other lines."""
+    text = json.dumps({"format_version": FORMAT_VERSION, **asdict(manifest)}, indent=1)
+    body = text.removeprefix("{\n").encode() + b"\n"
+    return _first_line(body) + body
+
+
+def read_manifest(folder: Path) -> Manifest:
+    path = folder / MANIFEST
+    text = read_bytes(path)
+    if not text.startswith(_first_line(text.partition(b"\n")[2])):
+        raise CheckpointError(f"{path} is damaged: its checksum does not match")
+    try:
+        return _understand(text, path)
+    except CheckpointError as error:  # it is as it was written, so no older one may stand in
+        raise ConfigError(
+            f"{error}. It was written by a newer version of megatron_lite; upgrade."
+        ) from error
+
+
+def _understand(text: bytes, path: Path) -> Manifest:
+    value = parse_json(dict[str, Any], text, path)
+    if (version := value.get("format_version")) != FORMAT_VERSION:
+        raise CheckpointError(f"{path} has format version {version}, not {FORMAT_VERSION}")
+    manifest = decode(Manifest, value, path)
+    # Elsewhere an unknown setting is harmless. Here it would mean computing another model.
+    if unknown := value["settings"]["model"].keys() - {known.name for known in fields(ModelConfig)}:
+        raise CheckpointError(f"{path}: the model has the unknown setting {min(unknown)}")
+    return manifest
+
+
+def read_verified(folder: Path, name: str, sha256: str) -> bytes:
+    content = read_bytes(inside(folder, name))
+    if hashlib.sha256(content).hexdigest() != sha256:
+        raise CheckpointError(f"{folder / name} is damaged: its checksum does not match")
+    return content
+
+
+def stored_tokenizer(folder: Path, manifest: Manifest) -> TokenizerConfig:
+    """The settings that load a checkpoint's own tokenizer, whose files are verified."""
+    folder = folder / TOKENIZER_FOLDER
+    for name, sha256 in manifest.tokenizer_sha256.items():
+        read_verified(folder, name, sha256)
+    paths: dict[str, Any] = {
+        key: str(inside(folder, name))
+        for key in ("vocab_file", "merge_file", "tokenizer_model", "chat_template")
+        if (name := getattr(manifest.tokenizer, key))
+    }
+    return replace(manifest.tokenizer, **paths)
+
+
+def inside(folder: Path, name: str) -> Path:
+    """The path of a file that an index names. No index can point outside its folder."""
+    if Path(name).is_absolute() or ".." in Path(name).parts or not name.isprintable():
+        raise CheckpointError(f"{folder} names a file outside itself: {name!r}")
+    return folder / name
+
+
+def _first_line(body: bytes) -> bytes:
+    return b'{"sha256": "%s",\n' % hashlib.sha256(body).hexdigest().encode()

@@ -1,0 +1,149 @@
+"""Where a run starts: the rules of --save, --load, --finetune and --pretrained-checkpoint."""
+
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TypeVar
+
+from megatron_lite.config import CheckpointConfig
+from megatron_lite.errors import CheckpointError, ConfigError, Error
+from megatron_lite.formats.folders import Found, find_checkpoints, iteration_folder
+from megatron_lite.formats.manifest import Origin, read_manifest
+
+T = TypeVar("T")
+
+_OWNERS = {"megatron": "a checkpoint of Megatron's", "huggingface": "a Hugging Face model"}
+
+
+@dataclass(frozen=True)
+class Start:
+    found: Found
+    resume: bool  # False: take the weights, and start at iteration 0
+    unasked: bool = False  # a resume from --save, which only the same command may make
+
+
+def choose_start(flags: CheckpointConfig, skip_train: bool) -> Start | None:
+    """None: there is nothing to load, and no flag says that there has to be."""
+    in_place = same_folder(flags.load, flags.save)
+    if flags.save and (flags.finetune or not in_place):
+        saved = find_checkpoints(flags.save)
+        if saved and not _loads_one_of_its_own(flags):
+            return Start(_of_this_command(saved, flags, skip_train), resume=True, unasked=True)
+        if saved and (flags.finetune or saved.kind != "megatron_lite"):
+            raise _occupied(saved)
+    elif in_place and not skip_train and (saved := _saved_since_going_back(flags)):
+        return Start(saved, resume=True, unasked=True)
+    if flags.load and (found := find_checkpoints(flags.load, flags.ckpt_step)):
+        if found.kind != "megatron_lite" and not flags.finetune:
+            raise ConfigError(
+                f"--load {flags.load} holds {_OWNERS[found.kind]}, of which only the weights can "
+                "be read. Add --finetune, or name it with --pretrained-checkpoint, and give "
+                "--save a folder of its own. Nothing was changed."
+            )
+        if _loads_one_of_its_own(flags) and not skip_train:
+            note = (
+                f"WARNING: every start of this command goes back to {flags.load}; a job that may "
+                f"be requeued needs --load {flags.save}, with --ckpt-step to go back once"
+            )
+            found = replace(found, notes=(note,))
+        return Start(found, resume=not flags.finetune)
+    if flags.pretrained_checkpoint:
+        return Start(_find_pretrained(flags.pretrained_checkpoint, flags.ckpt_step), resume=False)
+    for flag, insists in (
+        ("--exit-on-missing-checkpoint", flags.exit_on_missing_checkpoint),
+        ("--ckpt-step", flags.ckpt_step is not None),
+        ("--finetune", flags.finetune and not in_place),
+    ):
+        if flags.load and insists:
+            raise ConfigError(f"--load {flags.load} holds no checkpoint, and {flag} needs one.")
+    return None
+
+
+def first_whole(
+    found: Found, attempt: Callable[[Path], T], say: Callable[[str], None] = lambda _: None
+) -> T:
+    """`attempt` on the newest checkpoint that it does not find damaged."""
+    for note in found.notes:
+        say(note)
+    causes = []
+    for folder, older in zip(found.candidates, (*found.candidates[1:], None), strict=True):
+        try:
+            return attempt(folder)
+        except CheckpointError as error:
+            causes.append(str(error))
+            if older:
+                say(f"WARNING: {error}; falling back to {older}")
+    raise CheckpointError(f"{found.location} has no whole checkpoint: {'; '.join(causes)}")
+
+
+def same_folder(first: str | None, second: str | None) -> bool:
+    return bool(first and second and os.path.realpath(first) == os.path.realpath(second))
+
+
+def origin_of(flags: CheckpointConfig) -> Origin:
+    load, save, pretrained = (
+        path and os.path.normpath(path)
+        for path in (flags.load, flags.save, flags.pretrained_checkpoint)
+    )
+    return Origin(None if load == save else load, pretrained, flags.finetune, flags.ckpt_step)
+
+
+def how_to_start_over(flags: CheckpointConfig) -> str:
+    """For a command that found its own checkpoints in --save."""
+    if flags.load and flags.ckpt_step is not None and same_folder(flags.load, flags.save):
+        return f"--load {iteration_folder(Path(flags.load), flags.ckpt_step)} to go back again"
+    return "--save a new folder"
+
+
+def _find_pretrained(location: str, step: int | None) -> Found:
+    if found := find_checkpoints(location, step):
+        return found
+    if Path(location).is_dir() and not (Path(location) / "config.json").exists():
+        raise ConfigError(
+            f"--pretrained-checkpoint {location} holds no checkpoint: it has no iter_* folder, "
+            "checkpoint.json, .metadata or config.json."
+        )
+    return Found("huggingface", location)
+
+
+def _loads_one_of_its_own(flags: CheckpointConfig) -> bool:
+    load = Path(flags.load or "")
+    return load.name.startswith("iter_") and same_folder(str(load.parent), flags.save)
+
+
+def _of_this_command(saved: Found, flags: CheckpointConfig, skip_train: bool) -> Found:
+    if saved.kind != "megatron_lite":
+        raise _occupied(saved)
+    if saved.candidates == (Path(saved.location),):
+        raise ConfigError(f"--save {saved.location} is itself a checkpoint; give a new folder.")
+    theirs, ours = first_whole(saved, read_manifest).origin, origin_of(flags)
+    if theirs == ours:
+        return saved
+    if skip_train and theirs == replace(ours, ckpt_step=theirs.ckpt_step):
+        return find_checkpoints(saved.location, flags.ckpt_step) or saved
+    raise _occupied(saved)
+
+
+def _saved_since_going_back(flags: CheckpointConfig) -> Found | None:
+    """--ckpt-step acts once, or a job that is requeued would never get further."""
+    if flags.save and flags.ckpt_step is not None:
+        with suppress(Error):  # the step that was asked for may be whole all the same
+            saved = find_checkpoints(flags.save)
+            if saved and first_whole(saved, read_manifest).settings.ckpt_step == flags.ckpt_step:
+                return saved
+    return None
+
+
+def _occupied(saved: Found) -> ConfigError:
+    if saved.kind != "megatron_lite":
+        return ConfigError(
+            f"--save {saved.location} holds {_OWNERS[saved.kind]}; give --save a folder of its "
+            "own. Nothing was changed."
+        )
+    return ConfigError(
+        f"--save {saved.location} holds the checkpoints of a run that started elsewhere. Give "
+        f"--save a new folder, or go on with that run by --load {saved.location} without "
+        "--finetune. Nothing was changed."
+    )

@@ -1,0 +1,40 @@
+"""Shards: the boxes of a logical tensor that one rank holds.
+
+Initial weights, checkpoints and imports all do one thing: they fill, or read, a list of shards.
+None of them knows about layouts.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from torch import Tensor
+
+from megatron_lite.spec.tensors import Shape
+
+
+@dataclass(frozen=True, eq=False)
+class Shard:
+    name: str  # of the logical tensor
+    shape: Shape  # of the logical tensor
+    offset: Shape  # where `tensor` begins in it
+    tensor: Tensor  # a contiguous view of live memory: writing to it changes the run
+
+    def flat_range(self, start: int, values: Tensor) -> Iterator[Shard]:
+        """Describe `values`, which stand for this shard's elements from `start` on, as boxes.
+
+        A flat range of a matrix is at most three: part of a row, whole rows, part of a row.
+        """
+        if len(self.shape) == 1:
+            yield replace(self, offset=(self.offset[0] + start,), tensor=values)
+            return
+        width = self.tensor.shape[1]
+        while len(values):
+            row, column = divmod(start, width)
+            if column or len(values) < width:
+                box = values[: width - column].view(1, -1)
+            else:
+                box = values[: len(values) // width * width].view(-1, width)
+            yield replace(self, offset=(self.offset[0] + row, self.offset[1] + column), tensor=box)
+            start, values = start + box.numel(), values[box.numel() :]

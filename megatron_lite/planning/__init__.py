@@ -1,1 +1,0 @@
-"""Decisions as pure functions of the config. Imports no torch."""

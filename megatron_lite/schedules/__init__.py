@@ -1,0 +1,1 @@
+"""The learning-rate, batch-size and pipeline schedules, as pure functions. Imports no torch."""

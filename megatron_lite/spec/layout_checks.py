@@ -1,0 +1,123 @@
+"""Whether a layout can cut a model and its batches. A refusal names values that would work."""
+
+import math
+from collections.abc import Iterable, Sequence
+
+from megatron_lite.config import Config, ModelConfig
+from megatron_lite.errors import ConfigError
+from megatron_lite.spec.stages import layers_per_stage
+
+FP8_MULTIPLE = 16  # of both sides of a matrix that FP8 kernels multiply
+
+
+def check_shapes(config: Config, batch_sizes: Sequence[int]) -> None:
+    """Refuse a layout that cannot split the model, or one of the run's global batch sizes."""
+    _check_tensor_parallel(config)
+    _check_context_parallel(config)
+    _check_fp8(config)
+    layers_per_stage(config)
+    _check_sequence(config)
+    if config.sft is None:  # conversations are dealt to ranks by their cost, in any number
+        _check_batches(config, batch_sizes)
+
+
+def tensor_parallel_sizes(model: ModelConfig) -> list[int]:
+    """Ranks hold whole query heads, and either whole KV groups or copies of a single one."""
+    groups = model.num_query_groups
+    sizes = divisors(math.gcd(model.num_attention_heads, model.ffn_hidden_size))
+    return [size for size in sizes if groups % size == 0 or size % groups == 0]
+
+
+def divisors(number: int) -> list[int]:
+    small = [n for n in range(1, math.isqrt(number) + 1) if number % n == 0]
+    return sorted({*small, *(number // n for n in small)})
+
+
+def one_of(numbers: Iterable[int]) -> str:
+    *others, last = map(str, numbers)
+    return f"{', '.join(others)} or {last}" if others else last
+
+
+def nearest_multiples(value: int, multiple: int) -> str:
+    below = value - value % multiple
+    return one_of(n for n in (below, below + multiple) if n)
+
+
+def _check_tensor_parallel(config: Config) -> None:
+    model, tp = config.model, config.layout.tp
+    flag = f"--tensor-model-parallel-size {tp}"
+    if tp not in (sizes := tensor_parallel_sizes(model)):
+        if model.num_attention_heads % tp:
+            fault = f"does not divide --num-attention-heads {model.num_attention_heads}"
+        elif model.ffn_hidden_size % tp:
+            fault = f"does not divide --ffn-hidden-size {model.ffn_hidden_size}"
+        else:
+            fault = f"is no divisor or multiple of --num-query-groups {model.num_query_groups}"
+        raise ConfigError(f"{flag} {fault}; choose {one_of(sizes)}.")
+    if (padded := config.tokenizer.padded_vocab_size) and padded % tp:
+        raise ConfigError(
+            f"{flag} does not divide --padded-vocab-size {padded}; make that "
+            f"{padded + -padded % tp} or leave it out."
+        )
+
+
+def _check_context_parallel(config: Config) -> None:
+    layout = config.layout
+    heads = config.model.num_attention_heads // layout.tp
+    if heads % layout.cp:
+        raise ConfigError(
+            f"--context-parallel-size {layout.cp} does not divide the {heads} heads that each rank "
+            f"has of --num-attention-heads {config.model.num_attention_heads} at "
+            f"--tensor-model-parallel-size {layout.tp}; choose {one_of(divisors(heads))}."
+        )
+
+
+def _check_fp8(config: Config) -> None:
+    if config.kernels.fp8 is None:
+        return
+    model, tp = config.model, config.layout.tp
+    sizes = (
+        ("--hidden-size", model.hidden_size, FP8_MULTIPLE),
+        ("--ffn-hidden-size", model.ffn_hidden_size, FP8_MULTIPLE * tp),
+    )
+    for flag, size, multiple in sizes:
+        if size % multiple:
+            raise ConfigError(
+                f"--fp8-format needs {flag} to be a multiple of {multiple} in this layout, and it "
+                f"is {size}; use {nearest_multiples(size, multiple)}, or train without FP8."
+            )
+
+
+def _check_sequence(config: Config) -> None:
+    layout, length, multiple = config.layout, config.training.seq_length, config.token_multiple
+    if length % multiple:
+        causes = {
+            f"--context-parallel-size {layout.cp}": layout.cp > 1,
+            f"--sequence-parallel over {layout.tp} ranks": layout.sequence_parallel,
+            "--fp8-format": config.kernels.fp8 is not None,
+        }
+        named = " and ".join(cause for cause, applies in causes.items() if applies)
+        raise ConfigError(
+            f"--seq-length {length} must be a multiple of {multiple} under {named}; "
+            f"use {nearest_multiples(length, multiple)}."
+        )
+
+
+def _check_batches(config: Config, sizes: Sequence[int]) -> None:
+    training, dp = config.training, config.layout.dp
+    multiple = training.micro_batch_size * dp
+    size = next((size for size in sizes if size % multiple), None)
+    if size is None:
+        return
+    what = f"--global-batch-size {size}"
+    if training.step_batch_size_schedule:
+        what = f"the batch size {size} in --step-batch-size-schedule"
+    elif training.rampup_batch_size and size != training.global_batch_size:
+        what = f"the batch size {size} that --rampup-batch-size passes through"
+    fix = f"use {nearest_multiples(size, multiple)}"
+    if (common := math.gcd(*sizes)) % dp == 0:
+        fix += f", or a --micro-batch-size of {one_of(divisors(common // dp))}"
+    raise ConfigError(
+        f"{what} is not a multiple of --micro-batch-size {training.micro_batch_size} times the "
+        f"data-parallel size {dp}; {fix}."
+    )

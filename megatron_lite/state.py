@@ -1,0 +1,115 @@
+"""How far a run has come, and what one step of it did."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+
+@dataclass(frozen=True)
+class Work:
+    samples: int = 0
+    tokens: int = 0
+    loss_tokens: int = 0
+    squared_lengths: int = 0  # summed over the segments that attention stays within
+
+    @classmethod
+    def of(cls, lengths: Sequence[int]) -> Work:
+        """Samples of one segment each, in which every token has a target."""
+        return cls(len(lengths), sum(lengths), sum(lengths), sum(n * n for n in lengths))
+
+    def __add__(self, other: Work) -> Work:
+        return Work(
+            self.samples + other.samples,
+            self.tokens + other.tokens,
+            self.loss_tokens + other.loss_tokens,
+            self.squared_lengths + other.squared_lengths,
+        )
+
+
+@dataclass(frozen=True)
+class Step:
+    """One finished iteration. Every rank has the same values, except for `own_flops`."""
+
+    iteration: int
+    consumed_samples: int  # this step's included
+    work: Work  # of the whole global batch
+    flops: float  # of the whole job
+    own_flops: float  # of this rank
+    loss: float | None  # None where the batch had no targets
+    grad_norm: float | None  # before clipping; None where no update was made
+    lr: float  # the rate that the next step will use, as in Megatron's log
+    loss_scale: float
+    updated: bool  # False after an overflow, and for a batch that was passed over
+    num_zeros: int | None = None
+    epoch: float | None = None
+    stop_reason: str | None = None  # agreed by all ranks; completes "exiting program ..."
+
+
+@dataclass(frozen=True)
+class Progress:
+    """The counters that a checkpoint carries."""
+
+    iteration: int = 0
+    consumed_samples: int = 0
+    schedule_samples: int = 0  # the learning rate's clock: it stands still when no update is made
+    lifetime_flops: float = 0.0  # never reset, and never part of a rate
+    best_validation_loss: float | None = None
+    evaluations_since_best: int = 0
+    validation_tokens: int = 0  # the targets of the last score: another count means other data
+
+    def after(self, step: Step) -> Progress:
+        samples = step.consumed_samples - self.consumed_samples
+        return replace(
+            self,
+            iteration=step.iteration,
+            consumed_samples=step.consumed_samples,
+            schedule_samples=self.schedule_samples + (samples if step.updated else 0),
+            lifetime_flops=self.lifetime_flops + step.flops,
+        )
+
+    def after_validation(self, scores: Sequence[Evaluation]) -> Progress:
+        """Judge by the last score, which covers all sets. No scores change nothing."""
+        if not scores:
+            return self
+        loss, tokens = scores[-1].loss, scores[-1].loss_tokens
+        if tokens != self.validation_tokens:
+            anew = replace(
+                self, best_validation_loss=None, evaluations_since_best=0, validation_tokens=tokens
+            )
+            return anew.after_validation(scores)
+        if loss < (math.inf if self.best_validation_loss is None else self.best_validation_loss):
+            return replace(self, best_validation_loss=loss, evaluations_since_best=0)
+        return replace(self, evaluations_since_best=self.evaluations_since_best + 1)
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """The score of one named set, or of `all` of them."""
+
+    iteration: int
+    split: str  # "valid" or "test"
+    dataset: str
+    loss: float
+    samples: int
+    loss_tokens: int
+    seconds: float
+
+    @classmethod
+    def of_all(cls, sets: Sequence[Evaluation]) -> Evaluation:
+        """Several sets as one, in which every target token weighs the same."""
+        tokens = sum(one.loss_tokens for one in sets)
+        return replace(
+            sets[0],
+            dataset="all",
+            loss=sum(one.loss * one.loss_tokens for one in sets) / tokens,
+            samples=sum(one.samples for one in sets),
+            loss_tokens=tokens,
+            seconds=sum(one.seconds for one in sets),
+        )
+
+
+def is_due(iteration: int, interval: int | None) -> bool:
+    """An interval that is absent or 0 means never."""
+    return interval is not None and interval > 0 and iteration % interval == 0

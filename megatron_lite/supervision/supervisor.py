@@ -1,0 +1,212 @@
+"""What the training loop sees of supervision: phases in, agreed stops and named failures out."""
+
+from __future__ import annotations
+
+import os
+import signal
+import threading
+import time
+import traceback
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from signal import SIGINT, SIGTERM
+from types import TracebackType
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from megatron_lite.clock import Clock
+from megatron_lite.config import Config
+from megatron_lite.errors import ConfigError, Error
+from megatron_lite.parallel import group
+from megatron_lite.parallel.context import ParallelContext
+from megatron_lite.parallel.failure import announce, mark_reported
+from megatron_lite.supervision import verdicts
+from megatron_lite.supervision.heartbeat import Heartbeat
+from megatron_lite.supervision.processes import exit_now
+from megatron_lite.supervision.progress import Pulse, Timing, Uptime
+from megatron_lite.supervision.signals import SignalLog, stop_signals
+from megatron_lite.supervision.verdicts import Verdict
+from megatron_lite.supervision.watchdog import Watchdog
+
+
+class Supervisor:
+    """A context manager around a whole run, entered by every rank."""
+
+    def __init__(self, config: Config, parallel: ParallelContext, clock: Clock) -> None:
+        self.config = config  # the run replaces it once the vocabulary is known
+        self._parallel, self._clock = parallel, clock
+        self._alone = parallel.world.size == 1
+        self._stop_signals = stop_signals(config.cluster)
+        command_log = SignalLog.installed()
+        self._signals = command_log or SignalLog()
+        self._owns_process = bool(command_log) or not self._alone
+        self._interrupted = SIGINT in self._signals.received
+        self._started = 0.0
+        if config.cluster.exit_duration_in_mins:
+            self._started = clock() - (time.monotonic() - self._signals.started)
+
+        timing = Timing.of(config.cluster.hang_timeout_seconds, parallel.world.size)
+        uptime = Uptime(longest_gap=timing.grace)
+        # A connection of its own, since a store serves one call at a time and some calls block.
+        shared: Any = parallel.meeting.store  # torch's stubs lack `clone`
+        store = dist.PrefixStore("supervision", shared.clone() if shared else dist.HashStore())
+        self._pulse = Pulse(parallel, uptime)
+        self._heartbeat = Heartbeat(
+            store, parallel.world.size, self._pulse, timing, uptime, self._on_verdict
+        )
+        self._watchdog = Watchdog(self._heartbeat, timing, uptime, self._on_signal)
+        self._cleanup = ExitStack()
+
+    def __enter__(self) -> Supervisor:
+        caught = list(self._stop_signals)
+        # A launcher answers a rank's death with SIGTERM to the rest, who are the ones to name it.
+        if not self._alone and signal.getsignal(SIGTERM) == signal.SIG_DFL:
+            caught.append(SIGTERM)
+        self._fatal_sigterm = SIGTERM in caught and SIGTERM not in self._stop_signals
+        self._heartbeat.start(lambda: self._parallel.host.sum_(torch.zeros(1)))
+        self._cleanup.callback(self._heartbeat.close)
+        self._cleanup.enter_context(self._watchdog.running())
+        self._cleanup.enter_context(self._signals.catching(caught))
+        if self.config.cluster.exit_status_file:
+            try:
+                with self._parallel.meeting.together():
+                    self.record_status("running")
+            except Exception as error:
+                self.__exit__(type(error), error, None)
+                raise
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        trace: TracebackType | None,
+    ) -> None:
+        with self._cleanup:
+            if isinstance(error, Exception):
+                self._fail(error)
+            elif error is None:
+                try:
+                    self._parallel.meeting.meet()  # or the first rank to leave would look dead
+                except Exception as late:
+                    self._fail(late)
+                    raise
+
+    def enter(self, phase: str, iteration: int) -> None:
+        """Say where this rank is. Each call also counts as progress."""
+        if self._heartbeat.verdict:
+            raise self._heartbeat.verdict.error()
+        self._pulse.enter(phase, iteration)
+
+    def stop_votes(self) -> list[float]:
+        """This rank's wishes to stop, to be summed over the job with the step's other totals."""
+        minutes = self.config.cluster.exit_duration_in_mins
+        out_of_time = bool(minutes and self._clock() - self._started > 60 * minutes)
+        return [float(n in self._signals.received) for n in self._stop_signals] + [
+            float(out_of_time)
+        ]
+
+    def stop_reason(self, votes: Sequence[float], iteration: int) -> str | None:
+        """The end of the line `exiting program ...`, or None to go on. The same on every rank."""
+        cluster = self.config.cluster
+        *signalled, out_of_time = votes
+        for number, count in zip(self._stop_signals, signalled, strict=True):
+            if count:
+                return f"after receiving {number.name}."
+        if out_of_time:
+            return f"after {(self._clock() - self._started) / 60:g} minutes"
+        if cluster.exit_interval and iteration % cluster.exit_interval == 0:
+            return f"at iteration {iteration}"
+        return None
+
+    def record_status(self, status: str) -> None:
+        if self._parallel.rank == 0:
+            _write_status(self.config.cluster.exit_status_file, status)
+
+    def _fail(self, error: Exception) -> None:
+        """Have the job's first failure printed once. Raises it, unless `error` says the same."""
+        self._watchdog.unwinding = True
+        own = (
+            verdicts.out_of_memory(error, self.config)
+            if verdicts.is_out_of_memory(error)
+            else error
+        )
+        if self._alone:
+            with suppress(Error):
+                self.record_status("failed")
+        elif _is_lost_connection(own):
+            self._heartbeat.report_cut_off(verdicts.raised(own, self._pulse.read()))
+            own = self._await_verdict().error()
+        else:
+            self._heartbeat.report_raised(own)
+            self._await_verdict()
+            mark_reported(own)
+        if own is not error:
+            raise own from error
+
+    def _await_verdict(self) -> Verdict:
+        self._heartbeat.settled.wait()
+        assert self._heartbeat.verdict is not None
+        return self._heartbeat.verdict
+
+    def _on_verdict(self, verdict: Verdict, speaks: bool) -> None:
+        self._parallel.meeting.failure = verdict.error()
+        if speaks:
+            announce(f"error: {verdict.message}\n{verdict.stack}".rstrip())
+            with suppress(Error):
+                _write_status(self.config.cluster.exit_status_file, "failed")
+        if verdict.hang and self._parallel.device.type == "cuda" and not self._alone:
+            # NCCL dumps at its own timeout, which the job will not live to see.
+            dump = threading.Thread(target=_dump_flight_recorder, args=[self._parallel.rank])
+            dump.daemon = True
+            dump.start()
+            dump.join(2)
+
+    def _on_signal(self, number: int) -> None:
+        """Runs on the watchdog's thread, as soon as the signal arrives."""
+        if number == SIGTERM and self._interrupted and dist.is_torchelastic_launched():
+            exit_now(128 + SIGINT)  # this is how torchrun passes on a second Ctrl-C
+        elif number == SIGTERM and self._fatal_sigterm:
+            self._heartbeat.report_cut_off(verdicts.terminated(self._pulse.read()))
+        elif number == SIGTERM:
+            self._heartbeat.hurry()
+        elif number == SIGINT and not self._interrupted:
+            self._interrupted = True
+            if self._parallel.rank == 0:
+                announce("stopping at the end of a step; press Ctrl-C again to quit at once")
+        elif number == SIGINT and self._owns_process:
+            exit_now(128 + SIGINT)
+
+
+def _is_lost_connection(error: Exception) -> bool:
+    """gloo raises a plain RuntimeError, so the place tells more than the class."""
+    if isinstance(error, dist.DistError):
+        return True
+    frames = traceback.extract_tb(error.__traceback__)
+    places = (group.__file__, str(Path(dist.__file__).parent))
+    return type(error) is RuntimeError and bool(frames) and frames[-1].filename.startswith(places)
+
+
+def _write_status(name: str | None, status: str) -> None:
+    if name is None:
+        return
+    path = Path(name)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(f"{status}\n")
+    except OSError as error:
+        raise ConfigError(
+            f"cannot write --exit-status-file {name}: {error.strerror}. Give a path that the "
+            "first node can write to."
+        ) from None
+
+
+def _dump_flight_recorder(rank: int) -> None:
+    prefix = os.environ.get("TORCH_FR_DUMP_TEMP_FILE")
+    dump = getattr(torch._C._distributed_c10d, "_dump_nccl_trace", None)
+    if prefix and dump:
+        with suppress(OSError):
+            Path(f"{prefix}{rank}").write_bytes(dump())

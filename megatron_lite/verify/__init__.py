@@ -1,0 +1,1 @@
+"""The proof that a parallel layout computes what one process does."""
