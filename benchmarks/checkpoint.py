@@ -21,7 +21,7 @@ from megatron_lite.commands.local_ranks import run_on_ranks
 from megatron_lite.config import CheckpointConfig, Config
 from megatron_lite.data.tokenizers import load_tokenizer
 from megatron_lite.kernels.local import LocalKernels
-from megatron_lite.model.gpt import GPT
+from megatron_lite.model.gpt import GPTModel
 from megatron_lite.optim.optimizer import Optimizer
 from megatron_lite.parallel.context import ParallelContext
 from megatron_lite.spec.tensors import count_parameters
@@ -93,7 +93,7 @@ def _parallel() -> ParallelContext:
 
 def _optimizer(config: Config) -> Optimizer:
     parallel = _parallel()
-    model = GPT(config, parallel, LocalKernels(config.model, torch.float32, parallel.device))
+    model = GPTModel(config, parallel, LocalKernels(config.model, torch.float32, parallel.device))
     optimizer = Optimizer(model.blocks, config, parallel)
     for shard in optimizer.weight_shards() + optimizer.moment_shards():
         shard.tensor.uniform_()

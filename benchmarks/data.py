@@ -23,7 +23,7 @@ from tokenizers import ByteLevelBPETokenizer
 
 from megatron_lite.config import TokenizerConfig
 from megatron_lite.data import blend
-from megatron_lite.data.pretrain.corpus import MockDataset, Part
+from megatron_lite.data.pretrain.corpus import DatasetSplit, MockDataset
 from megatron_lite.data.pretrain.windows import Source
 from megatron_lite.data.tokenizers import load_tokenizer
 
@@ -62,7 +62,7 @@ def main() -> None:
 
 def report_index(folder: Path, samples: int) -> None:
     dataset = MockDataset(50257, 50256)
-    part = Part(dataset, range(len(dataset.lengths)), folder)
+    part = DatasetSplit(dataset, range(len(dataset.lengths)), folder)
     for what in ("built and cached", "from the cache"):
         started = time.perf_counter()
         Source(part, 4096, samples, 1234).read(0, 50257)

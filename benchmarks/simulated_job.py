@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from megatron_lite.config import Layout
+from megatron_lite.config import ParallelConfig
 from megatron_lite.spec.ranks import Axis, rank_groups
 from megatron_lite.telemetry.stragglers.timings import LINKS, Timings
 
@@ -20,7 +20,7 @@ RANKS_PER_HOST = 8
 
 @dataclass(frozen=True)
 class SimulatedJob:
-    layout: Layout
+    layout: ParallelConfig
     noise: float = 0.03  # from step to step
     spread: float = 0.01  # between ranks, for good
     slow_devices: Mapping[int, float] = field(default_factory=dict)  # rank: factor

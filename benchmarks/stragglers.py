@@ -13,7 +13,7 @@ import numpy as np
 from benchmarks.contenders import TINY, Shape, ours
 from benchmarks.harness import hardware, interleave, print_table
 from benchmarks.simulated_job import SimulatedJob
-from megatron_lite.config import Layout
+from megatron_lite.config import ParallelConfig
 from megatron_lite.telemetry.stragglers.detector import WARM_UP_STEPS
 from megatron_lite.telemetry.stragglers.diagnosis import FEWEST_STEPS, diagnose
 
@@ -36,7 +36,7 @@ def overhead(shape: Shape, tp: int, rounds: int) -> tuple[str, str]:
     return f"{1000 / off.rate:.0f} ms", f"{off.over(on) - 1:+.1%} ± {margin:.1%}"
 
 
-def diagnosis_seconds(layout: Layout) -> float:
+def diagnosis_seconds(layout: ParallelConfig) -> float:
     job = SimulatedJob(layout, slow_devices={5: 1.1})
     timings, hosts, times = job.run(40, np.random.default_rng(0)), job.hosts, []
     for _ in range(5):
@@ -60,7 +60,9 @@ def main() -> None:
         ["Layout", "Step", "Overhead of --log-straggler"],
         ([name, *overhead(shape, tp, rounds)] for name, tp in LAYOUTS.items()),
     )
-    layouts = [Layout(tp=8, dp=dp, pp=16) for dp in ((2,) if options.tiny else (8, 32, 128))]
+    layouts = [
+        ParallelConfig(tp=8, dp=dp, pp=16) for dp in ((2,) if options.tiny else (8, 32, 128))
+    ]
     print_table(
         ["Ranks", "Diagnosis of 40 steps"],
         ([f"{x.world_size:,}", f"{1000 * diagnosis_seconds(x):.0f} ms"] for x in layouts),

@@ -56,7 +56,7 @@ class ModelConfig:
 
 
 @dataclass(frozen=True)
-class Layout:
+class ParallelConfig:
     """How the work is cut among the ranks. Nothing here changes the maths."""
 
     tp: int = 1
@@ -288,7 +288,7 @@ class ClusterConfig:
 class Config:
     model: ModelConfig
     training: TrainingConfig
-    layout: Layout = Layout()
+    layout: ParallelConfig = ParallelConfig()
     kernels: KernelConfig = KernelConfig()
     schedule: ScheduleConfig = ScheduleConfig()
     optimizer: OptimizerConfig = OptimizerConfig()

@@ -59,7 +59,7 @@ class HookSet(TrainingHooks):
         for hook in self._hooks:
             _check(hook, "hooks=")
         if config.training.hooks:
-            with parallel.meeting.together():  # a module may be missing on one node alone
+            with parallel.barrier.sync_errors():  # a module may be missing on one node alone
                 self._hooks += [load_hook(name) for name in config.training.hooks]
 
     def __bool__(self) -> bool:

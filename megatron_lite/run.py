@@ -17,7 +17,7 @@ from megatron_lite.data.prefetch import Prefetcher
 from megatron_lite.data.workload import Workload
 from megatron_lite.hooks import HookSet, TrainingHooks
 from megatron_lite.kernels.choose import choose_kernels
-from megatron_lite.model.gpt import GPT
+from megatron_lite.model.gpt import GPTModel
 from megatron_lite.model.init import initialize
 from megatron_lite.optim.optimizer import Optimizer
 from megatron_lite.parallel.context import ParallelContext, connect
@@ -41,7 +41,7 @@ class Run:
     config: Config
     parallel: ParallelContext
     workload: Workload
-    model: GPT
+    model: GPTModel
     optimizer: Optimizer
     start: Progress
     batches: Iterator[StepBatch]
@@ -77,26 +77,26 @@ class Run:
         )
         return contends or is_due(step.iteration, self.config.evaluation.interval)
 
-    def out_of_patience(self, progress: Progress) -> bool:
+    def should_stop_early(self, progress: Progress) -> bool:
         patience = self.config.evaluation.early_stopping_patience
         return patience is not None and progress.evaluations_since_best >= patience
 
     def synchronize(self) -> None:
         _synchronize(self.parallel.device)
 
-    def unhurried(self) -> AbstractContextManager[None]:
+    def untimed_barrier(self) -> AbstractContextManager[None]:
         """For what may take any time, such as a hook that uploads: it is no hang, and all wait."""
-        return self.parallel.meeting.together()
+        return self.parallel.barrier.sync_errors()
 
     def announce(self, checkpoints: Sequence[Saved]) -> None:
         for saved in checkpoints:
-            with self.unhurried():
+            with self.untimed_barrier():
                 self.hooks.on_checkpoint_saved(saved.iteration, saved.path)
 
     @contextmanager
     def paused(self, phase: str, iteration: int) -> Iterator[None]:
         """Keep a block out of every measurement of training."""
-        self.optimizer.data_parallel.await_weights()  # the end of the step before
+        self.optimizer.data_parallel.finish_param_sync()  # the end of the step before
         self.supervisor.enter(phase, iteration)
         with self.stopwatch.paused(phase), self.recorder.suspended():
             yield
@@ -124,7 +124,7 @@ def start_run(
 
         workload = recipe(config, parallel)
         config = supervisor.config = workload.config
-        model = GPT(config, parallel, choose_kernels(config, device, parallel.stage.handle))
+        model = GPTModel(config, parallel, choose_kernels(config, device, parallel.stage.handle))
         for note in (*_describe(model), *workload.notes):
             log.say(note)
 
@@ -139,7 +139,7 @@ def start_run(
         optimizer.publish_weights()
 
         batches: Iterator[StepBatch] = iter(())
-        with parallel.meeting.together():
+        with parallel.barrier.sync_errors():
             if not config.training.skip_train:
                 source = workload.batches(start.consumed_samples, data_state)
                 batches = stack.enter_context(closing(Prefetcher(source)))
@@ -164,10 +164,10 @@ def start_run(
             stack.enter_context(GarbageCollection(config)),
             hook_set,
         )
-        optimizer.data_parallel.await_weights()
+        optimizer.data_parallel.finish_param_sync()
 
 
-def _describe(model: GPT) -> list[str]:
+def _describe(model: GPTModel) -> list[str]:
     config, device = model.config, model.parallel.device
     layout = config.layout
     name = f"CUDA ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else "CPU"

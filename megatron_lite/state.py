@@ -8,19 +8,19 @@ from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
-class Work:
+class TokenCounts:
     samples: int = 0
     tokens: int = 0
     loss_tokens: int = 0
     squared_lengths: int = 0  # summed over the segments that attention stays within
 
     @classmethod
-    def of(cls, lengths: Sequence[int]) -> Work:
+    def of(cls, lengths: Sequence[int]) -> TokenCounts:
         """Samples of one segment each, in which every token has a target."""
         return cls(len(lengths), sum(lengths), sum(lengths), sum(n * n for n in lengths))
 
-    def __add__(self, other: Work) -> Work:
-        return Work(
+    def __add__(self, other: TokenCounts) -> TokenCounts:
+        return TokenCounts(
             self.samples + other.samples,
             self.tokens + other.tokens,
             self.loss_tokens + other.loss_tokens,
@@ -34,7 +34,7 @@ class Step:
 
     iteration: int
     consumed_samples: int  # this step's included
-    work: Work  # of the whole global batch
+    work: TokenCounts  # of the whole global batch
     flops: float  # of the whole job
     own_flops: float  # of this rank
     loss: float | None  # None where the batch had no targets

@@ -1,6 +1,6 @@
 """The training loop, to be read from top to bottom. Its functions are Megatron's, in their order.
 
-Two rules keep the logged rates true. Work and time are added to one immutable `Window`, and are
+Two rules keep the logged rates true. Work and time are added to one immutable `LogWindow`, and are
 reset together when `post_training_step_callbacks` returns a new one. And whatever is not training
 (evaluation, saves) runs with the stopwatch paused.
 """
@@ -17,17 +17,17 @@ from megatron_lite.config import Config
 from megatron_lite.data.batch import StepBatch
 from megatron_lite.errors import DataError
 from megatron_lite.hooks import TrainingHooks
-from megatron_lite.model.forward_step import Pass
+from megatron_lite.model.forward_step import ForwardStep
 from megatron_lite.optim.health import check_replicas, not_finite
-from megatron_lite.parallel.transfers import sum_and_read
+from megatron_lite.parallel.transfers import all_reduce_scalars
 from megatron_lite.pipeline.executor import run_pipeline
 from megatron_lite.run import Recipe, Run, start_run
 from megatron_lite.schedules.batch_size import batch_size_at
 from megatron_lite.schedules.learning_rate import rates_at
 from megatron_lite.spec.flops import model_flops
 from megatron_lite.spec.stages import rank_flops
-from megatron_lite.state import Evaluation, Progress, Step, Work, is_due
-from megatron_lite.telemetry.window import Window
+from megatron_lite.state import Evaluation, Progress, Step, TokenCounts, is_due
+from megatron_lite.telemetry.window import LogWindow
 
 
 def pretrain(
@@ -41,7 +41,7 @@ def pretrain(
     with start_run(config, recipe, hooks, clock, notes) as run:
         progress, stop_reason = run.start, None
         scores: Sequence[Evaluation] = ()
-        with run.unhurried():
+        with run.untimed_barrier():
             run.hooks.on_train_start(progress.iteration)
         if not config.training.skip_train:
             if config.evaluation.at_start and progress.iteration == 0:
@@ -64,7 +64,7 @@ def pretrain(
             evaluate(run, progress, "test", final=True)
 
         status = "stopped" if stop_reason else "finished"
-        with run.paused("checkpoint", progress.iteration), run.unhurried():
+        with run.paused("checkpoint", progress.iteration), run.untimed_barrier():
             run.hooks.on_train_end(progress.iteration, status)
         run.log.summary(status, run.stopwatch)
         run.supervisor.record_status(status)
@@ -72,9 +72,9 @@ def pretrain(
 
 def train(run: Run, progress: Progress) -> tuple[Progress, Sequence[Evaluation], str | None]:
     """Step until the end or an agreed stop. Also returns the last step's scores, and any stop."""
-    window = Window()
+    window = LogWindow()
     scores: Sequence[Evaluation] = ()
-    while progress.iteration < run.last_iteration and not run.out_of_patience(progress):
+    while progress.iteration < run.last_iteration and not run.should_stop_early(progress):
         run.supervisor.enter("training", progress.iteration + 1)
         run.profiler.before_step(progress.iteration)
         with run.recorder.span("batch-generator"):
@@ -91,7 +91,7 @@ def train(run: Run, progress: Progress) -> tuple[Progress, Sequence[Evaluation],
 
         scores = evaluate(run, progress, "valid") if run.is_validation_due(step) else ()
         progress = progress.after_validation(scores)
-        if run.out_of_patience(progress):
+        if run.should_stop_early(progress):
             run.log.say(
                 f"stopping early: no better validation loss in {progress.evaluations_since_best} "
                 "evaluations"
@@ -111,25 +111,27 @@ def train_step(run: Run, progress: Progress, batch: StepBatch) -> Step:
     config, parallel, optimizer = run.config, run.parallel, run.optimizer
     iteration = progress.iteration + 1
     microbatches = () if iteration in config.training.iterations_to_skip else batch.microbatches
-    own_work = sum((microbatch.work for microbatch in microbatches), Work())
+    own_work = sum((microbatch.work for microbatch in microbatches), TokenCounts())
 
     scale = optimizer.loss_scale.value / max(batch.expected_targets, 1)
-    stages = Pass(run.model, microbatches, optimizer.data_parallel.gate, iteration, scale)
+    stages = ForwardStep(
+        run.model, microbatches, optimizer.data_parallel.pre_forward_hook, iteration, scale
+    )
     with run.recorder.span("forward-backward"):
         optimizer.data_parallel.begin_step(len(microbatches))
         run_pipeline(stages, parallel.pp, config.layout)
-        optimizer.data_parallel.finish_gradients()
+        optimizer.data_parallel.finish_grad_sync()
 
     with run.recorder.span("optimizer"):
         count_zeros = config.logging.log_num_zeros_in_grad
         own_zeros = optimizer.count_zero_grads() if count_zeros else torch.zeros_like(stages.loss)
-        (loss_sum, squared_norm, zeros), counts, votes = sum_and_read(
+        (loss_sum, squared_norm, zeros), counts, votes = all_reduce_scalars(
             parallel.world,
             [stages.loss, optimizer.squared_grad_norm(), own_zeros],
-            astuple(own_work if run.counts_work else Work()),
+            astuple(own_work if run.counts_work else TokenCounts()),
             run.supervisor.stop_votes(),
         )
-        work = Work(*map(round, counts))
+        work = TokenCounts(*map(round, counts))
         # Divide once, by the targets of the whole global batch: ranks and microbatches hold
         # different numbers of them, so a mean of means would change with the layout.
         grad_factor = 1 / (scale * max(work.loss_tokens, 1))
@@ -162,7 +164,7 @@ def train_step(run: Run, progress: Progress, batch: StepBatch) -> Step:
     )
 
 
-def training_log(run: Run, step: Step, window: Window, report: bool) -> None:
+def training_log(run: Run, step: Step, window: LogWindow, report: bool) -> None:
     """Write the step's scalars and, at a log event, the window's line, record and timers."""
     params_norm = None
     if run.config.logging.log_params_norm and (report or run.log.writes_scalars(step.iteration)):
@@ -180,24 +182,24 @@ def evaluate(run: Run, progress: Progress, split: str, final: bool = False) -> l
         return []
     parallel, results = run.parallel, []
     with run.paused("eval", progress.iteration), run.garbage.around_evaluation():
-        with run.unhurried():
+        with run.untimed_barrier():
             run.hooks.on_evaluation_start(progress.iteration)
         for name, rounds in sets.items():
             started = run.stopwatch.elapsed
             own_loss = torch.zeros((), dtype=torch.float64, device=parallel.device)
-            own_work = Work()
+            own_work = TokenCounts()
             for microbatches in rounds():
                 run.supervisor.enter("eval", progress.iteration)
-                stages = Pass(run.model, microbatches)
+                stages = ForwardStep(run.model, microbatches)
                 run_pipeline(stages, parallel.pp, run.config.layout)
                 own_loss += stages.loss
                 if run.counts_work:
                     own_work = sum((microbatch.work for microbatch in microbatches), own_work)
             # Replicas may finish far apart, and a collective would time out on the first.
-            with run.unhurried():
+            with run.untimed_barrier():
                 run.synchronize()
-            (loss_sum,), counts = sum_and_read(parallel.world, [own_loss], astuple(own_work))
-            work = Work(*map(round, counts))
+            (loss_sum,), counts = all_reduce_scalars(parallel.world, [own_loss], astuple(own_work))
+            work = TokenCounts(*map(round, counts))
             if not work.loss_tokens:
                 raise DataError(
                     f"the {split} set {name!r} has no target tokens in its {work.samples} samples; "
@@ -211,19 +213,21 @@ def evaluate(run: Run, progress: Progress, split: str, final: bool = False) -> l
             results.append(Evaluation.of_all(results))
         run.log.evaluations(results, progress.consumed_samples, final=final, repeated=False)
         run.timers.once("evaluate", results[-1].seconds)
-        with run.unhurried():
+        with run.untimed_barrier():
             run.hooks.on_evaluation_end(progress.iteration, [asdict(result) for result in results])
     return results
 
 
-def post_training_step_callbacks(run: Run, step: Step, window: Window, report: bool) -> Window:
+def post_training_step_callbacks(
+    run: Run, step: Step, window: LogWindow, report: bool
+) -> LogWindow:
     """Periodic duties. Returns the window to go on with: an empty one after a log event."""
     training = run.config.training
     if is_due(step.iteration, training.train_sync_interval):
         run.synchronize()
     if report:
         run.stragglers.report(step.iteration, window)
-        window = Window()
+        window = LogWindow()
     if is_due(step.iteration, training.check_weight_hash_across_dp_replicas_interval):
         check_replicas(run.optimizer, run.parallel, step.iteration)
         run.log.say(f"weight hashes match across replicas after iteration {step.iteration}")
@@ -240,7 +244,7 @@ def checkpoint_and_decide_exit(
     due = (
         stop
         or step.iteration == run.last_iteration
-        or run.out_of_patience(progress)
+        or run.should_stop_early(progress)
         or is_due(step.iteration, settings.save_interval)
         or batch_size_at(run.config.training, step.consumed_samples) != batch.global_batch_size
         or (settings.keep_best_checkpoint and scores and progress.evaluations_since_best == 0)

@@ -8,11 +8,11 @@ import torch.nn.functional as F
 
 from megatron_lite.data.batch import MicroBatch, Sample
 from megatron_lite.kernels.local import LocalKernels
-from megatron_lite.model.forward_step import Pass
-from megatron_lite.model.gpt import GPT
+from megatron_lite.model.forward_step import ForwardStep
+from megatron_lite.model.gpt import GPTModel
 from megatron_lite.model.init import initialize
 from megatron_lite.optim.optimizer import Optimizer
-from megatron_lite.parallel.sharded_tensor import Shard
+from megatron_lite.parallel.sharded_tensor import ShardedTensor
 from megatron_lite.pipeline.executor import run_pipeline
 from megatron_lite.spec.tensors import logical_shapes
 
@@ -21,7 +21,7 @@ def initial_weights(config):
     weights = {
         n: torch.empty(s, dtype=torch.float64) for n, s in logical_shapes(config.model).items()
     }
-    shards = [Shard(name, tuple(w.shape), (0,) * w.ndim, w) for name, w in weights.items()]
+    shards = [ShardedTensor(name, tuple(w.shape), (0,) * w.ndim, w) for name, w in weights.items()]
     initialize(shards, config.model, config.training.seed)
     return {name: weight.requires_grad_() for name, weight in weights.items()}
 
@@ -101,14 +101,14 @@ def plain_loss(model, weights, samples):
 def build(config, parallel, fill=None):
     """Our model and its optimizer. `fill(shards)` gives it weights other than the initial ones."""
     kernels = LocalKernels(config.model, getattr(torch, config.kernels.dtype), parallel.device)
-    model = GPT(config, parallel, kernels)
+    model = GPTModel(config, parallel, kernels)
     optimizer = Optimizer(model.blocks, config, parallel)
     if fill:
         fill(optimizer.weight_shards())
     else:
         initialize(optimizer.weight_shards(), config.model, config.training.seed)
     optimizer.publish_weights()
-    optimizer.data_parallel.await_weights()
+    optimizer.data_parallel.finish_param_sync()
     return model, optimizer
 
 
@@ -118,14 +118,14 @@ def logits_of(config, parallel, fill, tokens):
     rows = np.asarray(tokens, dtype=np.int64)
     hidden = []
 
-    class KeepingOutputs(Pass):
+    class KeepingOutputs(ForwardStep):
         def _score(self, x, batch):
-            hidden.append(parallel.cp.gather(x)[: rows.shape[1]])
+            hidden.append(parallel.cp.all_gather(x)[: rows.shape[1]])
             return x, None
 
     batches = [MicroBatch.pack([Sample.whole(row, row)], config.token_multiple) for row in rows]
     run_pipeline(KeepingOutputs(model, batches), parallel.pp, config.layout)
     if not hidden:
         return None
-    output = parallel.tp.gather(model.output.weight.detach())[: config.model.vocab_size]
+    output = parallel.tp.all_gather(model.output.weight.detach())[: config.model.vocab_size]
     return (torch.stack(hidden) @ output.T).cpu()

@@ -11,7 +11,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from megatron_lite.commands.local_ranks import fork_server, join_local_job
-from megatron_lite.config import Config, Layout, ModelConfig, TokenizerConfig, TrainingConfig
+from megatron_lite.config import (
+    Config,
+    ModelConfig,
+    ParallelConfig,
+    TokenizerConfig,
+    TrainingConfig,
+)
 
 ROOT = Path(__file__).parent.parent
 GOLDEN = ROOT / "tests" / "golden"
@@ -57,7 +63,7 @@ def tiny_config(model=GPT, vocabulary=257, **layout):
     return Config(
         model,
         TrainingConfig(seq_length=16, micro_batch_size=2, global_batch_size=8, train_iters=6),
-        Layout(**layout),
+        ParallelConfig(**layout),
         tokenizer=TokenizerConfig("NullTokenizer", vocab_size=vocabulary),
     ).with_vocabulary(vocabulary)
 

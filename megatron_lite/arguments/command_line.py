@@ -5,11 +5,11 @@ import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from megatron_lite.arguments.compat import HINTS, refusal
+from megatron_lite.arguments.compat import IGNORED_FLAGS, refusal
 from megatron_lite.arguments.config_file import read_config_file
 from megatron_lite.arguments.flag import Flags, add_flags
 from megatron_lite.arguments.parser import Parser, nearest
-from megatron_lite.arguments.table import FLAGS, GROUPS, RIVALS
+from megatron_lite.arguments.table import FLAGS, GROUPS, MUTUALLY_EXCLUSIVE
 from megatron_lite.errors import ConfigError
 
 _ABOUT_SFT = """\
@@ -21,8 +21,10 @@ def read_flags(words: Sequence[str], *, sft: bool | None) -> Flags:
     parser = _TrainingParser(sft or "--sft" in words)
     given = vars(parser.parse_args(words))
     if path := given.get("--config"):
-        displaced = {name for rivals in RIVALS if given.keys() & rivals for name in rivals}
-        from_file = read_config_file(path, FLAGS + HINTS, parser.explain_flag)
+        displaced = {
+            name for rivals in MUTUALLY_EXCLUSIVE if given.keys() & rivals for name in rivals
+        }
+        from_file = read_config_file(path, FLAGS + IGNORED_FLAGS, parser.explain_flag)
         kept = from_file.keys() - displaced - given.keys()
         given = {name: value for name, value in from_file.items() if name in kept} | given
     if sft is None:
@@ -37,7 +39,7 @@ def read_flags(words: Sequence[str], *, sft: bool | None) -> Flags:
 def idle_flag_notes(flags: Flags, settled: Mapping[str, object]) -> list[str]:
     """Say which flags do nothing in this run. `settled` holds the final value of each attribute."""
     notes = []
-    if hints := flags.among(*(hint.name for hint in HINTS)):
+    if hints := flags.among(*(hint.name for hint in IGNORED_FLAGS)):
         notes.append(f"ignoring these hints, which never change the maths: {' '.join(hints)}")
     by_name = {flag.name: flag for flag in FLAGS}
     for flag in FLAGS:
@@ -54,7 +56,7 @@ def idle_flag_notes(flags: Flags, settled: Mapping[str, object]) -> list[str]:
 class _TrainingParser(Parser):
     def __init__(self, sft: bool) -> None:
         hints = "Megatron's hints are accepted, listed at start-up and ignored: "
-        hints += " ".join(sorted(hint.name for hint in HINTS))
+        hints += " ".join(sorted(hint.name for hint in IGNORED_FLAGS))
         super().__init__(
             prog=f"megatron-lite {'sft' if sft else 'pretrain'}",
             usage="%(prog)s [flags]",
@@ -66,7 +68,7 @@ class _TrainingParser(Parser):
         other = "pretraining" if sft else "SFT"
         for title, flags in GROUPS.items():
             add_flags(self, title, [flag for flag in flags if flag.only != other])
-        add_flags(self, "", [*HINTS, *(f for f in FLAGS if f.only == other)], hidden=True)
+        add_flags(self, "", [*IGNORED_FLAGS, *(f for f in FLAGS if f.only == other)], hidden=True)
 
     def explain_flag(self, name: str) -> str:
         if not (reason := refusal(name)):
@@ -79,7 +81,7 @@ class _TrainingParser(Parser):
 
 
 def _check_rivals(given: Mapping[str, Any]) -> None:
-    for rivals in RIVALS:
+    for rivals in MUTUALLY_EXCLUSIVE:
         if len(both := [name for name in rivals if name in given]) > 1:
             raise ConfigError(f"{' and '.join(both)} cannot go together; keep one.")
 

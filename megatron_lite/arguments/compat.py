@@ -15,7 +15,7 @@ def _hints(switches: str = "", with_value: str = "", with_list: str = "") -> tup
 
 
 # Ignoring one of these changes speed, memory, rounding or a side channel, and never the maths.
-HINT_GROUPS = {
+IGNORED_FLAG_GROUPS = {
     "Always so here": _hints(
         """--calculate-per-token-loss --accumulate-allreduce-grads-in-fp32 --use-mcore-models
         --no-create-attention-mask-in-dataloader --dist-ckpt-optim-fully-reshardable
@@ -57,7 +57,7 @@ HINT_GROUPS = {
         Flag("--expert-model-parallel-size", OneOf("1")),
     ),
 }
-HINTS = tuple(flag for group in HINT_GROUPS.values() for flag in group)
+IGNORED_FLAGS = tuple(flag for group in IGNORED_FLAG_GROUPS.values() for flag in group)
 
 # What to say, and the flags to say it of. These would change the model, the numbers or the data.
 REFUSED = {

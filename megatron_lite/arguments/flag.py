@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, fields
 from typing import Any, Literal, TypeVar
 
-from megatron_lite.arguments.values import Kind
+from megatron_lite.arguments.values import ValueType
 
 Section = TypeVar("Section")
 
@@ -15,7 +15,7 @@ Section = TypeVar("Section")
 @dataclass(frozen=True)
 class Flag:
     name: str
-    kind: Kind | None = None  # None: a switch
+    kind: ValueType | None = None  # None: a switch
     help: str = ""
     default: object = None
     _: KW_ONLY

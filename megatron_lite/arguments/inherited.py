@@ -7,11 +7,11 @@ from megatron_lite.config import CheckpointConfig, ModelConfig, TokenizerConfig
 from megatron_lite.errors import ConfigError
 from megatron_lite.formats import huggingface
 from megatron_lite.formats.manifest import read_manifest, stored_tokenizer
-from megatron_lite.formats.resume import choose_start, first_whole
+from megatron_lite.formats.resume import choose_start, load_newest_valid
 
 
 @dataclass(frozen=True)
-class Inherited:
+class InheritedSettings:
     model: ModelConfig
     tokenizer: TokenizerConfig | None
     seq_length: int | None
@@ -21,7 +21,7 @@ class Inherited:
 
 def inherited_settings(
     checkpoint: CheckpointConfig, use_checkpoint_args: bool, skip_train: bool = False
-) -> Inherited | None:
+) -> InheritedSettings | None:
     """The settings of whatever the run will load. None: they all come from the flags."""
     if not (checkpoint.pretrained_checkpoint or use_checkpoint_args):
         return None
@@ -29,7 +29,7 @@ def inherited_settings(
         return None
     found = start.found
     if found.kind == "megatron_lite":
-        return first_whole(found, _from_checkpoint)
+        return load_newest_valid(found, _from_checkpoint)
     if found.kind == "huggingface":
         return _from_huggingface(found.location)
     if use_checkpoint_args:
@@ -40,10 +40,10 @@ def inherited_settings(
     return None
 
 
-def _from_checkpoint(folder: Path) -> Inherited:
+def _from_checkpoint(folder: Path) -> InheritedSettings:
     manifest = read_manifest(folder)
     origin = manifest.huggingface
-    return Inherited(
+    return InheritedSettings(
         replace(manifest.settings.model, padded_vocab_size=0),
         stored_tokenizer(folder, manifest),
         manifest.settings.seq_length,
@@ -52,10 +52,10 @@ def _from_checkpoint(folder: Path) -> Inherited:
     )
 
 
-def _from_huggingface(location: str) -> Inherited:
+def _from_huggingface(location: str) -> InheritedSettings:
     settings = huggingface.read_settings(location)
     tokenizer = TokenizerConfig("HuggingFaceTokenizer", tokenizer_model=location)
-    return Inherited(
+    return InheritedSettings(
         huggingface.model_config(settings, location),
         tokenizer if huggingface.has_tokenizer(location) else None,
         None,

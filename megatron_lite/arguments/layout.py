@@ -1,7 +1,7 @@
 """How the flags cut the work among a given number of ranks."""
 
 from megatron_lite.arguments.flag import Flags
-from megatron_lite.config import Layout
+from megatron_lite.config import ParallelConfig
 from megatron_lite.errors import ConfigError
 from megatron_lite.spec.layout_checks import nearest_multiples
 
@@ -13,7 +13,7 @@ _COUNTED_ENDS = (
 )
 
 
-def layout_from_flags(flags: Flags, num_layers: int, world_size: int | None) -> Layout:
+def layout_from_flags(flags: Flags, num_layers: int, world_size: int | None) -> ParallelConfig:
     tp, cp = flags.tensor_model_parallel_size, flags.context_parallel_size
     pp = flags.pipeline_model_parallel_size
     _check_stage_flags(flags)
@@ -31,7 +31,7 @@ def layout_from_flags(flags: Flags, num_layers: int, world_size: int | None) -> 
             for name in counted
         )
     return flags.section(
-        Layout,
+        ParallelConfig,
         tp=tp,
         cp=cp,
         dp=_data_parallel_size(flags, tp * cp * pp, world_size) if world_size else 1,

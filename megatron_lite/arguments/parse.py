@@ -9,7 +9,7 @@ from megatron_lite.arguments.command_line import idle_flag_notes, read_flags
 from megatron_lite.arguments.data import data_from_flags
 from megatron_lite.arguments.evaluation import evaluation_from_flags
 from megatron_lite.arguments.flag import Flags
-from megatron_lite.arguments.inherited import Inherited, inherited_settings
+from megatron_lite.arguments.inherited import InheritedSettings, inherited_settings
 from megatron_lite.arguments.layout import layout_from_flags
 from megatron_lite.arguments.model import REQUIRED, model_from_flags, model_from_pretrained
 from megatron_lite.arguments.operation import (
@@ -25,7 +25,7 @@ from megatron_lite.config import Config, DataConfig, ModelConfig, SftConfig, Tok
 from megatron_lite.errors import ConfigError
 from megatron_lite.schedules.batch_size import batch_size_range
 from megatron_lite.schedules.learning_rate import check_schedule
-from megatron_lite.spec.layout_checks import check_shapes
+from megatron_lite.spec.layout_checks import check_layout
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ def parse(
         flags.notes.append(
             f"no --world-size was given; assuming {ranks}, the least for this layout"
         )
-    check_shapes(config, batch_size_range(config.training))
+    check_layout(config, batch_size_range(config.training))
     check_schedule(config)
     settled = _settled(flags, config)
     return Invocation(
@@ -147,7 +147,7 @@ def _explain_missing(flags: Flags, missing: Sequence[str]) -> str:
     return message
 
 
-def _check_length(seq_length: int, model: ModelConfig, inherited: Inherited | None) -> None:
+def _check_length(seq_length: int, model: ModelConfig, inherited: InheritedSettings | None) -> None:
     if inherited and inherited.max_seq_length and seq_length > inherited.max_seq_length:
         raise ConfigError(
             f"--seq-length {seq_length} is more than we can run {inherited.source} at; give "

@@ -360,7 +360,7 @@ GROUPS = {
 FLAGS = tuple(flag for group in GROUPS.values() for flag in group)
 
 # At most one of each may be given. One on the command line displaces its rivals in a --config file.
-RIVALS = (
+MUTUALLY_EXCLUSIVE = (
     ("--num-layers", "--encoder-num-layers"),
     ("--seq-length", "--encoder-seq-length"),
     ("--swiglu", "--squared-relu"),

@@ -10,7 +10,7 @@ from typing import Protocol
 from megatron_lite.arguments.parser import nearest, shorten
 
 
-class Kind(Protocol):
+class ValueType(Protocol):
     @property
     def metavar(self) -> str: ...
 

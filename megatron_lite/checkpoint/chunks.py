@@ -10,7 +10,7 @@ from itertools import product
 import torch
 from torch import Tensor
 
-from megatron_lite.parallel.sharded_tensor import Shard
+from megatron_lite.parallel.sharded_tensor import ShardedTensor
 from megatron_lite.spec.tensors import Shape
 
 Region = tuple[slice, ...]
@@ -19,16 +19,16 @@ BAND_ELEMENTS = 2**22  # read at a time, so that a load needs little memory besi
 
 
 @dataclass(frozen=True)
-class Piece:
+class StoredChunk:
     offset: Shape  # where it begins in the logical tensor
     size: Shape
     read: Callable[[Region], Tensor]  # a region of the piece, counted from its own corner
 
 
-Pieces = Mapping[str, Sequence[Piece]]
+StoredChunks = Mapping[str, Sequence[StoredChunk]]
 
 
-def fill(shards: Iterable[Shard], pieces: Pieces) -> None:
+def fill(shards: Iterable[ShardedTensor], pieces: StoredChunks) -> None:
     """Read into each shard what overlaps it, and nothing else."""
     for shard in shards:
         for piece in pieces[shard.name]:
@@ -37,14 +37,16 @@ def fill(shards: Iterable[Shard], pieces: Pieces) -> None:
                 shard.tensor.detach()[_relative(band, shard.offset)].copy_(values)
 
 
-def read_rows(pieces: Sequence[Piece], shape: Shape, rows: range | None = None) -> Tensor:
+def read_rows(pieces: Sequence[StoredChunk], shape: Shape, rows: range | None = None) -> Tensor:
     rows = range(shape[0]) if rows is None else rows
     values = torch.empty(len(rows), *shape[1:])
-    fill([Shard("", shape, (rows.start, 0)[: len(shape)], values)], {"": pieces})
+    fill([ShardedTensor("", shape, (rows.start, 0)[: len(shape)], values)], {"": pieces})
     return values
 
 
-def move_rows(pieces: Iterable[Piece], start: int, count: int, to: int = 0) -> list[Piece]:
+def move_rows(
+    pieces: Iterable[StoredChunk], start: int, count: int, to: int = 0
+) -> list[StoredChunk]:
     """`count` rows from `start` on, as the rows from `to` on of another tensor."""
     moved = []
     for piece in pieces:
@@ -52,11 +54,11 @@ def move_rows(pieces: Iterable[Piece], start: int, count: int, to: int = 0) -> l
         stop = min(start + count, piece.offset[0] + piece.size[0])
         if first < stop:
             offset, size = (first - start + to, *piece.offset[1:]), (stop - first, *piece.size[1:])
-            moved.append(Piece(offset, size, _skipping(piece, first - piece.offset[0])))
+            moved.append(StoredChunk(offset, size, _skipping(piece, first - piece.offset[0])))
     return moved
 
 
-def with_mean_rows(pieces: Sequence[Piece], shape: Shape, rows: int) -> list[Piece]:
+def with_mean_rows(pieces: Sequence[StoredChunk], shape: Shape, rows: int) -> list[StoredChunk]:
     """A matrix grown to `rows` rows. A new token that starts at the mean upsets no prediction."""
 
     @cache
@@ -67,7 +69,7 @@ def with_mean_rows(pieces: Sequence[Piece], shape: Shape, rows: int) -> list[Pie
         return sum(sums, torch.zeros(shape[1], dtype=torch.float64)) / shape[0]
 
     size = (rows - shape[0], shape[1])
-    return [*pieces, Piece((shape[0], 0), size, lambda region: mean().expand(size)[region])]
+    return [*pieces, StoredChunk((shape[0], 0), size, lambda region: mean().expand(size)[region])]
 
 
 def covers(shape: Shape, boxes: Iterable[tuple[Shape, Shape]]) -> bool:
@@ -98,7 +100,7 @@ def shape_difference(found: Mapping[str, Shape], expected: Mapping[str, Shape]) 
     return None
 
 
-def _bands(shard: Shard, piece: Piece) -> Iterator[list[range]]:
+def _bands(shard: ShardedTensor, piece: StoredChunk) -> Iterator[list[range]]:
     edges = zip(shard.offset, shard.tensor.shape, piece.offset, piece.size, strict=True)
     overlap = [range(max(a, b), min(a + m, b + n)) for a, m, b, n in edges]
     if all(overlap):
@@ -114,7 +116,7 @@ def _relative(band: Sequence[range], corner: Shape) -> Region:
     return tuple(slice(r.start - at, r.stop - at) for r, at in zip(band, corner, strict=True))
 
 
-def _skipping(piece: Piece, rows: int) -> Callable[[Region], Tensor]:
+def _skipping(piece: StoredChunk, rows: int) -> Callable[[Region], Tensor]:
     return lambda at: piece.read((slice(at[0].start + rows, at[0].stop + rows), *at[1:]))
 
 

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from megatron_lite.checkpoint import settings
-from megatron_lite.checkpoint.chunks import Pieces, fill, with_mean_rows
+from megatron_lite.checkpoint.chunks import StoredChunks, fill, with_mean_rows
 from megatron_lite.checkpoint.hf.load import open_huggingface
 from megatron_lite.checkpoint.megatron import open_megatron
-from megatron_lite.checkpoint.shard_files import open_pieces
+from megatron_lite.checkpoint.shard_files import open_chunks
 from megatron_lite.config import Config
 from megatron_lite.data.tokenizers import Tokenizer, load_tokenizer
 from megatron_lite.errors import ConfigError
@@ -44,15 +44,15 @@ class Loader:
     optimizer: Optimizer
     say: Callable[[str], None]
 
-    def resume(self, folder: Path, unasked: bool) -> Restored:
+    def resume(self, folder: Path, auto_resume: bool) -> Restored:
         manifest, config = read_manifest(folder), self.config
-        if unasked and not config.training.skip_train:
+        if auto_resume and not config.training.skip_train:
             settings.check_same_command(manifest.settings, config)
         self._check_fit(folder, manifest, resume=True)
         progress, shards = manifest.progress, self.optimizer.weight_shards()
         if not config.training.skip_train:
             settings.check_resumable(manifest, config, folder)
-            wanted = settings.takes_optimizer(manifest.settings, config, unasked)
+            wanted = settings.takes_optimizer(manifest.settings, config, auto_resume)
             if manifest.optimizer is not None and wanted:
                 config = settings.with_resumed_schedule(manifest.settings, config, folder)
                 self.optimizer.load_scalars(manifest.optimizer)
@@ -62,7 +62,7 @@ class Loader:
             else:  # as in Megatron, a new optimizer warms up anew
                 progress = replace(progress, schedule_samples=0)
                 self.say("--no-load-optim: the optimizer's moments and the schedule start anew")
-        fill(shards, open_pieces(folder, manifest, settings.stored_shapes(manifest)))
+        fill(shards, open_chunks(folder, manifest, settings.stored_shapes(manifest)))
         return Restored(
             config, str(folder), progress, manifest.data_state, manifest, manifest.huggingface
         )
@@ -70,7 +70,7 @@ class Loader:
     def from_checkpoint(self, folder: Path) -> Restored:
         manifest = read_manifest(folder)
         self._check_fit(folder, manifest, resume=False)
-        pieces = open_pieces(folder, manifest, settings.stored_shapes(manifest))
+        pieces = open_chunks(folder, manifest, settings.stored_shapes(manifest))
         self._fill_weights(pieces, manifest.settings.model.vocab_size)
         return Restored(self.config, str(folder), huggingface=manifest.huggingface)
 
@@ -122,7 +122,7 @@ class Loader:
                 f"supported; give a --seq-length of at most {window}."
             )
 
-    def _fill_weights(self, pieces: Pieces, stored_rows: int) -> None:
+    def _fill_weights(self, pieces: StoredChunks, stored_rows: int) -> None:
         model = self.config.model
         if stored_rows < model.vocab_size:
             self.say(

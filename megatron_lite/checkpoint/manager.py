@@ -19,10 +19,10 @@ from megatron_lite.config import Config, TokenizerConfig
 from megatron_lite.data.tokenizers import Tokenizer
 from megatron_lite.formats.manifest import HuggingFaceOrigin, Manifest
 from megatron_lite.formats.resume import (
-    Start,
+    StartPoint,
     choose_start,
-    first_whole,
     how_to_start_over,
+    load_newest_valid,
     origin_of,
     same_folder,
 )
@@ -58,9 +58,9 @@ class Checkpoints:
         flags, parallel = self._config.checkpoint, self._parallel
         skip_train = self._config.training.skip_train
         # One rank looks, since nodes may see a shared folder change at different times.
-        with parallel.meeting.together():
+        with parallel.barrier.sync_errors():
             start = choose_start(flags, skip_train) if parallel.rank == 0 else None
-        start = parallel.host.broadcast(start)
+        start = parallel.host.broadcast_object(start)
         restored = self._load(start) if start else None
         if start and restored:
             self._continue_from(restored, start.found.location)
@@ -69,7 +69,7 @@ class Checkpoints:
                 f"WARNING: --load {flags.load} holds no checkpoint; starting from random weights"
             )
         if flags.save and not skip_train:
-            with parallel.meeting.together():
+            with parallel.barrier.sync_errors():
                 if parallel.rank == 0:
                     self._claim.enter_context(save_folder.claimed(Path(flags.save)))
         return restored
@@ -86,7 +86,7 @@ class Checkpoints:
             f"saving checkpoint at iteration {progress.iteration:7d} to {flags.save} "
             "in megatron_lite format"
         )
-        with self._parallel.meeting.together():
+        with self._parallel.barrier.sync_errors():
             tokenizer, fingerprint, tokenizer_files = self._stored_tokenizer
         manifest = Manifest(
             self._run_id,
@@ -122,29 +122,29 @@ class Checkpoints:
         """Let another job use the --save folder."""
         self._claim.close()
 
-    def _load(self, start: Start) -> Restored:
+    def _load(self, start: StartPoint) -> Restored:
         loader = Loader(self._config, self._tokenizer, self._optimizer, self._say)
         found = start.found
 
         def attempt(folder: Path) -> Restored:
-            with self._parallel.meeting.together():
+            with self._parallel.barrier.sync_errors():
                 if start.resume:
-                    return loader.resume(folder, start.unasked)
+                    return loader.resume(folder, start.auto_resume)
                 if found.kind == "megatron":
                     return loader.from_megatron(folder)
                 return loader.from_checkpoint(folder)
 
         if found.kind == "huggingface":
-            with self._parallel.meeting.together():
+            with self._parallel.barrier.sync_errors():
                 restored = loader.from_huggingface(found.location)
         else:
-            restored = first_whole(found, attempt, self._say)
+            restored = load_newest_valid(found, attempt, self._say)
         layout = self._config.layout
         self._say(
             f"  successfully loaded checkpoint from {found.location} [ t 1/{layout.tp}, "
             f"p 1/{layout.pp} ] at iteration {restored.progress.iteration}"
         )
-        if start.unasked and not self._config.training.skip_train:
+        if start.auto_resume and not self._config.training.skip_train:
             other = how_to_start_over(self._config.checkpoint)
             self._say(f"  this command saved it, and goes on from there; otherwise give {other}")
         if not start.resume:

@@ -15,9 +15,9 @@ import torch
 from torch import Tensor
 
 from megatron_lite.checkpoint.chunks import (
-    Piece,
-    Pieces,
     Region,
+    StoredChunk,
+    StoredChunks,
     covers,
     move_rows,
     shape_difference,
@@ -69,7 +69,7 @@ class _Chunk:
     length: int
 
 
-def open_megatron(folder: Path, model: ModelConfig) -> tuple[Pieces, int]:
+def open_megatron(folder: Path, model: ModelConfig) -> tuple[StoredChunks, int]:
     """The pieces of the logical tensors, and how many rows the stored embeddings have."""
     shapes, stored = _unstack_layers(_read_metadata(folder))
     rows = shapes.get(_EMBEDDING, (model.vocab_size,))[0]
@@ -92,7 +92,7 @@ def _key(name: str) -> str:
     return (f"decoder.{layer}" if layer else "") + _PREFIXES[module] + kind
 
 
-def _carve(name: str, fused: list[Piece], model: ModelConfig) -> list[Piece]:
+def _carve(name: str, fused: list[StoredChunk], model: ModelConfig) -> list[StoredChunk]:
     module, ffn = name.split(".")[-2], model.ffn_hidden_size
     if module in ("gate", "up"):
         return move_rows(fused, ffn if (module, model.activation) == ("up", "swiglu") else 0, ffn)
@@ -111,7 +111,7 @@ def _carve(name: str, fused: list[Piece], model: ModelConfig) -> list[Piece]:
 
 def _unstack_layers(
     stored: dict[str, tuple[Shape, list[_Chunk]]],
-) -> tuple[dict[str, Shape], dict[str, list[Piece]]]:
+) -> tuple[dict[str, Shape], dict[str, list[StoredChunk]]]:
     """Megatron stacks all layers on a leading axis. Here each gets its number in the key."""
     load = lru_cache(maxsize=1)(_load_chunk)
     shapes, pieces = {}, defaultdict(list)
@@ -123,7 +123,7 @@ def _unstack_layers(
                     name, axis = key.replace("layers.", f"layers.{chunk.offset[0] + layer}.", 1), 1
                 read = partial(_read_region, load, chunk, layer)
                 shapes[name] = shape[axis:]
-                pieces[name].append(Piece(chunk.offset[axis:], chunk.size[axis:], read))
+                pieces[name].append(StoredChunk(chunk.offset[axis:], chunk.size[axis:], read))
     return shapes, pieces
 
 

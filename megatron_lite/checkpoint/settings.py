@@ -111,7 +111,7 @@ def check_resumable(manifest: Manifest, config: Config, folder: Path) -> None:
         )
 
 
-def takes_optimizer(saved: Settings, config: Config, unasked: bool) -> bool:
+def takes_optimizer(saved: Settings, config: Config, auto_resume: bool) -> bool:
     """--no-load-optim acts once: a job that is requeued keeps the optimizer it has trained."""
     flags = config.checkpoint
     requeued = (
@@ -120,7 +120,7 @@ def takes_optimizer(saved: Settings, config: Config, unasked: bool) -> bool:
         and not saved.load_optim
         and saved.optimizer == config.optimizer.optimizer
     )
-    return flags.load_optim or unasked or requeued
+    return flags.load_optim or auto_resume or requeued
 
 
 def with_resumed_schedule(saved: Settings, config: Config, folder: Path) -> Config:

@@ -13,11 +13,17 @@ import torch
 from torch import Tensor
 
 from megatron_lite.checkpoint import durable_io
-from megatron_lite.checkpoint.chunks import Piece, Pieces, Region, covers, shape_difference
+from megatron_lite.checkpoint.chunks import (
+    Region,
+    StoredChunk,
+    StoredChunks,
+    covers,
+    shape_difference,
+)
 from megatron_lite.errors import CheckpointError
 from megatron_lite.formats.checked_json import parse_json
 from megatron_lite.formats.manifest import Manifest, inside, read_verified
-from megatron_lite.parallel.sharded_tensor import Shard
+from megatron_lite.parallel.sharded_tensor import ShardedTensor
 from megatron_lite.spec.tensors import Shape
 
 INDEX = "index.json"
@@ -48,10 +54,10 @@ class RankFile:
 class Index:
     block_bytes: int
     shapes: dict[str, Shape]
-    durable_io: tuple[RankFile, ...]
+    files: tuple[RankFile, ...]
 
 
-def write_rank_file(folder: Path, rank: int, shards: Sequence[Shard]) -> RankFile:
+def write_rank_file(folder: Path, rank: int, shards: Sequence[ShardedTensor]) -> RankFile:
     shards = [shard for shard in shards if shard.tensor.numel()]
     header = durable_io.safetensors_header(
         {_key(shard): (shard.tensor.dtype, tuple(shard.tensor.shape)) for shard in shards}
@@ -95,7 +101,7 @@ def parse_index(text: bytes, path: Path) -> Index:
     return index
 
 
-def open_pieces(folder: Path, manifest: Manifest, expected: Mapping[str, Shape]) -> Pieces:
+def open_chunks(folder: Path, manifest: Manifest, expected: Mapping[str, Shape]) -> StoredChunks:
     """The pieces of a checkpoint. Each is verified when, and as far as, it is read."""
     index = parse_index(read_verified(folder, INDEX, manifest.index_sha256), folder / INDEX)
     if difference := shape_difference(index.shapes, expected):
@@ -111,7 +117,7 @@ def open_pieces(folder: Path, manifest: Manifest, expected: Mapping[str, Shape])
     pieces = defaultdict(list)
     for number, file in enumerate(index.files):
         for box in file.boxes:
-            pieces[box.name].append(Piece(box.offset, box.size, partial(read, number, box)))
+            pieces[box.name].append(StoredChunk(box.offset, box.size, partial(read, number, box)))
     return dict(pieces)
 
 
@@ -183,5 +189,5 @@ def _checksums(content: bytes | bytearray | memoryview, block_bytes: int) -> str
     return "".join(f"{zlib.crc32(view[start : start + block_bytes]):08x}" for start in starts)
 
 
-def _key(shard: Shard) -> str:
+def _key(shard: ShardedTensor) -> str:
     return f"{shard.name}@{','.join(map(str, shard.offset))}"

@@ -30,7 +30,7 @@ from megatron_lite.formats.manifest import (
     read_manifest,
 )
 from megatron_lite.parallel.context import ParallelContext
-from megatron_lite.parallel.sharded_tensor import Shard
+from megatron_lite.parallel.sharded_tensor import ShardedTensor
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class Writer:
         self._running: Future[Any] | None = None
         self._buffer: Tensor | None = None
 
-    def snapshot(self, shards: Sequence[Shard]) -> list[Shard]:
+    def snapshot(self, shards: Sequence[ShardedTensor]) -> list[ShardedTensor]:
         """Copies in host memory, which is kept: fresh pages cost more than the copy itself."""
         sizes = [shard.tensor.numel() for shard in shards]
         device = self._parallel.device
@@ -70,7 +70,7 @@ class Writer:
 
     def start(
         self,
-        shards: Sequence[Shard],
+        shards: Sequence[ShardedTensor],
         manifest: Manifest,
         tokenizer_files: Mapping[str, bytes],
         previous: int,
@@ -95,11 +95,11 @@ class Writer:
         return None
 
     def _done_everywhere(self, stage: Future[Any]) -> bool:
-        return not self._parallel.host.sum_(torch.tensor([int(not stage.done())])).item()
+        return not self._parallel.host.all_reduce_(torch.tensor([int(not stage.done())])).item()
 
     def _save(
         self,
-        shards: Sequence[Shard],
+        shards: Sequence[ShardedTensor],
         manifest: Manifest,
         tokenizer_files: Mapping[str, bytes],
         previous: int,
@@ -109,9 +109,9 @@ class Writer:
         partial = save_folder.unfinished(folder)
         try:
             yield (writing := self._worker.submit(write_rank_file, partial, parallel.rank, shards))
-            with parallel.meeting.together():
+            with parallel.barrier.sync_errors():
                 written = writing.result()
-            everyone = parallel.host.collect(written)
+            everyone = parallel.host.gather_object(written)
             yield (
                 publishing := self._worker.submit(
                     lambda: (
@@ -121,7 +121,7 @@ class Writer:
                     )
                 )
             )
-            with parallel.meeting.together():
+            with parallel.barrier.sync_errors():
                 notes = publishing.result()
         except CheckpointError:
             if parallel.rank == 0:  # the disk may be full, and this is of no use to anybody

@@ -7,7 +7,7 @@ from pathlib import Path
 from megatron_lite.arguments.parser import Parser
 from megatron_lite.errors import ConfigError
 from megatron_lite.formats.folders import find_checkpoints
-from megatron_lite.formats.resume import first_whole
+from megatron_lite.formats.resume import load_newest_valid
 
 
 def main(argv: Sequence[str]) -> int:
@@ -31,7 +31,7 @@ def main(argv: Sequence[str]) -> int:
         target = export(folder, output, print, flags.dtype)
         print(f"exported {folder} to {flags.save} as a {target.model_type} model")
 
-    first_whole(found, attempt, print)
+    load_newest_valid(found, attempt, print)
     return 0
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from megatron_lite.arguments.parse import Invocation
-from megatron_lite.config import Config, Layout, TokenizerConfig
+from megatron_lite.config import Config, ParallelConfig, TokenizerConfig
 from megatron_lite.data.tokenizers import load_tokenizer
 from megatron_lite.errors import DataError
 from megatron_lite.planner import memory
@@ -116,7 +116,7 @@ def _alternatives(config: Config, gib: float) -> Iterator[str]:
         yield f"  {layout_flags(candidate.config)}"
 
 
-def _flags_to_remove(layout: Layout) -> list[str]:
+def _flags_to_remove(layout: ParallelConfig) -> list[str]:
     """Those that no later flag can undo."""
     flags = {
         "the virtual-stage flags": layout.virtual_stages > 1,

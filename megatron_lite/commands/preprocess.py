@@ -15,7 +15,7 @@ from tqdm import tqdm
 
 from megatron_lite.arguments.parser import Parser
 from megatron_lite.arguments.tokenizer import add_tokenizer_flags, tokenizer_config
-from megatron_lite.data.preprocess import Encoder, Totals, preprocess
+from megatron_lite.data.preprocess import DocumentEncoder, Totals, preprocess
 from megatron_lite.data.records import Record, read_records
 from megatron_lite.data.tokenizers import load_tokenizer
 from megatron_lite.errors import ConfigError
@@ -40,7 +40,7 @@ def main(argv: Sequence[str]) -> int:
     with bar, _sigterm_interrupts():
         results = preprocess(
             _records(paths, partitions, bar.update),
-            Encoder(tokenizer, keys, flags.append_eod),
+            DocumentEncoder(tokenizer, keys, flags.append_eod),
             flags.output_prefix,
             flags.workers,
             _progress_lines(flags.log_interval) if bar.disable else int,

@@ -12,7 +12,7 @@ from megatron_lite.spec.stages import layers_per_stage
 from megatron_lite.verify.miniature import in_one_process, miniature
 
 if TYPE_CHECKING:
-    from megatron_lite.verify.traces import Box, Difference
+    from megatron_lite.verify.traces import Difference, TracedTensor
 
 # Rounding in fp64 gives about 1e-13. A wrong scale or a missing sum gives 1e-4 or more.
 TOLERANCE = 1e-9
@@ -40,7 +40,7 @@ def main(argv: Sequence[str]) -> int:
 
 
 def compare_with_one_process(
-    config: Config, trace: Callable[[Config], list[Box]]
+    config: Config, trace: Callable[[Config], list[TracedTensor]]
 ) -> list[Difference]:
     from megatron_lite.verify.traces import differences
 

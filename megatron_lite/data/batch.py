@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from megatron_lite.state import Work
+from megatron_lite.state import TokenCounts
 
 Ids = NDArray[np.int64]
 
@@ -43,7 +43,7 @@ class MicroBatch:
     labels: Ids
     positions: Ids
     segments: tuple[int, ...]
-    work: Work
+    work: TokenCounts
 
     @classmethod
     def pack(cls, samples: Sequence[Sample], multiple: int = 1) -> MicroBatch:
@@ -59,7 +59,7 @@ class MicroBatch:
             labels=labels,
             positions=np.concatenate([*(sample.positions for sample in samples), zeros]),
             segments=(*segments, padding) if padding else tuple(segments),
-            work=Work(len(samples), length, targets, sum(n * n for n in segments)),
+            work=TokenCounts(len(samples), length, targets, sum(n * n for n in segments)),
         )
 
 

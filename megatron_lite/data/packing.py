@@ -10,22 +10,22 @@ from collections.abc import Sequence
 
 from megatron_lite.config import ModelConfig
 from megatron_lite.spec.flops import model_flops
-from megatron_lite.state import Work
+from megatron_lite.state import TokenCounts
 
 
 def conversation_flops(
     model: ModelConfig, lengths: Sequence[int], targets: Sequence[int]
 ) -> list[int]:
-    per_token = model_flops(model, Work(tokens=1))
-    per_pair = model_flops(model, Work(squared_lengths=1))
-    per_target = model_flops(model, Work(loss_tokens=1))
+    per_token = model_flops(model, TokenCounts(tokens=1))
+    per_pair = model_flops(model, TokenCounts(squared_lengths=1))
+    per_target = model_flops(model, TokenCounts(loss_tokens=1))
     return [
         length * (per_token + length * per_pair) + count * per_target
         for length, count in zip(lengths, targets, strict=True)
     ]
 
 
-def deal(costs: Sequence[int], hands: int) -> list[list[int]]:
+def assign_to_ranks(costs: Sequence[int], hands: int) -> list[list[int]]:
     """The indices in each hand: the dearest first, each to the hand that holds least so far."""
     dealt: list[list[int]] = [[] for _ in range(hands)]
     loads = [(0, hand) for hand in range(hands)]
@@ -44,7 +44,7 @@ def pack(lengths: Sequence[int], capacity: int, at_least: int = 1) -> list[list[
     tight = _best_fit(lengths, capacity)
     count = max(len(tight), at_least)
     # Microbatches of like size keep a pipeline's stages in step, and the peak of memory low.
-    even = deal(lengths, count)
+    even = assign_to_ranks(lengths, count)
     if all(sum(lengths[index] for index in group) <= capacity for group in even):
         return even
     # Dealing fits whenever each conversation can be alone, so there is always a group to halve.
@@ -59,7 +59,7 @@ def plan_step(
     lengths: Sequence[int], costs: Sequence[int], capacity: int, rank: int, dp: int, pp: int
 ) -> list[list[int]]:
     """One rank's microbatches. All ranks get the same number, and an empty one is filler."""
-    hands = deal(costs, dp)
+    hands = assign_to_ranks(costs, dp)
     needed = max(len(_best_fit([lengths[index] for index in hand], capacity)) for hand in hands)
     fills_pipeline = min(pp, max(map(len, hands)))
     mine = hands[rank]

@@ -40,7 +40,7 @@ class Totals:
 
 
 @dataclass(frozen=True)
-class Encoder:
+class DocumentEncoder:
     """What a worker does: records to one run of documents for each key."""
 
     tokenizer: Tokenizer
@@ -98,7 +98,7 @@ class Encoder:
 
 def preprocess(
     records: Iterable[Record],
-    encoder: Encoder,
+    encoder: DocumentEncoder,
     output_prefix: str,
     workers: int,
     on_progress: Callable[[int], object] = int,

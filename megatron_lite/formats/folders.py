@@ -14,12 +14,12 @@ TRACKER = "latest_checkpointed_iteration.txt"
 # killed one step from its end from a tracker that somebody set back on purpose.
 NEXT_TRACKER = f".{TRACKER}.next"
 
-Kind = Literal["megatron_lite", "megatron", "huggingface"]
+CheckpointKind = Literal["megatron_lite", "megatron", "huggingface"]
 
 
 @dataclass(frozen=True)
-class Found:
-    kind: Kind
+class FoundCheckpoints:
+    kind: CheckpointKind
     location: str  # as it was typed: a folder, or a name on the Hugging Face Hub
     candidates: tuple[Path, ...] = ()  # the checkpoint to load, then those to fall back on
     notes: tuple[str, ...] = ()
@@ -49,14 +49,14 @@ def tracked_folder(root: Path, tracker: str) -> Path | None:
     return folder if folder.is_dir() else None
 
 
-def find_checkpoints(location: str, step: int | None = None) -> Found | None:
+def find_checkpoints(location: str, step: int | None = None) -> FoundCheckpoints | None:
     """Look into a save folder, one `iter_*` folder or a model folder. None: there is nothing."""
     root = Path(location)
     iterations = saved_iterations(root)
     if not iterations and (kind := _kind_of(root)):
         if step is not None and root.name != iteration_folder(root, step).name:
             raise ConfigError(f"--ckpt-step {step} needs a save folder, which {root} is not.")
-        return Found(kind, location, (root,))
+        return FoundCheckpoints(kind, location, (root,))
     folders = [iteration_folder(root, iteration) for iteration in iterations]
     latest = tracked_folder(root, NEXT_TRACKER) or tracked_folder(root, TRACKER)
     notes = []
@@ -82,10 +82,10 @@ def find_checkpoints(location: str, step: int | None = None) -> Found | None:
         notes.append(f"{root / TRACKER} names {latest.name}, so {folders[0].name} is passed over")
         folders = folders[folders.index(latest) :]
     kinds = (kind for folder in folders if (kind := _kind_of(folder)))
-    return Found(next(kinds, "megatron_lite"), location, tuple(folders), tuple(notes))
+    return FoundCheckpoints(next(kinds, "megatron_lite"), location, tuple(folders), tuple(notes))
 
 
-def _kind_of(folder: Path) -> Kind | None:
+def _kind_of(folder: Path) -> CheckpointKind | None:
     names = [path.name for path in _entries(folder)]
     if any(re.fullmatch(rf"{MANIFEST}|rank_\d+\.safetensors", name) for name in names):
         return "megatron_lite"

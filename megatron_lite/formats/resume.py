@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from megatron_lite.config import CheckpointConfig
 from megatron_lite.errors import CheckpointError, ConfigError, Error
-from megatron_lite.formats.folders import Found, find_checkpoints, iteration_folder
+from megatron_lite.formats.folders import FoundCheckpoints, find_checkpoints, iteration_folder
 from megatron_lite.formats.manifest import Origin, read_manifest
 
 T = TypeVar("T")
@@ -18,23 +18,25 @@ _OWNERS = {"megatron": "a checkpoint of Megatron's", "huggingface": "a Hugging F
 
 
 @dataclass(frozen=True)
-class Start:
-    found: Found
+class StartPoint:
+    found: FoundCheckpoints
     resume: bool  # False: take the weights, and start at iteration 0
-    unasked: bool = False  # a resume from --save, which only the same command may make
+    auto_resume: bool = False  # a resume from --save, which only the same command may make
 
 
-def choose_start(flags: CheckpointConfig, skip_train: bool) -> Start | None:
+def choose_start(flags: CheckpointConfig, skip_train: bool) -> StartPoint | None:
     """None: there is nothing to load, and no flag says that there has to be."""
     in_place = same_folder(flags.load, flags.save)
     if flags.save and (flags.finetune or not in_place):
         saved = find_checkpoints(flags.save)
         if saved and not _loads_one_of_its_own(flags):
-            return Start(_of_this_command(saved, flags, skip_train), resume=True, unasked=True)
+            return StartPoint(
+                _of_this_command(saved, flags, skip_train), resume=True, auto_resume=True
+            )
         if saved and (flags.finetune or saved.kind != "megatron_lite"):
             raise _occupied(saved)
     elif in_place and not skip_train and (saved := _saved_since_going_back(flags)):
-        return Start(saved, resume=True, unasked=True)
+        return StartPoint(saved, resume=True, auto_resume=True)
     if flags.load and (found := find_checkpoints(flags.load, flags.ckpt_step)):
         if found.kind != "megatron_lite" and not flags.finetune:
             raise ConfigError(
@@ -48,9 +50,11 @@ def choose_start(flags: CheckpointConfig, skip_train: bool) -> Start | None:
                 f"be requeued needs --load {flags.save}, with --ckpt-step to go back once"
             )
             found = replace(found, notes=(note,))
-        return Start(found, resume=not flags.finetune)
+        return StartPoint(found, resume=not flags.finetune)
     if flags.pretrained_checkpoint:
-        return Start(_find_pretrained(flags.pretrained_checkpoint, flags.ckpt_step), resume=False)
+        return StartPoint(
+            _find_pretrained(flags.pretrained_checkpoint, flags.ckpt_step), resume=False
+        )
     for flag, insists in (
         ("--exit-on-missing-checkpoint", flags.exit_on_missing_checkpoint),
         ("--ckpt-step", flags.ckpt_step is not None),
@@ -61,8 +65,10 @@ def choose_start(flags: CheckpointConfig, skip_train: bool) -> Start | None:
     return None
 
 
-def first_whole(
-    found: Found, attempt: Callable[[Path], T], say: Callable[[str], None] = lambda _: None
+def load_newest_valid(
+    found: FoundCheckpoints,
+    attempt: Callable[[Path], T],
+    say: Callable[[str], None] = lambda _: None,
 ) -> T:
     """`attempt` on the newest checkpoint that it does not find damaged."""
     for note in found.notes:
@@ -97,7 +103,7 @@ def how_to_start_over(flags: CheckpointConfig) -> str:
     return "--save a new folder"
 
 
-def _find_pretrained(location: str, step: int | None) -> Found:
+def _find_pretrained(location: str, step: int | None) -> FoundCheckpoints:
     if found := find_checkpoints(location, step):
         return found
     if Path(location).is_dir() and not (Path(location) / "config.json").exists():
@@ -105,7 +111,7 @@ def _find_pretrained(location: str, step: int | None) -> Found:
             f"--pretrained-checkpoint {location} holds no checkpoint: it has no iter_* folder, "
             "checkpoint.json, .metadata or config.json."
         )
-    return Found("huggingface", location)
+    return FoundCheckpoints("huggingface", location)
 
 
 def _loads_one_of_its_own(flags: CheckpointConfig) -> bool:
@@ -113,12 +119,14 @@ def _loads_one_of_its_own(flags: CheckpointConfig) -> bool:
     return load.name.startswith("iter_") and same_folder(str(load.parent), flags.save)
 
 
-def _of_this_command(saved: Found, flags: CheckpointConfig, skip_train: bool) -> Found:
+def _of_this_command(
+    saved: FoundCheckpoints, flags: CheckpointConfig, skip_train: bool
+) -> FoundCheckpoints:
     if saved.kind != "megatron_lite":
         raise _occupied(saved)
     if saved.candidates == (Path(saved.location),):
         raise ConfigError(f"--save {saved.location} is itself a checkpoint; give a new folder.")
-    theirs, ours = first_whole(saved, read_manifest).origin, origin_of(flags)
+    theirs, ours = load_newest_valid(saved, read_manifest).origin, origin_of(flags)
     if theirs == ours:
         return saved
     if skip_train and theirs == replace(ours, ckpt_step=theirs.ckpt_step):
@@ -126,17 +134,20 @@ def _of_this_command(saved: Found, flags: CheckpointConfig, skip_train: bool) ->
     raise _occupied(saved)
 
 
-def _saved_since_going_back(flags: CheckpointConfig) -> Found | None:
+def _saved_since_going_back(flags: CheckpointConfig) -> FoundCheckpoints | None:
     """--ckpt-step acts once, or a job that is requeued would never get further."""
     if flags.save and flags.ckpt_step is not None:
         with suppress(Error):  # the step that was asked for may be whole all the same
             saved = find_checkpoints(flags.save)
-            if saved and first_whole(saved, read_manifest).settings.ckpt_step == flags.ckpt_step:
+            if (
+                saved
+                and load_newest_valid(saved, read_manifest).settings.ckpt_step == flags.ckpt_step
+            ):
                 return saved
     return None
 
 
-def _occupied(saved: Found) -> ConfigError:
+def _occupied(saved: FoundCheckpoints) -> ConfigError:
     if saved.kind != "megatron_lite":
         return ConfigError(
             f"--save {saved.location} holds {_OWNERS[saved.kind]}; give --save a folder of its "

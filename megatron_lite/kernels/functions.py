@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 
-def wide(dtype: torch.dtype) -> torch.dtype:
+def accumulation_dtype(dtype: torch.dtype) -> torch.dtype:
     """The type in which to sum, and to hold angles and master weights: fp32 at the least."""
     return torch.promote_types(dtype, torch.float32)
 
@@ -46,19 +46,19 @@ class _SwiGLU(torch.autograd.Function):
         return torch.cat([grad_gate, F.silu(gate).mul_(grad)], dim=-1)
 
 
-def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+def apply_rotary_emb(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
     """Turn the leading pairs of channels by the given angles, in the angles' precision."""
     pairs = cos.shape[-1]
     if 2 * pairs < x.shape[-1]:
         turned, rest = x.split([2 * pairs, x.shape[-1] - 2 * pairs], dim=-1)
-        return torch.cat([rotate(turned, cos, sin, interleaved), rest], dim=-1)
+        return torch.cat([apply_rotary_emb(turned, cos, sin, interleaved), rest], dim=-1)
     axis = -1 if interleaved else -2
     u, v = x.unflatten(-1, (pairs, 2) if interleaved else (2, pairs)).unbind(axis)
     return torch.stack([u * cos - v * sin, v * cos + u * sin], dim=axis).flatten(-2).to(x.dtype)
 
 
 def logsumexp(logits: Tensor) -> Tensor:
-    return logits.to(wide(logits.dtype)).logsumexp(dim=-1)
+    return logits.to(accumulation_dtype(logits.dtype)).logsumexp(dim=-1)
 
 
 def softmax_(logits: Tensor, gain: float) -> Tensor:

@@ -22,7 +22,7 @@ def _move_to_main_grad(parameter: Tensor) -> None:
         parameter.grad = None
 
 
-def add_product_(total: Tensor, a: Tensor, b: Tensor, alpha: float = 1.0) -> None:
+def accumulate_wgrad_(total: Tensor, a: Tensor, b: Tensor, alpha: float = 1.0) -> None:
     """`total += alpha * a @ b`, with no temporary and no rounding to the inputs' precision."""
     if total.is_cuda and a.dtype != total.dtype:
         torch.addmm(total, a, b, out_dtype=total.dtype, alpha=alpha, out=total)
@@ -30,7 +30,7 @@ def add_product_(total: Tensor, a: Tensor, b: Tensor, alpha: float = 1.0) -> Non
         total.addmm_(a.to(total.dtype), b.to(total.dtype), alpha=alpha)
 
 
-def add_rows_(total: Tensor, rows: Tensor, values: Tensor) -> None:
+def accumulate_embedding_grad_(total: Tensor, rows: Tensor, values: Tensor) -> None:
     """`total[rows] += values`, in an order that repeats, so that replicas stay identical."""
     if total.is_cuda:  # where `index_add_` uses atomic additions
         total.index_put_((rows,), values.to(total.dtype), accumulate=True)

@@ -11,24 +11,24 @@ from torch import Tensor, nn
 
 
 @dataclass(frozen=True)
-class Segments:
+class PackedSeqParams:
     """The runs of tokens that attention stays within."""
 
     lengths: tuple[int, ...]
-    longest: int
-    boundaries: Tensor  # cumulative lengths from 0, as int32 on the device
+    max_seqlen: int
+    cu_seqlens: Tensor  # cumulative lengths from 0, as int32 on the device
 
 
-class Exchange(Protocol):
+class TPComm(Protocol):
     """The tensor-parallel communication on the input of a linear layer."""
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def copy_to_tp_region(self, x: Tensor) -> Tensor:
         """Both halves as one differentiable step, for a kernel that cannot overlap them."""
 
-    def gather(self, x: Tensor) -> Tensor:
+    def all_gather(self, x: Tensor) -> Tensor:
         """The forward half: the input as the matrix product needs it."""
 
-    def start_reduce(self, grad: Tensor) -> Callable[[], Tensor]:
+    def reduce_async(self, grad: Tensor) -> Callable[[], Tensor]:
         """The backward half, started. The result waits for it and gives the input's gradient."""
 
 
@@ -38,7 +38,7 @@ class Linear(Protocol):
     weight: nn.Parameter
     bias: nn.Parameter | None
 
-    def __call__(self, x: Tensor, exchange: Exchange | None = None) -> Tensor: ...
+    def __call__(self, x: Tensor, tp_comm: TPComm | None = None) -> Tensor: ...
 
 
 class Norm(Protocol):
@@ -56,7 +56,7 @@ class Attention(Protocol):
     Dropout draws from the device's default generator, which the caller has seeded.
     """
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, segments: Segments) -> Tensor: ...
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, packed: PackedSeqParams) -> Tensor: ...
 
 
 class Kernels(Protocol):
@@ -73,7 +73,7 @@ class Kernels(Protocol):
     def activation(self, x: Tensor) -> Tensor:
         """The MLP's non-linearity. Under SwiGLU, `x` is the gate's columns and then the up's."""
 
-    def rotate(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    def apply_rotary_emb(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         """Turn [T, heads, d] by rotary angles given as [T, 1, pairs]."""
 
     def logsumexp_(self, logits: Tensor) -> Tensor:

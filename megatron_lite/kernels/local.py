@@ -12,8 +12,8 @@ from torch.utils.checkpoint import checkpoint
 
 from megatron_lite.config import ModelConfig
 from megatron_lite.kernels import functions
-from megatron_lite.kernels.gradients import add_product_, main_grad
-from megatron_lite.kernels.interface import Attention, Exchange, Linear, Norm
+from megatron_lite.kernels.gradients import accumulate_wgrad_, main_grad
+from megatron_lite.kernels.interface import Attention, Linear, Norm, TPComm
 from megatron_lite.kernels.local_attention import LocalAttention
 
 LOG2_E = math.log2(math.e)
@@ -31,7 +31,7 @@ class LocalKernels:
     ) -> None:
         self.model, self.dtype, self.device = model, dtype, device
         self._activation = fuse(getattr(functions, model.activation))
-        self._rotate = fuse(functions.rotate)
+        self._apply_rotary_emb = fuse(functions.apply_rotary_emb)
         self._logsumexp = fuse(functions.logsumexp)
         self._softmax_ = fuse(functions.softmax_)
 
@@ -48,8 +48,8 @@ class LocalKernels:
     def activation(self, x: Tensor) -> Tensor:
         return self._activation(x)
 
-    def rotate(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        return self._rotate(x, cos, sin, self.model.rotary_interleaved)
+    def apply_rotary_emb(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        return self._apply_rotary_emb(x, cos, sin, self.model.rotary_interleaved)
 
     def logsumexp_(self, logits: Tensor) -> Tensor:
         return _exponentiate_(logits)[1] if _works_in_place(logits) else self._logsumexp(logits)
@@ -78,30 +78,30 @@ class LocalLinear(nn.Module):
         super().__init__()
         self.weight, self.bias = weight, bias
 
-    def forward(self, x: Tensor, exchange: Exchange | None = None) -> Tensor:
-        out: Tensor = _Linear.apply(x, self.weight, self.bias, exchange)
+    def forward(self, x: Tensor, tp_comm: TPComm | None = None) -> Tensor:
+        out: Tensor = _Linear.apply(x, self.weight, self.bias, tp_comm)
         return out
 
 
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, exchange: Exchange | None
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, tp_comm: TPComm | None
     ) -> Tensor:
         # Under sequence parallelism this keeps the slice, and backward gathers it again.
         ctx.save_for_backward(x)
-        ctx.weight, ctx.bias, ctx.exchange = weight, bias, exchange
-        return F.linear(exchange.gather(x) if exchange else x, weight, bias)
+        ctx.weight, ctx.bias, ctx.tp_comm = weight, bias, tp_comm
+        return F.linear(tp_comm.all_gather(x) if tp_comm else x, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
-        (x,), exchange = ctx.saved_tensors, ctx.exchange
-        if exchange:
-            x = exchange.gather(x)
+        (x,), tp_comm = ctx.saved_tensors, ctx.tp_comm
+        if tp_comm:
+            x = tp_comm.all_gather(x)
         grad_x = grad @ ctx.weight
         # The collective runs while the weight's gradient is being computed.
-        finish = exchange.start_reduce(grad_x) if exchange else None
-        add_product_(main_grad(ctx.weight), grad.T, x)
+        finish = tp_comm.reduce_async(grad_x) if tp_comm else None
+        accumulate_wgrad_(main_grad(ctx.weight), grad.T, x)
         if ctx.bias is not None:
             total = main_grad(ctx.bias)
             total.add_(grad.sum(dim=0, dtype=total.dtype))
@@ -131,7 +131,9 @@ class _RMSNorm(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, gain: Tensor, epsilon: float) -> Tensor:
-        norms = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=functions.wide(x.dtype))
+        norms = torch.linalg.vector_norm(
+            x, dim=-1, keepdim=True, dtype=functions.accumulation_dtype(x.dtype)
+        )
         factor = (norms.square() / len(gain) + epsilon).rsqrt()
         ctx.save_for_backward(x, gain, factor)
         return (x * factor).mul_(gain).to(x.dtype)

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from megatron_lite.kernels.interface import Segments
+from megatron_lite.kernels.interface import PackedSeqParams
 
 
 class LocalAttention(nn.Module):
@@ -23,26 +23,30 @@ class LocalAttention(nn.Module):
         # fall back to the kernel whose memory is quadratic.
         self.reads_groups = self.has_flash or device.type != "cuda"
 
-    def forward(self, q_THD: Tensor, k_TGD: Tensor, v_TGD: Tensor, segments: Segments) -> Tensor:
+    def forward(
+        self, q_THD: Tensor, k_TGD: Tensor, v_TGD: Tensor, packed: PackedSeqParams
+    ) -> Tensor:
         dropout = self.dropout if self.training else 0.0
         if not self.reads_groups:
             k_TGD, v_TGD = _ungrouped(k_TGD, q_THD), _ungrouped(v_TGD, q_THD)
         inputs = (q_THD, k_TGD, v_TGD)
-        equal = len(segments.lengths) * segments.longest == len(q_THD)
+        equal = len(packed.lengths) * packed.max_seqlen == len(q_THD)
         head_size = q_THD.shape[-1]
         flash = self.has_flash and not dropout and head_size % 8 == 0 and head_size <= 256
         # Given equal lengths torch may choose cuDNN, which builds a plan for each new length. That
         # pays for the round length of pretraining, and not for that of one lone conversation.
-        if flash and not (equal and segments.longest % 128 == 0):
-            return variable_lengths(q_THD, k_TGD, v_TGD, segments)
+        if flash and not (equal and packed.max_seqlen % 128 == 0):
+            return variable_lengths(q_THD, k_TGD, v_TGD, packed)
         if equal:
-            return _equal_lengths(inputs, segments.longest, dropout)
+            return _equal_lengths(inputs, packed.max_seqlen, dropout)
         # One call for each segment is two to three times as fast as a dense mask.
-        pieces = zip(*(x.split(list(segments.lengths)) for x in inputs), strict=True)
+        pieces = zip(*(x.split(list(packed.lengths)) for x in inputs), strict=True)
         return torch.cat([_equal_lengths(piece, len(piece[0]), dropout) for piece in pieces])
 
 
-def variable_lengths(q_THD: Tensor, k_TGD: Tensor, v_TGD: Tensor, segments: Segments) -> Tensor:
+def variable_lengths(
+    q_THD: Tensor, k_TGD: Tensor, v_TGD: Tensor, packed: PackedSeqParams
+) -> Tensor:
     """Flash attention over a packed batch. It has no dropout, and no CPU kernel."""
     from torch.nn.attention.varlen import varlen_attn
 
@@ -51,7 +55,7 @@ def variable_lengths(q_THD: Tensor, k_TGD: Tensor, v_TGD: Tensor, segments: Segm
         options["enable_gqa"] = True
     else:
         k_TGD, v_TGD = _ungrouped(k_TGD, q_THD), _ungrouped(v_TGD, q_THD)
-    edges, longest = segments.boundaries, segments.longest
+    edges, longest = packed.cu_seqlens, packed.max_seqlen
     out_THD = varlen_attn(q_THD, k_TGD, v_TGD, edges, edges, longest, longest, **options)
     assert isinstance(out_THD, Tensor)
     return out_THD.flatten(1)

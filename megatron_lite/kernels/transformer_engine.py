@@ -19,7 +19,7 @@ from torch.distributed import ProcessGroup
 
 from megatron_lite.config import Config, Fp8Config
 from megatron_lite.errors import ConfigError
-from megatron_lite.kernels.interface import Attention, Exchange, Linear, Norm, Segments
+from megatron_lite.kernels.interface import Attention, Linear, Norm, PackedSeqParams, TPComm
 from megatron_lite.kernels.libraries import Unavailable, load
 from megatron_lite.kernels.local import Fuse, LocalKernels
 
@@ -119,19 +119,19 @@ class _Linear(nn.Module):
         self.weight: nn.Parameter = module.weight
         self.bias: nn.Parameter | None = module.bias if has_bias else None  # else an empty tensor
 
-    def forward(self, x: Tensor, exchange: Exchange | None = None) -> Tensor:
-        whole = exchange(x) if exchange else x
-        with _gathering_again(whole, x, exchange):
+    def forward(self, x: Tensor, tp_comm: TPComm | None = None) -> Tensor:
+        whole = tp_comm.copy_to_tp_region(x) if tp_comm else x
+        with _gathering_again(whole, x, tp_comm):
             # `is_first_microbatch` is left out: it would overwrite `main_grad`, not add to it.
             out: Tensor = self.module(whole)
         return out
 
 
 def _gathering_again(
-    whole: Tensor, part: Tensor, exchange: Exchange | None
+    whole: Tensor, part: Tensor, tp_comm: TPComm | None
 ) -> AbstractContextManager[None]:
     """Under sequence parallelism, keep this rank's slice for backward in place of all tokens."""
-    if exchange is None or len(whole) == len(part):
+    if tp_comm is None or len(whole) == len(part):
         return nullcontext()
     address, shape, part = whole.data_ptr(), whole.shape, part.detach()
 
@@ -140,7 +140,7 @@ def _gathering_again(
         return None if is_input else saved.detach()
 
     return torch.autograd.graph.saved_tensors_hooks(
-        pack, lambda packed: exchange.gather(part) if packed is None else packed
+        pack, lambda packed: tp_comm.all_gather(part) if packed is None else packed
     )
 
 
@@ -161,21 +161,23 @@ class _Attention(nn.Module):
         super().__init__()
         self.module, self.seq_length = module, seq_length
 
-    def forward(self, q_THD: Tensor, k_TGD: Tensor, v_TGD: Tensor, segments: Segments) -> Tensor:
+    def forward(
+        self, q_THD: Tensor, k_TGD: Tensor, v_TGD: Tensor, packed: PackedSeqParams
+    ) -> Tensor:
         # It guesses the layout from strides, even those of a dimension of one token.
         inputs = [x.reshape(-1).view(x.shape) for x in (q_THD, k_TGD, v_TGD)]
         # cuDNN builds a plan for each dense shape, so only the one that recurs is run as such.
-        if set(segments.lengths) == {self.seq_length}:
+        if set(packed.lengths) == {self.seq_length}:
             out_BSF: Tensor = self.module(*(x.unflatten(0, (-1, self.seq_length)) for x in inputs))
             return out_BSF.flatten(0, 1)
         out_TF: Tensor = self.module(
             *inputs,
             qkv_format="thd",
             attn_mask_type="padding_causal",
-            cu_seqlens_q=segments.boundaries,
-            cu_seqlens_kv=segments.boundaries,
-            max_seqlen_q=segments.longest,  # known on the host, or each call would wait for it
-            max_seqlen_kv=segments.longest,
+            cu_seqlens_q=packed.cu_seqlens,
+            cu_seqlens_kv=packed.cu_seqlens,
+            max_seqlen_q=packed.max_seqlen,  # known on the host, or each call would wait for it
+            max_seqlen_kv=packed.max_seqlen,
         )
         return out_TF
 

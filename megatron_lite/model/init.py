@@ -12,7 +12,7 @@ import torch
 
 from megatron_lite.config import ModelConfig
 from megatron_lite.model.seeds import derive_seed
-from megatron_lite.parallel.sharded_tensor import Shard
+from megatron_lite.parallel.sharded_tensor import ShardedTensor
 
 TILE = 512
 # A GPU's generator gives other numbers than a CPU's. Up to this size a matrix is drawn on the host,
@@ -20,7 +20,7 @@ TILE = 512
 DRAWN_ON_THE_HOST = TILE * TILE
 
 
-def initialize(shards: Iterable[Shard], model: ModelConfig, seed: int) -> None:
+def initialize(shards: Iterable[ShardedTensor], model: ModelConfig, seed: int) -> None:
     for shard in shards:
         if len(shard.shape) == 2:
             _draw(shard, _deviation(shard.name, model), seed)
@@ -37,7 +37,7 @@ def _deviation(name: str, model: ModelConfig) -> float:
     return model.init_method_std
 
 
-def _draw(shard: Shard, deviation: float, seed: int) -> None:
+def _draw(shard: ShardedTensor, deviation: float, seed: int) -> None:
     on_gpu = shard.tensor.is_cuda and math.prod(shard.shape) > DRAWN_ON_THE_HOST
     device = shard.tensor.device if on_gpu else torch.device("cpu")
     generator = torch.Generator(device)

@@ -8,10 +8,10 @@ because the factor on the loss is known before the forward pass starts.
 import torch
 from torch import Tensor
 
-from megatron_lite.kernels.functions import wide
-from megatron_lite.kernels.gradients import add_product_, main_grad
+from megatron_lite.kernels.functions import accumulation_dtype
+from megatron_lite.kernels.gradients import accumulate_wgrad_, main_grad
 from megatron_lite.kernels.interface import Kernels
-from megatron_lite.parallel.layers import VocabularyShard
+from megatron_lite.parallel.layers import VocabParallelEmbedding
 from megatron_lite.spec.loss_chunks import loss_chunk_rows
 
 # Most probabilities are below fp16's normal range. They are held multiplied by this.
@@ -22,8 +22,12 @@ PADDING_LOGIT = -30000.0
 
 
 @torch.no_grad()
-def cross_entropy(
-    x_NH: Tensor, labels_N: Tensor, output: VocabularyShard, kernels: Kernels, scale: float | None
+def fused_linear_cross_entropy(
+    x_NH: Tensor,
+    labels_N: Tensor,
+    output: VocabParallelEmbedding,
+    kernels: Kernels,
+    scale: float | None,
 ) -> tuple[Tensor, Tensor | None]:
     """Each target's loss, and this rank's share of the gradient of `scale` times their sum.
 
@@ -31,7 +35,7 @@ def cross_entropy(
     """
     weight_vH, tp = output.weight, output.tp
     gain = FP16_GAIN if x_NH.dtype == torch.float16 else 1.0
-    losses_N = x_NH.new_empty(len(x_NH), dtype=wide(x_NH.dtype))
+    losses_N = x_NH.new_empty(len(x_NH), dtype=accumulation_dtype(x_NH.dtype))
     grad_NH = None if scale is None else torch.empty_like(x_NH)
     columns_N, here_N = output.find(labels_N)
     rows = loss_chunk_rows(len(x_NH), len(weight_vH), on_gpu=x_NH.is_cuda)
@@ -49,7 +53,7 @@ def cross_entropy(
         )
         total_n = own_n
         if tp.size > 1:
-            owns_Rn, targets_Rn = tp.gather(torch.stack([own_n, target_n])[None]).unbind(1)
+            owns_Rn, targets_Rn = tp.all_gather(torch.stack([own_n, target_n])[None]).unbind(1)
             total_n, target_n = owns_Rn.logsumexp(dim=0), targets_Rn.sum(dim=0)
         losses_N[chunk] = total_n - target_n
         if scale is None or grad_NH is None:
@@ -64,7 +68,7 @@ def cross_entropy(
             1, column_n1, at_target_n1.where(here_n[:, None], grad_nv.gather(1, column_n1))
         )
         grad_NH[chunk].addmm_(grad_nv, weight_vH, beta=0, alpha=scale / gain)
-        add_product_(main_grad(weight_vH), grad_nv.T, x_nH, alpha=scale / gain)
+        accumulate_wgrad_(main_grad(weight_vH), grad_nv.T, x_nH, alpha=scale / gain)
     return losses_N, grad_NH
 
 

@@ -6,16 +6,16 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from megatron_lite.config import Layout
+from megatron_lite.config import ParallelConfig
 from megatron_lite.optim.buckets import Bucket, fill_buckets
 from megatron_lite.parallel.context import ParallelContext
-from megatron_lite.parallel.group import Group, Pending
-from megatron_lite.parallel.sharded_module import Sharded
+from megatron_lite.parallel.group import AsyncHandle, Group
+from megatron_lite.parallel.sharded_module import ShardedModule
 
 
 class DataParallel:
     def __init__(
-        self, blocks: Sequence[Sharded], layout: Layout, parallel: ParallelContext
+        self, blocks: Sequence[ShardedModule], layout: ParallelConfig, parallel: ParallelContext
     ) -> None:
         self._layout, self._parallel, self._replicas = layout, parallel, parallel.dp_cp
         # Megatron's default: large enough that NCCL's rings are bound by bandwidth, not latency.
@@ -24,29 +24,29 @@ class DataParallel:
             Bucket(parts, self._replicas, layout.use_distributed_optimizer)
             for parts in fill_buckets(blocks, size, parallel.embedding)
         ]
-        block_of = {part: block for block in blocks for part in block.parts()}
+        block_of = {part: block for block in blocks for part in block.shard_specs()}
         self._blocks_in = [{block_of[part] for part in bucket.parts} for bucket in self.buckets]
         self._partial = {
             group: [
                 bucket.grads[piece.span]
                 for bucket in self.buckets
-                for piece in bucket.pieces(bucket.owned)
-                if piece.part.summed_over is group
+                for piece in bucket.pieces(bucket.optimizer_range)
+                if piece.part.grad_reduce_group is group
             ]
             for group in (parallel.tp, parallel.kv, parallel.embedding)
             if group.size > 1
         }
         self._microbatches = 0
-        self._backward_passes: Counter[Sharded] = Counter()
-        self._reductions: list[Pending] = []
-        self._gathers: list[tuple[set[Sharded], Pending]] = []
+        self._backward_passes: Counter[ShardedModule] = Counter()
+        self._reductions: list[AsyncHandle] = []
+        self._gathers: list[tuple[set[ShardedModule], AsyncHandle]] = []
 
     def begin_step(self, microbatches: int) -> None:
         self._microbatches, self._backward_passes = microbatches, Counter()
         for bucket in self.buckets:
             bucket.grads.zero_()
 
-    def gate(self, blocks: Sequence[Sharded], x: Tensor) -> Tensor:
+    def pre_forward_hook(self, blocks: Sequence[ShardedModule], x: Tensor) -> Tensor:
         """Before blocks run on `x`: wait for their weights, and watch for their gradients."""
         for waiting, gather in self._gathers:
             if not waiting.isdisjoint(blocks):
@@ -58,7 +58,7 @@ class DataParallel:
             x.register_hook(lambda _: self._after_backward(blocks))
         return x
 
-    def finish_gradients(self) -> None:
+    def finish_grad_sync(self) -> None:
         """Leave the whole job's gradient in the owned range of every bucket."""
         recorder = self._parallel.recorder
         with recorder.span("all-grads-sync"):
@@ -72,23 +72,25 @@ class DataParallel:
                 with recorder.span(f"{kind}-grads-all-reduce"):
                     _sum_together_(shares, group)
 
-    def share_weights(self) -> None:
+    def start_param_sync(self) -> None:
         """Give every replica the ranges that the others have updated."""
         if not self._layout.use_distributed_optimizer:
             return
         with self._parallel.recorder.span("params-all-gather"):
             # In the order of the forward pass, which can then start when the first has arrived.
             for bucket, blocks in zip(self.buckets[::-1], self._blocks_in[::-1], strict=True):
-                gather = self._replicas.start_gather(bucket.weights, bucket.weights[bucket.share])
+                gather = self._replicas.all_gather_async(
+                    bucket.weights, bucket.weights[bucket.dp_shard]
+                )
                 self._gathers.append((blocks, gather))
             if not self._layout.overlap_param_gather:
-                self.await_weights()
+                self.finish_param_sync()
 
-    def await_weights(self) -> None:
+    def finish_param_sync(self) -> None:
         while self._gathers:
             self._gathers.pop(0)[1].wait()
 
-    def _after_backward(self, blocks: Sequence[Sharded]) -> None:
+    def _after_backward(self, blocks: Sequence[ShardedModule]) -> None:
         self._backward_passes.update(blocks)
         # Always in the buckets' own order, so that all ranks issue the same collectives.
         for members in self._blocks_in[len(self._reductions) :]:
@@ -99,16 +101,18 @@ class DataParallel:
     def _reduce_next_bucket(self) -> None:
         bucket = self.buckets[len(self._reductions)]
         if self._layout.use_distributed_optimizer:
-            pending = self._replicas.start_sum_scatter(bucket.grads[bucket.share], bucket.grads)
+            pending = self._replicas.reduce_scatter_async(
+                bucket.grads[bucket.dp_shard], bucket.grads
+            )
         else:
-            pending = self._replicas.start_sum_(bucket.grads)
+            pending = self._replicas.all_reduce_async(bucket.grads)
         self._reductions.append(pending)
 
 
 def _sum_together_(tensors: Sequence[Tensor], group: Group) -> None:
     """One collective for many small tensors."""
     if len(tensors) == 1:
-        group.sum_(tensors[0])
+        group.all_reduce_(tensors[0])
     else:
-        total = group.sum_(torch.cat(list(tensors)))
+        total = group.all_reduce_(torch.cat(list(tensors)))
         torch._foreach_copy_(list(tensors), total.split([len(tensor) for tensor in tensors]))

@@ -13,13 +13,13 @@ from megatron_lite.parallel.context import ParallelContext
 
 def check_replicas(optimizer: Optimizer, parallel: ParallelContext, iteration: int) -> None:
     """Fail on all ranks unless every data-parallel replica has the same weights, bit for bit."""
-    optimizer.data_parallel.await_weights()
+    optimizer.data_parallel.finish_param_sync()
     replicas = parallel.dp_cp
     parts = [part for bucket in optimizer.buckets for part in bucket.parts]
     hashes = [_hash(part.parameter.detach()[part.rows.start : part.rows.stop]) for part in parts]
-    table = replicas.gather(torch.tensor([hashes], device=parallel.device)).cpu()
+    table = replicas.all_gather(torch.tensor([hashes], device=parallel.device)).cpu()
     usual = table.mode(dim=0).values
-    with parallel.meeting.together():
+    with parallel.barrier.sync_errors():
         for replica, part in (table != usual).nonzero().tolist():
             other = table[:, part].tolist().index(usual[part])
             raise TrainingError(
@@ -42,7 +42,7 @@ def not_finite(
     # A bad loss points to the batch. A bad gradient has already been summed over the replicas.
     own = "the loss" if not math.isfinite(own_loss) else next(tensors, None)
     place = None
-    if findings := parallel.host.collect(own):
+    if findings := parallel.host.gather_object(own):
         found = [(what != "the loss", rank, what) for rank, what in enumerate(findings) if what]
         is_gradient, rank, what = min(found, default=(False, 0, "the gradient norm"))
         place = f"{'the gradient of ' * is_gradient}{what} is not finite on rank {rank}"
@@ -60,7 +60,9 @@ def not_finite(
         advice = (
             f"--loss-scale {scale.value:g} may be too large; lower it or leave it out. {advice}"
         )
-    return TrainingError(f"at iteration {iteration}, {parallel.host.broadcast(place)}. {advice}")
+    return TrainingError(
+        f"at iteration {iteration}, {parallel.host.broadcast_object(place)}. {advice}"
+    )
 
 
 def _hash(tensor: Tensor) -> int:

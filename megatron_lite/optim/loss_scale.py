@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from megatron_lite.config import Config, OptimizerConfig
 
 # So many overflows in a row, with no smaller scale left to try, mean that the run has diverged.
-HOPELESS_OVERFLOWS = 10
+MAX_OVERFLOWS_AT_MIN_SCALE = 10
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class LossScale:
     @property
     def can_recover(self) -> bool:
         """Whether a gradient that is not finite is a matter for the scale, and not a failure."""
-        return self.dynamic and self.overflows_at_minimum < HOPELESS_OVERFLOWS
+        return self.dynamic and self.overflows_at_minimum < MAX_OVERFLOWS_AT_MIN_SCALE
 
     def after(self, finite: bool, settings: OptimizerConfig) -> LossScale:
         if not self.dynamic:

@@ -11,13 +11,13 @@ from torch import Tensor
 
 from megatron_lite.config import Config
 from megatron_lite.kernels.adam import choose_adam
-from megatron_lite.optim.buckets import Bucket, Piece
+from megatron_lite.optim.buckets import Bucket, BucketSlice
 from megatron_lite.optim.data_parallel import DataParallel
 from megatron_lite.optim.loss_scale import LossScale
 from megatron_lite.parallel.context import ParallelContext
-from megatron_lite.parallel.sharded_module import Sharded
-from megatron_lite.parallel.sharded_tensor import Shard
-from megatron_lite.parallel.transfers import sum_and_read
+from megatron_lite.parallel.sharded_module import ShardedModule
+from megatron_lite.parallel.sharded_tensor import ShardedTensor
+from megatron_lite.parallel.transfers import all_reduce_scalars
 from megatron_lite.schedules.learning_rate import Rates
 from megatron_lite.spec.tensors import OUTPUT, WORD_EMBEDDING
 
@@ -26,7 +26,7 @@ MOMENTS = {"adam": ("exp_avg", "exp_avg_sq"), "sgd": ("momentum",)}
 
 class Optimizer:
     def __init__(
-        self, blocks: Sequence[Sharded], config: Config, parallel: ParallelContext
+        self, blocks: Sequence[ShardedModule], config: Config, parallel: ParallelContext
     ) -> None:
         self._settings, self._parallel = config.optimizer, parallel
         self._adam = choose_adam(config.optimizer, parallel.device)
@@ -40,7 +40,7 @@ class Optimizer:
         groups: dict[tuple[bool, bool], list[list[Tensor]]] = defaultdict(list)
         for bucket in self.buckets:
             bucket.state |= {moment: bucket.owned_zeros() for moment in self._moments}
-            for piece in bucket.pieces(bucket.owned):
+            for piece in bucket.pieces(bucket.optimizer_range):
                 kind = len(piece.part.shape) > 1, piece.part.name in (WORD_EMBEDDING, OUTPUT)
                 groups[kind].append(self._operands(bucket, piece))
         self._groups = {
@@ -66,7 +66,7 @@ class Optimizer:
 
     def params_norm(self) -> float:
         squares = _sum_of_squares(self._unique_weights, self._parallel.device)
-        [[total]] = sum_and_read(self._parallel.world, [squares])
+        [[total]] = all_reduce_scalars(self._parallel.world, [squares])
         return math.sqrt(total)
 
     def record_gradient(self, finite: bool) -> None:
@@ -78,7 +78,7 @@ class Optimizer:
         if self._settings.clip_grad > 0:
             grad_factor *= min(1.0, self._settings.clip_grad / (grad_norm + 1e-6))
         self.updates += 1
-        self.data_parallel.await_weights()
+        self.data_parallel.finish_param_sync()
         with recorder.span("optimizer-inner-step"):
             for (decayed, is_embedding), operands in self._groups.items():
                 lr = rates.embedding_lr if is_embedding else rates.lr
@@ -100,15 +100,15 @@ class Optimizer:
         with self._parallel.recorder.span("optimizer-copy-main-to-model-params"):
             for bucket in self.buckets:
                 if bucket.has_master:
-                    bucket.weights[bucket.owned].copy_(bucket.state[""])
-        self.data_parallel.share_weights()
+                    bucket.weights[bucket.optimizer_range].copy_(bucket.state[""])
+        self.data_parallel.start_param_sync()
 
-    def weight_shards(self, unique: bool = False) -> list[Shard]:
+    def weight_shards(self, unique: bool = False) -> list[ShardedTensor]:
         """The master weights: all that this rank holds, or only its `unique` share of the job's."""
-        self.data_parallel.await_weights()
+        self.data_parallel.finish_param_sync()
         return [shard for bucket in self.buckets for shard in bucket.shards("", unique)]
 
-    def moment_shards(self, unique: bool = False) -> list[Shard]:
+    def moment_shards(self, unique: bool = False) -> list[ShardedTensor]:
         return [
             s for m in self._moments for bucket in self.buckets for s in bucket.shards(m, unique)
         ]
@@ -123,7 +123,7 @@ class Optimizer:
         if self.loss_scale.dynamic and scalars["loss_scale"]:
             self.loss_scale = replace(self.loss_scale, **scalars["loss_scale"])
 
-    def _operands(self, bucket: Bucket, piece: Piece) -> list[Tensor]:
+    def _operands(self, bucket: Bucket, piece: BucketSlice) -> list[Tensor]:
         moments = [bucket.view(moment, piece) for moment in self._moments]
         return [bucket.view("", piece), bucket.grads[piece.span], *moments]
 

@@ -28,7 +28,7 @@ def poll(ready: Callable[[], bool], ranks: int, timeout: float = math.inf) -> bo
     return True
 
 
-class Meeting:
+class StoreBarrier:
     """A barrier over the job's key-value store. It has no time limit, and it carries failures."""
 
     def __init__(self, store: dist.Store | None = None, rank: int = 0, size: int = 1) -> None:
@@ -39,7 +39,7 @@ class Meeting:
         self.failure: Error | None = None  # set from another thread, once the job is lost
 
     @contextmanager
-    def together(self) -> Iterator[None]:
+    def sync_errors(self) -> Iterator[None]:
         """Leave the block when every rank has. If an `Error` ends it anywhere, all ranks raise it.
 
         The block must hold no collective: a rank that failed early would never join it.
@@ -48,13 +48,13 @@ class Meeting:
         try:
             yield
         except Error as error:
-            raise self.meet(error) or error from error.__cause__
+            raise self.wait(error) or error from error.__cause__
         finally:
             self.working = outer
-        if failure := self.meet():
+        if failure := self.wait():
             raise failure
 
-    def meet(self, error: Error | None = None, timeout: float = math.inf) -> Error | None:
+    def wait(self, error: Error | None = None, timeout: float = math.inf) -> Error | None:
         """Wait for all ranks, and return the first error that any of them brought."""
         if (store := self.store) is None:
             return error

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from megatron_lite.arguments.environment import Launch
 from megatron_lite.clock import Recorder
 from megatron_lite.config import Config
-from megatron_lite.parallel.barrier import Meeting
+from megatron_lite.parallel.barrier import StoreBarrier
 from megatron_lite.parallel.group import Group
 from megatron_lite.parallel.launch import join_job
 from megatron_lite.spec.ranks import rank_groups
@@ -29,7 +29,7 @@ class ParallelContext:
 
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     recorder: Recorder = field(default_factory=Recorder)
-    meeting: Meeting = field(default_factory=Meeting)
+    barrier: StoreBarrier = field(default_factory=StoreBarrier)
     world: Group = field(default_factory=_alone("world"))
     tp: Group = field(default_factory=_alone("tp"))
     cp: Group = field(default_factory=_alone("cp"))
@@ -60,24 +60,24 @@ def connect(
         yield ParallelContext(device, recorder, pp=Group("pp", recorder=recorder))
         return
     timeout = timedelta(minutes=config.cluster.distributed_timeout_minutes)
-    meeting = join_job(launch, timeout.total_seconds())
+    barrier = join_job(launch, timeout.total_seconds())
     ours = not dist.is_initialized()
     if ours:
         cuda = device.type == "cuda"
         dist.init_process_group(
             "nccl" if cuda else "gloo",
-            store=meeting.store,
+            store=barrier.store,
             rank=launch.rank,
             world_size=launch.world_size,
             timeout=timeout,
             device_id=device if cuda else None,
         )
-    yield _create_groups(config, launch.rank, device, recorder, meeting, timeout)
+    yield _create_groups(config, launch.rank, device, recorder, barrier, timeout)
     # Not after a failure: peers may be stuck in a collective, and closing would wait for them.
     if ours:
-        meeting.meet()
+        barrier.wait()
         dist.destroy_process_group()
-        meeting.leave(timeout.total_seconds())
+        barrier.leave(timeout.total_seconds())
 
 
 def _create_groups(
@@ -85,7 +85,7 @@ def _create_groups(
     rank: int,
     device: torch.device,
     recorder: Recorder,
-    meeting: Meeting,
+    barrier: StoreBarrier,
     timeout: timedelta,
 ) -> ParallelContext:
     layout = config.layout
@@ -108,7 +108,7 @@ def _create_groups(
     context = ParallelContext(
         device,
         recorder,
-        meeting,
+        barrier,
         world=Group("world", everyone, rank, dist.group.WORLD, recorder),
         tp=create("tp", tensor_groups),
         cp=create("cp", rank_groups(layout, "cp")),
@@ -123,5 +123,5 @@ def _create_groups(
         host=create("host", [everyone], "gloo"),
     )
     # NCCL wants every member in a group's first operation, which a batch of sends would not have.
-    context.pp.sum_(torch.zeros(1, device=device))
+    context.pp.all_reduce_(torch.zeros(1, device=device))
     return context

@@ -20,7 +20,7 @@ _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_t
 _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
 
-class Pending:
+class AsyncHandle:
     """Communication under way. Its tensors are kept alive, and must be left alone, until `wait`."""
 
     def __init__(self, group: Group, works: Sequence[Any], tensors: Sequence[Tensor]) -> None:
@@ -55,26 +55,26 @@ class Group:
     def size(self) -> int:
         return len(self.ranks)
 
-    def sum_(self, tensor: Tensor) -> Tensor:
-        self.start_sum_(tensor).wait()
+    def all_reduce_(self, tensor: Tensor) -> Tensor:
+        self.all_reduce_async(tensor).wait()
         return tensor
 
-    def start_sum_(self, tensor: Tensor) -> Pending:
+    def all_reduce_async(self, tensor: Tensor) -> AsyncHandle:
         return self._start(dist.all_reduce, tensor)
 
-    def gather(self, tensor: Tensor) -> Tensor:
+    def all_gather(self, tensor: Tensor) -> Tensor:
         """Every rank's tensor, joined along dimension 0."""
         if self.size == 1:
             return tensor
         whole = tensor.new_empty(self.size * len(tensor), *tensor.shape[1:])
-        self.start_gather(whole, tensor.contiguous()).wait()
+        self.all_gather_async(whole, tensor.contiguous()).wait()
         return whole
 
-    def start_gather(self, whole: Tensor, part: Tensor) -> Pending:
+    def all_gather_async(self, whole: Tensor, part: Tensor) -> AsyncHandle:
         """Fill `whole` with every rank's part. In a group of one, `part` must be `whole`."""
         return self._start(_all_gather, whole, part)
 
-    def start_sum_scatter(self, part: Tensor, whole: Tensor) -> Pending:
+    def reduce_scatter_async(self, part: Tensor, whole: Tensor) -> AsyncHandle:
         """Fill `part` with its slice of the sum. In a group of one, `part` must be `whole`."""
         return self._start(_reduce_scatter, part, whole)
 
@@ -87,9 +87,9 @@ class Group:
         self._start(dist.all_to_all_single, received, tensor).wait()
         return received
 
-    def start_exchange(
+    def batch_isend_irecv(
         self, sends: Sequence[tuple[int, Tensor]], receives: Sequence[tuple[int, Tensor]]
-    ) -> Pending:
+    ) -> AsyncHandle:
         """Post sends and receives, each with its peer's index, as one batch.
 
         NCCL has no tags and its sends block, so two ranks that send to each other must do so in
@@ -102,14 +102,14 @@ class Group:
         ]
         self.messages.update(self.ranks[peer] for peer, _ in (*sends, *receives))
         works = dist.batch_isend_irecv(operations)
-        return Pending(self, works, [operation.tensor for operation in operations])
+        return AsyncHandle(self, works, [operation.tensor for operation in operations])
 
-    def part_of(self, tensor: Tensor) -> Tensor:
+    def local_chunk(self, tensor: Tensor) -> Tensor:
         """This rank's equal slice of dimension 0, as a view."""
         length = len(tensor) // self.size
         return tensor[self.rank * length : (self.rank + 1) * length]
 
-    def collect(self, value: T) -> list[T] | None:
+    def gather_object(self, value: T) -> list[T] | None:
         """Every rank's small Python value on the first rank, and None elsewhere."""
         if self.size == 1:
             return [value]
@@ -117,7 +117,7 @@ class Group:
         self._blocking(lambda: dist.gather_object(value, values, self.ranks[0], self.handle))
         return values
 
-    def broadcast(self, value: T) -> T:
+    def broadcast_object(self, value: T) -> T:
         """The first rank's small Python value, on every rank."""
         if self.size == 1:
             return value
@@ -125,12 +125,12 @@ class Group:
         self._blocking(lambda: dist.broadcast_object_list(box, self.ranks[0], self.handle))
         return box[0]
 
-    def _start(self, collective: Callable[..., Any], *tensors: Tensor) -> Pending:
+    def _start(self, collective: Callable[..., Any], *tensors: Tensor) -> AsyncHandle:
         if self.size == 1:
-            return Pending(self, (), ())
+            return AsyncHandle(self, (), ())
         self.issued += 1
         work = collective(*map(_contiguous, tensors), group=self.handle, async_op=True)
-        return Pending(self, [work], tensors)
+        return AsyncHandle(self, [work], tensors)
 
     def _blocking(self, call: Callable[[], object]) -> None:
         self.issued += 1

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from megatron_lite.arguments.environment import Launch
 from megatron_lite.config import Config
 from megatron_lite.errors import ConfigError, Error, TrainingError
-from megatron_lite.parallel.barrier import Meeting
+from megatron_lite.parallel.barrier import StoreBarrier
 from megatron_lite.parallel.failure import announce, mark_reported, was_reported
 
 _FAREWELL_SECONDS = 10
@@ -52,15 +52,15 @@ def gpu_index(launch: Launch, visible: int) -> int:
     )
 
 
-def join_job(launch: Launch, timeout: float, mistake: Error | None = None) -> Meeting:
+def join_job(launch: Launch, timeout: float, mistake: Error | None = None) -> StoreBarrier:
     """Meet the other ranks. If any brings a mistake, rank 0 prints it, and then all raise it."""
     store = _open_store(launch, timeout)
     # A store can outlive a run: it may be torchrun's, or that of the caller's process group.
     runs = dist.PrefixStore(f"megatron_lite/{launch.restart}", store)
     run = runs.add(f"joined/{launch.rank}", 1)
-    meeting = Meeting(dist.PrefixStore(f"run{run}", runs), launch.rank, launch.world_size)
+    barrier = StoreBarrier(dist.PrefixStore(f"run{run}", runs), launch.rank, launch.world_size)
     try:
-        failure = meeting.meet(mistake, timeout)
+        failure = barrier.wait(mistake, timeout)
     except TimeoutError:
         ranks = range(launch.world_size)
         absent = next((rank for rank in ranks if runs.add(f"joined/{rank}", 0) < run), 0)
@@ -73,13 +73,13 @@ def join_job(launch: Launch, timeout: float, mistake: Error | None = None) -> Me
             "the host of rank 0 left before all ranks had joined the job."
         ) from None
     if failure is None:
-        return meeting
+        return barrier
     if launch.rank == 0 and not (mistake and was_reported(mistake)):
         announce(f"error: {failure}")
     # A launcher ends all ranks when the first exits, so none may until the message is out.
     with suppress(TimeoutError, dist.DistError):
-        meeting.meet(timeout=_FAREWELL_SECONDS)
-        meeting.leave(_FAREWELL_SECONDS)
+        barrier.wait(timeout=_FAREWELL_SECONDS)
+        barrier.leave(_FAREWELL_SECONDS)
     mark_reported(failure)
     raise failure
 

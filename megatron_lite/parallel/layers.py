@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from megatron_lite.kernels.gradients import add_rows_, main_grad
+from megatron_lite.kernels.gradients import accumulate_embedding_grad_, main_grad
 from megatron_lite.kernels.interface import Kernels
 from megatron_lite.parallel.group import Group
-from megatron_lite.parallel.mappings import TensorRegion
-from megatron_lite.parallel.sharded_module import Part, Sharded
+from megatron_lite.parallel.mappings import TPRegion
+from megatron_lite.parallel.sharded_module import ParamShardSpec, ShardedModule
 
 
 @dataclass(frozen=True)
@@ -20,10 +20,10 @@ class Rows:
 
     name: str
     count: int
-    sharers: Group | None = None  # neighbouring ranks that hold the same slice of it
+    kv_replica_group: Group | None = None  # neighbouring ranks that hold the same slice of it
 
 
-class ColumnLinear(Sharded):
+class ColumnParallelLinear(ShardedModule):
     """Splits the outputs. Its input enters the tensor-parallel region."""
 
     def __init__(
@@ -31,28 +31,30 @@ class ColumnLinear(Sharded):
         matrices: Sequence[Rows],
         inputs: int,
         bias: bool,
-        region: TensorRegion,
+        region: TPRegion,
         kernels: Kernels,
     ) -> None:
         super().__init__()
         tp = region.group
-        sharers = [rows.sharers or Group("alone") for rows in matrices]
-        sizes = [rows.count * g.size // tp.size for rows, g in zip(matrices, sharers, strict=True)]
-        self.exchange = region if tp.size > 1 else None
+        replica_groups = [rows.kv_replica_group or Group("alone") for rows in matrices]
+        sizes = [
+            rows.count * g.size // tp.size for rows, g in zip(matrices, replica_groups, strict=True)
+        ]
+        self.tp_comm = region if tp.size > 1 else None
         self.linear = kernels.linear(inputs, sum(sizes), bias)
 
         parameters = {"weight": self.linear.weight, "bias": self.linear.bias if bias else None}
-        self.own_parts, start = [], 0
-        for rows, group, size in zip(matrices, sharers, sizes, strict=True):
-            self.own_parts += [
-                Part(
+        self.own_shard_specs, start = [], 0
+        for rows, group, size in zip(matrices, replica_groups, sizes, strict=True):
+            self.own_shard_specs += [
+                ParamShardSpec(
                     parameter,
                     range(start, start + size),
                     f"{rows.name}.{kind}",
                     shape=(rows.count, inputs)[: parameter.ndim],
                     offset=(tp.rank // group.size * size, 0)[: parameter.ndim],
-                    primary=group.rank == 0,
-                    summed_over=group,
+                    is_main_replica=group.rank == 0,
+                    grad_reduce_group=group,
                 )
                 for kind, parameter in parameters.items()
                 if parameter is not None
@@ -60,41 +62,43 @@ class ColumnLinear(Sharded):
             start += size
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.linear(x, self.exchange)
+        return self.linear(x, self.tp_comm)
 
 
-class RowLinear(Sharded):
+class RowParallelLinear(ShardedModule):
     """Splits the inputs. Its output leaves the tensor-parallel region."""
 
     def __init__(
-        self, name: str, shape: tuple[int, int], bias: bool, region: TensorRegion, kernels: Kernels
+        self, name: str, shape: tuple[int, int], bias: bool, region: TPRegion, kernels: Kernels
     ) -> None:
         super().__init__()
         tp, (outputs, inputs) = region.group, shape
         self.region = region
         self.linear = kernels.linear(inputs // tp.size, outputs, bias and tp.size == 1)
         weight, offset = self.linear.weight, (0, tp.rank * inputs // tp.size)
-        self.own_parts = [Part(weight, range(outputs), f"{name}.weight", shape, offset)]
+        self.own_shard_specs = [
+            ParamShardSpec(weight, range(outputs), f"{name}.weight", shape, offset)
+        ]
         # Inside the sum over ranks, the bias would be added once for each of them.
         self.late_bias = nn.Parameter(weight.new_empty(outputs)) if bias and tp.size > 1 else None
         if bias:
             parameter = self.linear.bias if self.late_bias is None else self.late_bias
             assert parameter is not None
-            self.own_parts += [replicated(parameter, f"{name}.bias", tp, region.token_sharers)]
+            self.own_shard_specs += [replicated(parameter, f"{name}.bias", tp, region.sp_group)]
 
     def forward(self, x: Tensor) -> Tensor:
-        out = self.region.leave(self.linear(x))
+        out = self.region.reduce_from_tp_region(self.linear(x))
         return out if self.late_bias is None else out + self.late_bias
 
 
-class ReplicatedNorm(Sharded):
+class ReplicatedNorm(ShardedModule):
     def __init__(
-        self, name: str, size: int, tp: Group, summed_over: Group | None, kernels: Kernels
+        self, name: str, size: int, tp: Group, grad_reduce_group: Group | None, kernels: Kernels
     ) -> None:
         super().__init__()
         self.norm = kernels.norm(size)
-        self.own_parts = [
-            replicated(parameter, f"{name}.{kind}", tp, summed_over)
+        self.own_shard_specs = [
+            replicated(parameter, f"{name}.{kind}", tp, grad_reduce_group)
             for kind, parameter in (("weight", self.norm.weight), ("bias", self.norm.bias))
             if parameter is not None
         ]
@@ -103,7 +107,7 @@ class ReplicatedNorm(Sharded):
         return self.norm(x)
 
 
-class VocabularyShard(Sharded):
+class VocabParallelEmbedding(ShardedModule):
     """This rank's rows of an embedding or output matrix. `weight` includes any padding rows."""
 
     def __init__(self, name: str, weight: Tensor, vocab_size: int, tp: Group, ends: Group) -> None:
@@ -113,8 +117,10 @@ class VocabularyShard(Sharded):
         self.first_id = tp.rank * len(weight)
         self.real_rows = min(max(vocab_size - self.first_id, 0), len(weight))
         shape, offset = (vocab_size, weight.shape[1]), (self.first_id, 0)
-        self.own_parts = [
-            Part(self.weight, range(self.real_rows), name, shape, offset, ends.rank == 0, ends)
+        self.own_shard_specs = [
+            ParamShardSpec(
+                self.weight, range(self.real_rows), name, shape, offset, ends.rank == 0, ends
+            )
         ]
 
     def find(self, ids: Tensor) -> tuple[Tensor, Tensor]:
@@ -127,23 +133,27 @@ class VocabularyShard(Sharded):
     def forward(self, ids: Tensor) -> Tensor:
         """This rank's share of the embeddings: zero for the ids that others hold."""
         if self.tp.size == 1:
-            return look_up(self.weight, ids)
+            return embedding_lookup(self.weight, ids)
         rows, here = self.find(ids)
-        return look_up(self.weight, rows) * here[:, None]
+        return embedding_lookup(self.weight, rows) * here[:, None]
 
 
-def replicated(parameter: nn.Parameter, name: str, tp: Group, summed_over: Group | None) -> Part:
+def replicated(
+    parameter: nn.Parameter, name: str, tp: Group, grad_reduce_group: Group | None
+) -> ParamShardSpec:
     """The part for a parameter that every tensor-parallel rank holds whole."""
     shape, offset = tuple(parameter.shape), (0,) * parameter.ndim
-    return Part(parameter, range(len(parameter)), name, shape, offset, tp.rank == 0, summed_over)
+    return ParamShardSpec(
+        parameter, range(len(parameter)), name, shape, offset, tp.rank == 0, grad_reduce_group
+    )
 
 
-def look_up(table: nn.Parameter, rows: Tensor) -> Tensor:
-    found: Tensor = _LookUp.apply(table, rows)
+def embedding_lookup(table: nn.Parameter, rows: Tensor) -> Tensor:
+    found: Tensor = _EmbeddingLookup.apply(table, rows)
     return found
 
 
-class _LookUp(torch.autograd.Function):
+class _EmbeddingLookup(torch.autograd.Function):
     """`F.embedding`, without a dense gradient the size of the table for every microbatch."""
 
     @staticmethod
@@ -153,5 +163,5 @@ class _LookUp(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[None, None]:
-        add_rows_(main_grad(ctx.table), ctx.rows, grad)
+        accumulate_embedding_grad_(main_grad(ctx.table), ctx.rows, grad)
         return None, None

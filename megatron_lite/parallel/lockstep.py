@@ -39,7 +39,7 @@ class _Vote(Generic[T]):
         except Exception as failure:
             self._failure = failure  # raised once the others know, or they would wait for us
         self._counts = torch.tensor([has_data, self._failure is not None], dtype=torch.int64)
-        self._pending = group.start_sum_(self._counts)
+        self._pending = group.all_reduce_async(self._counts)
 
     def anyone_has_data(self) -> bool:
         self._pending.wait()
@@ -55,8 +55,8 @@ class _Vote(Generic[T]):
         elif failure is not None:
             rank = self._group.ranks[self._group.rank]
             report = (False, f"the validation loader of rank {rank} failed: {failure!r}")
-        reports = self._group.collect(report) or []
-        bad_data, message = self._group.broadcast(next(filter(None, reports), (False, "")))
+        reports = self._group.gather_object(report) or []
+        bad_data, message = self._group.broadcast_object(next(filter(None, reports), (False, "")))
         if failure is not None:
             raise failure
         raise DataError(message) if bad_data else TrainingError(message)

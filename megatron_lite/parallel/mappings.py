@@ -30,7 +30,7 @@ def _communicate(group: Group, x: Tensor, forward: Move, backward: Move) -> Tens
 
 
 @dataclass(frozen=True)
-class TensorRegion:
+class TPRegion:
     """The way into and out of a stretch of the model whose features are split over TP ranks.
 
     Outside it every rank holds all tokens, or under sequence parallelism its own slice of them.
@@ -39,24 +39,24 @@ class TensorRegion:
     group: Group
     sequence_parallel: bool
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def copy_to_tp_region(self, x: Tensor) -> Tensor:
         """Enter the region."""
-        return _communicate(self.group, x, self.gather, self._reduce)
+        return _communicate(self.group, x, self.all_gather, self._reduce)
 
-    def leave(self, partial: Tensor) -> Tensor:
+    def reduce_from_tp_region(self, partial: Tensor) -> Tensor:
         """Add up the ranks' partial results, which may be overwritten."""
-        return _communicate(self.group, partial, self._reduce, self.gather)
+        return _communicate(self.group, partial, self._reduce, self.all_gather)
 
-    def gather(self, x: Tensor) -> Tensor:
-        return self.group.gather(x) if self.sequence_parallel else x
+    def all_gather(self, x: Tensor) -> Tensor:
+        return self.group.all_gather(x) if self.sequence_parallel else x
 
-    def start_reduce(self, partial: Tensor) -> Callable[[], Tensor]:
+    def reduce_async(self, partial: Tensor) -> Callable[[], Tensor]:
         total = partial = partial.contiguous()
         if self.sequence_parallel and self.group.size > 1:
-            total = torch.empty_like(self.group.part_of(partial))
-            pending = self.group.start_sum_scatter(total, partial)
+            total = torch.empty_like(self.group.local_chunk(partial))
+            pending = self.group.reduce_scatter_async(total, partial)
         else:
-            pending = self.group.start_sum_(partial)
+            pending = self.group.all_reduce_async(partial)
 
         def finish() -> Tensor:
             pending.wait()
@@ -65,12 +65,12 @@ class TensorRegion:
         return finish
 
     @property
-    def token_sharers(self) -> Group | None:
+    def sp_group(self) -> Group | None:
         """The ranks over which the gradient of a weight outside the region is spread."""
         return self.group if self.sequence_parallel else None
 
     def _reduce(self, partial: Tensor) -> Tensor:
-        return self.start_reduce(partial)()
+        return self.reduce_async(partial)()
 
 
 def groups_for_context(groups: int, cp: int) -> int:

@@ -15,7 +15,7 @@ from megatron_lite.spec.tensors import Shape
 
 
 @dataclass(frozen=True, eq=False)
-class Part:
+class ParamShardSpec:
     """A run of a parameter's rows that is one box of one logical tensor.
 
     A fused matrix has several parts. The padding rows of a vocabulary are in none, and so are
@@ -27,15 +27,19 @@ class Part:
     name: str
     shape: Shape  # of the logical tensor
     offset: Shape  # of this box in it
-    primary: bool = True  # False for a copy, within one model replica, of another rank's box
-    summed_over: Group | None = None  # ranks that each hold only a share of this box's gradient
+    is_main_replica: bool = (
+        True  # False for a copy, within one model replica, of another rank's box
+    )
+    grad_reduce_group: Group | None = (
+        None  # ranks that each hold only a share of this box's gradient
+    )
 
 
-class Sharded(nn.Module):
+class ShardedModule(nn.Module):
     """A module that can say which parts it holds."""
 
-    own_parts: Sequence[Part] = ()
+    own_shard_specs: Sequence[ParamShardSpec] = ()
 
-    def parts(self) -> list[Part]:
-        modules = (module for module in self.modules() if isinstance(module, Sharded))
-        return [part for module in modules for part in module.own_parts]
+    def shard_specs(self) -> list[ParamShardSpec]:
+        modules = (module for module in self.modules() if isinstance(module, ShardedModule))
+        return [part for module in modules for part in module.own_shard_specs]

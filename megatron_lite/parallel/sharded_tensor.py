@@ -15,13 +15,13 @@ from megatron_lite.spec.tensors import Shape
 
 
 @dataclass(frozen=True, eq=False)
-class Shard:
+class ShardedTensor:
     name: str  # of the logical tensor
     shape: Shape  # of the logical tensor
     offset: Shape  # where `tensor` begins in it
     tensor: Tensor  # a contiguous view of live memory: writing to it changes the run
 
-    def flat_range(self, start: int, values: Tensor) -> Iterator[Shard]:
+    def flat_range(self, start: int, values: Tensor) -> Iterator[ShardedTensor]:
         """Describe `values`, which stand for this shard's elements from `start` on, as boxes.
 
         A flat range of a matrix is at most three: part of a row, whole rows, part of a row.

@@ -19,11 +19,13 @@ def to_device(array: NDArray[Any], device: torch.device) -> Tensor:
     return pinned.to(device, non_blocking=True)
 
 
-def sum_and_read(
+def all_reduce_scalars(
     group: Group, on_device: Sequence[Tensor], *on_host: Sequence[float]
 ) -> list[list[float]]:
     """Add lists of scalars over a group, in fp64, with one collective and one read for them all."""
     scalars = torch.stack([scalar.double() for scalar in on_device])
     numbers = np.array([number for numbers in on_host for number in numbers], dtype=np.float64)
-    totals = iter(group.sum_(torch.cat([scalars, to_device(numbers, scalars.device)])).tolist())
+    totals = iter(
+        group.all_reduce_(torch.cat([scalars, to_device(numbers, scalars.device)])).tolist()
+    )
     return [list(islice(totals, len(values))) for values in (on_device, *on_host)]

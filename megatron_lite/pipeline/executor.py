@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from megatron_lite.config import Layout
-from megatron_lite.parallel.group import Group, Pending
-from megatron_lite.schedules.pipeline import Exchange, Task, plan_pipeline
+from megatron_lite.config import ParallelConfig
+from megatron_lite.parallel.group import AsyncHandle, Group
+from megatron_lite.schedules.pipeline import P2PBatch, Task, plan_pipeline
 
 # Batches of messages that may be under way at once. Each holds on to the tensors that it sends.
-OPEN_EXCHANGES = 2
+MAX_PENDING_P2P = 2
 
 
 class Stages(Protocol):
@@ -31,13 +31,13 @@ class Stages(Protocol):
         """The chunk's output and, at the end of the model, the gradient of that output."""
 
 
-def run_pipeline(stages: Stages, pp: Group, layout: Layout) -> None:
+def run_pipeline(stages: Stages, pp: Group, layout: ParallelConfig) -> None:
     shape = (pp.size, layout.virtual_stages, len(stages), layout.microbatch_group_size)
     plan = plan_pipeline(*shape, stages.forward_only)[pp.rank]
-    sent = {task for action in plan if isinstance(action, Exchange) for _, task in action.sends}
+    sent = {task for action in plan if isinstance(action, P2PBatch) for _, task in action.sends}
     executor = _Executor(stages, pp, sent)
     for action in plan:
-        if isinstance(action, Exchange):
+        if isinstance(action, P2PBatch):
             executor.exchange(action)
         elif action.backward:
             executor.backward(action)
@@ -49,9 +49,9 @@ def run_pipeline(stages: Stages, pp: Group, layout: Layout) -> None:
 class _Executor:
     def __init__(self, stages: Stages, pp: Group, sent: set[Task]) -> None:
         self.stages, self.pp, self.recorder, self.sent = stages, pp, pp.recorder, sent
-        self.inbox: dict[Task, tuple[Tensor, Pending | None]] = {}
+        self.inbox: dict[Task, tuple[Tensor, AsyncHandle | None]] = {}
         self.outbox: dict[Task, Tensor] = {}
-        self.open: deque[Pending] = deque()
+        self.open: deque[AsyncHandle] = deque()
         self.graphs: dict[Task, tuple[Tensor | None, GradientEdge]] = {}
 
     def forward(self, task: Task) -> None:
@@ -78,15 +78,15 @@ class _Executor:
             assert x.grad is not None
             self.outbox[task] = x.grad.contiguous()
 
-    def exchange(self, batch: Exchange) -> None:
+    def exchange(self, batch: P2PBatch) -> None:
         buffers = {task: self.stages.empty(task.microbatch) for _, task in batch.receives}
-        pending = self.pp.start_exchange(
+        pending = self.pp.batch_isend_irecv(
             [(peer, self.outbox.pop(task)) for peer, task in batch.sends],
             [(peer, buffers[task]) for peer, task in batch.receives],
         )
         self.inbox |= {task: (buffer, pending) for task, buffer in buffers.items()}
         self.open.append(pending)
-        self.drain(OPEN_EXCHANGES)
+        self.drain(MAX_PENDING_P2P)
 
     def drain(self, keep: int) -> None:
         while len(self.open) > keep:

@@ -12,16 +12,16 @@ from itertools import product
 from operator import attrgetter, itemgetter
 from typing import Literal
 
-from megatron_lite.config import Config, Layout
+from megatron_lite.config import Config, ParallelConfig
 from megatron_lite.errors import ConfigError
 from megatron_lite.planner.activations import BYTES
 from megatron_lite.planner.memory import memory_per_stage, microbatches_per_step, pipeline_bubble
 from megatron_lite.schedules.batch_size import batch_size_range
 from megatron_lite.spec.flops import layer_flops, output_flops
-from megatron_lite.spec.layout_checks import check_shapes, divisors, tensor_parallel_sizes
+from megatron_lite.spec.layout_checks import check_layout, divisors, tensor_parallel_sizes
 from megatron_lite.spec.stages import layers_per_stage
 from megatron_lite.spec.tensors import layer_shapes
-from megatron_lite.state import Work
+from megatron_lite.state import TokenCounts
 
 USABLE_SHARE = 0.9  # of a GPU; the rest is for the CUDA context, NCCL and the allocator's slack
 
@@ -94,7 +94,7 @@ def _splits(config: Config) -> Iterator[Config]:
         if left_over or dp > training.global_batch_size:
             continue
         replicated = dp * cp > 1
-        layout = Layout(
+        layout = ParallelConfig(
             tp,
             cp,
             dp,
@@ -111,7 +111,7 @@ def _splits(config: Config) -> Iterator[Config]:
             split = replace(config, layout=layout, training=training)
             try:
                 split = split.with_vocabulary(model.vocab_size)
-                check_shapes(split, batch_size_range(split.training))
+                check_layout(split, batch_size_range(split.training))
             except ConfigError:
                 continue
             yield split
@@ -161,23 +161,23 @@ def _micro_batch_sizes(config: Config) -> list[int]:
 
 def _step_seconds(config: Config, most_layers: int, last_layers: int) -> float:
     model, layout, training = config.model, config.layout, config.training
-    size, sharers = BYTES[config.kernels.dtype], layout.tp * layout.cp
+    size, tp_cp_size = BYTES[config.kernels.dtype], layout.tp * layout.cp
     length, samples = training.seq_length, training.micro_batch_size
-    work = Work(samples, samples * length, samples * length, samples * length**2)
+    work = TokenCounts(samples, samples * length, samples * length, samples * length**2)
     # Recomputation repeats a forward pass, which is a third of the work: all of it, or attention's.
-    repeated = {None: Work(), "selective": replace(work, tokens=0), "full": work}
+    repeated = {None: TokenCounts(), "selective": replace(work, tokens=0), "full": work}
     flops = (
         layer_flops(model, work) + layer_flops(model, repeated[layout.recompute_granularity]) / 3
     )
     passes = 3 if layout.recompute_granularity == "full" else 2
 
     hidden = work.tokens / layout.cp * model.hidden_size * size
-    heads = work.tokens / sharers * model.kv_channels * size
-    heads *= 2 * (model.num_attention_heads + max(model.num_query_groups, sharers))
-    layer = flops / sharers / FLOPS + LAYER_OVERHEAD * passes / 2
+    heads = work.tokens / tp_cp_size * model.kv_channels * size
+    heads *= 2 * (model.num_attention_heads + max(model.num_query_groups, tp_cp_size))
+    layer = flops / tp_cp_size / FLOPS + LAYER_OVERHEAD * passes / 2
     layer += passes * 4 * _transfer_seconds(hidden, layout.tp, layout.tp)  # two all-reduces a pass
-    layer += passes * _transfer_seconds(heads, layout.cp, sharers)
-    output = output_flops(model, work) / sharers / FLOPS
+    layer += passes * _transfer_seconds(heads, layout.cp, tp_cp_size)
+    output = output_flops(model, work) / tp_cp_size / FLOPS
     microbatch = max(most_layers * layer, last_layers * layer + output)
     if layout.pp > 1:
         message = hidden / (layout.tp if layout.sequence_parallel else 1)

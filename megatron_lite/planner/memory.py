@@ -9,14 +9,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import astuple, dataclass, replace
 from itertools import groupby
 
-from megatron_lite.config import Config, Layout
+from megatron_lite.config import Config, ParallelConfig
 from megatron_lite.planner.activations import BYTES, Activations
 from megatron_lite.schedules.batch_size import batch_size_range
 from megatron_lite.schedules.pipeline import peak_in_flight, task_order
 from megatron_lite.spec.flops import layer_flops, model_flops, output_flops
 from megatron_lite.spec.stages import layers_per_stage
 from megatron_lite.spec.tensors import count_parameters, layer_shapes
-from megatron_lite.state import Work
+from megatron_lite.state import TokenCounts
 
 GIB = 2**30
 GPT2_VOCABULARY = 50257
@@ -26,7 +26,7 @@ MESSAGES_UNDER_WAY = 3
 
 
 @dataclass(frozen=True)
-class Memory:
+class MemoryEstimate:
     """In bytes, on one rank."""
 
     weights: int
@@ -39,7 +39,7 @@ class Memory:
         return self.weights + self.gradients + self.optimizer + self.activations
 
 
-def memory_per_stage(config: Config) -> Iterator[Memory]:
+def memory_per_stage(config: Config) -> Iterator[MemoryEstimate]:
     """For each pipeline rank in turn. The config must have its vocabulary."""
     layout, counts = config.layout, layers_per_stage(config)
     activations = Activations(config, on_gpu=config.cluster.distributed_backend == "nccl")
@@ -47,18 +47,20 @@ def memory_per_stage(config: Config) -> Iterator[Memory]:
     wide = max(4, size)
     moments = 0 if config.training.skip_train else 2 if config.optimizer.optimizer == "adam" else 1
     state = (moments + (size < wide)) * wide  # with the master copy, if weights are narrower
-    sharers = layout.dp * layout.cp if layout.use_distributed_optimizer else 1
+    dp_cp_size = layout.dp * layout.cp if layout.use_distributed_optimizer else 1
     per_layer, microbatches = _layer_parameters(config), microbatches_per_step(config)
     for rank in range(layout.pp):
         chunks = counts[rank :: layout.pp]
         parameters = sum(chunks) * per_layer + _end_parameters(config, rank)
         working = _peak_activations(config, activations, rank, chunks, microbatches)
-        if sharers > 1 and not activations.on_gpu:  # gloo reduce-scatters a copy of the gradients
+        if (
+            dp_cp_size > 1 and not activations.on_gpu
+        ):  # gloo reduce-scatters a copy of the gradients
             working = max(working, parameters * wide)
-        yield Memory(
+        yield MemoryEstimate(
             weights=parameters * size,
             gradients=parameters * wide,
-            optimizer=parameters * state // sharers,
+            optimizer=parameters * state // dp_cp_size,
             activations=working,
         )
 
@@ -78,10 +80,12 @@ def largest_batch(config: Config) -> int:
 
 
 def flops_per_step(config: Config) -> int:
-    return largest_batch(config) * model_flops(config.model, Work.of([config.training.seq_length]))
+    return largest_batch(config) * model_flops(
+        config.model, TokenCounts.of([config.training.seq_length])
+    )
 
 
-def pipeline_bubble(layout: Layout, microbatches: int) -> float:
+def pipeline_bubble(layout: ParallelConfig, microbatches: int) -> float:
     """The share of a step for which each rank is idle, were all stages equally fast."""
     # Each further chunk waits for the microbatches that the last group lacks. Behind a whole group
     # only backward passes wait, and they are two thirds of the work.
@@ -182,7 +186,7 @@ def _peak_activations(
 
 def _heaviest_stage(config: Config) -> float:
     pp, counts = config.layout.pp, layers_per_stage(config)
-    work = Work.of([config.training.seq_length])
+    work = TokenCounts.of([config.training.seq_length])
     flops = [sum(counts[rank::pp]) * layer_flops(config.model, work) for rank in range(pp)]
     flops[-1] += output_flops(config.model, work)
     return max(flops) * pp / sum(flops)

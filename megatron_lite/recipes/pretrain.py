@@ -8,7 +8,7 @@ from megatron_lite.config import Config
 from megatron_lite.data.batch import Ids, MicroBatch, StepBatch
 from megatron_lite.data.pretrain.corpus import Split, SplitName, open_splits
 from megatron_lite.data.pretrain.held_out import HeldOutSet, held_out_sets
-from megatron_lite.data.pretrain.samples import Masking, deal
+from megatron_lite.data.pretrain.samples import Masking, rows_for_rank
 from megatron_lite.data.pretrain.stream import TrainingStream
 from megatron_lite.data.tokenizers import Tokenizer, load_tokenizer
 from megatron_lite.data.workload import EvalSet, Workload
@@ -19,7 +19,7 @@ from megatron_lite.schedules.batch_size import batch_size_at
 
 def pretrain_recipe(config: Config, parallel: ParallelContext) -> Workload:
     # Building an index can outlast the timeout of a collective, and can fail on one host alone.
-    with parallel.meeting.together():
+    with parallel.barrier.sync_errors():
         tokenizer = load_tokenizer(config.tokenizer)
         config = config.with_vocabulary(tokenizer.vocab_size)
         splits = open_splits(config.data, tokenizer)
@@ -83,7 +83,7 @@ class _Loader:
             yield StepBatch(microbatches, size, size * training.seq_length, stream.state())
 
     def _deal(self, rows: range, micro_batch_size: int) -> list[range]:
-        return deal(rows, micro_batch_size, self._dp.rank, self._dp.size)
+        return rows_for_rank(rows, micro_batch_size, self._dp.rank, self._dp.size)
 
     def _pack(self, windows: Sequence[Ids]) -> MicroBatch:
         samples = [self._masking.sample(window) for window in windows]

@@ -10,11 +10,11 @@ from typing import Any
 from megatron_lite.config import Blend, Config
 from megatron_lite.data import blend
 from megatron_lite.data.batch import MicroBatch, StepBatch
-from megatron_lite.data.sft.batches import Dealer, cap_of
+from megatron_lite.data.sft.batches import BatchPacker, cap_of
 from megatron_lite.data.sft.dataset import Conversations, load_conversations, regular_file
-from megatron_lite.data.sft.encoding import Encoder, Tally, with_template
+from megatron_lite.data.sft.encoding import ConversationEncoder, RowCounts, with_template
 from megatron_lite.data.sft.order import TrainingOrder
-from megatron_lite.data.sft.streams import Stream, UserSet
+from megatron_lite.data.sft.streams import StreamedSet, UserSet
 from megatron_lite.data.tokenizers import load_tokenizer
 from megatron_lite.data.workload import EvalSet, Workload
 from megatron_lite.errors import ConfigError, DataError
@@ -30,12 +30,12 @@ def sft_recipe(
     config: Config, parallel: ParallelContext, valid_sets: Mapping[str, UserSet] | None = None
 ) -> Workload:
     # Tokenizing may take longer than any collective is allowed to.
-    with parallel.meeting.together():
+    with parallel.barrier.sync_errors():
         if valid_sets:
             config = replace(config, evaluation=replace(config.evaluation, enabled=True))
         tokenizer, template_name = with_template(config, load_tokenizer(config.tokenizer))
         config = config.with_vocabulary(tokenizer.vocab_size)
-        encoder = Encoder.of(config, tokenizer)
+        encoder = ConversationEncoder.of(config, tokenizer)
         data = _Data(config, parallel, encoder, tokenizer.fingerprint)
         data.notes.extend(_describe_template(template_name, encoder))
 
@@ -61,14 +61,14 @@ class _Data:
 
     config: Config
     parallel: ParallelContext
-    encoder: Encoder
+    encoder: ConversationEncoder
     vocabulary: str
     notes: list[str] = field(default_factory=list)
     files: dict[str, Conversations] = field(default_factory=dict)
 
     @property
-    def dealer(self) -> Dealer:
-        return Dealer(self.config, self.parallel.dp.rank, self.parallel.dp.size)
+    def dealer(self) -> BatchPacker:
+        return BatchPacker(self.config, self.parallel.dp.rank, self.parallel.dp.size)
 
     def training_files(self, split: Sequence[float]) -> tuple[list[Conversations], list[float]]:
         if self.config.training.skip_train:
@@ -108,7 +108,9 @@ class _Data:
             if streaming:
                 for path in files:
                     regular_file(path)  # found missing now, not after hours of training
-                sets[name] = self._streamed(name, Stream.of_files(files, self.encoder, self.dealer))
+                sets[name] = self._streamed(
+                    name, StreamedSet.of_files(files, self.encoder, self.dealer)
+                )
             else:
                 sets[name] = self._planned(name, [self._open(path) for path in files])
         for name, rows in own.items():
@@ -116,7 +118,9 @@ class _Data:
                 isinstance(rows, Iterable) or callable(rows)
             ):
                 raise ConfigError(f"valid_sets[{name!r}] must be an iterable of rows or batches.")
-            sets[name] = self._streamed(name, Stream.of_user(name, rows, self.encoder, self.dealer))
+            sets[name] = self._streamed(
+                name, StreamedSet.of_user(name, rows, self.encoder, self.dealer)
+            )
         return sets
 
     def _training_blend(self) -> Blend:
@@ -145,7 +149,7 @@ class _Data:
         self.notes.append(f"set {name}: {size:,} conversations{scored}")
         return partial(self.dealer.evaluation, files)
 
-    def _streamed(self, name: str, stream: Stream) -> EvalSet:
+    def _streamed(self, name: str, stream: StreamedSet) -> EvalSet:
         note = f"set {name}: streamed"
         if cap := cap_of(self.config):
             note += (
@@ -159,7 +163,7 @@ class _Data:
 @dataclass
 class _StreamedSet:
     name: str
-    stream: Stream
+    stream: StreamedSet
     config: Config
     parallel: ParallelContext
     limit: int
@@ -170,7 +174,9 @@ class _StreamedSet:
         yield from in_lockstep(self.stream.rounds(), group, filler)
         if not self.reported:  # what start-up says of a file is known of a stream only now
             self.reported = True
-            tally = group.broadcast(sum(group.collect(self.stream.tally) or [], Tally()))
+            tally = group.broadcast_object(
+                sum(group.gather_object(self.stream.tally) or [], RowCounts())
+            )
             _check_targets(f"the validation set {self.name!r}", tally, self.limit)
             if self.parallel.rank == 0:
                 print(f"set {self.name}: {tally.describe(self.limit)}", flush=True)
@@ -207,7 +213,7 @@ def _check_names(names: Sequence[str]) -> None:
         raise ConfigError(f"two sets are named {twice[0]!r}; name one otherwise, as in NAME=FILE.")
 
 
-def _check_targets(what: str, tally: Tally, limit: int) -> None:
+def _check_targets(what: str, tally: RowCounts, limit: int) -> None:
     if not tally.rows:
         raise DataError(f"{what} is empty; it needs at least one conversation.")
     if not tally.targets:
@@ -217,7 +223,7 @@ def _check_targets(what: str, tally: Tally, limit: int) -> None:
         )
 
 
-def _describe_template(name: str, encoder: Encoder) -> Iterator[str]:
+def _describe_template(name: str, encoder: ConversationEncoder) -> Iterator[str]:
     terminator = encoder.template.terminator
     ending = f"; a reply ends with {terminator}" if terminator else ""
     yield f"chat template: {name}{ending}; --train-on {encoder.train_on}"

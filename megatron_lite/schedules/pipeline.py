@@ -19,14 +19,14 @@ class Task(NamedTuple):
     backward: bool = False
 
 
-class Exchange(NamedTuple):
+class P2PBatch(NamedTuple):
     """One batch of messages, each with the pipeline rank at its other end."""
 
     sends: tuple[tuple[int, Task], ...]  # the results of these tasks
     receives: tuple[tuple[int, Task], ...]  # the inputs of these tasks
 
 
-Plan = tuple[Task | Exchange, ...]
+Plan = tuple[Task | P2PBatch, ...]
 
 
 def task_order(
@@ -85,7 +85,7 @@ def plan_pipeline(
         deque(task_order(rank, pp, chunks, microbatches, group_size, forward_only))
         for rank in range(pp)
     ]
-    plans: list[list[Task | Exchange]] = [[] for _ in range(pp)]
+    plans: list[list[Task | P2PBatch]] = [[] for _ in range(pp)]
     # The model's first stage reads the batch, and its last makes its own gradient.
     ready = {(0, Task(0, m)) for m in range(microbatches)}
     ready |= {(pp - 1, Task(chunks - 1, m, True)) for m in range(microbatches)}
@@ -106,5 +106,5 @@ def plan_pipeline(
                 ready.add((peer, consumer))
         for rank, plan in enumerate(plans):
             if sends[rank] or receives[rank]:
-                plan.append(Exchange(tuple(sends[rank]), tuple(receives[rank])))
+                plan.append(P2PBatch(tuple(sends[rank]), tuple(receives[rank])))
     return tuple(tuple(plan) for plan in plans)

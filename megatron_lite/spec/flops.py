@@ -9,10 +9,10 @@ The output layer counts at target positions only, since it runs nowhere else.
 from __future__ import annotations
 
 from megatron_lite.config import ModelConfig
-from megatron_lite.state import Work
+from megatron_lite.state import TokenCounts
 
 
-def layer_flops(model: ModelConfig, work: Work) -> int:
+def layer_flops(model: ModelConfig, work: TokenCounts) -> int:
     """One transformer layer, forward and backward."""
     query = model.num_attention_heads * model.kv_channels
     key = model.num_query_groups * model.kv_channels
@@ -21,9 +21,9 @@ def layer_flops(model: ModelConfig, work: Work) -> int:
     return 6 * (work.tokens * weights + query * work.squared_lengths)
 
 
-def output_flops(model: ModelConfig, work: Work) -> int:
+def output_flops(model: ModelConfig, work: TokenCounts) -> int:
     return 6 * work.loss_tokens * model.hidden_size * model.padded_vocab_size
 
 
-def model_flops(model: ModelConfig, work: Work) -> int:
+def model_flops(model: ModelConfig, work: TokenCounts) -> int:
     return model.num_layers * layer_flops(model, work) + output_flops(model, work)

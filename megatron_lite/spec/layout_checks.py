@@ -10,7 +10,7 @@ from megatron_lite.spec.stages import layers_per_stage
 FP8_MULTIPLE = 16  # of both sides of a matrix that FP8 kernels multiply
 
 
-def check_shapes(config: Config, batch_sizes: Sequence[int]) -> None:
+def check_layout(config: Config, batch_sizes: Sequence[int]) -> None:
     """Refuse a layout that cannot split the model, or one of the run's global batch sizes."""
     _check_tensor_parallel(config)
     _check_context_parallel(config)

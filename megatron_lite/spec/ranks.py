@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from megatron_lite.config import Layout
+from megatron_lite.config import ParallelConfig
 
 Axis = Literal["tp", "cp", "dp", "pp"]
 
@@ -16,14 +16,14 @@ class Coordinates:
     pp: int
 
 
-def coordinates(layout: Layout, rank: int) -> Coordinates:
+def coordinates(layout: ParallelConfig, rank: int) -> Coordinates:
     position: dict[str, int] = {}
     for axis in _fastest_first(layout):
         rank, position[axis] = divmod(rank, getattr(layout, axis))
     return Coordinates(**position)
 
 
-def rank_groups(layout: Layout, *axes: Axis) -> list[tuple[int, ...]]:
+def rank_groups(layout: ParallelConfig, *axes: Axis) -> list[tuple[int, ...]]:
     """The groups of ranks that differ only along `axes`, each ascending, by lowest member."""
     members, firsts, stride = [0], [0], 1
     for axis in _fastest_first(layout):
@@ -36,5 +36,5 @@ def rank_groups(layout: Layout, *axes: Axis) -> list[tuple[int, ...]]:
     return [tuple(first + rank for rank in members) for first in firsts]
 
 
-def _fastest_first(layout: Layout) -> tuple[Axis, ...]:
+def _fastest_first(layout: ParallelConfig) -> tuple[Axis, ...]:
     return ("tp", "cp", "pp", "dp") if layout.use_tp_pp_dp_mapping else ("tp", "cp", "dp", "pp")

@@ -6,10 +6,10 @@ With V virtual stages there are PP x V stages in all, and stage s lives on pipel
 import heapq
 from itertools import accumulate, pairwise
 
-from megatron_lite.config import Config, Layout
+from megatron_lite.config import Config, ParallelConfig
 from megatron_lite.errors import ConfigError
 from megatron_lite.spec.flops import layer_flops, output_flops
-from megatron_lite.state import Work
+from megatron_lite.state import TokenCounts
 
 
 def layers_per_stage(config: Config) -> list[int]:
@@ -33,7 +33,7 @@ def layers_per_stage(config: Config) -> list[int]:
             f"--pipeline-model-parallel-size of {max(1, units // layout.virtual_stages)} or less."
         )
     if layout.balance_pipeline_stages or units % stages:
-        work = Work.of([config.training.seq_length])
+        work = TokenCounts.of([config.training.seq_length])
         output_cost = output_flops(config.model, work) / layer_flops(config.model, work)
         return balanced_split(layers, layout.pp, layout.virtual_stages, output_cost)
     counts = [units // stages] * stages
@@ -48,7 +48,7 @@ def layers_of_rank(config: Config, pp_rank: int) -> list[range]:
     return [range(*edge) for edge in edges][pp_rank :: config.layout.pp]
 
 
-def rank_flops(config: Config, pp_rank: int, work: Work) -> float:
+def rank_flops(config: Config, pp_rank: int, work: TokenCounts) -> float:
     """One rank's own share of the FLOPs of `work`, the batch of its data-parallel replica."""
     layout = config.layout
     flops = sum(layers_per_stage(config)[pp_rank :: layout.pp]) * layer_flops(config.model, work)
@@ -70,7 +70,7 @@ def balanced_split(layers: int, pp: int, chunks: int, output_cost: float) -> lis
     return _deal_to_chunks(per_rank, chunks, output_cost)
 
 
-def _with_given_ends(layout: Layout, layers: int) -> list[int]:
+def _with_given_ends(layout: ParallelConfig, layers: int) -> list[int]:
     first, last = layout.decoder_first_pipeline_num_layers, layout.decoder_last_pipeline_num_layers
     ends = {"first": first, "last": last}
     given = {end: count for end, count in ends.items() if count is not None}

@@ -6,7 +6,7 @@ from typing import Literal
 
 
 @dataclass(frozen=True)
-class Beat:
+class RankStatus:
     """What a rank says about itself, from a thread that outlives a stuck main thread."""
 
     rank: int
@@ -33,7 +33,9 @@ class Finding:
     ranks: tuple[int, ...]
 
 
-def blame(beats: Sequence[Beat], roll: int, patience: float, silence: float) -> Finding | None:
+def blame(
+    beats: Sequence[RankStatus], roll: int, patience: float, silence: float
+) -> Finding | None:
     """Judge the latest beats after roll call number `roll`. None: the job is only slow.
 
     A rank may go `patience` seconds without progress, and `silence` seconds without a heartbeat.
@@ -54,7 +56,7 @@ def blame(beats: Sequence[Beat], roll: int, patience: float, silence: float) -> 
     return _finding("busy", late) if late else None
 
 
-def _awaited(beats: Sequence[Beat]) -> list[Beat]:
+def _awaited(beats: Sequence[RankStatus]) -> list[RankStatus]:
     """The ends of the chains of waiting: ranks behind a peer somewhere, and ahead of none.
 
     Being behind is not enough. A rank that waits for the culprit in one group is itself late for
@@ -75,6 +77,6 @@ def _awaited(beats: Sequence[Beat]) -> list[Beat]:
 
 
 def _finding(
-    kind: Literal["silent", "stuck", "busy", "standstill"], beats: Sequence[Beat]
+    kind: Literal["silent", "stuck", "busy", "standstill"], beats: Sequence[RankStatus]
 ) -> Finding:
     return Finding(kind, tuple(beat.rank for beat in beats))

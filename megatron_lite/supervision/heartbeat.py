@@ -17,9 +17,9 @@ from megatron_lite.errors import Error
 from megatron_lite.parallel.barrier import poll
 from megatron_lite.parallel.failure import announce
 from megatron_lite.supervision import verdicts
-from megatron_lite.supervision.blame import Beat, Finding, blame
+from megatron_lite.supervision.blame import Finding, RankStatus, blame
 from megatron_lite.supervision.processes import THREAD_NAME, is_gone, kill_if_here, stacks
-from megatron_lite.supervision.progress import Pulse, Timing, Uptime
+from megatron_lite.supervision.progress import ProgressTracker, Timing, Uptime
 from megatron_lite.supervision.verdicts import Verdict
 
 _NONE = "0"  # the first value of the shared keys, since reading an unset key would block
@@ -31,7 +31,7 @@ class Heartbeat:
         self,
         store: dist.Store,
         size: int,
-        pulse: Pulse,
+        pulse: ProgressTracker,
         timing: Timing,
         uptime: Uptime,
         on_verdict: Callable[[Verdict, bool], None],
@@ -58,7 +58,7 @@ class Heartbeat:
             self._store.compare_set(key, "", _NONE)
         self._publish()
         barrier()
-        self._first = Beat(**json.loads(self._store.get("beat/0")))
+        self._first = RankStatus(**json.loads(self._store.get("beat/0")))
         self.heard_at = self._neighbour_at = self._uptime()
         self._thread.start()
 
@@ -132,21 +132,21 @@ class Heartbeat:
     def _deliberate(self) -> Verdict | None:
         own, timing = self._own, self._timing
         if self._raised:
-            return self._confess(self._raised)
+            return self._report_own_error(self._raised)
         # While one rank's roll call is open, the others leave the judging to it.
         if self._uptime() - self._roll_at < timing.grace + timing.period and own.roll:
             return None
         if self._cut_off:
-            return self._inquest(self._cut_off)
+            return self._find_failed_rank(self._cut_off)
         idle = 0.0 if own.unbounded else own.idle
         if max(idle, own.neighbour_silence) >= timing.patience:
-            return self._inquiry()
+            return self._check_for_hang()
         # These early calls stop well before an inquiry is due, so that none holds it up.
         if self._hurried and timing.grace <= idle < timing.patience / 2:
             return self._search_for_dead()
         return None
 
-    def _confess(self, error: BaseException) -> Verdict:
+    def _report_own_error(self, error: BaseException) -> Verdict:
         """A loss that is not finite stops every rank, and is not the fault of the quickest."""
         by_all = False
         if isinstance(error, Error):
@@ -154,7 +154,7 @@ class Heartbeat:
             by_all = self._counted("raised", self._size, min(_CHORUS_SECONDS, self._timing.grace))
         return verdicts.raised(error, self._own, by_all)
 
-    def _inquest(self, fallback: Verdict) -> Verdict | None:
+    def _find_failed_rank(self, fallback: Verdict) -> Verdict | None:
         """The job is lost already: find out to whom."""
         if not (beats := self._call_roll()):
             return None
@@ -178,7 +178,7 @@ class Heartbeat:
         self._warn_once(f"silent/{finding.ranks[0]}", suspicion)
         return None
 
-    def _inquiry(self) -> Verdict | None:
+    def _check_for_hang(self) -> Verdict | None:
         """Something has taken too long: find out whether it is a hang."""
         patience, previous = self._timing.patience, None
         # Ranks do not answer at one instant, so one that has just been released can look stuck.
@@ -198,7 +198,7 @@ class Heartbeat:
             previous = finding
         return None
 
-    def _call_roll(self) -> list[Beat] | None:
+    def _call_roll(self) -> list[RankStatus] | None:
         """Every rank's latest beat, or None if another rank has begun a call first."""
         key = f"{self._own.roll + 1} by {self._own.rank}"
         if self._store.compare_set("roll", self._roll_key, key).decode() != key:
@@ -207,9 +207,9 @@ class Heartbeat:
         self._counted(f"answers/{self._own.roll}", self._size, self._timing.grace)
         texts = self._store.multi_get([f"beat/{rank}" for rank in range(self._size)])
         self.heard_at = self._uptime()
-        return [Beat(**json.loads(text)) for text in texts]
+        return [RankStatus(**json.loads(text)) for text in texts]
 
-    def _verdict(self, finding: Finding, beats: list[Beat]) -> Verdict:
+    def _verdict(self, finding: Finding, beats: list[RankStatus]) -> Verdict:
         stack = b"" if finding.kind == "silent" else self._store.get(f"stack/{finding.ranks[0]}")
         return verdicts.found(finding, beats, self._own.roll, stack.decode())
 

@@ -9,7 +9,7 @@ import time
 from dataclasses import dataclass
 
 from megatron_lite.parallel.context import ParallelContext
-from megatron_lite.supervision.blame import Beat
+from megatron_lite.supervision.blame import RankStatus
 from megatron_lite.supervision.processes import identity
 
 _UNBOUNDED_PHASES = ("start-up", "checkpoint")
@@ -46,7 +46,7 @@ class Uptime:
             return self._seconds
 
 
-class Pulse:
+class ProgressTracker:
     """Written by the training thread, at the cost of one assignment; read by the heartbeat's."""
 
     def __init__(self, parallel: ParallelContext, uptime: Uptime) -> None:
@@ -60,8 +60,8 @@ class Pulse:
     def enter(self, phase: str, iteration: int) -> None:
         self._position = (phase, iteration, self._position[2] + 1)
 
-    def read(self) -> Beat:
-        parallel, meeting = self._parallel, self._parallel.meeting
+    def read(self) -> RankStatus:
+        parallel, meeting = self._parallel, self._parallel.barrier
         phase, iteration, entries = self._position
         counts = self._counts()
         unbounded = phase in _UNBOUNDED_PHASES or meeting.working or meeting.waiting
@@ -70,7 +70,7 @@ class Pulse:
         if state != self._seen:
             self._seen, self._changed_at = state, self._uptime()
         idle = self._uptime() - self._changed_at
-        return Beat(
+        return RankStatus(
             parallel.rank, self._host, self._process, iteration, phase, counts, unbounded, idle
         )
 
@@ -81,4 +81,4 @@ class Pulse:
             peer = pp.ranks[(pp.rank + step) % pp.size]
             link = f"link {min(peer, parallel.rank)} {max(peer, parallel.rank)}"
             counts[link] = pp.messages[peer]
-        return counts | {"meetings": parallel.meeting.arrivals}
+        return counts | {"meetings": parallel.barrier.arrivals}

@@ -26,7 +26,7 @@ from megatron_lite.parallel.failure import announce, mark_reported
 from megatron_lite.supervision import verdicts
 from megatron_lite.supervision.heartbeat import Heartbeat
 from megatron_lite.supervision.processes import exit_now
-from megatron_lite.supervision.progress import Pulse, Timing, Uptime
+from megatron_lite.supervision.progress import ProgressTracker, Timing, Uptime
 from megatron_lite.supervision.signals import SignalLog, stop_signals
 from megatron_lite.supervision.verdicts import Verdict
 from megatron_lite.supervision.watchdog import Watchdog
@@ -51,9 +51,9 @@ class Supervisor:
         timing = Timing.of(config.cluster.hang_timeout_seconds, parallel.world.size)
         uptime = Uptime(longest_gap=timing.grace)
         # A connection of its own, since a store serves one call at a time and some calls block.
-        shared: Any = parallel.meeting.store  # torch's stubs lack `clone`
+        shared: Any = parallel.barrier.store  # torch's stubs lack `clone`
         store = dist.PrefixStore("supervision", shared.clone() if shared else dist.HashStore())
-        self._pulse = Pulse(parallel, uptime)
+        self._pulse = ProgressTracker(parallel, uptime)
         self._heartbeat = Heartbeat(
             store, parallel.world.size, self._pulse, timing, uptime, self._on_verdict
         )
@@ -66,13 +66,13 @@ class Supervisor:
         if not self._alone and signal.getsignal(SIGTERM) == signal.SIG_DFL:
             caught.append(SIGTERM)
         self._fatal_sigterm = SIGTERM in caught and SIGTERM not in self._stop_signals
-        self._heartbeat.start(lambda: self._parallel.host.sum_(torch.zeros(1)))
+        self._heartbeat.start(lambda: self._parallel.host.all_reduce_(torch.zeros(1)))
         self._cleanup.callback(self._heartbeat.close)
         self._cleanup.enter_context(self._watchdog.running())
         self._cleanup.enter_context(self._signals.catching(caught))
         if self.config.cluster.exit_status_file:
             try:
-                with self._parallel.meeting.together():
+                with self._parallel.barrier.sync_errors():
                     self.record_status("running")
             except Exception as error:
                 self.__exit__(type(error), error, None)
@@ -90,7 +90,7 @@ class Supervisor:
                 self._fail(error)
             elif error is None:
                 try:
-                    self._parallel.meeting.meet()  # or the first rank to leave would look dead
+                    self._parallel.barrier.wait()  # or the first rank to leave would look dead
                 except Exception as late:
                     self._fail(late)
                     raise
@@ -153,7 +153,7 @@ class Supervisor:
         return self._heartbeat.verdict
 
     def _on_verdict(self, verdict: Verdict, speaks: bool) -> None:
-        self._parallel.meeting.failure = verdict.error()
+        self._parallel.barrier.failure = verdict.error()
         if speaks:
             announce(f"error: {verdict.message}\n{verdict.stack}".rstrip())
             with suppress(Error):

@@ -9,7 +9,7 @@ import torch
 from megatron_lite.config import Config
 from megatron_lite.errors import Error, TrainingError
 from megatron_lite.parallel.failure import kind_of, mark_reported, rebuild
-from megatron_lite.supervision.blame import Beat, Finding
+from megatron_lite.supervision.blame import Finding, RankStatus
 
 _LISTED_RANKS = 8
 
@@ -30,11 +30,11 @@ class Verdict:
         return error
 
 
-def where(beat: Beat) -> str:
+def where(beat: RankStatus) -> str:
     return f"rank {beat.rank} on {beat.host} at iteration {beat.iteration} ({beat.phase})"
 
 
-def raised(error: BaseException, beat: Beat, by_all: bool = False) -> Verdict:
+def raised(error: BaseException, beat: RankStatus, by_all: bool = False) -> Verdict:
     if isinstance(error, Error):
         return Verdict(
             str(error) if by_all else f"{error}\n(raised by {where(beat)})", kind_of(error)
@@ -44,7 +44,7 @@ def raised(error: BaseException, beat: Beat, by_all: bool = False) -> Verdict:
     return Verdict(f"{where(beat)} raised {summary}", stack=stack)
 
 
-def found(finding: Finding, beats: Sequence[Beat], roll: int, stack: str) -> Verdict:
+def found(finding: Finding, beats: Sequence[RankStatus], roll: int, stack: str) -> Verdict:
     first, others = beats[finding.ranks[0]], _others(finding.ranks[1:])
     if finding.kind == "silent":
         first = _last_known(first, beats, roll)
@@ -72,7 +72,7 @@ def found(finding: Finding, beats: Sequence[Beat], roll: int, stack: str) -> Ver
     return Verdict(f"{stalled}. {advice}", stack=stack, hang=True)
 
 
-def suspected(finding: Finding, beats: Sequence[Beat], roll: int) -> str:
+def suspected(finding: Finding, beats: Sequence[RankStatus], roll: int) -> str:
     first = _last_known(beats[finding.ranks[0]], beats, roll)
     return (
         f"{where(first)} does not answer{_others(finding.ranks[1:])}. It may be dead or only busy, "
@@ -80,7 +80,7 @@ def suspected(finding: Finding, beats: Sequence[Beat], roll: int) -> str:
     )
 
 
-def store_lost(first: Beat, own: Beat) -> Verdict:
+def store_lost(first: RankStatus, own: RankStatus) -> Verdict:
     first = replace(first, iteration=own.iteration, phase=own.phase)
     return Verdict(
         f"{where(first)} stopped answering, and with it the store through which the ranks report: "
@@ -90,7 +90,7 @@ def store_lost(first: Beat, own: Beat) -> Verdict:
     )
 
 
-def terminated(beat: Beat) -> Verdict:
+def terminated(beat: RankStatus) -> Verdict:
     return Verdict(
         f"{where(beat)} received SIGTERM. Give --exit-signal-handler to save a checkpoint first.",
         hang=True,
@@ -113,7 +113,7 @@ def out_of_memory(error: BaseException, config: Config) -> TrainingError:
     return TrainingError("\n\n".join(parts))
 
 
-def _last_known(silent: Beat, beats: Sequence[Beat], roll: int) -> Beat:
+def _last_known(silent: RankStatus, beats: Sequence[RankStatus], roll: int) -> RankStatus:
     """Its last heartbeat is a moment old, but the ranks that wait for it are where it stopped."""
     live = min((beat for beat in beats if beat.roll >= roll), key=lambda beat: beat.iteration)
     if live.iteration < silent.iteration:

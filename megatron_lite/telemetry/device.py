@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 
 
-class Memory(NamedTuple):
+class MemoryStats(NamedTuple):
     """Bytes. On the CPU these are the process's resident set, and `allocations` is 0."""
 
     allocated: int
@@ -33,10 +33,10 @@ def device_name(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else "this CPU"
 
 
-def read_memory(device: torch.device) -> Memory:
+def read_memory(device: torch.device) -> MemoryStats:
     if device.type == "cuda":
         stats = torch.cuda.memory_stats(device)
-        return Memory(
+        return MemoryStats(
             allocated=stats.get("allocated_bytes.all.current", 0),
             max_allocated=stats.get("allocated_bytes.all.peak", 0),
             reserved=stats.get("reserved_bytes.all.current", 0),
@@ -44,7 +44,7 @@ def read_memory(device: torch.device) -> Memory:
             allocations=stats.get("allocation.all.current", 0),
         )
     now, peak = _resident_bytes()
-    return Memory(now, peak, now, peak, 0)
+    return MemoryStats(now, peak, now, peak, 0)
 
 
 def read_sensors(device: torch.device) -> Sensors:

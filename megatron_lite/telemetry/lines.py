@@ -7,7 +7,7 @@ from typing import Any
 
 from megatron_lite.config import Config
 from megatron_lite.state import Evaluation, Step
-from megatron_lite.telemetry.window import Window
+from megatron_lite.telemetry.window import LogWindow
 
 _TIME = "%Y-%m-%d %H:%M:%S.%f"
 
@@ -26,7 +26,7 @@ def perplexity(loss: float) -> float:
 def iteration_line(
     config: Config,
     step: Step,
-    window: Window,
+    window: LogWindow,
     batch_size: int,
     params_norm: float | None,
     now: datetime,

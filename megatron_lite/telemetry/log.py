@@ -15,7 +15,7 @@ from megatron_lite.telemetry.boards import TensorBoard, WeightsAndBiases
 from megatron_lite.telemetry.console import Console
 from megatron_lite.telemetry.device import device_name, read_memory
 from megatron_lite.telemetry.peaks import describe_peak, peak_tflops
-from megatron_lite.telemetry.window import Window, rate
+from megatron_lite.telemetry.window import LogWindow, rate
 
 
 class RunLog:
@@ -125,7 +125,7 @@ class RunLog:
             }
             self.plot(sizes, step.iteration)
 
-    def iteration(self, step: Step, window: Window, params_norm: float | None) -> None:
+    def iteration(self, step: Step, window: LogWindow, params_norm: float | None) -> None:
         """The line, record and rates of a window that ends with `step`."""
         if not self._writes:
             return
@@ -188,7 +188,7 @@ class RunLog:
         self.plot(scalars, iteration, consumed_samples)
 
     def summary(self, status: str, stopwatch: Stopwatch) -> None:
-        peaks = self._parallel.host.collect(read_memory(self._parallel.device).max_allocated)
+        peaks = self._parallel.host.gather_object(read_memory(self._parallel.device).max_allocated)
         stopwatch.lap(synchronize=True)
         if peaks is None:
             return
@@ -207,7 +207,7 @@ class RunLog:
 
     def _report_memory(self, iteration: int) -> None:
         """One line for the fullest rank of each pipeline stage."""
-        if memories := self._parallel.host.collect(read_memory(self._parallel.device)):
+        if memories := self._parallel.host.gather_object(read_memory(self._parallel.device)):
             for stage in rank_groups(self._config.layout, "tp", "cp", "dp"):
                 fullest = max(stage, key=lambda rank: memories[rank].max_allocated)
                 self.say(lines.memory_line(fullest, iteration, memories[fullest]))

@@ -7,7 +7,7 @@ from megatron_lite.parallel.context import ParallelContext
 from megatron_lite.telemetry.lines import timer_block
 from megatron_lite.telemetry.log import RunLog
 from megatron_lite.telemetry.recorder import SpanRecorder
-from megatron_lite.telemetry.window import Window
+from megatron_lite.telemetry.window import LogWindow
 
 # The lowest --timing-log-level that shows each timer, in the order in which they are printed.
 _LEVELS = {
@@ -36,7 +36,7 @@ class Timers:
         self._logging, self._parallel = config.logging, parallel
         self._recorder, self._log = recorder, log
 
-    def report(self, iteration: int, window: Window) -> None:
+    def report(self, iteration: int, window: LogWindow) -> None:
         """Print times per step of the window, however many steps that has."""
         level = self._logging.timing_log_level
         if not level:
@@ -53,7 +53,7 @@ class Timers:
         self._print({name: seconds})
 
     def _print(self, own: Mapping[str, float]) -> dict[str, tuple[float, ...]]:
-        ranks = self._parallel.host.collect(tuple(own.values()))
+        ranks = self._parallel.host.gather_object(tuple(own.values()))
         if ranks is None:
             return {}
         seconds = dict(zip(own, zip(*ranks, strict=True), strict=True))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, field
 
-from megatron_lite.state import Step, Work
+from megatron_lite.state import Step, TokenCounts
 
 TERA = 1e12
 RECENT_STEPS = 20  # how many steps of a window the straggler detector sees one by one
@@ -21,10 +21,10 @@ def rate(amount: float | None, seconds: float | None) -> float | None:
 
 
 @dataclass(frozen=True)
-class Window:
+class LogWindow:
     steps: int = 0
     seconds: float = 0.0  # without evaluation and saves
-    work: Work = field(default_factory=Work)
+    work: TokenCounts = field(default_factory=TokenCounts)
     flops: float = 0.0  # of the whole job
     own_flops: float = 0.0  # of this rank
     loss_sum: float = 0.0
@@ -33,10 +33,10 @@ class Window:
     not_finite: int = 0  # skipped steps whose loss was NaN or infinite
     recent: tuple[tuple[float, float], ...] = ()  # (own FLOPs, seconds) of the latest steps
 
-    def add(self, step: Step, seconds: float) -> Window:
+    def add(self, step: Step, seconds: float) -> LogWindow:
         loss = step.loss if step.updated else None
         overflowed = not step.updated and step.loss is not None and not math.isfinite(step.loss)
-        return Window(
+        return LogWindow(
             steps=self.steps + 1,
             seconds=self.seconds + seconds,
             work=self.work + step.work,

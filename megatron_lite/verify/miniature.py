@@ -7,8 +7,8 @@ from itertools import count
 from megatron_lite.config import (
     Config,
     KernelConfig,
-    Layout,
     ModelConfig,
+    ParallelConfig,
     ScheduleConfig,
     TokenizerConfig,
     TrainingConfig,
@@ -49,11 +49,11 @@ def miniature(config: Config) -> Config:
 def in_one_process(config: Config) -> Config:
     """The same job as a single microbatch on a single rank, with no optional feature."""
     training = replace(config.training, micro_batch_size=config.training.global_batch_size)
-    alone = replace(config, layout=Layout(), training=training)
+    alone = replace(config, layout=ParallelConfig(), training=training)
     return alone.with_vocabulary(config.model.vocab_size)
 
 
-def _shrink_sizes(layout: Layout) -> Layout:
+def _shrink_sizes(layout: ParallelConfig) -> ParallelConfig:
     """Two ranks along each axis that has several; three if it is odd, or has middle stages."""
     sizes = {axis: getattr(layout, axis) for axis in ("tp", "cp", "dp", "pp")}
     small = {a: min(n, 3 if n % 2 or a == "pp" else 2) for a, n in sizes.items()}
@@ -74,7 +74,7 @@ def _shrink_sizes(layout: Layout) -> Layout:
     )
 
 
-def _shrink_stages(config: Config, layout: Layout) -> tuple[int, Layout]:
+def _shrink_stages(config: Config, layout: ParallelConfig) -> tuple[int, ParallelConfig]:
     """The number of layers, and the layout with its uneven ends scaled to it."""
     chunks, big = layout.virtual_stages, config.layout
     given = (big.decoder_first_pipeline_num_layers, big.decoder_last_pipeline_num_layers)
@@ -90,7 +90,7 @@ def _shrink_stages(config: Config, layout: Layout) -> tuple[int, Layout]:
     return 2 * layout.pp * chunks - extra * (layout.pp > 1) + uneven, layout
 
 
-def _shrink_model(model: ModelConfig, tp: int, layout: Layout, layers: int) -> ModelConfig:
+def _shrink_model(model: ModelConfig, tp: int, layout: ParallelConfig, layers: int) -> ModelConfig:
     heads = groups = 2 * layout.tp * layout.cp
     if model.num_query_groups < model.num_attention_heads:
         groups = 1 if model.num_query_groups < tp else layout.tp

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from megatron_lite import training
 from megatron_lite.config import Config
-from megatron_lite.parallel.sharded_tensor import Shard
+from megatron_lite.parallel.sharded_tensor import ShardedTensor
 from megatron_lite.run import start_run
 from megatron_lite.spec.tensors import Shape, logical_shapes
 from megatron_lite.verify.probe import probe_recipe
@@ -20,7 +20,7 @@ Array = NDArray[np.float64]
 
 
 @dataclass(frozen=True)
-class Box:
+class TracedTensor:
     """What one rank saw of one quantity."""
 
     kind: str  # "loss", "gradients", "norm" or "weights"
@@ -38,11 +38,11 @@ class Difference:
     relative: float
 
 
-def trace_rank(config: Config) -> list[Box]:
+def trace_rank(config: Config) -> list[TracedTensor]:
     """Take the run's steps with the loop's own `train_step`, then evaluate."""
     # With no momentum, the optimizer's first moment is the gradient that the update used.
     config = replace(config, optimizer=replace(config.optimizer, adam_beta1=0.0, sgd_momentum=0.0))
-    boxes: list[Box] = []
+    boxes: list[TracedTensor] = []
     with (
         contextlib.redirect_stdout(io.StringIO()),
         start_run(config, probe_recipe, (), time.perf_counter, ()) as run,
@@ -51,19 +51,27 @@ def trace_rank(config: Config) -> list[Box]:
         for iteration in range(1, run.last_iteration + 1):
             step = training.train_step(run, progress, next(run.batches))
             progress = progress.after(step)
-            boxes.append(Box("loss", iteration, "training loss", (), np.array(step.loss, float)))
+            boxes.append(
+                TracedTensor("loss", iteration, "training loss", (), np.array(step.loss, float))
+            )
             moments = run.optimizer.moment_shards()
             boxes += _boxes("gradients", iteration, (s for s in moments if "_sq." not in s.name))
             boxes.append(
-                Box("norm", iteration, "gradient norm", (), np.array(step.grad_norm, float))
+                TracedTensor(
+                    "norm", iteration, "gradient norm", (), np.array(step.grad_norm, float)
+                )
             )
             boxes += _boxes("weights", iteration, run.optimizer.weight_shards())
         (score,) = training.evaluate(run, progress, "valid")
-        boxes.append(Box("loss", progress.iteration, "validation loss", (), np.array(score.loss)))
+        boxes.append(
+            TracedTensor("loss", progress.iteration, "validation loss", (), np.array(score.loss))
+        )
     return boxes
 
 
-def whole_tensors(config: Config, boxes: Iterable[Box]) -> dict[tuple[str, int, str], Array]:
+def whole_tensors(
+    config: Config, boxes: Iterable[TracedTensor]
+) -> dict[tuple[str, int, str], Array]:
     """Join boxes by kind, iteration and name. What no box covers is NaN."""
     shapes = logical_shapes(config.model)
     wholes: dict[tuple[str, int, str], Array] = {}
@@ -76,7 +84,7 @@ def whole_tensors(config: Config, boxes: Iterable[Box]) -> dict[tuple[str, int, 
 
 
 def differences(
-    config: Config, reference: Sequence[Box], ranks: Sequence[Sequence[Box]]
+    config: Config, reference: Sequence[TracedTensor], ranks: Sequence[Sequence[TracedTensor]]
 ) -> list[Difference]:
     """For each quantity, the worst that any rank has, in the order in which a step makes them.
 
@@ -106,13 +114,13 @@ def differences(
     ]
 
 
-def _boxes(kind: str, iteration: int, shards: Iterable[Shard]) -> Iterator[Box]:
+def _boxes(kind: str, iteration: int, shards: Iterable[ShardedTensor]) -> Iterator[TracedTensor]:
     for shard in shards:
         name = shard.name.removeprefix("exp_avg.").removeprefix("momentum.")
-        yield Box(
+        yield TracedTensor(
             kind, iteration, name, shard.offset, shard.tensor.cpu().numpy().astype(np.float64)
         )
 
 
-def _window(box: Box) -> tuple[slice, ...]:
+def _window(box: TracedTensor) -> tuple[slice, ...]:
     return tuple(slice(at, at + n) for at, n in zip(box.offset, box.values.shape, strict=True))

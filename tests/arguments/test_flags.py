@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from megatron_lite.arguments.compat import HINTS, REFUSED
+from megatron_lite.arguments.compat import IGNORED_FLAGS, REFUSED
 from megatron_lite.arguments.parse import parse
 from megatron_lite.arguments.parser import Parser
 from megatron_lite.arguments.table import FLAGS, GROUPS
@@ -63,7 +63,7 @@ def test_no_flag_is_silently_ignored(sft):
     base = SFT if sft else PRETRAIN
     before = parsed(base, sft=sft)
     silent = []
-    for flag in FLAGS + HINTS:
+    for flag in FLAGS + IGNORED_FLAGS:
         value = "1" if flag.name == "--expert-model-parallel-size" else " ".join(other_value(flag))
         try:
             after = parsed(base, f"{flag.name} {value}", sft=sft)

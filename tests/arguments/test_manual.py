@@ -3,7 +3,7 @@
 After changing the table, rewrite it with `python -m tests.arguments.test_manual`.
 """
 
-from megatron_lite.arguments.compat import HINT_GROUPS, REFUSED
+from megatron_lite.arguments.compat import IGNORED_FLAG_GROUPS, REFUSED
 from megatron_lite.arguments.table import GROUPS
 from tests.support import ROOT
 
@@ -16,7 +16,9 @@ def current_page():
     for title, flags in GROUPS.items():
         lines += ["", f"### {title}", "", "| Flag | Meaning |", "|---|---|", *map(row, flags)]
     lines += ["", "## Hints: accepted and ignored", "", "| Area | Flags |", "|---|---|"]
-    lines += [f"| {area} | {code(f.name for f in flags)} |" for area, flags in HINT_GROUPS.items()]
+    lines += [
+        f"| {area} | {code(f.name for f in flags)} |" for area, flags in IGNORED_FLAG_GROUPS.items()
+    ]
     lines += ["", "## Refused flags", "", "| Flags | Why, or what to use |", "|---|---|"]
     lines += [f"| {code(names.split())} | {reason} |" for reason, names in REFUSED.items()]
     prose, _ = PAGE.read_text(encoding="utf-8").split(MARKER)

@@ -19,7 +19,7 @@ from megatron_lite.checkpoint.chunks import covers, fill
 from megatron_lite.checkpoint.settings import check_same_command, settings_of
 from megatron_lite.errors import CheckpointError, Error
 from megatron_lite.formats.manifest import Manifest, encode_manifest, read_manifest
-from megatron_lite.parallel.sharded_tensor import Shard
+from megatron_lite.parallel.sharded_tensor import ShardedTensor
 from megatron_lite.state import Progress
 from tests.checkpoint.fuzzing import mutated
 from tests.checkpoint.support import iteration, refusal, train
@@ -33,7 +33,7 @@ SHAPES = {"w": (40, 24)}
 
 def write(folder, cuts=(0, 100, 500, 960)):
     """MATRIX as flat ranges on several ranks, in blocks of 16 elements."""
-    whole = Shard("w", (40, 24), (0, 0), MATRIX)
+    whole = ShardedTensor("w", (40, 24), (0, 0), MATRIX)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(shard_files, "BLOCK_BYTES", 64)
         written = [
@@ -47,8 +47,8 @@ def read(folder, index, rows=slice(0, 40), columns=slice(0, 24)):
     (folder / "index.json").write_bytes(index)
     manifest = replace(MANIFEST, index_sha256=hashlib.sha256(index).hexdigest())
     values = torch.full_like(MATRIX[rows, columns], torch.nan)
-    shard = Shard("w", (40, 24), (rows.start, columns.start), values)
-    fill([shard], shard_files.open_pieces(folder, manifest, SHAPES))
+    shard = ShardedTensor("w", (40, 24), (rows.start, columns.start), values)
+    fill([shard], shard_files.open_chunks(folder, manifest, SHAPES))
     return values
 
 

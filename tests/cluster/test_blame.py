@@ -9,10 +9,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megatron_lite.config import Layout
+from megatron_lite.config import ParallelConfig
 from megatron_lite.spec.ranks import rank_groups
 from megatron_lite.supervision import progress, verdicts
-from megatron_lite.supervision.blame import Beat, Finding, blame
+from megatron_lite.supervision.blame import Finding, RankStatus, blame
 from megatron_lite.supervision.processes import identity, is_gone
 
 PATIENCE = 100
@@ -23,7 +23,7 @@ def judge(beats):
 
 
 def beat(rank, idle=PATIENCE, roll=1, **fields):
-    return Beat(rank, f"host{rank}", "", 7, "training", idle=idle, roll=roll, **fields)
+    return RankStatus(rank, f"host{rank}", "", 7, "training", idle=idle, roll=roll, **fields)
 
 
 def jam(layout, axes, culprit, stops_at):
@@ -47,14 +47,16 @@ def jam(layout, axes, culprit, stops_at):
     st.tuples(*[st.integers(1, 3)] * 3), st.lists(st.sampled_from(["tp", "cp", "dp"])), st.data()
 )
 def test_the_stalled_rank_is_blamed_and_not_those_it_made_late(sizes, axes, data):
-    layout = Layout(sizes[0] + 1, *sizes[1:])
+    layout = ParallelConfig(sizes[0] + 1, *sizes[1:])
     culprit = data.draw(st.integers(0, layout.world_size - 1))
     beats = jam(layout, axes, culprit, data.draw(st.integers(0, len(axes))))
     assert judge(beats) == Finding("stuck", (culprit,))
 
 
 def test_one_rank_is_found_among_16384():
-    beats = jam(Layout(tp=8, cp=16, dp=128), ["tp", "cp", "tp", "dp"] * 2, 12345, stops_at=2)
+    beats = jam(
+        ParallelConfig(tp=8, cp=16, dp=128), ["tp", "cp", "tp", "dp"] * 2, 12345, stops_at=2
+    )
     assert judge(beats) == Finding("stuck", (12345,))
 
 

@@ -70,7 +70,7 @@ def test_inside_an_allocation_only_a_real_run_goes_to_slurm(tmp_path, script, fl
         (tmp_path / name).chmod(0o755)
     environ = ENVIRON | {"PATH": f"{tmp_path}{os.pathsep}{ENVIRON['PATH']}", "OUT": str(tmp_path)}
     environ |= {f"SLURM_{name}": "1" for name in ("JOB_ID", "JOB_NUM_NODES", "GPUS_PER_NODE")}
-    if "srun" in programs:  # salloc does not set it unasked
+    if "srun" in programs:  # salloc does not set it auto_resume
         environ["SLURM_CPUS_PER_TASK"] = "1"
     subprocess.run(
         ["bash", f"examples/{script}", *flags.split()], cwd=ROOT, env=environ, check=True

@@ -207,15 +207,15 @@ def test_out_of_memory_prints_the_plan_and_flags_that_help(ranks):
 
 def poisoned(rank, argv):
     """Iteration 3's batch overflows, on one rank."""
-    from megatron_lite.model.forward_step import Pass
+    from megatron_lite.model.forward_step import ForwardStep
 
-    original = Pass.hidden_states
+    original = ForwardStep.hidden_states
 
     def hidden_states(self, *args):
         bad = self.iteration == ITERATION and self.model.parallel.rank == rank
         return original(self, *args) * (float("inf") if bad else 1)
 
-    Pass.hidden_states = hidden_states
+    ForwardStep.hidden_states = hidden_states
     return cli.main(argv)
 
 

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from megatron_lite.commands import verify
 from megatron_lite.commands.local_ranks import run_on_ranks
-from megatron_lite.config import KernelConfig, Layout, OptimizerConfig, ScheduleConfig
+from megatron_lite.config import KernelConfig, OptimizerConfig, ParallelConfig, ScheduleConfig
 from megatron_lite.verify.miniature import in_one_process, miniature
 from megatron_lite.verify.traces import differences, trace_rank
 from tests.support import GPT, LLAMA, tiny_config
@@ -154,7 +154,7 @@ def sweep(seed=0):
         for feature in draw.sample(list(FEATURES), 7):
             more = {*features, feature}
             clash = any(pair <= more for pair in EXCLUSIVE)
-            if not clash and Layout(**layout_of(more)).world_size <= 8:
+            if not clash and ParallelConfig(**layout_of(more)).world_size <= 8:
                 features = sorted(more)
         chosen.append(features)
     return chosen
@@ -207,17 +207,17 @@ def test_copies_stay_identical_with_dropout_and_a_layout_repeats_itself(sequence
 
 def forgetting_a_sum(config):
     """The classic fault: under sequence parallelism, a norm's gradient is not summed over TP."""
-    from megatron_lite.model.blocks import Blueprint
+    from megatron_lite.model.blocks import LayerBuildContext
     from megatron_lite.parallel.layers import ReplicatedNorm
 
-    correct = Blueprint.norm
+    correct = LayerBuildContext.norm
 
     def norm(self, name):
         if name != "layers.1.mlp_norm":
             return correct(self, name)
         return ReplicatedNorm(name, self.model.hidden_size, self.region.group, None, self.kernels)
 
-    Blueprint.norm = norm
+    LayerBuildContext.norm = norm
     return trace_rank(config)
 
 

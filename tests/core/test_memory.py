@@ -13,7 +13,7 @@ from megatron_lite.arguments.environment import read_launch
 from megatron_lite.clock import Recorder
 from megatron_lite.commands.local_ranks import run_on_ranks
 from megatron_lite.data.batch import MicroBatch, Sample
-from megatron_lite.model.forward_step import Pass
+from megatron_lite.model.forward_step import ForwardStep
 from megatron_lite.parallel.context import connect
 from megatron_lite.parallel.launch import choose_device
 from megatron_lite.pipeline.executor import run_pipeline
@@ -59,7 +59,9 @@ def measure(config, counts):
         peaks = []
         for count in counts:
             with LiveBytes() as step:
-                run_pipeline(Pass(model, [batch] * count, iteration=1), parallel.pp, config.layout)
+                run_pipeline(
+                    ForwardStep(model, [batch] * count, iteration=1), parallel.pp, config.layout
+                )
             peaks.append(step.peak)
         buffers = sum(bucket.weights.nbytes + bucket.grads.nbytes for bucket in optimizer.buckets)
         return setup.now - buffers, peaks

@@ -10,13 +10,13 @@ from torch.utils.flop_counter import FlopCounterMode
 from megatron_lite.arguments.parse import parse
 from megatron_lite.config import (
     KernelConfig,
-    Layout,
     OptimizerConfig,
+    ParallelConfig,
     RopeScaling,
     ScheduleConfig,
 )
 from megatron_lite.data.batch import MicroBatch, Sample
-from megatron_lite.model.forward_step import Pass
+from megatron_lite.model.forward_step import ForwardStep
 from megatron_lite.model.rotary import rotary_table
 from megatron_lite.parallel.context import ParallelContext
 from megatron_lite.pipeline.executor import run_pipeline
@@ -50,7 +50,7 @@ MODELS = {
 
 def gradients(config, microbatches, scale=1.0):
     model, optimizer = build(config, ALONE)
-    stages = Pass(model, microbatches, iteration=1, scale=scale)
+    stages = ForwardStep(model, microbatches, iteration=1, scale=scale)
     run_pipeline(stages, ALONE.pp, config.layout)
     return stages.loss.item(), torch.cat([bucket.grads for bucket in optimizer.buckets])
 
@@ -152,7 +152,7 @@ def test_logits_loss_and_gradient_norm_are_megatrons(case, reference_dir):
 
     model, optimizer = build(config, ALONE, fill)
     batch = MicroBatch.pack([Sample.whole(row[:-1], row[1:]) for row in rows])
-    stages = Pass(model, [batch], iteration=1, scale=1 / batch.work.tokens)
+    stages = ForwardStep(model, [batch], iteration=1, scale=1 / batch.work.tokens)
     run_pipeline(stages, ALONE.pp, config.layout)
     assert stages.loss.item() / batch.work.tokens == pytest.approx(case["mean_loss"], rel=1e-6)
     assert optimizer.squared_grad_norm().sqrt().item() == pytest.approx(case["grad_norm"], rel=1e-6)
@@ -206,10 +206,12 @@ DROPPING = replace(LLAMA, num_layers=3, hidden_dropout=0.3, attention_dropout=0.
 @pytest.mark.parametrize(
     "recompute",
     [
-        Layout(recompute_granularity="selective"),
-        Layout(recompute_granularity="full"),
-        Layout(recompute_granularity="full", recompute_num_layers=2),
-        Layout(recompute_granularity="full", recompute_method="block", recompute_num_layers=2),
+        ParallelConfig(recompute_granularity="selective"),
+        ParallelConfig(recompute_granularity="full"),
+        ParallelConfig(recompute_granularity="full", recompute_num_layers=2),
+        ParallelConfig(
+            recompute_granularity="full", recompute_method="block", recompute_num_layers=2
+        ),
     ],
 )
 def test_recomputation_replays_dropout_exactly(recompute):
@@ -229,7 +231,7 @@ def test_dropout_differs_between_samples_microbatches_and_iterations_and_is_off_
     batch = MicroBatch.pack([Sample.whole(tokens, tokens)] * 2)
 
     def rows(iteration, microbatch):
-        stages = Pass(model, [batch, batch], iteration=iteration)
+        stages = ForwardStep(model, [batch, batch], iteration=iteration)
         return [row.sum().item() for row in stages.hidden_states(0, microbatch, None).chunk(2)]
 
     assert len({*rows(1, 0), *rows(1, 1), *rows(2, 0)}) == 6
@@ -243,7 +245,7 @@ def test_editing_one_packed_document_leaves_its_neighbours_alone():
     def hidden(middle):
         documents = [np.arange(5), np.array(middle), np.arange(7)]
         batch = MicroBatch.pack([Sample.whole(tokens, tokens) for tokens in documents])
-        return Pass(model, [batch]).hidden_states(0, 0, None).split([5, 3, 7])
+        return ForwardStep(model, [batch]).hidden_states(0, 0, None).split([5, 3, 7])
 
     before, after = hidden([1, 2, 3]), hidden([9, 8, 7])
     assert [torch.equal(a, b) for a, b in zip(before, after, strict=True)] == [True, False, True]

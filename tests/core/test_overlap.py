@@ -9,8 +9,8 @@ def narrating(argv):
     import torch.distributed as dist
 
     from megatron_lite.kernels import local
-    from megatron_lite.model.blocks import Layer
-    from megatron_lite.parallel.group import Group, Pending
+    from megatron_lite.model.blocks import TransformerLayer
+    from megatron_lite.parallel.group import AsyncHandle, Group
 
     events = []
 
@@ -27,9 +27,9 @@ def narrating(argv):
         return {"tp": "T", "dp-cp": "D", "world": "|"}.get(group.name, "") * (group.size > 1)
 
     announce(Group, "_start", lambda group, *_: letter_of(group))
-    announce(Pending, "wait", lambda p: letter_of(p._group).lower().strip("|") * bool(p._works))
+    announce(AsyncHandle, "wait", lambda p: letter_of(p._group).lower().strip("|") * bool(p._works))
     announce(local, "add_product_", lambda *_: "w")
-    announce(Layer, "forward", lambda *_: "f")
+    announce(TransformerLayer, "forward", lambda *_: "f")
     code = cli.main(argv)
     if dist.get_rank() == 0:
         print("events:", "".join(events))

@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from megatron_lite.pipeline.executor import OPEN_EXCHANGES
+from megatron_lite.pipeline.executor import MAX_PENDING_P2P
 from megatron_lite.schedules.pipeline import (
-    Exchange,
+    P2PBatch,
     Task,
     peak_in_flight,
     plan_pipeline,
@@ -28,7 +28,7 @@ def simulate(plans, chunks, cost=lambda task: 2 if task.backward else 1):
     it holds, and a batch finishes as a whole.
     """
     pp = len(plans)
-    batches = [[a for a in plan if isinstance(a, Exchange)] for plan in plans]
+    batches = [[a for a in plan if isinstance(a, P2PBatch)] for plan in plans]
     sends, receives = {}, {}
     for rank in range(pp):
         for number, batch in enumerate(batches[rank]):
@@ -67,7 +67,7 @@ def simulate(plans, chunks, cost=lambda task: 2 if task.backward else 1):
         if position[rank] == len(plans[rank]):
             return False
         action = plans[rank][position[rank]]
-        needed = len(posted[rank]) - OPEN_EXCHANGES - 1
+        needed = len(posted[rank]) - MAX_PENDING_P2P - 1
         if isinstance(action, Task):
             stage = action.chunk * pp + rank
             if stage != (pp * chunks - 1 if action.backward else 0):
@@ -109,8 +109,8 @@ def test_the_simulator_catches_sends_that_are_not_batched_with_their_receives():
             if isinstance(action, Task):
                 yield action
             else:
-                yield from (Exchange((send,), ()) for send in action.sends)
-                yield from (Exchange((), (receive,)) for receive in action.receives)
+                yield from (P2PBatch((send,), ()) for send in action.sends)
+                yield from (P2PBatch((), (receive,)) for receive in action.receives)
 
     with pytest.raises(DeadlockError):
         simulate([list(unbatched(plan)) for plan in plan_pipeline(2, 2, 4)], chunks=2)

@@ -12,7 +12,7 @@ from megatron_lite.spec.stages import (
     layers_per_stage,
     rank_flops,
 )
-from megatron_lite.state import Work
+from megatron_lite.state import TokenCounts
 from tests.support import GPT, tiny_config
 
 FIRST, LAST = "decoder_first_pipeline_num_layers", "decoder_last_pipeline_num_layers"
@@ -75,6 +75,6 @@ def test_ranks_share_out_each_layer_and_each_flop_once(tp, pp, chunks, spare):
     config = config_of(pp * chunks + spare, tp=tp, pp=pp, virtual_stages=chunks)
     held = [n for rank in range(pp) for chunk in layers_of_rank(config, rank) for n in chunk]
     assert sorted(held) == list(range(config.model.num_layers))
-    work = Work(3, 40, 11, 600)
+    work = TokenCounts(3, 40, 11, 600)
     own = [rank_flops(config, rank, work) for rank in range(pp)]
     assert tp * sum(own) == pytest.approx(model_flops(config.model, work))

@@ -13,7 +13,7 @@ from megatron_lite.data import blend
 from megatron_lite.data.batch import NO_TARGET
 from megatron_lite.data.pretrain.corpus import SPLITS, open_splits
 from megatron_lite.data.pretrain.cyclic import CyclicOrder, CyclicSampler
-from megatron_lite.data.pretrain.samples import Masking, deal
+from megatron_lite.data.pretrain.samples import Masking, rows_for_rank
 from megatron_lite.data.pretrain.stream import TrainingStream, plan_requests
 from megatron_lite.data.pretrain.windows import Source, build_index
 from megatron_lite.data.tokenizers import load_tokenizer
@@ -101,7 +101,7 @@ def test_each_rank_gets_the_microbatches_of_megatrons_sampler(case):
     # Without sharding Megatron can give the first ranks a microbatch more than the others.
     common = min(map(len, case["microbatches_per_rank"]))
     for rank, expected in enumerate(case["microbatches_per_rank"]):
-        mine = deal(rest_of_epoch, case["micro_batch_size"], rank, case["dp"])
+        mine = rows_for_rank(rest_of_epoch, case["micro_batch_size"], rank, case["dp"])
         assert [list(map(sample_at, rows)) for rows in mine] == expected[:common]
 
 

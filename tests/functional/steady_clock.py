@@ -9,7 +9,7 @@ import sys
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 import megatron_lite
-from megatron_lite.model.blocks import Layer
+from megatron_lite.model.blocks import TransformerLayer
 
 SECONDS_PER_TOKEN = 1e-6
 
@@ -21,7 +21,7 @@ class SteadyClock:
         return self.tokens * SECONDS_PER_TOKEN
 
     def before_forward(self, module, inputs):
-        if isinstance(module, Layer):
+        if isinstance(module, TransformerLayer):
             self.tokens += len(inputs[0])
 
 

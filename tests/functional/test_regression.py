@@ -70,10 +70,10 @@ class Slowed:
     seconds: float
 
     def __call__(self, argv):
-        from megatron_lite.model.blocks import Layer
+        from megatron_lite.model.blocks import TransformerLayer
 
-        forward = Layer.forward
-        Layer.forward = lambda *inputs: time.sleep(self.seconds) or forward(*inputs)
+        forward = TransformerLayer.forward
+        TransformerLayer.forward = lambda *inputs: time.sleep(self.seconds) or forward(*inputs)
         megatron_lite.pretrain(argv[1:])
 
 

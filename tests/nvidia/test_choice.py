@@ -8,7 +8,7 @@ from megatron_lite.config import Fp8Config, KernelConfig, OptimizerConfig
 from megatron_lite.errors import ConfigError
 from megatron_lite.kernels import adam, libraries
 from megatron_lite.kernels.choose import choose_kernels
-from megatron_lite.kernels.interface import Segments
+from megatron_lite.kernels.interface import PackedSeqParams
 from tests.nvidia import doubles
 from tests.nvidia.doubles import APEX, TRANSFORMER_ENGINE, install
 from tests.support import tiny_config
@@ -104,7 +104,7 @@ def test_the_fp8_flags_become_a_recipe(monkeypatch, fp8, recipe):
 def test_its_attention_gets_packed_batches_only_in_16_bits(monkeypatch, dtype, calls):
     install(monkeypatch, TRANSFORMER_ENGINE)
     x = torch.ones(5, 4, 8, dtype=getattr(torch, dtype))
-    segments = Segments((2, 3), 3, torch.tensor([0, 2, 5], dtype=torch.int32))
+    segments = PackedSeqParams((2, 3), 3, torch.tensor([0, 2, 5], dtype=torch.int32))
     torch.testing.assert_close(choose(dtype=dtype).attention(4, 4)(x, x, x, segments), x.flatten(1))
     assert doubles.state.seen == calls
 
@@ -112,7 +112,7 @@ def test_its_attention_gets_packed_batches_only_in_16_bits(monkeypatch, dtype, c
 def test_attention_on_one_token_gets_strides_that_it_recognises(monkeypatch):
     install(monkeypatch, TRANSFORMER_ENGINE)
     q, k, v = torch.randn(1, 12, 8).bfloat16().chunk(3, dim=1)
-    segments = Segments((1,), 1, torch.tensor([0, 1], dtype=torch.int32))
+    segments = PackedSeqParams((1,), 1, torch.tensor([0, 1], dtype=torch.int32))
     attention = choose(dtype="bfloat16").attention(4, 4)
     torch.testing.assert_close(attention(q, k * 2, v, segments), v.flatten(1))
 

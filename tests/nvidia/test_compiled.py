@@ -60,7 +60,7 @@ def test_activations(backend, activation):
 def test_rotation_of_a_slice_of_the_heads(backend, interleaved, pairs):
     def rotate(kernels, x):
         angles = draw(len(x), 1, pairs)
-        return kernels.rotate(x[:, 1:4], angles.cos(), angles.sin())
+        return kernels.apply_rotary_emb(x[:, 1:4], angles.cos(), angles.sin())
 
     eager, compiled = pair(backend, rotary_interleaved=interleaved)
     assert_same_for_any_token_count(partial(rotate, eager), partial(rotate, compiled), 5, 8)

@@ -12,7 +12,7 @@ import torch
 from megatron_lite import cli
 from megatron_lite.kernels import choose, transformer_engine
 from megatron_lite.kernels.compiled import compile_over_tokens
-from megatron_lite.parallel.mappings import TensorRegion
+from megatron_lite.parallel.mappings import TPRegion
 from tests.checkpoint.support import tensors_in
 from tests.nvidia import doubles
 from tests.nvidia.doubles import APEX, TRANSFORMER_ENGINE
@@ -175,7 +175,7 @@ def test_under_sequence_parallelism_a_linear_keeps_only_its_slice(monkeypatch):
     linear.weight.main_grad = torch.zeros_like(linear.weight)
     tp = Unconnected("tp", ranks=(0, 1, 2, 3))
 
-    out = linear(torch.ones(5, 32, requires_grad=True), TensorRegion(tp, sequence_parallel=True))
+    out = linear(torch.ones(5, 32, requires_grad=True), TPRegion(tp, sequence_parallel=True))
     assert (len(out), tp.issued) == (20, 1)
     out.sum().backward()
     assert tp.issued == 3  # the input gathered again, and its gradient scattered

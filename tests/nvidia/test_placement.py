@@ -58,7 +58,7 @@ def take_a_step(config, stage=0, flash=False):
     microbatches = [microbatch(8, 8), microbatch(5, 9), microbatch()]
 
     with FakeTensorMode(), OneDevice():
-        model = gpt.GPT(config, parallel, choose_kernels(config, DEVICE, None))
+        model = gpt.GPTModel(config, parallel, choose_kernels(config, DEVICE, None))
         for module in model.modules():
             if flash and isinstance(module, LocalAttention):
                 module.has_flash = True
@@ -66,14 +66,16 @@ def take_a_step(config, stage=0, flash=False):
         initialize(optimizer.weight_shards(), config.model, seed=0)
         optimizer.publish_weights()
 
-        training = forward_step.Pass(model, microbatches, optimizer.data_parallel.gate, iteration=1)
+        training = forward_step.ForwardStep(
+            model, microbatches, optimizer.data_parallel.pre_forward_hook, iteration=1
+        )
         optimizer.data_parallel.begin_step(len(microbatches))
         run_pipeline(training, parallel.pp, layout)
-        optimizer.data_parallel.finish_gradients()
+        optimizer.data_parallel.finish_grad_sync()
         results = [training.loss, optimizer.squared_grad_norm(), optimizer.count_zero_grads()]
         optimizer.update(Rates(1e-3, 1e-3, 0.1), grad_factor=0.5, grad_norm=2.0)
 
-        evaluation = forward_step.Pass(model, microbatches[:2])
+        evaluation = forward_step.ForwardStep(model, microbatches[:2])
         run_pipeline(evaluation, parallel.pp, layout)
         assert {x.device for x in (*results, evaluation.loss, *model.parameters())} == {DEVICE}
     assert all(group.devices <= {"meta"} for group in groups.values())

@@ -1,4 +1,4 @@
-from megatron_lite.parallel.group import Group, Pending
+from megatron_lite.parallel.group import AsyncHandle, Group
 
 
 class Unconnected(Group):
@@ -9,7 +9,7 @@ class Unconnected(Group):
     def _start(self, collective, *tensors):
         self.issued += 1
         self.devices |= {tensor.device.type for tensor in tensors}
-        return Pending(self, (), ())
+        return AsyncHandle(self, (), ())
 
-    def start_exchange(self, sends, receives):
+    def batch_isend_irecv(self, sends, receives):
         return self._start(None, *(tensor for _, tensor in (*sends, *receives)))

@@ -13,8 +13,8 @@ from megatron_lite import cli
 from megatron_lite.arguments.parse import parse
 from megatron_lite.data.batch import MicroBatch, Sample
 from megatron_lite.kernels.local import LocalKernels
-from megatron_lite.model.forward_step import Pass
-from megatron_lite.model.gpt import GPT
+from megatron_lite.model.forward_step import ForwardStep
+from megatron_lite.model.gpt import GPTModel
 from megatron_lite.optim.optimizer import Optimizer
 from megatron_lite.parallel.context import ParallelContext
 from megatron_lite.parallel.group import Group
@@ -76,11 +76,17 @@ def report_fake_peak(rank, world_size, argv):
     ids = np.zeros(config.training.seq_length, dtype=np.int64)
     batches = [MicroBatch.pack([Sample.whole(ids, ids)])] * microbatches_per_step(config)
     with FakeTensorMode(allow_non_fake_inputs=True), TensorPeak() as tensors:
-        model = GPT(config, parallel, LocalKernels(config.model, torch.bfloat16, parallel.device))
+        model = GPTModel(
+            config, parallel, LocalKernels(config.model, torch.bfloat16, parallel.device)
+        )
         optimizer = Optimizer(model.blocks, config, parallel)
         replicas = optimizer.data_parallel
         replicas.begin_step(len(batches))
-        run_pipeline(Pass(model, batches, replicas.gate, iteration=1), parallel.pp, config.layout)
-        replicas.finish_gradients()
+        run_pipeline(
+            ForwardStep(model, batches, replicas.pre_forward_hook, iteration=1),
+            parallel.pp,
+            config.layout,
+        )
+        replicas.finish_grad_sync()
         optimizer.update(rates_at(config, 0), grad_factor=1.0, grad_norm=1.0)
     print(f"rank {rank} peak {tensors.peak}")

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from megatron_lite import cli
 from megatron_lite.arguments.parse import parse
-from megatron_lite.config import Layout
+from megatron_lite.config import ParallelConfig
 from megatron_lite.planner import memory
 from megatron_lite.planner.layout_search import USABLE_SHARE, best_layouts, layout_flags
 from megatron_lite.schedules.pipeline import task_order
@@ -160,7 +160,7 @@ def simulated_bubble(pp, chunks, microbatches):
 @given(st.integers(1, 6), st.integers(1, 4), st.integers(1, 20))
 def test_the_bubble_is_that_of_the_real_schedule(pp, chunks, microbatches):
     chunks = chunks if pp > 1 else 1
-    bubble = memory.pipeline_bubble(Layout(pp=pp, virtual_stages=chunks), microbatches)
+    bubble = memory.pipeline_bubble(ParallelConfig(pp=pp, virtual_stages=chunks), microbatches)
     # The formula is exact but for an incomplete group of microbatches behind a whole one.
     exact = chunks == 1 or microbatches < pp or microbatches % pp == 0
     expected = simulated_bubble(pp, chunks, microbatches)

@@ -3,11 +3,11 @@
 import pytest
 
 from megatron_lite.arguments.parse import parse
-from megatron_lite.config import Layout
+from megatron_lite.config import ParallelConfig
 from megatron_lite.planner.memory import flops_per_step
 from megatron_lite.spec.flops import model_flops
 from megatron_lite.spec.ranks import coordinates, rank_groups
-from megatron_lite.state import Work
+from megatron_lite.state import TokenCounts
 from tests.support import golden
 
 
@@ -20,13 +20,15 @@ def test_sizes_and_flops_are_megatrons(case):
     for size in ("padded_vocab_size", "ffn_hidden_size", "kv_channels"):
         assert getattr(config.model, size) == case[size]
     assert flops_per_step(config) == pytest.approx(case["flops"], rel=1e-12)
-    packed = model_flops(config.model, Work.of(case["packed"]["lengths"]))
+    packed = model_flops(config.model, TokenCounts.of(case["packed"]["lengths"]))
     assert packed == pytest.approx(case["packed"]["flops"], rel=1e-12)
 
 
 @pytest.mark.parametrize("case", golden("rank_groups")["cases"])
 def test_rank_groups_are_megatrons(case):
-    layout = Layout(*(case[key] for key in ("tp", "cp", "dp", "pp", "use_tp_pp_dp_mapping")))
+    layout = ParallelConfig(
+        *(case[key] for key in ("tp", "cp", "dp", "pp", "use_tp_pp_dp_mapping"))
+    )
     for name, expected in case["groups"].items():
         assert [list(group) for group in rank_groups(layout, *name.split("-"))] == expected
     for axis in ("tp", "cp", "dp", "pp"):

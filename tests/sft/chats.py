@@ -8,7 +8,7 @@ import torch
 from megatron_lite.config import SftConfig
 from megatron_lite.data.batch import NO_TARGET
 from megatron_lite.data.records import Record
-from megatron_lite.data.sft.encoding import Encoder, as_sample
+from megatron_lite.data.sft.encoding import ConversationEncoder, as_sample
 from tests.support import ROOT
 
 WORDS = "the a cat dog sat ran on under mat tree yes no 42 naïve 日本 , . ?".split()  # noqa: SIM905
@@ -98,7 +98,7 @@ def write_rows(path, rows):
 
 
 def encoder_for(tokenizer, template=CHATML, limit=4096, **settings):
-    return Encoder(
+    return ConversationEncoder(
         tokenizer.with_chat_template(template).huggingface(), limit, SftConfig(**settings)
     )
 

@@ -8,13 +8,15 @@ from hypothesis import strategies as st
 
 from megatron_lite.data.sft.batches import scored_counts
 from megatron_lite.data.sft.dataset import Conversations
-from megatron_lite.data.sft.encoding import Tally
+from megatron_lite.data.sft.encoding import RowCounts
 from megatron_lite.data.sft.order import TrainingOrder, shuffled
 from megatron_lite.errors import UserError
 
 
 def file(name, rows):
-    return Conversations(f"/{name}", name, Tally(rows), range(rows), np.empty(rows), np.empty(0))
+    return Conversations(
+        f"/{name}", name, RowCounts(rows), range(rows), np.empty(rows), np.empty(0)
+    )
 
 
 A, B, C = file("a", 7), file("b", 4), file("c", 5)

@@ -3,9 +3,9 @@ import random
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megatron_lite.data.packing import conversation_flops, deal, pack, plan_step
+from megatron_lite.data.packing import assign_to_ranks, conversation_flops, pack, plan_step
 from megatron_lite.spec.flops import model_flops
-from megatron_lite.state import Work
+from megatron_lite.state import TokenCounts
 from tests.support import tiny_config
 
 
@@ -29,13 +29,13 @@ def test_every_conversation_is_placed_once_in_equally_many_microbatches(lengths,
 
 @given(st.lists(st.integers(1, 1000), min_size=1, max_size=60), st.integers(1, 8))
 def test_no_rank_is_ahead_by_more_than_its_cheapest_conversation(costs, dp):
-    hands = [[costs[i] for i in hand] for hand in deal(costs, dp)]
+    hands = [[costs[i] for i in hand] for hand in assign_to_ranks(costs, dp)]
     lightest = min(map(sum, hands))
     assert all(sum(hand) - min(hand) <= lightest for hand in hands if hand)
 
 
 def test_one_long_conversation_is_balanced_by_many_short_ones():
-    assert deal([1, 1, 4, 1, 1], 2) == [[2], [0, 1, 3, 4]]
+    assert assign_to_ranks([1, 1, 4, 1, 1], 2) == [[2], [0, 1, 3, 4]]
 
 
 def test_microbatches_are_few_and_even():
@@ -46,11 +46,11 @@ def test_microbatches_are_few_and_even():
 
 def test_a_conversation_costs_what_the_log_will_count():
     model = tiny_config().model
-    assert conversation_flops(model, [9], [4]) == [model_flops(model, Work(1, 9, 4, 81))]
+    assert conversation_flops(model, [9], [4]) == [model_flops(model, TokenCounts(1, 9, 4, 81))]
 
 
 def test_thousands_of_ranks_are_balanced():
     costs = random.Random(0).choices(range(100, 2000), k=4096 * 8)
-    loads = [sum(costs[i] for i in hand) for hand in deal(costs, 4096)]
+    loads = [sum(costs[i] for i in hand) for hand in assign_to_ranks(costs, 4096)]
     assert max(loads) < 1.01 * sum(loads) / len(loads)
     assert plan_step(costs, costs, 4096, rank=4095, dp=4096, pp=4)

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from transformers import AddedToken, AutoTokenizer
 
 from megatron_lite.config import SftConfig
-from megatron_lite.data.sft.encoding import Encoder, as_sample
+from megatron_lite.data.sft.encoding import ConversationEncoder, as_sample
 from megatron_lite.data.sft.template import IDENTITY_TEMPLATE, plain_template
 from megatron_lite.errors import ConfigError, DataError
 from tests.sft.chats import (
@@ -159,7 +159,7 @@ def test_a_header_token_that_swallows_white_space_is_no_target(chat_model):
         "<|im_start|>assistant\n", "<|assistant|>"
     )
     row = {"messages": [user("cat?"), assistant("\nyes")]}
-    assert targets_of(Encoder(hf, 64, SftConfig()), row) == ["yes<|im_end|>"]
+    assert targets_of(ConversationEncoder(hf, 64, SftConfig()), row) == ["yes<|im_end|>"]
 
 
 def test_the_plain_template(tokenizer):

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from megatron_lite import TrainingHooks, api, cli
 from megatron_lite.arguments.environment import read_launch
 from megatron_lite.data.prefetch import Prefetcher
-from megatron_lite.model.forward_step import Pass
+from megatron_lite.model.forward_step import ForwardStep
 from megatron_lite.spec.stages import rank_flops
 
 TFLOPS = 1e-6  # the speed of a device under `on_exact_clock`: a tiny step takes some seconds
@@ -25,14 +25,14 @@ class ManualClock:
 
 def before_each_forward(action):
     """Call `action(rank, flops)` in this process's forward passes, those of evaluation too."""
-    forward = Pass.forward
+    forward = ForwardStep.forward
 
     def wrapped(self, chunk, microbatch, x):
         model, work = self.model, self.microbatches[microbatch].work
         action(model.parallel.rank, rank_flops(model.config, model.parallel.pp.rank, work))
         return forward(self, chunk, microbatch, x)
 
-    Pass.forward = wrapped
+    ForwardStep.forward = wrapped
 
 
 class SlowSaves(TrainingHooks):

@@ -6,24 +6,24 @@ from datetime import datetime
 import numpy as np
 import pytest
 
-from megatron_lite.config import Fp8Config, KernelConfig, Layout, LoggingConfig
-from megatron_lite.state import Evaluation, Step, Work
+from megatron_lite.config import Fp8Config, KernelConfig, LoggingConfig, ParallelConfig
+from megatron_lite.state import Evaluation, Step, TokenCounts
 from megatron_lite.telemetry import lines
 from megatron_lite.telemetry.peaks import describe_peak, peak_tflops
-from megatron_lite.telemetry.window import Window, rate
+from megatron_lite.telemetry.window import LogWindow, rate
 from tests.support import golden, tiny_config
 
 LOGS = golden("logs")
 NOW = datetime(2026, 1, 2, 3, 4, 5, 678901)
 FLOPS = LOGS["straggler"]["flops_per_iteration"]
-STEP = Step(1, 32, Work.of([1024] * 32), FLOPS, FLOPS / 4, 1.0, 1.0, 1e-5, 1.0, updated=True)
+STEP = Step(1, 32, TokenCounts.of([1024] * 32), FLOPS, FLOPS / 4, 1.0, 1.0, 1e-5, 1.0, updated=True)
 
 
 def line_of(step, window, params_norm=None):
     config = tiny_config()
     config = replace(
         config,
-        layout=Layout(dp=4),
+        layout=ParallelConfig(dp=4),
         training=replace(config.training, train_iters=100),
         logging=LoggingConfig(log_throughput=True),
     )
@@ -31,7 +31,7 @@ def line_of(step, window, params_norm=None):
 
 
 def test_iteration_lines_are_megatrons_less_the_extra_first_one():
-    ours, window = [], Window()
+    ours, window = [], LogWindow()
     for iteration, given in enumerate(LOGS["iteration"]["steps"], 1):
         step = replace(
             STEP,
@@ -43,7 +43,7 @@ def test_iteration_lines_are_megatrons_less_the_extra_first_one():
         window = window.add(step, given["seconds"])
         if iteration % 2 == 0:
             ours.append(line_of(step, window, given["params_norm"]))
-            window = Window()
+            window = LogWindow()
     # Megatron averages in fp32, and so is one off in the last digit of (9.42 + 9.05) / 2.
     theirs = [line.replace("9.235001E", "9.235000E") for line in LOGS["iteration"]["lines"][1:]]
     assert ours == theirs
@@ -51,13 +51,13 @@ def test_iteration_lines_are_megatrons_less_the_extra_first_one():
 
 def test_an_overflow_counts_as_skipped_and_stays_out_of_the_loss():
     overflow = replace(STEP, loss=float("nan"), grad_norm=None, updated=False)
-    line = line_of(overflow, Window().add(STEP, 1).add(overflow, 1))
+    line = line_of(overflow, LogWindow().add(STEP, 1).add(overflow, 1))
     assert "lm loss: 1.000000E+00 |" in line and "grad norm" not in line
     assert line.endswith("number of skipped iterations:   1 | number of nan iterations:   1 |")
 
 
 def test_a_window_of_no_time_prints_no_throughput():
-    assert "throughput" not in line_of(STEP, Window().add(STEP, 0.0))
+    assert "throughput" not in line_of(STEP, LogWindow().add(STEP, 0.0))
 
 
 @pytest.mark.parametrize("seconds", [0.0, -1.0, 1e-300, float("nan"), float("inf"), None])

@@ -11,7 +11,7 @@ import torch
 from megatron_lite import api, cli
 from megatron_lite.arguments.environment import read_launch
 from megatron_lite.errors import ConfigError
-from megatron_lite.model.forward_step import Pass
+from megatron_lite.model.forward_step import ForwardStep
 from megatron_lite.telemetry.recorder import SpanRecorder
 from megatron_lite.telemetry.stragglers.switch import Switch
 from megatron_lite.telemetry.timeline import HostTimeline
@@ -108,7 +108,10 @@ def at_a_set_pace(argv, slowdown):
 
         return call
 
-    Pass.forward, torch.autograd.backward = paced(Pass.forward), paced(torch.autograd.backward)
+    ForwardStep.forward, torch.autograd.backward = (
+        paced(ForwardStep.forward),
+        paced(torch.autograd.backward),
+    )
     return cli.main(argv)
 
 

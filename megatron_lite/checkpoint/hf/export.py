@@ -12,13 +12,13 @@ import torch
 from torch import Tensor
 
 from megatron_lite.checkpoint import durable_io
-from megatron_lite.checkpoint.chunks import Pieces, read_rows
+from megatron_lite.checkpoint.chunks import StoredChunks, read_rows
 from megatron_lite.checkpoint.hf.architectures import Target, choose_target, config_json
 from megatron_lite.checkpoint.hf.load import WEIGHTS, WEIGHTS_INDEX
 from megatron_lite.checkpoint.hf.tensor_names import Fused, hf_tensors
 from megatron_lite.checkpoint.save_folder import unfinished
 from megatron_lite.checkpoint.settings import stored_shapes
-from megatron_lite.checkpoint.shard_files import open_pieces
+from megatron_lite.checkpoint.shard_files import open_chunks
 from megatron_lite.config import ModelConfig, TokenizerConfig
 from megatron_lite.data.sft.template import ChatTemplate
 from megatron_lite.data.tokenizers import load_tokenizer
@@ -46,7 +46,7 @@ def export(
     model, origin = manifest.settings.model, manifest.huggingface or HuggingFaceOrigin({}, {})
     target = choose_target(model, origin.config.get("model_type"))
     dtype = dtype or manifest.settings.dtype
-    pieces = open_pieces(folder, manifest, stored_shapes(manifest))
+    pieces = open_chunks(folder, manifest, stored_shapes(manifest))
     tokenizer = stored_tokenizer(folder, manifest)
     partial = unfinished(output)
     shutil.rmtree(partial, ignore_errors=True)
@@ -71,7 +71,7 @@ def export(
 
 def _write_weights(
     folder: Path,
-    pieces: Pieces,
+    pieces: StoredChunks,
     model: ModelConfig,
     target: Target,
     dtype: torch.dtype,

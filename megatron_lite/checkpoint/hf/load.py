@@ -12,7 +12,13 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from megatron_lite.checkpoint.chunks import Piece, Pieces, Region, move_rows, shape_difference
+from megatron_lite.checkpoint.chunks import (
+    Region,
+    StoredChunk,
+    StoredChunks,
+    move_rows,
+    shape_difference,
+)
 from megatron_lite.checkpoint.durable_io import DTYPES
 from megatron_lite.checkpoint.hf.tensor_names import HEAD, base_prefix, hf_tensors
 from megatron_lite.config import ModelConfig
@@ -45,7 +51,7 @@ class _Stored:
         return values
 
 
-def open_huggingface(location: str, model_type: str, model: ModelConfig) -> Pieces:
+def open_huggingface(location: str, model_type: str, model: ModelConfig) -> StoredChunks:
     """The pieces of the logical tensors of `model`, which is what its config.json describes."""
     stored = _list_tensors(location, base_prefix(model_type))
     expected = hf_tensors(model_type, model)
@@ -59,7 +65,7 @@ def open_huggingface(location: str, model_type: str, model: ModelConfig) -> Piec
     pieces = {}
     for key, fused in expected.items():
         size = fused.shape[::-1] if fused.transposed else fused.shape
-        whole = Piece((0,) * len(size), size, partial(stored[key].read, fused.transposed))
+        whole = StoredChunk((0,) * len(size), size, partial(stored[key].read, fused.transposed))
         start = 0
         for name, shape in fused.parts.items():
             pieces[name] = move_rows([whole], start, shape[0])

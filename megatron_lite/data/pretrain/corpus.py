@@ -35,7 +35,7 @@ class MockDataset:
 
 
 @dataclass(frozen=True)
-class Part:
+class DatasetSplit:
     """The sequences of one dataset that one split owns."""
 
     dataset: IndexedDataset | MockDataset
@@ -57,7 +57,7 @@ class Part:
 
 @dataclass(frozen=True)
 class Split:
-    parts: tuple[Part, ...]
+    parts: tuple[DatasetSplit, ...]
     weights: tuple[float, ...] | None  # as typed; None goes by the parts' sizes
     names: tuple[str, ...] | None
     flag: str  # what to change in order to give this split more data
@@ -70,7 +70,8 @@ def open_splits(data: DataConfig, tokenizer: Tokenizer) -> Mapping[SplitName, Sp
         mock = MockDataset(tokenizer.vocab_size, tokenizer.eod)
         ranges = split_ranges((1, 1, 1), len(mock.lengths))
         return {
-            s: Split((Part(mock, r, root),), None, None, "--mock-data") for s, r in ranges.items()
+            s: Split((DatasetSplit(mock, r, root),), None, None, "--mock-data")
+            for s, r in ranges.items()
         }
 
     own_blends = data.train_data_path, data.valid_data_path, data.test_data_path
@@ -81,7 +82,9 @@ def open_splits(data: DataConfig, tokenizer: Tokenizer) -> Mapping[SplitName, Sp
         weights = blend.weights or (1.0,) * len(blend.paths)
         used = [j for j, weight in enumerate(weights) if weight > 0]
         parts = tuple(
-            Part(d, split_ranges(shares, len(d.lengths))[name], root or Path(d.name) / "cache")
+            DatasetSplit(
+                d, split_ranges(shares, len(d.lengths))[name], root or Path(d.name) / "cache"
+            )
             for d in (open_once(blend.paths[j]) for j in used)
         )
         # Megatron disregards the weight of a lone prefix, except in --data-path.

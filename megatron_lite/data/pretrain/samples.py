@@ -36,7 +36,7 @@ class Masking:
         return Sample(tokens, labels, positions, tuple(segments))
 
 
-def deal(rows: range, micro_batch_size: int, dp_rank: int, dp_size: int) -> list[range]:
+def rows_for_rank(rows: range, micro_batch_size: int, dp_rank: int, dp_size: int) -> list[range]:
     """One rank's microbatches: ranks take turns at consecutive rows. The last may be short."""
     starts = range(dp_rank * micro_batch_size, len(rows), dp_size * micro_batch_size)
     return [rows[start : start + micro_batch_size] for start in starts]

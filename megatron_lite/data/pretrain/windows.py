@@ -16,7 +16,7 @@ import numpy as np
 from megatron_lite.data.batch import Ids
 from megatron_lite.data.cache import cached_folder
 from megatron_lite.data.indexed import Array
-from megatron_lite.data.pretrain.corpus import Part
+from megatron_lite.data.pretrain.corpus import DatasetSplit
 from megatron_lite.errors import DataError
 
 _ARRAYS = ("sequences", "ends", "shuffle")
@@ -57,7 +57,7 @@ def build_index(
 class Source:
     """A part's samples, without end: Megatron's for `request`, then one epoch after another."""
 
-    def __init__(self, part: Part, seq_length: int, request: int, seed: int) -> None:
+    def __init__(self, part: DatasetSplit, seq_length: int, request: int, seed: int) -> None:
         self.part, self.request, self._seq_length, self._seed = part, request, seq_length, seed
         self._first = self._cached(request, seed)
         self.length = len(self._first.shuffle)  # of Megatron's dataset

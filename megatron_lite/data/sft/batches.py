@@ -14,7 +14,7 @@ from megatron_lite.schedules.batch_size import batch_size_at
 
 
 @dataclass(frozen=True)
-class Dealer:
+class BatchPacker:
     config: Config
     rank: int  # in the data-parallel group
     dp: int

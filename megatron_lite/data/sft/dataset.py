@@ -22,7 +22,14 @@ from tqdm import tqdm
 from megatron_lite.data.batch import Sample
 from megatron_lite.data.cache import cached_folder
 from megatron_lite.data.records import Record, read_records
-from megatron_lite.data.sft.encoding import TOKEN, Encoded, Encoder, Tally, Tokens, as_sample
+from megatron_lite.data.sft.encoding import (
+    TOKEN,
+    ConversationEncoder,
+    Encoded,
+    RowCounts,
+    Tokens,
+    as_sample,
+)
 from megatron_lite.data.workers import map_in_order
 from megatron_lite.errors import DataError
 
@@ -39,7 +46,7 @@ class Conversations:
 
     path: str
     contents: str  # a digest of the whole file's text
-    tally: Tally  # of the whole file
+    tally: RowCounts  # of the whole file
     rows: range  # the stretch, counted with the rows that were dropped or skipped
     index: NDArray[np.void]
     tokens: Tokens
@@ -59,7 +66,11 @@ class Conversations:
 
 
 def load_conversations(
-    path: str, encoder: Encoder, vocabulary: str, cache: str | None, workers: int | None = None
+    path: str,
+    encoder: ConversationEncoder,
+    vocabulary: str,
+    cache: str | None,
+    workers: int | None = None,
 ) -> Conversations:
     """A whole file. `vocabulary` is the tokenizer's fingerprint; `workers` goes by size if None."""
     status = regular_file(path)
@@ -73,7 +84,7 @@ def load_conversations(
     build = partial(_build, path, encoder, workers or _workers_for(path, status.st_size))
     folder = cached_folder(cache, "sft", key, build)
     summary = json.loads((folder / "summary.json").read_text())
-    tally = Tally(**summary["tally"])
+    tally = RowCounts(**summary["tally"])
     index, tokens = _map(folder / "index.bin", _ENTRY), _map(folder / "tokens.bin", TOKEN)
     return Conversations(path, summary["contents"], tally, range(tally.rows), index, tokens)
 
@@ -96,8 +107,8 @@ def _workers_for(path: str, size: int) -> int:
     return min(cores or 1, _MAX_WORKERS)
 
 
-def _build(path: str, encoder: Encoder, workers: int, folder: Path) -> None:
-    tally = Tally()
+def _build(path: str, encoder: ConversationEncoder, workers: int, folder: Path) -> None:
+    tally = RowCounts()
     size = Path(path).stat().st_size
     with (
         tqdm(desc=path, total=size, unit="B", unit_scale=True, delay=5, disable=None) as progress,
@@ -130,7 +141,7 @@ def _digest(path: str) -> str:
     return digest.hexdigest()[:32]
 
 
-def _encode(encoder: Encoder, records: list[Record]) -> list[Encoded]:
+def _encode(encoder: ConversationEncoder, records: list[Record]) -> list[Encoded]:
     return [encoder.encode(record) for record in records]
 
 

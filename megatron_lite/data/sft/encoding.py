@@ -40,7 +40,7 @@ class Row(Protocol):
 
 
 @dataclass(frozen=True)
-class Tally:
+class RowCounts:
     rows: int = 0
     tokens: int = 0
     targets: int = 0
@@ -51,10 +51,10 @@ class Tally:
     bad: int = 0
     first_bad: str = ""
 
-    def __add__(self, other: Tally) -> Tally:
+    def __add__(self, other: RowCounts) -> RowCounts:
         sums = {name: value + getattr(other, name) for name, value in vars(self).items()}
         sums["first_bad"] = self.first_bad or other.first_bad
-        return Tally(**sums)
+        return RowCounts(**sums)
 
     def describe(self, limit: int) -> str:
         text = (
@@ -79,11 +79,11 @@ class Tally:
 @dataclass(frozen=True)
 class Encoded:
     tokens: Tokens | None  # None for a row that is dropped or skipped
-    tally: Tally
+    tally: RowCounts
 
 
 @dataclass(frozen=True)
-class Encoder:
+class ConversationEncoder:
     """Picklable, so that workers can have it."""
 
     tokenizer: Any  # from transformers, with its chat template
@@ -91,7 +91,7 @@ class Encoder:
     settings: SftConfig
 
     @classmethod
-    def of(cls, config: Config, tokenizer: Tokenizer) -> Encoder:
+    def of(cls, config: Config, tokenizer: Tokenizer) -> ConversationEncoder:
         assert config.sft is not None
         return cls(tokenizer.huggingface(), config.training.seq_length, config.sft)
 
@@ -123,7 +123,7 @@ class Encoder:
             problem = str(error)
         if not self.settings.skip_bad_rows:
             raise DataError(f"{problem} To leave out such rows, give --skip-bad-rows.")
-        return Encoded(None, Tally(rows=1, bad=1, first_bad=problem))
+        return Encoded(None, RowCounts(rows=1, bad=1, first_bad=problem))
 
     def _encode(self, conversation: Conversation) -> Encoded:
         parts = _split_at_systems(conversation) if self.settings.prompt_format else [conversation]
@@ -131,8 +131,8 @@ class Encoder:
         whole = np.concatenate([tokens for tokens, _ in segments])
         tokens = whole[: self.limit]
         if not (targets := int(np.count_nonzero(tokens["target"]))):
-            return Encoded(None, Tally(rows=1, dropped=1))
-        tally = Tally(
+            return Encoded(None, RowCounts(rows=1, dropped=1))
+        tally = RowCounts(
             rows=1,
             tokens=len(tokens),
             targets=targets,
@@ -142,13 +142,13 @@ class Encoder:
         )
         return Encoded(tokens, tally)
 
-    def _segment(self, conversation: Conversation) -> tuple[Tokens, Tally]:
+    def _segment(self, conversation: Conversation) -> tuple[Tokens, RowCounts]:
         """The tokens, up to one past the limit, and what the template left out."""
         rendering = self.template.render(conversation)
         ids, offsets = self._tokenize(rendering.text)
         tokens = np.zeros(len(ids), TOKEN)
         if not ids:
-            return tokens, Tally()
+            return tokens, RowCounts()
         starts, ends = np.array(offsets).T
         everything = self.train_on == "all"
         target = np.full(len(ids), everything)
@@ -161,7 +161,7 @@ class Encoder:
         target[0] = False  # nothing comes before it to predict it from
         tokens["id"], tokens["target"], tokens["opens_segment"][0] = ids, target, True
         replies = self._replies(conversation)
-        return tokens, Tally(
+        return tokens, RowCounts(
             partly_rendered=int(self.template.leaves_out(rendering)),
             reasoning_dropped=sum(drops_reasoning(rendering, conversation, t) for t in replies),
         )

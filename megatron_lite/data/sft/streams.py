@@ -9,8 +9,8 @@ from typing import Any
 from megatron_lite.data.batch import MicroBatch
 from megatron_lite.data.packing import pack
 from megatron_lite.data.records import parse_object, read_records
-from megatron_lite.data.sft.batches import Dealer, cap_of
-from megatron_lite.data.sft.encoding import Encoded, Encoder, Row, Tally, as_sample
+from megatron_lite.data.sft.batches import BatchPacker, cap_of
+from megatron_lite.data.sft.encoding import ConversationEncoder, Encoded, Row, RowCounts, as_sample
 from megatron_lite.errors import DataError
 
 UserSet = Iterable[Any] | Callable[[int, int], Iterable[Any]]
@@ -36,23 +36,31 @@ def _plain(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
-class Stream:
+class StreamedSet:
     """One data-parallel rank's share of a set, tokenized anew as each pass reads it."""
 
     def __init__(
-        self, rows: Callable[[], Iterator[Row]], once: bool, encoder: Encoder, dealer: Dealer
+        self,
+        rows: Callable[[], Iterator[Row]],
+        once: bool,
+        encoder: ConversationEncoder,
+        dealer: BatchPacker,
     ) -> None:
         """Rows that can be read only `once` are kept, so that every pass scores the same."""
         self._rows, self._once, self._encoder, self._dealer = rows, once, encoder, dealer
         self._kept: list[list[MicroBatch]] | None = None
-        self.tally = Tally()  # of the last pass
+        self.tally = RowCounts()  # of the last pass
 
     @classmethod
-    def of_files(cls, paths: Sequence[str], encoder: Encoder, dealer: Dealer) -> "Stream":
+    def of_files(
+        cls, paths: Sequence[str], encoder: ConversationEncoder, dealer: BatchPacker
+    ) -> "StreamedSet":
         return cls(lambda: share_of_files(paths, dealer.rank, dealer.dp), False, encoder, dealer)
 
     @classmethod
-    def of_user(cls, name: str, given: UserSet, encoder: Encoder, dealer: Dealer) -> "Stream":
+    def of_user(
+        cls, name: str, given: UserSet, encoder: ConversationEncoder, dealer: BatchPacker
+    ) -> "StreamedSet":
         def rows() -> Iterator[Row]:
             if isinstance(given, Iterable):
                 return islice(_one_epoch(name, given), dealer.rank, None, dealer.dp)
@@ -75,7 +83,7 @@ class Stream:
         config, rank, dp = self._dealer.config, self._dealer.rank, self._dealer.dp
         cap, pp = cap_of(config), config.layout.pp
         quota = None if cap is None else len(range(rank, cap, dp))
-        self.tally = Tally()
+        self.tally = RowCounts()
         encoded = map(self._encode, self._rows())
         samples = islice((as_sample(r.tokens) for r in encoded if r.tokens is not None), quota)
         per_round = max(-(-config.evaluation.global_batch_size // dp), pp)

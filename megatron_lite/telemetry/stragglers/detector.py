@@ -20,7 +20,7 @@ from megatron_lite.telemetry.stragglers.diagnosis import diagnose
 from megatron_lite.telemetry.stragglers.findings import Finding
 from megatron_lite.telemetry.stragglers.switch import Switch
 from megatron_lite.telemetry.stragglers.timings import Timings, step_row
-from megatron_lite.telemetry.window import RECENT_STEPS, TERA, Window, rate
+from megatron_lite.telemetry.window import RECENT_STEPS, TERA, LogWindow, rate
 
 WARM_UP_STEPS = 3  # of each process: allocation, compilation and cold caches
 
@@ -57,16 +57,16 @@ class Stragglers:
             self._switch = Switch(port, recorder.detecting)
             log.say(f"straggler detector: control port 127.0.0.1:{self._switch.port}")
 
-    def report(self, iteration: int, window: Window) -> None:
+    def report(self, iteration: int, window: LogWindow) -> None:
         """Report on the window that ends here. The caller must then begin a new one."""
         self._steps_run += window.steps
         if self._recorder.detecting:
             own = self._own_report(window, self._recorder.take_steps())
-            if reports := self._parallel.host.collect(own):
+            if reports := self._parallel.host.gather_object(own):
                 self._publish(iteration, window, reports)
         if self._switchable:
             # Only between windows, so that the detector never sees part of one.
-            on = self._parallel.host.broadcast(self._switch is not None and self._switch.on)
+            on = self._parallel.host.broadcast_object(self._switch is not None and self._switch.on)
             if on != self._recorder.detecting:
                 self._recorder.detecting, self._history = on, None
                 self._log.say(f"straggler detector: {'on' if on else 'off'}")
@@ -75,7 +75,7 @@ class Stragglers:
         if self._switch:
             self._switch.close()
 
-    def _own_report(self, window: Window, steps: Sequence[StepTimes]) -> RankReport:
+    def _own_report(self, window: LogWindow, steps: Sequence[StepTimes]) -> RankReport:
         warm = min(len(steps), RECENT_STEPS, self._steps_run - WARM_UP_STEPS)
         rows = [
             step_row(*window.recent[i], steps[i].compute, steps[i].data, steps[i].waits)
@@ -92,7 +92,7 @@ class Stragglers:
             recent=np.array(rows, dtype=np.float32),
         )
 
-    def _publish(self, iteration: int, window: Window, reports: Sequence[RankReport]) -> None:
+    def _publish(self, iteration: int, window: LogWindow, reports: Sequence[RankReport]) -> None:
         etpt = [report.etpt for report in reports]
         readings = {
             ("Rtt", "ms"): [1000 * report.compute_s / window.steps for report in reports],

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from megatron_lite.config import Layout
+from megatron_lite.config import ParallelConfig
 from megatron_lite.spec.ranks import Axis, rank_groups
 from megatron_lite.telemetry.stragglers.findings import Cause, Finding, name_hosts, name_ranks
 from megatron_lite.telemetry.stragglers.timings import LINKS, Timings
@@ -39,7 +39,7 @@ _SHORTEST_STALL = 0.002  # seconds; handing over a batch that is ready can take 
 _LINK_NAMES = {"tp": "tensor", "cp": "context", "dp": "data", "pp": "pipeline"}
 
 
-def diagnose(timings: Timings, layout: Layout, hosts: Sequence[str]) -> list[Finding]:
+def diagnose(timings: Timings, layout: ParallelConfig, hosts: Sequence[str]) -> list[Finding]:
     """What shows in both the earlier and the later half of the steps, the costliest first."""
     if len(timings) < FEWEST_STEPS or not timings.step_seconds > 0:
         return []
@@ -54,7 +54,7 @@ def diagnose(timings: Timings, layout: Layout, hosts: Sequence[str]) -> list[Fin
 @dataclass(frozen=True)
 class _Job:
     timings: Timings
-    layout: Layout
+    layout: ParallelConfig
     hosts: Sequence[str]
     ranks_SP: Array
 
@@ -152,7 +152,7 @@ def _by_stage(job: _Job, timings: Timings) -> tuple[Array, Array]:
     return _of_typical(compute_TSP + more_TSP, cost_SP)[..., 0], flops_TS
 
 
-def _lighten(layout: Layout, stage: int) -> str:
+def _lighten(layout: ParallelConfig, stage: int) -> str:
     if end := {0: "first", layout.pp - 1: "last"}.get(stage):
         return f"give the stage fewer layers with --decoder-{end}-pipeline-num-layers."
     return "try a --pipeline-model-parallel-size that the layers fill more evenly."
