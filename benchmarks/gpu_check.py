@@ -52,9 +52,11 @@ class Suite:
 
 
 SUITES = (
-    Suite("launch", ["nvidia/test_launch.py"], 70),
-    Suite("kernels", ["nvidia/test_on_a_gpu.py", "nvidia/test_compiled.py"], 110, compiles=True),
-    Suite("layouts", ["core/test_layouts.py"], 40),
+    Suite("launch", ["integration/test_nccl.py"], 70),
+    Suite(
+        "kernels", ["integration/test_on_a_gpu.py", "kernels/test_compiled.py"], 110, compiles=True
+    ),
+    Suite("layouts", ["integration/test_layouts.py"], 40),
     Suite("resumes", ["checkpoint/test_resume.py"], 40, needs=["transformers"]),
 )
 

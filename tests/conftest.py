@@ -24,3 +24,27 @@ def reference_dir():
     if not folder:
         pytest.skip("MEGATRON_LITE_REFERENCE_DIR is not set")
     return Path(folder).resolve()
+
+
+@pytest.fixture(scope="session")
+def chat_model(tmp_path_factory):
+    """A tiny Hugging Face model with a chat template."""
+    from tests.data.sft.chats import build_model
+
+    folder = tmp_path_factory.mktemp("chat-model")
+    build_model(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def oracle(chat_model):
+    from tests.data.sft.chats import Oracle
+
+    return Oracle(chat_model)
+
+
+@pytest.fixture
+def jobs(chat_model, tmp_path):
+    from tests.recipes.sft_jobs import Jobs
+
+    return Jobs(chat_model, tmp_path)

@@ -9,7 +9,7 @@ import pytest
 
 from megatron_lite import TrainingHooks, api, training
 from megatron_lite.telemetry import log
-from tests.sft.chats import build_model, conversations, write_rows
+from tests.data.sft.chats import build_model, conversations, write_rows
 from tests.support import TINY_JOB, launch
 from tests.telemetry.clocks import TFLOPS, on_exact_clock
 

@@ -1,0 +1,226 @@
+"""An export loads in transformers, computes the same logits, and knows when to stop."""
+
+import json
+import shutil
+from dataclasses import replace
+from pydoc_data.topics import topics
+
+import pytest
+import sentencepiece
+import torch
+from safetensors.torch import load_file
+from tokenizers import ByteLevelBPETokenizer
+
+from megatron_lite import cli
+from megatron_lite.checkpoint.hf.export import export
+from megatron_lite.checkpoint.manager import Checkpoints
+from megatron_lite.config import CheckpointConfig, RopeScaling, TokenizerConfig
+from megatron_lite.data.tokenizers import load_tokenizer
+from megatron_lite.parallel.context import ParallelContext
+from megatron_lite.state import Progress
+from tests.checkpoint.models import FAMILIES, NULL, PLAN, TOKENS, our_logits, their_logits
+from tests.checkpoint.support import (
+    assert_same_logits,
+    contents,
+    flip_byte,
+    iteration,
+    refusal,
+    tensors_in,
+)
+from tests.data.sft.chats import build_model, conversations, write_rows
+from tests.oracle import build, plain_logits
+from tests.support import GPT, LLAMA, launch, tiny_config, words
+
+TEXTS = topics["assignment"].split("\n\n")
+ROTARY_GPT = replace(GPT, position_embedding_type="rope", num_query_groups=2)
+
+
+def convert(*flags):
+    return cli.main(["convert", *words(*flags)])
+
+
+def save_random(model, folder, tokenizer=None):
+    config = tiny_config(replace(model, max_position_embeddings=128), vocabulary=101)
+    config, parallel = replace(config, checkpoint=CheckpointConfig(str(folder))), ParallelContext()
+    if tokenizer:
+        config = replace(config, tokenizer=tokenizer).with_vocabulary(400)
+    optimizer, generator = build(config, parallel)[1], torch.Generator().manual_seed(0)
+    for shard in optimizer.weight_shards():
+        shard.tensor.add_(0.2 * torch.randn(shard.tensor.shape, generator=generator))
+    tokenizer = load_tokenizer(config.tokenizer)
+    Checkpoints(config, parallel, tokenizer, optimizer, print).save(Progress(1), None, None)
+    return config.model
+
+
+@pytest.mark.parametrize(
+    ("model_type", "base", "changes"),
+    [
+        ("gpt2", GPT, {}),
+        ("gpt2", GPT, {"num_query_groups": 2, "activation": "gelu", "apply_layernorm_1p": True}),
+        ("gpt2", GPT, {"position_embedding_type": "none", "tied_embeddings": False}),
+        ("gpt2", GPT, {"qkv_bias": False, "mlp_bias": False, "activation": "squared_relu"}),
+        ("llama", LLAMA, {"rotary_interleaved": True, "apply_layernorm_1p": True}),
+        ("llama", LLAMA, {"rope_scaling": RopeScaling(), "tied_embeddings": True}),
+        ("llama", LLAMA, {"projection_bias": True, "mlp_bias": True, "kv_channels": 16}),
+        ("mistral", LLAMA, {"num_attention_heads": 6}),
+        ("qwen2", LLAMA, {"qkv_bias": True, "num_attention_heads": 6}),
+        ("llama", LLAMA, {"qkv_bias": True, "rotary_seq_len_interpolation_factor": 2}),
+        ("qwen3", LLAMA, {"qk_layernorm": True, "rotary_interleaved": True, "qkv_bias": True}),
+        ("qwen3", LLAMA, {"qk_layernorm": True, "apply_layernorm_1p": True}),
+        ("phi3", LLAMA, {"rotary_percent": 0.5, "rotary_interleaved": True, "kv_channels": 16}),
+        ("arcee", LLAMA, {"activation": "squared_relu"}),
+        ("stablelm", LLAMA, {"normalization": "LayerNorm", "rotary_percent": 0.5}),
+        ("nemotron", ROTARY_GPT, {"rotary_interleaved": True}),
+        ("nemotron", ROTARY_GPT, {"apply_layernorm_1p": True, "rotary_percent": 0.5}),
+    ],
+)
+def test_a_model_trained_here_gives_the_same_logits_there(tmp_path, model_type, base, changes):
+    model = save_random(replace(base, **changes), tmp_path / "run")
+    assert convert("--load", tmp_path / "run", "--save", tmp_path / "out", "--to hf") == 0
+    assert json.loads((tmp_path / "out" / "config.json").read_text())["model_type"] == model_type
+    weights = {name: w.double() for name, w in tensors_in(iteration(tmp_path / "run", 1)).items()}
+    expected = plain_logits(model, weights, TOKENS[0], torch.arange(TOKENS.shape[1]))
+    assert_same_logits(their_logits(tmp_path / "out")[0], expected)
+
+
+@pytest.mark.parametrize(
+    ("base", "changes", "named"),
+    [
+        (GPT, {"activation": "swiglu"}, "--swiglu"),
+        (GPT, {"kv_channels": 16}, "--kv-channels"),
+        (ROTARY_GPT, {"qk_layernorm": True}, "--qk-layernorm"),
+        (LLAMA, {"qk_layernorm": True, "rotary_percent": 0.5}, "--rotary-percent"),
+    ],
+)
+def test_what_transformers_cannot_express_is_refused(tmp_path, capsys, base, changes, named):
+    save_random(replace(base, **changes), tmp_path / "run")
+    assert convert("--load", tmp_path / "run", "--save", tmp_path / "out") == 2
+    assert named in capsys.readouterr().err
+    assert [path.name for path in tmp_path.iterdir()] == ["run"]
+
+
+@pytest.mark.parametrize(
+    "family",
+    [f if f == "mistral" else pytest.param(f, marks=pytest.mark.slow) for f in FAMILIES],
+)
+def test_a_fine_tune_under_tp_is_exported_as_the_family_it_came_from(models, tmp_path, family):
+    saving = ("--lr 1e-2 --tensor-model-parallel-size 2 --save-interval 1 --save", tmp_path / "run")
+    launch(
+        "--pretrained-checkpoint", models / family, NULL, PLAN, "--seq-length 8", *saving, ranks=2
+    )
+    export(iteration(tmp_path / "run", 1), tmp_path / "out", print, file_bytes=30_000)
+    assert len(list((tmp_path / "out").glob("model-*.safetensors"))) > 1
+    (ours,) = our_logits([["--pretrained-checkpoint", tmp_path / "run"]])
+    assert_same_logits(their_logits(tmp_path / "out"), ours)
+    assert not torch.allclose(their_logits(models / family), ours, atol=1e-2)
+    before, after = (
+        json.loads((f / "config.json").read_text()) for f in (models / family, tmp_path / "out")
+    )
+    for key in ("model_type", "sliding_window", "vocab_size"):
+        assert after.get(key) == before.get(key)
+
+
+@pytest.fixture(scope="module")
+def tokenizers(tmp_path_factory):
+    folder, text = tmp_path_factory.mktemp("tokenizers"), [*TEXTS, "It's 2048. " * 50]
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(text),
+        model_prefix=folder / "pieces",
+        model_type="bpe",
+        vocab_size=400,
+        minloglevel=2,
+    )
+    bpe = ByteLevelBPETokenizer()
+    bpe.train_from_iterator(text, 400, special_tokens=["<|endoftext|>"], show_progress=False)
+    return [
+        TokenizerConfig("GPT2BPETokenizer", *bpe.save_model(str(folder))),
+        TokenizerConfig("GPTSentencePieceTokenizer", tokenizer_model=str(folder / "pieces.model")),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("model", "loader"),
+    [
+        (GPT, "AutoTokenizer"),
+        (ROTARY_GPT, "AutoTokenizer"),
+        (replace(LLAMA, qkv_bias=True), "AutoTokenizer"),
+        (replace(LLAMA, qk_layernorm=True), "AutoTokenizer"),
+        (replace(LLAMA, rotary_percent=0.5), "AutoTokenizer"),
+        (replace(LLAMA, normalization="LayerNorm"), "AutoTokenizer"),
+        (replace(LLAMA, num_attention_heads=6), "AutoTokenizer"),
+        (replace(LLAMA, num_attention_heads=6, qkv_bias=True), "PreTrainedTokenizerFast"),
+    ],
+)
+def test_megatrons_tokenizers_give_the_same_ids_there(tokenizers, tmp_path, capsys, model, loader):
+    import transformers
+
+    for config in tokenizers:
+        run, out = (tmp_path / config.tokenizer_type / name for name in ("run", "out"))
+        save_random(model, run, config)
+        assert convert("--load", run, "--save", out) == 0
+        assert ("PreTrainedTokenizerFast" in capsys.readouterr().out) == (loader != "AutoTokenizer")
+        ours, theirs = load_tokenizer(config), getattr(transformers, loader).from_pretrained(out)
+        assert theirs(TEXTS).input_ids == ours.encode_batch(TEXTS)
+        assert theirs.eos_token_id == ours.eod
+
+
+def test_the_tokenizer_template_and_stop_tokens_travel_without_their_source(tmp_path):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    build_model(tmp_path / "base")
+    size = len(AutoTokenizer.from_pretrained(tmp_path / "base"))
+    template = (
+        "{% for m in messages %}{{ m.role }}: {{ m.content }}<|done|>\n{% endfor %}"
+        "{% if add_generation_prompt %}assistant: {% endif %}"
+    )
+    (tmp_path / "chat.jinja").write_text(template)
+    command = (
+        *("--pretrained-checkpoint", tmp_path / "base", "--chat-template", tmp_path / "chat.jinja"),
+        *("--data-path", write_rows(tmp_path / "chats.jsonl", conversations(4))),
+        "--add-special-tokens <|done|> --seq-length 128 --global-batch-size 2 --train-iters 2",
+        *("--lr 1e-3 --log-interval 1 --save-interval 1 --save", tmp_path / "run"),
+    )
+    launch(*command, "--exit-interval 1", command="sft")
+    shutil.rmtree(tmp_path / "base")
+    assert len(launch(*command, "--keep-last-checkpoints 1", command="sft").losses) == 1
+    assert convert("--load", tmp_path / "run", "--save", tmp_path / "out") == 0
+
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path / "out")
+    model = AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+    assert tokenizer.chat_template == template
+    assert tokenizer.encode("<|done|>", add_special_tokens=False) == [size]
+    assert model.generation_config.eos_token_id == [tokenizer.eos_token_id, size]
+    assert model.lm_head.out_features == size + 1
+
+
+def test_a_checkpoint_of_ours_can_gain_tokens_in_a_fine_tune(tmp_path):
+    build_model(tmp_path / "base")
+    common = (PLAN, "--seq-length 8 --save-interval 1 --pretrained-checkpoint")
+    launch(*common, tmp_path / "base", "--save", tmp_path / "first")
+    job = launch(
+        *("--pretrained-checkpoint", tmp_path / "first", "--add-special-tokens <|a|> <|b|>"),
+        *("--data-path", write_rows(tmp_path / "chats.jsonl", conversations(4))),
+        "--seq-length 128 --global-batch-size 2 --train-iters 1 --lr 1e-3",
+        command="sft",
+    )
+    assert "the vocabulary grows" in job.output
+    assert "another tokenizer" in refusal(launch(*common, tmp_path / "first", NULL, check=False))
+
+
+def test_a_step_and_a_type_can_be_chosen(unbroken, tmp_path):
+    assert convert("--load", unbroken[0], "--ckpt-step 4 --dtype bfloat16 --save", tmp_path) == 0
+    expected = tensors_in(iteration(unbroken[0], 4))["embedding.word.weight"].bfloat16()
+    assert torch.equal(
+        load_file(tmp_path / "model.safetensors")["transformer.wte.weight"], expected
+    )
+
+
+def test_damage_is_announced_and_nothing_is_overwritten(folder, tmp_path, capsys):
+    flip_byte(iteration(folder, 6) / "index.json")
+    assert convert("--load", folder, "--save", tmp_path / "out") == 0
+    assert f"falling back to {iteration(folder, 4)}" in capsys.readouterr().out
+    before = contents(tmp_path)
+    assert convert("--load", folder, "--save", tmp_path / "out") == 2
+    assert convert("--load", tmp_path / "typo", "--save", tmp_path / "new") == 2
+    assert convert("--load", iteration(folder, 6), "--save", tmp_path / "new") == 1
+    assert contents(tmp_path) == before

@@ -1,0 +1,9 @@
+import pytest
+
+from megatron_lite.config import TokenizerConfig
+from megatron_lite.data.tokenizers import load_tokenizer
+
+
+@pytest.fixture(scope="session")
+def tokenizer(chat_model):
+    return load_tokenizer(TokenizerConfig("HuggingFaceTokenizer", tokenizer_model=str(chat_model)))

@@ -1,0 +1,181 @@
+"""Whole jobs on real ranks, with the doubles in the libraries' place, against `local`."""
+
+import json
+import os
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+
+from megatron_lite import cli
+from megatron_lite.kernels import choose, transformer_engine
+from megatron_lite.kernels.compiled import compile_over_tokens
+from megatron_lite.parallel.mappings import TPRegion
+from tests.checkpoint.support import tensors_in
+from tests.kernels import doubles
+from tests.kernels.doubles import APEX, TRANSFORMER_ENGINE
+from tests.kernels.unconnected import Unconnected
+from tests.support import TINY_JOB, launch, tiny_config
+
+# A large epsilon keeps Adam from magnifying the rounding of gradients that are nearly zero.
+JOB = f"""{TINY_JOB} --train-iters 4 --adam-eps 1e-4 --init-method-std 0.1 --weight-decay 0.1
+    --eval-iters 1 --eval-interval 2 --save-interval 2 --distributed-backend gloo"""
+LLAMA = """--swiglu --ffn-hidden-size 64 --normalization RMSNorm --position-embedding-type rope
+    --disable-bias-linear --group-query-attention --num-query-groups 2"""
+PACKED = "--reset-attention-mask --reset-position-ids"
+RECOMPUTE = "--recompute-granularity full --recompute-method uniform --recompute-num-layers 1"
+FP8 = "--bf16 --fp8-format hybrid"
+
+
+@dataclass(frozen=True)
+class With:
+    """A `main` for `launch` that prints what the doubles saw."""
+
+    libraries: list
+
+    def __call__(self, argv):
+        doubles.install(pytest.MonkeyPatch(), *self.libraries)
+        # The double does take float32, in which it can be held closely to `local`.
+        transformer_engine.ATTENTION_DTYPES += (torch.float32,)
+        code = cli.main(argv)
+        os.write(1, f"\nseen: {json.dumps(sorted(doubles.state.seen))}\n".encode())
+        return code
+
+
+def run(folder: Path, libraries, *flags, ranks=1):
+    return launch(
+        JOB, "--save", folder, "--load", folder, *flags, ranks=ranks, main=With(libraries)
+    )
+
+
+def seen(job):
+    lists = (line[6:] for line in job.output.splitlines() if line.startswith("seen: "))
+    return {what for text in lists for what in json.loads(text)}
+
+
+def all_losses(job):
+    return [record["loss"] for record in job.records if "loss" in record]
+
+
+def assert_same_checkpoints(first, second):
+    tensors = [tensors_in(folder / "iter_0000004") for folder in (first, second)]
+    torch.testing.assert_close(*tensors, rtol=1e-4, atol=1e-6)
+
+
+def case(library, ranks, flags, *expected, slow=False):
+    name = "te" if library is TRANSFORMER_ENGINE else "apex"
+    marks = [pytest.mark.slow] * slow
+    return pytest.param(
+        library, ranks, flags, expected, id=f"{name}-{flags.split()[-1]}", marks=marks
+    )
+
+
+@pytest.mark.parametrize(
+    ("library", "ranks", "flags", "expected"),
+    [
+        case(TRANSFORMER_ENGINE, 1, "--apply-layernorm-1p --qk-layernorm", "bshd"),
+        case(
+            TRANSFORMER_ENGINE,
+            2,
+            f"{LLAMA} {PACKED} --tensor-model-parallel-size 2 --sequence-parallel",
+            "thd",
+        ),
+        case(
+            TRANSFORMER_ENGINE,
+            4,
+            f"{RECOMPUTE} --pipeline-model-parallel-size 2 --use-distributed-optimizer "
+            "--ddp-bucket-size 1000 --overlap-grad-reduce",
+            "checkpoint",
+            slow=True,
+        ),
+        case(
+            TRANSFORMER_ENGINE,
+            4,
+            f"{LLAMA} {PACKED} --tensor-model-parallel-size 2 --context-parallel-size 2 "
+            "--recompute-granularity selective",
+            "checkpoint",
+            slow=True,
+        ),
+        case(APEX, 1, "--apply-layernorm-1p", "apex LayerNorm"),
+        case(APEX, 1, f"{LLAMA} --qk-layernorm", "apex RMSNorm", slow=True),
+    ],
+)
+def test_losses_and_checkpoints_are_those_of_local(tmp_path, library, ranks, flags, expected):
+    local = run(tmp_path / "local", [], flags, ranks=ranks)
+    other = run(tmp_path / "other", [library], flags, ranks=ranks)
+    assert not seen(local) and seen(other) >= {"adam", *expected}
+    assert all_losses(other) == pytest.approx(all_losses(local), rel=1e-6)
+    assert_same_checkpoints(tmp_path / "local", tmp_path / "other")
+
+
+def with_compiled_functions(argv):
+    torch._dynamo.config.fail_on_recompile_limit_hit = True
+    fuse = partial(compile_over_tokens, backend="aot_eager")
+    choose._fusion = lambda settings, device: (fuse, ", torch.compile")
+    return cli.main(argv)
+
+
+@pytest.mark.slow
+def test_a_compiled_pipeline_with_recomputation_is_the_eager_one(tmp_path):
+    flags = f"""{LLAMA} {PACKED} --eod-mask-loss --pipeline-model-parallel-size 2
+        --recompute-granularity selective"""
+    run(tmp_path / "eager", [], flags, ranks=2)
+    job = launch(JOB, flags, "--save", tmp_path / "compiled", ranks=2, main=with_compiled_functions)
+    assert "kernels: local, torch.compile" in job.output
+    assert_same_checkpoints(tmp_path / "eager", tmp_path / "compiled")
+
+
+@pytest.mark.slow
+def test_a_run_changes_its_kernels_at_a_checkpoint(tmp_path):
+    run(tmp_path / "local", [])
+    run(tmp_path / "mixed", [TRANSFORMER_ENGINE], "--exit-interval 2")
+    assert len(run(tmp_path / "mixed", []).losses) == 2
+    assert_same_checkpoints(tmp_path / "local", tmp_path / "mixed")
+
+
+@pytest.mark.slow
+def test_recomputation_repeats_the_dropout_masks(tmp_path):
+    dropout = f"{PACKED} --attention-dropout 0.3 --hidden-dropout 0.1"
+    run(tmp_path / "kept", [TRANSFORMER_ENGINE], dropout)
+    run(tmp_path / "recomputed", [TRANSFORMER_ENGINE], dropout, RECOMPUTE)
+    assert_same_checkpoints(tmp_path / "kept", tmp_path / "recomputed")
+
+
+@pytest.mark.parametrize(
+    ("ranks", "reductions"),
+    [(2, set()), pytest.param(4, {"amax over 2 ranks"}, marks=pytest.mark.slow)],
+)
+def test_fp8_covers_recomputation_and_not_evaluation_and_reduces_within_a_stage(
+    tmp_path, ranks, reductions
+):
+    flags = f"{FP8} {RECOMPUTE} --pipeline-model-parallel-size 2"
+    job = run(tmp_path, [TRANSFORMER_ENGINE], flags, ranks=ranks)
+    assert "kernels: transformer_engine, FP8 (hybrid, delayed scaling)" in job.output
+    regions = {what.split("(")[0] for what in seen(job) if what.startswith("linear")}
+    assert regions == {"linear in training: DelayedScaling", "linear in eval: None"}
+    assert {what for what in seen(job) if what.startswith("amax")} == reductions
+
+
+def test_where_it_cannot_run_the_command_says_so_once_and_refuses_fp8():
+    flags = f"{TINY_JOB} --distributed-backend gloo --transformer-impl transformer_engine"
+    job = launch(flags, "--train-iters 1", ranks=2)
+    assert job.output.count("Transformer Engine is not used, because it needs a CUDA device") == 1
+
+    job = launch(flags, FP8, ranks=2, check=False)
+    assert job.exit_codes == [2, 2] and "Traceback" not in job.output
+    assert job.output.count("error: --fp8-format hybrid needs Transformer Engine") == 1
+
+
+def test_under_sequence_parallelism_a_linear_keeps_only_its_slice(monkeypatch):
+    doubles.install(monkeypatch, TRANSFORMER_ENGINE)
+    kernels = choose.choose_kernels(tiny_config(), torch.device("cpu"), None)
+    linear = kernels.linear(32, 8, bias=False)
+    linear.weight.main_grad = torch.zeros_like(linear.weight)
+    tp = Unconnected("tp", ranks=(0, 1, 2, 3))
+
+    out = linear(torch.ones(5, 32, requires_grad=True), TPRegion(tp, sequence_parallel=True))
+    assert (len(out), tp.issued) == (20, 1)
+    out.sum().backward()
+    assert tp.issued == 3  # the input gathered again, and its gradient scattered

@@ -1,0 +1,154 @@
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+
+from megatron_lite.config import Fp8Config, KernelConfig, OptimizerConfig
+from megatron_lite.errors import ConfigError
+from megatron_lite.kernels import adam, libraries
+from megatron_lite.kernels.choose import choose_kernels
+from megatron_lite.kernels.interface import PackedSeqParams
+from tests.kernels import doubles
+from tests.kernels.doubles import APEX, TRANSFORMER_ENGINE, install
+from tests.support import tiny_config
+
+CPU = torch.device("cpu")
+NOT_USED = "local; Transformer Engine is not used, because "
+
+
+def choose(**settings):
+    return choose_kernels(replace(tiny_config(), kernels=KernelConfig(**settings)), CPU, None)
+
+
+@pytest.mark.parametrize(
+    ("installed", "settings", "description"),
+    [
+        ([TRANSFORMER_ENGINE, APEX], {"dtype": "bfloat16"}, "transformer_engine"),
+        ([TRANSFORMER_ENGINE, APEX], {}, "transformer_engine, local attention"),
+        ([TRANSFORMER_ENGINE, APEX], {"transformer_impl": "local"}, "local, apex norms"),
+        ([TRANSFORMER_ENGINE, APEX], {"dtype": "float64"}, "local"),
+        ([APEX], {}, "local, apex norms"),
+        ([], {}, "local"),
+        ([], {"transformer_impl": "transformer_engine"}, NOT_USED + "it is not installed"),
+    ],
+)
+def test_the_best_kernels_that_can_run_are_chosen(monkeypatch, installed, settings, description):
+    install(monkeypatch, *installed)
+    assert choose(**settings).description == description
+
+
+def test_without_a_gpu_it_falls_back_and_refuses_fp8():
+    reason = "it needs a CUDA device, and this run is on cpu"
+    assert choose().description == "local"
+    assert choose(transformer_impl="transformer_engine").description == NOT_USED + reason
+    with pytest.raises(ConfigError, match=f"--fp8-format hybrid needs .*, but {reason}"):
+        choose(fp8=Fp8Config())
+
+
+def test_an_install_without_its_extension_is_reported_in_one_line(monkeypatch):
+    def fail(name):
+        raise RuntimeError("Found an empty\nmeta package.\n\nTo install it, ...")
+
+    install(monkeypatch)
+    monkeypatch.setattr(libraries, "import_module", fail)
+    reason = "importing it raised RuntimeError: Found an empty meta package"
+    assert choose().description == NOT_USED + reason
+
+
+def test_an_old_release_is_not_used(monkeypatch):
+    install(monkeypatch, TRANSFORMER_ENGINE)
+    del sys.modules["transformer_engine.pytorch"].autocast
+    assert choose().description == NOT_USED + "it is older than release 2.9"
+
+
+def test_apex_without_its_extension_is_not_used(monkeypatch):
+    install(monkeypatch, APEX)
+    monkeypatch.setitem(sys.modules, "fused_layer_norm_cuda", None)
+    assert choose().description == "local"
+
+
+def test_fp8_is_refused_where_the_gpu_or_the_sizes_do_not_allow_it(monkeypatch):
+    install(monkeypatch, TRANSFORMER_ENGINE)
+    choose(fp8=Fp8Config()).linear(32, 48, bias=False)
+    with pytest.raises(ConfigError, match="multiples of 32, but one is 48 x 32"):
+        choose(fp8=Fp8Config(recipe="mxfp8")).linear(32, 48, bias=False)
+    doubles.state.fp8_available = False
+    with pytest.raises(ConfigError, match="delayed cannot run on this GPU: Device compute"):
+        choose(fp8=Fp8Config())
+
+
+@pytest.mark.parametrize(
+    ("fp8", "recipe"),
+    [
+        (
+            Fp8Config("e4m3", "delayed", 2, 16, "max"),
+            doubles.DelayedScaling(
+                fp8_format=doubles.Format.E4M3, margin=2, amax_history_len=16, reduce_amax=False
+            ),
+        ),
+        (Fp8Config("hybrid", "tensorwise"), doubles.Float8CurrentScaling()),
+        (Fp8Config("e4m3", "blockwise"), doubles.Float8BlockScaling()),
+        (Fp8Config("hybrid", "mxfp8"), doubles.MXFP8BlockScaling(fp8_format=doubles.Format.HYBRID)),
+    ],
+)
+def test_the_fp8_flags_become_a_recipe(monkeypatch, fp8, recipe):
+    install(monkeypatch, TRANSFORMER_ENGINE)
+    with choose(fp8=fp8).forward_region():
+        assert doubles.state.recipe == recipe
+
+
+@pytest.mark.parametrize(
+    ("dtype", "calls"), [("float32", set()), ("bfloat16", {"thd"}), ("float16", {"thd"})]
+)
+def test_its_attention_gets_packed_batches_only_in_16_bits(monkeypatch, dtype, calls):
+    install(monkeypatch, TRANSFORMER_ENGINE)
+    x = torch.ones(5, 4, 8, dtype=getattr(torch, dtype))
+    segments = PackedSeqParams((2, 3), 3, torch.tensor([0, 2, 5], dtype=torch.int32))
+    torch.testing.assert_close(choose(dtype=dtype).attention(4, 4)(x, x, x, segments), x.flatten(1))
+    assert doubles.state.seen == calls
+
+
+def test_attention_on_one_token_gets_strides_that_it_recognises(monkeypatch):
+    install(monkeypatch, TRANSFORMER_ENGINE)
+    q, k, v = torch.randn(1, 12, 8).bfloat16().chunk(3, dim=1)
+    segments = PackedSeqParams((1,), 1, torch.tensor([0, 1], dtype=torch.int32))
+    attention = choose(dtype="bfloat16").attention(4, 4)
+    torch.testing.assert_close(attention(q, k * 2, v, segments), v.flatten(1))
+
+
+@pytest.mark.parametrize(
+    ("installed", "dtype", "tolerance"),
+    [
+        ([], torch.float64, 1e-14),
+        ([], torch.float32, 1e-6),
+        ([APEX], torch.float32, 1e-6),
+        ([TRANSFORMER_ENGINE], torch.float32, 1e-6),
+    ],
+)
+@pytest.mark.parametrize("factor", [1.0, 0.3, 2.0**-40])
+def test_every_adam_is_torchs_adamw(monkeypatch, installed, dtype, tolerance, factor):
+    install(monkeypatch, *installed)
+    monkeypatch.setattr(adam, "_LONGEST_TENSOR", 64)
+    update = adam.choose_adam(OptimizerConfig(adam_beta1=0.8, adam_beta2=0.95, adam_eps=0.1), CPU)
+    draw = torch.Generator().manual_seed(0)
+    weights = [torch.randn(size, dtype=dtype, generator=draw) for size in (203, 0, 5)]
+    means, squares = ([torch.zeros_like(w) for w in weights] for _ in range(2))
+    twins = [w.clone() for w in weights]
+    oracle = torch.optim.AdamW(twins, lr=0.1, betas=(0.8, 0.95), eps=0.1, weight_decay=0.2)
+
+    for step in (1, 2, 3):
+        for twin in twins:
+            twin.grad = torch.randn(twin.shape, dtype=dtype, generator=draw)
+        grads = [twin.grad / factor for twin in twins]
+        update(
+            weights, grads, means, squares, step=step, lr=0.1, weight_decay=0.2, grad_factor=factor
+        )
+        oracle.step()
+
+    expected = [
+        twins,
+        *([oracle.state[t][key] for t in twins] for key in ("exp_avg", "exp_avg_sq")),
+    ]
+    torch.testing.assert_close([weights, means, squares], expected, rtol=0, atol=tolerance)
+    assert ("adam" in doubles.state.seen) == bool(installed)

@@ -1,0 +1,126 @@
+"""The doubles against the source in Transformer Engine's wheel, which is parsed and never run.
+
+The doubles take no argument that they do not name, and the adapters run on them. So what holds
+here for the doubles holds for every call that we make.
+"""
+
+import ast
+import inspect
+import os
+import zipfile
+from inspect import Parameter
+
+import pytest
+
+from tests.kernels import doubles
+
+ATTENTION = "pytorch/attention/dot_product_attention/dot_product_attention"
+RECIPES = "common/recipe/__init__"
+
+# Where each is defined. Further places are those that it hands its `**kwargs` on to.
+DEFINITIONS = {
+    "Linear": ["pytorch/module/linear"],
+    "Linear.forward": ["pytorch/module/linear"],
+    "LayerNorm": ["pytorch/module/layernorm", "pytorch/ops/basic/layer_norm"],
+    "RMSNorm": ["pytorch/module/rmsnorm", "pytorch/ops/basic/rmsnorm"],
+    "DotProductAttention": [ATTENTION],
+    "DotProductAttention.forward": [ATTENTION],
+    "autocast": ["pytorch/quantization"],
+    "is_fp8_available": ["pytorch/quantization"],
+    "is_mxfp8_available": ["pytorch/quantization"],
+    "is_fp8_block_scaling_available": ["pytorch/quantization"],
+    "DelayedScaling": [RECIPES],
+    "Float8CurrentScaling": [RECIPES],
+    "Float8BlockScaling": [RECIPES],
+    "MXFP8BlockScaling": [RECIPES],
+}
+
+
+@pytest.fixture(scope="module")
+def source():
+    wheel = os.environ.get("MEGATRON_LITE_TE_WHEEL")
+    if not wheel:
+        pytest.skip("MEGATRON_LITE_TE_WHEEL does not name a wheel of Transformer Engine")
+
+    def source(file, name=""):
+        with zipfile.ZipFile(wheel) as archive:
+            node = ast.parse(archive.read(f"transformer_engine/{file}.py"))
+        for part in filter(None, name.split(".")):
+            (node,) = (child for child in node.body if getattr(child, "name", None) == part)
+        return node
+
+    return source
+
+
+def parameters(node):
+    """Names, in order, to the text of their defaults, or to None where they have none."""
+    if isinstance(node, ast.ClassDef):
+        for child in node.body:
+            if getattr(child, "name", None) == "__init__":
+                return parameters(child)
+        fields = (child for child in node.body if isinstance(child, ast.AnnAssign))
+        return {field.target.id: field.value and ast.unparse(field.value) for field in fields}
+    spec = node.args
+    defaults = [None] * (len(spec.args) - len(spec.defaults)) + spec.defaults + spec.kw_defaults
+    pairs = zip(spec.args + spec.kwonlyargs, defaults, strict=True)
+    return {a.arg: default and ast.unparse(default) for a, default in pairs if a.arg != "self"}
+
+
+def calls(node, function):
+    found = (call for call in ast.walk(node) if isinstance(call, ast.Call))
+    return [call for call in found if ast.unparse(call.func) == function]
+
+
+@pytest.mark.parametrize("name", DEFINITIONS)
+def test_a_double_takes_only_what_the_real_one_does(source, name):
+    real = {}
+    for file in reversed(DEFINITIONS[name]):
+        real |= parameters(source(file, name))
+    double = doubles
+    for part in name.split("."):
+        double = getattr(double, part)
+    ours = {k: v for k, v in inspect.signature(double).parameters.items() if k != "self"}
+
+    assert ours.keys() <= real.keys()
+    assert {key for key, default in real.items() if default is None} <= ours.keys()
+    positional = [key for key, value in ours.items() if value.kind is not Parameter.KEYWORD_ONLY]
+    assert positional == list(real)[: len(positional)]
+    for key, value in ours.items():
+        if value.default is not Parameter.empty:
+            assert real[key] in (repr(value.default), str(value.default)), key
+
+
+@pytest.mark.parametrize("module", doubles.TRANSFORMER_ENGINE)
+def test_every_name_is_where_we_look_for_it(source, module):
+    tree = source("/".join([*module.split(".")[1:], "__init__"]))
+    imports = (node for node in tree.body if isinstance(node, ast.ImportFrom))
+    exported = {alias.asname or alias.name for node in imports for alias in node.names}
+    exported |= {node.name for node in tree.body if isinstance(node, ast.ClassDef)}
+    assert set(doubles.TRANSFORMER_ENGINE[module].split()) <= exported
+
+
+def test_the_formats_exist(source):
+    members = (node for node in source(RECIPES, "Format").body if isinstance(node, ast.Assign))
+    assert set(doubles.Format.__members__) <= {node.targets[0].id for node in members}
+
+
+def test_checkpoint_keeps_use_reentrant_for_itself(source):
+    checkpoint = source("pytorch/distributed", "checkpoint")
+    assert list(parameters(checkpoint)) == ["function"] and checkpoint.args.vararg
+    assert "use_reentrant" in [call.args[0].value for call in calls(checkpoint, "kwargs.pop")]
+
+
+def test_the_adam_kernel_is_called_as_its_own_optimizer_calls_it(source):
+    """The kernel is C++, so its one caller stands in for a signature."""
+    step = source("pytorch/optimizers/fused_adam", "FusedAdam.step")
+    (call,) = calls(step, "multi_tensor_applier")
+    theirs = [ast.unparse(a) for a in call.args[3:] if not isinstance(a, ast.Starred)]
+    ours = list(inspect.signature(doubles.multi_tensor_adam).parameters)[3:]
+    assert [
+        text.removeprefix("self.").removeprefix("group['").rstrip("']") for text in theirs
+    ] == ours
+    assert "[g_of_f32_model, p_f32_model, m_of_f32_model, v_of_f32_model]" in ast.unparse(step)
+
+    applier = ast.unparse(source("pytorch/optimizers/multi_tensor_apply"))
+    assert "op(self.chunk_size, noop_flag_buffer, tensor_lists, *args)" in applier
+    assert "MultiTensorApply(2048 * 32)" in applier

@@ -1,0 +1,58 @@
+"""Ranks that make their own process group, as they do under srun."""
+
+import os
+import sys
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+
+import megatron_lite
+from megatron_lite import cli
+from tests.integration.faults import free_port, meet_over_tcp
+from tests.support import TINY_JOB, launch
+
+
+def twice(port, argv):
+    meet_over_tcp(port)
+    for _ in range(2):
+        megatron_lite.pretrain(argv[1:])
+
+
+def test_one_process_can_join_two_runs_in_turn():
+    job = launch(TINY_JOB, ranks=2, main=partial(twice, free_port()))
+    assert len(job.losses) == 12
+    assert job.losses[:6] == job.losses[6:]
+
+
+def print_listeners(port, argv):
+    meet_over_tcp(port)
+    code = cli.main(argv)
+    if os.environ["RANK"] == "0":
+        rows = [row for table in Path("/proc/net").glob("tcp*") for row in table.open()]
+        places = [fields[1] for fields in map(str.split, rows) if fields[3] == "0A"]
+        print("listening:", [place for place in places if place.endswith(f":{port:04X}")])
+    return code
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="sockets are found in /proc")
+def test_a_job_on_loopback_keeps_its_store_off_the_network():
+    port = free_port()
+    job = launch(TINY_JOB, ranks=2, main=partial(print_listeners, port))
+    assert f"listening: ['0100007F:{port:04X}']" in job.output
+
+
+def print_determinism(argv):
+    code = cli.main(argv)
+    print("deterministic:", torch.are_deterministic_algorithms_enabled())
+    return code
+
+
+@pytest.mark.parametrize("flag", ["", "--deterministic-mode"])
+def test_deterministic_mode_reaches_torch(flag):
+    assert f"deterministic: {bool(flag)}" in launch(TINY_JOB, flag, main=print_determinism).output
+
+
+def test_a_dry_run_on_many_ranks_prints_one_plan():
+    assert len(launch(TINY_JOB, "--dry-run", ranks=2).events("plan")) == 1
