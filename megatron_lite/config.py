@@ -99,6 +99,7 @@ class KernelConfig:
     # No flag gives float64: it is for proving that two layouts compute the same thing.
     dtype: Literal["float32", "bfloat16", "float16", "float64"] = "float32"
     transformer_impl: Literal["local", "transformer_engine"] | None = None  # None: the best here
+    attention_backend: Literal["auto", "flash", "fused", "unfused", "local"] = "auto"
     fp8: Fp8Config | None = None
     deterministic_mode: bool = False
 
@@ -115,6 +116,7 @@ class TrainingConfig:
     step_batch_size_schedule: tuple[tuple[int, int], ...] = ()  # (consumed samples, batch size)
     seed: int = 1234
     skip_train: bool = False
+    freeze: tuple[str, ...] = ()  # shell patterns over logical tensor names
     iterations_to_skip: tuple[int, ...] = ()
     check_for_nan_in_loss_and_grad: bool = True
     check_weight_hash_across_dp_replicas_interval: int | None = None

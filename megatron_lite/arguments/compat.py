@@ -28,7 +28,7 @@ IGNORED_FLAG_GROUPS = {
         --apply-query-key-layer-scaling --cross-entropy-loss-fusion --no-rope-fusion
         --no-masked-softmax-fusion --no-persist-layer-norm --no-bias-swiglu-fusion
         --no-bias-dropout-fusion --use-flash-attn --use-cpu-initialization --openai-gelu""",
-        with_value="--attention-backend --cross-entropy-fusion-impl --fp8-interval",
+        with_value="--cross-entropy-fusion-impl --fp8-interval",
     ),
     "Memory (a job that needed one to fit may not fit here)": _hints(
         "--distribute-saved-activations --grad-reduce-in-bf16 --fp8-param-gather",

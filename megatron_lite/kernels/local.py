@@ -89,20 +89,22 @@ class _Linear(torch.autograd.Function):
         ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, tp_comm: TPComm | None
     ) -> Tensor:
         # Under sequence parallelism this keeps the slice, and backward gathers it again.
-        ctx.save_for_backward(x)
+        ctx.save_for_backward(x if weight.requires_grad else None)
         ctx.weight, ctx.bias, ctx.tp_comm = weight, bias, tp_comm
         return F.linear(tp_comm.all_gather(x) if tp_comm else x, weight, bias)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None, None, None]:
         (x,), tp_comm = ctx.saved_tensors, ctx.tp_comm
-        if tp_comm:
+        needs_dgrad, needs_wgrad, needs_bias_grad, _ = ctx.needs_input_grad
+        if tp_comm and needs_wgrad:
             x = tp_comm.all_gather(x)
-        grad_x = grad @ ctx.weight
+        grad_x = grad @ ctx.weight if needs_dgrad else None
         # The collective runs while the weight's gradient is being computed.
-        finish = tp_comm.reduce_async(grad_x) if tp_comm else None
-        accumulate_wgrad_(main_grad(ctx.weight), grad.T, x)
-        if ctx.bias is not None:
+        finish = tp_comm.reduce_async(grad_x) if tp_comm and needs_dgrad else None
+        if needs_wgrad:
+            accumulate_wgrad_(main_grad(ctx.weight), grad.T, x)
+        if needs_bias_grad:
             total = main_grad(ctx.bias)
             total.add_(grad.sum(dim=0, dtype=total.dtype))
         return finish() if finish else grad_x, None, None, None
