@@ -15,7 +15,7 @@ import torch
 from benchmarks.contenders import SMALL_LLAMA, TINY, Shape
 from benchmarks.harness import hardware, print_table
 from megatron_lite.arguments.parse import parse
-from megatron_lite.checkpoint.hf.export import export
+from megatron_lite.checkpoint.hf.export import export_huggingface
 from megatron_lite.checkpoint.manager import Checkpoints
 from megatron_lite.commands.local_ranks import run_on_ranks
 from megatron_lite.config import CheckpointConfig, Config
@@ -74,7 +74,7 @@ def _save_load_export(shape: Shape, folder: Path) -> list[str]:
     for work in (
         partial(checkpoints.save, Progress(1), None, None),
         checkpoints.restore,
-        partial(export, folder / "run" / "iter_0000001", folder / "out", _silent),
+        partial(export_huggingface, folder / "run" / "iter_0000001", folder / "out", _silent),
     ):
         Path("/proc/self/clear_refs").write_text("5")  # Linux forgets the peak so far
         before = _peak_megabytes()

@@ -23,8 +23,8 @@ from tokenizers import ByteLevelBPETokenizer
 
 from megatron_lite.config import TokenizerConfig
 from megatron_lite.data import blend
-from megatron_lite.data.pretrain.corpus import DatasetSplit, MockDataset
-from megatron_lite.data.pretrain.windows import Source
+from megatron_lite.data.pretrain.gpt_dataset import GPTDataset
+from megatron_lite.data.pretrain.splits import DatasetSplit, MockDataset
 from megatron_lite.data.tokenizers import load_tokenizer
 
 MB = 10**6
@@ -65,11 +65,11 @@ def report_index(folder: Path, samples: int) -> None:
     part = DatasetSplit(dataset, range(len(dataset.lengths)), folder)
     for what in ("built and cached", "from the cache"):
         started = time.perf_counter()
-        Source(part, 4096, samples, 1234).read(0, 50257)
+        GPTDataset(part, 4096, samples, 1234).read(0, 50257)
         seconds = time.perf_counter() - started
         print(f"| Index of {samples:,} samples of 4,096 tokens, {what} | {seconds:.2f} s |")
     started = time.perf_counter()
-    blend.counts_after(blend.normalize(1 / np.arange(1.0, 11)), samples)
+    blend.samples_per_dataset(blend.normalize_weights(1 / np.arange(1.0, 11)), samples)
     print(f"| Walk of a blend of 10 sources over as many | {time.perf_counter() - started:.2f} s |")
 
 

@@ -53,10 +53,10 @@ def _from_checkpoint(folder: Path) -> InheritedSettings:
 
 
 def _from_huggingface(location: str) -> InheritedSettings:
-    settings = huggingface.read_settings(location)
+    settings = huggingface.read_hf_config(location)
     tokenizer = TokenizerConfig("HuggingFaceTokenizer", tokenizer_model=location)
     return InheritedSettings(
-        huggingface.model_config(settings, location),
+        huggingface.model_config_from_hf(settings, location),
         tokenizer if huggingface.has_tokenizer(location) else None,
         None,
         huggingface.sliding_window(settings, location),

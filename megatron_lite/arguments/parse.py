@@ -23,7 +23,7 @@ from megatron_lite.arguments.schedules import schedule_from_flags, training_from
 from megatron_lite.arguments.tokenizer import choose_tokenizer, missing_inputs
 from megatron_lite.config import Config, DataConfig, ModelConfig, SftConfig, TokenizerConfig
 from megatron_lite.errors import ConfigError
-from megatron_lite.schedules.batch_size import batch_size_range
+from megatron_lite.schedules.batch_size import all_batch_sizes
 from megatron_lite.schedules.learning_rate import check_schedule
 from megatron_lite.spec.layout_checks import check_layout
 
@@ -62,7 +62,7 @@ def parse(
         flags.notes.append(
             f"no --world-size was given; assuming {ranks}, the least for this layout"
         )
-    check_layout(config, batch_size_range(config.training))
+    check_layout(config, all_batch_sizes(config.training))
     check_schedule(config)
     settled = _settled(flags, config)
     return Invocation(

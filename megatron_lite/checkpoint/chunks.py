@@ -28,7 +28,7 @@ class StoredChunk:
 StoredChunks = Mapping[str, Sequence[StoredChunk]]
 
 
-def fill(shards: Iterable[ShardedTensor], pieces: StoredChunks) -> None:
+def load_shards(shards: Iterable[ShardedTensor], pieces: StoredChunks) -> None:
     """Read into each shard what overlaps it, and nothing else."""
     for shard in shards:
         for piece in pieces[shard.name]:
@@ -40,7 +40,7 @@ def fill(shards: Iterable[ShardedTensor], pieces: StoredChunks) -> None:
 def read_rows(pieces: Sequence[StoredChunk], shape: Shape, rows: range | None = None) -> Tensor:
     rows = range(shape[0]) if rows is None else rows
     values = torch.empty(len(rows), *shape[1:])
-    fill([ShardedTensor("", shape, (rows.start, 0)[: len(shape)], values)], {"": pieces})
+    load_shards([ShardedTensor("", shape, (rows.start, 0)[: len(shape)], values)], {"": pieces})
     return values
 
 
@@ -58,7 +58,7 @@ def move_rows(
     return moved
 
 
-def with_mean_rows(pieces: Sequence[StoredChunk], shape: Shape, rows: int) -> list[StoredChunk]:
+def pad_with_mean_rows(pieces: Sequence[StoredChunk], shape: Shape, rows: int) -> list[StoredChunk]:
     """A matrix grown to `rows` rows. A new token that starts at the mean upsets no prediction."""
 
     @cache

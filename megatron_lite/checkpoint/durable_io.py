@@ -18,7 +18,7 @@ DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
 @contextmanager
-def reporting(action: str, path: Path) -> Iterator[None]:
+def wrap_os_errors(action: str, path: Path) -> Iterator[None]:
     """Name the path of a failure, which the error of a write to an open file does not."""
     try:
         yield
@@ -27,7 +27,7 @@ def reporting(action: str, path: Path) -> Iterator[None]:
 
 
 def write_file(path: Path, chunks: Iterable[bytes | memoryview]) -> None:
-    with reporting("write", path):
+    with wrap_os_errors("write", path):
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("wb") as file:
             file.writelines(chunks)
@@ -37,7 +37,7 @@ def write_file(path: Path, chunks: Iterable[bytes | memoryview]) -> None:
 
 def sync_folder(folder: Path) -> None:
     """Make the names in a folder durable, as `fsync` on a file does its bytes."""
-    with reporting("sync", folder):
+    with wrap_os_errors("sync", folder):
         descriptor = os.open(folder, os.O_RDONLY)
         try:
             os.fsync(descriptor)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from megatron_lite.checkpoint import settings
-from megatron_lite.checkpoint.chunks import StoredChunks, fill, with_mean_rows
+from megatron_lite.checkpoint.chunks import StoredChunks, load_shards, pad_with_mean_rows
 from megatron_lite.checkpoint.hf.load import open_huggingface
 from megatron_lite.checkpoint.megatron import open_megatron
 from megatron_lite.checkpoint.shard_files import open_chunks
@@ -62,7 +62,7 @@ class Loader:
             else:  # as in Megatron, a new optimizer warms up anew
                 progress = replace(progress, schedule_samples=0)
                 self.say("--no-load-optim: the optimizer's moments and the schedule start anew")
-        fill(shards, open_chunks(folder, manifest, settings.stored_shapes(manifest)))
+        load_shards(shards, open_chunks(folder, manifest, settings.stored_shapes(manifest)))
         return Restored(
             config, str(folder), progress, manifest.data_state, manifest, manifest.huggingface
         )
@@ -70,30 +70,30 @@ class Loader:
     def from_checkpoint(self, folder: Path) -> Restored:
         manifest = read_manifest(folder)
         self._check_fit(folder, manifest, resume=False)
-        pieces = open_chunks(folder, manifest, settings.stored_shapes(manifest))
-        self._fill_weights(pieces, manifest.settings.model.vocab_size)
+        chunks = open_chunks(folder, manifest, settings.stored_shapes(manifest))
+        self._fill_weights(chunks, manifest.settings.model.vocab_size)
         return Restored(self.config, str(folder), huggingface=manifest.huggingface)
 
     def from_megatron(self, folder: Path) -> Restored:
         model = self.config.model
-        pieces, rows = open_megatron(folder, model)
+        chunks, rows = open_megatron(folder, model)
         if rows < model.vocab_size - len(self.config.tokenizer.add_special_tokens):
             raise ConfigError(
                 f"{folder} has embeddings for {rows} tokens, and the tokenizer has "
                 f"{model.vocab_size}; give the tokenizer flags that it was trained with."
             )
-        self._fill_weights(pieces, rows)
+        self._fill_weights(chunks, rows)
         return Restored(self.config, str(folder))
 
     def from_huggingface(self, location: str) -> Restored:
         origin = HuggingFaceOrigin(
-            huggingface.read_settings(location), huggingface.read_generation_settings(location)
+            huggingface.read_hf_config(location), huggingface.read_generation_config(location)
         )
-        model = huggingface.model_config(origin.config, location)
+        model = huggingface.model_config_from_hf(origin.config, location)
         settings.check_architecture(model, self.config.model, location, resume=False)
         self._check_window(origin, location)
-        pieces = open_huggingface(location, origin.config["model_type"], model)
-        self._fill_weights(pieces, model.vocab_size)
+        chunks = open_huggingface(location, origin.config["model_type"], model)
+        self._fill_weights(chunks, model.vocab_size)
         return Restored(self.config, location, huggingface=origin)
 
     def _check_fit(self, folder: Path, manifest: Manifest, resume: bool) -> None:
@@ -122,7 +122,7 @@ class Loader:
                 f"supported; give a --seq-length of at most {window}."
             )
 
-    def _fill_weights(self, pieces: StoredChunks, stored_rows: int) -> None:
+    def _fill_weights(self, chunks: StoredChunks, stored_rows: int) -> None:
         model = self.config.model
         if stored_rows < model.vocab_size:
             self.say(
@@ -130,7 +130,9 @@ class Loader:
                 "row starts as the mean of the old ones"
             )
             shape = (stored_rows, model.hidden_size)
-            names = pieces.keys() & {WORD_EMBEDDING, OUTPUT}
-            grown = {name: with_mean_rows(pieces[name], shape, model.vocab_size) for name in names}
-            pieces = {**pieces, **grown}
-        fill(self.optimizer.weight_shards(), pieces)
+            names = chunks.keys() & {WORD_EMBEDDING, OUTPUT}
+            grown = {
+                name: pad_with_mean_rows(chunks[name], shape, model.vocab_size) for name in names
+            }
+            chunks = {**chunks, **grown}
+        load_shards(self.optimizer.weight_shards(), chunks)

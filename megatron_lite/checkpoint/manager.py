@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from megatron_lite.checkpoint import save_folder
-from megatron_lite.checkpoint.durable_io import reporting
+from megatron_lite.checkpoint.durable_io import wrap_os_errors
 from megatron_lite.checkpoint.loader import Loader, Restored
 from megatron_lite.checkpoint.settings import settings_of
 from megatron_lite.checkpoint.writer import Saved, Writer
@@ -21,10 +21,10 @@ from megatron_lite.formats.manifest import HuggingFaceOrigin, Manifest
 from megatron_lite.formats.resume import (
     StartPoint,
     choose_start,
-    how_to_start_over,
     load_newest_valid,
     origin_of,
     same_folder,
+    start_over_advice,
 )
 from megatron_lite.optim.optimizer import Optimizer
 from megatron_lite.parallel.context import ParallelContext
@@ -71,7 +71,7 @@ class Checkpoints:
         if flags.save and not skip_train:
             with parallel.barrier.sync_errors():
                 if parallel.rank == 0:
-                    self._claim.enter_context(save_folder.claimed(Path(flags.save)))
+                    self._claim.enter_context(save_folder.lock_for_saving(Path(flags.save)))
         return restored
 
     def save(
@@ -145,7 +145,7 @@ class Checkpoints:
             f"p 1/{layout.pp} ] at iteration {restored.progress.iteration}"
         )
         if start.auto_resume and not self._config.training.skip_train:
-            other = how_to_start_over(self._config.checkpoint)
+            other = start_over_advice(self._config.checkpoint)
             self._say(f"  this command saved it, and goes on from there; otherwise give {other}")
         if not start.resume:
             self._say(f"  took only the weights of {restored.source}")
@@ -174,7 +174,10 @@ class Checkpoints:
         if self._parallel.rank > 0:
             return self._config.tokenizer, "", {}
         scratch = Path(tempfile.gettempdir())
-        with reporting("write the tokenizer in", scratch), tempfile.TemporaryDirectory() as folder:
+        with (
+            wrap_os_errors("write the tokenizer in", scratch),
+            tempfile.TemporaryDirectory() as folder,
+        ):
             config = self._tokenizer.save(folder)
             paths = sorted(path for path in Path(folder).rglob("*") if path.is_file())
             files = {str(path.relative_to(folder)): path.read_bytes() for path in paths}

@@ -12,21 +12,21 @@ from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 
-from megatron_lite.checkpoint.durable_io import reporting, sync_folder, write_file
+from megatron_lite.checkpoint.durable_io import sync_folder, wrap_os_errors, write_file
 from megatron_lite.config import CheckpointConfig
 from megatron_lite.errors import CheckpointError, ConfigError, Error
 from megatron_lite.formats import folders
 from megatron_lite.formats.manifest import Manifest, read_manifest
 
 
-def unfinished(folder: Path) -> Path:
+def staging_path(folder: Path) -> Path:
     return folder.with_name(f".{folder.name}.partial")
 
 
 @contextmanager
-def claimed(root: Path) -> Iterator[None]:
+def lock_for_saving(root: Path) -> Iterator[None]:
     """Find out now whether saving can work, and keep other jobs out of the folder."""
-    with reporting("write to", root):
+    with wrap_os_errors("write to", root):
         root.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=root).close()
         descriptor = os.open(root, os.O_RDONLY)
@@ -46,7 +46,7 @@ def claimed(root: Path) -> Iterator[None]:
 
 
 def _clear_killed_save(root: Path) -> None:
-    with reporting("write to", root):
+    with wrap_os_errors("write to", root):
         for leftover in root.glob(".iter_*.partial"):
             shutil.rmtree(leftover)
         if folders.tracked_folder(root, folders.NEXT_TRACKER):
@@ -61,17 +61,17 @@ def publish(root: Path, iteration: int, previous: int, say: Callable[[str], None
     the run. That is set aside, where neither retention nor a fallback looks.
     """
     folder = folders.iteration_folder(root, iteration)
-    sync_folder(unfinished(folder))
-    with reporting("publish", folder):
+    sync_folder(staging_path(folder))
+    with wrap_os_errors("publish", folder):
         for later in sorted(i for i in folders.saved_iterations(root) if i > previous):
             old = folders.iteration_folder(root, later)
             names = (old.with_name(f"{old.name}.replaced.{number}") for number in count(1))
             aside = old.rename(next(name for name in names if not name.exists()))
             say(f"the run went back to iteration {previous}, so {old} is kept as {aside.name}")
         write_file(root / folders.NEXT_TRACKER, [str(iteration).encode()])
-        unfinished(folder).rename(folder)
+        staging_path(folder).rename(folder)
         sync_folder(root)
-    with reporting("write", root / folders.TRACKER):
+    with wrap_os_errors("write", root / folders.TRACKER):
         (root / folders.NEXT_TRACKER).replace(root / folders.TRACKER)
     sync_folder(root)
 
@@ -96,8 +96,8 @@ def prune(
     for iteration in expired(losses, flags):
         folder = folders.iteration_folder(root, iteration)
         try:
-            with reporting("delete", folder):
-                shutil.rmtree(folder.rename(unfinished(folder)))
+            with wrap_os_errors("delete", folder):
+                shutil.rmtree(folder.rename(staging_path(folder)))
         except CheckpointError as error:  # the new checkpoint is safe, so the run can go on
             say(f"WARNING: {error}")
 

@@ -8,7 +8,7 @@ from typing import Any
 from megatron_lite.config import Config, ModelConfig, ScheduleConfig
 from megatron_lite.errors import ConfigError
 from megatron_lite.formats.manifest import Manifest, Settings
-from megatron_lite.formats.resume import how_to_start_over, same_folder
+from megatron_lite.formats.resume import same_folder, start_over_advice
 from megatron_lite.optim.optimizer import MOMENTS
 from megatron_lite.schedules.learning_rate import schedule_lengths
 from megatron_lite.spec.tensors import Shape, logical_shapes
@@ -84,7 +84,7 @@ def check_same_command(saved: Settings, config: Config) -> None:
     if differences := "; ".join(_differences(ours | theirs, ours)):
         raise ConfigError(
             f"--save {flags.save} holds the checkpoints of a run with other settings: "
-            f"{differences}. Give {how_to_start_over(flags)}, or go on with that run by --load "
+            f"{differences}. Give {start_over_advice(flags)}, or go on with that run by --load "
             f"{flags.save} without --finetune or --ckpt-step. Nothing was changed."
         )
 
@@ -149,7 +149,7 @@ def _in_samples(config: Config) -> ScheduleConfig:
         if config.schedule.lr_warmup_fraction is None
         else 0,
         lr_wsd_decay_iters=None,
-        lr_wsd_decay_samples=lengths.tail or None,
+        lr_wsd_decay_samples=lengths.wsd_decay or None,
     )
 
 

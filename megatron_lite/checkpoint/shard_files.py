@@ -21,7 +21,7 @@ from megatron_lite.checkpoint.chunks import (
     shape_difference,
 )
 from megatron_lite.errors import CheckpointError
-from megatron_lite.formats.checked_json import parse_json
+from megatron_lite.formats.checked_json import decode_json
 from megatron_lite.formats.manifest import Manifest, inside, read_verified
 from megatron_lite.parallel.sharded_tensor import ShardedTensor
 from megatron_lite.spec.tensors import Shape
@@ -96,7 +96,7 @@ def encode_index(folder: Path, shapes: dict[str, Shape], written: Sequence[RankF
 
 
 def parse_index(text: bytes, path: Path) -> Index:
-    index = parse_json(Index, text, path)
+    index = decode_json(Index, text, path)
     _check_index(index, path)
     return index
 
@@ -150,7 +150,7 @@ def _fits(box: Box, file: RankFile, block_bytes: int) -> bool:
 
 def _check_file(folder: Path, file: RankFile) -> Path:
     path = inside(folder, file.name)
-    with durable_io.reporting("read", path):
+    with durable_io.wrap_os_errors("read", path):
         if (size := path.stat().st_size) != file.size:
             cause = "truncated" if size < file.size else "damaged"
             raise CheckpointError(f"{path} is {cause}: it has {size} bytes, not {file.size}")
@@ -177,7 +177,7 @@ def _read_box(path: Path, box: Box, block_bytes: int, region: Region) -> Tensor:
 
 def _read(path: Path, position: int, length: int) -> bytearray:
     content = bytearray(length)
-    with durable_io.reporting("read", path), path.open("rb") as file:
+    with durable_io.wrap_os_errors("read", path), path.open("rb") as file:
         file.seek(position)
         file.readinto(content)
     return content

@@ -106,7 +106,7 @@ class Writer:
     ) -> Iterator[Future[Any] | Saved]:
         parallel, iteration = self._parallel, manifest.progress.iteration
         folder = iteration_folder(self._root, iteration)
-        partial = save_folder.unfinished(folder)
+        partial = save_folder.staging_path(folder)
         try:
             yield (writing := self._worker.submit(write_rank_file, partial, parallel.rank, shards))
             with parallel.barrier.sync_errors():

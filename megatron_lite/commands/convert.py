@@ -25,10 +25,10 @@ def main(argv: Sequence[str]) -> int:
         )
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise ConfigError(f"--save {flags.save} is not an empty folder; give a new one.")
-    from megatron_lite.checkpoint.hf.export import export
+    from megatron_lite.checkpoint.hf.export import export_huggingface
 
     def attempt(folder: Path) -> None:
-        target = export(folder, output, print, flags.dtype)
+        target = export_huggingface(folder, output, print, flags.dtype)
         print(f"exported {folder} to {flags.save} as a {target.model_type} model")
 
     load_newest_valid(found, attempt, print)

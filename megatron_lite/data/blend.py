@@ -15,12 +15,12 @@ Weights = NDArray[np.float64]
 _BLOCK = 2**18  # positions that are walked at a time, which bounds the memory
 
 
-def normalize(weights: Sequence[float] | Weights) -> Weights:
+def normalize_weights(weights: Sequence[float] | Weights) -> Weights:
     values = np.asarray(weights, dtype=np.float64)
     return values / values.sum()
 
 
-def walk(weights: Weights, counts: Sequence[int] | Counts, length: int) -> Counts:
+def build_dataset_index(weights: Weights, counts: Sequence[int] | Counts, length: int) -> Counts:
     """The source of each of the next `length` positions, after source j has given `counts[j]`.
 
     The weights are positive and normalised.
@@ -35,16 +35,16 @@ def walk(weights: Weights, counts: Sequence[int] | Counts, length: int) -> Count
     return sources
 
 
-def counts_after(weights: Weights, length: int) -> Counts:
+def samples_per_dataset(weights: Weights, length: int) -> Counts:
     """How many samples each source has given after the first `length` positions."""
     counts = np.zeros(len(weights), dtype=np.int64)
     for start in range(0, length, _BLOCK):
-        block = walk(weights, counts, min(_BLOCK, length - start))
+        block = build_dataset_index(weights, counts, min(_BLOCK, length - start))
         counts += np.bincount(block, minlength=len(weights))
     return counts
 
 
-def sample_numbers(sources: Counts, cursors: Sequence[int] | Counts) -> Counts:
+def build_dataset_sample_index(sources: Counts, cursors: Sequence[int] | Counts) -> Counts:
     """For each position of a walk, which sample of its source it takes, counting from `cursors`."""
     taken = np.bincount(sources, minlength=len(cursors))
     shifts = np.asarray(cursors, dtype=np.int64) - (np.cumsum(taken) - taken)

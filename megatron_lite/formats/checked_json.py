@@ -25,15 +25,15 @@ def read_bytes(path: Path, limit: int = MAX_JSON_BYTES) -> bytes:
         raise CheckpointError(f"cannot read {path}: {error.strerror}") from error
 
 
-def parse_json(kind: type[T], text: bytes, path: Path) -> T:
+def decode_json(kind: type[T], text: bytes, path: Path) -> T:
     try:
         value = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise CheckpointError(f"{path} is not valid JSON: {error}") from error
-    return decode(kind, value, path)
+    return decode_value(kind, value, path)
 
 
-def decode(kind: type[T], value: Any, path: Path) -> T:
+def decode_value(kind: type[T], value: Any, path: Path) -> T:
     """Fields that `value` lacks take their defaults, so a dataclass can gain fields over time."""
     try:
         decoded: T = _decoder(kind)(value)  # type: ignore[arg-type]

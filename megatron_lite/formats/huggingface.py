@@ -8,7 +8,7 @@ from typing import Any
 
 from megatron_lite.config import ModelConfig, RopeScaling
 from megatron_lite.errors import CheckpointError, ConfigError
-from megatron_lite.formats.checked_json import parse_json, read_bytes
+from megatron_lite.formats.checked_json import decode_json, read_bytes
 from megatron_lite.formats.manifest import inside
 
 MAX_SETTINGS_BYTES = 2**26
@@ -59,18 +59,18 @@ def fetch(location: str, name: str) -> Path:
         ) from error
 
 
-def read_settings(location: str, name: str = "config.json") -> dict[str, Any]:
+def read_hf_config(location: str, name: str = "config.json") -> dict[str, Any]:
     try:
         path = fetch(location, name)
-        return parse_json(dict[str, Any], read_bytes(path, MAX_SETTINGS_BYTES), path)
+        return decode_json(dict[str, Any], read_bytes(path, MAX_SETTINGS_BYTES), path)
     except (FileNotFoundError, CheckpointError) as error:
         raise ConfigError(f"--pretrained-checkpoint {location}: {error}") from error
 
 
-def read_generation_settings(location: str) -> dict[str, Any]:
+def read_generation_config(location: str) -> dict[str, Any]:
     with suppress(FileNotFoundError):
         path = fetch(location, "generation_config.json")
-        return parse_json(dict[str, Any], read_bytes(path, MAX_SETTINGS_BYTES), path)
+        return decode_json(dict[str, Any], read_bytes(path, MAX_SETTINGS_BYTES), path)
     return {}
 
 
@@ -79,7 +79,7 @@ def has_tokenizer(location: str) -> bool:
     return not Path(location).is_dir() or any((Path(location) / name).exists() for name in names)
 
 
-def model_config(settings: dict[str, Any], location: str) -> ModelConfig:
+def model_config_from_hf(settings: dict[str, Any], location: str) -> ModelConfig:
     keys = _with_defaults(settings, location)
     keys.choice("quantization_config", None)
     return _gpt2(keys) if settings["model_type"] == "gpt2" else _llama(keys)

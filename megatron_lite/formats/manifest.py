@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from megatron_lite.config import ModelConfig, ScheduleConfig, TokenizerConfig
 from megatron_lite.errors import CheckpointError, ConfigError
-from megatron_lite.formats.checked_json import decode, parse_json, read_bytes
+from megatron_lite.formats.checked_json import decode_json, decode_value, read_bytes
 from megatron_lite.state import Progress
 
 FORMAT_VERSION = 1
@@ -89,10 +89,10 @@ def read_manifest(folder: Path) -> Manifest:
 
 
 def _understand(text: bytes, path: Path) -> Manifest:
-    value = parse_json(dict[str, Any], text, path)
+    value = decode_json(dict[str, Any], text, path)
     if (version := value.get("format_version")) != FORMAT_VERSION:
         raise CheckpointError(f"{path} has format version {version}, not {FORMAT_VERSION}")
-    manifest = decode(Manifest, value, path)
+    manifest = decode_value(Manifest, value, path)
     # Elsewhere an unknown setting is harmless. Here it would mean computing another model.
     if unknown := value["settings"]["model"].keys() - {known.name for known in fields(ModelConfig)}:
         raise CheckpointError(f"{path}: the model has the unknown setting {min(unknown)}")

@@ -96,7 +96,7 @@ def origin_of(flags: CheckpointConfig) -> Origin:
     return Origin(None if load == save else load, pretrained, flags.finetune, flags.ckpt_step)
 
 
-def how_to_start_over(flags: CheckpointConfig) -> str:
+def start_over_advice(flags: CheckpointConfig) -> str:
     """For a command that found its own checkpoints in --save."""
     if flags.load and flags.ckpt_step is not None and same_folder(flags.load, flags.save):
         return f"--load {iteration_folder(Path(flags.load), flags.ckpt_step)} to go back again"

@@ -16,7 +16,7 @@ from megatron_lite.config import Config, ParallelConfig
 from megatron_lite.errors import ConfigError
 from megatron_lite.planner.activations import BYTES
 from megatron_lite.planner.memory import memory_per_stage, microbatches_per_step, pipeline_bubble
-from megatron_lite.schedules.batch_size import batch_size_range
+from megatron_lite.schedules.batch_size import all_batch_sizes
 from megatron_lite.spec.flops import layer_flops, output_flops
 from megatron_lite.spec.layout_checks import check_layout, divisors, tensor_parallel_sizes
 from megatron_lite.spec.stages import layers_per_stage
@@ -111,7 +111,7 @@ def _splits(config: Config) -> Iterator[Config]:
             split = replace(config, layout=layout, training=training)
             try:
                 split = split.with_vocabulary(model.vocab_size)
-                check_layout(split, batch_size_range(split.training))
+                check_layout(split, all_batch_sizes(split.training))
             except ConfigError:
                 continue
             yield split
@@ -153,7 +153,7 @@ def _timed_variants(frugal: Config, recomputes: Sequence[Recompute]) -> list[tup
 def _micro_batch_sizes(config: Config) -> list[int]:
     if config.layout.cp > 1:  # ranks that could each take a sample are better used as replicas
         return [1]
-    per_replica = math.gcd(*batch_size_range(config.training)) // config.layout.dp or 1
+    per_replica = math.gcd(*all_batch_sizes(config.training)) // config.layout.dp or 1
     return [
         n for n in MICRO_BATCH_SIZES if (n <= per_replica if config.sft else not per_replica % n)
     ]

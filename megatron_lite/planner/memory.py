@@ -11,7 +11,7 @@ from itertools import groupby
 
 from megatron_lite.config import Config, ParallelConfig
 from megatron_lite.planner.activations import BYTES, Activations
-from megatron_lite.schedules.batch_size import batch_size_range
+from megatron_lite.schedules.batch_size import all_batch_sizes
 from megatron_lite.schedules.pipeline import peak_in_flight, task_order
 from megatron_lite.spec.flops import layer_flops, model_flops, output_flops
 from megatron_lite.spec.stages import layers_per_stage
@@ -76,7 +76,7 @@ def microbatches_per_step(config: Config) -> int:
 
 
 def largest_batch(config: Config) -> int:
-    return batch_size_range(config.training)[-1]
+    return all_batch_sizes(config.training)[-1]
 
 
 def flops_per_step(config: Config) -> int:

@@ -6,9 +6,9 @@ from typing import Any
 
 from megatron_lite.config import Config
 from megatron_lite.data.batch import Ids, MicroBatch, StepBatch
-from megatron_lite.data.pretrain.corpus import Split, SplitName, open_splits
-from megatron_lite.data.pretrain.held_out import HeldOutSet, held_out_sets
+from megatron_lite.data.pretrain.eval_dataset import EvalDataset, build_eval_datasets
 from megatron_lite.data.pretrain.samples import Masking, rows_for_rank
+from megatron_lite.data.pretrain.splits import BlendedSplit, SplitName, open_splits
 from megatron_lite.data.pretrain.stream import TrainingStream
 from megatron_lite.data.tokenizers import Tokenizer, load_tokenizer
 from megatron_lite.data.workload import EvalSet, Workload
@@ -25,8 +25,8 @@ def pretrain_recipe(config: Config, parallel: ParallelContext) -> Workload:
         splits = open_splits(config.data, tokenizer)
         scored = [name for name in splits if name != "train" and config.evaluation.enabled]
         _check_there_is_work(config, "train" in splits, bool(scored))
-        sets: dict[SplitName, dict[str, HeldOutSet]] = {
-            name: held_out_sets(name, splits[name], config) for name in scored
+        sets: dict[SplitName, dict[str, EvalDataset]] = {
+            name: build_eval_datasets(name, splits[name], config) for name in scored
         }
 
     loader = _Loader(config, parallel, tokenizer)
@@ -57,7 +57,7 @@ class _Loader:
         )
 
     def batches(
-        self, split: Split | None, consumed: int, state: dict[str, Any] | None
+        self, split: BlendedSplit | None, consumed: int, state: dict[str, Any] | None
     ) -> Iterator[StepBatch]:
         training = self._config.training
         if split is None:  # only under --skip-train
@@ -65,7 +65,7 @@ class _Loader:
         total = training.train_samples or (training.train_iters or 0) * training.global_batch_size
         return self._steps(TrainingStream(split, self._config, total, consumed, state), consumed)
 
-    def rounds(self, rows: HeldOutSet) -> Iterator[Sequence[MicroBatch]]:
+    def rounds(self, rows: EvalDataset) -> Iterator[Sequence[MicroBatch]]:
         evaluation = self._config.evaluation
         for start in range(0, len(rows), evaluation.global_batch_size):
             batch = range(start, min(len(rows), start + evaluation.global_batch_size))
@@ -103,8 +103,12 @@ def _check_there_is_work(config: Config, can_train: bool, can_score: bool) -> No
         )
 
 
-def _describe(name: SplitName, split: Split, config: Config) -> str:
-    tokens = sum(part.tokens for part in split.parts)
-    samples = sum(part.samples(config.training.seq_length) for part in split.parts)
-    where = split.parts[0].dataset.name if len(split.parts) == 1 else f"{len(split.parts)} datasets"
+def _describe(name: SplitName, split: BlendedSplit, config: Config) -> str:
+    tokens = sum(part.tokens for part in split.datasets)
+    samples = sum(part.samples_per_epoch(config.training.seq_length) for part in split.datasets)
+    where = (
+        split.datasets[0].dataset.name
+        if len(split.datasets) == 1
+        else f"{len(split.datasets)} datasets"
+    )
     return f"{name} data: {tokens:,} tokens, {samples:,} samples an epoch, from {where}"

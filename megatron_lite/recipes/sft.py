@@ -11,7 +11,7 @@ from megatron_lite.config import Blend, Config
 from megatron_lite.data import blend
 from megatron_lite.data.batch import MicroBatch, StepBatch
 from megatron_lite.data.sft.batches import BatchPacker, cap_of
-from megatron_lite.data.sft.dataset import Conversations, load_conversations, regular_file
+from megatron_lite.data.sft.dataset import SFTDataset, load_sft_dataset, stat_regular_file
 from megatron_lite.data.sft.encoding import ConversationEncoder, RowCounts, with_template
 from megatron_lite.data.sft.order import TrainingOrder
 from megatron_lite.data.sft.streams import StreamedSet, UserSet
@@ -64,25 +64,25 @@ class _Data:
     encoder: ConversationEncoder
     vocabulary: str
     notes: list[str] = field(default_factory=list)
-    files: dict[str, Conversations] = field(default_factory=dict)
+    files: dict[str, SFTDataset] = field(default_factory=dict)
 
     @property
     def dealer(self) -> BatchPacker:
         return BatchPacker(self.config, self.parallel.dp.rank, self.parallel.dp.size)
 
-    def training_files(self, split: Sequence[float]) -> tuple[list[Conversations], list[float]]:
+    def training_files(self, split: Sequence[float]) -> tuple[list[SFTDataset], list[float]]:
         if self.config.training.skip_train:
             return [], []
         given = self._training_blend()
         weights = given.weights or [1.0] * len(given.paths)
         used = [path for path, weight in zip(given.paths, weights, strict=True) if weight]
-        sources = [self._open(path).share(0, split[1]) for path in used]
+        sources = [self._open(path).slice_fraction(0, split[1]) for path in used]
         for source in sources:
             if not len(source):
                 raise DataError(
                     f"{source.path} has no targets in the {len(source.rows)} of its "
-                    f"{source.tally.rows} rows that are for training; give --split a larger first "
-                    "share, or a longer --seq-length."
+                    f"{source.row_counts.rows} rows that are for training; give --split a "
+                    "larger first share, or a longer --seq-length."
                 )
         self.notes.append(f"training on {sum(map(len, sources)):,} conversations")
         return sources, [weight for weight in given.weights or () if weight]
@@ -103,11 +103,13 @@ class _Data:
         sets: dict[str, EvalSet] = {}
         if start < end:
             paths = dict.fromkeys(self._training_blend().paths)
-            sets[kind] = self._planned(kind, [self._open(path).share(start, end) for path in paths])
+            sets[kind] = self._planned(
+                kind, [self._open(path).slice_fraction(start, end) for path in paths]
+            )
         for name, files in named.items():
             if streaming:
                 for path in files:
-                    regular_file(path)  # found missing now, not after hours of training
+                    stat_regular_file(path)  # found missing now, not after hours of training
                 sets[name] = self._streamed(
                     name, StreamedSet.of_files(files, self.encoder, self.dealer)
                 )
@@ -129,15 +131,15 @@ class _Data:
             raise ConfigError("fine-tuning needs conversations: give --data-path FILE.")
         return given
 
-    def _open(self, path: str) -> Conversations:
+    def _open(self, path: str) -> SFTDataset:
         if path not in self.files:
             cache = self.config.data.data_cache_path
-            file = self.files[path] = load_conversations(path, self.encoder, self.vocabulary, cache)
-            self.notes.append(f"{path}: {file.tally.describe(self.encoder.limit)}")
-            _check_targets(path, file.tally, self.encoder.limit)
+            file = self.files[path] = load_sft_dataset(path, self.encoder, self.vocabulary, cache)
+            self.notes.append(f"{path}: {file.row_counts.describe(self.encoder.limit)}")
+            _check_targets(path, file.row_counts, self.encoder.limit)
         return self.files[path]
 
-    def _planned(self, name: str, files: Sequence[Conversations]) -> EvalSet:
+    def _planned(self, name: str, files: Sequence[SFTDataset]) -> EvalSet:
         if not (size := sum(map(len, files))):
             raise DataError(
                 f"the set {name!r} would be empty, as no row with targets is held out of "
@@ -189,7 +191,7 @@ def _split(config: Config, has_own_sets: bool) -> list[float]:
         hold_out = config.evaluation.enabled and not (config.data.valid_data_path or has_own_sets)
         has_files = config.data.data_path or config.data.train_data_path
         shares = _HELD_OUT if hold_out and has_files else (1.0, 0.0, 0.0)
-    return [0.0, *blend.normalize(shares).cumsum().tolist()]
+    return [0.0, *blend.normalize_weights(shares).cumsum().tolist()]
 
 
 def _named_paths(kind: str, given: Blend | None) -> dict[str, list[str]]:

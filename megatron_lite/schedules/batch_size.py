@@ -11,7 +11,7 @@ def batch_size_at(training: TrainingConfig, consumed_samples: int) -> int:
     return _stretch(training, consumed_samples)[0]
 
 
-def batch_size_range(training: TrainingConfig) -> list[int]:
+def all_batch_sizes(training: TrainingConfig) -> list[int]:
     """Every size that the schedule passes through, ascending."""
     if training.step_batch_size_schedule:
         return sorted({size for _, size in training.step_batch_size_schedule})

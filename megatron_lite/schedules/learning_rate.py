@@ -15,13 +15,13 @@ class Rates:
 
 
 @dataclass(frozen=True)
-class Lengths:
+class ScheduleLengths:
     """In samples. The decay's length includes the warm-up and the tail."""
 
     run: int
     decay: int
     warmup: float
-    tail: int
+    wsd_decay: int
 
 
 def rates_at(config: Config, schedule_samples: int) -> Rates:
@@ -69,7 +69,7 @@ def check_schedule(config: Config) -> None:
         )
 
 
-def schedule_lengths(config: Config) -> Lengths:
+def schedule_lengths(config: Config) -> ScheduleLengths:
     schedule, training = config.schedule, config.training
     batch = training.global_batch_size
     run = training.train_samples or (training.train_iters or 0) * batch
@@ -78,10 +78,12 @@ def schedule_lengths(config: Config) -> Lengths:
     if schedule.lr_warmup_fraction is not None:
         warmup = schedule.lr_warmup_fraction * decay
     tail = schedule.lr_wsd_decay_samples or (schedule.lr_wsd_decay_iters or 0) * batch
-    return Lengths(run, decay, warmup, tail)
+    return ScheduleLengths(run, decay, warmup, tail)
 
 
-def _lr(schedule: ScheduleConfig, lengths: Lengths, now: int, peak: float, floor: float) -> float:
+def _lr(
+    schedule: ScheduleConfig, lengths: ScheduleLengths, now: int, peak: float, floor: float
+) -> float:
     style: str = schedule.lr_decay_style
     if lengths.warmup > 0 and now <= lengths.warmup:
         return schedule.lr_warmup_init + (peak - schedule.lr_warmup_init) * now / lengths.warmup
@@ -93,13 +95,13 @@ def _lr(schedule: ScheduleConfig, lengths: Lengths, now: int, peak: float, floor
         return max(floor, peak * math.sqrt(max(lengths.warmup, 1) / max(now, 1)))
     start = lengths.warmup
     if style == "WSD":
-        style, start = schedule.lr_wsd_decay_style, lengths.decay - lengths.tail
+        style, start = schedule.lr_wsd_decay_style, lengths.decay - lengths.wsd_decay
     if now <= start:
         return peak
     return floor + (peak - floor) * _share_left(style, (now - start) / (lengths.decay - start))
 
 
-def _weight_decay(schedule: ScheduleConfig, lengths: Lengths, now: int) -> float:
+def _weight_decay(schedule: ScheduleConfig, lengths: ScheduleLengths, now: int) -> float:
     start, end = schedule.start_weight_decay, schedule.end_weight_decay
     if schedule.weight_decay_incr_style == "constant" or now >= lengths.run:
         return end

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 from megatron_lite.arguments.parse import parse
 from megatron_lite.checkpoint import chunks, shard_files
-from megatron_lite.checkpoint.chunks import covers, fill
+from megatron_lite.checkpoint.chunks import covers, load_shards
 from megatron_lite.checkpoint.settings import check_same_command, settings_of
 from megatron_lite.errors import CheckpointError, Error
 from megatron_lite.formats.manifest import Manifest, encode_manifest, read_manifest
@@ -48,7 +48,7 @@ def read(folder, index, rows=slice(0, 40), columns=slice(0, 24)):
     manifest = replace(MANIFEST, index_sha256=hashlib.sha256(index).hexdigest())
     values = torch.full_like(MATRIX[rows, columns], torch.nan)
     shard = ShardedTensor("w", (40, 24), (rows.start, columns.start), values)
-    fill([shard], shard_files.open_chunks(folder, manifest, SHAPES))
+    load_shards([shard], shard_files.open_chunks(folder, manifest, SHAPES))
     return values
 
 

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from megatron_lite.arguments.parse import parse
 from megatron_lite.config import TrainingConfig
 from megatron_lite.schedules.batch_size import (
+    all_batch_sizes,
     batch_size_at,
-    batch_size_range,
     iterations_for_samples,
     iterations_to_cover,
     samples_after,
@@ -72,7 +72,7 @@ def trainings(draw):
 def test_counting_by_stretches_equals_counting_step_by_step(training, samples):
     consumed = iterations = 0
     while consumed < samples:
-        assert batch_size_at(training, consumed) in batch_size_range(training)
+        assert batch_size_at(training, consumed) in all_batch_sizes(training)
         consumed, iterations = consumed + batch_size_at(training, consumed), iterations + 1
     assert iterations_to_cover(training, samples) == iterations
     assert samples_after(training, iterations) == consumed

@@ -2,7 +2,7 @@ import pytest
 
 from megatron_lite import cli
 from megatron_lite.arguments.parse import parse
-from megatron_lite.schedules.batch_size import batch_size_range
+from megatron_lite.schedules.batch_size import all_batch_sizes
 from megatron_lite.spec.layout_checks import check_layout
 from megatron_lite.spec.stages import layers_per_stage
 from megatron_lite.verify.miniature import MAX_RANKS, miniature
@@ -19,7 +19,7 @@ LLAMA_70B = """
 def shrunk(*flags, world_size):
     config = parse(words(*flags), sft=False, world_size=world_size, planning=True).config
     small = miniature(config)
-    check_layout(small, batch_size_range(small.training))
+    check_layout(small, all_batch_sizes(small.training))
     return small
 
 
@@ -28,7 +28,7 @@ def test_megatrons_own_scripts_shrink_to_jobs_with_the_same_features(name):
     flags, world_size = FLAGSETS[name]["flags"], FLAGSETS[name]["world_size"]
     big = parse(flags, sft=False, world_size=world_size, planning=True).config
     small = miniature(big)
-    check_layout(small, batch_size_range(small.training))
+    check_layout(small, all_batch_sizes(small.training))
     assert small.layout.world_size <= MAX_RANKS
     for axis in ("tp", "cp", "dp", "pp", "virtual_stages"):
         assert (getattr(small.layout, axis) > 1) == (getattr(big.layout, axis) > 1)

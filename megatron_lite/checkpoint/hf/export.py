@@ -16,7 +16,7 @@ from megatron_lite.checkpoint.chunks import StoredChunks, read_rows
 from megatron_lite.checkpoint.hf.architectures import Target, choose_target, config_json
 from megatron_lite.checkpoint.hf.load import WEIGHTS, WEIGHTS_INDEX
 from megatron_lite.checkpoint.hf.tensor_names import Fused, hf_tensors
-from megatron_lite.checkpoint.save_folder import unfinished
+from megatron_lite.checkpoint.save_folder import staging_path
 from megatron_lite.checkpoint.settings import stored_shapes
 from megatron_lite.checkpoint.shard_files import open_chunks
 from megatron_lite.config import ModelConfig, TokenizerConfig
@@ -34,7 +34,7 @@ FILE_BYTES = 5 * 10**9
 _SAMPLE = "It's 2048 tokens:  don't\n\n  SPLIT(x[0]), s'il vous pla\u00eet."
 
 
-def export(
+def export_huggingface(
     folder: Path,
     output: Path,
     say: Callable[[str], None],
@@ -48,7 +48,7 @@ def export(
     dtype = dtype or manifest.settings.dtype
     pieces = open_chunks(folder, manifest, stored_shapes(manifest))
     tokenizer = stored_tokenizer(folder, manifest)
-    partial = unfinished(output)
+    partial = staging_path(output)
     shutil.rmtree(partial, ignore_errors=True)
     try:
         _write_weights(partial, pieces, model, target, getattr(torch, dtype), file_bytes)
@@ -62,7 +62,7 @@ def export(
         _write_json(partial / "generation_config.json", generation)
         if tokenizer.tokenizer_type != "NullTokenizer":
             _check_tokenizer(partial, tokenizer, target, say)
-        with durable_io.reporting("publish", output):
+        with durable_io.wrap_os_errors("publish", output):
             partial.replace(output)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
@@ -142,7 +142,7 @@ def _write_tokenizer(
         say("NullTokenizer has no text, so the export has no tokenizer")
         return {"bos_token_id": None, "pad_token_id": None, "eos_token_id": [tokenizer.eod]}
     converted = tokenizer.huggingface()
-    with durable_io.reporting("write the tokenizer in", folder):
+    with durable_io.wrap_os_errors("write the tokenizer in", folder):
         converted.save_pretrained(folder)
     stops: list[Any] = [tokenizer.eod]
     for settings in (origin.generation_config, origin.config):

@@ -23,7 +23,7 @@ from megatron_lite.checkpoint.durable_io import DTYPES
 from megatron_lite.checkpoint.hf.tensor_names import HEAD, base_prefix, hf_tensors
 from megatron_lite.config import ModelConfig
 from megatron_lite.errors import CheckpointError, ConfigError
-from megatron_lite.formats.checked_json import parse_json, read_bytes
+from megatron_lite.formats.checked_json import decode_json, read_bytes
 from megatron_lite.formats.huggingface import MAX_SETTINGS_BYTES, fetch
 from megatron_lite.spec.tensors import Shape
 
@@ -102,7 +102,7 @@ def _weight_files(location: str) -> list[Path]:
             f"{location} has neither {WEIGHTS} nor {WEIGHTS_INDEX} ({cause}). Pickled weights are "
             "not read: load the model in transformers and call save_pretrained."
         ) from None
-    index = parse_json(_WeightsIndex, read_bytes(path, MAX_SETTINGS_BYTES), path)
+    index = decode_json(_WeightsIndex, read_bytes(path, MAX_SETTINGS_BYTES), path)
     try:
         return [fetch(location, name) for name in sorted(set(index.weight_map.values()))]
     except FileNotFoundError as error:

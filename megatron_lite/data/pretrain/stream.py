@@ -10,38 +10,45 @@ import numpy as np
 from megatron_lite.config import Config
 from megatron_lite.data import blend
 from megatron_lite.data.batch import Ids
-from megatron_lite.data.pretrain.corpus import Split
 from megatron_lite.data.pretrain.cyclic import CyclicOrder, CyclicSampler
 from megatron_lite.data.pretrain.data_state import DataState, SourceState, continue_state
-from megatron_lite.data.pretrain.windows import Source, epochs_for
+from megatron_lite.data.pretrain.gpt_dataset import GPTDataset, num_epochs_for
+from megatron_lite.data.pretrain.splits import BlendedSplit
 from megatron_lite.errors import DataError
 
 
-def blend_weights(split: Split, seq_length: int) -> blend.Weights:
+def blend_weights(split: BlendedSplit, seq_length: int) -> blend.Weights:
     """Megatron normalises twice, and the last bit of a weight decides ties."""
-    sizes = [part.samples(seq_length) for part in split.parts]
-    return blend.normalize(blend.normalize(split.weights or sizes if len(sizes) > 1 else [1]))
+    sizes = [part.samples_per_epoch(seq_length) for part in split.datasets]
+    return blend.normalize_weights(
+        blend.normalize_weights(split.weights or sizes if len(sizes) > 1 else [1])
+    )
 
 
 def plan_requests(
-    split: Split, request: int, seq_length: int, surplus: float
+    split: BlendedSplit, request: int, seq_length: int, surplus: float
 ) -> tuple[list[int], int]:
     """What Megatron asks of each part for `request` samples, and the length of its dataset."""
     if split.weights:
-        targets = [math.ceil(request * weight) for weight in blend.normalize(split.weights)]
+        targets = [math.ceil(request * weight) for weight in blend.normalize_weights(split.weights)]
         return [math.ceil(target * (1 + surplus)) for target in targets], sum(targets)
-    if len(split.parts) > 1:
-        total = sum(part.samples(seq_length) for part in split.parts)
-        return [1] * len(split.parts), min(request, total)
-    tokens = split.parts[0].tokens
-    return [request], (epochs_for(request, tokens, seq_length) * tokens - 1) // seq_length
+    if len(split.datasets) > 1:
+        total = sum(part.samples_per_epoch(seq_length) for part in split.datasets)
+        return [1] * len(split.datasets), min(request, total)
+    tokens = split.datasets[0].tokens
+    return [request], (num_epochs_for(request, tokens, seq_length) * tokens - 1) // seq_length
 
 
 class TrainingStream:
     """Starts after `consumed` samples of a run of `total`, and never ends."""
 
     def __init__(
-        self, split: Split, config: Config, total: int, consumed: int, saved: dict[str, Any] | None
+        self,
+        split: BlendedSplit,
+        config: Config,
+        total: int,
+        consumed: int,
+        saved: dict[str, Any] | None,
     ) -> None:
         self._vocab_size, self._consumed = config.model.vocab_size, consumed
         remaining = max(1, total - consumed)
@@ -50,13 +57,13 @@ class TrainingStream:
         else:
             state = _plan(split, config, total)
         self._state = state
-        active = state.sources[: len(split.parts)]
+        active = state.sources[: len(split.datasets)]
         self._weights = np.array([source.weight for source in active])
         self._cursors = np.array([source.cursor for source in active])
         self._walked = np.array([source.walked for source in active])
         self._sources = [
-            Source(part, state.seq_length, source.request, state.seed)
-            for part, source in zip(split.parts, active, strict=True)
+            GPTDataset(part, state.seq_length, source.request, state.seed)
+            for part, source in zip(split.datasets, active, strict=True)
         ]
         self._sampler = state.cyclic and CyclicSampler(state.cyclic)
         if state.cyclic:
@@ -64,7 +71,7 @@ class TrainingStream:
             self._dataset = self._walk(state.cyclic.length)
             return
         if not saved:
-            self._advance(blend.counts_after(self._weights, consumed))
+            self._advance(blend.samples_per_dataset(self._weights, consumed))
         for source, cursor, weight in zip(self._sources, self._cursors, self._weights, strict=True):
             source.prepare(int(cursor), int(cursor) + math.ceil(weight * remaining))
 
@@ -87,20 +94,20 @@ class TrainingStream:
         return state
 
     def _walk(self, length: int) -> tuple[blend.Counts, blend.Counts]:
-        sources = blend.walk(self._weights, self._walked, length)
-        return sources, blend.sample_numbers(sources, self._cursors)
+        sources = blend.build_dataset_index(self._weights, self._walked, length)
+        return sources, blend.build_dataset_sample_index(sources, self._cursors)
 
     def _advance(self, counts: blend.Counts) -> None:
         self._cursors += counts
         self._walked += counts
 
 
-def _plan(split: Split, config: Config, request: int) -> DataState:
+def _plan(split: BlendedSplit, config: Config, request: int) -> DataState:
     """The state of a run that starts now."""
     training, data = config.training, config.data
-    for part in split.parts:
-        by_size = split.weights is None and len(split.parts) > 1
-        if part.tokens == 0 or (by_size and not part.samples(training.seq_length)):
+    for part in split.datasets:
+        by_size = split.weights is None and len(split.datasets) > 1
+        if part.tokens == 0 or (by_size and not part.samples_per_epoch(training.seq_length)):
             raise DataError(
                 f"{split.flag} leaves {part.tokens} tokens of {part.dataset.name} for training, "
                 f"too few for --seq-length {training.seq_length}; give it more, or leave it out."
@@ -113,7 +120,7 @@ def _plan(split: Split, config: Config, request: int) -> DataState:
         SourceState(
             p.dataset.name, p.dataset.fingerprint, p.sequences.start, len(p.sequences), r, w
         )
-        for p, r, w in zip(split.parts, requests, weights, strict=True)
+        for p, r, w in zip(split.datasets, requests, weights, strict=True)
     )
     state = DataState(training.seq_length, training.seed, sources)
     if data.dataloader_type == "single":

@@ -8,8 +8,8 @@ import numpy as np
 from megatron_lite.config import Config
 from megatron_lite.data.batch import MicroBatch, StepBatch
 from megatron_lite.data.packing import conversation_flops, plan_step
-from megatron_lite.data.sft.dataset import Conversations
-from megatron_lite.data.sft.order import Pick, TrainingOrder
+from megatron_lite.data.sft.dataset import SFTDataset
+from megatron_lite.data.sft.order import SampleRef, TrainingOrder
 from megatron_lite.schedules.batch_size import batch_size_at
 
 
@@ -27,7 +27,7 @@ class BatchPacker:
             yield StepBatch(microbatches, size, targets, order.state(), order.epoch)
             consumed += size
 
-    def evaluation(self, files: Sequence[Conversations]) -> Iterator[list[MicroBatch]]:
+    def evaluation(self, files: Sequence[SFTDataset]) -> Iterator[list[MicroBatch]]:
         """Each conversation once, over all ranks. None waits for another, or needs filler."""
         settings = self.config.evaluation
         counts = scored_counts([len(file) for file in files], cap_of(self.config))
@@ -41,7 +41,9 @@ class BatchPacker:
             if real := [microbatch for microbatch in microbatches if microbatch.work.samples]:
                 yield real
 
-    def _deal(self, picks: Sequence[Pick], micro_batch_size: int) -> tuple[list[MicroBatch], int]:
+    def _deal(
+        self, picks: Sequence[SampleRef], micro_batch_size: int
+    ) -> tuple[list[MicroBatch], int]:
         """This rank's microbatches, and the targets of all. Only its own tokens are read."""
         config = self.config
         _, _, lengths, targets = zip(*(file.index[n].item() for file, n in picks), strict=True)

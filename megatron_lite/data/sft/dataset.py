@@ -41,12 +41,12 @@ _MAX_WORKERS = 16  # one reader cannot feed more
 
 
 @dataclass(frozen=True, eq=False)
-class Conversations:
+class SFTDataset:
     """Those rows within a stretch of one file that have targets."""
 
     path: str
-    contents: str  # a digest of the whole file's text
-    tally: RowCounts  # of the whole file
+    digest: str  # a digest of the whole file's text
+    row_counts: RowCounts  # of the whole file
     rows: range  # the stretch, counted with the rows that were dropped or skipped
     index: NDArray[np.void]
     tokens: Tokens
@@ -58,22 +58,22 @@ class Conversations:
         _, start, length, _ = self.index[number].item()
         return as_sample(self.tokens[start : start + length])
 
-    def share(self, start: float, end: float) -> Conversations:
+    def slice_fraction(self, start: float, end: float) -> SFTDataset:
         """The part between two fractions of the file, rounded as Megatron's `--split` is."""
-        rows = range(round(start * self.tally.rows), round(end * self.tally.rows))
+        rows = range(round(start * self.row_counts.rows), round(end * self.row_counts.rows))
         first, last = (bisect_left(self.index["row"], row) for row in (rows.start, rows.stop))
         return replace(self, rows=rows, index=self.index[first:last])
 
 
-def load_conversations(
+def load_sft_dataset(
     path: str,
     encoder: ConversationEncoder,
     vocabulary: str,
     cache: str | None,
     workers: int | None = None,
-) -> Conversations:
+) -> SFTDataset:
     """A whole file. `vocabulary` is the tokenizer's fingerprint; `workers` goes by size if None."""
-    status = regular_file(path)
+    status = stat_regular_file(path)
     key = {
         "version": _CACHE_VERSION,
         # Unlike the time of modification, that of the last change cannot be set back by a copy.
@@ -86,10 +86,10 @@ def load_conversations(
     summary = json.loads((folder / "summary.json").read_text())
     tally = RowCounts(**summary["tally"])
     index, tokens = _map(folder / "index.bin", _ENTRY), _map(folder / "tokens.bin", TOKEN)
-    return Conversations(path, summary["contents"], tally, range(tally.rows), index, tokens)
+    return SFTDataset(path, summary["contents"], tally, range(tally.rows), index, tokens)
 
 
-def regular_file(path: str) -> os.stat_result:
+def stat_regular_file(path: str) -> os.stat_result:
     try:
         status = Path(path).stat()
     except OSError as error:

@@ -13,10 +13,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from megatron_lite.data import blend
-from megatron_lite.data.sft.dataset import Conversations
+from megatron_lite.data.sft.dataset import SFTDataset
 from megatron_lite.errors import ConfigError, DataError
 
-Pick = tuple[Conversations, int]
+SampleRef = tuple[SFTDataset, int]
 
 _STATE_VERSION = 1
 _ROUNDS = 8
@@ -26,14 +26,14 @@ _START_ANEW = "or start a new run from these weights with --finetune"
 class TrainingOrder:
     def __init__(
         self,
-        sources: Sequence[Conversations],
+        sources: Sequence[SFTDataset],
         weights: Sequence[float] | None,
         seed: int,
         encoding: dict[str, Any],
     ) -> None:
         """Without weights, an epoch holds every conversation of every file exactly once."""
         self._sources, self._seed = sources, seed
-        self._weights = blend.normalize(weights or [len(source) for source in sources])
+        self._weights = blend.normalize_weights(weights or [len(source) for source in sources])
         self._settings = {**encoding, "--seed": seed}
         self._paths = [str(Path(source.path).resolve()) for source in sources]
         self._cursors = np.zeros(len(sources), dtype=np.int64)  # conversations given, ever
@@ -44,9 +44,9 @@ class TrainingOrder:
     def epoch(self) -> float:
         return int(self._cursors.sum()) / sum(map(len, self._sources))
 
-    def take(self, count: int) -> list[Pick]:
-        chosen = blend.walk(self._weights, self._walked, count)
-        numbers = blend.sample_numbers(chosen, self._cursors)
+    def take(self, count: int) -> list[SampleRef]:
+        chosen = blend.build_dataset_index(self._weights, self._walked, count)
+        numbers = blend.build_dataset_sample_index(chosen, self._cursors)
         taken = np.bincount(chosen, minlength=len(self._sources))
         self._cursors += taken
         self._walked += taken
@@ -59,7 +59,7 @@ class TrainingOrder:
         sources = [
             {
                 "path": self._paths[which],
-                "contents": source.contents,
+                "contents": source.digest,
                 "rows": [source.rows.start, source.rows.stop],
                 "conversations": len(source),  # those of the rows that the shuffle permutes
                 "weight": float(self._weights[which]),
@@ -78,7 +78,7 @@ class TrainingOrder:
     def resume(self, consumed: int, state: dict[str, Any] | None) -> None:
         """Go on with each file where it stopped, or refuse by name what makes that impossible."""
         if not state:
-            self._cursors = blend.counts_after(self._weights, consumed)
+            self._cursors = blend.samples_per_dataset(self._weights, consumed)
             self._walked = self._cursors.copy()
             return
         self._check_settings(state)
@@ -107,7 +107,7 @@ class TrainingOrder:
     def _claim(self, which: int, unclaimed: list[dict[str, Any]]) -> dict[str, Any] | None:
         """A file's saved entry. A file is known by its text, so it may have been moved."""
         source, path = self._sources[which], self._paths[which]
-        same = [entry for entry in unclaimed if entry["contents"] == source.contents]
+        same = [entry for entry in unclaimed if entry["contents"] == source.digest]
         if not same:
             if any(entry["path"] == path for entry in unclaimed):
                 raise DataError(

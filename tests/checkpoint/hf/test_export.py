@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from tokenizers import ByteLevelBPETokenizer
 
 from megatron_lite import cli
-from megatron_lite.checkpoint.hf.export import export
+from megatron_lite.checkpoint.hf.export import export_huggingface
 from megatron_lite.checkpoint.manager import Checkpoints
 from megatron_lite.config import CheckpointConfig, RopeScaling, TokenizerConfig
 from megatron_lite.data.tokenizers import load_tokenizer
@@ -108,7 +108,7 @@ def test_a_fine_tune_under_tp_is_exported_as_the_family_it_came_from(models, tmp
     launch(
         "--pretrained-checkpoint", models / family, NULL, PLAN, "--seq-length 8", *saving, ranks=2
     )
-    export(iteration(tmp_path / "run", 1), tmp_path / "out", print, file_bytes=30_000)
+    export_huggingface(iteration(tmp_path / "run", 1), tmp_path / "out", print, file_bytes=30_000)
     assert len(list((tmp_path / "out").glob("model-*.safetensors"))) > 1
     (ours,) = our_logits([["--pretrained-checkpoint", tmp_path / "run"]])
     assert_same_logits(their_logits(tmp_path / "out"), ours)

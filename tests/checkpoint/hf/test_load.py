@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 from megatron_lite.arguments.inherited import inherited_settings
 from megatron_lite.config import CheckpointConfig
 from megatron_lite.errors import CheckpointError, ConfigError
-from megatron_lite.formats.huggingface import model_config, sliding_window
+from megatron_lite.formats.huggingface import model_config_from_hf, sliding_window
 from tests.checkpoint.fuzzing import mutated
 from tests.checkpoint.models import FAMILIES, NULL, PLAN, TOKENS, our_logits, their_logits
 from tests.checkpoint.support import assert_same_logits, copied, iteration, tensors_in
@@ -114,7 +114,7 @@ def test_any_config_gives_a_model_or_a_named_error(models, family, data):
     settings = mutated(settings_of(models / family), data)
     with suppress(ConfigError):
         if isinstance(settings, dict):
-            assert model_config(settings, family).kv_channels > 0
+            assert model_config_from_hf(settings, family).kv_channels > 0
             sliding_window(settings, family)
 
 

@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 from megatron_lite.config import Blend, DataConfig, TokenizerConfig
 from megatron_lite.data import blend
 from megatron_lite.data.batch import NO_TARGET
-from megatron_lite.data.pretrain.corpus import SPLITS, open_splits
 from megatron_lite.data.pretrain.cyclic import CyclicOrder, CyclicSampler
+from megatron_lite.data.pretrain.gpt_dataset import GPTDataset, build_gpt_indices
 from megatron_lite.data.pretrain.samples import Masking, rows_for_rank
+from megatron_lite.data.pretrain.splits import SPLIT_NAMES, open_splits
 from megatron_lite.data.pretrain.stream import TrainingStream, plan_requests
-from megatron_lite.data.pretrain.windows import Source, build_index
 from megatron_lite.data.tokenizers import load_tokenizer
 from megatron_lite.errors import ConfigError, DataError
 from tests.data.support import (
@@ -54,10 +54,10 @@ def test_every_split_has_megatrons_samples_and_masks(name, tmp_path):
     case = CASES[name]
     config = _config(case, tmp_path)
     splits = open_splits(config.data, load_tokenizer(config.tokenizer))
-    assert set(splits) == {split for split in SPLITS if case["splits"][split]}
+    assert set(splits) == {split for split in SPLIT_NAMES if case["splits"][split]}
     switches = case["eod_mask_loss"], case["reset_position_ids"], case["reset_attention_mask"]
     masking = Masking(case["eod"], None, *switches)
-    for split, request in zip(SPLITS, case["requested_samples"], strict=True):
+    for split, request in zip(SPLIT_NAMES, case["requested_samples"], strict=True):
         if not (expected := case["splits"][split]):
             continue
         requests, length = plan_requests(splits[split], request, case["seq_length"], 0.005)
@@ -119,24 +119,30 @@ def test_the_cyclic_loader_permutes_the_blend(tmp_path):
     st.integers(0, 600),
 )
 def test_the_blend_is_walked_as_one_position_at_a_time_would(shares, start, length):
-    weights, counts, picks = blend.normalize(shares), np.zeros(len(shares), np.int64), []
+    weights, counts, picks = blend.normalize_weights(shares), np.zeros(len(shares), np.int64), []
     for position in range(start + length):
         source = int(np.argmax(weights * max(position, 1) - counts))
         picks.append((source, counts[source]))
         counts[source] += 1
-    cursors = blend.counts_after(weights, start)
-    sources = blend.walk(weights, cursors, length)
-    assert list(zip(sources, blend.sample_numbers(sources, cursors), strict=True)) == picks[start:]
+    cursors = blend.samples_per_dataset(weights, start)
+    sources = blend.build_dataset_index(weights, cursors, length)
+    assert (
+        list(zip(sources, blend.build_dataset_sample_index(sources, cursors), strict=True))
+        == picks[start:]
+    )
 
 
 def test_a_long_walk_gives_each_source_its_share():
     sizes = np.array([300_000, 200_001, 7])
-    assert blend.counts_after(blend.normalize(sizes), sizes.sum()).tolist() == sizes.tolist()
+    assert (
+        blend.samples_per_dataset(blend.normalize_weights(sizes), sizes.sum()).tolist()
+        == sizes.tolist()
+    )
 
 
 def test_a_rank_reads_its_own_samples_only(tmp_path, monkeypatch):
-    reads, read = [], Source.read
-    monkeypatch.setattr(Source, "read", lambda *args: reads.append(args[1]) or read(*args))
+    reads, read = [], GPTDataset.read
+    monkeypatch.setattr(GPTDataset, "read", lambda *args: reads.append(args[1]) or read(*args))
     config = data_config(tmp_path, A, dp=512, training={"global_batch_size": 1024})
     next(workload_of(config, rank=7).batches(0, None))
     assert reads == [14, 15]
@@ -164,7 +170,7 @@ def test_a_pad_token_is_no_target_and_becomes_zero():
 
 
 def test_positions_past_two_to_the_32_do_not_wrap():
-    index = build_index(np.full(5, 2**30, np.int32), 2**20, 1, 1234)
+    index = build_gpt_indices(np.full(5, 2**30, np.int32), 2**20, 1, 1234)
     assert index.ends[-1] == 5 * 2**30
     assert sorted(index.shuffle) == list(range(5 * 2**10 - 1))
 

@@ -6,7 +6,7 @@ import os
 import pytest
 
 from megatron_lite.data.records import read_records
-from megatron_lite.data.sft.dataset import load_conversations
+from megatron_lite.data.sft.dataset import load_sft_dataset
 from megatron_lite.data.sft.rows import read_conversation
 from megatron_lite.errors import DataError
 from tests.data.sft.chats import (
@@ -24,7 +24,7 @@ from tests.data.sft.chats import (
 def load(tokenizer, tmp_path):
     def load(path, template=CHATML, workers=None, cache="cache", **settings):
         encoder = encoder_for(tokenizer, template, **settings)
-        return load_conversations(str(path), encoder, "tiny", str(tmp_path / cache), workers)
+        return load_sft_dataset(str(path), encoder, "tiny", str(tmp_path / cache), workers)
 
     return load
 
@@ -57,7 +57,7 @@ def test_every_kind_of_file_gives_the_same_tokens(load, tmp_path):
 def test_a_file_keeps_the_digest_that_checkpoints_hold(load, tmp_path, encoding, line_end, pack):
     rows = ['{"prompt": "naïve", "completion": "yes"}', '{"prompt": "cat", "completion": "no"}']
     (path := tmp_path / "a.jsonl").write_bytes(pack(line_end.join(rows).encode(encoding)))
-    assert load(path).contents == "6f3824e67d9f44a08e3b9ca451fee810"
+    assert load(path).digest == "6f3824e67d9f44a08e3b9ca451fee810"
 
 
 def test_a_bad_row_is_named_or_else_counted(load, tmp_path):
@@ -68,8 +68,8 @@ def test_a_bad_row_is_named_or_else_counted(load, tmp_path):
         load(path)
 
     file = load(path, skip_bad_rows=True)
-    assert (len(file), file.tally.rows, file.tally.bad) == (2, 4, 2)
-    assert f"2 bad rows skipped, the first being {path}:3" in file.tally.describe(9)
+    assert (len(file), file.row_counts.rows, file.row_counts.bad) == (2, 4, 2)
+    assert f"2 bad rows skipped, the first being {path}:3" in file.row_counts.describe(9)
     with pytest.raises(DataError):  # the cache of the lenient run does not hide it
         load(path)
 
@@ -79,21 +79,21 @@ def test_the_cache_is_reused_until_the_file_or_a_setting_changes(load, tmp_path)
     before, status = load(path), path.stat()
     load(path)
     assert len(list(tmp_path.glob("cache/sft-*"))) == 1
-    assert load(path, train_on="all").tally.targets > before.tally.targets
+    assert load(path, train_on="all").row_counts.targets > before.row_counts.targets
 
     while path.stat().st_ctime_ns == status.st_ctime_ns:  # the file system's clock is coarse
         write_rows(path, [{"prompt": "cat", "completion": "dog"}])
         os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
     assert load(path).tokens.tolist() != before.tokens.tolist()
-    assert load(path).contents != before.contents
+    assert load(path).digest != before.digest
 
 
 def test_a_share_goes_by_place_in_the_file_whichever_rows_are_dropped(load, tmp_path):
     rows = conversations(20)
     rows[0] = rows[18] = {"messages": [user("unanswered")]}
     file = load(write_rows(tmp_path / "a.jsonl", rows))
-    assert file.share(0, 0.9).index["row"].tolist() == [*range(1, 18)]
-    assert file.share(0.9, 1).index["row"].tolist() == [19]
+    assert file.slice_fraction(0, 0.9).index["row"].tolist() == [*range(1, 18)]
+    assert file.slice_fraction(0.9, 1).index["row"].tolist() == [19]
 
 
 @pytest.mark.slow
@@ -102,7 +102,7 @@ def test_workers_write_what_one_process_does(load, tmp_path):
     alone, together = load(path), load(path, workers=2, cache="other")
     assert together.tokens.tobytes() == alone.tokens.tobytes()
     assert together.index.tobytes() == alone.index.tobytes()
-    assert (together.tally, together.contents) == (alone.tally, alone.contents)
+    assert (together.row_counts, together.digest) == (alone.row_counts, alone.digest)
 
 
 @pytest.mark.parametrize(
@@ -118,7 +118,7 @@ def test_workers_write_what_one_process_does(load, tmp_path):
 def test_real_files_train_on_their_replies(load, tokenizer, reference_dir, name, rows):
     path = reference_dir / "data" / name
     file = load(path, TOOLS_TEMPLATE.read_text(), limit=2**16)
-    assert (len(file), file.tally.cut, file.tally.partly_rendered) == (rows, 0, 0)
+    assert (len(file), file.row_counts.cut, file.row_counts.partly_rendered) == (rows, 0, 0)
     for number, record in enumerate(read_records(path)):
         expected = ""
         for message in read_conversation(record.parse()).messages:

@@ -7,16 +7,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megatron_lite.data.sft.batches import scored_counts
-from megatron_lite.data.sft.dataset import Conversations
+from megatron_lite.data.sft.dataset import SFTDataset
 from megatron_lite.data.sft.encoding import RowCounts
 from megatron_lite.data.sft.order import TrainingOrder, shuffled
 from megatron_lite.errors import UserError
 
 
 def file(name, rows):
-    return Conversations(
-        f"/{name}", name, RowCounts(rows), range(rows), np.empty(rows), np.empty(0)
-    )
+    return SFTDataset(f"/{name}", name, RowCounts(rows), range(rows), np.empty(rows), np.empty(0))
 
 
 A, B, C = file("a", 7), file("b", 4), file("c", 5)
@@ -29,7 +27,7 @@ def order(*sources, weights=None, state=None, consumed=0, seed=1, length=64):
 
 
 def take(order, count):
-    return [(source.contents, number) for source, number in order.take(count)]
+    return [(source.digest, number) for source, number in order.take(count)]
 
 
 @given(st.integers(1, 3000), st.integers(0, 2**40), st.integers(-5, 2**70))
@@ -77,7 +75,7 @@ def test_a_changed_blend_goes_on_with_each_file_where_it_stopped():
         state = resumed.state()
     assert [name for name, _ in seen[12:24]].count("b") == 9
     for source in (A, B, C):
-        own = [pick for pick in seen if pick[0] == source.contents]
+        own = [pick for pick in seen if pick[0] == source.digest]
         assert own == take(order(source), len(own))
 
 

@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megatron_lite.config import Blend
-from megatron_lite.data.blend import normalize
-from megatron_lite.data.pretrain.held_out import capped_counts
+from megatron_lite.data.blend import normalize_weights
+from megatron_lite.data.pretrain.eval_dataset import capped_counts
 from megatron_lite.errors import ConfigError, DataError
 from tests.data.support import A, B, counting_dataset, data_config, rows_of, workload_of
 from tests.support import golden
@@ -65,7 +65,7 @@ def test_a_blend_does_not_wrap_round_a_source_that_runs_out(tmp_path):
 @given(st.lists(st.tuples(st.floats(0.01, 1), st.integers(0, 30)), min_size=1), st.integers(1, 99))
 def test_a_cap_is_filled_as_far_as_the_sources_go(sources, cap):
     weights, sizes = zip(*sources, strict=True)
-    counts = capped_counts(normalize(weights), sizes, cap)
+    counts = capped_counts(normalize_weights(weights), sizes, cap)
     assert counts.sum() == min(cap, sum(sizes))
     assert all(0 <= count <= size for count, size in zip(counts, sizes, strict=True))
 

@@ -16,7 +16,7 @@ import numpy as np
 from megatron_lite.data.batch import Ids
 from megatron_lite.data.cache import cached_folder
 from megatron_lite.data.indexed import Array
-from megatron_lite.data.pretrain.corpus import DatasetSplit
+from megatron_lite.data.pretrain.splits import DatasetSplit
 from megatron_lite.errors import DataError
 
 _ARRAYS = ("sequences", "ends", "shuffle")
@@ -24,22 +24,22 @@ _WORTH_CACHING = 2**18  # entries; a smaller index is built in milliseconds
 
 
 @dataclass(frozen=True)
-class WindowIndex:
+class GPTIndices:
     sequences: Array  # the stream: the part's sequences, numbered from 0, epoch after epoch
     ends: Array  # the position in the stream at which each of those ends
     shuffle: Array  # the window that each sample is
 
 
-def epochs_for(request: int, tokens: int, seq_length: int) -> int:
+def num_epochs_for(request: int, tokens: int, seq_length: int) -> int:
     return max(1, -(-(request * seq_length + 1) // tokens))
 
 
-def build_index(
+def build_gpt_indices(
     lengths: Array, seq_length: int, request: int, seed: int | Sequence[int]
-) -> WindowIndex:
+) -> GPTIndices:
     """The index of as many whole epochs as hold `request` samples, drawn as Megatron draws it."""
     tokens = int(lengths.sum(dtype=np.int64))
-    epochs = epochs_for(request, tokens, seq_length)
+    epochs = num_epochs_for(request, tokens, seq_length)
     samples = (epochs * tokens - 1) // seq_length
     before_last = ((epochs - 1) * tokens - 1) // seq_length
     # A last epoch of which little is needed is shuffled apart, so that the others are seen whole.
@@ -51,10 +51,10 @@ def build_index(
     for values, cut in (sequences, (epochs - 1) * len(lengths)), (shuffle, before_last):
         for piece in np.split(values, [cut]) if apart else [values]:
             random.shuffle(piece)
-    return WindowIndex(sequences, np.cumsum(lengths[sequences], dtype=np.int64), shuffle)
+    return GPTIndices(sequences, np.cumsum(lengths[sequences], dtype=np.int64), shuffle)
 
 
-class Source:
+class GPTDataset:
     """A part's samples, without end: Megatron's for `request`, then one epoch after another."""
 
     def __init__(self, part: DatasetSplit, seq_length: int, request: int, seed: int) -> None:
@@ -62,7 +62,7 @@ class Source:
         self._first = self._cached(request, seed)
         self.length = len(self._first.shuffle)  # of Megatron's dataset
         # A part that is shorter than one sample takes several passes to fill its "epoch".
-        self._epoch_length = max(1, part.samples(seq_length))
+        self._epoch_length = max(1, part.samples_per_epoch(seq_length))
         self._large = max(len(part.sequences), self._epoch_length) >= _WORTH_CACHING
         self._latest = (0, self._first)
 
@@ -102,7 +102,7 @@ class Source:
         epoch, number = divmod(sample - self.length, self._epoch_length)
         return epoch + 1, number
 
-    def _index(self, epoch: int) -> WindowIndex:
+    def _index(self, epoch: int) -> GPTIndices:
         if epoch == 0:
             return self._first
         if self._latest[0] != epoch:
@@ -110,12 +110,15 @@ class Source:
             if self._large:
                 self._latest = epoch, self._cached(1, seed)
             else:
-                self._latest = epoch, build_index(self.part.lengths, self._seq_length, 1, seed)
+                self._latest = (
+                    epoch,
+                    build_gpt_indices(self.part.lengths, self._seq_length, 1, seed),
+                )
         return self._latest[1]
 
-    def _cached(self, request: int, seed: int | list[int]) -> WindowIndex:
+    def _cached(self, request: int, seed: int | list[int]) -> GPTIndices:
         def build(folder: Path) -> None:
-            index = build_index(self.part.lengths, self._seq_length, request, seed)
+            index = build_gpt_indices(self.part.lengths, self._seq_length, request, seed)
             for name in _ARRAYS:
                 np.save(folder / f"{name}.npy", getattr(index, name))
 
@@ -126,7 +129,7 @@ class Source:
             maps = [np.load(folder / f"{name}.npy", mmap_mode="r") for name in _ARRAYS]
         except (OSError, ValueError) as error:
             raise DataError(f"the cache {folder} cannot be read ({error}); delete it.") from None
-        return WindowIndex(*map(np.asarray, maps))  # a plain array is indexed several times faster
+        return GPTIndices(*map(np.asarray, maps))  # a plain array is indexed several times faster
 
 
 def _count_to(stop: int) -> Array:

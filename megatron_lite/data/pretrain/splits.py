@@ -11,12 +11,12 @@ from typing import Literal
 import numpy as np
 
 from megatron_lite.config import Blend, DataConfig
-from megatron_lite.data.blend import normalize
+from megatron_lite.data.blend import normalize_weights
 from megatron_lite.data.indexed import Array, IndexedDataset
 from megatron_lite.data.tokenizers import Tokenizer
 
 SplitName = Literal["train", "valid", "test"]
-SPLITS: tuple[SplitName, ...] = ("train", "valid", "test")
+SPLIT_NAMES: tuple[SplitName, ...] = ("train", "valid", "test")
 
 
 class MockDataset:
@@ -50,27 +50,27 @@ class DatasetSplit:
     def tokens(self) -> int:
         return int(self.lengths.sum(dtype=np.int64))
 
-    def samples(self, seq_length: int) -> int:
+    def samples_per_epoch(self, seq_length: int) -> int:
         """In one epoch. Neighbouring samples share a token."""
         return max(0, self.tokens - 1) // seq_length
 
 
 @dataclass(frozen=True)
-class Split:
-    parts: tuple[DatasetSplit, ...]
+class BlendedSplit:
+    datasets: tuple[DatasetSplit, ...]
     weights: tuple[float, ...] | None  # as typed; None goes by the parts' sizes
     names: tuple[str, ...] | None
     flag: str  # what to change in order to give this split more data
 
 
-def open_splits(data: DataConfig, tokenizer: Tokenizer) -> Mapping[SplitName, Split]:
+def open_splits(data: DataConfig, tokenizer: Tokenizer) -> Mapping[SplitName, BlendedSplit]:
     """The splits that have been given a share of the data."""
     root = Path(data.data_cache_path) if data.data_cache_path else None
     if data.mock_data:
         mock = MockDataset(tokenizer.vocab_size, tokenizer.eod)
         ranges = split_ranges((1, 1, 1), len(mock.lengths))
         return {
-            s: Split((DatasetSplit(mock, r, root),), None, None, "--mock-data")
+            s: BlendedSplit((DatasetSplit(mock, r, root),), None, None, "--mock-data")
             for s, r in ranges.items()
         }
 
@@ -78,7 +78,9 @@ def open_splits(data: DataConfig, tokenizer: Tokenizer) -> Mapping[SplitName, Sp
     _allow_open_files(sum(len(b.paths) for b in (data.data_path, *own_blends) if b))
     open_once = cache(IndexedDataset)
 
-    def open_split(blend: Blend, name: SplitName, shares: tuple[float, ...], flag: str) -> Split:
+    def open_split(
+        blend: Blend, name: SplitName, shares: tuple[float, ...], flag: str
+    ) -> BlendedSplit:
         weights = blend.weights or (1.0,) * len(blend.paths)
         used = [j for j, weight in enumerate(weights) if weight > 0]
         parts = tuple(
@@ -90,12 +92,14 @@ def open_splits(data: DataConfig, tokenizer: Tokenizer) -> Mapping[SplitName, Sp
         # Megatron disregards the weight of a lone prefix, except in --data-path.
         weighted = blend.weights and (len(parts) > 1 or blend is data.data_path)
         names = blend.names and tuple(blend.names[j] for j in used)
-        return Split(parts, tuple(weights[j] for j in used) if weighted else None, names, flag)
+        return BlendedSplit(
+            parts, tuple(weights[j] for j in used) if weighted else None, names, flag
+        )
 
     splits = {}
-    for position, (name, own) in enumerate(zip(SPLITS, own_blends, strict=True)):
+    for position, (name, own) in enumerate(zip(SPLIT_NAMES, own_blends, strict=True)):
         if own:
-            whole = tuple(float(other == name) for other in SPLITS)
+            whole = tuple(float(other == name) for other in SPLIT_NAMES)
             splits[name] = open_split(own, name, whole, f"--{name}-data-path")
         elif data.data_path and (shares := data.split or (1, 0, 0))[position] > 0:
             splits[name] = open_split(data.data_path, name, shares, "--split")
@@ -103,8 +107,8 @@ def open_splits(data: DataConfig, tokenizer: Tokenizer) -> Mapping[SplitName, Sp
 
 
 def split_ranges(shares: tuple[float, ...], sequences: int) -> dict[SplitName, range]:
-    edges = [0, *(round(float(edge) * sequences) for edge in np.cumsum(normalize(shares)))]
-    return {name: range(edges[i], edges[i + 1]) for i, name in enumerate(SPLITS)}
+    edges = [0, *(round(float(edge) * sequences) for edge in np.cumsum(normalize_weights(shares)))]
+    return {name: range(edges[i], edges[i + 1]) for i, name in enumerate(SPLIT_NAMES)}
 
 
 def _allow_open_files(datasets: int) -> None:
