@@ -41,8 +41,8 @@ def main() -> None:
     with Supervisor(config, ParallelContext(), time.perf_counter) as supervisor:
 
         def step() -> None:
-            supervisor.enter("training", 1)
-            supervisor.stop_reason(supervisor.stop_votes(), 1)
+            supervisor.set_phase("training", 1)
+            supervisor.stop_reason(supervisor.stop_requests(), 1)
 
         per_step = min(timeit.repeat(step, number=STEPS, repeat=5)) / STEPS
     per_run = min(timeit.repeat(empty_run, number=1, repeat=5))

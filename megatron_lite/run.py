@@ -20,17 +20,17 @@ from megatron_lite.kernels.choose import choose_kernels
 from megatron_lite.model.gpt import GPTModel
 from megatron_lite.model.init import initialize
 from megatron_lite.optim.optimizer import Optimizer
-from megatron_lite.parallel.context import ParallelContext, connect
+from megatron_lite.parallel.context import ParallelContext, init_distributed
 from megatron_lite.parallel.launch import choose_device
 from megatron_lite.spec.stages import layers_per_stage
 from megatron_lite.spec.tensors import count_parameters
 from megatron_lite.state import Progress, Step, is_due
 from megatron_lite.supervision.supervisor import Supervisor
-from megatron_lite.telemetry.garbage import GarbageCollection
 from megatron_lite.telemetry.log import RunLog
+from megatron_lite.telemetry.manual_gc import ManualGC
 from megatron_lite.telemetry.profiler import Profiler
 from megatron_lite.telemetry.recorder import SpanRecorder
-from megatron_lite.telemetry.stragglers import Stragglers
+from megatron_lite.telemetry.stragglers import StragglerDetector
 from megatron_lite.telemetry.timers import Timers
 
 Recipe = Callable[[Config, ParallelContext], Workload]
@@ -51,9 +51,9 @@ class Run:
     recorder: SpanRecorder
     log: RunLog
     timers: Timers
-    stragglers: Stragglers
+    stragglers: StragglerDetector
     profiler: Profiler
-    garbage: GarbageCollection
+    manual_gc: ManualGC
     hooks: HookSet
 
     @property
@@ -97,7 +97,7 @@ class Run:
     def paused(self, phase: str, iteration: int) -> Iterator[None]:
         """Keep a block out of every measurement of training."""
         self.optimizer.data_parallel.finish_param_sync()  # the end of the step before
-        self.supervisor.enter(phase, iteration)
+        self.supervisor.set_phase(phase, iteration)
         with self.stopwatch.paused(phase), self.recorder.suspended():
             yield
 
@@ -115,21 +115,23 @@ def start_run(
     stopwatch = Stopwatch(clock, partial(_synchronize, device))
     recorder = SpanRecorder(config, device, clock)
     with ExitStack() as stack:
-        parallel = stack.enter_context(connect(config, launch, device, recorder))
+        parallel = stack.enter_context(init_distributed(config, launch, device, recorder))
         supervisor = stack.enter_context(Supervisor(config, parallel, clock))
         log = stack.enter_context(closing(RunLog(config, parallel)))
         for note in notes:
-            log.say(note)
+            log.print_rank_0(note)
         hook_set = HookSet(config, hooks, parallel)
 
         workload = recipe(config, parallel)
         config = supervisor.config = workload.config
-        model = GPTModel(config, parallel, choose_kernels(config, device, parallel.stage.handle))
+        model = GPTModel(
+            config, parallel, choose_kernels(config, device, parallel.stage.process_group)
+        )
         for note in (*_describe(model), *workload.notes):
-            log.say(note)
+            log.print_rank_0(note)
 
         optimizer = Optimizer(model.blocks, config, parallel)
-        checkpoints = Checkpoints(config, parallel, workload.tokenizer, optimizer, log.say)
+        checkpoints = Checkpoints(config, parallel, workload.tokenizer, optimizer, log.print_rank_0)
         stack.callback(checkpoints.close)
         if restored := checkpoints.restore():
             config, start, data_state = restored.config, restored.progress, restored.data_state
@@ -144,7 +146,9 @@ def start_run(
                 source = workload.batches(start.consumed_samples, data_state)
                 batches = stack.enter_context(closing(Prefetcher(source)))
             log.open(start, config)
-            stragglers = stack.enter_context(closing(Stragglers(config, parallel, recorder, log)))
+            stragglers = stack.enter_context(
+                closing(StragglerDetector(config, parallel, recorder, log))
+            )
         yield Run(
             config,
             parallel,
@@ -161,7 +165,7 @@ def start_run(
             Timers(config, parallel, recorder, log),
             stragglers,
             stack.enter_context(closing(Profiler(config, parallel))),
-            stack.enter_context(GarbageCollection(config)),
+            stack.enter_context(ManualGC(config)),
             hook_set,
         )
         optimizer.data_parallel.finish_param_sync()

@@ -46,7 +46,7 @@ def pretrain(
         if not config.training.skip_train:
             if config.evaluation.at_start and progress.iteration == 0:
                 progress = progress.after_validation(evaluate(run, progress, "valid"))
-            run.log.milestone("before the start of training step")
+            run.log.print_datetime("before the start of training step")
         run.stopwatch.lap("startup", synchronize=True)
         if not config.training.skip_train:
             progress, scores, stop_reason = train(run, progress)
@@ -54,11 +54,13 @@ def pretrain(
         with run.paused("checkpoint", progress.iteration):
             run.announce(run.checkpoints.finish())
         if stop_reason:
-            run.log.milestone(f"exiting program {stop_reason}")
+            run.log.print_datetime(f"exiting program {stop_reason}")
         else:
-            run.log.milestone("after training is done")
+            run.log.print_datetime("after training is done")
             if scores:  # of these very weights, so there is no need to compute them again
-                run.log.evaluations(scores, progress.consumed_samples, final=True, repeated=True)
+                run.log.log_evaluations(
+                    scores, progress.consumed_samples, final=True, repeated=True
+                )
             else:
                 evaluate(run, progress, "valid", final=True)
             evaluate(run, progress, "test", final=True)
@@ -66,8 +68,8 @@ def pretrain(
         status = "stopped" if stop_reason else "finished"
         with run.paused("checkpoint", progress.iteration), run.untimed_barrier():
             run.hooks.on_train_end(progress.iteration, status)
-        run.log.summary(status, run.stopwatch)
-        run.supervisor.record_status(status)
+        run.log.log_summary(status, run.stopwatch)
+        run.supervisor.write_exit_status(status)
 
 
 def train(run: Run, progress: Progress) -> tuple[Progress, Sequence[Evaluation], str | None]:
@@ -75,7 +77,7 @@ def train(run: Run, progress: Progress) -> tuple[Progress, Sequence[Evaluation],
     window = LogWindow()
     scores: Sequence[Evaluation] = ()
     while progress.iteration < run.last_iteration and not run.should_stop_early(progress):
-        run.supervisor.enter("training", progress.iteration + 1)
+        run.supervisor.set_phase("training", progress.iteration + 1)
         run.profiler.before_step(progress.iteration)
         with run.recorder.span("batch-generator"):
             batch = next(run.batches)
@@ -92,13 +94,13 @@ def train(run: Run, progress: Progress) -> tuple[Progress, Sequence[Evaluation],
         scores = evaluate(run, progress, "valid") if run.is_validation_due(step) else ()
         progress = progress.after_validation(scores)
         if run.should_stop_early(progress):
-            run.log.say(
+            run.log.print_rank_0(
                 f"stopping early: no better validation loss in {progress.evaluations_since_best} "
                 "evaluations"
             )
             if not report:
                 report = True
-                run.log.iteration(step, window, None)
+                run.log.log_window(step, window, None)
 
         window = post_training_step_callbacks(run, step, window, report)
         if checkpoint_and_decide_exit(run, progress, step, batch, scores):
@@ -129,7 +131,7 @@ def train_step(run: Run, progress: Progress, batch: StepBatch) -> Step:
             parallel.world,
             [stages.loss, optimizer.squared_grad_norm(), own_zeros],
             astuple(own_work if run.counts_work else TokenCounts()),
-            run.supervisor.stop_votes(),
+            run.supervisor.stop_requests(),
         )
         work = TokenCounts(*map(round, counts))
         # Divide once, by the targets of the whole global batch: ranks and microbatches hold
@@ -167,11 +169,11 @@ def train_step(run: Run, progress: Progress, batch: StepBatch) -> Step:
 def training_log(run: Run, step: Step, window: LogWindow, report: bool) -> None:
     """Write the step's scalars and, at a log event, the window's line, record and timers."""
     params_norm = None
-    if run.config.logging.log_params_norm and (report or run.log.writes_scalars(step.iteration)):
+    if run.config.logging.log_params_norm and (report or run.log.is_scalar_step(step.iteration)):
         params_norm = run.optimizer.params_norm()
-    run.log.scalars(step, params_norm)
+    run.log.log_step(step, params_norm)
     if report:
-        run.log.iteration(step, window, params_norm)
+        run.log.log_window(step, window, params_norm)
         run.timers.report(step.iteration, window)
 
 
@@ -181,7 +183,7 @@ def evaluate(run: Run, progress: Progress, split: str, final: bool = False) -> l
     if not sets or not run.config.evaluation.enabled:
         return []
     parallel, results = run.parallel, []
-    with run.paused("eval", progress.iteration), run.garbage.around_evaluation():
+    with run.paused("eval", progress.iteration), run.manual_gc.around_evaluation():
         with run.untimed_barrier():
             run.hooks.on_evaluation_start(progress.iteration)
         for name, rounds in sets.items():
@@ -189,7 +191,7 @@ def evaluate(run: Run, progress: Progress, split: str, final: bool = False) -> l
             own_loss = torch.zeros((), dtype=torch.float64, device=parallel.device)
             own_work = TokenCounts()
             for microbatches in rounds():
-                run.supervisor.enter("eval", progress.iteration)
+                run.supervisor.set_phase("eval", progress.iteration)
                 stages = ForwardStep(run.model, microbatches)
                 run_pipeline(stages, parallel.pp, run.config.layout)
                 own_loss += stages.loss
@@ -211,8 +213,8 @@ def evaluate(run: Run, progress: Progress, split: str, final: bool = False) -> l
 
         if len(results) > 1:
             results.append(Evaluation.of_all(results))
-        run.log.evaluations(results, progress.consumed_samples, final=final, repeated=False)
-        run.timers.once("evaluate", results[-1].seconds)
+        run.log.log_evaluations(results, progress.consumed_samples, final=final, repeated=False)
+        run.timers.report_once("evaluate", results[-1].seconds)
         with run.untimed_barrier():
             run.hooks.on_evaluation_end(progress.iteration, [asdict(result) for result in results])
     return results
@@ -230,9 +232,11 @@ def post_training_step_callbacks(
         window = LogWindow()
     if is_due(step.iteration, training.check_weight_hash_across_dp_replicas_interval):
         check_replicas(run.optimizer, run.parallel, step.iteration)
-        run.log.say(f"weight hashes match across replicas after iteration {step.iteration}")
+        run.log.print_rank_0(
+            f"weight hashes match across replicas after iteration {step.iteration}"
+        )
     run.profiler.after_step(step.iteration)
-    run.garbage.after_step(step.iteration)
+    run.manual_gc.after_step(step.iteration)
     return window
 
 
@@ -254,7 +258,7 @@ def checkpoint_and_decide_exit(
             started = run.stopwatch.elapsed
             loss = scores[-1].loss if scores else None
             run.announce(run.checkpoints.save(progress, batch.data_state, loss))
-            run.timers.once("save-checkpoint", run.stopwatch.elapsed - started)
+            run.timers.report_once("save-checkpoint", run.stopwatch.elapsed - started)
     elif published := run.checkpoints.poll():
         with run.paused("checkpoint", step.iteration):
             run.announce(published)

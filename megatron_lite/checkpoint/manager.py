@@ -60,7 +60,7 @@ class Checkpoints:
         # One rank looks, since nodes may see a shared folder change at different times.
         with parallel.barrier.sync_errors():
             start = choose_start(flags, skip_train) if parallel.rank == 0 else None
-        start = parallel.host.broadcast_object(start)
+        start = parallel.world_gloo.broadcast_object(start)
         restored = self._load(start) if start else None
         if start and restored:
             self._continue_from(restored, start.found.location)

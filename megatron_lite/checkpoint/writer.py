@@ -95,7 +95,9 @@ class Writer:
         return None
 
     def _done_everywhere(self, stage: Future[Any]) -> bool:
-        return not self._parallel.host.all_reduce_(torch.tensor([int(not stage.done())])).item()
+        return not self._parallel.world_gloo.all_reduce_(
+            torch.tensor([int(not stage.done())])
+        ).item()
 
     def _save(
         self,
@@ -111,7 +113,7 @@ class Writer:
             yield (writing := self._worker.submit(write_rank_file, partial, parallel.rank, shards))
             with parallel.barrier.sync_errors():
                 written = writing.result()
-            everyone = parallel.host.gather_object(written)
+            everyone = parallel.world_gloo.gather_object(written)
             yield (
                 publishing := self._worker.submit(
                     lambda: (

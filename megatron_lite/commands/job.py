@@ -10,15 +10,15 @@ from megatron_lite.arguments.environment import Launch, read_launch
 from megatron_lite.arguments.parse import Invocation, parse
 from megatron_lite.commands.process import environment_for, tune_allocator, tune_scheduler
 from megatron_lite.errors import Error, UserError
-from megatron_lite.parallel.failure import announce, mark_reported, was_reported
+from megatron_lite.parallel.failure import mark_reported, print_stderr, was_reported
 from megatron_lite.supervision.processes import exit_now
-from megatron_lite.supervision.signals import SignalLog, stop_signals
+from megatron_lite.supervision.signals import SignalHandler, stop_signals
 
 _TELLING_SECONDS = 30  # how long a rank with a mistake waits for the others to start
 
 
 def run_job(argv: Sequence[str], *, sft: bool) -> int:
-    launch, signals = read_launch(), SignalLog()
+    launch, signals = read_launch(), SignalHandler()
     try:
         invocation = parse(argv, sft=sft, world_size=launch.world_size)
         if not invocation.dry_run and invocation.show_batch is None:
@@ -38,7 +38,7 @@ def run_job(argv: Sequence[str], *, sft: bool) -> int:
     return 0
 
 
-def _train(invocation: Invocation, launch: Launch, signals: SignalLog) -> None:
+def _train(invocation: Invocation, launch: Launch, signals: SignalHandler) -> None:
     os.environ.update(environment_for(launch, os.environ))
     numbers = stop_signals(invocation.config.cluster)
     # Importing torch can take minutes on a shared file system, and a warning may come meanwhile.
@@ -70,7 +70,7 @@ def _inspect(invocation: Invocation) -> None:
 def _tell_the_others(launch: Launch, mistake: UserError) -> None:
     """Have a mistake made before the ranks met printed once, and leave no rank waiting."""
     if launch.rank == 0:
-        announce(f"error: {mistake}")
+        print_stderr(f"error: {mistake}")
         mark_reported(mistake)
     if launch.master_addr is None and "torch" not in sys.modules:
         return  # neither an address nor a process group: there is no way to reach them

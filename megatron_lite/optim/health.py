@@ -42,7 +42,7 @@ def not_finite(
     # A bad loss points to the batch. A bad gradient has already been summed over the replicas.
     own = "the loss" if not math.isfinite(own_loss) else next(tensors, None)
     place = None
-    if findings := parallel.host.gather_object(own):
+    if findings := parallel.world_gloo.gather_object(own):
         found = [(what != "the loss", rank, what) for rank, what in enumerate(findings) if what]
         is_gradient, rank, what = min(found, default=(False, 0, "the gradient norm"))
         place = f"{'the gradient of ' * is_gradient}{what} is not finite on rank {rank}"
@@ -61,7 +61,7 @@ def not_finite(
             f"--loss-scale {scale.value:g} may be too large; lower it or leave it out. {advice}"
         )
     return TrainingError(
-        f"at iteration {iteration}, {parallel.host.broadcast_object(place)}. {advice}"
+        f"at iteration {iteration}, {parallel.world_gloo.broadcast_object(place)}. {advice}"
     )
 
 

@@ -39,7 +39,7 @@ class ParallelContext:
     stage: Group = field(default_factory=_alone("stage"))  # a pipeline stage; only for FP8
     kv: Group = field(default_factory=_alone("kv"))  # sharers of one key and value head
     embedding: Group = field(default_factory=_alone("embedding"))  # a pipeline's tied ends
-    host: Group = field(default_factory=_alone("host"))  # `world`, for values on the CPU
+    world_gloo: Group = field(default_factory=_alone("world-gloo"))  # for values on the CPU
 
     @property
     def rank(self) -> int:
@@ -52,7 +52,7 @@ class ParallelContext:
 
 
 @contextmanager
-def connect(
+def init_distributed(
     config: Config, launch: Launch, device: torch.device, recorder: Recorder
 ) -> Iterator[ParallelContext]:
     """Join the other ranks. A default process group that exists already is used, and left open."""
@@ -120,7 +120,7 @@ def _create_groups(
         stage=create("stage", rank_groups(layout, "tp", "cp", "dp") if config.kernels.fp8 else []),
         kv=create("kv", kv),
         embedding=create("embedding", [(p[0], p[-1]) for p in pipelines] if tied else []),
-        host=create("host", [everyone], "gloo"),
+        world_gloo=create("world-gloo", [everyone], "gloo"),
     )
     # NCCL wants every member in a group's first operation, which a batch of sends would not have.
     context.pp.all_reduce_(torch.zeros(1, device=device))

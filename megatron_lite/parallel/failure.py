@@ -16,7 +16,7 @@ def rebuild(kind: str, message: str) -> errors.Error:
     return error
 
 
-def announce(text: str) -> None:
+def print_stderr(text: str) -> None:
     """One write, so that the lines of other ranks cannot land in the middle of it."""
     sys.stderr.write(f"{text}\n")
     sys.stderr.flush()

@@ -44,7 +44,7 @@ class Group:
     name: str
     ranks: tuple[int, ...] = (0,)  # global ranks, ascending
     rank: int = 0  # this process's index in `ranks`
-    handle: dist.ProcessGroup | None = None
+    process_group: dist.ProcessGroup | None = None
     recorder: Recorder = field(default_factory=Recorder)
     # How far this rank has come, by which a stuck rank is told from those that wait for it.
     issued: int = 0  # collectives
@@ -96,7 +96,7 @@ class Group:
         one batch, and messages between two ranks match in the order in which they are listed.
         """
         operations = [
-            dist.P2POp(operation, _contiguous(tensor), self.ranks[peer], self.handle)
+            dist.P2POp(operation, _contiguous(tensor), self.ranks[peer], self.process_group)
             for operation, messages in ((dist.isend, sends), (dist.irecv, receives))
             for peer, tensor in messages
         ]
@@ -114,7 +114,7 @@ class Group:
         if self.size == 1:
             return [value]
         values: list[Any] | None = [None] * self.size if self.rank == 0 else None
-        self._blocking(lambda: dist.gather_object(value, values, self.ranks[0], self.handle))
+        self._blocking(lambda: dist.gather_object(value, values, self.ranks[0], self.process_group))
         return values
 
     def broadcast_object(self, value: T) -> T:
@@ -122,14 +122,14 @@ class Group:
         if self.size == 1:
             return value
         box = [value]
-        self._blocking(lambda: dist.broadcast_object_list(box, self.ranks[0], self.handle))
+        self._blocking(lambda: dist.broadcast_object_list(box, self.ranks[0], self.process_group))
         return box[0]
 
     def _start(self, collective: Callable[..., Any], *tensors: Tensor) -> AsyncHandle:
         if self.size == 1:
             return AsyncHandle(self, (), ())
         self.issued += 1
-        work = collective(*map(_contiguous, tensors), group=self.handle, async_op=True)
+        work = collective(*map(_contiguous, tensors), group=self.process_group, async_op=True)
         return AsyncHandle(self, [work], tensors)
 
     def _blocking(self, call: Callable[[], object]) -> None:

@@ -13,7 +13,7 @@ from megatron_lite.arguments.environment import Launch
 from megatron_lite.config import Config
 from megatron_lite.errors import ConfigError, Error, TrainingError
 from megatron_lite.parallel.barrier import StoreBarrier
-from megatron_lite.parallel.failure import announce, mark_reported, was_reported
+from megatron_lite.parallel.failure import mark_reported, print_stderr, was_reported
 
 _FAREWELL_SECONDS = 10
 
@@ -75,7 +75,7 @@ def join_job(launch: Launch, timeout: float, mistake: Error | None = None) -> St
     if failure is None:
         return barrier
     if launch.rank == 0 and not (mistake and was_reported(mistake)):
-        announce(f"error: {failure}")
+        print_stderr(f"error: {failure}")
     # A launcher ends all ranks when the first exits, so none may until the message is out.
     with suppress(TimeoutError, dist.DistError):
         barrier.wait(timeout=_FAREWELL_SECONDS)

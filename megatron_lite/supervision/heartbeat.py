@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from megatron_lite.errors import Error
 from megatron_lite.parallel.barrier import poll
-from megatron_lite.parallel.failure import announce
+from megatron_lite.parallel.failure import print_stderr
 from megatron_lite.supervision import verdicts
 from megatron_lite.supervision.blame import Finding, RankStatus, blame
 from megatron_lite.supervision.processes import THREAD_NAME, is_gone, kill_if_here, stacks
@@ -215,7 +215,7 @@ class Heartbeat:
 
     def _warn_once(self, subject: str, message: str) -> None:
         if self._store.add(f"warned/{subject}", 1) == 1:
-            announce(f"warning: {message}")
+            print_stderr(f"warning: {message}")
 
     def _counted(self, key: str, count: int, timeout: float) -> bool:
         return poll(lambda: self._store.add(key, 0) >= count, self._size, timeout)

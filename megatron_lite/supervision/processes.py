@@ -13,7 +13,7 @@ THREAD_NAME = "supervision"
 _FRAMES = 30
 
 
-def identity(pid: int) -> str:
+def process_identity(pid: int) -> str:
     """Names one process among all hosts and all time, which a pid does not. Empty without /proc."""
     try:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
@@ -29,7 +29,7 @@ def is_gone(process: str) -> bool:
     if not process:
         return False
     pid, _, *place = process.split()
-    return place == identity(os.getpid()).split()[2:] and not Path(f"/proc/{pid}").exists()
+    return place == process_identity(os.getpid()).split()[2:] and not Path(f"/proc/{pid}").exists()
 
 
 def kill_if_here(process: str) -> None:
@@ -37,7 +37,7 @@ def kill_if_here(process: str) -> None:
     if not process:
         return
     pid = int(process.split()[0])
-    if pid != os.getpid() and identity(pid) == process:
+    if pid != os.getpid() and process_identity(pid) == process:
         with suppress(OSError):
             os.kill(pid, signal.SIGKILL)
 

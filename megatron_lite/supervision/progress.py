@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from megatron_lite.parallel.context import ParallelContext
 from megatron_lite.supervision.blame import RankStatus
-from megatron_lite.supervision.processes import identity
+from megatron_lite.supervision.processes import process_identity
 
 _UNBOUNDED_PHASES = ("start-up", "checkpoint")
 _BEATS_PER_SECOND = 4096  # what one store is asked to take, over all ranks
@@ -51,7 +51,7 @@ class ProgressTracker:
 
     def __init__(self, parallel: ParallelContext, uptime: Uptime) -> None:
         self._parallel, self._uptime = parallel, uptime
-        self._host, self._process = socket.gethostname(), identity(os.getpid())
+        self._host, self._process = socket.gethostname(), process_identity(os.getpid())
         self.thread = threading.get_ident()
         self._position = ("start-up", 0, 0)
         self._seen: object = None

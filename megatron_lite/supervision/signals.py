@@ -20,7 +20,7 @@ def stop_signals(cluster: ClusterConfig) -> tuple[Signals, ...]:
     return tuple(dict.fromkeys((SIGINT, SIGTERM, SIGUSR1, Signals[cluster.exit_signal])))
 
 
-class SignalLog:
+class SignalHandler:
     """A handler that takes note and no more, until a second Ctrl-C."""
 
     def __init__(self) -> None:
@@ -33,10 +33,10 @@ class SignalLog:
         self.received.add(number)
 
     @staticmethod
-    def installed() -> SignalLog | None:
+    def installed() -> SignalHandler | None:
         """The log that the command began, if this run is a command's."""
         handler = signal.getsignal(SIGINT)
-        return handler if isinstance(handler, SignalLog) else None
+        return handler if isinstance(handler, SignalHandler) else None
 
     @contextmanager
     def catching(self, numbers: Iterable[Signals]) -> Iterator[None]:

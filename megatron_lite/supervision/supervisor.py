@@ -22,12 +22,12 @@ from megatron_lite.config import Config
 from megatron_lite.errors import ConfigError, Error
 from megatron_lite.parallel import group
 from megatron_lite.parallel.context import ParallelContext
-from megatron_lite.parallel.failure import announce, mark_reported
+from megatron_lite.parallel.failure import mark_reported, print_stderr
 from megatron_lite.supervision import verdicts
 from megatron_lite.supervision.heartbeat import Heartbeat
 from megatron_lite.supervision.processes import exit_now
 from megatron_lite.supervision.progress import ProgressTracker, Timing, Uptime
-from megatron_lite.supervision.signals import SignalLog, stop_signals
+from megatron_lite.supervision.signals import SignalHandler, stop_signals
 from megatron_lite.supervision.verdicts import Verdict
 from megatron_lite.supervision.watchdog import Watchdog
 
@@ -40,8 +40,8 @@ class Supervisor:
         self._parallel, self._clock = parallel, clock
         self._alone = parallel.world.size == 1
         self._stop_signals = stop_signals(config.cluster)
-        command_log = SignalLog.installed()
-        self._signals = command_log or SignalLog()
+        command_log = SignalHandler.installed()
+        self._signals = command_log or SignalHandler()
         self._owns_process = bool(command_log) or not self._alone
         self._interrupted = SIGINT in self._signals.received
         self._started = 0.0
@@ -66,14 +66,14 @@ class Supervisor:
         if not self._alone and signal.getsignal(SIGTERM) == signal.SIG_DFL:
             caught.append(SIGTERM)
         self._fatal_sigterm = SIGTERM in caught and SIGTERM not in self._stop_signals
-        self._heartbeat.start(lambda: self._parallel.host.all_reduce_(torch.zeros(1)))
+        self._heartbeat.start(lambda: self._parallel.world_gloo.all_reduce_(torch.zeros(1)))
         self._cleanup.callback(self._heartbeat.close)
         self._cleanup.enter_context(self._watchdog.running())
         self._cleanup.enter_context(self._signals.catching(caught))
         if self.config.cluster.exit_status_file:
             try:
                 with self._parallel.barrier.sync_errors():
-                    self.record_status("running")
+                    self.write_exit_status("running")
             except Exception as error:
                 self.__exit__(type(error), error, None)
                 raise
@@ -95,13 +95,13 @@ class Supervisor:
                     self._fail(late)
                     raise
 
-    def enter(self, phase: str, iteration: int) -> None:
+    def set_phase(self, phase: str, iteration: int) -> None:
         """Say where this rank is. Each call also counts as progress."""
         if self._heartbeat.verdict:
             raise self._heartbeat.verdict.error()
         self._pulse.enter(phase, iteration)
 
-    def stop_votes(self) -> list[float]:
+    def stop_requests(self) -> list[float]:
         """This rank's wishes to stop, to be summed over the job with the step's other totals."""
         minutes = self.config.cluster.exit_duration_in_mins
         out_of_time = bool(minutes and self._clock() - self._started > 60 * minutes)
@@ -122,7 +122,7 @@ class Supervisor:
             return f"at iteration {iteration}"
         return None
 
-    def record_status(self, status: str) -> None:
+    def write_exit_status(self, status: str) -> None:
         if self._parallel.rank == 0:
             _write_status(self.config.cluster.exit_status_file, status)
 
@@ -136,7 +136,7 @@ class Supervisor:
         )
         if self._alone:
             with suppress(Error):
-                self.record_status("failed")
+                self.write_exit_status("failed")
         elif _is_lost_connection(own):
             self._heartbeat.report_cut_off(verdicts.raised(own, self._pulse.read()))
             own = self._await_verdict().error()
@@ -155,7 +155,7 @@ class Supervisor:
     def _on_verdict(self, verdict: Verdict, speaks: bool) -> None:
         self._parallel.barrier.failure = verdict.error()
         if speaks:
-            announce(f"error: {verdict.message}\n{verdict.stack}".rstrip())
+            print_stderr(f"error: {verdict.message}\n{verdict.stack}".rstrip())
             with suppress(Error):
                 _write_status(self.config.cluster.exit_status_file, "failed")
         if verdict.hang and self._parallel.device.type == "cuda" and not self._alone:
@@ -176,7 +176,7 @@ class Supervisor:
         elif number == SIGINT and not self._interrupted:
             self._interrupted = True
             if self._parallel.rank == 0:
-                announce("stopping at the end of a step; press Ctrl-C again to quit at once")
+                print_stderr("stopping at the end of a step; press Ctrl-C again to quit at once")
         elif number == SIGINT and self._owns_process:
             exit_now(128 + SIGINT)
 

@@ -52,7 +52,7 @@ class RunLog:
             self._boards.append(WeightsAndBiases(config))
         name = device_name(self._parallel.device)
         self._peak = peak_tflops(name, config.kernels)
-        self.say(describe_peak(name, config.kernels))
+        self.print_rank_0(describe_peak(name, config.kernels))
         if not config.training.skip_train:
             self._console.start_bar(progress.iteration, config.training.train_iters or 0)
 
@@ -61,18 +61,18 @@ class RunLog:
         while self._boards:
             self._boards.pop().close()
 
-    def say(self, text: str) -> None:
+    def print_rank_0(self, text: str) -> None:
         if self._writes:
             self._console.say(text)
 
-    def milestone(self, what: str) -> None:
-        self.say(lines.milestone_line(what, datetime.now()))
+    def print_datetime(self, what: str) -> None:
+        self.print_rank_0(lines.milestone_line(what, datetime.now()))
 
-    def record(self, record: metrics_file.Record) -> None:
+    def write_record(self, record: metrics_file.Record) -> None:
         if self._writes and (path := self._config.logging.metrics_file):
             metrics_file.append_record(path, record, TrainingError)
 
-    def plot(
+    def write_scalars(
         self, scalars: Mapping[str, float | None], iteration: int, samples: int | None = None
     ) -> None:
         """Send the scalars that are known to TensorBoard and W&B."""
@@ -82,18 +82,18 @@ class RunLog:
 
     def check_against_peak(self, what: str, tflops: float | None) -> None:
         if tflops and self._peak and tflops > self._peak:
-            self.say(
+            self.print_rank_0(
                 f"accounting fault: {what} of {tflops:.1f} TFLOP/s is above this device's dense "
                 f"peak of {self._peak:g}, so work or time was miscounted. Do not trust this figure."
             )
 
-    def writes_scalars(self, iteration: int) -> bool:
+    def is_scalar_step(self, iteration: int) -> bool:
         """The same answer on every rank."""
         logging = self._config.logging
         wanted = bool(logging.tensorboard_dir or logging.wandb_project)
         return wanted and iteration % logging.tensorboard_log_interval == 0
 
-    def scalars(self, step: Step, params_norm: float | None) -> None:
+    def log_step(self, step: Step, params_norm: float | None) -> None:
         """What is reported of a single step. Called for every one, and before `iteration`."""
         logging = self._config.logging
         self._batch_size = step.consumed_samples - self._consumed_samples
@@ -101,7 +101,7 @@ class RunLog:
         self._console.advance(step.loss)
         if logging.log_memory_interval and step.iteration % logging.log_memory_interval == 0:
             self._report_memory(step.iteration)
-        if not (self._boards and self.writes_scalars(step.iteration)):
+        if not (self._boards and self.is_scalar_step(step.iteration)):
             return
         world_size = self._parallel.world.size
         scalars = {
@@ -114,7 +114,7 @@ class RunLog:
             "params-norm": params_norm,
             "world-size": world_size if logging.log_world_size_to_tensorboard else None,
         }
-        self.plot(scalars, step.iteration, step.consumed_samples)
+        self.write_scalars(scalars, step.iteration, step.consumed_samples)
         if logging.log_memory_to_tensorboard:
             memory = read_memory(self._parallel.device)
             sizes = {
@@ -123,18 +123,20 @@ class RunLog:
                 "mem-max-allocated-bytes": memory.max_allocated,
                 "mem-allocated-count": memory.allocations,
             }
-            self.plot(sizes, step.iteration)
+            self.write_scalars(sizes, step.iteration)
 
-    def iteration(self, step: Step, window: LogWindow, params_norm: float | None) -> None:
+    def log_window(self, step: Step, window: LogWindow, params_norm: float | None) -> None:
         """The line, record and rates of a window that ends with `step`."""
         if not self._writes:
             return
         config, now = self._config, datetime.now()
         tflops = window.tflops_per_gpu(config.layout.world_size)
         mfu = tflops / self._peak if tflops and self._peak else None
-        self.say(lines.iteration_line(config, step, window, self._batch_size, params_norm, now))
+        self.print_rank_0(
+            lines.iteration_line(config, step, window, self._batch_size, params_norm, now)
+        )
         self.check_against_peak("a throughput", tflops)
-        self.record(
+        self.write_record(
             {
                 "event": "train",
                 "iteration": step.iteration,
@@ -157,9 +159,9 @@ class RunLog:
         if config.logging.log_timers_to_tensorboard:
             scalars["iteration-time"] = window.seconds / window.steps
             scalars["throughput"] = tflops if config.logging.log_throughput else None
-        self.plot(scalars, step.iteration)
+        self.write_scalars(scalars, step.iteration)
 
-    def evaluations(
+    def log_evaluations(
         self, results: Sequence[Evaluation], consumed_samples: int, *, final: bool, repeated: bool
     ) -> None:
         """The scores of one split. Those that are `repeated` are printed, but not stored twice."""
@@ -169,10 +171,10 @@ class RunLog:
         for result in results:
             split = lines.split_name(result.split)
             if len(results) == 1 or result.dataset == "all":
-                self.say(lines.validation_lines(result, final))
+                self.print_rank_0(lines.validation_lines(result, final))
                 loss_tag, perplexity_tag = f"lm loss {split}", f"lm loss {split} ppl"
             else:
-                self.say(lines.named_set_line(result))
+                self.print_rank_0(lines.named_set_line(result))
                 loss_tag = f"{split} loss/{result.dataset}"
                 perplexity_tag = f"{split} ppl/{result.dataset}"
             scalars[loss_tag] = result.loss
@@ -184,11 +186,13 @@ class RunLog:
         if iteration and iteration == self._resumed_at:
             self._drop_earlier_scores(results, list(scalars))
         for result in results:
-            self.record({"event": "eval", **asdict(result)})
-        self.plot(scalars, iteration, consumed_samples)
+            self.write_record({"event": "eval", **asdict(result)})
+        self.write_scalars(scalars, iteration, consumed_samples)
 
-    def summary(self, status: str, stopwatch: Stopwatch) -> None:
-        peaks = self._parallel.host.gather_object(read_memory(self._parallel.device).max_allocated)
+    def log_summary(self, status: str, stopwatch: Stopwatch) -> None:
+        peaks = self._parallel.world_gloo.gather_object(
+            read_memory(self._parallel.device).max_allocated
+        )
         stopwatch.lap(synchronize=True)
         if peaks is None:
             return
@@ -202,15 +206,15 @@ class RunLog:
             "peak_memory_bytes": max(peaks),
         }
         self._console.close()
-        self.say(lines.summary_line(record))
-        self.record(record)
+        self.print_rank_0(lines.summary_line(record))
+        self.write_record(record)
 
     def _report_memory(self, iteration: int) -> None:
         """One line for the fullest rank of each pipeline stage."""
-        if memories := self._parallel.host.gather_object(read_memory(self._parallel.device)):
+        if memories := self._parallel.world_gloo.gather_object(read_memory(self._parallel.device)):
             for stage in rank_groups(self._config.layout, "tp", "cp", "dp"):
                 fullest = max(stage, key=lambda rank: memories[rank].max_allocated)
-                self.say(lines.memory_line(fullest, iteration, memories[fullest]))
+                self.print_rank_0(lines.memory_line(fullest, iteration, memories[fullest]))
 
     def _drop_earlier_scores(self, results: Sequence[Evaluation], tags: Sequence[str]) -> None:
         """A finished run that is started again scores its last iteration a second time."""

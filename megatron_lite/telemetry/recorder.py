@@ -25,7 +25,7 @@ _NOTHING = nullcontext()
 _FIRST_SPAN = "batch-generator"  # every step begins by fetching its batch
 _LAYER_GROUPS = ("tp", "cp", "kv")  # these communicate in every layer
 # Host groups serve logs, checkpoints and the loader's thread: no part of a step on the device.
-_HOST_GROUPS = ("host", "dp")
+_HOST_GROUPS = ("world-gloo", "dp")
 
 _Total = tuple[defaultdict[str, float], str]  # where a span's seconds are added
 

@@ -46,17 +46,17 @@ class Timers:
         seconds = self._print({name: totals.get(name, 0.0) / window.steps for name in shown})
         if self._logging.log_timers_to_tensorboard:
             slowest = {f"{name}-time": max(times) or None for name, times in seconds.items()}
-            self._log.plot(slowest, iteration)
+            self._log.write_scalars(slowest, iteration)
 
-    def once(self, name: str, seconds: float) -> None:
+    def report_once(self, name: str, seconds: float) -> None:
         """Print the time of one evaluation or save, at any level."""
         self._print({name: seconds})
 
     def _print(self, own: Mapping[str, float]) -> dict[str, tuple[float, ...]]:
-        ranks = self._parallel.host.gather_object(tuple(own.values()))
+        ranks = self._parallel.world_gloo.gather_object(tuple(own.values()))
         if ranks is None:
             return {}
         seconds = dict(zip(own, zip(*ranks, strict=True), strict=True))
         if block := timer_block(seconds, self._logging.timing_log_option):
-            self._log.say(f"INFO:megatron.core.timers:{block}")
+            self._log.print_rank_0(f"INFO:megatron.core.timers:{block}")
         return seconds

@@ -10,7 +10,7 @@ from megatron_lite.checkpoint.manager import Checkpoints
 from megatron_lite.clock import Recorder
 from megatron_lite.commands.local_ranks import run_on_ranks
 from megatron_lite.data.tokenizers import load_tokenizer
-from megatron_lite.parallel.context import ParallelContext, connect
+from megatron_lite.parallel.context import ParallelContext, init_distributed
 from megatron_lite.parallel.launch import choose_device
 from tests.oracle import logits_of
 from tests.support import words
@@ -88,7 +88,9 @@ def _logits_on_rank(commands, tokens):
     launch, results = read_launch(), []
     for argv in commands:
         config = _config(argv, launch.world_size)
-        with connect(config, launch, choose_device(config, launch), Recorder()) as parallel:
+        with init_distributed(
+            config, launch, choose_device(config, launch), Recorder()
+        ) as parallel:
             results.append(_logits(config, parallel, tokens))
     return results
 

@@ -17,8 +17,8 @@ from pathlib import Path
 from megatron_lite import cli
 from megatron_lite.arguments.environment import read_launch
 from megatron_lite.errors import DataError
-from megatron_lite.supervision.processes import identity
-from megatron_lite.supervision.signals import SignalLog
+from megatron_lite.supervision.processes import process_identity
+from megatron_lite.supervision.signals import SignalHandler
 
 ITERATION = 3
 
@@ -132,12 +132,12 @@ class Freeze:
 
     def on_train_start(self, step):
         if read_launch().rank == 1:
-            Path(os.environ["OUT"], "frozen").write_text(identity(os.getpid()))
+            Path(os.environ["OUT"], "frozen").write_text(process_identity(os.getpid()))
             Fault("SIGSTOP").arm()
 
 
 def await_signal():
-    while not SignalLog.installed().received:
+    while not SignalHandler.installed().received:
         time.sleep(0.02)
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from megatron_lite.supervision.processes import identity
+from megatron_lite.supervision.processes import process_identity
 from tests.data.sft.chats import build_model, conversations, write_rows
 from tests.integration.launchers import SCRIPT_ENVIRON
 from tests.support import GOLDEN, ROOT, words
@@ -140,4 +140,4 @@ def test_warned_jobs_requeue_and_resume_and_failing_ones_give_up(slurm, tmp_path
     assert slurm.outcome(frozen) == ("FAILED", 0), frozen.log
     assert f"error: rank 1 on {socket.gethostname()} at iteration 3 (training)" in frozen.log
     process = (frozen.folder / "frozen").read_text()
-    assert identity(int(process.split()[0])) != process
+    assert process_identity(int(process.split()[0])) != process

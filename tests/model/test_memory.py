@@ -14,7 +14,7 @@ from megatron_lite.clock import Recorder
 from megatron_lite.commands.local_ranks import run_on_ranks
 from megatron_lite.data.batch import MicroBatch, Sample
 from megatron_lite.model.forward_step import ForwardStep
-from megatron_lite.parallel.context import connect
+from megatron_lite.parallel.context import init_distributed
 from megatron_lite.parallel.launch import choose_device
 from megatron_lite.pipeline.executor import run_pipeline
 from tests.oracle import build
@@ -52,7 +52,7 @@ class LiveBytes(TorchDispatchMode):
 def measure(config, counts):
     """Bytes held after set-up, and the peak above that for each count of microbatches."""
     launch = read_launch()
-    with connect(config, launch, choose_device(config, launch), Recorder()) as parallel:
+    with init_distributed(config, launch, choose_device(config, launch), Recorder()) as parallel:
         with LiveBytes() as setup:
             model, optimizer = build(config, parallel)
         batch = MicroBatch.pack([Sample.whole(np.arange(32), np.arange(32))] * 2)

@@ -13,7 +13,7 @@ from megatron_lite.config import ParallelConfig
 from megatron_lite.spec.ranks import rank_groups
 from megatron_lite.supervision import progress, verdicts
 from megatron_lite.supervision.blame import Finding, RankStatus, blame
-from megatron_lite.supervision.processes import identity, is_gone
+from megatron_lite.supervision.processes import is_gone, process_identity
 
 PATIENCE = 100
 
@@ -110,9 +110,9 @@ def test_naming_the_culprit_fits_within_the_timeout(timeout, ranks):
 @pytest.mark.skipif(sys.platform != "linux", reason="processes are found in /proc")
 def test_only_an_ended_process_of_this_host_is_known_to_be_gone():
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as child:
-        ended = identity(child.pid)
+        ended = process_identity(child.pid)
     elsewhere = f"{ended.rpartition(' ')[0]} another-boot"
-    processes = (ended, elsewhere, identity(os.getpid()), "")
+    processes = (ended, elsewhere, process_identity(os.getpid()), "")
     assert [is_gone(process) for process in processes] == [True, False, False, False]
 
 

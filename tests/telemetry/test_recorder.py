@@ -73,7 +73,7 @@ def run_step(recorder, clock, sizes=(1, 1, 1, 1), late_peer=0.0, layers=5):
                     clock.advance(2 * size)
                     with recorder.wait("tp"):
                         clock.advance(size)
-    with recorder.wait("host"):
+    with recorder.wait("world-gloo"):
         clock.advance(100)
 
 

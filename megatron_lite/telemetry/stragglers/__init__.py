@@ -1,5 +1,5 @@
 """Who holds the job up, why, and what it costs."""
 
-from megatron_lite.telemetry.stragglers.detector import Stragglers
+from megatron_lite.telemetry.stragglers.detector import StragglerDetector
 
-__all__ = ["Stragglers"]
+__all__ = ["StragglerDetector"]

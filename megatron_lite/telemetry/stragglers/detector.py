@@ -43,7 +43,7 @@ class RankReport:
         return rate(self.flops / TERA, self.compute_s)
 
 
-class Stragglers:
+class StragglerDetector:
     def __init__(
         self, config: Config, parallel: ParallelContext, recorder: SpanRecorder, log: RunLog
     ) -> None:
@@ -55,21 +55,23 @@ class Stragglers:
         self._switchable = port is not None
         if port is not None and parallel.rank == 0:
             self._switch = Switch(port, recorder.detecting)
-            log.say(f"straggler detector: control port 127.0.0.1:{self._switch.port}")
+            log.print_rank_0(f"straggler detector: control port 127.0.0.1:{self._switch.port}")
 
     def report(self, iteration: int, window: LogWindow) -> None:
         """Report on the window that ends here. The caller must then begin a new one."""
         self._steps_run += window.steps
         if self._recorder.detecting:
             own = self._own_report(window, self._recorder.take_steps())
-            if reports := self._parallel.host.gather_object(own):
+            if reports := self._parallel.world_gloo.gather_object(own):
                 self._publish(iteration, window, reports)
         if self._switchable:
             # Only between windows, so that the detector never sees part of one.
-            on = self._parallel.host.broadcast_object(self._switch is not None and self._switch.on)
+            on = self._parallel.world_gloo.broadcast_object(
+                self._switch is not None and self._switch.on
+            )
             if on != self._recorder.detecting:
                 self._recorder.detecting, self._history = on, None
-                self._log.say(f"straggler detector: {'on' if on else 'off'}")
+                self._log.print_rank_0(f"straggler detector: {'on' if on else 'off'}")
 
     def close(self) -> None:
         if self._switch:
@@ -104,13 +106,13 @@ class Stragglers:
         }
         count = self._config.logging.straggler_minmax_count
         for line in straggler_lines(readings, etpt, count, datetime.now()):
-            self._log.say(line)
+            self._log.print_rank_0(line)
         self._log.check_against_peak("an Etpt", max(filter(None, etpt), default=None))
         findings = self._diagnose(reports)
         for finding in findings:
-            self._log.say(finding.line)
+            self._log.print_rank_0(finding.line)
         keys = ("host", "flops", "compute_s", "wait_s", "data_s", "etpt")
-        self._log.record(
+        self._log.write_record(
             {
                 "event": "straggler",
                 "iteration": iteration,

@@ -12,12 +12,12 @@ from contextlib import contextmanager
 from megatron_lite.config import Config
 
 
-class GarbageCollection:
+class ManualGC:
     def __init__(self, config: Config) -> None:
         self._training = config.training
         self._turned_off = False
 
-    def __enter__(self) -> GarbageCollection:
+    def __enter__(self) -> ManualGC:
         if self._training.manual_gc:
             self._turned_off = gc.isenabled()
             gc.disable()
