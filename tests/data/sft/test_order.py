@@ -82,7 +82,7 @@ def test_a_changed_blend_goes_on_with_each_file_where_it_stopped():
 @pytest.mark.parametrize(
     ("source", "changes", "named"),
     [
-        (replace(A, contents="edited"), {}, "contents of /a have changed"),
+        (replace(A, digest="edited"), {}, "contents of /a have changed"),
         (replace(A, rows=range(6)), {}, "first 7 rows of /a.*--split"),
         (replace(A, index=np.empty(6)), {}, "7 rows of /a had targets .* and 6 have now"),
         (A, {"length": 128}, "--seq-length was 64 in the checkpoint and is now 128"),
