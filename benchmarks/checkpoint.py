@@ -83,7 +83,7 @@ def _save_load_export(shape: Shape, folder: Path) -> list[str]:
 
 
 def _config(shape: Shape) -> Config:
-    config = parse(shape.flags.split(), sft=False, world_size=1).config
+    config = parse(shape.flags.split(), world_size=1).config
     return config.with_vocabulary(shape.vocabulary)
 
 

@@ -54,7 +54,7 @@ class Shape:
 
     @property
     def flops_per_token(self) -> float:
-        config = parse(self.flags.split(), sft=False, world_size=1).config
+        config = parse(self.flags.split(), world_size=1).config
         model = config.with_vocabulary(self.vocabulary).model
         return model_flops(model, TokenCounts.of([self.seq_length])) / self.seq_length
 

@@ -63,7 +63,7 @@ def _evaluate(shape: Shape, turn: Turn) -> None:
 
     batches = 3  # so that a turn is about as long as a training step
     words = [*shape.flags.split(), "--eval-iters", str(batches)]
-    config = parse(words, sft=False, world_size=1).config
+    config = parse(words, world_size=1).config
     with start_run(config, pretrain_recipe, (), time.perf_counter, ()) as run:
         while True:
             turn(training.evaluate(run, run.start, "valid")[-1].loss_tokens)

@@ -27,6 +27,7 @@ from typing import Any
 from benchmarks.contenders import SMALL_LLAMA, TINY, Shape, plain_update
 from benchmarks.harness import Contender, Turn, hardware, interleave, print_table
 from megatron_lite.arguments.parse import parse
+from megatron_lite.config import SftConfig
 from megatron_lite.data.batch import NO_TARGET
 from megatron_lite.data.records import read_records
 from megatron_lite.data.workload import Workload
@@ -119,7 +120,7 @@ def _flags(shape: Shape, chats: Path, cache: Path) -> list[str]:
 
 
 def _workload(flags: list[str]) -> Workload:
-    return sft_recipe(parse(flags, sft=True, world_size=1).config, ParallelContext())
+    return sft_recipe(parse(flags, recipe=SftConfig, world_size=1).config, ParallelContext())
 
 
 def _steps(flags: list[str], count: int) -> list[Step]:

@@ -9,7 +9,7 @@ from megatron_lite import training
 from megatron_lite.arguments.environment import read_launch
 from megatron_lite.arguments.parse import Invocation, parse
 from megatron_lite.clock import Clock
-from megatron_lite.config import Config
+from megatron_lite.config import Config, PretrainConfig, RecipeConfig, SftConfig
 from megatron_lite.data.sft.streams import UserSet
 from megatron_lite.errors import ConfigError
 from megatron_lite.hooks import TrainingHooks
@@ -18,6 +18,7 @@ from megatron_lite.recipes.sft import sft_recipe
 from megatron_lite.run import Recipe
 
 Flags = str | Sequence[object]
+_WORKLOAD_BUILDERS: dict[str, Recipe] = {"pretrain": pretrain_recipe, "sft": sft_recipe}
 
 
 def pretrain(
@@ -28,7 +29,7 @@ def pretrain(
     `flags` is a list of words, or one string that is split as a shell would split it. `clock`
     gives the seconds behind every logged time and rate. Failures raise `megatron_lite.Error`.
     """
-    train(_parse(flags, sft=False), hooks, clock)
+    train(_parse(flags, PretrainConfig), hooks, clock)
 
 
 def finetune(
@@ -39,7 +40,7 @@ def finetune(
     clock: Clock = time.perf_counter,
 ) -> None:
     """As `pretrain`, for `finetune_sft.py`. `valid_sets` are named streams of your own to score."""
-    train(_parse(flags, sft=True), hooks, clock, partial(sft_recipe, valid_sets=valid_sets))
+    train(_parse(flags, SftConfig), hooks, clock, partial(sft_recipe, valid_sets=valid_sets))
 
 
 def train(
@@ -53,12 +54,12 @@ def train(
 
 
 def recipe_for(config: Config) -> Recipe:
-    return sft_recipe if config.sft else pretrain_recipe
+    return _WORKLOAD_BUILDERS[config.recipe.name]
 
 
-def _parse(flags: Flags, sft: bool) -> Invocation:
+def _parse(flags: Flags, recipe: type[RecipeConfig]) -> Invocation:
     words = shlex.split(flags) if isinstance(flags, str) else [str(word) for word in flags]
-    invocation = parse(words, sft=sft, world_size=read_launch().world_size)
+    invocation = parse(words, recipe=recipe, world_size=read_launch().world_size)
     if invocation.dry_run or invocation.show_batch is not None:
         raise ConfigError("--dry-run and --show-batch start no run; give them to the command.")
     return invocation

@@ -8,9 +8,11 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import ClassVar, Literal
 
 from megatron_lite.errors import ConfigError
+
+RecipeName = Literal["pretrain", "sft"]
 
 
 @dataclass(frozen=True)
@@ -206,11 +208,60 @@ class DataConfig:
 
 
 @dataclass(frozen=True)
-class SftConfig:
+class RecipeConfig:
+    """A kind of training. Class attributes say how it differs; fields are its own flags' values.
+
+    Other modules read these facts, and never test which recipe they have. A new recipe is a
+    subclass in `RECIPES`, and a module of `recipes` that builds its data.
+    """
+
+    name: ClassVar[RecipeName]  # its command, its module in `recipes`, and its name in a checkpoint
+    title: ClassVar[str]  # its name in messages
+    description: ClassVar[str]  # for --help
+    flag: ClassVar[str | None] = None  # selects it under another recipe's command
+    packs_samples: ClassVar[bool] = False  # of any length, and any number in a microbatch
+    default_split: ClassVar[tuple[float, float, float] | None] = None  # None: left to its module
+    default_epochs: ClassVar[float | None] = None  # None: the run's length must be given
+    default_eval_steps: ClassVar[int] = 0
+    evaluates_by_default: ClassVar[bool] = False
+    needs_save_interval: ClassVar[bool] = False
+    takes_user_sets: ClassVar[bool] = False  # validation sets passed from Python, with no flag
+    missing_model_hint: ClassVar[str] = ""
+
+    def loss_settings(self) -> dict[str, object]:
+        """Its flags that change the loss. Stored in checkpoints, which all have `train_on`."""
+        return {"train_on": None}
+
+
+@dataclass(frozen=True)
+class PretrainConfig(RecipeConfig):
+    name, title = "pretrain", "pretraining"
+    description = "Pretrain a GPT, with Megatron-LM's flags."
+    default_split, default_eval_steps = (969.0, 30.0, 1.0), 100
+    evaluates_by_default = needs_save_interval = True
+
+
+@dataclass(frozen=True)
+class SftConfig(RecipeConfig):
+    name, title, flag = "sft", "SFT", "--sft"
+    description = (
+        "Fine-tune a model on conversations. --pretrained-checkpoint supplies the\n"
+        "architecture, dropout and tokenizer, in place of the defaults below."
+    )
+    default_epochs = 1.0
+    packs_samples = takes_user_sets = True
+    missing_model_hint = " --pretrained-checkpoint supplies the architecture and the tokenizer."
+
     train_on: Literal["assistant", "last-turn", "all"] = "assistant"
-    prompt_format: Literal["default", "identity"] | None = None  # Megatron's `--sft` spelling
+    sft_tokenizer_prompt_format: Literal["default", "identity"] | None = None
     skip_bad_rows: bool = False
     valid_streaming: bool = False
+
+    def loss_settings(self) -> dict[str, object]:
+        return {"train_on": self.train_on}
+
+
+RECIPES = {recipe.name: recipe for recipe in (PretrainConfig, SftConfig)}
 
 
 @dataclass(frozen=True)
@@ -296,7 +347,7 @@ class Config:
     optimizer: OptimizerConfig = OptimizerConfig()
     tokenizer: TokenizerConfig = TokenizerConfig()
     data: DataConfig = DataConfig()
-    sft: SftConfig | None = None  # None in pretraining
+    recipe: RecipeConfig = PretrainConfig()
     evaluation: EvalConfig = EvalConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     logging: LoggingConfig = LoggingConfig()

@@ -268,7 +268,7 @@ def test_an_overflow_at_a_fixed_scale_names_the_scale():
 )
 def test_a_flag_that_does_less_than_it_seems_to_gets_a_notice(flags, notice):
     job = TINY_JOB.replace("--global-batch-size 8", "")
-    notes = parse(words(job, flags), sft=False, world_size=2).notes
+    notes = parse(words(job, flags), world_size=2).notes
     assert any(notice in note for note in notes), notes
 
 

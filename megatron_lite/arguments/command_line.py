@@ -2,7 +2,7 @@
 
 import argparse
 import textwrap
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 from megatron_lite.arguments.compat import IGNORED_FLAGS, refusal
@@ -10,15 +10,12 @@ from megatron_lite.arguments.config_file import read_config_file
 from megatron_lite.arguments.flag import Flags, add_flags
 from megatron_lite.arguments.parser import Parser, nearest
 from megatron_lite.arguments.table import FLAGS, GROUPS, MUTUALLY_EXCLUSIVE
+from megatron_lite.config import RECIPES, PretrainConfig, RecipeConfig
 from megatron_lite.errors import ConfigError
 
-_ABOUT_SFT = """\
-Fine-tune a model on conversations. --pretrained-checkpoint supplies the
-architecture, dropout and tokenizer, in place of the defaults below."""
 
-
-def read_flags(words: Sequence[str], *, sft: bool | None) -> Flags:
-    parser = _TrainingParser(sft or "--sft" in words)
+def read_flags(words: Sequence[str], recipe: type[RecipeConfig] | None) -> Flags:
+    parser = _TrainingParser(_selected(words) or recipe or PretrainConfig)
     given = vars(parser.parse_args(words))
     if path := given.get("--config"):
         displaced = {
@@ -27,13 +24,17 @@ def read_flags(words: Sequence[str], *, sft: bool | None) -> Flags:
         from_file = read_config_file(path, FLAGS + IGNORED_FLAGS, parser.explain_flag)
         kept = from_file.keys() - displaced - given.keys()
         given = {name: value for name, value in from_file.items() if name in kept} | given
-    if sft is None:
-        sft = any(flag.only == "SFT" and flag.name in given for flag in FLAGS)
-    if sft:
-        given["--sft"] = True
+    own = [flag.only for flag in FLAGS if flag.name in given and flag.only.flag]
+    recipe = _selected(given) or recipe or (own[0] if own else PretrainConfig)
+    if recipe.flag:
+        given[recipe.flag] = True
     _check_rivals(given)
-    _check_recipe(given)
-    return Flags(FLAGS, _resolve_spellings(given))
+    _check_recipe(given, recipe)
+    return Flags(FLAGS, _resolve_spellings(given), recipe)
+
+
+def _selected(names: Container[str | None]) -> type[RecipeConfig] | None:
+    return next((recipe for recipe in RECIPES.values() if recipe.flag in names), None)
 
 
 def idle_flag_notes(flags: Flags, settled: Mapping[str, object]) -> list[str]:
@@ -54,21 +55,21 @@ def idle_flag_notes(flags: Flags, settled: Mapping[str, object]) -> list[str]:
 
 
 class _TrainingParser(Parser):
-    def __init__(self, sft: bool) -> None:
+    def __init__(self, recipe: type[RecipeConfig]) -> None:
         hints = "Megatron's hints are accepted, listed at start-up and ignored: "
         hints += " ".join(sorted(hint.name for hint in IGNORED_FLAGS))
         super().__init__(
-            prog=f"megatron-lite {'sft' if sft else 'pretrain'}",
+            prog=f"megatron-lite {recipe.name}",
             usage="%(prog)s [flags]",
-            description=_ABOUT_SFT if sft else "Pretrain a GPT, with Megatron-LM's flags.",
+            description=recipe.description,
             epilog=textwrap.fill(hints, width=78, break_on_hyphens=False),
             formatter_class=argparse.RawDescriptionHelpFormatter,
         )
-        # The other recipe's flags are parsed too, so that they can be refused by name.
-        other = "pretraining" if sft else "SFT"
+        # Other recipes' flags are parsed too, so that they can be refused by name.
+        foreign = [flag for flag in FLAGS if not issubclass(recipe, flag.only)]
         for title, flags in GROUPS.items():
-            add_flags(self, title, [flag for flag in flags if flag.only != other])
-        add_flags(self, "", [*IGNORED_FLAGS, *(f for f in FLAGS if f.only == other)], hidden=True)
+            add_flags(self, title, [flag for flag in flags if flag not in foreign])
+        add_flags(self, "", [*IGNORED_FLAGS, *foreign], hidden=True)
 
     def explain_flag(self, name: str) -> str:
         if not (reason := refusal(name)):
@@ -86,12 +87,19 @@ def _check_rivals(given: Mapping[str, Any]) -> None:
             raise ConfigError(f"{' and '.join(both)} cannot go together; keep one.")
 
 
-def _check_recipe(given: Mapping[str, Any]) -> None:
-    other = "pretraining" if "--sft" in given else "SFT"
-    if names := [flag.name for flag in FLAGS if flag.only == other and flag.name in given]:
-        fix = "" if "--sft" in given else ", or fine-tune with `megatron-lite sft` or --sft"
+def _check_recipe(given: Mapping[str, Any], recipe: type[RecipeConfig]) -> None:
+    if foreign := [f for f in FLAGS if f.name in given and not issubclass(recipe, f.only)]:
+        other = foreign[0].only
+        names = [flag.name for flag in foreign if flag.only is other]
+        fix = (
+            f", or fine-tune with `megatron-lite {other.name}` or {other.flag}"
+            if other.flag
+            else ""
+        )
         verb, pronoun = ("applies", "it") if len(names) == 1 else ("apply", "them")
-        raise ConfigError(f"{' and '.join(names)} {verb} only to {other}; remove {pronoun}{fix}.")
+        raise ConfigError(
+            f"{' and '.join(names)} {verb} only to {other.title}; remove {pronoun}{fix}."
+        )
 
 
 def _resolve_spellings(given: Mapping[str, Any]) -> dict[str, Any]:

@@ -13,7 +13,6 @@ from megatron_lite.config import Blend, DataConfig
 from megatron_lite.errors import ConfigError
 
 MAX_LIST_BYTES = 16 * 1024 * 1024
-DEFAULT_SPLIT = (969.0, 30.0, 1.0)
 SPLITS = ("train", "valid", "test")
 PER_SPLIT_FILE = "--per-split-data-args-path"
 
@@ -46,7 +45,7 @@ def _check_sources(flags: Flags) -> None:
     file = flags.among(PER_SPLIT_FILE)
     if file and (others := whole + lists):
         raise ConfigError(f"{PER_SPLIT_FILE} and {others[0]} cannot go together; keep one.")
-    if whole and lists and not flags.sft:
+    if whole and lists and flags.recipe.default_split:  # which would hold data out as well
         raise ConfigError(
             f"{whole[0]} and {lists[0]} cannot go together; give --train-data-path beside "
             f"{lists[0]}, or cut --data-path with --split."
@@ -63,10 +62,9 @@ def _split(flags: Flags, whole: Blend | None) -> tuple[float, float, float] | No
             flags.notes.append("--split has no effect with --mock-data, which is cut 1,1,1")
         return (1.0, 1.0, 1.0)
     if flags.split is None:
-        if whole is None or flags.sft:
-            return None
-        flags.notes.append("no --split was given; using 969,30,1")
-        return DEFAULT_SPLIT
+        if split := flags.recipe.default_split if whole else None:
+            flags.notes.append("no --split was given; using {:g},{:g},{:g}".format(*split))
+        return split
     # Scripts deliver it with stray quotes, brackets and slashes, all of which Megatron reads past.
     words = re.findall(r"""[^\s,;:/'"()\[\]]+""", flags.split)
     shares = [float(word.rstrip("%")) for word in words if re.fullmatch(_SHARE, word)]

@@ -23,7 +23,9 @@ def evaluation_from_flags(flags: Flags, training: TrainingConfig, data: DataConf
         )
     if (needy := flags.among(*_NEED_A_SCORE[2:])) and not flags.eval_interval:
         raise ConfigError(f"{needy[0]} compares periodic evaluations; add --eval-interval.")
-    enabled = steps is not None and (not flags.sft or _is_asked_for(flags, data))
+    enabled = steps is not None and (
+        flags.recipe.evaluates_by_default or _is_asked_for(flags, data)
+    )
     if steps is None and (idle := flags.among("--eval-interval", *_BATCH_SIZES)):
         flags.notes.append(f"{idle[0]} has no effect with --eval-iters 0")
     elif steps is not None and not enabled and (idle := flags.among(*_CAPS, *_BATCH_SIZES)):
@@ -43,7 +45,7 @@ def _steps(flags: Flags) -> int | None:
     """The cap, or None for no evaluation. Its three spellings act as one flag: the last wins."""
     given = flags.among(*_CAPS)
     if not given:
-        return 0 if flags.sft else EvalConfig.steps
+        return flags.recipe.default_eval_steps
     winner = given[-1]
     if winner == "--eval-iters" and flags.eval_iters and flags.full_validation:
         winner = "--full-validation"  # as in Megatron, wherever it stands

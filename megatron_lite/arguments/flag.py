@@ -8,6 +8,7 @@ from dataclasses import KW_ONLY, dataclass, fields
 from typing import Any, Literal, TypeVar
 
 from megatron_lite.arguments.values import ValueType
+from megatron_lite.config import PretrainConfig, RecipeConfig
 
 Section = TypeVar("Section")
 
@@ -23,7 +24,7 @@ class Flag:
     also: str | None = None  # another spelling
     means: str | None = None  # "--flag" or "--flag value", which this one stands for
     needs: str | None = None  # "--flag" or "--flag value", without which this one has no effect
-    only: Literal["pretraining", "SFT"] | None = None
+    only: type[RecipeConfig] = RecipeConfig  # the recipes that take it
     ours: bool = False  # Megatron has no such flag
 
     @property
@@ -66,7 +67,13 @@ class Flags:
     It also collects the notes that the run prints at start-up.
     """
 
-    def __init__(self, table: Iterable[Flag], given: Mapping[str, Any]) -> None:
+    def __init__(
+        self,
+        table: Iterable[Flag],
+        given: Mapping[str, Any],
+        recipe: type[RecipeConfig] = PretrainConfig,
+    ) -> None:
+        self.recipe = recipe
         self.given = dict(given)  # by flag name, in the order in which they took effect
         self.notes: list[str] = []
         self.values = {flag.attribute: given.get(flag.name, flag.unset) for flag in table}

@@ -43,7 +43,7 @@ def optimizer_from_flags(flags: Flags) -> OptimizerConfig:
 
 
 def checkpoint_from_flags(flags: Flags) -> CheckpointConfig:
-    if flags.save and not flags.save_interval and not flags.sft:
+    if flags.save and not flags.save_interval and flags.recipe.needs_save_interval:
         raise ConfigError("--save needs --save-interval, the iterations between checkpoints.")
     retain, interval = flags.save_retain_interval, flags.save_interval
     if retain and interval and retain % interval:

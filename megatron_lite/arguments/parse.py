@@ -21,7 +21,14 @@ from megatron_lite.arguments.operation import (
 )
 from megatron_lite.arguments.schedules import schedule_from_flags, training_from_flags
 from megatron_lite.arguments.tokenizer import choose_tokenizer, missing_inputs
-from megatron_lite.config import Config, DataConfig, ModelConfig, SftConfig, TokenizerConfig
+from megatron_lite.config import (
+    Config,
+    DataConfig,
+    ModelConfig,
+    PretrainConfig,
+    RecipeConfig,
+    TokenizerConfig,
+)
 from megatron_lite.errors import ConfigError
 from megatron_lite.schedules.batch_size import all_batch_sizes
 from megatron_lite.schedules.learning_rate import check_schedule
@@ -39,15 +46,20 @@ class Invocation:
 
 
 def parse(
-    words: Sequence[str], *, sft: bool | None, world_size: int | None, planning: bool = False
+    words: Sequence[str],
+    *,
+    recipe: type[RecipeConfig] | None = PretrainConfig,
+    world_size: int | None,
+    planning: bool = False,
 ) -> Invocation:
     """Read and check a run's flags.
 
     `planning` is for a command that only reasons about the run. Like --dry-run, it admits
     --world-size, and does without the data, the tokenizer, the length and the learning rate.
-    With `sft` None, any flag of SFT's own chooses SFT. A `world_size` of None is one replica.
+    With `recipe` None, a flag that only one recipe takes selects it. A `world_size` of None means
+    one data-parallel replica.
     """
-    flags = read_flags(words, sft=sft)
+    flags = read_flags(words, recipe)
     planning = planning or flags.dry_run
     if flags.world_size and not (planning or flags.show_batch):
         raise ConfigError(
@@ -86,7 +98,9 @@ def _build(flags: Flags, world_size: int | None, planning: bool) -> Config:
 
     missing = [] if inherited else [name for name in REQUIRED if name not in flags.given]
     missing += [] if seq_length else ["--seq-length"]
-    missing += [] if flags.micro_batch_size or flags.sft else ["--micro-batch-size"]
+    missing += (
+        [] if flags.micro_batch_size or flags.recipe.packs_samples else ["--micro-batch-size"]
+    )
     for_a_run = _missing_for_a_run(flags, data, tokenizer)
     if missing := missing if planning else missing + for_a_run:
         raise ConfigError(_explain_missing(flags, missing))
@@ -109,7 +123,7 @@ def _build(flags: Flags, world_size: int | None, planning: bool) -> Config:
         optimizer=optimizer_from_flags(flags),
         tokenizer=tokenizer,
         data=data,
-        sft=_sft(flags) if flags.sft else None,
+        recipe=_recipe(flags),
         evaluation=evaluation_from_flags(flags, training, data),
         checkpoint=checkpoint,
         logging=logging_from_flags(flags, layout.world_size),
@@ -120,11 +134,12 @@ def _build(flags: Flags, world_size: int | None, planning: bool) -> Config:
 def _missing_for_a_run(flags: Flags, data: DataConfig, tokenizer: TokenizerConfig) -> list[str]:
     """What a plan can do without."""
     missing = []
-    scored = flags.skip_train and (flags.sft or data.valid_data_path or data.test_data_path)
+    beside = data.valid_data_path or data.test_data_path
+    scored = flags.skip_train and (beside or flags.recipe.takes_user_sets)
     if not (data.mock_data or data.data_path or data.train_data_path or scored):
-        beside = data.valid_data_path or data.test_data_path
         missing.append("--train-data-path" if beside else "--data-path")
-    if not (flags.sft or flags.skip_train or flags.among("--train-iters", "--train-samples")):
+    has_length = flags.among("--train-iters", "--train-samples") or flags.recipe.default_epochs
+    if not (has_length or flags.skip_train):
         missing.append("--train-iters")
     if flags.lr is None and not (flags.skip_train or flags.show_batch):
         missing.append("--lr")
@@ -142,9 +157,7 @@ def _explain_missing(flags: Flags, missing: Sequence[str]) -> str:
         return f"{message} {source} does not supply an architecture."
     if flags.load:
         return f"{message} --use-checkpoint-args takes the architecture from --load."
-    if flags.sft:
-        return f"{message} --pretrained-checkpoint supplies the architecture and the tokenizer."
-    return message
+    return message + flags.recipe.missing_model_hint
 
 
 def _check_length(seq_length: int, model: ModelConfig, inherited: InheritedSettings | None) -> None:
@@ -162,7 +175,7 @@ def _check_length(seq_length: int, model: ModelConfig, inherited: InheritedSetti
         )
 
 
-def _sft(flags: Flags) -> SftConfig:
+def _recipe(flags: Flags) -> RecipeConfig:
     prompt_format = flags.sft_tokenizer_prompt_format
     if prompt_format == "identity" and flags.chat_template:
         raise ConfigError(
@@ -174,7 +187,7 @@ def _sft(flags: Flags) -> SftConfig:
             f"{flags.typed('--train-on')} cannot go with --sft-tokenizer-prompt-format default, "
             "which trains on every token; leave the format out."
         )
-    return flags.section(SftConfig, prompt_format=prompt_format)
+    return flags.section(flags.recipe)
 
 
 def _settled(flags: Flags, config: Config) -> dict[str, object]:

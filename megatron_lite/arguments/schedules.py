@@ -43,8 +43,8 @@ def training_from_flags(flags: Flags, seq_length: int, dp: int) -> TrainingConfi
             "--global-batch-size, or lengths in samples"
         )
     if training.train_iters is None and training.train_epochs is None:
-        if flags.sft and not training.skip_train:
-            return replace(training, train_epochs=1.0)
+        if flags.recipe.default_epochs and not training.skip_train:
+            return replace(training, train_epochs=flags.recipe.default_epochs)
         return replace(training, train_iters=0)
     return training
 

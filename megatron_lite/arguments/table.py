@@ -25,6 +25,7 @@ from megatron_lite.arguments.values import (
     Text,
     Whole,
 )
+from megatron_lite.config import PretrainConfig, SftConfig
 
 _ROPE = "--position-embedding-type rope"
 _WSD = "--lr-decay-style WSD"
@@ -78,7 +79,7 @@ TRAINING = (
     Flag("--train-iters", COUNT, "length of the whole run, in iterations"),
     Flag("--train-samples", POSITIVE, "the same, in samples"),
     Flag("--train-epochs", Real(zero=False, most=1e6), "the same, in passes over the data "
-         "(default 1)", only="SFT", ours=True),
+         "(default 1)", only=SftConfig, ours=True),
     Flag("--seed", Whole(1, 2**32 - 1), "of the weights, dropout and data order", 1234),
     Flag("--iterations-to-skip", POSITIVE, "pass over these iterations' batches", words="*"),
     Flag("--freeze", Text("PATTERN"),
@@ -204,34 +205,34 @@ DATA = (
     Flag("--data-args-path", FILE, "a file that holds the words of --data-path"),
     Flag("--per-split-data-args-path", FILE, "a JSON file with the lists train, valid and test"),
     Flag("--data-cache-path", DIR, "where indices and tokenized rows are kept"),
-    Flag("--mock-data", None, "train on made-up tokens", only="pretraining"),
+    Flag("--mock-data", None, "train on made-up tokens", only=PretrainConfig),
     Flag("--dataloader-type", OneOf("single", "cyclic"), "one pass in order, or reshuffled epochs",
-         "single", only="pretraining"),
+         "single", only=PretrainConfig),
     Flag("--no-data-sharding", None, "make the cyclic order the same at any DP",
-         needs="--dataloader-type cyclic", only="pretraining"),
+         needs="--dataloader-type cyclic", only=PretrainConfig),
     Flag("--mid-level-dataset-surplus", Real(most=1000), "extra share of samples drawn for each "
-         "source of a blend", 0.005, only="pretraining"),
+         "source of a blend", 0.005, only=PretrainConfig),
     Flag("--eod-mask-loss", None, "no loss on the token after an end of document",
-         only="pretraining"),
+         only=PretrainConfig),
     Flag("--reset-position-ids", None, "restart learned positions in each document",
-         needs="--position-embedding-type learned_absolute", only="pretraining"),
-    Flag("--reset-attention-mask", None, "keep attention within documents", only="pretraining"),
+         needs="--position-embedding-type learned_absolute", only=PretrainConfig),
+    Flag("--reset-attention-mask", None, "keep attention within documents", only=PretrainConfig),
 )
 
 FINE_TUNING = (
     Flag("--sft", None, "fine-tune on conversations, as finetune_sft.py does"),
     Flag("--train-on", OneOf("assistant", "last-turn", "all"), "which tokens are targets",
-         "assistant", only="SFT", ours=True),
+         "assistant", only=SftConfig, ours=True),
     Flag("--chat-template", FILE, "a Jinja template in place of the tokenizer's own",
-         only="SFT", ours=True),
+         only=SftConfig, ours=True),
     Flag("--add-special-tokens", Text("TOKEN"), "add these to the tokenizer and the embeddings",
-         words="+", only="SFT", ours=True),
-    Flag("--skip-bad-rows", None, "count bad rows and go on", only="SFT", ours=True),
+         words="+", only=SftConfig, ours=True),
+    Flag("--skip-bad-rows", None, "count bad rows and go on", only=SftConfig, ours=True),
     Flag("--valid-streaming", None, "read validation files as they are scored, with no cache",
-         only="SFT", ours=True),
+         only=SftConfig, ours=True),
     Flag("--sft-tokenizer-prompt-format", OneOf("default", "identity"), "`default` renders with "
          "the chat template and trains on every token; `identity` joins the bare contents",
-         only="SFT"),
+         only=SftConfig),
 )
 
 EVALUATION = (

@@ -5,7 +5,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from megatron_lite.config import Config, ModelConfig, ScheduleConfig
+from megatron_lite.config import RECIPES, Config, ModelConfig, ScheduleConfig
 from megatron_lite.errors import ConfigError
 from megatron_lite.formats.manifest import Manifest, Settings
 from megatron_lite.formats.resume import same_folder, start_over_advice
@@ -46,7 +46,7 @@ _FLAGS = {
 
 def settings_of(config: Config) -> Settings:
     return Settings(
-        "pretrain" if config.sft is None else "sft",
+        config.recipe.name,
         replace(config.model, padded_vocab_size=0),
         config.training.seq_length,
         config.kernels.dtype,
@@ -91,9 +91,9 @@ def check_same_command(saved: Settings, config: Config) -> None:
 
 def check_resumable(manifest: Manifest, config: Config, folder: Path) -> None:
     saved = manifest.settings
-    if (saved.recipe == "pretrain") != (config.sft is None):
+    if saved.recipe != config.recipe.name:
         raise ConfigError(
-            f"{folder} was saved by {'fine-tuning' if config.sft is None else 'pretraining'}, "
+            f"{folder} was saved by {RECIPES[saved.recipe].title}, "
             "which this command cannot resume; name it with --pretrained-checkpoint to take its "
             "weights."
         )
@@ -171,7 +171,7 @@ def _purpose(config: Config) -> dict[str, str]:
     values = {
         **asdict(config.data),
         **asdict(config.optimizer),
-        "train_on": config.sft and config.sft.train_on,
+        **config.recipe.loss_settings(),
         "seed": training.seed,
         "seq_length": training.seq_length,
         "global_batch_size": training.global_batch_size,

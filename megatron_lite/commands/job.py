@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from megatron_lite.arguments.environment import Launch, read_launch
 from megatron_lite.arguments.parse import Invocation, parse
 from megatron_lite.commands.process import environment_for, tune_allocator, tune_scheduler
+from megatron_lite.config import RecipeConfig
 from megatron_lite.errors import Error, UserError
 from megatron_lite.parallel.failure import mark_reported, print_stderr, was_reported
 from megatron_lite.supervision.processes import exit_now
@@ -17,10 +18,10 @@ from megatron_lite.supervision.signals import SignalHandler, stop_signals
 _TELLING_SECONDS = 30  # how long a rank with a mistake waits for the others to start
 
 
-def run_job(argv: Sequence[str], *, sft: bool) -> int:
+def run_job(argv: Sequence[str], recipe: type[RecipeConfig]) -> int:
     launch, signals = read_launch(), SignalHandler()
     try:
-        invocation = parse(argv, sft=sft, world_size=launch.world_size)
+        invocation = parse(argv, recipe=recipe, world_size=launch.world_size)
         if not invocation.dry_run and invocation.show_batch is None:
             _train(invocation, launch, signals)
             return 0

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from megatron_lite.commands.job import run_job
+from megatron_lite.config import PretrainConfig
 
 
 def main(argv: Sequence[str]) -> int:
-    return run_job(argv, sft=False)
+    return run_job(argv, PretrainConfig)

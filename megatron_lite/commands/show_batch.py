@@ -29,7 +29,7 @@ def show_batch(
             f"--show-batch {iteration} is outside the run; give 1 to {training.train_iters}."
         )
     batch = next(workload.batches(samples_after(training, iteration - 1), None))
-    length = None if config.sft else training.seq_length
+    length = None if config.recipe.packs_samples else training.seq_length
     rows = [row for microbatch in batch.microbatches for row in _rows(microbatch, length)]
     print(f"iteration {iteration}: {len(rows)} samples; targets are between [[ and ]]")
     for number, (tokens, labels) in enumerate(rows, 1):

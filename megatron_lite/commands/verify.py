@@ -32,7 +32,7 @@ def main(argv: Sequence[str]) -> int:
     if {"-h", "--help"} & set(argv):
         print(USAGE, end="")
         return 0
-    config = miniature(parse(argv, sft=None, world_size=None, planning=True).config)
+    config = miniature(parse(argv, recipe=None, world_size=None, planning=True).config)
     from megatron_lite.verify.traces import trace_rank
 
     print(_describe(config), flush=True)

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from megatron_lite.config import ModelConfig, ScheduleConfig, TokenizerConfig
+from megatron_lite.config import ModelConfig, RecipeName, ScheduleConfig, TokenizerConfig
 from megatron_lite.errors import CheckpointError, ConfigError
 from megatron_lite.formats.checked_json import decode_json, decode_value, read_bytes
 from megatron_lite.state import Progress
@@ -38,7 +38,7 @@ class Origin:
 class Settings:
     """What resuming, exporting and inheriting need of a run's flags. These names are the format."""
 
-    recipe: Literal["pretrain", "sft"]
+    recipe: RecipeName
     model: ModelConfig
     seq_length: int
     dtype: Literal["float32", "bfloat16", "float16", "float64"]

@@ -80,7 +80,7 @@ class Activations:
             total += self._unfused_attention()
         else:
             # The kernel's own output is that input, unless that was reordered or joined from parts.
-            packed = self.config.sft is not None or self.config.data.reset_attention_mask
+            packed = self.config.recipe.packs_samples or self.config.data.reset_attention_mask
             flash = self.on_gpu and self.size == 2
             copied = cp > 1 or (packed and not (flash and self.model.attention_dropout == 0))
             if self.on_gpu and not flash:  # the other fused kernel needs k and v for every head

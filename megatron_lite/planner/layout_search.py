@@ -154,9 +154,8 @@ def _micro_batch_sizes(config: Config) -> list[int]:
     if config.layout.cp > 1:  # ranks that could each take a sample are better used as replicas
         return [1]
     per_replica = math.gcd(*all_batch_sizes(config.training)) // config.layout.dp or 1
-    return [
-        n for n in MICRO_BATCH_SIZES if (n <= per_replica if config.sft else not per_replica % n)
-    ]
+    packed = config.recipe.packs_samples
+    return [n for n in MICRO_BATCH_SIZES if (n <= per_replica if packed else not per_replica % n)]
 
 
 def _step_seconds(config: Config, most_layers: int, last_layers: int) -> float:

@@ -104,7 +104,8 @@ def guess_vocabulary(config: Config) -> int:
 def describe_plan(config: Config) -> str:
     config = _with_any_vocabulary(config)
     model, layout, training = config.model, config.layout, config.training
-    microbatches, at_most = microbatches_per_step(config), "at most " if config.sft else ""
+    microbatches = microbatches_per_step(config)
+    at_most = "at most " if config.recipe.packs_samples else ""
     padding = f"padded to {model.padded_vocab_size}"
     facts = {
         "parameters": f"{count_parameters(model):,} (vocabulary {model.vocab_size}, {padding})",

@@ -17,7 +17,7 @@ def check_layout(config: Config, batch_sizes: Sequence[int]) -> None:
     _check_fp8(config)
     layers_per_stage(config)
     _check_sequence(config)
-    if config.sft is None:  # conversations are dealt to ranks by their cost, in any number
+    if not config.recipe.packs_samples:  # packed samples go to ranks by cost, in any number
         _check_batches(config, batch_sizes)
 
 

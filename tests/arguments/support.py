@@ -4,6 +4,7 @@ import sys
 import pytest
 
 from megatron_lite.arguments.parse import parse
+from megatron_lite.config import PretrainConfig
 from megatron_lite.errors import UserError
 from tests.support import ROOT, words
 
@@ -16,8 +17,8 @@ PRETRAIN = f"{SHAPE} {TOKENIZER} --lr 1e-3 --train-iters 10 --data-path text --s
 SFT = f"{SHAPE} --tokenizer-model some/tokenizer --lr 1e-3 --data-path chats.jsonl"
 
 
-def parsed(*flags, ranks=1, sft=False):
-    return parse(words(*flags), sft=sft, world_size=ranks)
+def parsed(*flags, ranks=1, recipe=PretrainConfig):
+    return parse(words(*flags), recipe=recipe, world_size=ranks)
 
 
 def refusal(*flags, **options):

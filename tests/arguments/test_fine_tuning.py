@@ -41,7 +41,7 @@ def pretrained(tmp_path, monkeypatch):
 
 
 def test_the_model_supplies_architecture_dropout_and_tokenizer(pretrained):
-    invocation = parsed(pretrained(), sft=True, ranks=3)
+    invocation = parsed(pretrained(), recipe=SftConfig, ranks=3)
     config, model = invocation.config, invocation.config.model
     assert (model.num_layers, model.num_query_groups, model.activation) == (3, 3, "swiglu")
     assert (model.hidden_dropout, model.attention_dropout, model.norm_epsilon) == (0, 0, 1e-6)
@@ -55,7 +55,7 @@ def test_the_model_supplies_architecture_dropout_and_tokenizer(pretrained):
 
 def test_dropout_and_tokenizer_flags_win(pretrained):
     flags = "--hidden-dropout 0.2 --tokenizer-model mine.model --add-special-tokens '<a>' '<b>'"
-    config = parsed(pretrained(), flags, sft=True).config
+    config = parsed(pretrained(), flags, recipe=SftConfig).config
     assert (config.model.hidden_dropout, config.model.attention_dropout) == (0.2, 0)
     assert config.tokenizer.tokenizer_type == "GPTSentencePieceTokenizer"
     assert config.tokenizer.add_special_tokens == ("<a>", "<b>")
@@ -65,8 +65,8 @@ def test_flags_that_agree_with_the_model_change_nothing(pretrained):
     flags = """--num-layers 3 --swiglu --disable-bias-linear --normalization RMSNorm
         --group-query-attention --num-query-groups 3 --rotary-base 100000
         --use-rotary-position-embeddings --tokenizer-type SFTTokenizer"""
-    agreed = parsed(pretrained(), flags, sft=True)
-    assert (agreed.config, agreed.notes) == (parsed(pretrained(), sft=True).config, ())
+    agreed = parsed(pretrained(), flags, recipe=SftConfig)
+    assert (agreed.config, agreed.notes) == (parsed(pretrained(), recipe=SftConfig).config, ())
 
 
 @pytest.mark.parametrize(
@@ -83,25 +83,28 @@ def test_flags_that_agree_with_the_model_change_nothing(pretrained):
     ],
 )
 def test_a_flag_that_contradicts_the_model_is_refused(pretrained, flag):
-    assert refusal(pretrained(), flag, sft=True).startswith(f"{flag} conflicts with ")
+    assert refusal(pretrained(), flag, recipe=SftConfig).startswith(f"{flag} conflicts with ")
 
 
 def test_the_layout_and_length_are_checked_against_the_model(pretrained):
     flags = "--tensor-model-parallel-size 2"
-    assert "choose 1 or 3" in refusal(pretrained(), flags, sft=True, ranks=2)
-    assert "give 2048 or less" in refusal(pretrained(), "--seq-length 4096", sft=True)
-    longer = parsed(pretrained(), "--seq-length 4096 --max-position-embeddings 4096", sft=True)
+    assert "choose 1 or 3" in refusal(pretrained(), flags, recipe=SftConfig, ranks=2)
+    assert "give 2048 or less" in refusal(pretrained(), "--seq-length 4096", recipe=SftConfig)
+    longer = parsed(
+        pretrained(), "--seq-length 4096 --max-position-embeddings 4096", recipe=SftConfig
+    )
     assert longer.config.model.max_position_embeddings == 4096
     assert "give 512 or less" in refusal(
-        pretrained(model_type="mistral", sliding_window=512), sft=True
+        pretrained(model_type="mistral", sliding_window=512), recipe=SftConfig
     )
 
 
 def test_megatrons_spelling_reaches_the_same_recipe():
     flags = "--sft-tokenizer-prompt-format identity"
     config = parsed(SFT, "--sft", flags).config
-    assert config == parsed(SFT, flags, sft=True).config
-    assert (config.sft, config.training.train_epochs) == (SftConfig(prompt_format="identity"), 1)
+    assert config == parsed(SFT, flags, recipe=SftConfig).config
+    assert config.recipe == SftConfig(sft_tokenizer_prompt_format="identity")
+    assert config.training.train_epochs == 1
 
 
 @pytest.mark.parametrize(
@@ -119,7 +122,7 @@ def test_megatrons_spelling_reaches_the_same_recipe():
     ],
 )
 def test_when_sft_evaluates(flags, enabled, steps):
-    evaluation = parsed(SFT, flags, sft=True).config.evaluation
+    evaluation = parsed(SFT, flags, recipe=SftConfig).config.evaluation
     assert (evaluation.enabled, evaluation.steps) == (enabled, steps)
 
 
@@ -140,7 +143,9 @@ def test_when_pretraining_evaluates(flags, enabled, steps):
 
 def test_named_sets(tmp_path, monkeypatch):
     def sets(flags):
-        return parsed(SFT, f"--valid-data-path {flags}", sft=True).config.data.valid_data_path
+        return parsed(
+            SFT, f"--valid-data-path {flags}", recipe=SftConfig
+        ).config.data.valid_data_path
 
     monkeypatch.chdir(tmp_path)
     (tmp_path / "lang=en.jsonl").touch()
@@ -150,7 +155,7 @@ def test_named_sets(tmp_path, monkeypatch):
 
 def test_evaluating_needs_neither_training_data_nor_a_learning_rate():
     flags = SFT.replace("--lr 1e-3 --data-path", "--skip-train --valid-data-path")
-    assert parsed(flags, sft=True).config.training.train_iters == 0
+    assert parsed(flags, recipe=SftConfig).config.training.train_iters == 0
 
 
 @pytest.mark.parametrize(
@@ -168,11 +173,13 @@ def test_evaluating_needs_neither_training_data_nor_a_learning_rate():
     ],
 )
 def test_a_mistake_is_named(flags, expected):
-    assert expected in refusal(SFT, flags, sft=True)
+    assert expected in refusal(SFT, flags, recipe=SftConfig)
 
 
 def test_with_no_model_the_way_to_give_one_is_named():
-    assert "--pretrained-checkpoint supplies" in refusal("--data-path chats.jsonl", sft=True)
+    assert "--pretrained-checkpoint supplies" in refusal(
+        "--data-path chats.jsonl", recipe=SftConfig
+    )
 
 
 @pytest.mark.parametrize(
@@ -181,5 +188,7 @@ def test_with_no_model_the_way_to_give_one_is_named():
 )
 def test_a_plan_can_leave_the_recipe_and_the_ranks_to_the_flags(flags, is_sft, ranks):
     layout = "--tensor-model-parallel-size 3 --pipeline-model-parallel-size 2"
-    config = parse(words(PRETRAIN, layout, flags), sft=None, world_size=None, planning=True).config
-    assert (config.sft is not None, config.layout.world_size) == (is_sft, ranks)
+    config = parse(
+        words(PRETRAIN, layout, flags), recipe=None, world_size=None, planning=True
+    ).config
+    assert (config.recipe.name == "sft", config.layout.world_size) == (is_sft, ranks)

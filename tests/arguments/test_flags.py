@@ -12,7 +12,15 @@ from megatron_lite.arguments.parser import Parser
 from megatron_lite.arguments.table import FLAGS, GROUPS
 from megatron_lite.arguments.tokenizer import add_tokenizer_flags, tokenizer_config
 from megatron_lite.arguments.values import OneOf, Real, Whole
-from megatron_lite.config import Blend, Config, ModelConfig, TokenizerConfig, TrainingConfig
+from megatron_lite.config import (
+    Blend,
+    Config,
+    ModelConfig,
+    PretrainConfig,
+    SftConfig,
+    TokenizerConfig,
+    TrainingConfig,
+)
 from megatron_lite.errors import ConfigError, UserError
 from tests.arguments.support import (
     PRETRAIN,
@@ -31,7 +39,7 @@ NO_DATA = f"{SHAPE} {TOKENIZER} --lr 1e-3 --train-iters 10"
 
 @pytest.mark.parametrize("case", golden("flagsets")["flagsets"], ids=lambda case: case["name"])
 def test_megatrons_launch_scripts_derive_what_they_do_there(case):
-    invocation = parse(case["flags"], sft=False, world_size=case["world_size"])
+    invocation = parse(case["flags"], world_size=case["world_size"])
     listed = {line.split()[0]: line.split(maxsplit=2)[2] for line in invocation.listing}
     for name, expected in case.get("derived", {"global_batch_size": 1536}).items():
         assert listed[name] == str(expected)
@@ -61,12 +69,14 @@ def other_value(flag):
 @pytest.mark.parametrize("sft", [False, True])
 def test_no_flag_is_silently_ignored(sft):
     base = SFT if sft else PRETRAIN
-    before = parsed(base, sft=sft)
+    before = parsed(base, recipe=SftConfig if sft else PretrainConfig)
     silent = []
     for flag in FLAGS + IGNORED_FLAGS:
         value = "1" if flag.name == "--expert-model-parallel-size" else " ".join(other_value(flag))
         try:
-            after = parsed(base, f"{flag.name} {value}", sft=sft)
+            after = parsed(
+                base, f"{flag.name} {value}", recipe=SftConfig if sft else PretrainConfig
+            )
         except UserError:
             continue
         if replace(after, listing=(), notes=()) == replace(before, listing=(), notes=()):
@@ -363,7 +373,7 @@ def mentions(draw):
 def test_any_flags_give_a_config_or_a_named_error(extra, ranks, sft):
     flags = [*words(SFT if sft else PRETRAIN), *(word for mention in extra for word in mention)]
     try:
-        config = parse(flags, sft=sft, world_size=ranks).config
+        config = parse(flags, recipe=SftConfig if sft else PretrainConfig, world_size=ranks).config
     except UserError as error:
         assert "--" in str(error)
     else:

@@ -5,6 +5,7 @@ After changing the table, rewrite it with `python -m tests.arguments.test_manual
 
 from megatron_lite.arguments.compat import IGNORED_FLAG_GROUPS, REFUSED
 from megatron_lite.arguments.table import GROUPS
+from megatron_lite.config import RecipeConfig
 from tests.support import ROOT
 
 PAGE = ROOT / "docs" / "megatron.md"
@@ -31,7 +32,7 @@ def row(flag):
         value = " " + flag.kind.metavar.replace(",", ", " if "{" in flag.kind.metavar else ",")
         value += "..." if flag.words else ""
     names = code(name + value for name in flag.spellings)
-    only = f"; {flag.only} only" if flag.only else ""
+    only = f"; {flag.only.title} only" if flag.only is not RecipeConfig else ""
     return f"| {names}{' †' * flag.ours} | {flag.description}{only} |"
 
 

@@ -16,7 +16,7 @@ H100 = "NVIDIA H100 80GB HBM3"
 
 @pytest.mark.parametrize(("shape", "millions"), [(GPT2, 124), (LLAMA, 1703)])
 def test_the_models_have_the_size_of_their_names_and_fit_an_h100(shape, millions):
-    config = parse([*shape.flags.split(), "--bf16"], sft=False, world_size=1).config
+    config = parse([*shape.flags.split(), "--bf16"], world_size=1).config
     config = config.with_vocabulary(shape.vocabulary)
     assert round(count_parameters(config.model) / 1e6) == millions
     assert peak_memory(config) < 60 * 2**30

@@ -81,7 +81,7 @@ def our_logits(commands, tokens=TOKENS, ranks=1):
 
 
 def _config(argv, ranks):
-    return parse(argv, sft=False, world_size=ranks).config
+    return parse(argv, world_size=ranks).config
 
 
 def _logits_on_rank(commands, tokens):

@@ -156,7 +156,7 @@ def test_any_manifest_is_read_or_is_a_named_error(written, data):
 
 def test_the_settings_of_every_real_launch_script_are_read_back_unchanged(tmp_path):
     for case in golden("flagsets")["flagsets"]:
-        config = parse(case["flags"], sft=False, world_size=case["world_size"]).config
+        config = parse(case["flags"], world_size=case["world_size"]).config
         manifest = replace(MANIFEST, settings=settings_of(config))
         (tmp_path / "checkpoint.json").write_bytes(encode_manifest(manifest))
         assert read_manifest(tmp_path) == manifest

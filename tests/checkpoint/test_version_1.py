@@ -14,8 +14,8 @@ from tokenizers.pre_tokenizers import ByteLevel
 
 from megatron_lite import cli
 from tests.checkpoint.support import copied
+from tests.data.sft.chats import assistant, user
 from tests.data.support import write_documents
-from tests.sft.chats import assistant, user
 from tests.support import launch
 
 CHECKPOINT = Path(__file__).parent / "version_1"

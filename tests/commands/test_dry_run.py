@@ -40,7 +40,7 @@ def dry_run(tmp_path, monkeypatch, capsys):
 
 
 def planned(*flags, ranks):
-    config = parse(words(*flags), sft=False, world_size=ranks, planning=True).config
+    config = parse(words(*flags), world_size=ranks, planning=True).config
     return config.with_vocabulary(config.tokenizer.vocab_size)
 
 

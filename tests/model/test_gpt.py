@@ -139,7 +139,7 @@ def test_logits_loss_and_gradient_norm_are_megatrons(case, reference_dir):
         k: torch.from_numpy(v) for k, v in np.load(reference_dir / "golden" / case["file"]).items()
     }
     flags = [*case["flags"], "--micro-batch-size", "2"]
-    config = parse(flags, sft=False, world_size=1, planning=True).config.with_vocabulary(128)
+    config = parse(flags, world_size=1, planning=True).config.with_vocabulary(128)
     named = logical_weights(config.model, stored)
 
     def fill(shards):

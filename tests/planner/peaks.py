@@ -62,7 +62,7 @@ def report_fake_peak(rank, world_size, argv):
     from torch._subclasses.fake_tensor import FakeTensorMode
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
-    config = parse(argv[1:], sft=False, world_size=world_size).config
+    config = parse(argv[1:], world_size=world_size).config
     config = config.with_vocabulary(config.tokenizer.vocab_size)
     if dist.is_initialized():
         dist.destroy_process_group()

@@ -86,7 +86,7 @@ def test_the_estimate_is_within_15_percent_on_one_rank_of_a_70b_job():
 
 
 def estimated_over_measured(flags, world_size, job):
-    config = parse(words(JOB, flags), sft=False, world_size=world_size).config
+    config = parse(words(JOB, flags), world_size=world_size).config
     stages = list(memory_per_stage(config.with_vocabulary(config.tokenizer.vocab_size)))
     ratios = [
         stages[coordinates(config.layout, int(rank)).pp].total / int(peak)

@@ -20,9 +20,7 @@ MODEL = "--num-layers 2 --hidden-size 8 --num-attention-heads 2 --max-position-e
 
 
 def config_of(*flags):
-    return parse(
-        words(MODEL, "--seq-length 32", *flags), sft=False, world_size=1, planning=True
-    ).config
+    return parse(words(MODEL, "--seq-length 32", *flags), world_size=1, planning=True).config
 
 
 @pytest.mark.parametrize("case", golden("schedules")["cases"], ids=lambda case: case["name"])

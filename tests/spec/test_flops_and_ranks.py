@@ -14,7 +14,7 @@ from tests.support import golden
 @pytest.mark.parametrize("case", golden("flops")["cases"], ids=lambda case: case["name"])
 def test_sizes_and_flops_are_megatrons(case):
     tp = int(case["flags"][case["flags"].index("--tensor-model-parallel-size") + 1])
-    config = parse(case["flags"], sft=False, world_size=tp, planning=True).config
+    config = parse(case["flags"], world_size=tp, planning=True).config
     config = config.with_vocabulary(case["tokenizer_vocab_size"])
 
     for size in ("padded_vocab_size", "ffn_hidden_size", "kv_channels"):

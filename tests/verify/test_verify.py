@@ -17,7 +17,7 @@ LLAMA_70B = """
 
 
 def shrunk(*flags, world_size):
-    config = parse(words(*flags), sft=False, world_size=world_size, planning=True).config
+    config = parse(words(*flags), world_size=world_size, planning=True).config
     small = miniature(config)
     check_layout(small, all_batch_sizes(small.training))
     return small
@@ -26,7 +26,7 @@ def shrunk(*flags, world_size):
 @pytest.mark.parametrize("name", FLAGSETS)
 def test_megatrons_own_scripts_shrink_to_jobs_with_the_same_features(name):
     flags, world_size = FLAGSETS[name]["flags"], FLAGSETS[name]["world_size"]
-    big = parse(flags, sft=False, world_size=world_size, planning=True).config
+    big = parse(flags, world_size=world_size, planning=True).config
     small = miniature(big)
     check_layout(small, all_batch_sizes(small.training))
     assert small.layout.world_size <= MAX_RANKS

@@ -92,8 +92,8 @@ class ConversationEncoder:
 
     @classmethod
     def of(cls, config: Config, tokenizer: Tokenizer) -> ConversationEncoder:
-        assert config.sft is not None
-        return cls(tokenizer.huggingface(), config.training.seq_length, config.sft)
+        assert isinstance(config.recipe, SftConfig)
+        return cls(tokenizer.huggingface(), config.training.seq_length, config.recipe)
 
     @cached_property
     def template(self) -> ChatTemplate:
@@ -101,14 +101,18 @@ class ConversationEncoder:
 
     @property
     def train_on(self) -> str:
-        return "all" if self.settings.prompt_format == "default" else self.settings.train_on
+        return (
+            "all"
+            if self.settings.sft_tokenizer_prompt_format == "default"
+            else self.settings.train_on
+        )
 
     def describe(self) -> dict[str, Any]:
         """What the tokens of a row depend on besides the vocabulary, by the flag that sets it."""
         template = json.dumps(self.tokenizer.chat_template, sort_keys=True).encode()
         return {
             "--seq-length": self.limit,
-            "--sft-tokenizer-prompt-format": self.settings.prompt_format,
+            "--sft-tokenizer-prompt-format": self.settings.sft_tokenizer_prompt_format,
             "--train-on": self.train_on,
             "--chat-template": hashlib.sha256(template).hexdigest()[:16],
         }
@@ -126,7 +130,11 @@ class ConversationEncoder:
         return Encoded(None, RowCounts(rows=1, bad=1, first_bad=problem))
 
     def _encode(self, conversation: Conversation) -> Encoded:
-        parts = _split_at_systems(conversation) if self.settings.prompt_format else [conversation]
+        parts = (
+            _split_at_systems(conversation)
+            if self.settings.sft_tokenizer_prompt_format
+            else [conversation]
+        )
         segments = [self._segment(part) for part in parts]
         whole = np.concatenate([tokens for tokens, _ in segments])
         tokens = whole[: self.limit]
@@ -191,9 +199,9 @@ class ConversationEncoder:
 
 def with_template(config: Config, tokenizer: Tokenizer) -> tuple[Tokenizer, str]:
     """The tokenizer with the template to train with, which checkpoints then carry; and its name."""
-    assert config.sft is not None
+    assert isinstance(config.recipe, SftConfig)
     given = config.tokenizer.chat_template
-    if config.sft.prompt_format == "identity":
+    if config.recipe.sft_tokenizer_prompt_format == "identity":
         return tokenizer.with_chat_template(IDENTITY_TEMPLATE), "identity, which adds nothing"
     ours = tokenizer.huggingface()
     if given and ours.chat_template:

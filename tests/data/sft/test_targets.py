@@ -194,14 +194,14 @@ def test_train_on_and_weight_0(tokenizer, train_on, silent, expected):
 
 
 def test_megatrons_identity_format_adds_nothing(tokenizer):
-    encoder = encoder_for(tokenizer, IDENTITY_TEMPLATE, prompt_format="identity")
+    encoder = encoder_for(tokenizer, IDENTITY_TEMPLATE, sft_tokenizer_prompt_format="identity")
     row = {"messages": [user("<s>cat?\n"), assistant("yes</s>"), user("dog?"), assistant("no</s>")]}
     assert tokenizer.decode(encode(encoder, row).tokens["id"]) == "<s>cat?\nyes</s>dog?no</s>"
     assert targets_of(encoder, row) == ["yes</s>", "no</s>"]
 
 
 def test_megatrons_default_format_trains_all_and_keeps_a_lines_chats_apart(tokenizer):
-    encoder = encoder_for(tokenizer, prompt_format="default")
+    encoder = encoder_for(tokenizer, sft_tokenizer_prompt_format="default")
     ids = encoder.tokenizer.apply_chat_template(QUOTING["messages"], return_dict=True)["input_ids"]
     sample = as_sample(encode(encoder, {"messages": QUOTING["messages"] * 2}).tokens)
     assert sample.labels.tolist() == [*ids[1:], -100] * 2
