@@ -24,7 +24,7 @@ from megatron_lite.kernels.local import LocalKernels
 from megatron_lite.model.gpt import GPTModel
 from megatron_lite.optim.optimizer import Optimizer
 from megatron_lite.parallel.context import ParallelContext
-from megatron_lite.spec.tensors import count_parameters
+from megatron_lite.spec.model import count_parameters
 from megatron_lite.state import Progress
 
 ROUNDS = 7

@@ -22,8 +22,8 @@ from megatron_lite.model.init import initialize
 from megatron_lite.optim.optimizer import Optimizer
 from megatron_lite.parallel.context import ParallelContext, init_distributed
 from megatron_lite.parallel.launch import choose_device
+from megatron_lite.spec.model import count_parameters
 from megatron_lite.spec.stages import layers_per_stage
-from megatron_lite.spec.tensors import count_parameters
 from megatron_lite.state import Progress, Step, is_due
 from megatron_lite.supervision.supervisor import Supervisor
 from megatron_lite.telemetry.log import RunLog

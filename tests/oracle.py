@@ -14,7 +14,7 @@ from megatron_lite.model.init import initialize
 from megatron_lite.optim.optimizer import Optimizer
 from megatron_lite.parallel.sharded_tensor import ShardedTensor
 from megatron_lite.pipeline.executor import run_pipeline
-from megatron_lite.spec.tensors import logical_shapes
+from megatron_lite.spec.model import logical_shapes
 
 
 def initial_weights(config):

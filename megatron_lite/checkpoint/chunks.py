@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from megatron_lite.parallel.sharded_tensor import ShardedTensor
-from megatron_lite.spec.tensors import Shape
+from megatron_lite.spec.model import Shape
 
 Region = tuple[slice, ...]
 

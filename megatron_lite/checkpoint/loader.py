@@ -21,7 +21,7 @@ from megatron_lite.formats.manifest import (
     stored_tokenizer,
 )
 from megatron_lite.optim.optimizer import Optimizer
-from megatron_lite.spec.tensors import OUTPUT, WORD_EMBEDDING
+from megatron_lite.spec.model import OUTPUT, WORD_EMBEDDING
 from megatron_lite.state import Progress
 
 

@@ -27,8 +27,7 @@ from megatron_lite.errors import CheckpointError, ConfigError
 from megatron_lite.formats.checked_json import read_bytes
 from megatron_lite.formats.huggingface import MAX_LAYERS
 from megatron_lite.formats.manifest import inside
-from megatron_lite.spec import tensors
-from megatron_lite.spec.tensors import Shape
+from megatron_lite.spec.model import Shape, logical_shapes
 
 _ADMITTED = re.compile(
     r"torch\.distributed\.checkpoint\.(metadata|planner|filesystem)\.\w+"
@@ -73,7 +72,7 @@ def open_megatron(folder: Path, model: ModelConfig) -> tuple[StoredChunks, int]:
     """The pieces of the logical tensors, and how many rows the stored embeddings have."""
     shapes, stored = _unstack_layers(_read_metadata(folder))
     rows = shapes.get(_EMBEDDING, (model.vocab_size,))[0]
-    logical = tensors.logical_shapes(model)
+    logical = logical_shapes(model)
     expected: dict[str, Shape] = {}
     for name, shape in logical.items():
         key = _key(name)

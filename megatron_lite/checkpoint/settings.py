@@ -11,7 +11,7 @@ from megatron_lite.formats.manifest import Manifest, Settings
 from megatron_lite.formats.resume import same_folder, start_over_advice
 from megatron_lite.optim.optimizer import MOMENTS
 from megatron_lite.schedules.learning_rate import schedule_lengths
-from megatron_lite.spec.tensors import Shape, logical_shapes
+from megatron_lite.spec.model import Shape, logical_shapes
 
 _TRAINING_ONLY = {
     "padded_vocab_size",

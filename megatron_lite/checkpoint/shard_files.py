@@ -24,7 +24,7 @@ from megatron_lite.errors import CheckpointError
 from megatron_lite.formats.checked_json import decode_json
 from megatron_lite.formats.manifest import Manifest, inside, read_verified
 from megatron_lite.parallel.sharded_tensor import ShardedTensor
-from megatron_lite.spec.tensors import Shape
+from megatron_lite.spec.model import Shape
 
 INDEX = "index.json"
 BLOCK_BYTES = 2**18  # the unit of verification: a rank reads at most this much beside a slice

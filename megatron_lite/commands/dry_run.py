@@ -10,8 +10,8 @@ from megatron_lite.errors import DataError
 from megatron_lite.planner import memory
 from megatron_lite.planner.layout_search import USABLE_SHARE, best_layouts, layout_flags
 from megatron_lite.planner.memory import GIB, format_bytes
+from megatron_lite.spec.model import count_parameters
 from megatron_lite.spec.stages import layers_per_stage
-from megatron_lite.spec.tensors import count_parameters
 from megatron_lite.telemetry.metrics_file import append_record
 
 

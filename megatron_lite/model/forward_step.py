@@ -9,11 +9,11 @@ from torch import Tensor
 
 from megatron_lite.data.batch import NO_TARGET, Ids, MicroBatch
 from megatron_lite.kernels.interface import PackedSeqParams
-from megatron_lite.model.blocks import ForwardContext
 from megatron_lite.model.gpt import GPTModel
 from megatron_lite.model.loss import fused_linear_cross_entropy
 from megatron_lite.model.rotary import rotary_table
 from megatron_lite.model.seeds import Dropout
+from megatron_lite.model.transformer_layer import ForwardContext
 from megatron_lite.parallel.sharded_module import ShardedModule
 from megatron_lite.parallel.transfers import to_device
 

@@ -9,19 +9,19 @@ from torch import Tensor, nn
 from megatron_lite.config import Config, ParallelConfig
 from megatron_lite.kernels.functions import accumulation_dtype
 from megatron_lite.kernels.interface import Kernels
-from megatron_lite.model.blocks import (
+from megatron_lite.model.rotary import rotary_frequencies
+from megatron_lite.model.transformer_layer import (
     ForwardContext,
     LanguageModelEmbedding,
     LayerBuildContext,
     TransformerLayer,
 )
-from megatron_lite.model.rotary import rotary_frequencies
 from megatron_lite.parallel.context import ParallelContext
 from megatron_lite.parallel.layers import VocabParallelEmbedding
 from megatron_lite.parallel.mappings import TPRegion
 from megatron_lite.parallel.sharded_module import ShardedModule
+from megatron_lite.spec.model import OUTPUT, WORD_EMBEDDING
 from megatron_lite.spec.stages import layers_of_rank
-from megatron_lite.spec.tensors import OUTPUT, WORD_EMBEDDING
 
 
 @dataclass(frozen=True)

@@ -11,15 +11,15 @@ from torch import Tensor
 
 from megatron_lite.config import Config
 from megatron_lite.kernels.adam import choose_adam
-from megatron_lite.optim.buckets import Bucket, BucketSlice
-from megatron_lite.optim.data_parallel import DataParallel
 from megatron_lite.optim.loss_scale import LossScale
+from megatron_lite.parallel.buckets import Bucket, BucketSlice
 from megatron_lite.parallel.context import ParallelContext
+from megatron_lite.parallel.param_store import DataParallel
 from megatron_lite.parallel.sharded_module import ShardedModule
 from megatron_lite.parallel.sharded_tensor import ShardedTensor
 from megatron_lite.parallel.transfers import all_reduce_scalars
 from megatron_lite.schedules.learning_rate import Rates
-from megatron_lite.spec.tensors import OUTPUT, WORD_EMBEDDING
+from megatron_lite.spec.model import OUTPUT, WORD_EMBEDDING
 
 MOMENTS = {"adam": ("exp_avg", "exp_avg_sq"), "sgd": ("momentum",)}
 

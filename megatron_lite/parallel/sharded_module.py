@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from torch import nn
 
 from megatron_lite.parallel.group import Group
-from megatron_lite.spec.tensors import Shape
+from megatron_lite.spec.model import Shape
 
 
 @dataclass(frozen=True, eq=False)

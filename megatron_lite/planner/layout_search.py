@@ -19,8 +19,8 @@ from megatron_lite.planner.memory import memory_per_stage, microbatches_per_step
 from megatron_lite.schedules.batch_size import all_batch_sizes
 from megatron_lite.spec.flops import layer_flops, output_flops
 from megatron_lite.spec.layout_checks import check_layout, divisors, tensor_parallel_sizes
+from megatron_lite.spec.model import layer_shapes
 from megatron_lite.spec.stages import layers_per_stage
-from megatron_lite.spec.tensors import layer_shapes
 from megatron_lite.state import TokenCounts
 
 USABLE_SHARE = 0.9  # of a GPU; the rest is for the CUDA context, NCCL and the allocator's slack

@@ -14,8 +14,8 @@ from megatron_lite.planner.activations import BYTES, Activations
 from megatron_lite.schedules.batch_size import all_batch_sizes
 from megatron_lite.schedules.pipeline import peak_in_flight, task_order
 from megatron_lite.spec.flops import layer_flops, model_flops, output_flops
+from megatron_lite.spec.model import count_parameters, layer_shapes
 from megatron_lite.spec.stages import layers_per_stage
-from megatron_lite.spec.tensors import count_parameters, layer_shapes
 from megatron_lite.state import TokenCounts
 
 GIB = 2**30

@@ -9,7 +9,7 @@ from benchmarks.gpu_check import GPT2, LLAMA, Suite, measure, row, run_tests, tr
 from benchmarks.harness import Result
 from megatron_lite.arguments.parse import parse
 from megatron_lite.planner.memory import peak_memory
-from megatron_lite.spec.tensors import count_parameters
+from megatron_lite.spec.model import count_parameters
 
 H100 = "NVIDIA H100 80GB HBM3"
 

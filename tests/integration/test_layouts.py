@@ -207,7 +207,7 @@ def test_copies_stay_identical_with_dropout_and_a_layout_repeats_itself(sequence
 
 def forgetting_a_sum(config):
     """The classic fault: under sequence parallelism, a norm's gradient is not summed over TP."""
-    from megatron_lite.model.blocks import LayerBuildContext
+    from megatron_lite.model.transformer_layer import LayerBuildContext
     from megatron_lite.parallel.layers import ReplicatedNorm
 
     correct = LayerBuildContext.norm

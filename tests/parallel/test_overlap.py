@@ -9,7 +9,7 @@ def narrating(argv):
     import torch.distributed as dist
 
     from megatron_lite.kernels import local
-    from megatron_lite.model.blocks import TransformerLayer
+    from megatron_lite.model.transformer_layer import TransformerLayer
     from megatron_lite.parallel.group import AsyncHandle, Group
 
     events = []

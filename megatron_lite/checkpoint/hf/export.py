@@ -28,7 +28,7 @@ from megatron_lite.formats.manifest import (
     read_manifest,
     stored_tokenizer,
 )
-from megatron_lite.spec.tensors import Shape, logical_shapes
+from megatron_lite.spec.model import Shape, logical_shapes
 
 FILE_BYTES = 5 * 10**9
 _SAMPLE = "It's 2048 tokens:  don't\n\n  SPLIT(x[0]), s'il vous pla\u00eet."

@@ -25,7 +25,7 @@ from megatron_lite.config import ModelConfig
 from megatron_lite.errors import CheckpointError, ConfigError
 from megatron_lite.formats.checked_json import decode_json, read_bytes
 from megatron_lite.formats.huggingface import MAX_SETTINGS_BYTES, fetch
-from megatron_lite.spec.tensors import Shape
+from megatron_lite.spec.model import Shape
 
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = f"{WEIGHTS}.index.json"

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 
 from megatron_lite.config import ModelConfig
-from megatron_lite.spec.tensors import Shape, logical_shapes
+from megatron_lite.spec.model import Shape, logical_shapes
 
 HEAD = "lm_head.weight"
 

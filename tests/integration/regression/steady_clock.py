@@ -9,7 +9,7 @@ import sys
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 import megatron_lite
-from megatron_lite.model.blocks import TransformerLayer
+from megatron_lite.model.transformer_layer import TransformerLayer
 
 SECONDS_PER_TOKEN = 1e-6
 

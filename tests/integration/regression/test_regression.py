@@ -70,7 +70,7 @@ class Slowed:
     seconds: float
 
     def __call__(self, argv):
-        from megatron_lite.model.blocks import TransformerLayer
+        from megatron_lite.model.transformer_layer import TransformerLayer
 
         forward = TransformerLayer.forward
         TransformerLayer.forward = lambda *inputs: time.sleep(self.seconds) or forward(*inputs)

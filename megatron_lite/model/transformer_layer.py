@@ -31,7 +31,7 @@ from megatron_lite.parallel.mappings import (
     tokens_to_heads,
 )
 from megatron_lite.parallel.sharded_module import ShardedModule
-from megatron_lite.spec.tensors import POSITION_EMBEDDING
+from megatron_lite.spec.model import POSITION_EMBEDDING
 
 
 @dataclass(frozen=True)

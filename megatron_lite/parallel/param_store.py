@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from megatron_lite.config import ParallelConfig
-from megatron_lite.optim.buckets import Bucket, fill_buckets
+from megatron_lite.parallel.buckets import Bucket, fill_buckets
 from megatron_lite.parallel.context import ParallelContext
 from megatron_lite.parallel.group import AsyncHandle, Group
 from megatron_lite.parallel.sharded_module import ShardedModule
