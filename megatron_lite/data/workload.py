@@ -17,7 +17,9 @@ The call itself refuses a state that the data no longer fits. The loop prefetche
 EvalSet = Callable[[], Iterator[Sequence[MicroBatch]]]
 """One pass over this data-parallel rank's share of a set, in rounds that fill the pipeline.
 
-Over all ranks each sample appears once. Ranks may yield different numbers of rounds, or none.
+Over all ranks each sample appears once. Every rank yields the same number of rounds, and the same
+number of microbatches in each, so a forward pass may hold collectives across data-parallel ranks.
+A rank that is short of samples yields `MicroBatch.pack([])`, which counts as no work.
 """
 
 

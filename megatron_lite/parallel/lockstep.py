@@ -1,6 +1,6 @@
-"""Keep ranks in step over streams whose lengths differ and are not known in advance."""
+"""Equal numbers of forward passes on all ranks, over streams whose lengths are not known ahead."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Generic, NoReturn, TypeVar
 
 import torch
@@ -11,44 +11,42 @@ from megatron_lite.parallel.group import Group
 T = TypeVar("T")
 
 
-def in_lockstep(batches: Iterable[T], group: Group, filler: T) -> Iterator[T]:
-    """This rank's batches, and then `filler` for as long as any rank of the group has more.
+def in_lockstep(rounds: Iterable[Sequence[T]], group: Group, filler: T) -> Iterator[list[T]]:
+    """Pad this rank's rounds with `filler`, to the same number and lengths on every rank.
 
-    The stream is read one batch ahead. The vote on that batch travels while the caller works on
-    the one before, so no rank stands at a barrier. A stream that fails, fails on every rank.
+    The stream is read one round ahead, so the all-reduce of that round's lengths overlaps the
+    caller's work on the previous one. If one rank's stream raises, every rank raises.
     """
-    stream = iter(batches)
-    upcoming = _Vote(stream, group, filler)
-    while upcoming.anyone_has_data():
-        batch = upcoming.batch
-        upcoming = _Vote(stream, group, filler)
-        yield batch
+    stream = iter(rounds)
+    upcoming = _PrefetchedRound(stream, group)
+    while length := upcoming.max_length():
+        own = upcoming.microbatches
+        upcoming = _PrefetchedRound(stream, group)
+        yield [*own, *[filler] * (length - len(own))]
 
 
-class _Vote(Generic[T]):
-    """One batch read ahead, and the sum under way over the ranks that had one, or that failed."""
+class _PrefetchedRound(Generic[T]):
+    """The next round of a stream, and the pending all-reduce of its length on each rank."""
 
-    def __init__(self, stream: Iterator[T], group: Group, filler: T) -> None:
-        self.batch, has_data = filler, False
+    def __init__(self, stream: Iterator[Sequence[T]], group: Group) -> None:
+        self.microbatches: Sequence[T] = ()
         self._group = group
         self._failure: Exception | None = None
         try:
-            self.batch, has_data = next(stream), True
-        except StopIteration:
-            pass
+            self.microbatches = next(stream, ())
         except Exception as failure:
             self._failure = failure  # raised once the others know, or they would wait for us
-        self._counts = torch.tensor([has_data, self._failure is not None], dtype=torch.int64)
-        self._pending = group.all_reduce_async(self._counts)
+        self._lengths = torch.zeros(group.size, dtype=torch.int64)
+        self._lengths[group.rank] = len(self.microbatches) if self._failure is None else -1
+        self._pending = group.all_reduce_async(self._lengths)
 
-    def anyone_has_data(self) -> bool:
+    def max_length(self) -> int:
         self._pending.wait()
-        with_data, failed = self._counts.tolist()
-        if failed:
-            self._fail_together()
-        return bool(with_data)
+        if self._lengths.min() < 0:
+            self._raise_on_all_ranks()
+        return int(self._lengths.max())
 
-    def _fail_together(self) -> NoReturn:
+    def _raise_on_all_ranks(self) -> NoReturn:
         failure, report = self._failure, None
         if isinstance(failure, DataError):
             report = (True, str(failure))

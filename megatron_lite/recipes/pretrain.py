@@ -1,5 +1,6 @@
 """Pretraining: Megatron's token stream, dealt to this rank."""
 
+import math
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -69,8 +70,10 @@ class _Loader:
         evaluation = self._config.evaluation
         for start in range(0, len(rows), evaluation.global_batch_size):
             batch = range(start, min(len(rows), start + evaluation.global_batch_size))
-            if mine := self._deal(batch, evaluation.micro_batch_size):
-                yield [self._pack([rows.read(row) for row in part]) for part in mine]
+            mine = self._deal(batch, evaluation.micro_batch_size)
+            most = math.ceil(len(batch) / (evaluation.micro_batch_size * self._dp.size))
+            mine += [range(0)] * (most - len(mine))  # filler
+            yield [self._pack([rows.read(row) for row in part]) for part in mine]
 
     def _steps(self, stream: TrainingStream, consumed: int) -> Iterator[StepBatch]:
         training = self._config.training

@@ -172,7 +172,7 @@ class _StreamedSet:
     reported: bool = False
 
     def __call__(self) -> Iterator[Sequence[MicroBatch]]:
-        group, filler = self.parallel.dp, [MicroBatch.pack([], self.config.token_multiple)]
+        group, filler = self.parallel.dp, MicroBatch.pack([], self.config.token_multiple)
         yield from in_lockstep(self.stream.rounds(), group, filler)
         if not self.reported:  # what start-up says of a file is known of a stream only now
             self.reported = True

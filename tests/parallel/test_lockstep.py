@@ -14,14 +14,15 @@ def everyone():
 
 def drain(cases):
     group = everyone()
-    return [[*in_lockstep(range(lengths[group.rank]), group, "-")] for lengths in cases]
+    return [["".join(r) for r in in_lockstep(case[group.rank], group, "-")] for case in cases]
 
 
-def test_ranks_that_are_done_get_filler_until_all_are():
-    assert run_on_ranks(3, drain, [(3, 0, 1), (0, 0, 0), (1, 1, 2)]) == [
-        [[0, 1, 2], [], [0, "-"]],
-        [["-", "-", "-"], [], [0, "-"]],
-        [[0, "-", "-"], [], [0, 1]],
+def test_short_rounds_and_ranks_that_are_done_get_filler():
+    cases = [(["ab", "c", "d"], [], ["e"]), ([], [], []), (["a"], ["bcd"], ["e", "fg"])]
+    assert run_on_ranks(3, drain, cases) == [
+        [["ab", "c", "d"], [], ["a--", "--"]],
+        [["--", "-", "-"], [], ["bcd", "--"]],
+        [["e-", "-", "-"], [], ["e--", "fg"]],
     ]
 
 
@@ -29,20 +30,20 @@ def load_only_once_the_peer_is_at_work(flag):
     group = everyone()
 
     def batches():
-        yield "first"
+        yield ["first"]
         while group.rank == 1 and not flag.exists():
             time.sleep(0.01)
-        yield "second"
+        yield ["second"]
 
     seen = []
     for batch in in_lockstep(batches(), group, None):
         if group.rank == 0:
             flag.touch()
-        seen.append(batch)
+        seen += batch
     return seen
 
 
-def test_a_batch_is_worked_on_while_the_vote_on_the_next_is_open(tmp_path):
-    # A vote that blocked would keep rank 0 from its first batch, and rank 1 waiting for that.
+def test_a_round_runs_while_the_all_reduce_of_the_next_is_pending(tmp_path):
+    # A blocking all-reduce would keep rank 0 from its first batch, and rank 1 waiting for that.
     seen = run_on_ranks(2, load_only_once_the_peer_is_at_work, tmp_path / "flag", timeout=120)
     assert seen == [["first", "second"]] * 2

@@ -28,7 +28,7 @@ class BatchPacker:
             consumed += size
 
     def evaluation(self, files: Sequence[SFTDataset]) -> Iterator[list[MicroBatch]]:
-        """Each conversation once, over all ranks. None waits for another, or needs filler."""
+        """An `EvalSet` pass. All ranks compute the same plan, so it needs no communication."""
         settings = self.config.evaluation
         counts = scored_counts([len(file) for file in files], cap_of(self.config))
         starts = np.cumsum([0, *counts])
@@ -37,9 +37,7 @@ class BatchPacker:
             numbers = np.arange(start, min(start + per_round, starts[-1]))
             owners = np.searchsorted(starts, numbers, side="right") - 1
             picks = [(files[f], n - starts[f]) for f, n in zip(owners, numbers, strict=True)]
-            microbatches, _ = self._deal(picks, settings.micro_batch_size)
-            if real := [microbatch for microbatch in microbatches if microbatch.work.samples]:
-                yield real
+            yield self._deal(picks, settings.micro_batch_size)[0]
 
     def _deal(
         self, picks: Sequence[SampleRef], micro_batch_size: int

@@ -1,7 +1,7 @@
 """Validation and test sets score each sample once, and the same ones every time."""
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from megatron_lite.config import Blend
@@ -13,13 +13,17 @@ from tests.support import golden
 
 
 def scored(config, name="valid"):
-    passes = [workload_of(config, rank).valid[name]() for rank in range(config.layout.dp)]
-    return sorted(row for rounds in passes for batch in rounds for row in rows_of(batch))
+    """The rows that all ranks score. Their rounds must match in number and in length."""
+    ranks = [list(workload_of(config, rank).valid[name]()) for rank in range(config.layout.dp)]
+    assert len({tuple(map(len, rounds)) for rounds in ranks}) == 1
+    microbatches = (batch for rounds in ranks for batches in rounds for batch in batches)
+    return sorted(rows_of(batch for batch in microbatches if batch.work.samples))
 
 
-@pytest.mark.parametrize("samples", [1, 2, 4, 37])
-@pytest.mark.parametrize(("dp", "micro", "whole"), [(1, 1, 1), (3, 2, 6), (3, 1, 12)])
-def test_each_sample_is_scored_once(samples, dp, micro, whole, tmp_path):
+@settings(max_examples=50)
+@given(st.integers(1, 37), st.integers(1, 5), st.integers(1, 3), st.integers(1, 20))
+def test_each_sample_is_scored_once_in_equal_rounds(tmp_path_factory, samples, dp, micro, whole):
+    tmp_path = tmp_path_factory.mktemp("set")
     valid = counting_dataset(tmp_path / "valid", 0, documents=1, length=16 * samples + 1)
     evaluation = {"steps": 0, "global_batch_size": whole, "micro_batch_size": micro}
     config = data_config(

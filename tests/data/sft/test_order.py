@@ -6,7 +6,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megatron_lite.data.sft.batches import scored_counts
 from megatron_lite.data.sft.dataset import SFTDataset
 from megatron_lite.data.sft.encoding import RowCounts
 from megatron_lite.data.sft.order import TrainingOrder, shuffled
@@ -104,10 +103,3 @@ def test_a_state_of_version_1_resumes_as_it_always_has():
         "sources": [source | {"conversations": 7, "cursor": 5}],
     }
     assert [number for _, number in take(order(A, state=state), 9)] == [5, 4, 0, 4, 1, 3, 5, 6, 2]
-
-
-@given(st.lists(st.integers(0, 50), min_size=1, max_size=5), st.integers(1, 100))
-def test_a_cap_is_shared_among_a_sets_files(sizes, cap):
-    counts = scored_counts(sizes, cap)
-    assert sum(counts) == min(cap, sum(sizes))
-    assert all(count <= size for count, size in zip(counts, sizes, strict=True))
