@@ -11,7 +11,7 @@ import numpy as np
 
 from megatron_lite.config import ParallelConfig
 from megatron_lite.spec.ranks import Axis, rank_groups
-from megatron_lite.telemetry.stragglers.timings import LINKS, Timings
+from megatron_lite.telemetry.stragglers.timings import AXIS_GROUPS, JobTimings
 
 FLOPS = 4e14
 TRANSFER_SECONDS = 0.02
@@ -33,7 +33,7 @@ class SimulatedJob:
     def hosts(self) -> list[str]:
         return [f"node{rank // RANKS_PER_HOST}" for rank in range(self.layout.world_size)]
 
-    def run(self, steps: int, random: np.random.Generator) -> Timings:
+    def run(self, steps: int, random: np.random.Generator) -> JobTimings:
         shape = (steps, self.layout.world_size)
         work, data = self._work(steps), np.zeros(shape)
         pace = random.normal(1, self.spread, shape[1]) * random.lognormal(0, self.noise, shape)
@@ -46,8 +46,8 @@ class SimulatedJob:
             after = self._meet(axis, now)
             now, waits[axis] = after, after - now
         lengths = np.broadcast_to(now.max(axis=1, keepdims=True), shape)
-        columns = [FLOPS * work, lengths, work * pace, data, *(waits[axis] for axis in LINKS)]
-        return Timings(np.array(columns, dtype=np.float32))
+        columns = [FLOPS * work, lengths, work * pace, data, *(waits[axis] for axis in AXIS_GROUPS)]
+        return JobTimings(np.array(columns, dtype=np.float32))
 
     def _work(self, steps: int) -> np.ndarray:
         work = np.ones((steps, self.layout.world_size))

@@ -15,7 +15,7 @@ from benchmarks.harness import hardware, interleave, print_table
 from benchmarks.simulated_job import SimulatedJob
 from megatron_lite.config import ParallelConfig
 from megatron_lite.telemetry.stragglers.detector import WARM_UP_STEPS
-from megatron_lite.telemetry.stragglers.diagnosis import FEWEST_STEPS, diagnose
+from megatron_lite.telemetry.stragglers.diagnosis import MIN_STEPS, diagnose
 
 SHAPE = Shape("GPT-2", layers=4, hidden=256, heads=4, vocabulary=4096, ffn=1024, batch=2)
 LAYOUTS = {"one process": 1, "TP 2": 2}
@@ -29,7 +29,7 @@ def overhead(shape: Shape, tp: int, rounds: int) -> tuple[str, str]:
         ours(name, flags + more, work=1, ranks=tp, threads=2 // tp)
         for name, more in (("off", ""), ("on", " --log-straggler"))
     ]
-    results = interleave(contenders, rounds, warmup=WARM_UP_STEPS + FEWEST_STEPS)
+    results = interleave(contenders, rounds, warmup=WARM_UP_STEPS + MIN_STEPS)
     off, on = results["off"], results["on"]
     low, _, high = statistics.quantiles(a / b for a, b in zip(off.rates, on.rates, strict=True))
     margin = 1.57 * (high - low) / math.sqrt(rounds)  # the 95% interval of a median

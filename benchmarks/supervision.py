@@ -8,7 +8,7 @@ from dataclasses import asdict
 
 from megatron_lite.config import Config, ModelConfig, TrainingConfig
 from megatron_lite.parallel.context import ParallelContext
-from megatron_lite.supervision.blame import Finding, RankStatus, blame
+from megatron_lite.supervision.hang_detection import Hang, RankStatus, detect_hang
 from megatron_lite.supervision.supervisor import Supervisor
 
 STEPS = 10_000
@@ -19,11 +19,13 @@ def blame_seconds(ranks: int) -> float:
     texts = []
     for rank in range(ranks):
         counts = {f"tp {rank // 8}": 8 if rank == ranks - 1 else 9, f"dp {rank % 8}": 3, "world": 1}
-        texts.append(json.dumps(asdict(RankStatus(rank, counts=counts, idle=500, roll=1))))
+        texts.append(json.dumps(asdict(RankStatus(rank, counts=counts, idle=500, roll_call=1))))
 
     def judge() -> None:
-        beats = [RankStatus(**json.loads(text)) for text in texts]
-        assert blame(beats, 1, patience=470, silence=235) == Finding("stuck", (ranks - 1,))
+        statuses = [RankStatus(**json.loads(text)) for text in texts]
+        assert detect_hang(statuses, 1, max_stall=470, max_silence=235) == Hang(
+            "stuck", (ranks - 1,)
+        )
 
     return min(timeit.repeat(judge, number=1, repeat=5))
 

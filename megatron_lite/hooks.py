@@ -46,7 +46,7 @@ class TrainingHooks:
         """After the last evaluation and save. `status` is "finished" or "stopped"."""
 
 
-_METHODS = tuple(name for name in vars(TrainingHooks) if name.startswith("on_"))
+_HOOK_METHODS = tuple(name for name in vars(TrainingHooks) if name.startswith("on_"))
 
 
 class HookSet(TrainingHooks):
@@ -57,7 +57,7 @@ class HookSet(TrainingHooks):
     ) -> None:
         self._hooks = list(hooks)
         for hook in self._hooks:
-            _check(hook, "hooks=")
+            _check_hook(hook, "hooks=")
         if config.training.hooks:
             with parallel.barrier.sync_errors():  # a module may be missing on one node alone
                 self._hooks += [load_hook(name) for name in config.training.hooks]
@@ -91,7 +91,7 @@ class HookSet(TrainingHooks):
                 except (Exception, SystemExit) as error:  # an exit would strand the other ranks
                     name = f"{type(hook).__module__}:{type(hook).__qualname__}"
                     failure = f"the hook {name} failed in {method} at iteration {step}"
-                    raise TrainingError(f"{failure}: {_describe(error)}") from error
+                    raise TrainingError(f"{failure}: {_describe_error(error)}") from error
 
 
 def load_hook(name: str) -> TrainingHooks:
@@ -107,24 +107,24 @@ def load_hook(name: str) -> TrainingHooks:
             hook: TrainingHooks = getattr(import_module(module_name), class_name)()
     except (Exception, SystemExit) as error:
         raise ConfigError(
-            f"--hooks {name} could not be loaded: {_describe(error)}. The module must be in the "
-            f"working directory or on PYTHONPATH, and the class must take no arguments."
+            f"--hooks {name} could not be loaded: {_describe_error(error)}. The module must "
+            f"be in the working directory or on PYTHONPATH, and the class must take no arguments."
         ) from error
-    _check(hook, f"--hooks {name}")
+    _check_hook(hook, f"--hooks {name}")
     return hook
 
 
-def _check(hook: object, source: str) -> None:
+def _check_hook(hook: object, source: str) -> None:
     if isinstance(hook, type):
         raise ConfigError(f"{source} was given the class {hook.__name__}; give an instance of it.")
-    if not any(hasattr(hook, method) for method in _METHODS):
+    if not any(hasattr(hook, method) for method in _HOOK_METHODS):
         raise ConfigError(
-            f"{source}: {type(hook).__name__} has none of the methods {', '.join(_METHODS)}; "
+            f"{source}: {type(hook).__name__} has none of the methods {', '.join(_HOOK_METHODS)}; "
             f"make it a subclass of megatron_lite.TrainingHooks."
         )
 
 
-def _describe(error: BaseException) -> str:
+def _describe_error(error: BaseException) -> str:
     """The exception and the line that raised it, since no traceback will be shown."""
     text = f"{type(error).__name__}: {error}"
     frame = traceback.extract_tb(error.__traceback__)[-1]

@@ -19,7 +19,7 @@ from megatron_lite.telemetry.window import TERA, rate
 
 
 @dataclass
-class _Steps:
+class _PendingSteps:
     """The steps since the last record. Those whose time is not known count in no rate."""
 
     last: int = 0
@@ -52,7 +52,7 @@ class MetricLogger(TrainingHooks):
         self._path = metrics_file if self._launch.rank == 0 else None
         self._interval, self._clock = log_interval, clock
         self._tokens, self._flops, self._peak = tokens_per_step, flops_per_step, peak_tflops
-        self._steps = _Steps()
+        self._steps = _PendingSteps()
         self._step_started: float | None = None
         self._evaluation_started: float | None = None
 
@@ -63,10 +63,12 @@ class MetricLogger(TrainingHooks):
 
     def on_train_step_end(self, step: int, loss: float | None, step_time: float = 0.0) -> None:
         """Without a positive `step_time`, the time since the last call is used, less evaluation."""
-        value = _number(loss)  # first: reading a tensor waits for the device to finish the step
-        now, seconds = self._clock(), _duration(step_time)
+        value = _finite_float(
+            loss
+        )  # first: reading a tensor waits for the device to finish the step
+        now, seconds = self._clock(), _valid_seconds(step_time)
         if seconds is None and self._step_started is not None:
-            seconds = _duration(now - self._step_started)
+            seconds = _valid_seconds(now - self._step_started)
         self._step_started, self._evaluation_started = now, None
         self._steps.last = int(step)
         self._steps.count += 1
@@ -93,14 +95,14 @@ class MetricLogger(TrainingHooks):
             for result in results:
                 record = {"event": "eval", "iteration": int(step), "split": "valid"}
                 record |= {"dataset": "valid", **unknown, **result}
-                append_record(self._path, record | {"loss": _number(record["loss"])})
+                append_record(self._path, record | {"loss": _finite_float(record["loss"])})
 
     def on_train_end(self, step: int, status: str = "finished") -> None:
         if self._steps.count:
             self._report()
 
     def _report(self) -> None:
-        steps, self._steps = self._steps, _Steps()
+        steps, self._steps = self._steps, _PendingSteps()
         step_time = sum(steps.times) / len(steps.times) if steps.times else None
         flops_per_gpu = self._flops and self._flops / TERA / self._launch.world_size
         tflops = rate(flops_per_gpu, step_time)
@@ -120,10 +122,10 @@ class MetricLogger(TrainingHooks):
         if self._path:
             append_record(self._path, self.latest)
         if self._launch.rank == 0:
-            print(_line(self.latest), flush=True)
+            print(_format_record(self.latest), flush=True)
 
 
-def _line(record: Mapping[str, Any]) -> str:
+def _format_record(record: Mapping[str, Any]) -> str:
     fields = [f"step {record['iteration']}"]
     if record["loss"] is not None:
         fields.append(f"loss {record['loss']:.4f}")
@@ -137,7 +139,7 @@ def _line(record: Mapping[str, Any]) -> str:
     return " | ".join(fields)
 
 
-def _number(value: Any) -> float | None:
+def _finite_float(value: Any) -> float | None:
     """A finite float from a number or a one-element tensor, and None from anything else."""
     try:
         number = float(value.item() if hasattr(value, "item") else value)
@@ -146,6 +148,6 @@ def _number(value: Any) -> float | None:
     return number if math.isfinite(number) else None
 
 
-def _duration(value: Any) -> float | None:
-    seconds = _number(value)
+def _valid_seconds(value: Any) -> float | None:
+    seconds = _finite_float(value)
     return seconds if rate(1, seconds) else None

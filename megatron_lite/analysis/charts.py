@@ -10,27 +10,27 @@ from html import escape
 from megatron_lite.analysis.history import Point
 
 COLOURS = 8  # the style sheet's classes c0, c1, ...
-_MOST_COLUMNS = 400
+_MAX_BINS = 400
 _WIDTH, _HEIGHT = 520, 210
 _LEFT, _RIGHT, _TOP, _BOTTOM = 52, 14, 8, 22
 
 
 @dataclass(frozen=True)
-class Line:
+class ChartLine:
     label: str
     points: Sequence[Point]
     colour: int
 
 
 @dataclass(frozen=True)
-class Cell:
+class HeatMapCell:
     row: int
     column: int
     heat: float  # from 0 to 1
     tooltip: str
 
 
-def short(value: float) -> str:
+def format_si(value: float) -> str:
     """Three significant digits, with k, M, G or T for the thousands."""
     for size, suffix in ((1e12, "T"), (1e9, "G"), (1e6, "M"), (1e3, "k")):
         if 0.9995 * size <= abs(value) < 999.5 * size:
@@ -39,10 +39,10 @@ def short(value: float) -> str:
 
 
 def line_chart(
-    title: str, lines: Sequence[Line], iterations: tuple[int, int], from_zero: bool = False
+    title: str, lines: Sequence[ChartLine], iterations: tuple[int, int], from_zero: bool = False
 ) -> str:
     """The horizontal axis takes in `iterations` at the least. Empty where there is no line."""
-    drawn = [(line, _thin(line.points)) for line in lines]
+    drawn = [(line, _downsample(line.points)) for line in lines]
     drawn = [(line, points) for line, points in drawn if points]
     if not drawn:
         return ""
@@ -54,12 +54,12 @@ def line_chart(
     y = _scale(y_ticks[0], y_ticks[-1], _HEIGHT - _BOTTOM, _TOP)
 
     parts = []
-    for tick, label in zip(y_ticks, _labels(y_ticks), strict=True):
+    for tick, label in zip(y_ticks, _tick_labels(y_ticks), strict=True):
         parts.append(f'<path class="grid" d="M{_LEFT} {y(tick):.1f}H{_WIDTH - _RIGHT}"/>')
-        parts.append(_text(_LEFT - 6, y(tick) + 4, label, "end"))
+        parts.append(_svg_text(_LEFT - 6, y(tick) + 4, label, "end"))
     x_ticks = [t for t in _ticks(first, last) if first <= t <= last and t.is_integer()] or [first]
-    for tick, label in zip(x_ticks, _labels(x_ticks), strict=True):
-        parts.append(_text(x(tick), _HEIGHT - 5, label, "middle"))
+    for tick, label in zip(x_ticks, _tick_labels(x_ticks), strict=True):
+        parts.append(_svg_text(x(tick), _HEIGHT - 5, label, "middle"))
     for line, points in drawn:
         path = " ".join(f"{x(p.end):.1f},{y(p.value):.1f}" for p in points)
         parts.append(f'<g class="c{line.colour % COLOURS}"><polyline points="{path}"/>')
@@ -70,13 +70,13 @@ def line_chart(
                 for p in points
             ]
         parts.append("</g>")
-    keys = [key(line.colour, line.label) for line, _ in drawn if line.label]
-    return _figure(title, _WIDTH, _HEIGHT, parts, keys)
+    entries = [legend_entry(line.colour, line.label) for line, _ in drawn if line.label]
+    return _figure(title, _WIDTH, _HEIGHT, parts, entries)
 
 
 def heat_map(
     title: str,
-    cells: Sequence[Cell],
+    cells: Sequence[HeatMapCell],
     row_labels: Sequence[str],
     column_labels: Sequence[str],
     legend: Sequence[str],
@@ -94,19 +94,21 @@ def heat_map(
         for cell in cells
     ]
     for row in range(0, len(row_labels), math.ceil(16 / cell_height)):
-        parts.append(_text(left - 6, _TOP + (row + 0.5) * cell_height + 4, row_labels[row], "end"))
+        parts.append(
+            _svg_text(left - 6, _TOP + (row + 0.5) * cell_height + 4, row_labels[row], "end")
+        )
     for column in range(0, len(column_labels), math.ceil(70 / cell_width)):
         middle = left + (column + 0.5) * cell_width
-        parts.append(_text(middle, bottom + 16, column_labels[column], "middle"))
+        parts.append(_svg_text(middle, bottom + 16, column_labels[column], "middle"))
     return _figure(title, width, math.ceil(bottom + _BOTTOM), parts, legend)
 
 
-def key(colour: int, label: str) -> str:
+def legend_entry(colour: int, label: str) -> str:
     return f'<span><i class="c{colour % COLOURS}"></i>{escape(label)}</span>'
 
 
-def _figure(title: str, width: int, height: int, parts: list[str], keys: Sequence[str]) -> str:
-    legend = f'<p class="legend">{"".join(keys)}</p>' if keys else ""
+def _figure(title: str, width: int, height: int, parts: list[str], entries: Sequence[str]) -> str:
+    legend = f'<p class="legend">{"".join(entries)}</p>' if entries else ""
     return (
         f"<figure><figcaption>{escape(title)}</figcaption>"
         f'<svg viewBox="0 0 {width} {height}" role="img" aria-label="{escape(title)}">'
@@ -114,14 +116,14 @@ def _figure(title: str, width: int, height: int, parts: list[str], keys: Sequenc
     )
 
 
-def _text(x: float, y: float, text: str, anchor: str) -> str:
+def _svg_text(x: float, y: float, text: str, anchor: str) -> str:
     return f'<text x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}">{escape(text)}</text>'
 
 
-def _thin(points: Sequence[Point]) -> list[Point]:
+def _downsample(points: Sequence[Point]) -> list[Point]:
     """Each column's lowest and highest point, so that a spike of one step still shows."""
     drawable = [point for point in points if abs(point.value) < 1e100]
-    size = math.ceil(len(drawable) / _MOST_COLUMNS)
+    size = math.ceil(len(drawable) / _MAX_BINS)
     if size <= 2:
         return drawable
     kept = {drawable[0], drawable[-1]}
@@ -145,6 +147,6 @@ def _ticks(low: float, high: float) -> list[float]:
     return [i * step for i in range(math.floor(low / step), math.ceil(high / step) + 1)]
 
 
-def _labels(ticks: Sequence[float]) -> list[str]:
-    labels = [short(tick) for tick in ticks]
+def _tick_labels(ticks: Sequence[float]) -> list[str]:
+    labels = [format_si(tick) for tick in ticks]
     return labels if len(set(labels)) == len(labels) else [f"{tick:.6g}" for tick in ticks]

@@ -9,7 +9,7 @@ from enum import Enum
 from statistics import median
 from typing import NamedTuple
 
-from megatron_lite.analysis.drift import FEWEST_REPORTS, find_runaway
+from megatron_lite.analysis.drift import MIN_REPORTS, find_runaway
 from megatron_lite.analysis.history import History, Point, Series
 
 LOSS_RTOL = 0.01
@@ -20,7 +20,7 @@ class Outcome(Enum):
     PASS = "pass"
     FAIL = "FAIL"
     SKIP = "skipped"  # one side does not record this
-    UNUSABLE = "NO DATA"  # it had to be checked, and could not be
+    NO_DATA = "NO DATA"  # it had to be checked, and could not be
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Check:
 
 
 @dataclass(frozen=True)
-class Limits:
+class Tolerances:
     """A tolerance that is given makes its check compulsory."""
 
     loss_rtol: float | None = None
@@ -42,10 +42,10 @@ class Limits:
     warmup_iters: int | None = None  # None: the first tenth of the run
 
 
-def compare(baseline: History, candidate: History, limits: Limits) -> list[Check]:
+def compare_runs(baseline: History, candidate: History, tolerances: Tolerances) -> list[Check]:
     return [
-        _required(check_loss(baseline, candidate, limits), limits.loss_rtol),
-        _required(check_throughput(baseline, candidate, limits), limits.throughput_rtol),
+        _forbid_skip(check_loss(baseline, candidate, tolerances), tolerances.loss_rtol),
+        _forbid_skip(check_throughput(baseline, candidate, tolerances), tolerances.throughput_rtol),
         check_length(baseline, candidate),
         check_drift(candidate),
     ]
@@ -57,16 +57,16 @@ def exit_code(checks: Sequence[Check]) -> int:
     if Outcome.FAIL in outcomes:
         return 1
     compared = any(check.outcome is Outcome.PASS and check.limit is not None for check in checks)
-    return 0 if compared and Outcome.UNUSABLE not in outcomes else 2
+    return 0 if compared and Outcome.NO_DATA not in outcomes else 2
 
 
-def _required(check: Check, tolerance: float | None) -> Check:
+def _forbid_skip(check: Check, tolerance: float | None) -> Check:
     if check.outcome is Outcome.SKIP and tolerance is not None:
-        return replace(check, outcome=Outcome.UNUSABLE)
+        return replace(check, outcome=Outcome.NO_DATA)
     return check
 
 
-class _Pair(NamedTuple):
+class _LossPair(NamedTuple):
     iteration: int
     baseline: float
     candidate: float
@@ -81,24 +81,24 @@ class _Pair(NamedTuple):
         return abs(self.candidate / self.baseline - 1)
 
 
-def check_loss(baseline: History, candidate: History, limits: Limits) -> Check:
+def check_loss(baseline: History, candidate: History, tolerances: Tolerances) -> Check:
     """Every loss that both sides have must agree, in either direction."""
     if not baseline.loss.points:
         return Check("loss", Outcome.SKIP, "the baseline records no loss")
     if not candidate.loss.points:
-        return Check("loss", Outcome.UNUSABLE, "the candidate records no loss")
+        return Check("loss", Outcome.NO_DATA, "the candidate records no loss")
     if not any(point.value for point in baseline.loss.known):
-        return Check("loss", Outcome.UNUSABLE, "the baseline's losses are all zero or unknown")
-    pairs = _same_windows(baseline.loss.known, candidate.loss.points)
-    rtol = LOSS_RTOL if limits.loss_rtol is None else limits.loss_rtol
+        return Check("loss", Outcome.NO_DATA, "the baseline's losses are all zero or unknown")
+    pairs = _align_windows(baseline.loss.known, candidate.loss.points)
+    rtol = LOSS_RTOL if tolerances.loss_rtol is None else tolerances.loss_rtol
     misses = [pair for pair in pairs if pair.error > rtol]
-    if not misses and not _speak_for_the_run(pairs, baseline.loss.known, candidate.loss.points):
+    if not misses and not _cover_enough(pairs, baseline.loss.known, candidate.loss.points):
         detail = (
             f"too few losses ({len(pairs)}) cover the same iterations in the baseline "
-            f"({_extent(baseline.loss.points)}) and the candidate "
-            f"({_extent(candidate.loss.points)}); --log-interval 1 fits any"
+            f"({_format_range(baseline.loss.points)}) and the candidate "
+            f"({_format_range(candidate.loss.points)}); --log-interval 1 fits any"
         )
-        return Check("loss", Outcome.UNUSABLE, detail)
+        return Check("loss", Outcome.NO_DATA, detail)
 
     worst = max(pairs, key=lambda pair: pair.error)
     detail = f"{len(pairs)} compared; the worst is at iteration {worst.iteration}"
@@ -111,7 +111,7 @@ def check_loss(baseline: History, candidate: History, limits: Limits) -> Check:
     return Check("loss", outcome, detail, worst.baseline, worst.candidate, rtol)
 
 
-def _same_windows(baseline: Sequence[Point], candidate: Sequence[Point]) -> list[_Pair]:
+def _align_windows(baseline: Sequence[Point], candidate: Sequence[Point]) -> list[_LossPair]:
     """Mean losses over the shortest runs of iterations that both sides cover exactly.
 
     A log line holds a window's mean and TensorBoard one step's value, so the two cannot simply be
@@ -128,11 +128,11 @@ def _same_windows(baseline: Sequence[Point], candidate: Sequence[Point]) -> list
                 break
             chains[shorter].append(earlier)
         else:
-            pairs.append(_Pair(end, _mean(chains[0]), _mean(chains[1]), min(map(len, chains))))
+            pairs.append(_LossPair(end, _mean(chains[0]), _mean(chains[1]), min(map(len, chains))))
     return pairs
 
 
-def _speak_for_the_run(pairs: Sequence[_Pair], *sides: Sequence[Point]) -> bool:
+def _cover_enough(pairs: Sequence[_LossPair], *sides: Sequence[Point]) -> bool:
     """Whether the pairs reach the end of the common range, and cover most of its sparser side."""
     if not pairs:
         return False
@@ -152,7 +152,7 @@ def _mean(points: Sequence[Point]) -> float:
     return sum(point.value * (point.end - point.start) for point in points) / steps
 
 
-def check_throughput(baseline: History, candidate: History, limits: Limits) -> Check:
+def check_throughput(baseline: History, candidate: History, tolerances: Tolerances) -> Check:
     """The median rate after warm-up may not fall. The best rate that both sides record is used."""
     rates = (
         ("TFLOP/s per GPU", baseline.tflops, candidate.tflops),
@@ -161,7 +161,7 @@ def check_throughput(baseline: History, candidate: History, limits: Limits) -> C
     )
     if common := [rate for rate in rates if rate[1].points and rate[2].points]:
         known = [(name, before, after) for name, before, after in common if before.known]
-        return _check_rate(*(known or common)[0], limits)
+        return _check_rate(*(known or common)[0], tolerances)
     detail = (
         "the two record no rate in common; TensorBoard has one under --log-timers-to-tensorboard"
     )
@@ -175,20 +175,20 @@ def _per_second(step_seconds: Series) -> Series:
     return rates
 
 
-def _check_rate(name: str, baseline: Series, candidate: Series, limits: Limits) -> Check:
-    before, after = (_after_warmup(side, limits.warmup_iters) for side in (baseline, candidate))
+def _check_rate(name: str, baseline: Series, candidate: Series, tolerances: Tolerances) -> Check:
+    before, after = (_after_warmup(side, tolerances.warmup_iters) for side in (baseline, candidate))
     for side, points in (("baseline", before), ("candidate", after)):
         if not points:
-            return Check("throughput", Outcome.UNUSABLE, f"the {side} has no {name} after warm-up")
+            return Check("throughput", Outcome.NO_DATA, f"the {side} has no {name} after warm-up")
     # Where the batch size follows a schedule, only the same iterations can be compared.
     before, after = _within(before, after) or before, _within(after, before) or after
     expected, actual = (median(point.value for point in side) for side in (before, after))
     if expected <= 0:
-        return Check("throughput", Outcome.UNUSABLE, f"the baseline's {name} is zero")
+        return Check("throughput", Outcome.NO_DATA, f"the baseline's {name} is zero")
 
-    rtol = THROUGHPUT_RTOL if limits.throughput_rtol is None else limits.throughput_rtol
+    rtol = THROUGHPUT_RTOL if tolerances.throughput_rtol is None else tolerances.throughput_rtol
     outcome = Outcome.FAIL if actual < expected * (1 - rtol) else Outcome.PASS
-    detail = f"median {name} over {_extent(after)}"
+    detail = f"median {name} over {_format_range(after)}"
     return Check("throughput", outcome, detail, expected, actual, rtol)
 
 
@@ -229,11 +229,11 @@ def check_drift(history: History) -> Check:
                 f"{len(stretch)} reports: its work and its time are not reset together"
             )
             return Check("drift", Outcome.FAIL, detail)
-    checked = [name for name, points in rates.items() if len(points) >= FEWEST_REPORTS]
+    checked = [name for name, points in rates.items() if len(points) >= MIN_REPORTS]
     if not checked:
-        return Check("drift", Outcome.SKIP, f"no rate is reported {FEWEST_REPORTS} times")
+        return Check("drift", Outcome.SKIP, f"no rate is reported {MIN_REPORTS} times")
     return Check("drift", Outcome.PASS, f"no steady climb in {', '.join(checked)}")
 
 
-def _extent(points: Sequence[Point]) -> str:
+def _format_range(points: Sequence[Point]) -> str:
     return f"iterations {points[0].start + 1} to {points[-1].end}"

@@ -13,7 +13,7 @@ from statistics import median
 
 from megatron_lite.analysis.history import Point
 
-FEWEST_REPORTS = 3
+MIN_REPORTS = 3
 _PARTS = 5
 
 
@@ -23,17 +23,17 @@ def find_runaway(points: Sequence[Point], breaks: Collection[int]) -> list[Point
     positive = [point for point in points if point.value > 0]
     for _, group in groupby(positive, key=lambda point: bisect_right(edges, point.end)):
         stretch = list(group)
-        if runs_away([point.value for point in stretch]):
+        if is_runaway([point.value for point in stretch]):
             return stretch
     return None
 
 
-def runs_away(rates: Sequence[float]) -> bool:
+def is_runaway(rates: Sequence[float]) -> bool:
     """Whether the rate rises in every part of the series, and is not levelling off at its end.
 
     Warm-up fails the second test, and noise or a single jump the first.
     """
-    if len(rates) < FEWEST_REPORTS:
+    if len(rates) < MIN_REPORTS:
         return False
     if len(rates) < _PARTS:  # too few to show a trend, so only the fault's own pattern counts
         unit = [rate / k for k, rate in enumerate(rates, 1)]

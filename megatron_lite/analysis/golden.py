@@ -11,32 +11,36 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
-from megatron_lite.analysis.history import History, Series, count, number
+from megatron_lite.analysis.history import History, Series, as_count, as_float
 from megatron_lite.errors import DataError
 
-LARGEST_FILE = 2**28  # characters
+MAX_FILE_LENGTH = 2**28  # characters
 
 
 def read_golden(source: str, lines: Iterable[str]) -> History:
-    scalars, history = _parse(source, lines), History(source)
-    for name, series in _series(history).items():
+    scalars, history = _load_json(source, lines), History(source)
+    for name, series in _named_series(history).items():
         if name not in scalars:
             continue
         try:
-            _fill(series, scalars[name])
+            _fill_series(series, scalars[name])
         except ValueError as error:
             raise DataError(f'{source}: "{name}" {error}; record the file again.') from error
     return history
 
 
 def golden_text(history: History) -> str:
-    scalars = {name: _entry(series) for name, series in _series(history).items() if series.known}
+    scalars = {
+        name: _golden_entry(series)
+        for name, series in _named_series(history).items()
+        if series.known
+    }
     if not scalars:
         raise DataError(f"{history.source} holds no loss and no throughput to record.")
     return json.dumps(scalars, indent=2) + "\n"
 
 
-def _series(history: History) -> dict[str, Series]:
+def _named_series(history: History) -> dict[str, Series]:
     return {
         "lm loss": history.loss,
         "throughput": history.tflops,
@@ -44,11 +48,11 @@ def _series(history: History) -> dict[str, Series]:
     }
 
 
-def _parse(source: str, lines: Iterable[str]) -> dict[str, Any]:
+def _load_json(source: str, lines: Iterable[str]) -> dict[str, Any]:
     kept, size = [], 0
     for line in lines:
         kept.append(line)
-        if (size := size + len(line)) > LARGEST_FILE:
+        if (size := size + len(line)) > MAX_FILE_LENGTH:
             raise DataError(f"{source} is too large to be a file of golden values.")
     try:
         scalars: dict[str, Any] = json.loads("".join(kept))
@@ -59,10 +63,10 @@ def _parse(source: str, lines: Iterable[str]) -> dict[str, Any]:
     return scalars
 
 
-def _fill(series: Series, entry: Any) -> None:
+def _fill_series(series: Series, entry: Any) -> None:
     values = entry.get("values") if isinstance(entry, dict) else None
     if isinstance(values, list):  # the older form: evenly spaced, and counted from 0
-        first, interval = count(entry.get("start_step")), count(entry.get("step_interval"))
+        first, interval = as_count(entry.get("start_step")), as_count(entry.get("step_interval"))
         if first is None or not interval:
             raise ValueError('has a list of values, but no "start_step" and "step_interval"')
         values = {str(first + 1 + i * interval): value for i, value in enumerate(values)}
@@ -73,15 +77,15 @@ def _fill(series: Series, entry: Any) -> None:
     spans = entry.get("averaged_over")
     steps = {}
     for key in values:
-        if (step := count(key)) is None:
+        if (step := as_count(key)) is None:
             raise ValueError(f"has a value for {key!r}, which is no iteration")
         steps[step] = key
     for step, key in sorted(steps.items()):
-        span = count(spans.get(key)) if isinstance(spans, dict) else None
-        series.add(step - (span or 1), step, number(values[key]))
+        span = as_count(spans.get(key)) if isinstance(spans, dict) else None
+        series.add(step - (span or 1), step, as_float(values[key]))
 
 
-def _entry(series: Series) -> dict[str, Any]:
+def _golden_entry(series: Series) -> dict[str, Any]:
     points = series.points
     entry: dict[str, Any] = {
         "start_step": points[0].end,

@@ -18,7 +18,7 @@ class Point(NamedTuple):
     value: float
 
 
-class Timeline(Generic[T]):
+class ByIteration(Generic[T]):
     """Items in the order of their iterations.
 
     A resumed run goes over some iterations again. What it writes replaces what was there.
@@ -40,7 +40,7 @@ class Timeline(Generic[T]):
         return list(self._items.items())
 
 
-class Series(Timeline[Point]):
+class Series(ByIteration[Point]):
     def add(self, start: int, end: int, value: float) -> None:
         self.put(end, Point(start, end, value))
 
@@ -54,7 +54,7 @@ class Series(Timeline[Point]):
 
 
 @dataclass(frozen=True)
-class Finding:
+class StoredFinding:
     cause: str
     ranks: tuple[int, ...]
     lost_fraction: float
@@ -63,7 +63,7 @@ class Finding:
 
 
 @dataclass(frozen=True)
-class RankReport:
+class StragglerReport:
     """One straggler report. The arrays are packed: a run may have millions of these numbers."""
 
     ranks: array[int]
@@ -71,7 +71,7 @@ class RankReport:
     compute_s: array[float]
     wait_s: array[float]
     data_s: array[float]
-    findings: tuple[Finding, ...]
+    findings: tuple[StoredFinding, ...]
 
 
 @dataclass
@@ -89,7 +89,7 @@ class History:
     mfu: Series = field(default_factory=Series)
     grad_norm: Series = field(default_factory=Series)
     evaluations: dict[str, Series] = field(default_factory=dict)
-    rank_reports: Timeline[RankReport] = field(default_factory=Timeline)
+    straggler_reports: ByIteration[StragglerReport] = field(default_factory=ByIteration)
     hosts: dict[int, str] = field(default_factory=dict)
     seconds: dict[str, float] = field(default_factory=dict)  # the summaries' parts, added up
     status: str | None = None  # None: the last process wrote no summary
@@ -100,7 +100,7 @@ class History:
         return not any(series.points for series in measured) and not self.evaluations
 
 
-def number(value: object) -> float:
+def as_float(value: object) -> float:
     """A value from a file as a float. NaN stands for null and for whatever is no number."""
     if isinstance(value, bool) or not isinstance(value, int | float | str):
         return math.nan
@@ -110,7 +110,7 @@ def number(value: object) -> float:
         return math.nan
 
 
-def count(value: object) -> int | None:
+def as_count(value: object) -> int | None:
     """An iteration, a rank or the like: a whole number that a run could reach."""
-    whole = number(value)
+    whole = as_float(value)
     return int(whole) if 0 <= whole < 2**53 and whole.is_integer() else None

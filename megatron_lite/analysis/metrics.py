@@ -9,27 +9,27 @@ from collections.abc import Iterable
 from typing import Any
 
 from megatron_lite.analysis.history import (
-    Finding,
     History,
-    RankReport,
     Series,
-    count,
-    number,
+    StoredFinding,
+    StragglerReport,
+    as_count,
+    as_float,
 )
 from megatron_lite.errors import DataError
 
-Record = dict[str, Any]
+MetricsRecord = dict[str, Any]
 
 _SUMMARY_PARTS = ("wall_s", "startup_s", "train_s", "eval_s", "checkpoint_s")
 
 
 def read_metrics(source: str, lines: Iterable[str]) -> History:
-    reader = _Reader(History(source))
+    reader = _MetricsReader(History(source))
     for line_number, line in enumerate(lines, 1):
         if not line.strip():
             continue
         try:
-            reader.add(_parse(line))
+            reader.add(_parse_record(line))
         except ValueError as error:
             if not line.endswith("\n") and not line.rstrip().endswith("}"):
                 break  # the job is still writing this record, or was killed while it did
@@ -37,7 +37,7 @@ def read_metrics(source: str, lines: Iterable[str]) -> History:
     return reader.history
 
 
-def _parse(line: str) -> Record:
+def _parse_record(line: str) -> MetricsRecord:
     try:
         record = json.loads(line)
     except (ValueError, RecursionError):
@@ -47,13 +47,13 @@ def _parse(line: str) -> Record:
     return record
 
 
-class _Reader:
+class _MetricsReader:
     def __init__(self, history: History) -> None:
         self.history = history
         self._consumed_samples = math.nan
         self._batch_size = math.nan
 
-    def add(self, record: Record) -> None:
+    def add(self, record: MetricsRecord) -> None:
         match record["event"]:
             case "train":
                 self._train(record)
@@ -64,10 +64,10 @@ class _Reader:
             case "summary":
                 self._summary(record)
 
-    def _train(self, record: Record) -> None:
-        history, end = self.history, _whole(record, "iteration")
+    def _train(self, record: MetricsRecord) -> None:
+        history, end = self.history, _required_int(record, "iteration")
         previous = history.loss.last_iteration
-        steps = count(record.get("steps")) or (end - previous if end > previous else 1)
+        steps = as_count(record.get("steps")) or (end - previous if end > previous else 1)
         for series, key in (
             (history.loss, "loss"),
             (history.tflops, "tflops_per_gpu"),
@@ -76,65 +76,65 @@ class _Reader:
             (history.grad_norm, "grad_norm"),
         ):
             if key in record:
-                series.add(end - steps, end, number(record[key]))
+                series.add(end - steps, end, as_float(record[key]))
         if "seconds" in record:
-            history.step_seconds.add(end - steps, end, number(record["seconds"]) / steps)
+            history.step_seconds.add(end - steps, end, as_float(record["seconds"]) / steps)
 
-        consumed = number(record.get("consumed_samples"))
+        consumed = as_float(record.get("consumed_samples"))
         batch_size = (consumed - self._consumed_samples) / steps
         if history.status or end <= previous or abs(batch_size - self._batch_size) > 0:
             history.breaks.add(end)
         self._consumed_samples, self._batch_size, history.status = consumed, batch_size, None
 
-    def _evaluation(self, record: Record) -> None:
+    def _evaluation(self, record: MetricsRecord) -> None:
         split, dataset = str(record.get("split", "valid")), record.get("dataset")
         name = split if dataset in (None, "", split) else f"{split}: {dataset}"
-        iteration = _whole(record, "iteration")
+        iteration = _required_int(record, "iteration")
         series = self.history.evaluations.setdefault(name, Series())
-        series.add(iteration, iteration, number(record.get("loss")))
+        series.add(iteration, iteration, as_float(record.get("loss")))
 
-    def _straggler(self, record: Record) -> None:
-        iteration, rows = _whole(record, "iteration"), _objects(record, "ranks")
-        ranks = array("q", (_whole(row, "rank") for row in rows))
+    def _straggler(self, record: MetricsRecord) -> None:
+        iteration, rows = _required_int(record, "iteration"), _object_list(record, "ranks")
+        ranks = array("q", (_required_int(row, "rank") for row in rows))
         flops, compute_s, wait_s, data_s, etpt = (
-            array("d", (number(row.get(key)) for row in rows))
+            array("d", (as_float(row.get(key)) for row in rows))
             for key in ("flops", "compute_s", "wait_s", "data_s", "etpt")
         )
-        findings = tuple(map(_finding, _objects(record, "findings")))
+        findings = tuple(map(_parse_finding, _object_list(record, "findings")))
         history = self.history
-        report = RankReport(ranks, flops, compute_s, wait_s, data_s, findings)
-        history.rank_reports.put(iteration, report)
+        report = StragglerReport(ranks, flops, compute_s, wait_s, data_s, findings)
+        history.straggler_reports.put(iteration, report)
         history.hosts.update(zip(ranks, (str(row.get("host", "")) for row in rows), strict=True))
         fastest = max(filter(math.isfinite, etpt), default=math.nan)
         history.etpt.add(iteration - 1, iteration, fastest)
 
-    def _summary(self, record: Record) -> None:
+    def _summary(self, record: MetricsRecord) -> None:
         self.history.status = str(record.get("status", "finished"))
         for part in _SUMMARY_PARTS:
-            if 0 <= (seconds := number(record.get(part))) < math.inf:
+            if 0 <= (seconds := as_float(record.get(part))) < math.inf:
                 self.history.seconds[part] = self.history.seconds.get(part, 0.0) + seconds
 
 
-def _finding(row: Record) -> Finding:
+def _parse_finding(row: MetricsRecord) -> StoredFinding:
     listed = row.get("ranks")
-    ranks = [count(rank) for rank in listed] if isinstance(listed, list) else []
-    return Finding(
+    ranks = [as_count(rank) for rank in listed] if isinstance(listed, list) else []
+    return StoredFinding(
         cause=str(row.get("cause", "")),
         ranks=tuple(rank for rank in ranks if rank is not None),
-        lost_fraction=number(row.get("lost_fraction")),
+        lost_fraction=as_float(row.get("lost_fraction")),
         evidence=str(row.get("evidence", "")),
         advice=str(row.get("advice", "")),
     )
 
 
-def _whole(record: Record, key: str) -> int:
-    value = count(record.get(key))
+def _required_int(record: MetricsRecord, key: str) -> int:
+    value = as_count(record.get(key))
     if value is None:
         raise ValueError(f'"{key}" is not a whole number')
     return value
 
 
-def _objects(record: Record, key: str) -> list[Record]:
+def _object_list(record: MetricsRecord, key: str) -> list[MetricsRecord]:
     rows = record.get(key, [])
     if not isinstance(rows, list) or not all(isinstance(row, dict) for row in rows):
         raise ValueError(f'"{key}" is not a list of objects')

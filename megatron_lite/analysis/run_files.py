@@ -20,7 +20,7 @@ from megatron_lite.analysis.stdout import read_stdout
 from megatron_lite.analysis.tensorboard import read_tensorboard
 from megatron_lite.errors import ConfigError, DataError
 
-LONGEST_LINE = 2**26  # characters; a straggler record takes about 200 for each rank
+MAX_LINE_LENGTH = 2**26  # characters; a straggler record takes about 200 for each rank
 
 _METRICS = re.compile(r'\s*\{.*"event"\s*:')
 _GOLDEN = re.compile(r'\s*\{\s*($|"[^"]*"\s*:\s*\{)')
@@ -57,7 +57,7 @@ def write_text(path: Path, text: str) -> None:
 
 
 def _read_text(path: Path) -> History:
-    lines, head = _lines(path), []
+    lines, head = _read_lines(path), []
     for line in lines:
         head.append(line)
         if line.strip():
@@ -70,17 +70,17 @@ def _read_text(path: Path) -> History:
     return read_stdout(str(path), chain(head, lines))
 
 
-def _lines(path: Path) -> Iterator[str]:
+def _read_lines(path: Path) -> Iterator[str]:
     """Undecodable bytes are let through: a log holds whatever the job's libraries printed."""
     with ExitStack() as stack:
         stream: Any = stack.enter_context(path.open("rb"))
         if stream.peek(2).startswith(b"\x1f\x8b"):
             stream = stack.enter_context(gzip.GzipFile(fileobj=stream))
         text = io.TextIOWrapper(stream, json.detect_encoding(stream.peek(4)), errors="replace")
-        while line := text.readline(LONGEST_LINE + 1):
-            if len(line) > LONGEST_LINE:
+        while line := text.readline(MAX_LINE_LENGTH + 1):
+            if len(line) > MAX_LINE_LENGTH:
                 raise DataError(
-                    f"{path} has a line of over {LONGEST_LINE:,} characters, so it is not the "
+                    f"{path} has a line of over {MAX_LINE_LENGTH:,} characters, so it is not the "
                     "output of a run."
                 )
             # Joined files have byte-order marks inside, and web pages give unbreakable spaces.

@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import pairwise
 
-from megatron_lite.analysis.history import History, Series, number
+from megatron_lite.analysis.history import History, Series, as_float
 
 _ITERATION = re.compile(r"iteration\s+(\d{1,15})/\s*\d+\s*\|")
 _VALIDATION = re.compile(
@@ -20,7 +20,7 @@ _VALIDATION = re.compile(
 )
 _ETPT = re.compile(r"MxEtpt/Rnk: (\S{1,40})TF/")
 _LOADED = re.compile(r"successfully loaded checkpoint .{0,5000} at iteration\s+(\d{1,15})")
-_OURS = re.compile(r"megatron_lite \d")
+_OUR_BANNER = re.compile(r"megatron_lite \d")
 _NEW_TIMESTAMP = re.compile(r":\d\d\.\d{6}\] iteration")
 
 
@@ -45,13 +45,13 @@ def read_stdout(source: str, lines: Iterable[str]) -> History:
         elif match := _ETPT.search(line):
             # This line names no iteration. It follows the iteration line, unless that is elsewhere.
             iteration = found[-1].iteration if found else history.etpt.last_iteration + 1
-            history.etpt.add(iteration - 1, iteration, number(match[1]))
+            history.etpt.add(iteration - 1, iteration, as_float(match[1]))
         elif match := _VALIDATION.search(line):
             series = history.evaluations.setdefault("test" if match[2] else "valid", Series())
-            series.add(int(match[1]), int(match[1]), number(match[3]))
+            series.add(int(match[1]), int(match[1]), as_float(match[3]))
         elif match := _LOADED.search(line):
             resumed_from = int(match[1])
-        elif _OURS.search(line):
+        elif _OUR_BANNER.search(line):
             ours = True
     _add_windows(history, found, may_overlap=new_timestamps and not ours)
     return history
@@ -79,18 +79,18 @@ def _add_windows(history: History, lines: list[_IterationLine], may_overlap: boo
         if restarted or fields.get("global batch size") != batch_size:
             history.breaks.add(end)
         start = max(end - interval, previous if previous < end else 0)
-        second = may_overlap and previous == process_start + 1 and end > previous
-        if second and interval > 1:
+        repeats_first = may_overlap and previous == process_start + 1 and end > previous
+        if repeats_first and interval > 1:
             start = process_start
         previous, batch_size = end, fields.get("global batch size")
 
         # At an interval of 1, nothing tells that line from one of ours whose banner was cut off.
-        if not (second and interval == 1):
+        if not (repeats_first and interval == 1):
             history.loss.add(start, end, _loss(fields))
         if (text := fields.get("throughput per GPU (TFLOP/s/GPU)")) is not None:
-            history.tflops.add(start, end, number(text))
+            history.tflops.add(start, end, as_float(text))
         if (text := fields.get("elapsed time per iteration (ms)")) is not None:
-            history.step_seconds.add(start, end, number(text) / 1000)
+            history.step_seconds.add(start, end, as_float(text) / 1000)
 
 
 def _log_interval(lines: list[_IterationLine]) -> int:
@@ -106,6 +106,6 @@ def _log_interval(lines: list[_IterationLine]) -> int:
 
 def _loss(fields: dict[str, str]) -> float:
     """A loss that is not a number is left out, and a window of skipped steps has a loss of 0."""
-    loss = number(fields.get("lm loss"))
-    skipped = number(fields.get("number of skipped iterations")) > 0
+    loss = as_float(fields.get("lm loss"))
+    skipped = as_float(fields.get("number of skipped iterations")) > 0
     return math.nan if loss == 0 and skipped else loss

@@ -10,40 +10,40 @@ from itertools import groupby
 import numpy as np
 from numpy.typing import NDArray
 
-from megatron_lite.analysis.charts import Cell
-from megatron_lite.analysis.history import Finding, History, RankReport
+from megatron_lite.analysis.charts import HeatMapCell
+from megatron_lite.analysis.history import History, StoredFinding, StragglerReport
 
-HOTTEST = 1.5  # times the median rank's busy time per FLOP
-_MOST_ROWS, _MOST_COLUMNS = 64, 80
+MAX_HEAT_RATIO = 1.5  # times the median rank's busy time per FLOP
+_MAX_ROWS, _MAX_COLUMNS = 64, 80
 
 
 @dataclass(frozen=True)
-class Grid:
-    cells: list[Cell]
+class HeatMapData:
+    cells: list[HeatMapCell]
     row_labels: list[str]
     column_labels: list[str]
 
 
 @dataclass(frozen=True)
-class Episode:
+class FindingGroup:
     """The reports that gave one cause for the same ranks."""
 
-    worst: Finding
+    worst: StoredFinding
     iterations: list[int]
 
 
-def busy_grid(history: History) -> Grid | None:
+def heat_map_data(history: History) -> HeatMapData | None:
     """Each rank's time in compute and data loading per FLOP, over the median rank's.
 
     Waiting is left out, or a slow rank's peers would look as slow as it. Reports that share a
     column are averaged. Ranks that share a row show as their slowest, so one in thousands is seen.
     """
     ranks = np.array(sorted(history.hosts), dtype=np.int64)
-    reports = [(i, report) for i, report in history.rank_reports.items() if report.ranks]
+    reports = [(i, report) for i, report in history.straggler_reports.items() if report.ranks]
     if not reports:
         return None
-    rows = np.array_split(np.arange(len(ranks)), min(len(ranks), _MOST_ROWS))
-    per_column = math.ceil(len(reports) / _MOST_COLUMNS)
+    rows = np.array_split(np.arange(len(ranks)), min(len(ranks), _MAX_ROWS))
+    per_column = math.ceil(len(reports) / _MAX_COLUMNS)
     cells, column_labels = [], []
     for column, start in enumerate(range(0, len(reports), per_column)):
         merged = reports[start : start + per_column]
@@ -57,32 +57,34 @@ def busy_grid(history: History) -> Grid | None:
                 tooltip = (
                     f"rank {rank} ({history.hosts[rank]}), iteration {merged[-1][0]}: {ratio:.2f}x"
                 )
-                heat = min(max((ratio - 1) / (HOTTEST - 1), 0.0), 1.0)
-                cells.append(Cell(row, column, heat, tooltip))
-    return Grid(cells, [f"rank {ranks[members[0]]}" for members in rows], column_labels)
+                heat = min(max((ratio - 1) / (MAX_HEAT_RATIO - 1), 0.0), 1.0)
+                cells.append(HeatMapCell(row, column, heat, tooltip))
+    return HeatMapData(cells, [f"rank {ranks[members[0]]}" for members in rows], column_labels)
 
 
-def step_shares(history: History) -> dict[str, float]:
+def step_time_breakdown(history: History) -> dict[str, float]:
     """Seconds of compute, data loading and waiting, over all ranks and reports."""
-    reports = [report for _, report in history.rank_reports.items()]
+    reports = [report for _, report in history.straggler_reports.items()]
     return {
-        "compute": sum(float(_seconds(report.compute_s).sum()) for report in reports),
-        "data loading": sum(float(_seconds(report.data_s).sum()) for report in reports),
-        "waiting on peers": sum(float(_seconds(report.wait_s).sum()) for report in reports),
+        "compute": sum(float(_sane_seconds(report.compute_s).sum()) for report in reports),
+        "data loading": sum(float(_sane_seconds(report.data_s).sum()) for report in reports),
+        "waiting on peers": sum(float(_sane_seconds(report.wait_s).sum()) for report in reports),
     }
 
 
-def episodes(history: History) -> list[Episode]:
+def group_findings(history: History) -> list[FindingGroup]:
     """The costliest first."""
-    seen: dict[tuple[str, tuple[int, ...]], list[tuple[int, Finding]]] = {}
-    for iteration, report in history.rank_reports.items():
+    seen: dict[tuple[str, tuple[int, ...]], list[tuple[int, StoredFinding]]] = {}
+    for iteration, report in history.straggler_reports.items():
         for finding in report.findings:
             seen.setdefault((finding.cause, finding.ranks), []).append((iteration, finding))
     found = [
-        Episode(max((finding for _, finding in group), key=_cost), [i for i, _ in group])
+        FindingGroup(
+            max((finding for _, finding in group), key=_lost_fraction), [i for i, _ in group]
+        )
         for group in seen.values()
     ]
-    return sorted(found, key=lambda episode: -_cost(episode.worst) * len(episode.iterations))
+    return sorted(found, key=lambda group: -_lost_fraction(group.worst) * len(group.iterations))
 
 
 def rank_ranges(ranks: Sequence[int]) -> str:
@@ -94,13 +96,16 @@ def rank_ranges(ranks: Sequence[int]) -> str:
     return ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else f"{run[0]}" for run in runs)
 
 
-def _cost(finding: Finding) -> float:
+def _lost_fraction(finding: StoredFinding) -> float:
     return finding.lost_fraction if math.isfinite(finding.lost_fraction) else 0.0
 
 
-def _busy_ratios(report: RankReport, ranks: NDArray[np.int64]) -> NDArray[np.float64]:
+def _busy_ratios(report: StragglerReport, ranks: NDArray[np.int64]) -> NDArray[np.float64]:
     """0 for a rank that is absent or idle. With the lower median, one of two ranks stands out."""
-    busy, flops = _seconds(report.compute_s) + _seconds(report.data_s), np.asarray(report.flops)
+    busy, flops = (
+        _sane_seconds(report.compute_s) + _sane_seconds(report.data_s),
+        np.asarray(report.flops),
+    )
     working = (busy > 1e-12) & (flops >= 1) & (flops < 1e30)
     ratios = np.zeros(len(ranks))
     if (cost := busy[working] / flops[working]).size:
@@ -109,6 +114,6 @@ def _busy_ratios(report: RankReport, ranks: NDArray[np.int64]) -> NDArray[np.flo
     return ratios
 
 
-def _seconds(values: Sequence[float]) -> NDArray[np.float64]:
+def _sane_seconds(values: Sequence[float]) -> NDArray[np.float64]:
     seconds = np.asarray(values, dtype=np.float64)
     return np.where((seconds > 0) & (seconds < 1e12), seconds, 0.0)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from pathlib import Path
 
-from megatron_lite.analysis.history import History, Series, number
+from megatron_lite.analysis.history import History, Series, as_float
 from megatron_lite.errors import DataError
 
 
@@ -58,8 +58,8 @@ def _scalars(file: Path) -> Iterator[tuple[str, int, float]]:
         for event in LegacyEventFileLoader(str(file)).Load():
             for value in event.summary.value:
                 if value.HasField("simple_value"):
-                    yield value.tag, event.step, number(value.simple_value)
+                    yield value.tag, event.step, as_float(value.simple_value)
                 elif numbers := value.tensor.float_val or value.tensor.double_val:
-                    yield value.tag, event.step, number(numbers[0])
+                    yield value.tag, event.step, as_float(numbers[0])
     except (DecodeError, OpError) as error:
         raise DataError(f"{file} is not a readable TensorBoard event file: {error}") from error

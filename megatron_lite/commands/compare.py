@@ -3,14 +3,14 @@
 import argparse
 from pathlib import Path
 
-from megatron_lite.analysis import verdict
+from megatron_lite.analysis import check_output
 from megatron_lite.analysis.comparison import (
     LOSS_RTOL,
     THROUGHPUT_RTOL,
-    Limits,
     Outcome,
+    Tolerances,
     check_drift,
-    compare,
+    compare_runs,
     exit_code,
 )
 from megatron_lite.analysis.golden import golden_text
@@ -37,13 +37,15 @@ def main(argv: list[str]) -> int:
         baseline, candidate = read_history(flags.baseline), read_history(flags.candidate)
     except DataError as error:
         if flags.junit_xml:  # or CI would show the last run's result
-            write_text(flags.junit_xml, verdict.junit_error(str(error), str(flags.candidate)))
+            write_text(
+                flags.junit_xml, check_output.format_junit_error(str(error), str(flags.candidate))
+            )
         raise
-    limits = Limits(flags.loss_rtol, flags.throughput_rtol, flags.warmup_iters)
-    checks = compare(baseline, candidate, limits)
-    print(verdict.table(checks))
+    tolerances = Tolerances(flags.loss_rtol, flags.throughput_rtol, flags.warmup_iters)
+    checks = compare_runs(baseline, candidate, tolerances)
+    print(check_output.format_table(checks))
     if flags.junit_xml:
-        write_text(flags.junit_xml, verdict.junit(checks, candidate.source))
+        write_text(flags.junit_xml, check_output.format_junit(checks, candidate.source))
     if flags.write_golden:
         _record(candidate, flags.write_golden)
     return exit_code(checks)

@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from megatron_lite.analysis.page import render
+from megatron_lite.analysis.html_report import render_report
 from megatron_lite.analysis.run_files import read_history, refuse_to_overwrite, write_text
 from megatron_lite.arguments.parser import Parser
 
@@ -27,7 +27,7 @@ def main(argv: list[str]) -> int:
     flags = parser.parse_args(argv)
     refuse_to_overwrite(flags.runs, "--output", flags.output)
     runs = {name: read_history(path) for name, path in _by_name(flags.runs).items()}
-    write_text(flags.output, render(runs))
+    write_text(flags.output, render_report(runs))
     print(f"wrote {flags.output}")
     return 0
 

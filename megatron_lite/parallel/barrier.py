@@ -12,9 +12,9 @@ from contextlib import contextmanager
 import torch.distributed as dist
 
 from megatron_lite.errors import Error
-from megatron_lite.parallel.failure import kind_of, rebuild
+from megatron_lite.parallel.failure import error_class_name, rebuild_error
 
-_POLLS_PER_SECOND = 20_000  # what one store is asked to answer, over all ranks
+_MAX_POLLS_PER_SECOND = 20_000  # what one store is asked to answer, over all ranks
 
 
 def poll(ready: Callable[[], bool], ranks: int, timeout: float = math.inf) -> bool:
@@ -24,7 +24,7 @@ def poll(ready: Callable[[], bool], ranks: int, timeout: float = math.inf) -> bo
         waited = time.monotonic() - started
         if waited > timeout:
             return False
-        time.sleep(max(min(waited / 8, 0.05), 0.0005, ranks / _POLLS_PER_SECOND))
+        time.sleep(max(min(waited / 8, 0.05), 0.0005, ranks / _MAX_POLLS_PER_SECOND))
     return True
 
 
@@ -33,8 +33,8 @@ class StoreBarrier:
 
     def __init__(self, store: dist.Store | None = None, rank: int = 0, size: int = 1) -> None:
         self.store, self._rank, self._size = store, rank, size
-        self.arrivals = 0
-        self.working = False  # inside a block
+        self.num_waits = 0
+        self.in_block = False  # inside a block
         self.waiting = False  # at the end of one
         self.failure: Error | None = None  # set from another thread, once the job is lost
 
@@ -44,13 +44,13 @@ class StoreBarrier:
 
         The block must hold no collective: a rank that failed early would never join it.
         """
-        outer, self.working = self.working, True
+        outer, self.in_block = self.in_block, True
         try:
             yield
         except Error as error:
             raise self.wait(error) or error from error.__cause__
         finally:
-            self.working = outer
+            self.in_block = outer
         if failure := self.wait():
             raise failure
 
@@ -58,27 +58,27 @@ class StoreBarrier:
         """Wait for all ranks, and return the first error that any of them brought."""
         if (store := self.store) is None:
             return error
-        self.arrivals += 1
-        key = f"meeting/{self.arrivals}"
+        self.num_waits += 1
+        key = f"barrier/{self.num_waits}"
         if error:
-            report = [kind_of(error), str(error), self._rank, socket.gethostname()]
+            report = [error_class_name(error), str(error), self._rank, socket.gethostname()]
             store.compare_set(f"{key}/error", "", json.dumps(report))
             store.add(f"{key}/failed", 1)
         if store.add(f"{key}/arrived", 1) == self._size:
             store.set(f"{key}/done", "1")
         self.waiting = True
         try:
-            if not poll(lambda: self._is_over(store, key), self._size, timeout):
+            if not poll(lambda: self._is_complete(store, key), self._size, timeout):
                 raise TimeoutError
         finally:
             self.waiting = False
         if not store.check([f"{key}/error"]):
             return None
-        kind, message, rank, host = json.loads(store.get(f"{key}/error"))
+        class_name, message, rank, host = json.loads(store.get(f"{key}/error"))
         # Rank 0 does much on behalf of all. A fault of some other rank may be that of its host.
         if rank and store.add(f"{key}/failed", 0) < self._size:
             message += f"\n(raised by rank {rank} on {host})"
-        return rebuild(kind, message)
+        return rebuild_error(class_name, message)
 
     def leave(self, timeout: float) -> None:
         """Be done with the store. Rank 0 goes last, because the store may live in its process."""
@@ -89,7 +89,7 @@ class StoreBarrier:
         else:
             store.add("left", 1)
 
-    def _is_over(self, store: dist.Store, key: str) -> bool:
+    def _is_complete(self, store: dist.Store, key: str) -> bool:
         if self.failure:
             raise self.failure
         return bool(store.check([f"{key}/done"]))

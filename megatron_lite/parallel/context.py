@@ -61,8 +61,8 @@ def init_distributed(
         return
     timeout = timedelta(minutes=config.cluster.distributed_timeout_minutes)
     barrier = join_job(launch, timeout.total_seconds())
-    ours = not dist.is_initialized()
-    if ours:
+    owns_default_group = not dist.is_initialized()
+    if owns_default_group:
         cuda = device.type == "cuda"
         dist.init_process_group(
             "nccl" if cuda else "gloo",
@@ -74,7 +74,7 @@ def init_distributed(
         )
     yield _create_groups(config, launch.rank, device, recorder, barrier, timeout)
     # Not after a failure: peers may be stuck in a collective, and closing would wait for them.
-    if ours:
+    if owns_default_group:
         barrier.wait()
         dist.destroy_process_group()
         barrier.leave(timeout.total_seconds())
@@ -91,25 +91,25 @@ def _create_groups(
     layout = config.layout
 
     def create(name: str, groups: Sequence[tuple[int, ...]], backend: str | None = None) -> Group:
-        mine = Group(name, (rank,), recorder=recorder)
+        own = Group(name, (rank,), recorder=recorder)
         # Every rank takes part in making every group, and none inherits the timeout.
         for ranks in groups:
             if len(ranks) > 1:
                 handle = dist.new_group(list(ranks), timeout=timeout, backend=backend)
                 if rank in ranks:
-                    mine = Group(name, ranks, ranks.index(rank), handle, recorder)
-        return mine
+                    own = Group(name, ranks, ranks.index(rank), handle, recorder)
+        return own
 
-    everyone = tuple(range(layout.world_size))
+    all_ranks = tuple(range(layout.world_size))
     tensor_groups, pipelines = rank_groups(layout, "tp"), rank_groups(layout, "pp")
-    sharing = max(1, layout.tp // config.model.num_query_groups)
-    kv = [ranks[i : i + sharing] for ranks in tensor_groups for i in range(0, layout.tp, sharing)]
+    copies = max(1, layout.tp // config.model.num_query_groups)
+    kv = [ranks[i : i + copies] for ranks in tensor_groups for i in range(0, layout.tp, copies)]
     tied = config.model.tied_embeddings and layout.pp > 1
     context = ParallelContext(
         device,
         recorder,
         barrier,
-        world=Group("world", everyone, rank, dist.group.WORLD, recorder),
+        world=Group("world", all_ranks, rank, dist.group.WORLD, recorder),
         tp=create("tp", tensor_groups),
         cp=create("cp", rank_groups(layout, "cp")),
         # Beside NCCL, each rank outside a gloo group takes part in a split. Every rank is outside
@@ -120,7 +120,7 @@ def _create_groups(
         stage=create("stage", rank_groups(layout, "tp", "cp", "dp") if config.kernels.fp8 else []),
         kv=create("kv", kv),
         embedding=create("embedding", [(p[0], p[-1]) for p in pipelines] if tied else []),
-        world_gloo=create("world-gloo", [everyone], "gloo"),
+        world_gloo=create("world-gloo", [all_ranks], "gloo"),
     )
     # NCCL wants every member in a group's first operation, which a batch of sends would not have.
     context.pp.all_reduce_(torch.zeros(1, device=device))

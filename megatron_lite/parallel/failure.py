@@ -7,12 +7,12 @@ from megatron_lite import errors
 _REPORTED = "This failure was reported once for the whole job, on standard error."
 
 
-def kind_of(error: errors.Error) -> str:
+def error_class_name(error: errors.Error) -> str:
     return next(base.__name__ for base in type(error).__mro__ if base.__module__ == errors.__name__)
 
 
-def rebuild(kind: str, message: str) -> errors.Error:
-    error: errors.Error = getattr(errors, kind)(message)
+def rebuild_error(class_name: str, message: str) -> errors.Error:
+    error: errors.Error = getattr(errors, class_name)(message)
     return error
 
 

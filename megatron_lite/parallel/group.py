@@ -48,7 +48,7 @@ class Group:
     recorder: Recorder = field(default_factory=Recorder)
     # How far this rank has come, by which a stuck rank is told from those that wait for it.
     issued: int = 0  # collectives
-    messages: Counter[int] = field(default_factory=Counter)  # sends and receives, by global peer
+    p2p_ops: Counter[int] = field(default_factory=Counter)  # sends and receives, by global peer
     completed: int = 0  # waits of either kind
 
     @property
@@ -60,23 +60,23 @@ class Group:
         return tensor
 
     def all_reduce_async(self, tensor: Tensor) -> AsyncHandle:
-        return self._start(dist.all_reduce, tensor)
+        return self._issue(dist.all_reduce, tensor)
 
     def all_gather(self, tensor: Tensor) -> Tensor:
         """Every rank's tensor, joined along dimension 0."""
         if self.size == 1:
             return tensor
-        whole = tensor.new_empty(self.size * len(tensor), *tensor.shape[1:])
-        self.all_gather_async(whole, tensor.contiguous()).wait()
-        return whole
+        full = tensor.new_empty(self.size * len(tensor), *tensor.shape[1:])
+        self.all_gather_async(full, tensor.contiguous()).wait()
+        return full
 
-    def all_gather_async(self, whole: Tensor, part: Tensor) -> AsyncHandle:
+    def all_gather_async(self, full: Tensor, shard: Tensor) -> AsyncHandle:
         """Fill `whole` with every rank's part. In a group of one, `part` must be `whole`."""
-        return self._start(_all_gather, whole, part)
+        return self._issue(_all_gather, full, shard)
 
-    def reduce_scatter_async(self, part: Tensor, whole: Tensor) -> AsyncHandle:
+    def reduce_scatter_async(self, shard: Tensor, full: Tensor) -> AsyncHandle:
         """Fill `part` with its slice of the sum. In a group of one, `part` must be `whole`."""
-        return self._start(_reduce_scatter, part, whole)
+        return self._issue(_reduce_scatter, shard, full)
 
     def all_to_all(self, tensor: Tensor) -> Tensor:
         """Send slice i of dimension 0 to rank i, and put what rank i sends in its place."""
@@ -84,7 +84,7 @@ class Group:
             return tensor
         tensor = tensor.contiguous()
         received = torch.empty_like(tensor)
-        self._start(dist.all_to_all_single, received, tensor).wait()
+        self._issue(dist.all_to_all_single, received, tensor).wait()
         return received
 
     def batch_isend_irecv(
@@ -96,11 +96,11 @@ class Group:
         one batch, and messages between two ranks match in the order in which they are listed.
         """
         operations = [
-            dist.P2POp(operation, _contiguous(tensor), self.ranks[peer], self.process_group)
+            dist.P2POp(operation, _check_contiguous(tensor), self.ranks[peer], self.process_group)
             for operation, messages in ((dist.isend, sends), (dist.irecv, receives))
             for peer, tensor in messages
         ]
-        self.messages.update(self.ranks[peer] for peer, _ in (*sends, *receives))
+        self.p2p_ops.update(self.ranks[peer] for peer, _ in (*sends, *receives))
         works = dist.batch_isend_irecv(operations)
         return AsyncHandle(self, works, [operation.tensor for operation in operations])
 
@@ -114,32 +114,36 @@ class Group:
         if self.size == 1:
             return [value]
         values: list[Any] | None = [None] * self.size if self.rank == 0 else None
-        self._blocking(lambda: dist.gather_object(value, values, self.ranks[0], self.process_group))
+        self._issue_blocking(
+            lambda: dist.gather_object(value, values, self.ranks[0], self.process_group)
+        )
         return values
 
     def broadcast_object(self, value: T) -> T:
         """The first rank's small Python value, on every rank."""
         if self.size == 1:
             return value
-        box = [value]
-        self._blocking(lambda: dist.broadcast_object_list(box, self.ranks[0], self.process_group))
-        return box[0]
+        objects = [value]
+        self._issue_blocking(
+            lambda: dist.broadcast_object_list(objects, self.ranks[0], self.process_group)
+        )
+        return objects[0]
 
-    def _start(self, collective: Callable[..., Any], *tensors: Tensor) -> AsyncHandle:
+    def _issue(self, collective: Callable[..., Any], *tensors: Tensor) -> AsyncHandle:
         if self.size == 1:
             return AsyncHandle(self, (), ())
         self.issued += 1
-        work = collective(*map(_contiguous, tensors), group=self.process_group, async_op=True)
+        work = collective(*map(_check_contiguous, tensors), group=self.process_group, async_op=True)
         return AsyncHandle(self, [work], tensors)
 
-    def _blocking(self, call: Callable[[], object]) -> None:
+    def _issue_blocking(self, call: Callable[[], object]) -> None:
         self.issued += 1
         with self.recorder.wait(self.name):
             call()
         self.completed += 1
 
 
-def _contiguous(tensor: Tensor) -> Tensor:
+def _check_contiguous(tensor: Tensor) -> Tensor:
     # gloo would reduce the wrong elements of a strided view without a word.
     if not tensor.is_contiguous():
         raise ValueError("a tensor given to a collective must be contiguous")

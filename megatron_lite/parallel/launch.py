@@ -15,7 +15,7 @@ from megatron_lite.errors import ConfigError, Error, TrainingError
 from megatron_lite.parallel.barrier import StoreBarrier
 from megatron_lite.parallel.failure import mark_reported, print_stderr, was_reported
 
-_FAREWELL_SECONDS = 10
+_EXIT_WAIT_SECONDS = 10
 
 
 def uses_gpus(config: Config) -> bool:
@@ -52,7 +52,7 @@ def gpu_index(launch: Launch, visible: int) -> int:
     )
 
 
-def join_job(launch: Launch, timeout: float, mistake: Error | None = None) -> StoreBarrier:
+def join_job(launch: Launch, timeout: float, own_error: Error | None = None) -> StoreBarrier:
     """Meet the other ranks. If any brings a mistake, rank 0 prints it, and then all raise it."""
     store = _open_store(launch, timeout)
     # A store can outlive a run: it may be torchrun's, or that of the caller's process group.
@@ -60,7 +60,7 @@ def join_job(launch: Launch, timeout: float, mistake: Error | None = None) -> St
     run = runs.add(f"joined/{launch.rank}", 1)
     barrier = StoreBarrier(dist.PrefixStore(f"run{run}", runs), launch.rank, launch.world_size)
     try:
-        failure = barrier.wait(mistake, timeout)
+        failure = barrier.wait(own_error, timeout)
     except TimeoutError:
         ranks = range(launch.world_size)
         absent = next((rank for rank in ranks if runs.add(f"joined/{rank}", 0) < run), 0)
@@ -74,12 +74,12 @@ def join_job(launch: Launch, timeout: float, mistake: Error | None = None) -> St
         ) from None
     if failure is None:
         return barrier
-    if launch.rank == 0 and not (mistake and was_reported(mistake)):
+    if launch.rank == 0 and not (own_error and was_reported(own_error)):
         print_stderr(f"error: {failure}")
     # A launcher ends all ranks when the first exits, so none may until the message is out.
     with suppress(TimeoutError, dist.DistError):
-        barrier.wait(timeout=_FAREWELL_SECONDS)
-        barrier.leave(_FAREWELL_SECONDS)
+        barrier.wait(timeout=_EXIT_WAIT_SECONDS)
+        barrier.leave(_EXIT_WAIT_SECONDS)
     mark_reported(failure)
     raise failure
 
@@ -99,7 +99,7 @@ def _open_store(launch: Launch, timeout: float) -> dist.Store:
     hosting = launch.rank == 0 and not launch.launcher_hosts_store
     try:
         if hosting:
-            _serve(address, port)
+            _start_store_server(address, port)
         return dist.TCPStore(address, port, timeout=timedelta(seconds=timeout))
     except (dist.DistError, OSError) as error:
         raise ConfigError(
@@ -110,7 +110,7 @@ def _open_store(launch: Launch, timeout: float) -> dist.Store:
 
 
 @cache
-def _serve(address: str, port: int) -> dist.Store:
+def _start_store_server(address: str, port: int) -> dist.Store:
     """Kept until the process exits: a quick rank may be back for a second run at any moment."""
     # Left to itself, torch opens the port to the network even for a job on one machine.
     local = address == "localhost" or address.startswith("127.")

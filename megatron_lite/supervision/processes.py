@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NoReturn
 
 THREAD_NAME = "supervision"
-_FRAMES = 30
+_MAX_FRAMES = 30
 
 
 def process_identity(pid: int) -> str:
@@ -24,7 +24,7 @@ def process_identity(pid: int) -> str:
     return f"{pid} {int(started)} {namespace} {boot}"
 
 
-def is_gone(process: str) -> bool:
+def has_exited(process: str) -> bool:
     """Whether it has certainly ended, which only another process of its host can tell."""
     if not process:
         return False
@@ -32,7 +32,7 @@ def is_gone(process: str) -> bool:
     return place == process_identity(os.getpid()).split()[2:] and not Path(f"/proc/{pid}").exists()
 
 
-def kill_if_here(process: str) -> None:
+def kill_if_local(process: str) -> None:
     """End a frozen rank of this host. It would sit out its launcher's SIGTERM, holding its GPU."""
     if not process:
         return
@@ -42,13 +42,13 @@ def kill_if_here(process: str) -> None:
             os.kill(pid, signal.SIGKILL)
 
 
-def stacks(first: int) -> str:
+def format_stacks(first: int) -> str:
     """The stack of thread `first`, then those of the others: it may be waiting for one of them."""
     names = {thread.ident: thread.name for thread in threading.enumerate()}
     frames = sorted(sys._current_frames().items(), key=lambda item: item[0] != first)
     return "".join(
         f"Thread {names.get(ident, ident)} (most recent call last):\n"
-        + "".join(traceback.format_stack(frame, _FRAMES))
+        + "".join(traceback.format_stack(frame, _MAX_FRAMES))
         for ident, frame in frames
         if names.get(ident) != THREAD_NAME
     ).rstrip()

@@ -23,12 +23,12 @@ from megatron_lite.errors import ConfigError, Error
 from megatron_lite.parallel import group
 from megatron_lite.parallel.context import ParallelContext
 from megatron_lite.parallel.failure import mark_reported, print_stderr
-from megatron_lite.supervision import verdicts
+from megatron_lite.supervision import job_failure
 from megatron_lite.supervision.heartbeat import Heartbeat
+from megatron_lite.supervision.job_failure import JobFailure
 from megatron_lite.supervision.processes import exit_now
-from megatron_lite.supervision.progress import ProgressTracker, Timing, Uptime
+from megatron_lite.supervision.progress import ProgressTracker, Timeouts, Uptime
 from megatron_lite.supervision.signals import SignalHandler, stop_signals
-from megatron_lite.supervision.verdicts import Verdict
 from megatron_lite.supervision.watchdog import Watchdog
 
 
@@ -38,32 +38,32 @@ class Supervisor:
     def __init__(self, config: Config, parallel: ParallelContext, clock: Clock) -> None:
         self.config = config  # the run replaces it once the vocabulary is known
         self._parallel, self._clock = parallel, clock
-        self._alone = parallel.world.size == 1
+        self._single_rank = parallel.world.size == 1
         self._stop_signals = stop_signals(config.cluster)
-        command_log = SignalHandler.installed()
-        self._signals = command_log or SignalHandler()
-        self._owns_process = bool(command_log) or not self._alone
+        command_handler = SignalHandler.installed()
+        self._signals = command_handler or SignalHandler()
+        self._owns_process = bool(command_handler) or not self._single_rank
         self._interrupted = SIGINT in self._signals.received
         self._started = 0.0
         if config.cluster.exit_duration_in_mins:
             self._started = clock() - (time.monotonic() - self._signals.started)
 
-        timing = Timing.of(config.cluster.hang_timeout_seconds, parallel.world.size)
-        uptime = Uptime(longest_gap=timing.grace)
+        timeouts = Timeouts.derive(config.cluster.hang_timeout_seconds, parallel.world.size)
+        uptime = Uptime(max_gap=timeouts.reply)
         # A connection of its own, since a store serves one call at a time and some calls block.
         shared: Any = parallel.barrier.store  # torch's stubs lack `clone`
         store = dist.PrefixStore("supervision", shared.clone() if shared else dist.HashStore())
-        self._pulse = ProgressTracker(parallel, uptime)
+        self._tracker = ProgressTracker(parallel, uptime)
         self._heartbeat = Heartbeat(
-            store, parallel.world.size, self._pulse, timing, uptime, self._on_verdict
+            store, parallel.world.size, self._tracker, timeouts, uptime, self._on_failure
         )
-        self._watchdog = Watchdog(self._heartbeat, timing, uptime, self._on_signal)
+        self._watchdog = Watchdog(self._heartbeat, timeouts, uptime, self._on_signal)
         self._cleanup = ExitStack()
 
     def __enter__(self) -> Supervisor:
         caught = list(self._stop_signals)
         # A launcher answers a rank's death with SIGTERM to the rest, who are the ones to name it.
-        if not self._alone and signal.getsignal(SIGTERM) == signal.SIG_DFL:
+        if not self._single_rank and signal.getsignal(SIGTERM) == signal.SIG_DFL:
             caught.append(SIGTERM)
         self._fatal_sigterm = SIGTERM in caught and SIGTERM not in self._stop_signals
         self._heartbeat.start(lambda: self._parallel.world_gloo.all_reduce_(torch.zeros(1)))
@@ -87,19 +87,19 @@ class Supervisor:
     ) -> None:
         with self._cleanup:
             if isinstance(error, Exception):
-                self._fail(error)
+                self._report_failure(error)
             elif error is None:
                 try:
                     self._parallel.barrier.wait()  # or the first rank to leave would look dead
-                except Exception as late:
-                    self._fail(late)
+                except Exception as barrier_error:
+                    self._report_failure(barrier_error)
                     raise
 
     def set_phase(self, phase: str, iteration: int) -> None:
         """Say where this rank is. Each call also counts as progress."""
-        if self._heartbeat.verdict:
-            raise self._heartbeat.verdict.error()
-        self._pulse.enter(phase, iteration)
+        if self._heartbeat.failure:
+            raise self._heartbeat.failure.to_error()
+        self._tracker.set_phase(phase, iteration)
 
     def stop_requests(self) -> list[float]:
         """This rank's wishes to stop, to be summed over the job with the step's other totals."""
@@ -109,10 +109,10 @@ class Supervisor:
             float(out_of_time)
         ]
 
-    def stop_reason(self, votes: Sequence[float], iteration: int) -> str | None:
+    def stop_reason(self, requests: Sequence[float], iteration: int) -> str | None:
         """The end of the line `exiting program ...`, or None to go on. The same on every rank."""
         cluster = self.config.cluster
-        *signalled, out_of_time = votes
+        *signalled, out_of_time = requests
         for number, count in zip(self._stop_signals, signalled, strict=True):
             if count:
                 return f"after receiving {number.name}."
@@ -126,39 +126,41 @@ class Supervisor:
         if self._parallel.rank == 0:
             _write_status(self.config.cluster.exit_status_file, status)
 
-    def _fail(self, error: Exception) -> None:
+    def _report_failure(self, error: Exception) -> None:
         """Have the job's first failure printed once. Raises it, unless `error` says the same."""
         self._watchdog.unwinding = True
-        own = (
-            verdicts.out_of_memory(error, self.config)
-            if verdicts.is_out_of_memory(error)
+        explained = (
+            job_failure.out_of_memory(error, self.config)
+            if job_failure.is_out_of_memory(error)
             else error
         )
-        if self._alone:
+        if self._single_rank:
             with suppress(Error):
                 self.write_exit_status("failed")
-        elif _is_lost_connection(own):
-            self._heartbeat.report_cut_off(verdicts.raised(own, self._pulse.read()))
-            own = self._await_verdict().error()
+        elif _is_lost_connection(explained):
+            self._heartbeat.report_blocked(
+                job_failure.from_exception(explained, self._tracker.status())
+            )
+            explained = self._await_failure().to_error()
         else:
-            self._heartbeat.report_raised(own)
-            self._await_verdict()
-            mark_reported(own)
-        if own is not error:
-            raise own from error
+            self._heartbeat.report_error(explained)
+            self._await_failure()
+            mark_reported(explained)
+        if explained is not error:
+            raise explained from error
 
-    def _await_verdict(self) -> Verdict:
-        self._heartbeat.settled.wait()
-        assert self._heartbeat.verdict is not None
-        return self._heartbeat.verdict
+    def _await_failure(self) -> JobFailure:
+        self._heartbeat.reported.wait()
+        assert self._heartbeat.failure is not None
+        return self._heartbeat.failure
 
-    def _on_verdict(self, verdict: Verdict, speaks: bool) -> None:
-        self._parallel.barrier.failure = verdict.error()
-        if speaks:
-            print_stderr(f"error: {verdict.message}\n{verdict.stack}".rstrip())
+    def _on_failure(self, failure: JobFailure, is_reporter: bool) -> None:
+        self._parallel.barrier.failure = failure.to_error()
+        if is_reporter:
+            print_stderr(f"error: {failure.message}\n{failure.stack}".rstrip())
             with suppress(Error):
                 _write_status(self.config.cluster.exit_status_file, "failed")
-        if verdict.hang and self._parallel.device.type == "cuda" and not self._alone:
+        if failure.is_hang and self._parallel.device.type == "cuda" and not self._single_rank:
             # NCCL dumps at its own timeout, which the job will not live to see.
             dump = threading.Thread(target=_dump_flight_recorder, args=[self._parallel.rank])
             dump.daemon = True
@@ -170,9 +172,9 @@ class Supervisor:
         if number == SIGTERM and self._interrupted and dist.is_torchelastic_launched():
             exit_now(128 + SIGINT)  # this is how torchrun passes on a second Ctrl-C
         elif number == SIGTERM and self._fatal_sigterm:
-            self._heartbeat.report_cut_off(verdicts.terminated(self._pulse.read()))
+            self._heartbeat.report_blocked(job_failure.from_sigterm(self._tracker.status()))
         elif number == SIGTERM:
-            self._heartbeat.hurry()
+            self._heartbeat.report_sigterm()
         elif number == SIGINT and not self._interrupted:
             self._interrupted = True
             if self._parallel.rank == 0:

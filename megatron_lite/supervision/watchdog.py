@@ -13,20 +13,24 @@ from contextlib import contextmanager
 
 from megatron_lite.supervision.heartbeat import Heartbeat
 from megatron_lite.supervision.processes import THREAD_NAME, exit_now
-from megatron_lite.supervision.progress import Timing, Uptime
+from megatron_lite.supervision.progress import Timeouts, Uptime
 from megatron_lite.supervision.signals import on_main_thread
 
 _CLOSE = 0  # the number of no signal
-_AFTER_VERDICT_SECONDS = 0.02
+_FAST_POLL_SECONDS = 0.02
 
 
 class Watchdog:
     def __init__(
-        self, heartbeat: Heartbeat, timing: Timing, uptime: Uptime, on_signal: Callable[[int], None]
+        self,
+        heartbeat: Heartbeat,
+        timeouts: Timeouts,
+        uptime: Uptime,
+        on_signal: Callable[[int], None],
     ) -> None:
-        self._heartbeat, self._timing, self._uptime = heartbeat, timing, uptime
+        self._heartbeat, self._timeouts, self._uptime = heartbeat, timeouts, uptime
         self._on_signal = on_signal
-        self._verdict_at: float | None = None
+        self._failed_at: float | None = None
         self._terminated = False
         self.unwinding = False  # the training thread has come back, and will raise the verdict
 
@@ -51,7 +55,7 @@ class Watchdog:
         pipe = select.poll()  # `select.select` cannot take the descriptors of a large job
         pipe.register(reader, select.POLLIN)
         while True:
-            pause = _AFTER_VERDICT_SECONDS if self._heartbeat.verdict else self._timing.period
+            pause = _FAST_POLL_SECONDS if self._heartbeat.failure else self._timeouts.heartbeat
             for number in os.read(reader, 256) if pipe.poll(1000 * pause) else b"":
                 if number == _CLOSE:
                     return
@@ -60,12 +64,12 @@ class Watchdog:
             self._check()
 
     def _check(self) -> None:
-        heartbeat, timing, now = self._heartbeat, self._timing, self._uptime()
-        if now - heartbeat.heard_at > timing.patience:
+        heartbeat, timeouts, now = self._heartbeat, self._timeouts, self._uptime()
+        if now - heartbeat.store_replied_at > timeouts.stall:
             heartbeat.report_store_lost()
-        if (verdict := heartbeat.verdict) is None:
+        if (failure := heartbeat.failure) is None:
             return
-        self._verdict_at = self._verdict_at or now
-        urgent = heartbeat.settled.is_set() and (verdict.hang or self._terminated)
-        if (urgent and not self.unwinding) or now - self._verdict_at > 2 * timing.grace:
-            exit_now(verdict.error().exit_code)
+        self._failed_at = self._failed_at or now
+        urgent = heartbeat.reported.is_set() and (failure.is_hang or self._terminated)
+        if (urgent and not self.unwinding) or now - self._failed_at > 2 * timeouts.reply:
+            exit_now(failure.to_error().exit_code)

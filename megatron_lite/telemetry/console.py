@@ -13,7 +13,7 @@ class Console:
     def __init__(self) -> None:
         self._bar: tqdm[Any] | None = None
 
-    def say(self, text: str) -> None:
+    def print(self, text: str) -> None:
         if self._bar is not None:
             self._bar.clear()
         sys.stdout.write(text + "\n")  # one write, so that other ranks' output cannot split it

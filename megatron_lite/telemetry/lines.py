@@ -9,7 +9,7 @@ from megatron_lite.config import Config
 from megatron_lite.state import Evaluation, Step
 from megatron_lite.telemetry.window import LogWindow
 
-_TIME = "%Y-%m-%d %H:%M:%S.%f"
+_TIME_FORMAT = "%Y-%m-%d %H:%M:%S.%f"
 
 
 def format_rate(value: float, decimals: int) -> str:
@@ -51,9 +51,9 @@ def iteration_line(
         fields.append(f"params norm: {params_norm:.3f}")
     fields += [
         f"number of skipped iterations: {window.skipped:3d}",
-        f"number of nan iterations: {window.not_finite:3d}",
+        f"number of nan iterations: {window.nan_steps:3d}",
     ]
-    return f" [{now:{_TIME}}]" + "".join(f" {field} |" for field in fields)
+    return f" [{now:{_TIME_FORMAT}}]" + "".join(f" {field} |" for field in fields)
 
 
 def validation_lines(result: Evaluation, final: bool) -> str:
@@ -68,7 +68,7 @@ def validation_lines(result: Evaluation, final: bool) -> str:
     return f"{rule}\n{line}\n{rule}"
 
 
-def named_set_line(result: Evaluation) -> str:
+def named_dataset_line(result: Evaluation) -> str:
     """One of several sets. It has none of the phrases that Megatron's parsers look for."""
     return (
         f" {split_name(result.split)} set {result.dataset} | step {result.iteration} | "
@@ -81,8 +81,8 @@ def split_name(split: str) -> str:
     return "validation" if split == "valid" else split
 
 
-def milestone_line(what: str, now: datetime) -> str:
-    return f"[{what}] datetime: {now:{_TIME}} "
+def datetime_line(what: str, now: datetime) -> str:
+    return f"[{what}] datetime: {now:{_TIME_FORMAT}} "
 
 
 def memory_line(rank: int, iteration: int, sizes: Sequence[int]) -> str:

@@ -11,10 +11,10 @@ from megatron_lite.parallel.context import ParallelContext
 from megatron_lite.spec.ranks import rank_groups
 from megatron_lite.state import Evaluation, Progress, Step
 from megatron_lite.telemetry import lines, metrics_file
-from megatron_lite.telemetry.boards import TensorBoard, WeightsAndBiases
 from megatron_lite.telemetry.console import Console
 from megatron_lite.telemetry.device import device_name, read_memory
 from megatron_lite.telemetry.peaks import describe_peak, peak_tflops
+from megatron_lite.telemetry.scalar_writers import TensorBoardWriter, WandbWriter
 from megatron_lite.telemetry.window import LogWindow, rate
 
 
@@ -23,10 +23,10 @@ class RunLog:
 
     def __init__(self, config: Config, parallel: ParallelContext) -> None:
         self._config, self._parallel = config, parallel
-        self._writes = parallel.rank == 0
+        self._is_rank_0 = parallel.rank == 0
         self._console = Console()
-        self._tensorboard: TensorBoard | None = None
-        self._boards: list[TensorBoard | WeightsAndBiases] = []
+        self._tensorboard: TensorBoardWriter | None = None
+        self._writers: list[TensorBoardWriter | WandbWriter] = []
         self._peak: float | None = None
         self._resumed_at = self._consumed_samples = self._batch_size = 0
 
@@ -36,20 +36,20 @@ class RunLog:
         self._consumed_samples = progress.consumed_samples
         # Scoring an older checkpoint takes back nothing of what training has logged since.
         self._resumed_at = 0 if config.training.skip_train else progress.iteration
-        if not self._writes:
+        if not self._is_rank_0:
             return
         if logging.metrics_file:
             metrics_file.prepare_file(logging.metrics_file, self._resumed_at)
         if logging.tensorboard_dir:
-            self._tensorboard = TensorBoard(
+            self._tensorboard = TensorBoardWriter(
                 logging.tensorboard_dir,
                 progress.iteration,
                 progress.consumed_samples,
-                rewind=self._resumed_at > 0,
+                drop_stale=self._resumed_at > 0,
             )
-            self._boards.append(self._tensorboard)
+            self._writers.append(self._tensorboard)
         if logging.wandb_project:
-            self._boards.append(WeightsAndBiases(config))
+            self._writers.append(WandbWriter(config))
         name = device_name(self._parallel.device)
         self._peak = peak_tflops(name, config.kernels)
         self.print_rank_0(describe_peak(name, config.kernels))
@@ -58,18 +58,18 @@ class RunLog:
 
     def close(self) -> None:
         self._console.close()
-        while self._boards:
-            self._boards.pop().close()
+        while self._writers:
+            self._writers.pop().close()
 
     def print_rank_0(self, text: str) -> None:
-        if self._writes:
-            self._console.say(text)
+        if self._is_rank_0:
+            self._console.print(text)
 
     def print_datetime(self, what: str) -> None:
-        self.print_rank_0(lines.milestone_line(what, datetime.now()))
+        self.print_rank_0(lines.datetime_line(what, datetime.now()))
 
-    def write_record(self, record: metrics_file.Record) -> None:
-        if self._writes and (path := self._config.logging.metrics_file):
+    def write_record(self, record: metrics_file.MetricsRecord) -> None:
+        if self._is_rank_0 and (path := self._config.logging.metrics_file):
             metrics_file.append_record(path, record, TrainingError)
 
     def write_scalars(
@@ -77,8 +77,8 @@ class RunLog:
     ) -> None:
         """Send the scalars that are known to TensorBoard and W&B."""
         known = {tag: value for tag, value in scalars.items() if value is not None}
-        for board in self._boards:
-            board.write(known, iteration, samples)
+        for writer in self._writers:
+            writer.write(known, iteration, samples)
 
     def check_against_peak(self, what: str, tflops: float | None) -> None:
         if tflops and self._peak and tflops > self._peak:
@@ -101,7 +101,7 @@ class RunLog:
         self._console.advance(step.loss)
         if logging.log_memory_interval and step.iteration % logging.log_memory_interval == 0:
             self._report_memory(step.iteration)
-        if not (self._boards and self.is_scalar_step(step.iteration)):
+        if not (self._writers and self.is_scalar_step(step.iteration)):
             return
         world_size = self._parallel.world.size
         scalars = {
@@ -127,7 +127,7 @@ class RunLog:
 
     def log_window(self, step: Step, window: LogWindow, params_norm: float | None) -> None:
         """The line, record and rates of a window that ends with `step`."""
-        if not self._writes:
+        if not self._is_rank_0:
             return
         config, now = self._config, datetime.now()
         tflops = window.tflops_per_gpu(config.layout.world_size)
@@ -165,7 +165,7 @@ class RunLog:
         self, results: Sequence[Evaluation], consumed_samples: int, *, final: bool, repeated: bool
     ) -> None:
         """The scores of one split. Those that are `repeated` are printed, but not stored twice."""
-        if not (self._writes and results):
+        if not (self._is_rank_0 and results):
             return
         scalars = {}
         for result in results:
@@ -174,7 +174,7 @@ class RunLog:
                 self.print_rank_0(lines.validation_lines(result, final))
                 loss_tag, perplexity_tag = f"lm loss {split}", f"lm loss {split} ppl"
             else:
-                self.print_rank_0(lines.named_set_line(result))
+                self.print_rank_0(lines.named_dataset_line(result))
                 loss_tag = f"{split} loss/{result.dataset}"
                 perplexity_tag = f"{split} ppl/{result.dataset}"
             scalars[loss_tag] = result.loss
@@ -184,7 +184,7 @@ class RunLog:
             return
         iteration = results[0].iteration
         if iteration and iteration == self._resumed_at:
-            self._drop_earlier_scores(results, list(scalars))
+            self._drop_stale_evals(results, list(scalars))
         for result in results:
             self.write_record({"event": "eval", **asdict(result)})
         self.write_scalars(scalars, iteration, consumed_samples)
@@ -216,10 +216,10 @@ class RunLog:
                 fullest = max(stage, key=lambda rank: memories[rank].max_allocated)
                 self.print_rank_0(lines.memory_line(fullest, iteration, memories[fullest]))
 
-    def _drop_earlier_scores(self, results: Sequence[Evaluation], tags: Sequence[str]) -> None:
+    def _drop_stale_evals(self, results: Sequence[Evaluation], tags: Sequence[str]) -> None:
         """A finished run that is started again scores its last iteration a second time."""
         if path := self._config.logging.metrics_file:
             sets = [result.dataset for result in results]
-            metrics_file.drop_earlier_scores(path, results[0].iteration, results[0].split, sets)
+            metrics_file.drop_stale_evals(path, results[0].iteration, results[0].split, sets)
         if self._tensorboard:
-            self._tensorboard.drop_earlier_scores(tags)
+            self._tensorboard.drop_stale_evals(tags)

@@ -11,20 +11,24 @@ from pathlib import Path
 from typing import Any
 
 from megatron_lite.errors import ConfigError, Error
-from megatron_lite.telemetry.output_files import rewrite, writing
+from megatron_lite.telemetry.output_files import explain_os_error, replace_atomically
 
-Record = Mapping[str, Any]
+MetricsRecord = Mapping[str, Any]
 
-_FLAG = "--metrics-file"
-_OPENING = b'{"event"'
+_METRICS_FLAG = "--metrics-file"
+_RECORD_PREFIX = b'{"event"'
 _RUN_EVENTS = ("train", "eval", "straggler", "summary")
 
 
-def append_record(path: str | Path, record: Record, failure: type[Error] = ConfigError) -> None:
+def append_record(
+    path: str | Path, record: MetricsRecord, error_class: type[Error] = ConfigError
+) -> None:
     """Add one line, on a line of its own whatever the file ended with."""
     path = Path(path)
-    line = json.dumps(_finite({"event": record["event"], **record}), allow_nan=False) + "\n"
-    with writing(_FLAG, path, failure):
+    line = (
+        json.dumps(_null_non_finite({"event": record["event"], **record}), allow_nan=False) + "\n"
+    )
+    with explain_os_error(_METRICS_FLAG, path, error_class):
         path.parent.mkdir(parents=True, exist_ok=True)
         if _ends_mid_line(path):
             line = "\n" + line
@@ -35,58 +39,60 @@ def append_record(path: str | Path, record: Record, failure: type[Error] = Confi
 def prepare_file(path: str | Path, resumed_at: int = 0) -> None:
     """Make sure of a file to append to, and drop what a run that resumes will write again."""
     path = Path(path)
-    with writing(_FLAG, path, ConfigError):
+    with explain_os_error(_METRICS_FLAG, path, ConfigError):
         path.parent.mkdir(parents=True, exist_ok=True)
         if not path.is_fifo():  # closing a pipe would tell its reader that we are done
             path.open("a").close()
         if path.is_file() and (resumed_at or _ends_mid_line(path)):
             lines = path.read_bytes().splitlines(keepends=True)
-            stale = _past(list(map(_parse, lines)), resumed_at) if resumed_at else set()
-            if lines and _is_torn(lines[-1]):
+            stale = (
+                _lines_beyond(list(map(_parse_run_record, lines)), resumed_at)
+                if resumed_at
+                else set()
+            )
+            if lines and _is_truncated(lines[-1]):
                 stale.add(len(lines) - 1)
-            _drop(path, lines, stale)
+            _remove_lines(path, lines, stale)
 
 
-def drop_earlier_scores(
-    path: str | Path, iteration: int, split: str, sets: Collection[str]
-) -> None:
+def drop_stale_evals(path: str | Path, iteration: int, split: str, sets: Collection[str]) -> None:
     """Make way for new scores of the iteration that a run resumed at."""
     path = Path(path)
     if not path.is_file():
         return
-    with writing(_FLAG, path, ConfigError):
+    with explain_os_error(_METRICS_FLAG, path, ConfigError):
         lines, stale = path.read_bytes().splitlines(keepends=True), set()
         for number in reversed(range(len(lines))):
-            record = _parse(lines[number])
+            record = _parse_run_record(lines[number])
             if record.get("iteration", iteration) != iteration:
                 break
             if record.get("split") == split and record.get("dataset") in list(sets):
                 stale.add(number)
-        _drop(path, lines, stale)
+        _remove_lines(path, lines, stale)
 
 
-def _past(records: Sequence[Record], iteration: int) -> set[int]:
+def _lines_beyond(records: Sequence[MetricsRecord], iteration: int) -> set[int]:
     """The lines on which the file's latest run went beyond `iteration`.
 
     A file may hold other runs before that one. Reading backwards, a run has ended where the
     iterations rise again.
     """
-    ours = [number for number, record in enumerate(records) if record]
-    first, lowest, joins = len(records), math.inf, False
-    for number in reversed(ours):
+    run_lines = [number for number, record in enumerate(records) if record]
+    first, lowest, reaches_checkpoint = len(records), math.inf, False
+    for number in reversed(run_lines):
         reached = records[number].get("iteration")
         if isinstance(reached, int | float):
-            joins = reached <= iteration
-            if joins or reached > lowest:
+            reaches_checkpoint = reached <= iteration
+            if reaches_checkpoint or reached > lowest:
                 break
             first, lowest = number, reached
     # A finished run with no line up to the checkpoint is not the one that wrote the checkpoint.
-    if not joins and ours and records[ours[-1]].get("status") == "finished":
+    if not reaches_checkpoint and run_lines and records[run_lines[-1]].get("status") == "finished":
         return set()
-    return {number for number in ours if number >= first}
+    return {number for number in run_lines if number >= first}
 
 
-def _parse(line: bytes) -> Record:
+def _parse_run_record(line: bytes) -> MetricsRecord:
     """A run's record, or an empty one for any other line: those are the user's, and are kept."""
     try:
         record = json.loads(line)
@@ -95,8 +101,8 @@ def _parse(line: bytes) -> Record:
     return record if isinstance(record, dict) and record.get("event") in _RUN_EVENTS else {}
 
 
-def _is_torn(line: bytes) -> bool:
-    if line.endswith(b"\n") or not _OPENING.startswith(line[: len(_OPENING)]):
+def _is_truncated(line: bytes) -> bool:
+    if line.endswith(b"\n") or not _RECORD_PREFIX.startswith(line[: len(_RECORD_PREFIX)]):
         return False
     try:
         json.loads(line)
@@ -105,9 +111,9 @@ def _is_torn(line: bytes) -> bool:
     return False
 
 
-def _drop(path: Path, lines: Sequence[bytes], stale: Collection[int]) -> None:
+def _remove_lines(path: Path, lines: Sequence[bytes], stale: Collection[int]) -> None:
     if stale:
-        rewrite(path, (line for number, line in enumerate(lines) if number not in stale))
+        replace_atomically(path, (line for number, line in enumerate(lines) if number not in stale))
 
 
 def _ends_mid_line(path: Path) -> bool:
@@ -118,11 +124,11 @@ def _ends_mid_line(path: Path) -> bool:
         return file.read(1) != b"\n"
 
 
-def _finite(value: Any) -> Any:
+def _null_non_finite(value: Any) -> Any:
     if isinstance(value, float):
         return value if math.isfinite(value) else None
     if isinstance(value, Mapping):
-        return {key: _finite(item) for key, item in value.items()}
+        return {key: _null_non_finite(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_finite(item) for item in value]
+        return [_null_non_finite(item) for item in value]
     return value

@@ -9,7 +9,7 @@ import torch
 from megatron_lite.config import Config
 from megatron_lite.errors import TrainingError
 from megatron_lite.parallel.context import ParallelContext
-from megatron_lite.telemetry.output_files import writing
+from megatron_lite.telemetry.output_files import explain_os_error
 
 
 class Profiler:
@@ -19,15 +19,15 @@ class Profiler:
         logging = config.logging
         chosen = not logging.profile_ranks or parallel.rank in logging.profile_ranks
         self._steps = range(logging.profile_step_start, logging.profile_step_end)
-        self._due = logging.profile and chosen
+        self._waiting_to_start = logging.profile and chosen
         self._nsight = parallel.device.type == "cuda" and not logging.use_pytorch_profiler
         folder = Path(logging.tensorboard_dir or ".") / "torch_profile"
         self._trace = folder / f"rank-{parallel.rank}.json"
         self._running = ExitStack()
 
     def before_step(self, done: int) -> None:
-        if self._due and done in self._steps:
-            self._due = False
+        if self._waiting_to_start and done in self._steps:
+            self._waiting_to_start = False
             self._running.enter_context(_nsight() if self._nsight else _trace(self._trace))
 
     def after_step(self, iteration: int) -> None:
@@ -47,7 +47,7 @@ def _nsight() -> Iterator[None]:
 @contextmanager
 def _trace(path: Path) -> Iterator[None]:
     # torch only logs a trace that it could not write, so find that out first.
-    with writing("The trace of --profile at", path, TrainingError):
+    with explain_os_error("The trace of --profile at", path, TrainingError):
         path.parent.mkdir(parents=True, exist_ok=True)
         path.touch()
     with torch.profiler.profile(record_shapes=True) as profile:

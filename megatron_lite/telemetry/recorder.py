@@ -16,18 +16,18 @@ import torch
 
 from megatron_lite.clock import Clock, Recorder
 from megatron_lite.config import Config
-from megatron_lite.telemetry.timeline import CudaTimeline, HostTimeline, Timeline
+from megatron_lite.telemetry.timestamps import CpuTimestamps, CudaTimestamps, Timeline
 
 # Past this many unread spans, each new one reads the oldest, which the device passed long ago.
-MAX_UNREAD = 16384
+MAX_PENDING = 16384
 
-_NOTHING = nullcontext()
+_NO_OP = nullcontext()
 _FIRST_SPAN = "batch-generator"  # every step begins by fetching its batch
 _LAYER_GROUPS = ("tp", "cp", "kv")  # these communicate in every layer
 # Host groups serve logs, checkpoints and the loader's thread: no part of a step on the device.
-_HOST_GROUPS = ("world-gloo", "dp")
+_GLOO_GROUPS = ("world-gloo", "dp")
 
-_Total = tuple[defaultdict[str, float], str]  # where a span's seconds are added
+_Accumulator = tuple[defaultdict[str, float], str]  # where a span's seconds are added
 
 
 @dataclass(frozen=True)
@@ -39,12 +39,12 @@ class StepTimes:
     waits: dict[str, float]  # by group
 
 
-def _seconds() -> defaultdict[str, float]:
+def _zero_totals() -> defaultdict[str, float]:
     return defaultdict(float)
 
 
 @dataclass
-class _Tally:
+class _StepTotals:
     """The running sums of one step.
 
     Where marks are dear, the waits inside layers are timed on the first microbatch (the one that
@@ -53,9 +53,9 @@ class _Tally:
     a peer that set out late.
     """
 
-    parts: defaultdict[str, float] = field(default_factory=_seconds)
-    waits: defaultdict[str, float] = field(default_factory=_seconds)
-    sampled_waits: defaultdict[str, float] = field(default_factory=_seconds)
+    parts: defaultdict[str, float] = field(default_factory=_zero_totals)
+    waits: defaultdict[str, float] = field(default_factory=_zero_totals)
+    sampled_waits: defaultdict[str, float] = field(default_factory=_zero_totals)
 
     def times(self) -> StepTimes:
         parts, waits = self.parts, dict(self.waits)
@@ -74,25 +74,27 @@ class SpanRecorder(Recorder):
 
     def __init__(self, config: Config, device: torch.device, clock: Clock) -> None:
         logging = config.logging
-        self._timeline: Timeline = CudaTimeline() if device.type == "cuda" else HostTimeline(clock)
-        self._timing = logging.timing_log_level > 0
-        self.detecting = logging.log_straggler and not logging.disable_straggler_on_startup
+        self._timestamps: Timeline = (
+            CudaTimestamps() if device.type == "cuda" else CpuTimestamps(clock)
+        )
+        self._timers_on = logging.timing_log_level > 0
+        self.detector_on = logging.log_straggler and not logging.disable_straggler_on_startup
         self._suspended = False
-        self._unread: deque[tuple[Any, Any, tuple[_Total, ...]]] = deque()
-        self._timers = _seconds()
-        self._steps: list[_Tally] = []
-        self._step: _Tally | None = None
+        self._pending: deque[tuple[Any, Any, tuple[_Accumulator, ...]]] = deque()
+        self._timers = _zero_totals()
+        self._steps: list[_StepTotals] = []
+        self._step: _StepTotals | None = None
         self._pass: str | None = None  # inside a forward or backward pass: "sampled" or "others"
         self._pass_has_waited = False
 
     def span(self, name: str) -> AbstractContextManager[None]:
-        if self._suspended or not (self._timing or self.detecting):
-            return _NOTHING
-        if name == _FIRST_SPAN and self.detecting:
-            self._step = _Tally()
+        if self._suspended or not (self._timers_on or self.detector_on):
+            return _NO_OP
+        if name == _FIRST_SPAN and self.detector_on:
+            self._step = _StepTotals()
             self._steps.append(self._step)
             return self._timed((self._timers, name), (self._step.parts, "data"))
-        return self._timed((self._timers, name)) if self._timing else _NOTHING
+        return self._timed((self._timers, name)) if self._timers_on else _NO_OP
 
     def compute(self, name: str, microbatch: int) -> AbstractContextManager[None]:
         self.passes += 1
@@ -102,14 +104,14 @@ class SpanRecorder(Recorder):
 
     def wait(self, group: str) -> AbstractContextManager[None]:
         step = self._step
-        if step is None or self._suspended or group in _HOST_GROUPS:
-            return _NOTHING
+        if step is None or self._suspended or group in _GLOO_GROUPS:
+            return _NO_OP
         if self._pass is None:
             return self._timed((step.waits, group))
-        if group in _LAYER_GROUPS and not self._timeline.cheap:
+        if group in _LAYER_GROUPS and not self._timestamps.cheap:
             if self._pass_has_waited:
                 sampled = self._pass == "sampled"
-                return self._timed((step.sampled_waits, group)) if sampled else _NOTHING
+                return self._timed((step.sampled_waits, group)) if sampled else _NO_OP
             self._pass_has_waited = True
         return self._timed((step.waits, group), (step.parts, f"wait in {self._pass}"))
 
@@ -125,7 +127,7 @@ class SpanRecorder(Recorder):
     def take_timers(self) -> dict[str, float]:
         """Seconds under each of Megatron's timer names since the last call."""
         self._read()
-        timers, self._timers = self._timers, _seconds()
+        timers, self._timers = self._timers, _zero_totals()
         return dict(timers)
 
     def take_steps(self) -> list[StepTimes]:
@@ -135,7 +137,7 @@ class SpanRecorder(Recorder):
         return [step.times() for step in steps]
 
     @contextmanager
-    def _timed_pass(self, step: _Tally, name: str, microbatch: int) -> Iterator[None]:
+    def _timed_pass(self, step: _StepTotals, name: str, microbatch: int) -> Iterator[None]:
         self._pass = "sampled" if microbatch == 0 else "others"
         self._pass_has_waited = False
         with self._timed((self._timers, name), (step.parts, self._pass)):
@@ -143,16 +145,16 @@ class SpanRecorder(Recorder):
         self._pass = None
 
     @contextmanager
-    def _timed(self, *totals: _Total) -> Iterator[None]:
-        start = self._timeline.mark()
+    def _timed(self, *totals: _Accumulator) -> Iterator[None]:
+        start = self._timestamps.record()
         yield
-        self._unread.append((start, self._timeline.mark(), totals))
-        if len(self._unread) > MAX_UNREAD:
-            self._read(leave=MAX_UNREAD)
+        self._pending.append((start, self._timestamps.record(), totals))
+        if len(self._pending) > MAX_PENDING:
+            self._read(leave=MAX_PENDING)
 
     def _read(self, leave: int = 0) -> None:
-        while len(self._unread) > leave:
-            start, end, totals = self._unread.popleft()
-            seconds = self._timeline.seconds(start, end)
+        while len(self._pending) > leave:
+            start, end, totals = self._pending.popleft()
+            seconds = self._timestamps.seconds(start, end)
             for sums, key in totals:
                 sums[key] += seconds

@@ -9,12 +9,12 @@ from megatron_lite.state import Step, TokenCounts
 
 TERA = 1e12
 RECENT_STEPS = 20  # how many steps of a window the straggler detector sees one by one
-_SHORTEST_TIME = 1e-6  # anything less is a clock that did not advance, plus rounding
+_MIN_SECONDS = 1e-6  # anything less is a clock that did not advance, plus rounding
 
 
 def rate(amount: float | None, seconds: float | None) -> float | None:
     """`amount` per second, or None where that cannot be known. Never 0, NaN or infinite."""
-    if amount is None or seconds is None or not seconds >= _SHORTEST_TIME:
+    if amount is None or seconds is None or not seconds >= _MIN_SECONDS:
         return None
     value = amount / seconds
     return value if 0 < value < math.inf else None
@@ -28,9 +28,9 @@ class LogWindow:
     flops: float = 0.0  # of the whole job
     own_flops: float = 0.0  # of this rank
     loss_sum: float = 0.0
-    losses: int = 0
+    loss_count: int = 0
     skipped: int = 0
-    not_finite: int = 0  # skipped steps whose loss was NaN or infinite
+    nan_steps: int = 0  # skipped steps whose loss was NaN or infinite
     recent: tuple[tuple[float, float], ...] = ()  # (own FLOPs, seconds) of the latest steps
 
     def add(self, step: Step, seconds: float) -> LogWindow:
@@ -43,16 +43,16 @@ class LogWindow:
             flops=self.flops + step.flops,
             own_flops=self.own_flops + step.own_flops,
             loss_sum=self.loss_sum + (loss or 0.0),
-            losses=self.losses + (loss is not None),
+            loss_count=self.loss_count + (loss is not None),
             skipped=self.skipped + (not step.updated),
-            not_finite=self.not_finite + overflowed,
+            nan_steps=self.nan_steps + overflowed,
             recent=(*self.recent, (step.own_flops, seconds))[-RECENT_STEPS:],
         )
 
     @property
     def loss(self) -> float | None:
         """The mean over the steps that made an update."""
-        return self.loss_sum / self.losses if self.losses else None
+        return self.loss_sum / self.loss_count if self.loss_count else None
 
     @property
     def tokens_per_s(self) -> float | None:

@@ -9,7 +9,7 @@ from xml.etree import ElementTree
 import pytest
 
 from megatron_lite import MetricLogger
-from megatron_lite.analysis.drift import runs_away
+from megatron_lite.analysis.drift import is_runaway
 from tests.analysis.runs import (
     LOGS,
     compare,
@@ -214,7 +214,7 @@ def test_noise_neither_hides_a_runaway_nor_makes_one(reports):
         trials = (
             [shape(k) * draw.gauss(1, 0.03) for k in range(1, reports + 1)] for _ in range(200)
         )
-        return sum(map(runs_away, trials))
+        return sum(map(is_runaway, trials))
 
     assert alarms(lambda k: k) >= 196
     assert alarms(lambda k: 0.7 if k == 1 else k) >= 196  # warm-up in the first window

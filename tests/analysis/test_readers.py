@@ -7,11 +7,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from megatron_lite.analysis import run_files
-from megatron_lite.analysis.comparison import Limits, compare
+from megatron_lite.analysis.check_output import format_junit, format_table
+from megatron_lite.analysis.comparison import Tolerances, compare_runs
 from megatron_lite.analysis.golden import golden_text
-from megatron_lite.analysis.page import render
+from megatron_lite.analysis.html_report import render_report
 from megatron_lite.analysis.run_files import read_history
-from megatron_lite.analysis.verdict import junit, table
 from megatron_lite.errors import DataError
 from tests.analysis.runs import LOGS, log_text, metrics_text, train_records, write_tensorboard
 
@@ -162,7 +162,7 @@ def test_what_cannot_be_read_is_refused_by_name(read, content, message):
 
 
 def test_an_endless_line_is_refused(read, monkeypatch):
-    monkeypatch.setattr(run_files, "LONGEST_LINE", 1000)
+    monkeypatch.setattr(run_files, "MAX_LINE_LENGTH", 1000)
     with pytest.raises(DataError, match="over 1,000 characters"):
         read("x" * 2000)
 
@@ -230,6 +230,6 @@ def test_any_file_gives_a_result_or_a_named_error(read, content):
     except DataError as error:
         assert "run" in str(error)
         return
-    checks = compare(history, history, Limits())
+    checks = compare_runs(history, history, Tolerances())
     assert all(check.outcome.value != "FAIL" or check.name == "drift" for check in checks)
-    assert table(checks) and junit(checks, "run") and render({"run": history})
+    assert format_table(checks) and format_junit(checks, "run") and render_report({"run": history})

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from benchmarks.simulated_job import SimulatedJob
 from megatron_lite.config import ParallelConfig
 from megatron_lite.telemetry.stragglers.diagnosis import diagnose
-from megatron_lite.telemetry.stragglers.timings import Timings
+from megatron_lite.telemetry.stragglers.timings import JobTimings
 
 LAYOUTS = [
     ParallelConfig(dp=2),
@@ -24,7 +24,7 @@ def findings(job, steps=20, seed=0):
     return diagnose(job.run(steps, np.random.default_rng(seed)), job.layout, job.hosts)
 
 
-def blamed(job, **options):
+def named(job, **options):
     return [(finding.cause, finding.ranks) for finding in findings(job, **options)]
 
 
@@ -38,7 +38,7 @@ def rates_of_success(layout, trials):
     for seed in range(trials):
         rank = seed * 37 % layout.world_size
         slow = SimulatedJob(layout, slow_devices={rank: 1.1})
-        found += blamed(slow, seed=seed) == [("slow_device", (rank,))]
+        found += named(slow, seed=seed) == [("slow_device", (rank,))]
         alarms += bool(findings(SimulatedJob(layout), seed=trials + seed))
     return found / trials, alarms / trials
 
@@ -58,7 +58,7 @@ def test_the_same_holds_among_4096_ranks(layout):
 
 def test_one_slow_rank_is_found_among_16384():
     job = SimulatedJob(ParallelConfig(tp=8, dp=128, pp=16), slow_devices={9000: 1.1})
-    assert blamed(job) == [("slow_device", (9000,))]
+    assert named(job) == [("slow_device", (9000,))]
 
 
 def test_a_finding_names_the_rank_its_host_the_cost_and_the_fix():
@@ -75,7 +75,7 @@ def test_a_finding_names_the_rank_its_host_the_cost_and_the_fix():
 @pytest.mark.parametrize("rank", range(8))
 def test_the_ranks_that_wait_for_a_slow_one_are_never_blamed(rank):
     job = SimulatedJob(ParallelConfig(tp=2, dp=2, pp=2), slow_devices={rank: 2.0})
-    assert blamed(job) == [("slow_device", (rank,))]
+    assert named(job) == [("slow_device", (rank,))]
 
 
 def test_half_of_the_job_can_be_slow():
@@ -89,12 +89,12 @@ def test_half_of_the_job_can_be_slow():
 )
 def test_a_rank_alone_in_its_stage_is_compared_with_the_other_stages(pp, rank, factor):
     job = SimulatedJob(ParallelConfig(pp=pp), slow_devices={rank: factor})
-    assert blamed(job) == [("slow_device", (rank,))]
+    assert named(job) == [("slow_device", (rank,))]
 
 
 def test_a_slow_node_that_holds_a_whole_stage_is_a_slow_device():
     job = SimulatedJob(ParallelConfig(tp=8, pp=4), slow_devices=dict.fromkeys(range(8, 16), 1.4))
-    assert blamed(job) == [("slow_device", tuple(range(8, 16)))]
+    assert named(job) == [("slow_device", tuple(range(8, 16)))]
 
 
 @pytest.mark.parametrize(
@@ -141,7 +141,7 @@ def test_a_job_that_is_balanced_already_gets_other_advice():
 
 def test_a_slow_rank_and_a_heavy_stage_are_told_apart_and_ordered_by_cost():
     job = SimulatedJob(ParallelConfig(dp=4, pp=2), stage_work={1: 1.3}, slow_devices={5: 2.0})
-    assert blamed(job) == [("slow_device", (5,)), ("stage_imbalance", (4, 5, 6, 7))]
+    assert named(job) == [("slow_device", (5,)), ("stage_imbalance", (4, 5, 6, 7))]
 
 
 @pytest.mark.parametrize("ranks", [(2,), tuple(range(8))])
@@ -167,7 +167,7 @@ def test_longer_documents_are_imbalance_even_where_their_flops_are_slower():
         replica_work=lambda step: {1: 1.5},
         slow_devices=slower_attention,
     )
-    assert blamed(job) == [("length_imbalance", (2, 3))]
+    assert named(job) == [("length_imbalance", (2, 3))]
 
 
 def test_long_documents_that_go_round_the_ranks_are_found_though_totals_are_equal():
@@ -181,7 +181,7 @@ def test_a_rank_with_little_or_no_work_is_not_slow():
     job = SimulatedJob(
         ParallelConfig(dp=4), replica_work=lambda step: {2: 0.0, 3: 0.2}, slow_devices={3: 3.0}
     )
-    assert blamed(job) == [("length_imbalance", (0, 1))]
+    assert named(job) == [("length_imbalance", (0, 1))]
 
 
 @pytest.mark.parametrize("steps", [10, 20])
@@ -196,7 +196,7 @@ def test_a_fault_in_half_of_the_steps_alone_is_not_reported(faulty_half, steps):
 
 def test_a_few_steps_are_enough_for_a_gross_fault_but_five_are_not():
     job = SimulatedJob(ParallelConfig(dp=2), slow_devices={1: 2.0})
-    assert blamed(job, steps=5) == [] and blamed(job, steps=6) == [("slow_device", (1,))]
+    assert named(job, steps=5) == [] and named(job, steps=6) == [("slow_device", (1,))]
 
 
 def test_a_much_noisier_machine_seldom_raises_a_finding():
@@ -212,6 +212,6 @@ def test_any_timings_give_findings_that_make_sense(tp, dp, pp, steps, zeros, ste
     shape = (layout.world_size, 1 if steady else steps, 8)
     rows = random.lognormal(0, 1, shape) * (random.random(shape) > zeros)
     rows = np.broadcast_to(rows, (layout.world_size, steps, 8)).astype(np.float32)
-    for finding in diagnose(Timings.from_rows(list(rows)), layout, ["{a}"] * layout.world_size):
+    for finding in diagnose(JobTimings.from_rows(list(rows)), layout, ["{a}"] * layout.world_size):
         assert 0 <= finding.lost_fraction <= 1 and finding.ranks
         assert "nan" not in finding.line and "inf" not in finding.line

@@ -102,7 +102,7 @@ def test_cuda_times_the_layers_of_one_microbatch_and_reads_only_when_asked(clock
 def test_a_long_window_takes_a_bounded_number_of_events_and_loses_no_time(
     clock, events, monkeypatch
 ):
-    monkeypatch.setattr(module, "MAX_UNREAD", 50)
+    monkeypatch.setattr(module, "MAX_PENDING", 50)
     recorder = make("cuda", clock, log_straggler=True)
     for _ in range(30):
         run_step(recorder, clock)

@@ -13,8 +13,8 @@ from megatron_lite.arguments.environment import read_launch
 from megatron_lite.errors import ConfigError
 from megatron_lite.model.forward_step import ForwardStep
 from megatron_lite.telemetry.recorder import SpanRecorder
-from megatron_lite.telemetry.stragglers.switch import Switch
-from megatron_lite.telemetry.timeline import HostTimeline
+from megatron_lite.telemetry.stragglers.control_port import ControlPort
+from megatron_lite.telemetry.timestamps import CpuTimestamps
 from tests.support import TINY_JOB, launch
 from tests.telemetry.clocks import ManualClock, Sleepy, before_each_forward, on_exact_clock
 
@@ -55,7 +55,7 @@ def test_a_slowed_rank_in_a_pipeline_is_compared_with_its_own_stage():
 
 def sampling_waits(main, argv):
     """Time the waits inside layers on one microbatch a step, as on CUDA."""
-    HostTimeline.cheap = False
+    CpuTimestamps.cheap = False
     return main(argv)
 
 
@@ -146,12 +146,12 @@ def test_the_detector_and_the_timers_leave_the_loss_identical():
 
 
 def test_the_control_port_is_on_loopback_and_a_taken_one_is_refused_by_name():
-    switch = Switch(0, on=True)
+    control = ControlPort(0, on=True)
     try:
-        with socket.create_connection(("127.0.0.1", switch.port)) as silent:
+        with socket.create_connection(("127.0.0.1", control.port)) as silent:
             assert silent.makefile("rb").read().endswith(b"off after the next report\n")
-        assert switch._server.getsockname()[0] == "127.0.0.1" and not switch.on
-        with pytest.raises(ConfigError, match=f"--straggler-ctrlr-port {switch.port} cannot"):
-            Switch(switch.port, on=True)
+        assert control._server.getsockname()[0] == "127.0.0.1" and not control.on
+        with pytest.raises(ConfigError, match=f"--straggler-ctrlr-port {control.port} cannot"):
+            ControlPort(control.port, on=True)
     finally:
-        switch.close()
+        control.close()

@@ -13,20 +13,20 @@ from numpy.typing import NDArray
 from megatron_lite.config import Config
 from megatron_lite.parallel.context import ParallelContext
 from megatron_lite.telemetry.device import Sensors, read_sensors
+from megatron_lite.telemetry.findings import StragglerFinding
 from megatron_lite.telemetry.lines import straggler_lines
 from megatron_lite.telemetry.log import RunLog
 from megatron_lite.telemetry.recorder import SpanRecorder, StepTimes
+from megatron_lite.telemetry.stragglers.control_port import ControlPort
 from megatron_lite.telemetry.stragglers.diagnosis import diagnose
-from megatron_lite.telemetry.stragglers.findings import Finding
-from megatron_lite.telemetry.stragglers.switch import Switch
-from megatron_lite.telemetry.stragglers.timings import Timings, step_row
+from megatron_lite.telemetry.stragglers.timings import JobTimings, step_row
 from megatron_lite.telemetry.window import RECENT_STEPS, TERA, LogWindow, rate
 
 WARM_UP_STEPS = 3  # of each process: allocation, compilation and cold caches
 
 
 @dataclass(frozen=True)
-class RankReport:
+class RankTimes:
     """What one rank sends: under 1 kB, whatever the length of the window."""
 
     host: str
@@ -49,41 +49,43 @@ class StragglerDetector:
     ) -> None:
         self._config, self._parallel, self._recorder, self._log = config, parallel, recorder, log
         self._steps_run = 0
-        self._history: Timings | None = None
-        self._switch: Switch | None = None
+        self._history: JobTimings | None = None
+        self._control_port: ControlPort | None = None
         port = config.logging.straggler_ctrlr_port if config.logging.log_straggler else None
-        self._switchable = port is not None
+        self._has_control_port = port is not None
         if port is not None and parallel.rank == 0:
-            self._switch = Switch(port, recorder.detecting)
-            log.print_rank_0(f"straggler detector: control port 127.0.0.1:{self._switch.port}")
+            self._control_port = ControlPort(port, recorder.detector_on)
+            log.print_rank_0(
+                f"straggler detector: control port 127.0.0.1:{self._control_port.port}"
+            )
 
     def report(self, iteration: int, window: LogWindow) -> None:
         """Report on the window that ends here. The caller must then begin a new one."""
         self._steps_run += window.steps
-        if self._recorder.detecting:
+        if self._recorder.detector_on:
             own = self._own_report(window, self._recorder.take_steps())
             if reports := self._parallel.world_gloo.gather_object(own):
                 self._publish(iteration, window, reports)
-        if self._switchable:
+        if self._has_control_port:
             # Only between windows, so that the detector never sees part of one.
             on = self._parallel.world_gloo.broadcast_object(
-                self._switch is not None and self._switch.on
+                self._control_port is not None and self._control_port.on
             )
-            if on != self._recorder.detecting:
-                self._recorder.detecting, self._history = on, None
+            if on != self._recorder.detector_on:
+                self._recorder.detector_on, self._history = on, None
                 self._log.print_rank_0(f"straggler detector: {'on' if on else 'off'}")
 
     def close(self) -> None:
-        if self._switch:
-            self._switch.close()
+        if self._control_port:
+            self._control_port.close()
 
-    def _own_report(self, window: LogWindow, steps: Sequence[StepTimes]) -> RankReport:
+    def _own_report(self, window: LogWindow, steps: Sequence[StepTimes]) -> RankTimes:
         warm = min(len(steps), RECENT_STEPS, self._steps_run - WARM_UP_STEPS)
         rows = [
             step_row(*window.recent[i], steps[i].compute, steps[i].data, steps[i].waits)
             for i in range(-warm, 0)
         ]
-        return RankReport(
+        return RankTimes(
             host=socket.gethostname(),
             flops=window.own_flops,
             compute_s=sum(step.compute for step in steps),
@@ -94,7 +96,7 @@ class StragglerDetector:
             recent=np.array(rows, dtype=np.float32),
         )
 
-    def _publish(self, iteration: int, window: LogWindow, reports: Sequence[RankReport]) -> None:
+    def _publish(self, iteration: int, window: LogWindow, reports: Sequence[RankTimes]) -> None:
         etpt = [report.etpt for report in reports]
         readings = {
             ("Rtt", "ms"): [1000 * report.compute_s / window.steps for report in reports],
@@ -124,10 +126,10 @@ class StragglerDetector:
             }
         )
 
-    def _diagnose(self, reports: Sequence[RankReport]) -> list[Finding]:
+    def _diagnose(self, reports: Sequence[RankTimes]) -> list[StragglerFinding]:
         if not len(reports[0].recent):
             return []
-        latest = Timings.from_rows([report.recent for report in reports])
+        latest = JobTimings.from_rows([report.recent for report in reports])
         joined = self._history.followed_by(latest) if self._history else latest
         self._history = joined[-2 * RECENT_STEPS :]
         return diagnose(self._history, self._config.layout, [report.host for report in reports])

@@ -17,31 +17,33 @@ from numpy.typing import NDArray
 
 from megatron_lite.config import ParallelConfig
 from megatron_lite.spec.ranks import Axis, rank_groups
-from megatron_lite.telemetry.stragglers.findings import Cause, Finding, name_hosts, name_ranks
-from megatron_lite.telemetry.stragglers.timings import LINKS, Timings
+from megatron_lite.telemetry.findings import Cause, StragglerFinding, name_hosts, name_ranks
+from megatron_lite.telemetry.stragglers.timings import AXIS_GROUPS, JobTimings
 
-Array = NDArray[Any]
+AnyArray = NDArray[Any]
 
-FEWEST_STEPS = 6  # half of them show a fault, and the other half show that it lasts
+MIN_STEPS = 6  # half of them show a fault, and the other half show that it lasts
 
 # Healthy devices differ by 1% for good and by 3% from step to step. A rank is slow beyond 5
 # deviations of that, which over 20 steps is 6%: between the worst of thousands and a 10% fault.
-_LASTING_SPREAD, _STEP_NOISE, _DEVIATIONS = 0.01, 0.03, 5.0
+_DEVICE_SPREAD, _STEP_NOISE, _SIGMAS = 0.01, 0.03, 5.0
 # On a noisier machine, an excess must also stand out of its own scatter, by this many standard
 # errors in each half of the steps or over all of them.
-_ERRORS_IN_HALF, _ERRORS_IN_ALL = 3.0, 4.5
+_MIN_T_HALF, _MIN_T_ALL = 3.0, 4.5
 _END_STAGE_ALLOWANCE = 0.25  # the embedding and the loss take time that no FLOPs stand for
-_IMBALANCE = 1.1
-_SLOW_LINK = 1.5
-_WORTH_TELLING = 0.05  # of a step
-_SHORTEST_STALL = 0.002  # seconds; handing over a batch that is ready can take this long
+_IMBALANCE_RATIO = 1.1
+_SLOW_LINK_RATIO = 1.5
+_MIN_LOST_FRACTION = 0.05  # of a step
+_MIN_STALL_SECONDS = 0.002  # seconds; handing over a batch that is ready can take this long
 
-_LINK_NAMES = {"tp": "tensor", "cp": "context", "dp": "data", "pp": "pipeline"}
+_AXIS_NAMES = {"tp": "tensor", "cp": "context", "dp": "data", "pp": "pipeline"}
 
 
-def diagnose(timings: Timings, layout: ParallelConfig, hosts: Sequence[str]) -> list[Finding]:
+def diagnose(
+    timings: JobTimings, layout: ParallelConfig, hosts: Sequence[str]
+) -> list[StragglerFinding]:
     """What shows in both the earlier and the later half of the steps, the costliest first."""
-    if len(timings) < FEWEST_STEPS or not timings.step_seconds > 0:
+    if len(timings) < MIN_STEPS or not timings.step_seconds > 0:
         return []
     job = _Job(timings, layout, hosts, np.array(rank_groups(layout, "tp", "cp", "dp")))
     checks = (_slow_devices, _slow_stages, _slow_data, _slow_links, _uneven_lengths)
@@ -53,48 +55,50 @@ def diagnose(timings: Timings, layout: ParallelConfig, hosts: Sequence[str]) -> 
 
 @dataclass(frozen=True)
 class _Job:
-    timings: Timings
+    timings: JobTimings
     layout: ParallelConfig
     hosts: Sequence[str]
-    ranks_SP: Array
+    ranks_SP: AnyArray
 
-    def lasting(self, test: Callable[[Timings], Array]) -> Array:
+    def in_both_halves(self, test: Callable[[JobTimings], AnyArray]) -> AnyArray:
         half = len(self.timings) // 2
         now = test(self.timings[half:])
         return now & test(self.timings[:half]) if now.any() else now
 
     def finding(
-        self, cause: Cause, ranks: Array, lost_seconds: float, evidence: str, advice: str
-    ) -> Finding:
+        self, cause: Cause, ranks: AnyArray, lost_seconds: float, evidence: str, advice: str
+    ) -> StragglerFinding:
         """In the two texts, {ranks} and {hosts} stand for the names of `ranks`."""
         listed = tuple(sorted(ranks.ravel().tolist()))
         names = {"ranks": name_ranks(listed, self.hosts), "hosts": name_hosts(listed, self.hosts)}
         lost = float(np.clip(np.nan_to_num(lost_seconds / self.timings.step_seconds), 0, 1))
-        return Finding(cause, listed, lost, evidence.format(**names), advice.format(**names))
+        return StragglerFinding(
+            cause, listed, lost, evidence.format(**names), advice.format(**names)
+        )
 
-    def slow_device(self, ranks: Array, slowdown: Array, peers: str) -> Finding:
+    def slow_device(self, ranks: AnyArray, slowdown: AnyArray, peers: str) -> StragglerFinding:
         """The cost is how much sooner the busiest rank would be done if these kept pace."""
         compute_TR = self.timings.compute
         repaired_TR = compute_TR.copy()
         repaired_TR[:, ranks] /= slowdown
         lost = (compute_TR.max(axis=1) - repaired_TR.max(axis=1)).mean()
         verb = "computes" if ranks.size == 1 else "compute"
-        evidence = f"{{ranks}} {verb} {_times(slowdown.max())} slower than {peers}"
+        evidence = f"{{ranks}} {verb} {_format_ratio(slowdown.max())} slower than {peers}"
         return self.finding("slow_device", ranks, lost, evidence, "Check or exclude {hosts}.")
 
 
-def _slow_devices(job: _Job) -> Iterator[Finding]:
+def _slow_devices(job: _Job) -> Iterator[StragglerFinding]:
     """Ranks that are slower than the others of their own stage."""
     compute_TSP = job.timings.compute[:, job.ranks_SP]
     flops_TSP = job.timings.flops[:, job.ranks_SP]
-    if (slow_SP := _slower(compute_TSP, flops_TSP)).any():
-        cost_SP = _cost(compute_TSP, flops_TSP)
-        slowdown = (cost_SP / _typical(cost_SP))[slow_SP]
+    if (slow_SP := _slow_outliers(compute_TSP, flops_TSP)).any():
+        cost_SP = _seconds_per_flop(compute_TSP, flops_TSP)
+        slowdown = (cost_SP / _lower_median(cost_SP))[slow_SP]
         peers = "its peers" if slow_SP.sum() == 1 else "their peers"
         yield job.slow_device(job.ranks_SP[slow_SP], slowdown, peers)
 
 
-def _slow_stages(job: _Job) -> Iterator[Finding]:
+def _slow_stages(job: _Job) -> Iterator[StragglerFinding]:
     """Stages that take longer than the others: they are slow as a whole, or have more work."""
     if job.layout.pp == 1:
         return
@@ -106,185 +110,197 @@ def _slow_stages(job: _Job) -> Iterator[Finding]:
     hosts_S = np.array([len({job.hosts[rank] for rank in stage}) for stage in job.ranks_SP])
     suspect_S = (hosts_S <= 2) | (job.layout.dp == 1)
     compute_TS, flops_TS = _by_stage(job, job.timings)
-    if (slow_S := suspect_S & _slower(compute_TS, flops_TS, allowance_S)).any():
-        cost_S = _cost(compute_TS, flops_TS)
-        slowdown_S[slow_S] = (cost_S / _typical(cost_S))[slow_S]
+    if (slow_S := suspect_S & _slow_outliers(compute_TS, flops_TS, allowance_S)).any():
+        cost_S = _seconds_per_flop(compute_TS, flops_TS)
+        slowdown_S[slow_S] = (cost_S / _lower_median(cost_S))[slow_S]
         yield job.slow_device(job.ranks_SP[slow_S], slowdown_S[slow_S, None], "the other stages")
     yield from _heavy_stage(job, slowdown_S, flops_TS.mean(axis=0))
 
 
-def _heavy_stage(job: _Job, slowdown_S: Array, flops_S: Array) -> Iterator[Finding]:
+def _heavy_stage(job: _Job, slowdown_S: AnyArray, flops_S: AnyArray) -> Iterator[StragglerFinding]:
     """The busiest stage, once the slowness that has been reported is taken out."""
 
-    def compute(timings: Timings) -> Array:
+    def compute(timings: JobTimings) -> AnyArray:
         return _by_stage(job, timings)[0] / slowdown_S
 
     compute_S = compute(job.timings).mean(axis=0)
     stage = int(compute_S.argmax())
 
-    def heavy(timings: Timings) -> Array:
+    def heavy(timings: JobTimings) -> AnyArray:
         compute_TS = compute(timings)
         own_T, others_T = compute_TS[:, stage], np.delete(compute_TS, stage, axis=1).mean(axis=1)
-        return (own_T.sum() > _IMBALANCE * others_T.sum()) & _stands_out(own_T - others_T)
+        return (own_T.sum() > _IMBALANCE_RATIO * others_T.sum()) & _is_significant(own_T - others_T)
 
-    if not job.lasting(heavy):
+    if not job.in_both_halves(heavy):
         return
     time, work = (by_S[stage] / np.delete(by_S, stage).mean() for by_S in (compute_S, flops_S))
     if work**2 >= time:  # its FLOPs explain at least as much as its pace does
-        amount = f"{_times(work)} the work of the others" if math.isfinite(work) else "all the work"
+        amount = (
+            f"{_format_ratio(work)} the work of the others"
+            if math.isfinite(work)
+            else "all the work"
+        )
         evidence, advice = f"has {amount}", "Try --balance-pipeline-stages."
         if job.layout.balance_pipeline_stages:
-            advice = _lighten(job.layout, stage).capitalize()
+            advice = _rebalance_advice(job.layout, stage).capitalize()
     elif math.isfinite(time / work):
-        evidence = f"({{hosts}}) takes {_times(time / work)} as long for its FLOPs as the others"
-        advice = f"Check {{hosts}}, or {_lighten(job.layout, stage)}"
+        evidence = (
+            f"({{hosts}}) takes {_format_ratio(time / work)} as long for its FLOPs as the others"
+        )
+        advice = f"Check {{hosts}}, or {_rebalance_advice(job.layout, stage)}"
     else:
         return
     ranks, lost = job.ranks_SP[stage], compute_S[stage] - compute_S.mean()
     yield job.finding("stage_imbalance", ranks, lost, f"stage {stage} {evidence}", advice)
 
 
-def _by_stage(job: _Job, timings: Timings) -> tuple[Array, Array]:
+def _by_stage(job: _Job, timings: JobTimings) -> tuple[AnyArray, AnyArray]:
     """Each stage's compute time and FLOPs: its mean work, at the pace of its typical rank."""
     compute_TSP, flops_TSP = timings.compute[:, job.ranks_SP], timings.flops[:, job.ranks_SP]
-    cost_SP, flops_TS = _cost(compute_TSP, flops_TSP), flops_TSP.mean(axis=-1)
+    cost_SP, flops_TS = _seconds_per_flop(compute_TSP, flops_TSP), flops_TSP.mean(axis=-1)
     more_TSP = (flops_TS[..., None] - flops_TSP) * np.nan_to_num(cost_SP)
-    return _of_typical(compute_TSP + more_TSP, cost_SP)[..., 0], flops_TS
+    return _at_median(compute_TSP + more_TSP, cost_SP)[..., 0], flops_TS
 
 
-def _lighten(layout: ParallelConfig, stage: int) -> str:
+def _rebalance_advice(layout: ParallelConfig, stage: int) -> str:
     if end := {0: "first", layout.pp - 1: "last"}.get(stage):
         return f"give the stage fewer layers with --decoder-{end}-pipeline-num-layers."
     return "try a --pipeline-model-parallel-size that the layers fill more evenly."
 
 
-def _slow_data(job: _Job) -> Iterator[Finding]:
+def _slow_data(job: _Job) -> Iterator[StragglerFinding]:
     """Ranks that wait for their batches. No peer is needed: it is lost even if all of them do."""
 
-    def stalled(timings: Timings) -> Array:
-        limit = max(_WORTH_TELLING * timings.step_seconds, _SHORTEST_STALL)
+    def stalled(timings: JobTimings) -> AnyArray:
+        limit = max(_MIN_LOST_FRACTION * timings.step_seconds, _MIN_STALL_SECONDS)
         # Less the worst fetch, since a single hiccup is no pattern.
         return (timings.data.sum(axis=0) - timings.data.max(axis=0)) / (len(timings) - 1) > limit
 
-    if (ranks := np.flatnonzero(job.lasting(stalled))).size:
+    if (ranks := np.flatnonzero(job.in_both_halves(stalled))).size:
         lost = job.timings.data[:, ranks].max(axis=1).mean()
         evidence = f"loading a batch holds up {{ranks}} for {1000 * lost:.0f} ms"
         advice = "Check the storage and the CPU load of {hosts}."
         yield job.finding("slow_data", ranks, lost, evidence, advice)
 
 
-def _slow_links(job: _Job) -> Iterator[Finding]:
-    for axis in LINKS:
+def _slow_links(job: _Job) -> Iterator[StragglerFinding]:
+    for axis in AXIS_GROUPS:
         # Groups of one stage are alike, and so are whole pipelines. A group needs a like.
         comparable = job.ranks_SP.size if axis == "pp" else len(job.ranks_SP[0])
         if 1 < getattr(job.layout, axis) < comparable:
             yield from _slow_groups(job, axis)
 
 
-def _slow_groups(job: _Job, axis: Axis) -> Iterator[Finding]:
+def _slow_groups(job: _Job, axis: Axis) -> Iterator[StragglerFinding]:
     """Groups whose transfers take longer than those of the groups that move the same tensors."""
     ranks_SGM = _groups_by_stage(job, axis)
 
-    def transfers(timings: Timings) -> tuple[Array, Array]:
+    def transfers(timings: JobTimings) -> tuple[AnyArray, AnyArray]:
         transfer_TSG = timings.wait(axis)[:, ranks_SGM].min(axis=-1)
         work_TSG = timings.flops[:, ranks_SGM].sum(axis=-1)
         order_SG = transfer_TSG.sum(axis=0)
         # More tokens are more to send, and make a pipeline's bubble longer.
-        more_TSG = np.nan_to_num(work_TSG / _of_typical(work_TSG, order_SG), nan=1, posinf=1)
-        return transfer_TSG, _of_typical(transfer_TSG, order_SG) * np.maximum(1, more_TSG)
+        more_TSG = np.nan_to_num(work_TSG / _at_median(work_TSG, order_SG), nan=1, posinf=1)
+        return transfer_TSG, _at_median(transfer_TSG, order_SG) * np.maximum(1, more_TSG)
 
-    def slow(timings: Timings) -> Array:
+    def slow(timings: JobTimings) -> AnyArray:
         transfer_TSG, usual_TSG = transfers(timings)
         transfer_SG, usual_SG = transfer_TSG.mean(axis=0), usual_TSG.mean(axis=0)
         limit_SG = np.maximum(
-            _SLOW_LINK * usual_SG, usual_SG + _WORTH_TELLING * timings.step_seconds
+            _SLOW_LINK_RATIO * usual_SG, usual_SG + _MIN_LOST_FRACTION * timings.step_seconds
         )
-        return (transfer_SG > limit_SG) & _stands_out(transfer_TSG - usual_TSG)
+        return (transfer_SG > limit_SG) & _is_significant(transfer_TSG - usual_TSG)
 
-    if (slow_SG := job.lasting(slow)).any():
+    if (slow_SG := job.in_both_halves(slow)).any():
         transfer_TSG, usual_TSG = transfers(job.timings)
         lost = (transfer_TSG - usual_TSG).mean(axis=0)[slow_SG].max()
         evidence = (
-            f"{_LINK_NAMES[axis]}-parallel transfers between {{ranks}} take {1000 * lost:.0f} ms "
+            f"{_AXIS_NAMES[axis]}-parallel transfers between {{ranks}} take {1000 * lost:.0f} ms "
             f"longer than in other groups"
         )
         advice = "Check the network and the GPU links of {hosts}."
         yield job.finding("slow_link", ranks_SGM[slow_SG], lost, evidence, advice)
 
 
-def _groups_by_stage(job: _Job, axis: Axis) -> Array:
+def _groups_by_stage(job: _Job, axis: Axis) -> AnyArray:
     ranks_GM = np.array(rank_groups(job.layout, axis))
     if axis == "pp":
         return ranks_GM[None]
     return np.stack([ranks_GM[np.isin(ranks_GM[:, 0], stage)] for stage in job.ranks_SP])
 
 
-def _uneven_lengths(job: _Job) -> Iterator[Finding]:
+def _uneven_lengths(job: _Job) -> Iterator[StragglerFinding]:
     """Replicas with more work than others. Step by step: it costs even where they take turns."""
     if job.layout.dp == 1:
         return
     ranks_GM = np.array(rank_groups(job.layout, "tp", "cp", "pp"))
 
-    def loads(timings: Timings) -> Array:
+    def loads(timings: JobTimings) -> AnyArray:
         flops_TG = timings.flops[:, ranks_GM].sum(axis=-1)
         return flops_TG / flops_TG.mean(axis=1, keepdims=True)
 
-    def overloaded(timings: Timings) -> Array:
+    def overloaded(timings: JobTimings) -> AnyArray:
         load_TG = loads(timings)
-        return (load_TG > _IMBALANCE).any(axis=0) & (load_TG.max(axis=1).mean() > _IMBALANCE)
+        return (load_TG > _IMBALANCE_RATIO).any(axis=0) & (
+            load_TG.max(axis=1).mean() > _IMBALANCE_RATIO
+        )
 
-    if (heavy_G := job.lasting(overloaded)).any():
+    if (heavy_G := job.in_both_halves(overloaded)).any():
         load_TG = loads(job.timings)
         busiest_T, load_T = load_TG.argmax(axis=1), load_TG.max(axis=1)
         compute_TM = np.take_along_axis(job.timings.compute, ranks_GM[busiest_T], axis=1)
         lost = (compute_TM.max(axis=1) * (1 - 1 / load_T)).mean()
-        evidence = f"longer sequences give {{ranks}} {_times(load_T.mean())} the average work"
+        evidence = (
+            f"longer sequences give {{ranks}} {_format_ratio(load_T.mean())} the average work"
+        )
         advice = "Try a larger --global-batch-size, or split the longest documents."
         yield job.finding("length_imbalance", ranks_GM[heavy_G], lost, evidence, advice)
 
 
-def _slower(compute: Array, flops: Array, allowance: Array | float = 0.0) -> Array:
+def _slow_outliers(
+    compute: AnyArray, flops: AnyArray, allowance: AnyArray | float = 0.0
+) -> AnyArray:
     """Which peers, on the last axis, take longer for their FLOPs over the steps on the first.
 
     Half of a window is too noisy to show a small fault, so each half need only show a third of it.
     """
-    time, work, cost = compute.sum(axis=0), flops.sum(axis=0), _cost(compute, flops)
-    limit = _DEVIATIONS * math.hypot(_LASTING_SPREAD, _STEP_NOISE / math.sqrt(len(compute)))
+    time, work, cost = compute.sum(axis=0), flops.sum(axis=0), _seconds_per_flop(compute, flops)
+    limit = _SIGMAS * math.hypot(_DEVICE_SPREAD, _STEP_NOISE / math.sqrt(len(compute)))
     # Not all FLOPs are equally fast, so the more two loads differ, the less their speeds say.
-    usual, unlike = _typical(cost), np.abs(np.log(work / _of_typical(work, cost)))
-    slow = np.log(cost / usual) > limit + allowance + unlike
+    usual, load_gap = _lower_median(cost), np.abs(np.log(work / _at_median(work, cost)))
+    slow = np.log(cost / usual) > limit + allowance + load_gap
     if not slow.any():
         return slow
     for half in (slice(len(compute) // 2), slice(len(compute) // 2, None)):
-        then = _cost(compute[half], flops[half])
-        slow &= np.log(then / _typical(then)) > np.log(cost / usual) / 3
-    late, excess = time > _of_typical(time, cost), compute - flops * usual
-    return slow & late & _stands_out(excess - _of_typical(excess, cost), _ERRORS_IN_ALL)
+        then = _seconds_per_flop(compute[half], flops[half])
+        slow &= np.log(then / _lower_median(then)) > np.log(cost / usual) / 3
+    late, excess = time > _at_median(time, cost), compute - flops * usual
+    return slow & late & _is_significant(excess - _at_median(excess, cost), _MIN_T_ALL)
 
 
-def _cost(compute: Array, flops: Array) -> Array:
+def _seconds_per_flop(compute: AnyArray, flops: AnyArray) -> AnyArray:
     """Seconds per FLOP over all steps."""
     time, work = compute.sum(axis=0), flops.sum(axis=0)
     return np.where((time > 0) & (work > 0), time / work, np.nan)
 
 
-def _typical(values: Array) -> Array:
+def _lower_median(values: AnyArray) -> AnyArray:
     """The lower median along the last axis: of two peers the better, and NaN counts as worst."""
-    return _of_typical(values, values)
+    return _at_median(values, values)
 
 
-def _of_typical(values: Array, key: Array) -> Array:
+def _at_median(values: AnyArray, key: AnyArray) -> AnyArray:
     """The values of the peer with the typical `key`. They may have an axis of steps in front."""
     middle = (key.shape[-1] - 1) // 2
     peer = np.argpartition(key, middle)[..., middle, None]
     return np.take_along_axis(values, np.broadcast_to(peer, (*values.shape[:-1], 1)), axis=-1)
 
 
-def _stands_out(excess: Array, errors: float = _ERRORS_IN_HALF) -> Array:
+def _is_significant(excess: AnyArray, min_t: float = _MIN_T_HALF) -> AnyArray:
     """Whether the mean over the steps is more than their scatter would give by chance."""
     error = excess.std(axis=0, ddof=1) / math.sqrt(len(excess))
-    return excess.mean(axis=0) > errors * error
+    return excess.mean(axis=0) > min_t * error
 
 
-def _times(ratio: float) -> str:
+def _format_ratio(ratio: float) -> str:
     return f"{ratio:.2f}x" if ratio < 1.25 else f"{ratio:.1f}x"

@@ -13,7 +13,7 @@ from megatron_lite.spec.ranks import Axis
 Floats = NDArray[np.float32]
 
 # The groups whose waits count as those of each axis of the layout.
-LINKS: Mapping[Axis, tuple[str, ...]] = {
+AXIS_GROUPS: Mapping[Axis, tuple[str, ...]] = {
     "tp": ("tp", "kv"),
     "cp": ("cp",),
     "dp": ("dp-cp",),
@@ -25,27 +25,27 @@ def step_row(
     flops: float, seconds: float, compute: float, data: float, waits: Mapping[str, float]
 ) -> list[float]:
     """One step of one rank."""
-    links = (sum(waits.get(group, 0.0) for group in groups) for groups in LINKS.values())
+    links = (sum(waits.get(group, 0.0) for group in groups) for groups in AXIS_GROUPS.values())
     return [flops, seconds, compute, data, *links]
 
 
 @dataclass(frozen=True)
-class Timings:
+class JobTimings:
     """Each property is [steps, ranks], and all but `flops` are in seconds."""
 
     values: Floats  # [column of `step_row`, step, rank]
 
     @classmethod
-    def from_rows(cls, ranks: Sequence[Floats]) -> Timings:
+    def from_rows(cls, ranks: Sequence[Floats]) -> JobTimings:
         """From each rank's rows. A step that did no work, having been passed over, is left out."""
         values = np.stack(ranks).transpose(2, 1, 0)
         return cls(np.ascontiguousarray(values[:, values[0].any(axis=1)]))
 
-    def followed_by(self, later: Timings) -> Timings:
-        return Timings(np.concatenate([self.values, later.values], axis=1))
+    def followed_by(self, later: JobTimings) -> JobTimings:
+        return JobTimings(np.concatenate([self.values, later.values], axis=1))
 
-    def __getitem__(self, steps: slice) -> Timings:
-        return Timings(self.values[:, steps])
+    def __getitem__(self, steps: slice) -> JobTimings:
+        return JobTimings(self.values[:, steps])
 
     def __len__(self) -> int:
         return self.values.shape[1]
@@ -63,7 +63,7 @@ class Timings:
         return self.values[3]
 
     def wait(self, axis: Axis) -> Floats:
-        return self.values[4 + list(LINKS).index(axis)]
+        return self.values[4 + list(AXIS_GROUPS).index(axis)]
 
     @property
     def step_seconds(self) -> float:

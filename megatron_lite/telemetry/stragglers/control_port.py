@@ -6,10 +6,10 @@ from contextlib import suppress
 
 from megatron_lite.errors import ConfigError
 
-_PATIENCE = 0.2  # seconds that a silent client, or closing the switch, can take
+_TIMEOUT_SECONDS = 0.2  # seconds that a silent client, or closing the switch, can take
 
 
-class Switch:
+class ControlPort:
     """It listens on loopback alone, since it asks nobody who they are."""
 
     def __init__(self, port: int, on: bool) -> None:
@@ -22,9 +22,9 @@ class Switch:
                 f"Choose a free port, or leave the flag out."
             ) from error
         self.port: int = self._server.getsockname()[1]
-        self._server.settimeout(_PATIENCE)
+        self._server.settimeout(_TIMEOUT_SECONDS)
         self._closing = threading.Event()
-        self._thread = threading.Thread(target=self._serve, name="straggler-switch", daemon=True)
+        self._thread = threading.Thread(target=self._serve, name="straggler-port", daemon=True)
         self._thread.start()
 
     def close(self) -> None:
@@ -35,7 +35,7 @@ class Switch:
     def _serve(self) -> None:
         while not self._closing.is_set():
             with suppress(OSError), self._server.accept()[0] as client:
-                client.settimeout(_PATIENCE)
+                client.settimeout(_TIMEOUT_SECONDS)
                 with suppress(TimeoutError):
                     client.recv(4096)  # closing with the request unread would reset the client
                 self.on = not self.on

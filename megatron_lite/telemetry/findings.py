@@ -6,11 +6,11 @@ from typing import Any, Literal
 
 Cause = Literal["slow_device", "slow_data", "slow_link", "stage_imbalance", "length_imbalance"]
 
-_MOST_LISTED = 8
+_MAX_LISTED = 8
 
 
 @dataclass(frozen=True)
-class Finding:
+class StragglerFinding:
     cause: Cause
     ranks: tuple[int, ...]
     lost_fraction: float  # of each step
@@ -38,5 +38,5 @@ def name_ranks(ranks: Sequence[int], hosts: Sequence[str]) -> str:
 
 
 def _listed(items: Sequence[object]) -> str:
-    shown = ", ".join(map(str, items[:_MOST_LISTED]))
-    return shown if len(items) <= _MOST_LISTED else f"{shown} and {len(items) - _MOST_LISTED} more"
+    shown = ", ".join(map(str, items[:_MAX_LISTED]))
+    return shown if len(items) <= _MAX_LISTED else f"{shown} and {len(items) - _MAX_LISTED} more"

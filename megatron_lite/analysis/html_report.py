@@ -7,20 +7,20 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from html import escape
 from statistics import median
 
-from megatron_lite.analysis.charts import Line, heat_map, key, line_chart, short
+from megatron_lite.analysis.charts import ChartLine, format_si, heat_map, legend_entry, line_chart
 from megatron_lite.analysis.comparison import Outcome, check_drift
 from megatron_lite.analysis.history import History, Series
 from megatron_lite.analysis.straggler_summary import (
-    HOTTEST,
-    Episode,
-    busy_grid,
-    episodes,
+    MAX_HEAT_RATIO,
+    FindingGroup,
+    group_findings,
+    heat_map_data,
     rank_ranges,
-    step_shares,
+    step_time_breakdown,
 )
 from megatron_lite.analysis.style import STYLE
 
-_MOST_FINDINGS = 20
+_MAX_FINDINGS = 20
 _WALL_TIME = {
     "train_s": "training",
     "startup_s": "start-up",
@@ -29,7 +29,7 @@ _WALL_TIME = {
 }
 
 
-def render(runs: Mapping[str, History]) -> str:
+def render_report(runs: Mapping[str, History]) -> str:
     """`runs` maps the name to show to the run."""
     title = escape(next(iter(runs)) if len(runs) == 1 else f"{len(runs)} runs")
     sections = [f"<h1>Training report: {title}</h1>", _overview(runs), _curves(runs)]
@@ -66,13 +66,13 @@ def _overview(runs: Mapping[str, History]) -> str:
             run.status or "no summary",
             f"{run.loss.last_iteration:,}",
             f"{run.loss.points[-1].value:.5g}" if run.loss.points else "-",
-            _median(run.tokens_per_s, short),
-            _median(run.tflops, short),
+            _median(run.tokens_per_s, format_si),
+            _median(run.tflops, format_si),
             _median(run.mfu, "{:.1%}".format),
-            _duration(wall) if wall else "-",
+            _format_duration(wall) if wall else "-",
             f"{run.seconds.get('train_s', 0) / wall:.1%}" if wall else "-",
         )
-        rows.append([key(colour, name), *map(escape, figures)])
+        rows.append([legend_entry(colour, name), *map(escape, figures)])
     return f'<div class="card">{_table(headings, rows)}</div>'
 
 
@@ -82,7 +82,7 @@ def _curves(runs: Mapping[str, History]) -> str:
 
     def chart(title: str, pick: Callable[[History], Series], from_zero: bool = False) -> str:
         lines = [
-            Line(name if len(runs) > 1 else "", pick(run).known, colour)
+            ChartLine(name if len(runs) > 1 else "", pick(run).known, colour)
             for colour, (name, run) in enumerate(runs.items())
         ]
         return line_chart(title, lines, iterations, from_zero)
@@ -92,7 +92,7 @@ def _curves(runs: Mapping[str, History]) -> str:
     for colour, (name, run) in enumerate(runs.items()):
         for index, (dataset, series) in enumerate(run.evaluations.items()):
             label = f"{name}, {dataset}" if len(runs) > 1 else dataset
-            evaluations.append(Line(label, series.known, spare if index else colour))
+            evaluations.append(ChartLine(label, series.known, spare if index else colour))
             spare += bool(index)
     charts = (
         chart("Training loss", lambda run: run.loss),
@@ -109,7 +109,11 @@ def _breakdown(run: History) -> str:
     wall = {label: run.seconds.get(part, 0.0) for part, label in _WALL_TIME.items()}
     bars = (
         _bar("Where the wall time went", wall, with_durations=True),
-        _bar("Where a step's time goes, over all ranks", step_shares(run), with_durations=False),
+        _bar(
+            "Where a step's time goes, over all ranks",
+            step_time_breakdown(run),
+            with_durations=False,
+        ),
     )
     return f'<div class="pairs">{"".join(bars)}</div>'
 
@@ -121,8 +125,8 @@ def _bar(title: str, seconds: Mapping[str, float], with_durations: bool) -> str:
     pieces, keys = [], []
     for colour, (label, part) in enumerate(seconds.items()):
         pieces.append(f'<div class="c{colour}" style="width:{part / total:.2%}"></div>')
-        duration = f" ({_duration(part)})" if with_durations else ""
-        keys.append(key(colour, f"{label} {part / total:.0%}{duration}"))
+        duration = f" ({_format_duration(part)})" if with_durations else ""
+        keys.append(legend_entry(colour, f"{label} {part / total:.0%}{duration}"))
     return (
         f'<figure><figcaption>{title}</figcaption><div class="bar">{"".join(pieces)}</div>'
         f'<p class="legend">{"".join(keys)}</p></figure>'
@@ -130,27 +134,27 @@ def _bar(title: str, seconds: Mapping[str, float], with_durations: bool) -> str:
 
 
 def _heat_map(run: History) -> str:
-    grid = busy_grid(run)
-    if grid is None:
+    data = heat_map_data(run)
+    if data is None:
         return ""
     legend = [
         f'<span><i class="heat" style="--heat:{heat:.0%}"></i>{label}</span>'
         for heat, label in (
             (0, "as the median rank, or less"),
-            (0.5, f"{(1 + HOTTEST) / 2:g}x"),
-            (1, f"{HOTTEST:g}x or more"),
+            (0.5, f"{(1 + MAX_HEAT_RATIO) / 2:g}x"),
+            (1, f"{MAX_HEAT_RATIO:g}x or more"),
         )
     ]
-    if len(grid.row_labels) < len(run.hosts):
+    if len(data.row_labels) < len(run.hosts):
         legend.append(
             "<span>A row shows the slowest of its ranks; point at a cell to see it.</span>"
         )
     title = "Time in compute and data loading per FLOP, by rank and iteration"
-    return heat_map(title, grid.cells, grid.row_labels, grid.column_labels, legend)
+    return heat_map(title, data.cells, data.row_labels, data.column_labels, legend)
 
 
 def _findings(run: History) -> str:
-    found, drift = episodes(run), check_drift(run)
+    found, drift = group_findings(run), check_drift(run)
     parts = []
     if drift.outcome is Outcome.FAIL:
         parts.append(f"<p>{escape(drift.detail)}.</p>")
@@ -159,12 +163,12 @@ def _findings(run: History) -> str:
             *("Cause", "Ranks", "Hosts", "Iterations", "Step time lost, at worst"),
             *("Evidence", "Advice"),
         )
-        parts.append(_table(headings, [_finding_row(run, e) for e in found[:_MOST_FINDINGS]]))
-    if len(found) > _MOST_FINDINGS:
-        parts.append(f'<p class="note">And {len(found) - _MOST_FINDINGS} that cost less.</p>')
+        parts.append(_table(headings, [_finding_row(run, e) for e in found[:_MAX_FINDINGS]]))
+    if len(found) > _MAX_FINDINGS:
+        parts.append(f'<p class="note">And {len(found) - _MAX_FINDINGS} that cost less.</p>')
     if parts:
         return f'<figure class="alert"><figcaption>Findings</figcaption>{"".join(parts)}</figure>'
-    reports = len(run.rank_reports.items())
+    reports = len(run.straggler_reports.items())
     note = "None: no straggler was found."
     if not reports:
         note = (
@@ -173,8 +177,12 @@ def _findings(run: History) -> str:
     return f'<figure><figcaption>Findings</figcaption><p class="note">{note}</p></figure>'
 
 
-def _finding_row(run: History, episode: Episode) -> list[str]:
-    finding, first, last = episode.worst, episode.iterations[0], episode.iterations[-1]
+def _finding_row(run: History, group: FindingGroup) -> list[str]:
+    finding, first, last = (
+        group.worst,
+        group.iterations[0],
+        group.iterations[-1],
+    )
     hosts = dict.fromkeys(run.hosts[rank] for rank in finding.ranks if rank in run.hosts)
     cells = (
         finding.cause.replace("_", " "),
@@ -203,7 +211,7 @@ def _median(series: Series, show: Callable[[float], str]) -> str:
     return show(median(point.value for point in series.known)) if series.known else "-"
 
 
-def _duration(seconds: float) -> str:
+def _format_duration(seconds: float) -> str:
     for unit, size in (("d", 86400), ("h", 3600), ("min", 60)):
         if seconds >= 2 * size:
             return f"{seconds / size:.1f} {unit}"

@@ -17,46 +17,50 @@ class RankStatus:
     # Operations begun, for each channel: a group, two neighbours of a pipeline, or the meetings.
     # The ranks of a channel all reach the same count in the end.
     counts: Mapping[str, int] = field(default_factory=dict)
-    unbounded: bool = False  # in work that has no time limit, or waiting for such work
+    untimed: bool = False  # in work that has no time limit, or waiting for such work
     idle: float = 0.0  # seconds since any of the above changed
     neighbour_silence: float = 0.0  # seconds since the heartbeat of the rank before this one did
-    roll: int = 0  # the last roll call answered
-    serial: int = 0
+    roll_call: int = 0  # the last roll call answered
+    sequence: int = 0
 
 
 @dataclass(frozen=True)
-class Finding:
+class Hang:
     """`silent` ranks do not answer. `stuck` ones answer, and others wait for them. So do `busy`
     ones, whose work has no time limit. In a `standstill`, no rank is behind the rest."""
 
-    kind: Literal["silent", "stuck", "busy", "standstill"]
+    kind: Literal["unresponsive", "stuck", "busy", "all_stalled"]
     ranks: tuple[int, ...]
 
 
-def blame(
-    beats: Sequence[RankStatus], roll: int, patience: float, silence: float
-) -> Finding | None:
+def detect_hang(
+    statuses: Sequence[RankStatus], roll_call: int, max_stall: float, max_silence: float
+) -> Hang | None:
     """Judge the latest beats after roll call number `roll`. None: the job is only slow.
 
     A rank may go `patience` seconds without progress, and `silence` seconds without a heartbeat.
     """
-    if absent := [beat for beat in beats if beat.roll < roll]:
+    if absent := [status for status in statuses if status.roll_call < roll_call]:
         # One missed call proves little: a long call into C can keep every other thread out.
-        overdue = any(beat.neighbour_silence >= silence for beat in beats if beat.roll >= roll)
-        return _finding("silent", absent) if overdue else None
+        overdue = any(
+            status.neighbour_silence >= max_silence
+            for status in statuses
+            if status.roll_call >= roll_call
+        )
+        return _finding("unresponsive", absent) if overdue else None
 
-    awaited = _awaited(beats)
-    if not awaited:
-        still = all(beat.idle >= patience for beat in beats)
-        bounded = [beat for beat in beats if not beat.unbounded]
-        return _finding("standstill", bounded) if still and bounded else None
-    late = [beat for beat in awaited if beat.idle >= patience]
-    if stuck := [beat for beat in late if not beat.unbounded]:
+    blocking = _blocking_ranks(statuses)
+    if not blocking:
+        still = all(status.idle >= max_stall for status in statuses)
+        timed = [status for status in statuses if not status.untimed]
+        return _finding("all_stalled", timed) if still and timed else None
+    late = [status for status in blocking if status.idle >= max_stall]
+    if stuck := [status for status in late if not status.untimed]:
         return _finding("stuck", stuck)
     return _finding("busy", late) if late else None
 
 
-def _awaited(beats: Sequence[RankStatus]) -> list[RankStatus]:
+def _blocking_ranks(statuses: Sequence[RankStatus]) -> list[RankStatus]:
     """The ends of the chains of waiting: ranks behind a peer somewhere, and ahead of none.
 
     Being behind is not enough. A rank that waits for the culprit in one group is itself late for
@@ -64,19 +68,19 @@ def _awaited(beats: Sequence[RankStatus]) -> list[RankStatus]:
     """
     lowest: dict[str, int] = {}
     highest: dict[str, int] = {}
-    for beat in beats:
-        for channel, count in beat.counts.items():
+    for status in statuses:
+        for channel, count in status.counts.items():
             lowest[channel] = min(count, lowest.get(channel, count))
             highest[channel] = max(count, highest.get(channel, count))
     return [
-        beat
-        for beat in beats
-        if any(count < highest[channel] for channel, count in beat.counts.items())
-        and all(count == lowest[channel] for channel, count in beat.counts.items())
+        status
+        for status in statuses
+        if any(count < highest[channel] for channel, count in status.counts.items())
+        and all(count == lowest[channel] for channel, count in status.counts.items())
     ]
 
 
 def _finding(
-    kind: Literal["silent", "stuck", "busy", "standstill"], beats: Sequence[RankStatus]
-) -> Finding:
-    return Finding(kind, tuple(beat.rank for beat in beats))
+    kind: Literal["unresponsive", "stuck", "busy", "all_stalled"], statuses: Sequence[RankStatus]
+) -> Hang:
+    return Hang(kind, tuple(status.rank for status in statuses))

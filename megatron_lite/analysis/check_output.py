@@ -8,20 +8,20 @@ from xml.etree import ElementTree
 from megatron_lite.analysis.comparison import Check, Outcome, exit_code
 
 _HEADINGS = ("check", "result", "baseline", "candidate", "change", "allowed", "")
-_VERDICTS = ("PASS", "REGRESSION", "NOTHING TO COMPARE")
-_JUNIT_TAGS = {Outcome.FAIL: "failure", Outcome.UNUSABLE: "error", Outcome.SKIP: "skipped"}
+_RESULT_BY_EXIT_CODE = ("PASS", "REGRESSION", "NOTHING TO COMPARE")
+_JUNIT_TAGS = {Outcome.FAIL: "failure", Outcome.NO_DATA: "error", Outcome.SKIP: "skipped"}
 
 
-def table(checks: Sequence[Check]) -> str:
+def format_table(checks: Sequence[Check]) -> str:
     rows = [_HEADINGS, *map(_cells, checks)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-    return "\n".join([*lines, "", _VERDICTS[exit_code(checks)]])
+    return "\n".join([*lines, "", _RESULT_BY_EXIT_CODE[exit_code(checks)]])
 
 
-def junit(checks: Sequence[Check], candidate: str) -> str:
-    if exit_code(checks) == 2 and all(check.outcome is not Outcome.UNUSABLE for check in checks):
-        checks = [*checks, Check("inputs", Outcome.UNUSABLE, "nothing to compare")]
+def format_junit(checks: Sequence[Check], candidate: str) -> str:
+    if exit_code(checks) == 2 and all(check.outcome is not Outcome.NO_DATA for check in checks):
+        checks = [*checks, Check("inputs", Outcome.NO_DATA, "nothing to compare")]
     tags = [_JUNIT_TAGS.get(check.outcome) for check in checks]
     root = ElementTree.Element("testsuites")
     suite = ElementTree.SubElement(
@@ -47,8 +47,8 @@ def junit(checks: Sequence[Check], candidate: str) -> str:
     return ElementTree.tostring(root, encoding="unicode", xml_declaration=True) + "\n"
 
 
-def junit_error(message: str, candidate: str) -> str:
-    return junit([Check("inputs", Outcome.UNUSABLE, message)], candidate)
+def format_junit_error(message: str, candidate: str) -> str:
+    return format_junit([Check("inputs", Outcome.NO_DATA, message)], candidate)
 
 
 def _cells(check: Check) -> tuple[str, ...]:

@@ -9,14 +9,14 @@ from pathlib import Path
 
 from megatron_lite.config import Config
 from megatron_lite.errors import ConfigError, TrainingError
-from megatron_lite.telemetry.output_files import rewrite, writing
+from megatron_lite.telemetry.output_files import explain_os_error, replace_atomically
 
-_FLAG = "--tensorboard-dir"
+_TENSORBOARD_FLAG = "--tensorboard-dir"
 _BY_SAMPLES = " vs samples"
-_OUR_FILE = re.compile(r"events\.out\.tfevents\.\d+\.\d+\.from-(\d+)")
+_EVENT_FILE_NAME = re.compile(r"events\.out\.tfevents\.\d+\.\d+\.from-(\d+)")
 
 
-class TensorBoard:
+class TensorBoardWriter:
     """One event file for each start of the job, named for the iteration that it started from.
 
     On a resume the earlier files are rewritten. TensorBoard's own `purge_step` would not do: it
@@ -24,7 +24,7 @@ class TensorBoard:
     """
 
     def __init__(
-        self, folder: str, iteration: int, consumed_samples: int, rewind: bool = True
+        self, folder: str, iteration: int, consumed_samples: int, drop_stale: bool = True
     ) -> None:
         from tensorboard.compat.proto.event_pb2 import Event
         from tensorboard.summary.writer.record_writer import RecordWriter
@@ -33,10 +33,12 @@ class TensorBoard:
         self._folder, self._start = Path(folder), (iteration, consumed_samples)
         seconds, nanoseconds = divmod(time.time_ns(), 10**9)
         name = f"events.out.tfevents.{seconds}.{nanoseconds:09d}.from-{iteration}"
-        with writing(_FLAG, folder, ConfigError):
+        with explain_os_error(_TENSORBOARD_FLAG, folder, ConfigError):
             self._folder.mkdir(parents=True, exist_ok=True)
-            self._earlier = _files_since(self._folder, iteration) if iteration and rewind else []
-            self._drop(lambda tag, step: step > self._step_at_start(tag))
+            self._previous_files = (
+                _files_since(self._folder, iteration) if iteration and drop_stale else []
+            )
+            self._remove_events(lambda tag, step: step > self._step_at_start(tag))
             self._writer = RecordWriter((self._folder / name).open("xb"))
             header = Event(wall_time=time.time(), file_version="brain.Event:2")
             self._writer.write(header.SerializeToString())
@@ -44,7 +46,7 @@ class TensorBoard:
     def write(self, scalars: Mapping[str, float], iteration: int, samples: int | None) -> None:
         """With `samples`, each scalar also gets a second curve that is stepped by them."""
         axes = [("", iteration)] if samples is None else [("", iteration), (_BY_SAMPLES, samples)]
-        with writing(_FLAG, self._folder, TrainingError):
+        with explain_os_error(_TENSORBOARD_FLAG, self._folder, TrainingError):
             for suffix, step in axes:
                 for tag, value in scalars.items():
                     event = self._event(wall_time=time.time(), step=step)
@@ -52,29 +54,29 @@ class TensorBoard:
                     self._writer.write(event.SerializeToString())
             self._writer.flush()
 
-    def drop_earlier_scores(self, tags: Collection[str]) -> None:
+    def drop_stale_evals(self, tags: Collection[str]) -> None:
         """Make way for new values of the iteration that the run resumed at."""
 
         def replaced(tag: str, step: int) -> bool:
             return tag.removesuffix(_BY_SAMPLES) in tags and step == self._step_at_start(tag)
 
-        with writing(_FLAG, self._folder, TrainingError):
-            self._drop(replaced)
+        with explain_os_error(_TENSORBOARD_FLAG, self._folder, TrainingError):
+            self._remove_events(replaced)
 
     def close(self) -> None:
-        with writing(_FLAG, self._folder, TrainingError):
+        with explain_os_error(_TENSORBOARD_FLAG, self._folder, TrainingError):
             self._writer.close()
 
     def _step_at_start(self, tag: str) -> int:
         iteration, samples = self._start
         return samples if tag.endswith(_BY_SAMPLES) else iteration
 
-    def _drop(self, stale: Callable[[str, int], bool]) -> None:
+    def _remove_events(self, stale: Callable[[str, int], bool]) -> None:
         from google.protobuf.message import DecodeError
 
-        for path in self._earlier:
+        for path in self._previous_files:
             contents, kept = path.read_bytes(), []
-            for frame, payload in _frames(contents):
+            for frame, payload in _tfrecords(contents):
                 try:
                     event = self._event.FromString(payload)
                 except DecodeError:
@@ -82,10 +84,10 @@ class TensorBoard:
                 if not any(stale(value.tag, event.step) for value in event.summary.value):
                     kept.append(frame)
             if sum(map(len, kept)) < len(contents):
-                rewrite(path, kept)
+                replace_atomically(path, kept)
 
 
-class WeightsAndBiases:
+class WandbWriter:
     """A W&B run for each start of the job. `WANDB_MODE` and W&B's other settings apply."""
 
     def __init__(self, config: Config) -> None:
@@ -97,7 +99,7 @@ class WeightsAndBiases:
                 "--wandb-project needs the wandb package: pip install wandb."
             ) from None
         folder = logging.wandb_save_dir or config.checkpoint.save or "."
-        with writing("--wandb-save-dir", folder, ConfigError):
+        with explain_os_error("--wandb-save-dir", folder, ConfigError):
             Path(folder).mkdir(parents=True, exist_ok=True)
         try:
             self._run = wandb.init(
@@ -125,14 +127,14 @@ def _files_since(folder: Path, iteration: int) -> list[Path]:
     """Our newest files, back to the one that reached `iteration`. Older runs are left alone."""
     files = []
     for path in sorted(folder.iterdir(), reverse=True):
-        if match := _OUR_FILE.fullmatch(path.name):
+        if match := _EVENT_FILE_NAME.fullmatch(path.name):
             files.append(path)
             if int(match[1]) < iteration:
                 break
     return files
 
 
-def _frames(contents: bytes) -> Iterator[tuple[bytes, bytes]]:
+def _tfrecords(contents: bytes) -> Iterator[tuple[bytes, bytes]]:
     """Each record of an event file with its payload, less a last one that a kill has torn."""
     start = 0  # a record is its length (8 bytes), a checksum (4), the payload and a checksum (4)
     while start + 16 <= len(contents):

@@ -10,27 +10,27 @@ from megatron_lite.clock import Clock
 class Timeline(Protocol):
     cheap: bool  # whether every collective of every layer can afford two marks
 
-    def mark(self) -> Any:
+    def record(self) -> Any:
         """The moment at which the device gets to this point. Never waits for it."""
 
     def seconds(self, start: Any, end: Any) -> float:
         """The time between two marks, which are spent by it."""
 
 
-class HostTimeline:
+class CpuTimestamps:
     cheap = True
 
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
 
-    def mark(self) -> float:
+    def record(self) -> float:
         return self._clock()
 
     def seconds(self, start: float, end: float) -> float:
         return end - start
 
 
-class CudaTimeline:
+class CudaTimestamps:
     """Events are reused, so there are only ever as many as the caller leaves unread."""
 
     cheap = False
@@ -38,7 +38,7 @@ class CudaTimeline:
     def __init__(self) -> None:
         self._free: list[torch.cuda.Event] = []
 
-    def mark(self) -> torch.cuda.Event:
+    def record(self) -> torch.cuda.Event:
         event = self._free.pop() if self._free else torch.cuda.Event(enable_timing=True)
         event.record()
         return event

@@ -1,0 +1,138 @@
+"""Why a job ends early, in the words that the user reads."""
+
+import traceback
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from megatron_lite.config import Config
+from megatron_lite.errors import Error, TrainingError
+from megatron_lite.parallel.failure import error_class_name, mark_reported, rebuild_error
+from megatron_lite.supervision.hang_detection import Hang, RankStatus
+
+_MAX_LISTED_RANKS = 8
+
+
+@dataclass(frozen=True)
+class JobFailure:
+    """One rank reaches it and prints it; every rank learns it and exits by it."""
+
+    message: str
+    error_class: str = TrainingError.__name__
+    stack: str = ""
+    is_hang: bool = False  # no main thread can be expected to come back
+    to_kill: Sequence[str] = ()  # the processes that will never learn it
+
+    def to_error(self) -> Error:
+        error = rebuild_error(self.error_class, self.message)
+        mark_reported(error)
+        return error
+
+
+def _rank_label(status: RankStatus) -> str:
+    return f"rank {status.rank} on {status.host} at iteration {status.iteration} ({status.phase})"
+
+
+def from_exception(
+    error: BaseException, status: RankStatus, on_all_ranks: bool = False
+) -> JobFailure:
+    if isinstance(error, Error):
+        return JobFailure(
+            str(error) if on_all_ranks else f"{error}\n(raised by {_rank_label(status)})",
+            error_class_name(error),
+        )
+    summary = f"{type(error).__name__}: {error}".splitlines()[0]
+    stack = "".join(traceback.format_exception(error)).rstrip()
+    return JobFailure(f"{_rank_label(status)} raised {summary}", stack=stack)
+
+
+def from_hang(hang: Hang, statuses: Sequence[RankStatus], roll_call: int, stack: str) -> JobFailure:
+    first, others = statuses[hang.ranks[0]], _other_ranks(hang.ranks[1:])
+    if hang.kind == "unresponsive":
+        first = _with_latest_position(first, statuses, roll_call)
+        return JobFailure(
+            f"{_rank_label(first)} stopped answering{others}: it is frozen, cut off or dead. "
+            "If it was killed, look for the kernel's out-of-memory killer in the log of its host.",
+            is_hang=True,
+            to_kill=[statuses[rank].process for rank in hang.ranks],
+        )
+    stalled = f"{_rank_label(first)} has made no progress for {first.idle:.0f} s"
+    if hang.kind == "busy":
+        return JobFailure(
+            f"{stalled}{others}. Its work has no time limit, but other ranks wait in a collective, "
+            "which ends after --distributed-timeout-minutes."
+        )
+    if hang.kind == "stuck":
+        stalled += f"{others}, and the other ranks wait for it"
+    elif len(statuses) > 1:
+        stalled = (
+            f"all ranks have stood still for {first.idle:.0f} s at iteration {first.iteration} "
+            f"({first.phase}), and none is behind the others: suspect what they share, such as "
+            f"storage or the network, or a GPU. The stack is that of rank {first.rank}"
+        )
+    advice = "If it is only slow, raise --hang-timeout-seconds."
+    return JobFailure(f"{stalled}. {advice}", stack=stack, is_hang=True)
+
+
+def unresponsive_warning(hang: Hang, statuses: Sequence[RankStatus], roll_call: int) -> str:
+    first = _with_latest_position(statuses[hang.ranks[0]], statuses, roll_call)
+    return (
+        f"{_rank_label(first)} does not answer{_other_ranks(hang.ranks[1:])}. It may be dead or "
+        "only busy, so the job waits for it, up to --hang-timeout-seconds."
+    )
+
+
+def from_lost_store(first: RankStatus, own: RankStatus) -> JobFailure:
+    first = replace(first, iteration=own.iteration, phase=own.phase)
+    return JobFailure(
+        f"{_rank_label(first)} stopped answering, and with it the store through which the ranks "
+        "report: it is frozen, cut off or dead.",
+        is_hang=True,
+        to_kill=[first.process],
+    )
+
+
+def from_sigterm(status: RankStatus) -> JobFailure:
+    return JobFailure(
+        f"{_rank_label(status)} received SIGTERM. Give --exit-signal-handler to save a "
+        "checkpoint first.",
+        is_hang=True,
+    )
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        return True
+    # torch's CPU allocator has no exception class of its own.
+    return isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)
+
+
+def out_of_memory(error: BaseException, config: Config) -> TrainingError:
+    from megatron_lite.planner.memory import describe_plan, memory_advice
+
+    parts = [f"out of memory: {str(error) or type(error).__name__}"]
+    if config.model.padded_vocab_size:  # until the tokenizer is loaded, there is no plan
+        parts += [describe_plan(config), memory_advice(config)]
+    return TrainingError("\n\n".join(parts))
+
+
+def _with_latest_position(
+    silent: RankStatus, statuses: Sequence[RankStatus], roll_call: int
+) -> RankStatus:
+    """Its last heartbeat is a moment old, but the ranks that wait for it are where it stopped."""
+    live = min(
+        (status for status in statuses if status.roll_call >= roll_call),
+        key=lambda status: status.iteration,
+    )
+    if live.iteration < silent.iteration:
+        return silent
+    return replace(silent, iteration=live.iteration, phase=live.phase)
+
+
+def _other_ranks(ranks: Sequence[int]) -> str:
+    if not ranks:
+        return ""
+    listed = ", ".join(map(str, ranks[:_MAX_LISTED_RANKS]))
+    more = f" and {len(ranks) - _MAX_LISTED_RANKS} more" if len(ranks) > _MAX_LISTED_RANKS else ""
+    return f" (likewise {'rank' if len(ranks) == 1 else 'ranks'} {listed}{more})"
