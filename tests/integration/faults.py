@@ -26,8 +26,12 @@ ITERATION = 3
 MOMENTS = {
     "flags": ("commands.job", "parse", lambda *_: True),
     "index": ("recipes.pretrain", "open_splits", lambda *_: True),
-    "step": ("model.passes", "Pass.forward", lambda self, *_: self.iteration == ITERATION),
-    "eval": ("model.passes", "Pass.forward", lambda self, *_: self.forward_only),
+    "step": (
+        "model.forward_step",
+        "ForwardStep.forward",
+        lambda self, *_: self.iteration == ITERATION,
+    ),
+    "eval": ("model.forward_step", "ForwardStep.forward", lambda self, *_: self.forward_only),
     "save": ("checkpoint.writer", "write_rank_file", lambda *_: True),
 }
 
