@@ -15,7 +15,7 @@ from tqdm import tqdm
 
 from megatron_lite.arguments.parser import Parser
 from megatron_lite.arguments.tokenizer import add_tokenizer_flags, tokenizer_config
-from megatron_lite.data.preprocess import DocumentEncoder, Totals, preprocess
+from megatron_lite.data.preprocess import DatasetTotals, DocumentEncoder, preprocess
 from megatron_lite.data.records import Record, read_records
 from megatron_lite.data.tokenizers import load_tokenizer
 from megatron_lite.errors import ConfigError
@@ -150,7 +150,7 @@ def _sigterm_interrupts() -> Iterator[None]:
         signal.signal(signal.SIGTERM, previous)
 
 
-def _describe(totals: Totals) -> str:
+def _describe(totals: DatasetTotals) -> str:
     empty = f" ({totals.empty:,} empty)" if totals.empty else ""
     return (
         f"wrote {totals.documents:,} documents{empty} and {totals.tokens:,} tokens; "

@@ -1,6 +1,7 @@
-"""Megatron's walk through a weighted blend: each position goes to the source most behind its share.
+"""Megatron's BlendedDataset order: each position goes to the dataset furthest behind its weight.
 
-The walk has no randomness, and its whole state is the number of samples each source has given.
+The order is not random, and depends only on how many samples each dataset has supplied so far. So
+it is computed a batch at a time, where Megatron builds it for the whole run.
 """
 
 import math
@@ -12,7 +13,7 @@ from numpy.typing import NDArray
 Counts = NDArray[np.int64]
 Weights = NDArray[np.float64]
 
-_BLOCK = 2**18  # positions that are walked at a time, which bounds the memory
+_BLOCK_POSITIONS = 2**18  # computed at a time, to bound memory
 
 
 def normalize_weights(weights: Sequence[float] | Weights) -> Weights:
@@ -21,68 +22,70 @@ def normalize_weights(weights: Sequence[float] | Weights) -> Weights:
 
 
 def build_dataset_index(weights: Weights, counts: Sequence[int] | Counts, length: int) -> Counts:
-    """The source of each of the next `length` positions, after source j has given `counts[j]`.
+    """Megatron's `dataset_index`: the dataset of each of the next `length` positions.
 
-    The weights are positive and normalised.
+    Dataset j has supplied `counts[j]` samples so far. The weights are positive and sum to 1.
     """
-    sources = np.zeros(length, dtype=np.int64)
+    dataset_index = np.zeros(length, dtype=np.int64)
     if len(weights) > 1:
-        given = np.array(counts, dtype=np.int64)
-        for start in range(0, length, _BLOCK):
-            block = _walk_in_lanes(weights, given, min(_BLOCK, length - start))
-            sources[start : start + len(block)] = block
-            given += np.bincount(block, minlength=len(weights))
-    return sources
+        taken = np.array(counts, dtype=np.int64)
+        for start in range(0, length, _BLOCK_POSITIONS):
+            block = _build_in_lanes(weights, taken, min(_BLOCK_POSITIONS, length - start))
+            dataset_index[start : start + len(block)] = block
+            taken += np.bincount(block, minlength=len(weights))
+    return dataset_index
 
 
 def samples_per_dataset(weights: Weights, length: int) -> Counts:
-    """How many samples each source has given after the first `length` positions."""
+    """How many samples each dataset supplies to the first `length` positions of the blend."""
     counts = np.zeros(len(weights), dtype=np.int64)
-    for start in range(0, length, _BLOCK):
-        block = build_dataset_index(weights, counts, min(_BLOCK, length - start))
+    for start in range(0, length, _BLOCK_POSITIONS):
+        block = build_dataset_index(weights, counts, min(_BLOCK_POSITIONS, length - start))
         counts += np.bincount(block, minlength=len(weights))
     return counts
 
 
-def build_dataset_sample_index(sources: Counts, cursors: Sequence[int] | Counts) -> Counts:
-    """For each position of a walk, which sample of its source it takes, counting from `cursors`."""
-    taken = np.bincount(sources, minlength=len(cursors))
+def build_dataset_sample_index(dataset_index: Counts, cursors: Sequence[int] | Counts) -> Counts:
+    """Megatron's `dataset_sample_index`, where dataset j continues from sample `cursors[j]`."""
+    taken = np.bincount(dataset_index, minlength=len(cursors))
     shifts = np.asarray(cursors, dtype=np.int64) - (np.cumsum(taken) - taken)
-    numbers = np.empty_like(sources)
-    numbers[np.argsort(sources, kind="stable")] = np.arange(len(sources)) + np.repeat(shifts, taken)
-    return numbers
+    sample_index = np.empty_like(dataset_index)
+    sample_index[np.argsort(dataset_index, kind="stable")] = np.arange(
+        len(dataset_index)
+    ) + np.repeat(shifts, taken)
+    return sample_index
 
 
-def _walk_in_lanes(weights: Weights, counts: Counts, length: int) -> Counts:
-    """The exact walk, without a turn of a Python loop for each position.
+def _build_in_lanes(weights: Weights, counts: Counts, length: int) -> Counts:
+    """Megatron's sequential loop, vectorized, with exactly the same result.
 
-    The stretch is cut into lanes that are walked side by side, each from a guess at its counts. A
-    lane that did not start where the one before it ended is walked again from there. The first
-    lane is right, so all are in the end; and soon, since walks from nearby counts merge.
+    The positions are cut into lanes that advance together, each from an estimate of its starting
+    counts. A lane is redone if it did not start where the previous one ended. The first lane is
+    exact, so all are in the end, and few rounds are needed because nearby counts converge.
     """
     steps = min(length, max(32, math.isqrt(length)))
     positions = counts.sum() + np.arange(0, length, steps)
-    starts = _fair_counts(weights, positions)
+    starts = _estimate_counts(weights, positions)
     starts[0] = counts
     ends = np.empty_like(starts)
-    sources = np.empty((len(positions), steps), dtype=np.int64)
+    dataset_index = np.empty((len(positions), steps), dtype=np.int64)
     lanes = np.arange(len(positions))
     while len(lanes):
-        given, rows = starts[lanes], np.arange(len(lanes))
-        clock = np.maximum(positions[lanes] + np.arange(steps)[:, None], 1).astype(np.float64)
+        taken, rows = starts[lanes], np.arange(len(lanes))
+        totals = np.maximum(positions[lanes] + np.arange(steps)[:, None], 1).astype(np.float64)
         for step in range(steps):
-            chosen = (weights * clock[step, :, None] - given).argmax(axis=1)
-            given[rows, chosen] += 1
-            sources[lanes, step] = chosen
-        ends[lanes] = given
+            chosen = (weights * totals[step, :, None] - taken).argmax(axis=1)
+            taken[rows, chosen] += 1
+            dataset_index[lanes, step] = chosen
+        ends[lanes] = taken
         lanes = 1 + np.flatnonzero((starts[1:] != ends[:-1]).any(axis=1))
         starts[lanes] = ends[lanes - 1]
-    return sources.ravel()[:length]
+    return dataset_index.ravel()[:length]
 
 
-def _fair_counts(weights: Weights, positions: Counts) -> Weights:
-    """For each position, whole numbers that add up to it and are nearest to the weights' shares."""
+def _estimate_counts(weights: Weights, positions: Counts) -> Weights:
+    """For each position, the integer counts that sum to it and are closest to the weights."""
     remainders, counts = np.modf(weights * positions[:, None])
     ranking = np.argsort(np.argsort(-remainders, axis=1), axis=1)
-    fair: Weights = counts + (ranking < (positions - counts.sum(axis=1))[:, None])
-    return fair
+    estimate: Weights = counts + (ranking < (positions - counts.sum(axis=1))[:, None])
+    return estimate

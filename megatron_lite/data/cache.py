@@ -1,7 +1,7 @@
-"""Folders of derived files that are built once, however many processes ask for them at a time.
+"""A disk cache whose entries are folders, each built once however many processes ask for it.
 
-An entry is built under a temporary name and renamed when it is durable, so that nobody reads half
-of one. A lock spares the other processes on that disk the same work; nothing depends on it.
+An entry is built under a temporary name, synced and then renamed, so no reader sees a partial one.
+A file lock keeps other processes from repeating the work, but correctness does not need it.
 """
 
 import fcntl
@@ -17,28 +17,29 @@ from pathlib import Path
 
 from megatron_lite.errors import DataError
 
-_MANIFEST = "manifest.json"
+_FILE_SIZES = "manifest.json"
 
 
 def cached_folder(
     root: str | Path | None, name: str, key: object, build: Callable[[Path], None]
 ) -> Path:
-    """The folder that `build` has filled for `key`: JSON that says all that the files depend on.
+    """Return the cache entry for `key`, calling `build` to fill its folder if it is missing.
 
-    It lies under `root`, or in the user's cache folder if `root` is None or cannot be written.
+    `key` is a JSON value that holds everything the files depend on. The entry is under `root`, or
+    in the user's cache folder if `root` is None or not writable.
     """
     digest = hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()[:32]
     entries = [Path(r) / f"{name}-{digest}" for r in (root, _user_cache()) if r is not None]
     for entry in entries:
-        if _is_whole(entry):
+        if _is_complete(entry):
             return entry
     failures = []
     for entry in entries:
         try:
             entry.parent.mkdir(parents=True, exist_ok=True)
-            with _turn_to_build(entry):
-                if not _is_whole(entry):
-                    _build(entry, build)
+            with _build_lock(entry):
+                if not _is_complete(entry):
+                    _build_entry(entry, build)
             return entry
         except OSError as error:
             failures.append(f"{entry.parent} ({error.strerror or error})")
@@ -48,8 +49,8 @@ def cached_folder(
     )
 
 
-def make_durable(path: Path) -> None:
-    """Wait until a file, or the names in a folder, are on the disk."""
+def fsync_path(path: Path) -> None:
+    """Flush a file's contents, or a folder's list of names, to the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -62,41 +63,43 @@ def _user_cache() -> Path:
     return Path(home) / "megatron_lite"
 
 
-def _is_whole(entry: Path) -> bool:
+def _is_complete(entry: Path) -> bool:
     try:
-        sizes = json.loads((entry / _MANIFEST).read_bytes())
+        sizes = json.loads((entry / _FILE_SIZES).read_bytes())
         return all((entry / name).stat().st_size == size for name, size in sizes.items())
     except (OSError, ValueError, AttributeError):
         return False
 
 
 @contextmanager
-def _turn_to_build(entry: Path) -> Iterator[None]:
+def _build_lock(entry: Path) -> Iterator[None]:
     with entry.with_name(f".{entry.name}.lock").open("a") as lock:
         with suppress(OSError):  # some network file systems have no locks
             fcntl.flock(lock, fcntl.LOCK_EX)
-            # Left by builders that were killed. A lock may hold only on this host, so those of
-            # other hosts could still be at work.
+            # Remove what killed builders left on this host. The lock may not reach other hosts,
+            # whose builders could still be running.
             for leftover in entry.parent.glob(f".{entry.name}.{socket.gethostname()}~*"):
                 shutil.rmtree(leftover, ignore_errors=True)
         yield
 
 
-def _build(entry: Path, build: Callable[[Path], None]) -> None:
-    draft = entry.with_name(f".{entry.name}.{socket.gethostname()}~{uuid.uuid4().hex}")
-    draft.mkdir()
+def _build_entry(entry: Path, build: Callable[[Path], None]) -> None:
+    staging = entry.with_name(f".{entry.name}.{socket.gethostname()}~{uuid.uuid4().hex}")
+    staging.mkdir()
     try:
-        build(draft)
-        sizes = {path.name: path.stat().st_size for path in draft.iterdir()}
-        (draft / _MANIFEST).write_text(json.dumps(sizes))
-        for path in draft.iterdir():
-            make_durable(path)
-        if entry.exists() and not _is_whole(entry):
+        build(staging)
+        sizes = {path.name: path.stat().st_size for path in staging.iterdir()}
+        (staging / _FILE_SIZES).write_text(json.dumps(sizes))
+        for path in staging.iterdir():
+            fsync_path(path)
+        if entry.exists() and not _is_complete(entry):
             shutil.rmtree(entry, ignore_errors=True)
         try:
-            draft.rename(entry)
+            staging.rename(entry)
         except OSError:
-            if not _is_whole(entry):  # else another builder was first, with the same result
+            if not _is_complete(
+                entry
+            ):  # otherwise another builder finished first, with the same result
                 raise
     finally:
-        shutil.rmtree(draft, ignore_errors=True)
+        shutil.rmtree(staging, ignore_errors=True)

@@ -1,7 +1,7 @@
-"""Megatron's indexed datasets: token ids in PREFIX.bin, and where each sequence lies in PREFIX.idx.
+"""Megatron's indexed dataset format: token ids in PREFIX.bin, and their index in PREFIX.idx.
 
 The index is a header and three little-endian arrays: each sequence's length in tokens (int32), its
-offset in bytes (int64), and the first sequence of each document, then the sequence count (int64).
+offset in bytes (int64), and each document's first sequence followed by the sequence count (int64).
 """
 
 import fcntl
@@ -20,16 +20,16 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from megatron_lite.data.cache import make_durable
+from megatron_lite.data.cache import fsync_path
 from megatron_lite.errors import DataError, Error
 
-Array = NDArray[Any]
+AnyArray = NDArray[Any]
 
 _HEADER = struct.Struct("<9sQBQQ")  # magic, version, token type, sequences, documents + 1
 _MAGIC = b"MMIDIDX\0\0"
 _DTYPES = dict(enumerate(map(np.dtype, ["u1", "i1", "<i2", "<i4", "<i8", "<f8", "<f4", "<u2"]), 1))
-_CHUNK = 2**20  # index entries, or bytes, that are handled at a time
-_PROBES, _PROBE_BYTES = 64, 2**16
+_BLOCK_SIZE = 2**20  # index entries, or bytes, processed at a time
+_HASHED_BLOCKS, _HASHED_BLOCK_BYTES = 64, 2**16
 
 
 def token_dtype(vocab_size: int) -> np.dtype[Any]:
@@ -37,11 +37,11 @@ def token_dtype(vocab_size: int) -> np.dtype[Any]:
 
 
 class IndexedDataset:
-    """A memory-mapped pair of files. Once it is open, every sequence is known to be readable."""
+    """A memory-mapped .bin and .idx pair. Opening it checks that every sequence is readable."""
 
     def __init__(self, prefix: str | Path) -> None:
         self.name = str(prefix)
-        index, self._bytes = _map(self.name, ".idx"), _map(self.name, ".bin")
+        index, self._bytes = _mmap_file(self.name, ".idx"), _mmap_file(self.name, ".bin")
         if len(index) < _HEADER.size or index[: len(_MAGIC)].tobytes() != _MAGIC:
             raise self._damaged("it does not start like the index of a Megatron dataset")
         _, version, code, sequences, entries = _HEADER.unpack(index[: _HEADER.size].tobytes())
@@ -53,42 +53,46 @@ class IndexedDataset:
         if len(index) != size:
             raise self._damaged(f"it has {len(index):,} bytes, and its header calls for {size:,}")
         self.dtype = _DTYPES[code]
-        self.lengths: Array = np.frombuffer(index, "<i4", sequences, _HEADER.size)
-        self.offsets: Array = np.frombuffer(index, "<i8", sequences, _HEADER.size + 4 * sequences)
-        self.documents: Array = np.frombuffer(index, "<i8", entries, _HEADER.size + 12 * sequences)
+        self.lengths: AnyArray = np.frombuffer(index, "<i4", sequences, _HEADER.size)
+        self.offsets: AnyArray = np.frombuffer(
+            index, "<i8", sequences, _HEADER.size + 4 * sequences
+        )
+        self.documents: AnyArray = np.frombuffer(
+            index, "<i8", entries, _HEADER.size + 12 * sequences
+        )
         self._check_documents()
         self._check_sequences()
         self._tokens = self._bytes.view(self.dtype)
 
-    def read(self, sequence: int, start: int = 0, stop: int | None = None) -> Array:
+    def read(self, sequence: int, start: int = 0, stop: int | None = None) -> AnyArray:
         """A view of one sequence's tokens."""
         first = int(self.offsets[sequence]) // self.dtype.itemsize
         return self._tokens[first : first + int(self.lengths[sequence])][start:stop]
 
     @cached_property
     def fingerprint(self) -> str:
-        """A digest of every length, and of 4 MiB of tokens from all over the file.
+        """A hash of all sequence lengths and of 4 MiB of tokens spread over the file.
 
-        Checkpoints store it. Reading all tokens would cost a large job hours at every start.
+        Checkpoints store it. Hashing every token would cost a large job hours at each start.
         """
         digest = hashlib.sha256(self.dtype.str.encode())
         digest.update(self.lengths.data)
-        last = max(0, len(self._bytes) - _PROBE_BYTES)
-        for probe in range(_PROBES if last else 1):
-            start = last * probe // (_PROBES - 1)
-            digest.update(self._bytes[start : start + _PROBE_BYTES].data)
+        last = max(0, len(self._bytes) - _HASHED_BLOCK_BYTES)
+        for block in range(_HASHED_BLOCKS if last else 1):
+            start = last * block // (_HASHED_BLOCKS - 1)
+            digest.update(self._bytes[start : start + _HASHED_BLOCK_BYTES].data)
         return digest.hexdigest()[:32]
 
     def _check_documents(self) -> None:
         starts = self.documents
-        pieces = (starts[at : at + _CHUNK + 1] for at in range(0, len(starts), _CHUNK))
-        rising = all((piece[:-1] <= piece[1:]).all() for piece in pieces)
-        if not (len(starts) and starts[0] == 0 and starts[-1] == len(self.lengths) and rising):
+        blocks = (starts[at : at + _BLOCK_SIZE + 1] for at in range(0, len(starts), _BLOCK_SIZE))
+        ordered = all((block[:-1] <= block[1:]).all() for block in blocks)
+        if not (len(starts) and starts[0] == 0 and starts[-1] == len(self.lengths) and ordered):
             raise self._damaged("its documents do not cover its sequences in order")
 
     def _check_sequences(self) -> None:
         width, size, end = self.dtype.itemsize, len(self._bytes), 0
-        for lengths, offsets in zip(_chunks(self.lengths), _chunks(self.offsets), strict=True):
+        for lengths, offsets in zip(_blocks(self.lengths), _blocks(self.offsets), strict=True):
             if lengths.min() < 0 or offsets.min() < 0 or (offsets & (width - 1)).any():
                 raise self._damaged("a sequence has an impossible length or offset")
             ends = offsets.view("<u8") + lengths.astype("<u8") * np.uint64(width)
@@ -100,78 +104,78 @@ class IndexedDataset:
         return DataError(f"{self.name}.idx cannot be used: {cause}; copy or preprocess it again.")
 
 
-class DatasetWriter:
-    """Appends documents to a dataset. The index grows in files, so that memory does not."""
+class IndexedDatasetBuilder:
+    """Appends documents to a dataset. Index arrays go to temporary files, to bound memory."""
 
     def __init__(self, tokens: IO[bytes], columns: Sequence[IO[bytes]], dtype: DTypeLike) -> None:
         self._tokens, self._columns, self.dtype = tokens, columns, np.dtype(dtype)
         self.bytes = self.sequences = self.documents = 0
 
-    def add(self, tokens: Array, lengths: Array, sequences_per_document: Array) -> None:
-        """Append whole documents, whose sequences lie end to end in `tokens`."""
+    def add(self, tokens: AnyArray, lengths: AnyArray, sequences_per_document: AnyArray) -> None:
+        """Append whole documents, whose sequences are concatenated in `tokens`."""
         sizes = lengths.astype(np.int64) * self.dtype.itemsize
-        self._index(lengths, np.cumsum(sizes) - sizes, np.cumsum(sequences_per_document))
+        self._extend_index(lengths, np.cumsum(sizes) - sizes, np.cumsum(sequences_per_document))
         self.bytes += self._tokens.write(tokens.astype(self.dtype, copy=False).tobytes())
 
     def add_dataset(self, dataset: IndexedDataset) -> None:
-        self._index(dataset.lengths, dataset.offsets, dataset.documents[1:])
-        zeros = bytes(_CHUNK)
+        self._extend_index(dataset.lengths, dataset.offsets, dataset.documents[1:])
+        zeros = bytes(_BLOCK_SIZE)
         with Path(f"{dataset.name}.bin").open("rb") as source:
-            while chunk := source.read(_CHUNK):
-                if chunk == zeros:  # keeps a sparse file sparse
-                    self._tokens.seek(_CHUNK, os.SEEK_CUR)
+            while block := source.read(_BLOCK_SIZE):
+                if block == zeros:  # keeps a sparse file sparse
+                    self._tokens.seek(_BLOCK_SIZE, os.SEEK_CUR)
                 else:
-                    self._tokens.write(chunk)
-                self.bytes += len(chunk)
+                    self._tokens.write(block)
+                self.bytes += len(block)
         self._tokens.truncate()
 
     def write_index(self, file: IO[bytes]) -> None:
         code = next(code for code, dtype in _DTYPES.items() if dtype == self.dtype)
         file.write(_HEADER.pack(_MAGIC, 1, code, self.sequences, self.documents + 1))
-        for column, lead in zip(self._columns, (b"", b"", bytes(8)), strict=True):
-            file.write(lead)
+        for column, first_entry in zip(self._columns, (b"", b"", bytes(8)), strict=True):
+            file.write(first_entry)
             column.seek(0)
             shutil.copyfileobj(column, file)
 
-    def _index(self, lengths: Array, offsets: Array, document_ends: Array) -> None:
+    def _extend_index(self, lengths: AnyArray, offsets: AnyArray, document_ends: AnyArray) -> None:
         arrays = (
             (lengths, "<i4", 0),
             (offsets, "<i8", self.bytes),
             (document_ends, "<i8", self.sequences),
         )
         for column, (values, dtype, shift) in zip(self._columns, arrays, strict=True):
-            for chunk in _chunks(values):
-                column.write((chunk.astype(dtype) + shift).tobytes())
+            for block in _blocks(values):
+                column.write((block.astype(dtype) + shift).tobytes())
         self.sequences += len(lengths)
         self.documents += len(document_ends)
 
 
 @contextmanager
-def write_dataset(prefix: str | Path, dtype: DTypeLike) -> Iterator[DatasetWriter]:
-    """Write a dataset that takes its name only if the block ends well."""
-    finals = Path(f"{prefix}.bin"), Path(f"{prefix}.idx")
-    folder = finals[0].parent
+def write_dataset(prefix: str | Path, dtype: DTypeLike) -> Iterator[IndexedDatasetBuilder]:
+    """Yield a builder. Its files get their final names only if the block ends without error."""
+    paths = Path(f"{prefix}.bin"), Path(f"{prefix}.idx")
+    folder = paths[0].parent
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with ExitStack() as stack:
-            tokens, index = drafts = [stack.enter_context(_draft(path)) for path in finals]
+            tokens, index = staged = [stack.enter_context(_staging_file(path)) for path in paths]
             columns = [stack.enter_context(tempfile.TemporaryFile(dir=folder)) for _ in range(3)]
-            writer = DatasetWriter(tokens, columns, dtype)
+            writer = IndexedDatasetBuilder(tokens, columns, dtype)
             yield writer
             writer.write_index(index)
-            for draft in drafts:
-                draft.flush()
-                os.fsync(draft.fileno())
-            finals[1].unlink(missing_ok=True)  # an old index must never meet the new tokens
-            for draft, final in zip(drafts, finals, strict=True):
-                Path(draft.name).replace(final)
-        make_durable(folder)
+            for file in staged:
+                file.flush()
+                os.fsync(file.fileno())
+            paths[1].unlink(missing_ok=True)  # never leave an old .idx beside the new .bin
+            for file, target in zip(staged, paths, strict=True):
+                Path(file.name).replace(target)
+        fsync_path(folder)
     except OSError as error:
         raise Error(f"{prefix}.bin cannot be written: {error.strerror or error}.") from None
 
 
-def merge_datasets(prefixes: Sequence[Path], output: str | Path) -> DatasetWriter:
-    """Join datasets in the order given. Returns the writer, for its totals."""
+def merge_datasets(prefixes: Sequence[Path], output: str | Path) -> IndexedDatasetBuilder:
+    """Concatenate datasets in the given order. Returns the builder, which has the totals."""
     dtype = IndexedDataset(prefixes[0]).dtype
     with write_dataset(output, dtype) as writer:
         for dataset in map(IndexedDataset, prefixes):
@@ -185,16 +189,16 @@ def merge_datasets(prefixes: Sequence[Path], output: str | Path) -> DatasetWrite
 
 
 @contextmanager
-def _draft(final: Path) -> Iterator[IO[bytes]]:
-    """A hidden file beside `final`. Its name is fixed, so what a killed run left is reused."""
-    path = final.with_name(f".{final.name}.partial")
+def _staging_file(target: Path) -> Iterator[IO[bytes]]:
+    """Open and lock a hidden file beside `target`. The fixed name reuses a killed run's file."""
+    path = target.with_name(f".{target.name}.partial")
     path.touch()
     with path.open("r+b") as file:
         with suppress(OSError):  # some network file systems have no locks
             try:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
-                raise DataError(f"another run is writing {final}; wait for it to end.") from None
+                raise DataError(f"another run is writing {target}; wait for it to end.") from None
         try:
             file.truncate()
             yield file
@@ -202,10 +206,10 @@ def _draft(final: Path) -> Iterator[IO[bytes]]:
             path.unlink(missing_ok=True)
 
 
-def _map(prefix: str, suffix: str) -> Array:
+def _mmap_file(prefix: str, suffix: str) -> AnyArray:
     try:
         with Path(prefix + suffix).open("rb") as file:
-            if os.fstat(file.fileno()).st_size == 0:  # which cannot be mapped
+            if os.fstat(file.fileno()).st_size == 0:  # an empty file cannot be mapped
                 return np.zeros(0, np.uint8)
             return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
     except OSError as error:
@@ -213,14 +217,14 @@ def _map(prefix: str, suffix: str) -> Array:
         raise DataError(f"{prefix}{suffix} cannot be read: {error.strerror}. {advice}") from None
 
 
-def _prefix_advice(given: Path) -> str:
-    stem = given.stem if given.suffix in (".bin", ".idx") else given.name
+def _prefix_advice(prefix: Path) -> str:
+    stem = prefix.stem if prefix.suffix in (".bin", ".idx") else prefix.name
     with suppress(OSError):
-        for index in sorted(given.parent.glob("*.idx")):
-            if index.name.startswith(stem) and index.stem != given.name:
+        for index in sorted(prefix.parent.glob("*.idx")):
+            if index.name.startswith(stem) and index.stem != prefix.name:
                 return f"Did you mean the prefix {index.with_suffix('')}?"
     return "A data path is the prefix of the .bin and .idx that `megatron-lite preprocess` writes."
 
 
-def _chunks(values: Array) -> Iterator[Array]:
-    return (values[start : start + _CHUNK] for start in range(0, len(values), _CHUNK))
+def _blocks(values: AnyArray) -> Iterator[AnyArray]:
+    return (values[start : start + _BLOCK_SIZE] for start in range(0, len(values), _BLOCK_SIZE))

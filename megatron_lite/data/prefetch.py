@@ -1,4 +1,4 @@
-"""Reading ahead on a thread, so that a step does not wait for the disk."""
+"""Prefetching on a background thread, so that a step does not wait for the disk."""
 
 import queue
 import threading
@@ -9,14 +9,14 @@ T = TypeVar("T")
 
 
 class Prefetcher(Generic[T]):
-    """An iterator that stays `depth` items ahead. A failure is raised in its item's place."""
+    """An iterator that reads `depth` items ahead. An error is raised when its item is due."""
 
     def __init__(self, items: Iterable[T], depth: int = 2) -> None:
         self._ready: queue.SimpleQueue[tuple[T] | BaseException] = queue.SimpleQueue()
-        self._room = threading.Semaphore(depth)
+        self._free_slots = threading.Semaphore(depth)
         self._end: BaseException | None = None
         self._thread = threading.Thread(
-            target=self._fill, args=(iter(items),), name="prefetch", daemon=True
+            target=self._produce, args=(iter(items),), name="prefetch", daemon=True
         )
         self._thread.start()
 
@@ -28,18 +28,18 @@ class Prefetcher(Generic[T]):
         if isinstance(result, BaseException):
             self._end = result
             raise result
-        self._room.release()
+        self._free_slots.release()
         return result[0]
 
     def close(self) -> None:
-        """Stop reading. A read that is stuck is left behind, and does not keep the process."""
+        """Stop reading. A blocked read is abandoned, and does not prevent the process's exit."""
         self._end = StopIteration()
-        self._room.release()
+        self._free_slots.release()
         self._thread.join(timeout=1)
 
-    def _fill(self, items: Iterator[T]) -> None:
+    def _produce(self, items: Iterator[T]) -> None:
         try:
-            while self._room.acquire() and self._end is None:
+            while self._free_slots.acquire() and self._end is None:
                 self._ready.put((next(items),))
         except BaseException as error:
             self._ready.put(error)

@@ -1,4 +1,4 @@
-"""From records to indexed datasets. Workers parse and tokenize; one process reads and writes."""
+"""Preprocessing: workers parse and tokenize records, and the parent writes indexed datasets."""
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -8,46 +8,46 @@ from typing import NamedTuple
 
 import numpy as np
 
-from megatron_lite.data.indexed import Array, token_dtype, write_dataset
+from megatron_lite.data.indexed import AnyArray, token_dtype, write_dataset
 from megatron_lite.data.records import Record
 from megatron_lite.data.tokenizers import Tokenizer
-from megatron_lite.data.workers import map_in_order
+from megatron_lite.data.workers import parallel_map
 from megatron_lite.errors import DataError
 
 _TASK_CHARACTERS = 2**18
 _TASK_RECORDS = 2048
 
 
-class Documents(NamedTuple):
-    tokens: Array
-    lengths: Array  # of each sequence
-    sequences_per_document: Array
+class EncodedDocuments(NamedTuple):
+    tokens: AnyArray
+    lengths: AnyArray  # of each sequence
+    sequences_per_document: AnyArray
 
 
 @dataclass(frozen=True)
-class Totals:
+class DatasetTotals:
     prefix: str
     documents: int = 0
     empty: int = 0
     tokens: int = 0
 
-    def add(self, part: Documents) -> "Totals":
-        sizes = part.sequences_per_document
+    def add(self, documents: EncodedDocuments) -> "DatasetTotals":
+        sizes = documents.sequences_per_document
         empty = self.empty + int((sizes == 0).sum())
-        return Totals(
-            self.prefix, self.documents + len(sizes), empty, self.tokens + len(part.tokens)
+        return DatasetTotals(
+            self.prefix, self.documents + len(sizes), empty, self.tokens + len(documents.tokens)
         )
 
 
 @dataclass(frozen=True)
 class DocumentEncoder:
-    """What a worker does: records to one run of documents for each key."""
+    """Runs in a worker: tokenizes a list of records into documents, once for each key."""
 
     tokenizer: Tokenizer
     keys: Sequence[str]
     append_eod: bool
 
-    def __call__(self, records: Sequence[Record]) -> list[Documents]:
+    def __call__(self, records: Sequence[Record]) -> list[EncodedDocuments]:
         rows = [self._texts(record) for record in records]
         return [self._encode(records, column) for column in zip(*rows, strict=True)]
 
@@ -69,26 +69,30 @@ class DocumentEncoder:
             row.append(texts)
         return row
 
-    def _encode(self, records: Sequence[Record], documents: Sequence[list[str]]) -> Documents:
+    def _encode(
+        self, records: Sequence[Record], documents: Sequence[list[str]]
+    ) -> EncodedDocuments:
         try:
             encoded = iter(self.tokenizer.encode_batch([t for texts in documents for t in texts]))
         except DataError:
-            self._blame(records, documents)
+            self._raise_for_bad_record(records, documents)
             raise
         sequences: list[list[int]] = []
         sizes = []
         for texts in documents:
-            own = [ids for ids in itertools.islice(encoded, len(texts)) if ids]
-            if own and self.append_eod:
-                own[-1].append(self.tokenizer.eod)
-            sequences += own
-            sizes.append(len(own))
+            nonempty = [ids for ids in itertools.islice(encoded, len(texts)) if ids]
+            if nonempty and self.append_eod:
+                nonempty[-1].append(self.tokenizer.eod)
+            sequences += nonempty
+            sizes.append(len(nonempty))
         lengths = np.array([len(ids) for ids in sequences], dtype=np.int32)
         dtype = token_dtype(self.tokenizer.vocab_size)
         tokens = np.fromiter(itertools.chain.from_iterable(sequences), dtype, int(lengths.sum()))
-        return Documents(tokens, lengths, np.array(sizes, dtype=np.int64))
+        return EncodedDocuments(tokens, lengths, np.array(sizes, dtype=np.int64))
 
-    def _blame(self, records: Sequence[Record], documents: Sequence[list[str]]) -> None:
+    def _raise_for_bad_record(
+        self, records: Sequence[Record], documents: Sequence[list[str]]
+    ) -> None:
         for record, texts in zip(records, documents, strict=True):
             try:
                 self.tokenizer.encode_batch(texts)
@@ -102,17 +106,19 @@ def preprocess(
     output_prefix: str,
     workers: int,
     on_progress: Callable[[int], object] = int,
-) -> list[Totals]:
-    """Write one dataset for each key. `on_progress` is given the documents written so far."""
-    totals = [Totals(f"{output_prefix}_{key}_document") for key in encoder.keys]
+) -> list[DatasetTotals]:
+    """Write one dataset for each key. `on_progress` gets the number of documents written."""
+    totals = [DatasetTotals(f"{output_prefix}_{key}_document") for key in encoder.keys]
     dtype = token_dtype(encoder.tokenizer.vocab_size)
     with ExitStack() as stack:
         writers = [stack.enter_context(write_dataset(total.prefix, dtype)) for total in totals]
-        results = stack.enter_context(closing(map_in_order(encoder, _tasks(records), workers)))
-        for parts in results:
-            for writer, part in zip(writers, parts, strict=True):
-                writer.add(*part)
-            totals = [total.add(part) for total, part in zip(totals, parts, strict=True)]
+        results = stack.enter_context(closing(parallel_map(encoder, _tasks(records), workers)))
+        for per_key in results:
+            for writer, documents in zip(writers, per_key, strict=True):
+                writer.add(*documents)
+            totals = [
+                total.add(documents) for total, documents in zip(totals, per_key, strict=True)
+            ]
             on_progress(totals[0].documents)
         for key, total in zip(encoder.keys, totals, strict=True):
             if not total.tokens:

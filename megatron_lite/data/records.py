@@ -1,8 +1,8 @@
-"""The one reader of users' record files: JSON lines, JSON arrays, CSV, plain text and Parquet.
+"""Streaming readers for users' files: JSON lines, JSON arrays, CSV, plain text and Parquet.
 
-Files are streamed. Cutting a file into records is kept apart from parsing them, so that workers can
-do the parsing and a caller can skip a bad row. What leaves no way to find the next record, such as
-a truncated gzip stream, is raised by the iterator itself.
+Splitting a file into records is separate from parsing them, so that workers can do the parsing and
+a caller can skip a bad row. The iterator itself raises only errors that hide the next record, such
+as a truncated gzip stream.
 """
 
 from __future__ import annotations
@@ -23,11 +23,11 @@ from megatron_lite.errors import DataError
 MAX_RECORD_CHARACTERS = 2**26
 MAX_NESTING = 100
 
-_CHUNK = 2**16
-_PADDING = " \t\n\ufeff\x1a"  # joined files have byte-order marks inside; DOS ends one with ^Z
-_BETWEEN_VALUES = re.compile(f"[{_PADDING},]*")
+_READ_SIZE = 2**16
+_BLANKS = " \t\n\ufeff\x1a"  # concatenated files contain BOMs, and DOS files end with ^Z
+_BETWEEN_VALUES = re.compile(f"[{_BLANKS},]*")
 _ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
-_JSON = json.JSONDecoder(strict=False)  # a literal tab in a string is not ambiguous
+_JSON = json.JSONDecoder(strict=False)  # accept literal tabs in strings
 _TOO_DEEP = f"the record is nested more than {MAX_NESTING} levels deep."
 _OTHER_FORMATS = {
     b"\x28\xb5\x2f\xfd": "compressed with zstd",
@@ -38,10 +38,12 @@ _OTHER_FORMATS = {
 
 
 class Record(NamedTuple):
+    """One row of a user's file, not yet parsed."""
+
     path: str
-    line: int  # where it starts; in Parquet, the row; both count from 1
+    line: int  # its first line (in Parquet, its row), counted from 1
     content: str | dict[str, Any]  # JSON text, or the fields of a row
-    problem: str | None = None
+    problem: str | None = None  # found while reading, and raised by `parse`
 
     @property
     def where(self) -> str:
@@ -49,7 +51,7 @@ class Record(NamedTuple):
 
     @property
     def size(self) -> int:
-        """About how many characters it holds."""
+        """Its approximate length in characters."""
         if isinstance(self.content, str):
             return len(self.content)
         return sum(len(str(value)) for value in self.content.values())
@@ -64,14 +66,14 @@ class Record(NamedTuple):
 
 
 def read_records(path: str | Path, on_read: Callable[[int], object] = int) -> Iterator[Record]:
-    """The records of a file, blank lines left out. A line of plain text is `{"text": line}`.
+    """Yield a file's records, skipping blank lines. A plain text line becomes `{"text": line}`.
 
-    `on_read` is told of each number of bytes taken from the file, for a progress bar.
+    `on_read` is called with the byte count of each read, for a progress bar.
     """
     name, line = str(path), 0
     try:
-        with io.BufferedReader(_WatchedFile(name, on_read), _CHUNK) as file:
-            for record in _records(name, file, on_read):
+        with io.BufferedReader(_ProgressFile(name, on_read), _READ_SIZE) as file:
+            for record in _records_by_format(name, file, on_read):
                 line = record.line
                 yield record
     except (EOFError, zlib.error, gzip.BadGzipFile, UnicodeError) as error:
@@ -81,7 +83,7 @@ def read_records(path: str | Path, on_read: Callable[[int], object] = int) -> It
 
 
 def parse_json(text: str) -> Any:
-    """A JSON value within the limits, whose strings are all valid text. Raises `ValueError`."""
+    """Parse JSON. Raises `ValueError`, also for too deep nesting and invalid Unicode."""
     if problem := _encoding_problem(text):
         raise ValueError(problem)
     try:
@@ -93,7 +95,7 @@ def parse_json(text: str) -> Any:
     if _too_deep(value):
         raise ValueError(_TOO_DEEP)
     if _ESCAPED_SURROGATE.search(text) and _encoding_problem(json.dumps(value, ensure_ascii=False)):
-        raise ValueError("a \\u escape is half of a surrogate pair, and so is no character.")
+        raise ValueError("a \\u escape is half of a surrogate pair, which is not valid text.")
     return value
 
 
@@ -104,7 +106,7 @@ def parse_object(text: str) -> dict[str, Any]:
     return fields
 
 
-class _WatchedFile(io.FileIO):
+class _ProgressFile(io.FileIO):
     def __init__(self, path: str, on_read: Callable[[int], object]) -> None:
         super().__init__(path)
         self._on_read = on_read
@@ -115,7 +117,7 @@ class _WatchedFile(io.FileIO):
         return count
 
 
-def _records(path: str, file: Any, on_read: Callable[[int], object]) -> Iterator[Record]:
+def _records_by_format(path: str, file: Any, on_read: Callable[[int], object]) -> Iterator[Record]:
     if file.peek(4).startswith(b"PAR1"):
         return _parquet_rows(path, on_read)
     if file.peek(2).startswith(b"\x1f\x8b"):
@@ -124,20 +126,22 @@ def _records(path: str, file: Any, on_read: Callable[[int], object]) -> Iterator
     for magic, what in _OTHER_FORMATS.items():
         if head.startswith(magic):
             raise DataError(f"{path} is {what}; give JSON lines, plain or gzipped.")
-    # Bytes that are not text become lone surrogates, and are blamed on the record that holds them.
+    # Undecodable bytes become lone surrogates, so that the error can name their record.
     encoding = json.detect_encoding(head)
     errors = "surrogateescape" if encoding.startswith("utf-8") else "surrogatepass"
     text = io.TextIOWrapper(file, encoding, errors)
     suffix = Path(path.lower().removesuffix(".gz")).suffix
     if suffix in (".csv", ".tsv"):
-        return _table_rows(path, text)
+        return _csv_rows(path, text)
     if suffix in (".txt", ".text"):
         return _text_lines(path, text)
     return _json_records(path, text)
 
 
-def _lines(path: str, file: TextIO, number: int = 1, start: str = "") -> Iterator[tuple[int, str]]:
-    """Numbered lines, of which the first begins with what has been read of it already."""
+def _numbered_lines(
+    path: str, file: TextIO, number: int = 1, start: str = ""
+) -> Iterator[tuple[int, str]]:
+    """Yield (number, line). `start` is the part of the first line that was already read."""
     while line := start + file.readline(MAX_RECORD_CHARACTERS + 1):
         if len(line) - line.endswith("\n") > MAX_RECORD_CHARACTERS:
             raise _too_long(path, number)
@@ -146,9 +150,9 @@ def _lines(path: str, file: TextIO, number: int = 1, start: str = "") -> Iterato
 
 
 def _text_lines(path: str, file: TextIO) -> Iterator[Record]:
-    is_json = None  # Megatron reads JSON lines under any name, so the first line has a say
-    for number, line in _lines(path, file):
-        if stripped := line.strip(_PADDING):
+    is_json = None  # Megatron reads JSON lines under any name, so the first line decides
+    for number, line in _numbered_lines(path, file):
+        if stripped := line.strip(_BLANKS):
             is_json = _is_object(stripped) if is_json is None else is_json
             if is_json:
                 yield Record(path, number, stripped)
@@ -166,23 +170,23 @@ def _is_object(text: str) -> bool:
 
 def _json_records(path: str, file: TextIO) -> Iterator[Record]:
     number = 1
-    while (start := file.read(1)) and start in _PADDING:
+    while (start := file.read(1)) and start in _BLANKS:
         number += start == "\n"
     if start == "[":
         yield from _json_values(path, file, number, "", closing="]")
         return
-    lines = _lines(path, file, number, start)
+    lines = _numbered_lines(path, file, number, start)
     first = list(itertools.islice(lines, 1))
     if first and first[0][1].strip() == "{":  # indented objects one after another, as jq writes
         yield from _json_values(path, file, number, first[0][1], closing="")
         return
     for number, line in itertools.chain(first, lines):
-        if text := line.strip(_PADDING):
+        if text := line.strip(_BLANKS):
             yield Record(path, number, text)
 
 
 def _json_values(path: str, file: TextIO, line: int, buffer: str, closing: str) -> Iterator[Record]:
-    """Values that follow one another, up to `closing` or, if that is empty, the end of the file."""
+    """Yield consecutive JSON values up to `closing`, or to the end of the file if it is empty."""
     at, ended = 0, False
     while True:
         gap = _BETWEEN_VALUES.match(buffer, at)
@@ -195,48 +199,50 @@ def _json_values(path: str, file: TextIO, line: int, buffer: str, closing: str) 
         except RecursionError:
             raise DataError(f"{path}:{line}: {_TOO_DEEP}") from None
         except ValueError as error:
-            # Only a fault at the very end of the buffer can be mended by reading on.
-            fault, message = getattr(error, "pos", at), getattr(error, "msg", str(error))
-            if ended or not (fault > len(buffer) - 16 or message.startswith("Unterminated")):
-                line += buffer.count("\n", at, fault)
+            # Reading more helps only if the error is at the very end of the buffer.
+            error_at, message = getattr(error, "pos", at), getattr(error, "msg", str(error))
+            if ended or not (error_at > len(buffer) - 16 or message.startswith("Unterminated")):
+                line += buffer.count("\n", at, error_at)
                 message = "the file ends before its array does" if at == len(buffer) else message
                 raise DataError(f"{path}:{line}: not valid JSON: {message}.") from None
-            if (held := len(buffer) - at) >= MAX_RECORD_CHARACTERS:
+            if (buffered := len(buffer) - at) >= MAX_RECORD_CHARACTERS:
                 raise _too_long(path, line) from None
-            more = file.read(min(max(held, _CHUNK), MAX_RECORD_CHARACTERS - held))
+            more = file.read(min(max(buffered, _READ_SIZE), MAX_RECORD_CHARACTERS - buffered))
             buffer, at, ended = buffer[at:] + more, 0, not more
         else:
             yield Record(path, line, buffer[at:end])
             line, at = line + buffer.count("\n", at, end), end
-    rest = itertools.chain([buffer[at + 1 :]], iter(lambda: file.read(_CHUNK), ""))
-    if any(chunk.strip(_PADDING) for chunk in rest):
+    rest = itertools.chain([buffer[at + 1 :]], iter(lambda: file.read(_READ_SIZE), ""))
+    if any(chunk.strip(_BLANKS) for chunk in rest):
         raise DataError(
             f"{path}:{line}: the file goes on after its JSON array; give one array of objects, or "
             "one object on each line."
         )
 
 
-def _table_rows(path: str, file: TextIO) -> Iterator[Record]:
-    lines = itertools.dropwhile(lambda item: not item[1].strip(_PADDING + ",;"), _lines(path, file))
-    first, heading = next(lines, (1, ""))
-    delimiter = max(",\t;|", key=re.sub('"[^"]*"', "", heading).count)
-    if declared := re.fullmatch("sep=(.)\n", heading):  # Excel's way of naming the delimiter
-        delimiter, (first, heading) = declared[1], next(lines, (1, ""))
-    # The csv module has this limit only for the whole process, and 128 kB is too little.
+def _csv_rows(path: str, file: TextIO) -> Iterator[Record]:
+    lines = itertools.dropwhile(
+        lambda item: not item[1].strip(_BLANKS + ",;"), _numbered_lines(path, file)
+    )
+    first, header = next(lines, (1, ""))
+    delimiter = max(",\t;|", key=re.sub('"[^"]*"', "", header).count)
+    if declared := re.fullmatch("sep=(.)\n", header):  # Excel's way of naming the delimiter
+        delimiter, (first, header) = declared[1], next(lines, (1, ""))
+    # The csv module's limit is process-wide, and its default of 128 kB is too small.
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARACTERS))
-    texts = itertools.chain([heading], (text for _, text in lines))
+    texts = itertools.chain([header], (text for _, text in lines))
     line = first
     try:
-        spaced = f"{delimiter} " in heading  # typed by hand, as in "a, b"
+        spaced = f"{delimiter} " in header  # typed by hand, as in "a, b"
         reader = csv.reader(texts, delimiter=delimiter, skipinitialspace=spaced, strict=True)
         names = [name.strip() for name in next(reader, [])]
         if problem := _encoding_problem("".join(names)):
             raise DataError(f"{path}:{first}: {problem}")
         if len(set(filter(None, names))) < len(list(filter(None, names))):
-            raise csv.Error(f"the header names a column twice: {heading.strip()[:200]}")
+            raise csv.Error(f"the header names a column twice: {header.strip()[:200]}")
         line = first + reader.line_num
         for cells in reader:
-            if (joined := "".join(cells)).strip(_PADDING):
+            if (joined := "".join(cells)).strip(_BLANKS):
                 problem = _encoding_problem(joined)
                 if len(cells) < len(names) or any(cells[len(names) :]):
                     problem = f"the row has {len(cells)} cells, but the header has {len(names)}."
@@ -268,7 +274,7 @@ def _parquet_rows(path: str, on_read: Callable[[int], object]) -> Iterator[Recor
 
 
 def _without_nulls(value: Any) -> Any:
-    """Parquet gives each row the keys of all the others, as nulls. This takes them out again."""
+    """Remove null fields, which Parquet adds to a row for every key that only other rows have."""
     if isinstance(value, dict):
         return {key: _without_nulls(item) for key, item in value.items() if item is not None}
     return [_without_nulls(item) for item in value] if isinstance(value, list) else value

@@ -4,14 +4,12 @@ A tokenizer keeps its files in memory, because the checkpoint that they came fro
 before the next one is saved. Only the Hugging Face type, and `huggingface()`, import transformers.
 """
 
-from __future__ import annotations
-
 import copy
 import hashlib
 import json
 import tempfile
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -20,8 +18,10 @@ from typing import Any, Self
 from megatron_lite.config import TokenizerConfig
 from megatron_lite.errors import ConfigError, DataError
 
-# Part of every fingerprint that a checkpoint has stored, so it can never change.
-_PROBE = "It's 1999.25:  na\u00efve \ufb01sh,\tCAPITALS\n\n  x[i] += f(\u65e5\u672c) \U0001f600"
+# Its token ids are part of the fingerprints that checkpoints store, so it must never change.
+_PROBE_TEXT = (
+    "It's 1999.25:  na\u00efve \ufb01sh,\tCAPITALS\n\n  x[i] += f(\u65e5\u672c) \U0001f600"
+)
 
 
 class Tokenizer(ABC):
@@ -43,8 +43,10 @@ class Tokenizer(ABC):
 
     @cached_property
     def fingerprint(self) -> str:
-        """A digest of what text maps to which ids, whatever files the tokenizer was read from."""
-        return hashlib.sha256(json.dumps([self.eod, self._identity()]).encode()).hexdigest()[:32]
+        """A hash of the mapping from text to ids, independent of the files it was read from."""
+        return hashlib.sha256(
+            json.dumps([self.eod, self._fingerprint_data()]).encode()
+        ).hexdigest()[:32]
 
     def with_chat_template(self, template: str) -> Self:
         """This tokenizer with another template, which `huggingface` and `save` then carry."""
@@ -60,11 +62,11 @@ class Tokenizer(ABC):
         return tokenizer
 
     def save(self, folder: str | Path) -> TokenizerConfig:
-        """Write files that need nothing else. The paths in the result are relative to `folder`."""
+        """Write self-contained files, and return their config, with paths relative to `folder`."""
         folder = Path(folder)
         folder.mkdir(parents=True, exist_ok=True)
         blank = replace(self._config, vocab_file=None, merge_file=None, tokenizer_model=None)
-        config = self._write(folder, blank)
+        config = self._write_files(folder, blank)
         if self._chat_template is None:
             return config
         (folder / "chat_template.jinja").write_bytes(self._chat_template.encode())
@@ -72,29 +74,29 @@ class Tokenizer(ABC):
 
     @cached_property
     def _transformers(self) -> Any:
-        tokenizer = self._convert()
+        tokenizer = self._to_transformers()
         tokenizer.add_tokens(list(self._config.add_special_tokens), special_tokens=True)
         return tokenizer
 
     @abstractmethod
-    def _convert(self) -> Any: ...
+    def _to_transformers(self) -> Any: ...
 
     @abstractmethod
-    def _identity(self) -> object: ...
+    def _fingerprint_data(self) -> object: ...
 
     @abstractmethod
-    def _write(self, folder: Path, config: TokenizerConfig) -> TokenizerConfig: ...
+    def _write_files(self, folder: Path, config: TokenizerConfig) -> TokenizerConfig: ...
 
 
-class _Null(Tokenizer):
-    """Text is the ids themselves, as integers between spaces."""
+class _NullTokenizer(Tokenizer):
+    """Megatron's NullTokenizer: the text is the token ids, separated by spaces."""
 
     def __init__(self, config: TokenizerConfig) -> None:
         super().__init__(config)
         if not config.vocab_size:
             raise ConfigError("--tokenizer-type NullTokenizer needs --vocab-size.")
         if config.add_special_tokens:
-            raise ConfigError("NullTokenizer has no text to --add-special-tokens to.")
+            raise ConfigError("--add-special-tokens cannot be used with NullTokenizer.")
         self.vocab_size, eod = config.vocab_size, config.null_tokenizer_eod_id
         self.eod = self.vocab_size - 1 if eod is None else eod
         if not 0 <= self.eod < self.vocab_size:
@@ -107,7 +109,7 @@ class _Null(Tokenizer):
         try:
             batch = [list(map(int, text.split())) for text in texts]
         except ValueError as error:
-            raise DataError(f"NullTokenizer reads integers between spaces ({error}).") from None
+            raise DataError(f"NullTokenizer reads space-separated integers ({error}).") from None
         for ids in filter(None, batch):
             for extreme in (min(ids), max(ids)):
                 if not 0 <= extreme < self.vocab_size:
@@ -117,25 +119,25 @@ class _Null(Tokenizer):
     def decode(self, ids: Sequence[int]) -> str:
         return " ".join(map(str, ids))
 
-    def _convert(self) -> Any:
+    def _to_transformers(self) -> Any:
         raise ConfigError(
             "NullTokenizer has no text, so it cannot render chats or be exported; give a "
             "--tokenizer-type with a vocabulary, such as HuggingFaceTokenizer."
         )
 
-    def _identity(self) -> object:
+    def _fingerprint_data(self) -> object:
         return self.vocab_size
 
-    def _write(self, folder: Path, config: TokenizerConfig) -> TokenizerConfig:
+    def _write_files(self, folder: Path, config: TokenizerConfig) -> TokenizerConfig:
         return config
 
 
-class _SentencePiece(Tokenizer):
+class _SentencePieceTokenizer(Tokenizer):
     def __init__(self, config: TokenizerConfig) -> None:
         from sentencepiece import SentencePieceProcessor
 
         super().__init__(config)
-        self._model = _read(config, "tokenizer_model")
+        self._model = _read_flag_file(config, "tokenizer_model")
         self._processor = processor = SentencePieceProcessor()
         try:
             processor.LoadFromSerializedProto(self._model)
@@ -144,8 +146,8 @@ class _SentencePiece(Tokenizer):
                 f"--tokenizer-model {config.tokenizer_model} is not a SentencePiece model; for a "
                 "tokenizer.json, give its folder and --tokenizer-type HuggingFaceTokenizer."
             ) from None
-        own = processor.id_to_piece(list(range(len(processor))))
-        self._pieces = list(dict.fromkeys([*own, *config.add_special_tokens]))
+        builtin = processor.id_to_piece(list(range(len(processor))))
+        self._pieces = list(dict.fromkeys([*builtin, *config.add_special_tokens]))
         self.vocab_size, self.eod = len(self._pieces), processor.eos_id()
         if self.eod < 0:
             raise DataError(
@@ -156,16 +158,16 @@ class _SentencePiece(Tokenizer):
             self.pad = processor.pad_id()
 
     def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
-        if self._config.add_special_tokens:  # which SentencePiece itself would cut into pieces
+        if self._config.add_special_tokens:  # SentencePiece itself would split them
             backend = self._transformers.backend_tokenizer
             return [e.ids for e in backend.encode_batch_fast(texts, add_special_tokens=False)]
         return [self._processor.encode(text) for text in texts]
 
     def decode(self, ids: Sequence[int]) -> str:
-        # SentencePiece's own decoder drops control tokens, and the space that opens a fragment.
-        return b"".join(map(self._spelling, ids)).decode(errors="replace")
+        # SentencePiece's own decoder drops control tokens, and a leading space.
+        return b"".join(map(self._token_bytes, ids)).decode(errors="replace")
 
-    def _spelling(self, token: int) -> bytes:
+    def _token_bytes(self, token: int) -> bytes:
         if token >= self.vocab_size:
             return b""
         piece: str = self._pieces[token]
@@ -173,26 +175,26 @@ class _SentencePiece(Tokenizer):
             return bytes.fromhex(piece[3:5])
         return piece.replace("\u2581", " ").encode()
 
-    def _convert(self) -> Any:
+    def _to_transformers(self) -> Any:
         from transformers import PreTrainedTokenizerFast
 
         with tempfile.TemporaryDirectory() as folder:
-            self._write(Path(folder), self._config)
+            self._write_files(Path(folder), self._config)
             tokenizer = PreTrainedTokenizerFast.from_pretrained(folder)
         if self.pad is not None:
             tokenizer.add_special_tokens({"pad_token": self._pieces[self.pad]})
         return tokenizer
 
-    def _identity(self) -> object:
-        return self._pieces, self._processor.encode(_PROBE)
+    def _fingerprint_data(self) -> object:
+        return self._pieces, self._processor.encode(_PROBE_TEXT)
 
-    def _write(self, folder: Path, config: TokenizerConfig) -> TokenizerConfig:
+    def _write_files(self, folder: Path, config: TokenizerConfig) -> TokenizerConfig:
         (folder / "tokenizer.model").write_bytes(self._model)
         return replace(config, tokenizer_model="tokenizer.model")
 
 
-class _RustBacked(Tokenizer):
-    """What GPT-2's BPE and Hugging Face tokenizers share: both run on the `tokenizers` library."""
+class _FastTokenizer(Tokenizer):
+    """Base of the GPT-2 BPE and Hugging Face tokenizers, which use the `tokenizers` library."""
 
     _backend: Any
 
@@ -202,20 +204,25 @@ class _RustBacked(Tokenizer):
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._backend.decode(ids, skip_special_tokens=False))
 
-    def _identity(self) -> object:
+    def _fingerprint_data(self) -> object:
         vocabulary = self._backend.get_vocab()
-        return sorted(vocabulary, key=lambda t: (vocabulary[t], t)), self.encode_batch([_PROBE])[0]
+        return sorted(vocabulary, key=lambda t: (vocabulary[t], t)), self.encode_batch(
+            [_PROBE_TEXT]
+        )[0]
 
 
-class _Gpt2Bpe(_RustBacked):
-    END = "<|endoftext|>"
+class _GPT2BPETokenizer(_FastTokenizer):
+    EOD_TOKEN = "<|endoftext|>"
 
     def __init__(self, config: TokenizerConfig) -> None:
         from tokenizers import Tokenizer as Backend
         from tokenizers import decoders, models, pre_tokenizers
 
         super().__init__(config)
-        self._vocab, self._merges = _read(config, "vocab_file"), _read(config, "merge_file")
+        self._vocab, self._merges = (
+            _read_flag_file(config, "vocab_file"),
+            _read_flag_file(config, "merge_file"),
+        )
         try:
             vocabulary = json.loads(self._vocab)
             lines = self._merges.decode("utf-8-sig").splitlines()
@@ -227,27 +234,29 @@ class _Gpt2Bpe(_RustBacked):
                 f"--vocab-file {config.vocab_file} and --merge-file {config.merge_file} are not a "
                 f"vocab.json and its merges.txt: {error}"
             ) from None
-        if self.END not in vocabulary:
-            raise DataError(f"--vocab-file {config.vocab_file} has no {self.END} to end documents.")
+        if self.EOD_TOKEN not in vocabulary:
+            raise DataError(
+                f"--vocab-file {config.vocab_file} has no {self.EOD_TOKEN} to end documents."
+            )
         self._backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
         self._backend.decoder = decoders.ByteLevel()
-        self._backend.add_special_tokens([self.END, *config.add_special_tokens])
+        self._backend.add_special_tokens([self.EOD_TOKEN, *config.add_special_tokens])
         self.vocab_size = max(self._backend.get_vocab().values()) + 1
-        self.eod = vocabulary[self.END]
+        self.eod = vocabulary[self.EOD_TOKEN]
 
-    def _convert(self) -> Any:
+    def _to_transformers(self) -> Any:
         from transformers import PreTrainedTokenizerFast
 
-        special = dict.fromkeys(["bos_token", "eos_token", "unk_token"], self.END)
+        special = dict.fromkeys(["bos_token", "eos_token", "unk_token"], self.EOD_TOKEN)
         return PreTrainedTokenizerFast(tokenizer_object=self._backend, **special)
 
-    def _write(self, folder: Path, config: TokenizerConfig) -> TokenizerConfig:
+    def _write_files(self, folder: Path, config: TokenizerConfig) -> TokenizerConfig:
         (folder / "vocab.json").write_bytes(self._vocab)
         (folder / "merges.txt").write_bytes(self._merges)
         return replace(config, vocab_file="vocab.json", merge_file="merges.txt")
 
 
-class _HuggingFace(_RustBacked):
+class _HuggingFaceTokenizer(_FastTokenizer):
     def __init__(self, config: TokenizerConfig) -> None:
         super().__init__(config)
         tokenizer = self._transformers
@@ -261,8 +270,8 @@ class _HuggingFace(_RustBacked):
         if roles.get("pad_token") not in [t for role, t in roles.items() if role != "pad_token"]:
             self.pad = tokenizer.pad_token_id
 
-    def _convert(self) -> Any:
-        name = _required(self._config, "tokenizer_model")
+    def _to_transformers(self) -> Any:
+        name = _required_flag(self._config, "tokenizer_model")
         if name.startswith((".", "/")) and not Path(name).is_dir():
             raise ConfigError(
                 f"--tokenizer-model {name} is not a folder; give the one that has tokenizer.json."
@@ -276,7 +285,7 @@ class _HuggingFace(_RustBacked):
             raise ConfigError(
                 f"--tokenizer-model {name} is not a folder or hub name with a tokenizer: {cause}"
             ) from None
-        # Given a model's config.json alone, transformers makes a tokenizer that knows no words.
+        # Given a model's config.json alone, transformers makes a tokenizer with no vocabulary.
         has_words = tokenizer.get_vocab().keys() - set(tokenizer.all_special_tokens)
         if not (has_words and hasattr(tokenizer, "backend_tokenizer")):
             raise ConfigError(f"--tokenizer-model {name} has no tokenizer.json or vocabulary file.")
@@ -287,55 +296,55 @@ class _HuggingFace(_RustBacked):
             )
         return tokenizer
 
-    def _write(self, folder: Path, config: TokenizerConfig) -> TokenizerConfig:
+    def _write_files(self, folder: Path, config: TokenizerConfig) -> TokenizerConfig:
         self.huggingface().save_pretrained(folder)
         return replace(config, tokenizer_model=".")
 
     def __getstate__(self) -> dict[str, Any]:
-        # A worker that only encodes is spared the seconds that importing transformers takes.
+        # Workers only encode, so spare them the seconds that importing transformers takes.
         return {name: value for name, value in vars(self).items() if name != "_transformers"}
 
 
-_TYPES: dict[str, type[_Null | _SentencePiece | _Gpt2Bpe | _HuggingFace]] = {
-    "GPT2BPETokenizer": _Gpt2Bpe,
-    "GPTSentencePieceTokenizer": _SentencePiece,
-    "HuggingFaceTokenizer": _HuggingFace,
-    "Llama2Tokenizer": _SentencePiece,
-    "NullTokenizer": _Null,
-    "SentencePieceTokenizer": _SentencePiece,
-    "SFTTokenizer": _HuggingFace,
+_TOKENIZER_TYPES: dict[str, Callable[[TokenizerConfig], Tokenizer]] = {
+    "GPT2BPETokenizer": _GPT2BPETokenizer,
+    "GPTSentencePieceTokenizer": _SentencePieceTokenizer,
+    "HuggingFaceTokenizer": _HuggingFaceTokenizer,
+    "Llama2Tokenizer": _SentencePieceTokenizer,
+    "NullTokenizer": _NullTokenizer,
+    "SentencePieceTokenizer": _SentencePieceTokenizer,
+    "SFTTokenizer": _HuggingFaceTokenizer,
 }
 
 
 def load_tokenizer(config: TokenizerConfig) -> Tokenizer:
-    if config.tokenizer_type not in _TYPES:
+    if config.tokenizer_type not in _TOKENIZER_TYPES:
         raise ConfigError(
             f"--tokenizer-type {config.tokenizer_type} is not supported; "
-            f"choose from {', '.join(_TYPES)}."
+            f"choose from {', '.join(_TOKENIZER_TYPES)}."
         )
-    return _TYPES[config.tokenizer_type](config)
+    return _TOKENIZER_TYPES[config.tokenizer_type](config)
 
 
-def _flag(field: str) -> str:
+def _flag_name(field: str) -> str:
     return "--" + field.replace("_", "-")
 
 
-def _required(config: TokenizerConfig, field: str) -> str:
+def _required_flag(config: TokenizerConfig, field: str) -> str:
     if not (value := getattr(config, field)):
-        raise ConfigError(f"--tokenizer-type {config.tokenizer_type} needs {_flag(field)}.")
+        raise ConfigError(f"--tokenizer-type {config.tokenizer_type} needs {_flag_name(field)}.")
     return str(value)
 
 
-def _read(config: TokenizerConfig, field: str) -> bytes:
-    path = _required(config, field)
+def _read_flag_file(config: TokenizerConfig, field: str) -> bytes:
+    path = _required_flag(config, field)
     try:
         return Path(path).read_bytes()
     except OSError as error:
-        raise ConfigError(f"{_flag(field)} {path} cannot be read: {error.strerror}.") from None
+        raise ConfigError(f"{_flag_name(field)} {path} cannot be read: {error.strerror}.") from None
 
 
 def _read_template(config: TokenizerConfig) -> str:
-    raw = _read(config, "chat_template")
+    raw = _read_flag_file(config, "chat_template")
     try:
         return raw.decode(json.detect_encoding(raw)).replace("\r\n", "\n")
     except UnicodeDecodeError:

@@ -1,7 +1,7 @@
-"""Tokenizing on several cores, with results in input order and memory that does not grow.
+"""An ordered `map` over worker processes, with bounded memory, for tokenizing on several cores.
 
-The workers are fresh interpreters. `multiprocessing` would either fork, and copy the locks of the
-caller's threads in whatever state they are in, or run the caller's main script again in each.
+The workers are fresh interpreters. `multiprocessing` would either fork, which copies locks that the
+caller's threads may hold, or spawn, which runs the caller's main script again in each worker.
 """
 
 import itertools
@@ -21,18 +21,18 @@ from megatron_lite.errors import Error
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-_BACKLOG = 3  # items that a worker may hold, so that it never waits for the next
+_BACKLOG = 3  # items queued for each worker, so that it is never idle
 
 
-def map_in_order(
+def parallel_map(
     function: Callable[[Item], Result], items: Iterable[Item], workers: int
 ) -> Generator[Result, None, None]:
-    """`map` on processes that use one core each. `function` is sent to each of them once."""
+    """Like `map`, on single-threaded processes. `function` is pickled to each of them once."""
     items = iter(items)
     first = list(itertools.islice(items, workers))
     pickled = pickle.dumps(function)
     with ExitStack() as stack:
-        pipes = [stack.enter_context(_worker()) for _ in first]
+        pipes = [stack.enter_context(_start_worker()) for _ in first]
         waiting: deque[Connection] = deque()
         try:
             for pipe in pipes:
@@ -45,7 +45,7 @@ def map_in_order(
             while waiting:
                 yield _receive(waiting.popleft())
         except (EOFError, ConnectionError):
-            raise Error("a tokenizing worker died; if memory ran out, use fewer.") from None
+            raise Error("a tokenizing worker died; if memory ran out, use fewer workers.") from None
 
 
 def _receive(pipe: Connection) -> Any:
@@ -56,27 +56,27 @@ def _receive(pipe: Connection) -> Any:
 
 
 @contextmanager
-def _worker() -> Iterator[Connection]:
-    ours, theirs = Pipe()
-    settings = {"TOKENIZERS_PARALLELISM": "false", "OMP_NUM_THREADS": "1"}
-    with theirs:
+def _start_worker() -> Iterator[Connection]:
+    parent_end, child_end = Pipe()
+    one_thread = {"TOKENIZERS_PARALLELISM": "false", "OMP_NUM_THREADS": "1"}
+    with child_end:
         process = subprocess.Popen(
-            [sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
+            [sys.executable, "-P", "-m", __name__, str(child_end.fileno())],
             stdin=subprocess.DEVNULL,
-            pass_fds=[theirs.fileno()],
-            env=os.environ | settings | {"PYTHONPATH": os.pathsep.join(sys.path)},
-            process_group=0,  # a signal to the job is for the parent to act on
+            pass_fds=[child_end.fileno()],
+            env=os.environ | one_thread | {"PYTHONPATH": os.pathsep.join(sys.path)},
+            process_group=0,  # only the parent should get the job's signals
         )
     try:
-        yield ours
+        yield parent_end
     finally:
         process.kill()
         process.wait()
-        ours.close()
+        parent_end.close()
 
 
-def _serve(pipe: Connection) -> None:
-    """Work until the parent's end of the pipe closes, as it does however the parent ends."""
+def _worker_main(pipe: Connection) -> None:
+    """Process items until the pipe closes, which it does however the parent exits."""
     # Read on a thread, or both sides could be stuck writing to a full pipe.
     messages = Prefetcher(iter(pipe.recv_bytes, None), depth=_BACKLOG + 1)
     with suppress(EOFError, ConnectionError):
@@ -89,4 +89,4 @@ def _serve(pipe: Connection) -> None:
 
 
 if __name__ == "__main__":
-    _serve(Connection(int(sys.argv[1])))
+    _worker_main(Connection(int(sys.argv[1])))

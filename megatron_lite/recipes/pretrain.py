@@ -110,7 +110,7 @@ def _describe(name: SplitName, split: BlendedSplit, config: Config) -> str:
     tokens = sum(part.tokens for part in split.datasets)
     samples = sum(part.samples_per_epoch(config.training.seq_length) for part in split.datasets)
     where = (
-        split.datasets[0].dataset.name
+        split.datasets[0].indexed.name
         if len(split.datasets) == 1
         else f"{len(split.datasets)} datasets"
     )

@@ -6,14 +6,14 @@ import sys
 
 import pytest
 
-from megatron_lite.data.workers import map_in_order
+from megatron_lite.data.workers import parallel_map
 from megatron_lite.errors import Error
 from tests.support import ROOT
 
 
 def test_large_items_come_back_in_order_and_are_read_only_as_needed():
     items = iter([bytes([letter]) * 2**20 for letter in b"abcdefghijklmnop"])
-    results = map_in_order(bytes.upper, items, workers=2)
+    results = parallel_map(bytes.upper, items, workers=2)
     assert next(results) == b"A" * 2**20
     assert items.__length_hint__() >= 8
     assert bytes(result[0] for result in results) == b"BCDEFGHIJKLMNOP"
@@ -21,13 +21,13 @@ def test_large_items_come_back_in_order_and_are_read_only_as_needed():
 
 def test_a_dead_worker_is_an_error():
     with pytest.raises(Error, match="worker died"):
-        list(map_in_order(os._exit, [1], workers=1))
+        list(parallel_map(os._exit, [1], workers=1))
 
 
 def test_the_callers_script_is_not_run_again(tmp_path):
     (tmp_path / "script.py").write_text(
-        "from megatron_lite.data.workers import map_in_order\n"
-        "print(list(map_in_order(abs, [-1, -2], 2)))"
+        "from megatron_lite.data.workers import parallel_map\n"
+        "print(list(parallel_map(abs, [-1, -2], 2)))"
     )
     environ = os.environ | {"PYTHONPATH": str(ROOT)}
     assert (

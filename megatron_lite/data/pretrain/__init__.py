@@ -1,1 +1,1 @@
-"""Megatron's token stream: from indexed datasets to the samples of each step."""
+"""Megatron's pretraining data: from indexed datasets to the samples of each step."""

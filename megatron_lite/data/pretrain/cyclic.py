@@ -10,7 +10,7 @@ from megatron_lite.data.batch import Ids
 
 @dataclass(frozen=True)
 class CyclicOrder:
-    """What the order depends on. A checkpoint keeps it, so that another layout can continue it."""
+    """The settings that fix the order. Checkpoints store them, so any layout can resume it."""
 
     length: int
     micro_batch_size: int
@@ -23,16 +23,18 @@ class CyclicOrder:
 
 
 class CyclicSampler:
+    """Megatron's MegatronPretrainingRandomSampler, with random access."""
+
     def __init__(self, order: CyclicOrder) -> None:
         self.order = order
         self._permutation = lru_cache(maxsize=1)(self._permute)
 
     def sample_at(self, position: int) -> int:
-        """The sample at a position of the run, counting through the ranks' microbatches in turn."""
+        """The sample at a position of the run. Positions count microbatches rank by rank."""
         size, ranks = self.order.micro_batch_size, self.order.data_parallel_size
         epoch, offset = divmod(position, self.order.epoch_length)
-        turn, rank = divmod(offset // size, ranks)
-        number = turn * size + offset % size  # among the samples of that rank
+        microbatch, rank = divmod(offset // size, ranks)
+        number = microbatch * size + offset % size  # among that rank's samples
         permutation = self._permutation(epoch)
         if self.order.data_sharding:
             return rank * len(permutation) + int(permutation[number])

@@ -1,93 +1,93 @@
-"""Megatron's samples of one dataset: shuffled windows onto its shuffled sequences.
+"""Megatron's GPTDataset: shuffled samples of fixed length, cut from shuffled documents.
 
-Megatron finds where each window starts with a compiled loop over all tokens. Here a running sum
-of the lengths is kept instead, and a window is looked up in it when it is read.
+The document index and the shuffle index are Megatron's. Its sample index needs a compiled loop over
+all tokens, so we keep a running sum of lengths instead, and search it when a sample is read.
 """
-
-from __future__ import annotations
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from megatron_lite.data.batch import Ids
 from megatron_lite.data.cache import cached_folder
-from megatron_lite.data.indexed import Array
+from megatron_lite.data.indexed import AnyArray
 from megatron_lite.data.pretrain.splits import DatasetSplit
 from megatron_lite.errors import DataError
 
-_ARRAYS = ("sequences", "ends", "shuffle")
-_WORTH_CACHING = 2**18  # entries; a smaller index is built in milliseconds
+_CACHE_FILES = ("sequences.npy", "ends.npy", "shuffle.npy")  # one for each field of GPTIndices
+_MIN_CACHED_ENTRIES = 2**18  # entries; a smaller index is built in milliseconds
 
 
-@dataclass(frozen=True)
-class GPTIndices:
-    sequences: Array  # the stream: the part's sequences, numbered from 0, epoch after epoch
-    ends: Array  # the position in the stream at which each of those ends
-    shuffle: Array  # the window that each sample is
+class GPTIndices(NamedTuple):
+    document_index: AnyArray  # the split's sequences, numbered from 0, shuffled over all epochs
+    document_ends: AnyArray  # the running sum of their lengths
+    shuffle_index: AnyArray  # sample i starts at token `shuffle_index[i] * seq_length`
 
 
-def num_epochs_for(request: int, tokens: int, seq_length: int) -> int:
-    return max(1, -(-(request * seq_length + 1) // tokens))
+def num_epochs_for(num_samples: int, tokens: int, seq_length: int) -> int:
+    return max(1, -(-(num_samples * seq_length + 1) // tokens))
 
 
 def build_gpt_indices(
-    lengths: Array, seq_length: int, request: int, seed: int | Sequence[int]
+    lengths: AnyArray, seq_length: int, num_samples: int, seed: int | Sequence[int]
 ) -> GPTIndices:
-    """The index of as many whole epochs as hold `request` samples, drawn as Megatron draws it."""
+    """Build the indices of enough whole epochs for `num_samples`, with Megatron's shuffles."""
     tokens = int(lengths.sum(dtype=np.int64))
-    epochs = num_epochs_for(request, tokens, seq_length)
+    epochs = num_epochs_for(num_samples, tokens, seq_length)
     samples = (epochs * tokens - 1) // seq_length
     before_last = ((epochs - 1) * tokens - 1) // seq_length
-    # A last epoch of which little is needed is shuffled apart, so that the others are seen whole.
-    apart = epochs > 1 and request - before_last < int(0.8 * ((tokens - 1) // seq_length))
+    # A last epoch that is under 80% used is shuffled separately, so the others are seen in full.
+    separate = epochs > 1 and num_samples - before_last < int(0.8 * ((tokens - 1) // seq_length))
 
-    sequences = np.tile(_count_to(len(lengths)), epochs)
-    shuffle = _count_to(samples)
+    documents = np.tile(_arange(len(lengths)), epochs)
+    shuffle = _arange(samples)
     random = np.random.RandomState(seed)
-    for values, cut in (sequences, (epochs - 1) * len(lengths)), (shuffle, before_last):
-        for piece in np.split(values, [cut]) if apart else [values]:
-            random.shuffle(piece)
-    return GPTIndices(sequences, np.cumsum(lengths[sequences], dtype=np.int64), shuffle)
+    for values, cut in (documents, (epochs - 1) * len(lengths)), (shuffle, before_last):
+        for section in np.split(values, [cut]) if separate else [values]:
+            random.shuffle(section)
+    return GPTIndices(documents, np.cumsum(lengths[documents], dtype=np.int64), shuffle)
 
 
 class GPTDataset:
-    """A part's samples, without end: Megatron's for `request`, then one epoch after another."""
+    """One split's samples: Megatron's dataset for `num_samples`, then new epochs without end."""
 
-    def __init__(self, part: DatasetSplit, seq_length: int, request: int, seed: int) -> None:
-        self.part, self.request, self._seq_length, self._seed = part, request, seq_length, seed
-        self._first = self._cached(request, seed)
-        self.length = len(self._first.shuffle)  # of Megatron's dataset
-        # A part that is shorter than one sample takes several passes to fill its "epoch".
-        self._epoch_length = max(1, part.samples_per_epoch(seq_length))
-        self._large = max(len(part.sequences), self._epoch_length) >= _WORTH_CACHING
-        self._latest = (0, self._first)
+    def __init__(self, split: DatasetSplit, seq_length: int, num_samples: int, seed: int) -> None:
+        self.split, self._seq_length, self._seed = split, seq_length, seed
+        self._initial = self._load_or_build(num_samples, seed)
+        self.length = len(self._initial.shuffle_index)  # of Megatron's dataset
+        # A split shorter than one sample is repeated until its "epoch" holds a sample.
+        self._epoch_length = max(1, split.samples_per_epoch(seq_length))
+        self._large = max(len(split.sequences), self._epoch_length) >= _MIN_CACHED_ENTRIES
+        self._latest = (0, self._initial)
 
     def prepare(self, start: int, stop: int) -> None:
-        """Build now any large index that these samples need, so that no step waits for it."""
+        """Build any large indices that these samples need now, so that no step waits for them."""
         if self._large and stop > start:
             for epoch in range(self._locate(start)[0], self._locate(stop - 1)[0] + 1):
-                self._index(epoch)
+                self._indices_of(epoch)
 
     def read(self, sample: int, vocab_size: int) -> Ids:
         """The `seq_length` + 1 tokens of a sample."""
         epoch, number = self._locate(sample)
-        index, dataset = self._index(epoch), self.part.dataset
-        start = int(index.shuffle[number]) * self._seq_length
-        first, last = index.ends.searchsorted([start, start + self._seq_length], side="right")
-        sequences = [self.part.sequences[i] for i in index.sequences[first : last + 1].tolist()]
-        skip = start - (int(index.ends[first - 1]) if first else 0)
-        pieces, wanted = [], self._seq_length + 1
+        index, dataset = self._indices_of(epoch), self.split.indexed
+        start = int(index.shuffle_index[number]) * self._seq_length
+        first, last = index.document_ends.searchsorted(
+            [start, start + self._seq_length], side="right"
+        )
+        documents = index.document_index[first : last + 1].tolist()
+        sequences = [self.split.sequences[i] for i in documents]
+        skip = start - (int(index.document_ends[first - 1]) if first else 0)
+        spans, wanted = [], self._seq_length + 1
         for sequence in sequences:
-            pieces.append(dataset.read(sequence, skip, skip + wanted))
-            skip, wanted = 0, wanted - len(pieces[-1])
-        tokens = np.concatenate(pieces).astype(np.int64)
+            spans.append(dataset.read(sequence, skip, skip + wanted))
+            skip, wanted = 0, wanted - len(spans[-1])
+        tokens = np.concatenate(spans).astype(np.int64)
         if (outside := tokens.view(np.uint64) >= vocab_size).any():
             at = int(outside.argmax())
-            sequence = np.repeat(sequences, [len(piece) for piece in pieces])[at]
+            sequence = np.repeat(sequences, [len(span) for span in spans])[at]
             raise DataError(
                 f"{dataset.name}.bin: sequence {sequence} holds token id {tokens[at]}, which is "
                 f"outside the vocabulary of {vocab_size}; give the --tokenizer-type and "
@@ -96,41 +96,46 @@ class GPTDataset:
         return tokens
 
     def _locate(self, sample: int) -> tuple[int, int]:
-        """Which index holds a sample (0 is Megatron's), and its number there."""
+        """A sample's epoch (0 is all of Megatron's dataset), and its number in that epoch."""
         if sample < self.length:
             return 0, sample
         epoch, number = divmod(sample - self.length, self._epoch_length)
         return epoch + 1, number
 
-    def _index(self, epoch: int) -> GPTIndices:
+    def _indices_of(self, epoch: int) -> GPTIndices:
         if epoch == 0:
-            return self._first
+            return self._initial
         if self._latest[0] != epoch:
             seed = [self._seed, epoch]
             if self._large:
-                self._latest = epoch, self._cached(1, seed)
+                self._latest = epoch, self._load_or_build(1, seed)
             else:
                 self._latest = (
                     epoch,
-                    build_gpt_indices(self.part.lengths, self._seq_length, 1, seed),
+                    build_gpt_indices(self.split.lengths, self._seq_length, 1, seed),
                 )
         return self._latest[1]
 
-    def _cached(self, request: int, seed: int | list[int]) -> GPTIndices:
+    def _load_or_build(self, num_samples: int, seed: int | list[int]) -> GPTIndices:
         def build(folder: Path) -> None:
-            index = build_gpt_indices(self.part.lengths, self._seq_length, request, seed)
-            for name in _ARRAYS:
-                np.save(folder / f"{name}.npy", getattr(index, name))
+            index = build_gpt_indices(self.split.lengths, self._seq_length, num_samples, seed)
+            for name, array in zip(_CACHE_FILES, index, strict=True):
+                np.save(folder / name, array)
 
-        # These are all the inputs of the index, so no change to the files can make it stale.
-        key = [hashlib.sha256(self.part.lengths.data).hexdigest(), self._seq_length, request, seed]
-        folder = cached_folder(self.part.cache_root, "windows-v1", key, build)
+        # The key holds every input of the indices, so changed files never match a stale entry.
+        key = [
+            hashlib.sha256(self.split.lengths.data).hexdigest(),
+            self._seq_length,
+            num_samples,
+            seed,
+        ]
+        folder = cached_folder(self.split.cache_root, "windows-v1", key, build)
         try:
-            maps = [np.load(folder / f"{name}.npy", mmap_mode="r") for name in _ARRAYS]
+            maps = [np.load(folder / name, mmap_mode="r") for name in _CACHE_FILES]
         except (OSError, ValueError) as error:
             raise DataError(f"the cache {folder} cannot be read ({error}); delete it.") from None
         return GPTIndices(*map(np.asarray, maps))  # a plain array is indexed several times faster
 
 
-def _count_to(stop: int) -> Array:
+def _arange(stop: int) -> AnyArray:
     return np.arange(stop, dtype=np.int32 if stop < 2**31 else np.int64)

@@ -1,4 +1,4 @@
-"""From a window of tokens to a sample, and from a global batch to one rank's rows."""
+"""Inputs, labels and masks of a pretraining sample, and a rank's rows of a global batch."""
 
 from dataclasses import dataclass
 
@@ -9,7 +9,7 @@ from megatron_lite.data.batch import NO_TARGET, Ids, Sample
 
 @dataclass(frozen=True)
 class Masking:
-    """Megatron's masks. All look at the inputs, and an EOD belongs to the document that it ends."""
+    """Megatron's loss mask and resets. All find EODs in the inputs; an EOD ends its document."""
 
     eod: int
     pad: int | None = None
@@ -17,8 +17,9 @@ class Masking:
     reset_positions: bool = False
     reset_attention: bool = False
 
-    def sample(self, window: Ids) -> Sample:
-        tokens, labels = window[:-1], window[1:].copy()
+    def sample(self, text: Ids) -> Sample:
+        """Split `seq_length` + 1 tokens into inputs and labels, and apply the masks."""
+        tokens, labels = text[:-1], text[1:].copy()
         ends_document = tokens == self.eod
         if self.eod_mask_loss:
             labels[ends_document] = NO_TARGET
@@ -37,6 +38,6 @@ class Masking:
 
 
 def rows_for_rank(rows: range, micro_batch_size: int, dp_rank: int, dp_size: int) -> list[range]:
-    """One rank's microbatches: ranks take turns at consecutive rows. The last may be short."""
+    """One DP rank's microbatches, assigned round-robin. The last one may be short."""
     starts = range(dp_rank * micro_batch_size, len(rows), dp_size * micro_batch_size)
     return [rows[start : start + micro_batch_size] for start in starts]

@@ -1,4 +1,4 @@
-"""Which sequences, of which datasets, belong to training, validation and test."""
+"""The train, valid and test splits: which sequences of which datasets each one holds."""
 
 import resource
 from collections.abc import Mapping
@@ -12,7 +12,7 @@ import numpy as np
 
 from megatron_lite.config import Blend, DataConfig
 from megatron_lite.data.blend import normalize_weights
-from megatron_lite.data.indexed import Array, IndexedDataset
+from megatron_lite.data.indexed import AnyArray, IndexedDataset
 from megatron_lite.data.tokenizers import Tokenizer
 
 SplitName = Literal["train", "valid", "test"]
@@ -26,9 +26,9 @@ class MockDataset:
 
     def __init__(self, vocab_size: int, eod: int) -> None:
         self._vocab_size, self._eod = vocab_size, eod
-        self.lengths: Array = np.random.default_rng(0).integers(1, 4096, 100_000, dtype=np.int32)
+        self.lengths: AnyArray = np.random.default_rng(0).integers(1, 4096, 100_000, dtype=np.int32)
 
-    def read(self, sequence: int, start: int = 0, stop: int | None = None) -> Array:
+    def read(self, sequence: int, start: int = 0, stop: int | None = None) -> AnyArray:
         tokens = np.arange(1, self.lengths[sequence] + 1) % self._vocab_size
         tokens[-1] = self._eod
         return tokens[start:stop]
@@ -36,35 +36,37 @@ class MockDataset:
 
 @dataclass(frozen=True)
 class DatasetSplit:
-    """The sequences of one dataset that one split owns."""
+    """The range of one dataset's sequences that belongs to one split."""
 
-    dataset: IndexedDataset | MockDataset
+    indexed: IndexedDataset | MockDataset
     sequences: range
     cache_root: Path | None
 
     @property
-    def lengths(self) -> Array:
-        return self.dataset.lengths[self.sequences.start : self.sequences.stop]
+    def lengths(self) -> AnyArray:
+        return self.indexed.lengths[self.sequences.start : self.sequences.stop]
 
     @cached_property
     def tokens(self) -> int:
         return int(self.lengths.sum(dtype=np.int64))
 
     def samples_per_epoch(self, seq_length: int) -> int:
-        """In one epoch. Neighbouring samples share a token."""
+        """A sample has `seq_length` + 1 tokens, and shares its last one with the next sample."""
         return max(0, self.tokens - 1) // seq_length
 
 
 @dataclass(frozen=True)
 class BlendedSplit:
+    """One split, as a blend of its ranges in one or more datasets."""
+
     datasets: tuple[DatasetSplit, ...]
-    weights: tuple[float, ...] | None  # as typed; None goes by the parts' sizes
-    names: tuple[str, ...] | None
-    flag: str  # what to change in order to give this split more data
+    weights: tuple[float, ...] | None  # as given; None blends by size
+    names: tuple[str, ...] | None  # from NAME=PATH, for evaluation sets
+    flag: str  # the flag that an error names when this split has too little data
 
 
 def open_splits(data: DataConfig, tokenizer: Tokenizer) -> Mapping[SplitName, BlendedSplit]:
-    """The splits that have been given a share of the data."""
+    """Open the datasets, and return the splits that the flags give any data to."""
     root = Path(data.data_cache_path) if data.data_cache_path else None
     if data.mock_data:
         mock = MockDataset(tokenizer.vocab_size, tokenizer.eod)
@@ -74,45 +76,48 @@ def open_splits(data: DataConfig, tokenizer: Tokenizer) -> Mapping[SplitName, Bl
             for s, r in ranges.items()
         }
 
-    own_blends = data.train_data_path, data.valid_data_path, data.test_data_path
-    _allow_open_files(sum(len(b.paths) for b in (data.data_path, *own_blends) if b))
+    split_blends = data.train_data_path, data.valid_data_path, data.test_data_path
+    _raise_open_file_limit(sum(len(b.paths) for b in (data.data_path, *split_blends) if b))
     open_once = cache(IndexedDataset)
 
     def open_split(
-        blend: Blend, name: SplitName, shares: tuple[float, ...], flag: str
+        blend: Blend, name: SplitName, fractions: tuple[float, ...], flag: str
     ) -> BlendedSplit:
         weights = blend.weights or (1.0,) * len(blend.paths)
         used = [j for j, weight in enumerate(weights) if weight > 0]
-        parts = tuple(
+        datasets = tuple(
             DatasetSplit(
-                d, split_ranges(shares, len(d.lengths))[name], root or Path(d.name) / "cache"
+                d, split_ranges(fractions, len(d.lengths))[name], root or Path(d.name) / "cache"
             )
             for d in (open_once(blend.paths[j]) for j in used)
         )
         # Megatron disregards the weight of a lone prefix, except in --data-path.
-        weighted = blend.weights and (len(parts) > 1 or blend is data.data_path)
+        weighted = blend.weights and (len(datasets) > 1 or blend is data.data_path)
         names = blend.names and tuple(blend.names[j] for j in used)
         return BlendedSplit(
-            parts, tuple(weights[j] for j in used) if weighted else None, names, flag
+            datasets, tuple(weights[j] for j in used) if weighted else None, names, flag
         )
 
     splits = {}
-    for position, (name, own) in enumerate(zip(SPLIT_NAMES, own_blends, strict=True)):
-        if own:
-            whole = tuple(float(other == name) for other in SPLIT_NAMES)
-            splits[name] = open_split(own, name, whole, f"--{name}-data-path")
-        elif data.data_path and (shares := data.split or (1, 0, 0))[position] > 0:
-            splits[name] = open_split(data.data_path, name, shares, "--split")
+    for position, (name, split_blend) in enumerate(zip(SPLIT_NAMES, split_blends, strict=True)):
+        if split_blend:
+            everything = tuple(float(other == name) for other in SPLIT_NAMES)
+            splits[name] = open_split(split_blend, name, everything, f"--{name}-data-path")
+        elif data.data_path and (fractions := data.split or (1, 0, 0))[position] > 0:
+            splits[name] = open_split(data.data_path, name, fractions, "--split")
     return splits
 
 
-def split_ranges(shares: tuple[float, ...], sequences: int) -> dict[SplitName, range]:
-    edges = [0, *(round(float(edge) * sequences) for edge in np.cumsum(normalize_weights(shares)))]
+def split_ranges(fractions: tuple[float, ...], sequences: int) -> dict[SplitName, range]:
+    edges = [
+        0,
+        *(round(float(edge) * sequences) for edge in np.cumsum(normalize_weights(fractions))),
+    ]
     return {name: range(edges[i], edges[i + 1]) for i, name in enumerate(SPLIT_NAMES)}
 
 
-def _allow_open_files(datasets: int) -> None:
-    """Each memory map holds a descriptor, so a blend of a hundred would pass the usual limit."""
+def _raise_open_file_limit(datasets: int) -> None:
+    """Each memory map holds a file descriptor, so 100 datasets would exceed the usual limit."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = 512 + 16 * datasets
     if 0 <= soft < wanted:

@@ -1,4 +1,4 @@
-"""The training samples in their global order, which every rank works out alike without talking."""
+"""The global order of training samples, which every rank computes alike without communicating."""
 
 import math
 from collections.abc import Sequence
@@ -11,36 +11,40 @@ from megatron_lite.config import Config
 from megatron_lite.data import blend
 from megatron_lite.data.batch import Ids
 from megatron_lite.data.pretrain.cyclic import CyclicOrder, CyclicSampler
-from megatron_lite.data.pretrain.data_state import DataState, SourceState, continue_state
+from megatron_lite.data.pretrain.data_state import DatasetState, DataState, resume_state
 from megatron_lite.data.pretrain.gpt_dataset import GPTDataset, num_epochs_for
 from megatron_lite.data.pretrain.splits import BlendedSplit
 from megatron_lite.errors import DataError
 
 
 def blend_weights(split: BlendedSplit, seq_length: int) -> blend.Weights:
-    """Megatron normalises twice, and the last bit of a weight decides ties."""
-    sizes = [part.samples_per_epoch(seq_length) for part in split.datasets]
+    """The blend's weights. Normalised twice as in Megatron, since the last bit breaks ties."""
+    sizes = [dataset.samples_per_epoch(seq_length) for dataset in split.datasets]
     return blend.normalize_weights(
         blend.normalize_weights(split.weights or sizes if len(sizes) > 1 else [1])
     )
 
 
-def plan_requests(
-    split: BlendedSplit, request: int, seq_length: int, surplus: float
+def plan_dataset_sizes(
+    split: BlendedSplit, num_samples: int, seq_length: int, surplus: float
 ) -> tuple[list[int], int]:
-    """What Megatron asks of each part for `request` samples, and the length of its dataset."""
+    """The samples that Megatron requests of each dataset, and the length of its blend."""
     if split.weights:
-        targets = [math.ceil(request * weight) for weight in blend.normalize_weights(split.weights)]
+        targets = [
+            math.ceil(num_samples * weight) for weight in blend.normalize_weights(split.weights)
+        ]
         return [math.ceil(target * (1 + surplus)) for target in targets], sum(targets)
     if len(split.datasets) > 1:
-        total = sum(part.samples_per_epoch(seq_length) for part in split.datasets)
-        return [1] * len(split.datasets), min(request, total)
+        total = sum(dataset.samples_per_epoch(seq_length) for dataset in split.datasets)
+        return [1] * len(split.datasets), min(num_samples, total)
     tokens = split.datasets[0].tokens
-    return [request], (num_epochs_for(request, tokens, seq_length) * tokens - 1) // seq_length
+    return [num_samples], (
+        num_epochs_for(num_samples, tokens, seq_length) * tokens - 1
+    ) // seq_length
 
 
 class TrainingStream:
-    """Starts after `consumed` samples of a run of `total`, and never ends."""
+    """Megatron's BlendedDataset as an endless stream, from sample `consumed` of `total` on."""
 
     def __init__(
         self,
@@ -53,83 +57,89 @@ class TrainingStream:
         self._vocab_size, self._consumed = config.model.vocab_size, consumed
         remaining = max(1, total - consumed)
         if saved:
-            state = continue_state(DataState.from_json(saved), _plan(split, config, remaining))
+            state = resume_state(
+                DataState.from_json(saved), _initial_state(split, config, remaining)
+            )
         else:
-            state = _plan(split, config, total)
+            state = _initial_state(split, config, total)
         self._state = state
         active = state.sources[: len(split.datasets)]
-        self._weights = np.array([source.weight for source in active])
-        self._cursors = np.array([source.cursor for source in active])
-        self._walked = np.array([source.walked for source in active])
-        self._sources = [
-            GPTDataset(part, state.seq_length, source.request, state.seed)
-            for part, source in zip(split.datasets, active, strict=True)
+        self._weights = np.array([entry.weight for entry in active])
+        self._cursors = np.array([entry.cursor for entry in active])
+        self._blend_counts = np.array([entry.walked for entry in active])
+        self._datasets = [
+            GPTDataset(dataset, state.seq_length, entry.request, state.seed)
+            for dataset, entry in zip(split.datasets, active, strict=True)
         ]
         self._sampler = state.cyclic and CyclicSampler(state.cyclic)
         if state.cyclic:
-            _check_fills_a_round(state.cyclic)
-            self._dataset = self._walk(state.cyclic.length)
+            _check_cyclic_length(state.cyclic)
+            self._cyclic_indices = self._next_indices(state.cyclic.length)
             return
         if not saved:
             self._advance(blend.samples_per_dataset(self._weights, consumed))
-        for source, cursor, weight in zip(self._sources, self._cursors, self._weights, strict=True):
-            source.prepare(int(cursor), int(cursor) + math.ceil(weight * remaining))
+        for dataset, cursor, weight in zip(
+            self._datasets, self._cursors, self._weights, strict=True
+        ):
+            dataset.prepare(int(cursor), int(cursor) + math.ceil(weight * remaining))
 
     def take(self, size: int, rows: Sequence[int]) -> list[Ids]:
-        """Move on by a global batch of `size` samples, and read only these rows of it."""
+        """Advance by a global batch of `size` samples, and read only the given rows of it."""
         if self._sampler:
-            sources, numbers = self._dataset
+            index, samples = self._cyclic_indices
             rows = [self._sampler.sample_at(self._consumed + row) for row in rows]
         else:
-            sources, numbers = self._walk(size)
-            self._advance(np.bincount(sources, minlength=len(self._sources)))
+            index, samples = self._next_indices(size)
+            self._advance(np.bincount(index, minlength=len(self._datasets)))
         self._consumed += size
-        return [self._sources[sources[i]].read(int(numbers[i]), self._vocab_size) for i in rows]
+        return [self._datasets[index[i]].read(int(samples[i]), self._vocab_size) for i in rows]
 
     def state(self) -> dict[str, Any]:
         state = self._state.to_json()
-        counts = zip(state["sources"], self._cursors.tolist(), self._walked.tolist(), strict=False)
-        for source, cursor, walked in counts:
-            source.update(cursor=cursor, walked=walked)
+        counts = zip(
+            state["sources"], self._cursors.tolist(), self._blend_counts.tolist(), strict=False
+        )
+        for entry, cursor, walked in counts:
+            entry.update(cursor=cursor, walked=walked)
         return state
 
-    def _walk(self, length: int) -> tuple[blend.Counts, blend.Counts]:
-        sources = blend.build_dataset_index(self._weights, self._walked, length)
-        return sources, blend.build_dataset_sample_index(sources, self._cursors)
+    def _next_indices(self, length: int) -> tuple[blend.Counts, blend.Counts]:
+        index = blend.build_dataset_index(self._weights, self._blend_counts, length)
+        return index, blend.build_dataset_sample_index(index, self._cursors)
 
     def _advance(self, counts: blend.Counts) -> None:
         self._cursors += counts
-        self._walked += counts
+        self._blend_counts += counts
 
 
-def _plan(split: BlendedSplit, config: Config, request: int) -> DataState:
-    """The state of a run that starts now."""
-    training, data = config.training, config.data
-    for part in split.datasets:
+def _initial_state(split: BlendedSplit, config: Config, num_samples: int) -> DataState:
+    """The `DataState` of a new run of `num_samples` samples."""
+    training, data, seq_length = config.training, config.data, config.training.seq_length
+    for dataset in split.datasets:
         by_size = split.weights is None and len(split.datasets) > 1
-        if part.tokens == 0 or (by_size and not part.samples_per_epoch(training.seq_length)):
+        if dataset.tokens == 0 or (by_size and not dataset.samples_per_epoch(seq_length)):
             raise DataError(
-                f"{split.flag} leaves {part.tokens} tokens of {part.dataset.name} for training, "
-                f"too few for --seq-length {training.seq_length}; give it more, or leave it out."
+                f"{split.flag} leaves {dataset.tokens} tokens of {dataset.indexed.name} for "
+                f"training, too few for --seq-length {seq_length}; give it more, or leave it out."
             )
-    requests, length = plan_requests(
-        split, request, training.seq_length, data.mid_level_dataset_surplus
+    requests, length = plan_dataset_sizes(
+        split, num_samples, seq_length, data.mid_level_dataset_surplus
     )
-    weights = blend_weights(split, training.seq_length).tolist()
+    weights = blend_weights(split, seq_length).tolist()
     sources = tuple(
-        SourceState(
-            p.dataset.name, p.dataset.fingerprint, p.sequences.start, len(p.sequences), r, w
+        DatasetState(
+            p.indexed.name, p.indexed.fingerprint, p.sequences.start, len(p.sequences), r, w
         )
         for p, r, w in zip(split.datasets, requests, weights, strict=True)
     )
-    state = DataState(training.seq_length, training.seed, sources)
+    state = DataState(seq_length, training.seed, sources)
     if data.dataloader_type == "single":
         return state
     order = CyclicOrder(length, training.micro_batch_size, config.layout.dp, data.data_sharding)
     return replace(state, cyclic=order)
 
 
-def _check_fills_a_round(order: CyclicOrder) -> None:
+def _check_cyclic_length(order: CyclicOrder) -> None:
     if order.epoch_length == 0:
         raise DataError(
             f"--dataloader-type cyclic needs a microbatch of {order.micro_batch_size} for each of "

@@ -1,4 +1,4 @@
-"""A file of conversations, tokenized once into a cache that is read through memory maps."""
+"""The SFT dataset: a file of conversations, tokenized once into a memory-mapped cache."""
 
 from __future__ import annotations
 
@@ -30,11 +30,11 @@ from megatron_lite.data.sft.encoding import (
     Tokens,
     as_sample,
 )
-from megatron_lite.data.workers import map_in_order
+from megatron_lite.data.workers import parallel_map
 from megatron_lite.errors import DataError
 
-_CACHE_VERSION = 3  # raise it when any row would get other tokens or targets than before
-_ENTRY = np.dtype([("row", "<i8"), ("start", "<i8"), ("length", "<i4"), ("targets", "<i4")])
+_CACHE_VERSION = 3  # increment when any row's tokens or targets change
+_INDEX_ENTRY = np.dtype([("row", "<i8"), ("start", "<i8"), ("length", "<i4"), ("targets", "<i4")])
 _CHUNK_ROWS, _CHUNK_CHARACTERS = 256, 2**20
 _WORKERS_FROM_BYTES = 2**23  # a smaller file is done before workers have imported transformers
 _MAX_WORKERS = 16  # one reader cannot feed more
@@ -42,13 +42,13 @@ _MAX_WORKERS = 16  # one reader cannot feed more
 
 @dataclass(frozen=True, eq=False)
 class SFTDataset:
-    """Those rows within a stretch of one file that have targets."""
+    """The conversations that have targets, among a range of one file's rows."""
 
     path: str
-    digest: str  # a digest of the whole file's text
+    digest: str  # of the whole file's text
     row_counts: RowCounts  # of the whole file
-    rows: range  # the stretch, counted with the rows that were dropped or skipped
-    index: NDArray[np.void]
+    rows: range  # its rows of the file, counting those that were dropped or skipped
+    index: NDArray[np.void]  # one entry for each conversation
     tokens: Tokens
 
     def __len__(self) -> int:
@@ -59,7 +59,7 @@ class SFTDataset:
         return as_sample(self.tokens[start : start + length])
 
     def slice_fraction(self, start: float, end: float) -> SFTDataset:
-        """The part between two fractions of the file, rounded as Megatron's `--split` is."""
+        """The rows between two fractions of the file, rounded as Megatron's --split is."""
         rows = range(round(start * self.row_counts.rows), round(end * self.row_counts.rows))
         first, last = (bisect_left(self.index["row"], row) for row in (rows.start, rows.stop))
         return replace(self, rows=rows, index=self.index[first:last])
@@ -68,25 +68,30 @@ class SFTDataset:
 def load_sft_dataset(
     path: str,
     encoder: ConversationEncoder,
-    vocabulary: str,
+    fingerprint: str,
     cache: str | None,
     workers: int | None = None,
 ) -> SFTDataset:
-    """A whole file. `vocabulary` is the tokenizer's fingerprint; `workers` goes by size if None."""
+    """Load a whole file. `fingerprint` is the tokenizer's; `workers` defaults by file size."""
     status = stat_regular_file(path)
     key = {
         "version": _CACHE_VERSION,
-        # Unlike the time of modification, that of the last change cannot be set back by a copy.
+        # ctime is included because, unlike mtime, a copy cannot set it back.
         "file": [str(Path(path).resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns],
-        "tokenizer": [vocabulary, encoder.tokenizer.special_tokens_map],
+        "tokenizer": [fingerprint, encoder.tokenizer.special_tokens_map],
         "encoder": [encoder.describe(), encoder.settings.skip_bad_rows],
     }
-    build = partial(_build, path, encoder, workers or _workers_for(path, status.st_size))
+    build = partial(
+        _tokenize_file, path, encoder, workers or _default_workers(path, status.st_size)
+    )
     folder = cached_folder(cache, "sft", key, build)
     summary = json.loads((folder / "summary.json").read_text())
-    tally = RowCounts(**summary["tally"])
-    index, tokens = _map(folder / "index.bin", _ENTRY), _map(folder / "tokens.bin", TOKEN)
-    return SFTDataset(path, summary["contents"], tally, range(tally.rows), index, tokens)
+    counts = RowCounts(**summary["tally"])
+    index, tokens = (
+        _mmap_array(folder / "index.bin", _INDEX_ENTRY),
+        _mmap_array(folder / "tokens.bin", TOKEN),
+    )
+    return SFTDataset(path, summary["contents"], counts, range(counts.rows), index, tokens)
 
 
 def stat_regular_file(path: str) -> os.stat_result:
@@ -99,7 +104,7 @@ def stat_regular_file(path: str) -> os.stat_result:
     return status
 
 
-def _workers_for(path: str, size: int) -> int:
+def _default_workers(path: str, size: int) -> int:
     compression = 4 if path.lower().endswith((".gz", ".parquet")) else 1
     if size * compression < _WORKERS_FROM_BYTES:
         return 1
@@ -107,30 +112,34 @@ def _workers_for(path: str, size: int) -> int:
     return min(cores or 1, _MAX_WORKERS)
 
 
-def _build(path: str, encoder: ConversationEncoder, workers: int, folder: Path) -> None:
-    tally = RowCounts()
+def _tokenize_file(path: str, encoder: ConversationEncoder, workers: int, folder: Path) -> None:
+    counts = RowCounts()
     size = Path(path).stat().st_size
     with (
         tqdm(desc=path, total=size, unit="B", unit_scale=True, delay=5, disable=None) as progress,
         (folder / "index.bin").open("wb") as index,
         (folder / "tokens.bin").open("wb") as tokens,
     ):
-        chunks, encode = _chunks(read_records(path, progress.update)), partial(_encode, encoder)
-        for rows in map_in_order(encode, chunks, workers) if workers > 1 else map(encode, chunks):
+        chunks, encode = (
+            _chunks(read_records(path, progress.update)),
+            partial(_encode_records, encoder),
+        )
+        for rows in parallel_map(encode, chunks, workers) if workers > 1 else map(encode, chunks):
             for row in rows:
                 if row.tokens is not None:
-                    entry = (tally.rows, tally.tokens, row.tally.tokens, row.tally.targets)
-                    index.write(np.array(entry, _ENTRY).tobytes())
+                    entry = (counts.rows, counts.tokens, row.tally.tokens, row.tally.targets)
+                    index.write(np.array(entry, _INDEX_ENTRY).tobytes())
                     tokens.write(row.tokens.tobytes())
-                tally += row.tally
-    summary = {"tally": asdict(tally), "contents": _digest(path)}
+                counts += row.tally
+    summary = {"tally": asdict(counts), "contents": _text_digest(path)}
     (folder / "summary.json").write_text(json.dumps(summary))
 
 
-def _digest(path: str) -> str:
-    """Of a file's text, whatever its compression, encoding and line breaks.
+def _text_digest(path: str) -> str:
+    """Hash a file's text, ignoring its compression, encoding and line breaks.
 
-    Checkpoints know a file by this, so it can never change, and shares no code with the readers.
+    Checkpoints identify files by this hash, so it must never change. That is why it shares no code
+    with the readers.
     """
     digest = hashlib.sha256()
     with Path(path).open("rb") as raw:
@@ -141,7 +150,7 @@ def _digest(path: str) -> str:
     return digest.hexdigest()[:32]
 
 
-def _encode(encoder: ConversationEncoder, records: list[Record]) -> list[Encoded]:
+def _encode_records(encoder: ConversationEncoder, records: list[Record]) -> list[Encoded]:
     return [encoder.encode(record) for record in records]
 
 
@@ -157,7 +166,7 @@ def _chunks(records: Iterable[Record]) -> Iterator[list[Record]]:
     yield chunk
 
 
-def _map(path: Path, dtype: np.dtype[Any]) -> NDArray[np.void]:
+def _mmap_array(path: Path, dtype: np.dtype[Any]) -> NDArray[np.void]:
     if not path.stat().st_size:
         return np.empty(0, dtype)  # an empty file cannot be mapped
     return np.asarray(np.memmap(path, dtype, mode="r"))

@@ -1,8 +1,8 @@
-"""The endless order of the training conversations, and the `data_state` that resumes it.
+"""The endless order of SFT's training conversations, and the `data_state` that resumes it.
 
-Each file is read in epochs of its own, each under a new shuffle, and a blend walk says which file
-is next. Nothing here knows the layout or the batch size. Checkpoints hold the state and count on
-the shuffle, so neither can ever change.
+Each file has its own epochs, each with a new shuffle, and Megatron's blend picks the next file. The
+order is independent of the layout and the batch size. Checkpoints store the state and rely on the
+shuffle, so neither may ever change.
 """
 
 from collections.abc import Sequence
@@ -16,78 +16,83 @@ from megatron_lite.data import blend
 from megatron_lite.data.sft.dataset import SFTDataset
 from megatron_lite.errors import ConfigError, DataError
 
-SampleRef = tuple[SFTDataset, int]
+SampleRef = tuple[SFTDataset, int]  # a dataset, and a conversation's index in it
 
 _STATE_VERSION = 1
-_ROUNDS = 8
-_START_ANEW = "or start a new run from these weights with --finetune"
+_FEISTEL_ROUNDS = 8
+_OR_NEW_RUN = "or start a new run from these weights with --finetune"
 
 
 class TrainingOrder:
     def __init__(
         self,
-        sources: Sequence[SFTDataset],
+        datasets: Sequence[SFTDataset],
         weights: Sequence[float] | None,
         seed: int,
         encoding: dict[str, Any],
     ) -> None:
         """Without weights, an epoch holds every conversation of every file exactly once."""
-        self._sources, self._seed = sources, seed
-        self._weights = blend.normalize_weights(weights or [len(source) for source in sources])
+        self._datasets, self._seed = datasets, seed
+        self._weights = blend.normalize_weights(weights or [len(dataset) for dataset in datasets])
         self._settings = {**encoding, "--seed": seed}
-        self._paths = [str(Path(source.path).resolve()) for source in sources]
-        self._cursors = np.zeros(len(sources), dtype=np.int64)  # conversations given, ever
-        self._walked = self._cursors.copy()  # and since the weights were last changed
-        self._resting: list[dict[str, Any]] = []  # files that have left the blend, and may return
+        self._paths = [str(Path(dataset.path).resolve()) for dataset in datasets]
+        self._cursors = np.zeros(len(datasets), dtype=np.int64)  # conversations consumed
+        self._blend_counts = self._cursors.copy()  # those since the weights last changed
+        self._removed: list[dict[str, Any]] = []  # saved files that are not in the blend now
 
     @property
     def epoch(self) -> float:
-        return int(self._cursors.sum()) / sum(map(len, self._sources))
+        return int(self._cursors.sum()) / sum(map(len, self._datasets))
 
     def take(self, count: int) -> list[SampleRef]:
-        chosen = blend.build_dataset_index(self._weights, self._walked, count)
-        numbers = blend.build_dataset_sample_index(chosen, self._cursors)
-        taken = np.bincount(chosen, minlength=len(self._sources))
+        """Advance by `count` conversations, and return references to them."""
+        dataset_index = blend.build_dataset_index(self._weights, self._blend_counts, count)
+        samples = blend.build_dataset_sample_index(dataset_index, self._cursors)
+        taken = np.bincount(dataset_index, minlength=len(self._datasets))
         self._cursors += taken
-        self._walked += taken
-        for which in np.flatnonzero(taken).tolist():
-            here = chosen == which
-            numbers[here] = shuffled(numbers[here], len(self._sources[which]), self._seed)
-        return [(self._sources[w], n) for w, n in zip(chosen, numbers.tolist(), strict=True)]
+        self._blend_counts += taken
+        for j in np.flatnonzero(taken).tolist():
+            selected = dataset_index == j
+            samples[selected] = shuffled_indices(
+                samples[selected], len(self._datasets[j]), self._seed
+            )
+        return [
+            (self._datasets[j], n) for j, n in zip(dataset_index, samples.tolist(), strict=True)
+        ]
 
     def state(self) -> dict[str, Any]:
         sources = [
             {
-                "path": self._paths[which],
-                "contents": source.digest,
-                "rows": [source.rows.start, source.rows.stop],
-                "conversations": len(source),  # those of the rows that the shuffle permutes
-                "weight": float(self._weights[which]),
-                "cursor": int(self._cursors[which]),
-                "walked": int(self._walked[which]),
+                "path": self._paths[j],
+                "contents": dataset.digest,
+                "rows": [dataset.rows.start, dataset.rows.stop],
+                "conversations": len(dataset),  # the rows with targets, which are shuffled
+                "weight": float(self._weights[j]),
+                "cursor": int(self._cursors[j]),
+                "walked": int(self._blend_counts[j]),
             }
-            for which, source in enumerate(self._sources)
+            for j, dataset in enumerate(self._datasets)
         ]
         return {
             "recipe": "sft",
             "version": _STATE_VERSION,
             "settings": self._settings,
-            "sources": sources + self._resting,
+            "sources": sources + self._removed,
         }
 
     def resume(self, consumed: int, state: dict[str, Any] | None) -> None:
-        """Go on with each file where it stopped, or refuse by name what makes that impossible."""
+        """Continue each file where it stopped, or raise an error naming what prevents that."""
         if not state:
             self._cursors = blend.samples_per_dataset(self._weights, consumed)
-            self._walked = self._cursors.copy()
+            self._blend_counts = self._cursors.copy()
             return
         self._check_settings(state)
-        unclaimed = list(state["sources"])
-        saved = [self._claim(which, unclaimed) for which in range(len(self._sources))]
+        unmatched = list(state["sources"])
+        saved = [self._pop_saved_entry(j, unmatched) for j in range(len(self._datasets))]
         self._cursors[:] = [entry["cursor"] if entry else 0 for entry in saved]
         if [entry and entry["weight"] for entry in saved] == self._weights.tolist():
-            self._walked[:] = [entry["walked"] for entry in saved if entry]
-        self._resting = [entry | {"weight": 0.0, "walked": 0} for entry in unclaimed]
+            self._blend_counts[:] = [entry["walked"] for entry in saved if entry]
+        self._removed = [entry | {"weight": 0.0, "walked": 0} for entry in unmatched]
 
     def _check_settings(self, state: dict[str, Any]) -> None:
         if state.get("recipe") != "sft":
@@ -101,58 +106,58 @@ class TrainingOrder:
             if (now := self._settings[flag]) != before:
                 raise ConfigError(
                     f"{flag} was {before} in the checkpoint and is now {now}, so the data cannot "
-                    f"go on where it stopped; set it back, {_START_ANEW}."
+                    f"go on where it stopped; set it back, {_OR_NEW_RUN}."
                 )
 
-    def _claim(self, which: int, unclaimed: list[dict[str, Any]]) -> dict[str, Any] | None:
-        """A file's saved entry. A file is known by its text, so it may have been moved."""
-        source, path = self._sources[which], self._paths[which]
-        same = [entry for entry in unclaimed if entry["contents"] == source.digest]
+    def _pop_saved_entry(self, j: int, unmatched: list[dict[str, Any]]) -> dict[str, Any] | None:
+        """Remove and return file j's saved entry. It is matched by content, so it may move."""
+        dataset, path = self._datasets[j], self._paths[j]
+        same = [entry for entry in unmatched if entry["contents"] == dataset.digest]
         if not same:
-            if any(entry["path"] == path for entry in unclaimed):
+            if any(entry["path"] == path for entry in unmatched):
                 raise DataError(
-                    f"the contents of {source.path} have changed since the checkpoint; restore "
-                    f"the file, give new rows in a file of their own, {_START_ANEW}."
+                    f"the contents of {dataset.path} have changed since the checkpoint; restore "
+                    f"the file, give new rows in a file of their own, {_OR_NEW_RUN}."
                 )
             return None
         entry = next((entry for entry in same if entry["path"] == path), same[0])
-        if range(*entry["rows"]) != source.rows:
+        if range(*entry["rows"]) != dataset.rows:
             raise ConfigError(
-                f"the checkpoint trained on the first {entry['rows'][1]} rows of {source.path}, "
-                f"and this run would on {source.rows.stop}; set --split and the evaluation flags, "
-                f"which decide what is held out, as they were, {_START_ANEW}."
+                f"the checkpoint trained on the first {entry['rows'][1]} rows of {dataset.path}, "
+                f"and this run on the first {dataset.rows.stop}; restore --split and the "
+                f"evaluation flags, which decide what is held out, {_OR_NEW_RUN}."
             )
-        if entry["conversations"] != len(source):
+        if entry["conversations"] != len(dataset):
             raise DataError(
-                f"{entry['conversations']} rows of {source.path} had targets in the checkpoint and "
-                f"{len(source)} have now, which would change their order; resume with the versions "
-                f"of megatron_lite and transformers that wrote it, {_START_ANEW}."
+                f"{entry['conversations']} rows of {dataset.path} had targets in the checkpoint "
+                f"and {len(dataset)} have now, which would change their order; resume with the "
+                f"versions of megatron_lite and transformers that wrote it, {_OR_NEW_RUN}."
             )
-        unclaimed.remove(entry)
+        unmatched.remove(entry)
         return entry
 
 
-def shuffled(numbers: NDArray[np.int64], size: int, seed: int) -> NDArray[np.int64]:
-    """What stands at these places of an endless row of permutations of `range(size)`.
+def shuffled_indices(samples: NDArray[np.int64], size: int, seed: int) -> NDArray[np.int64]:
+    """Map sample numbers to indices in `range(size)`, with a new permutation in each epoch.
 
-    A Feistel network permutes the next larger power of four, and is applied again to whatever it
-    sends out of range. It needs no table, and no generator whose stream numpy may change.
+    The permutation is a Feistel network over the next power of four, repeated on any result that is
+    out of range (cycle walking). It needs no table, and no generator whose stream numpy may change.
     """
-    epochs, places = (part.astype(np.uint64) for part in np.divmod(numbers, size))
-    keys = _mix(_mix(np.full_like(epochs, seed % 2**64)) + epochs)
+    epochs, indices = (part.astype(np.uint64) for part in np.divmod(samples, size))
+    keys = _splitmix64(_splitmix64(np.full_like(epochs, seed % 2**64)) + epochs)
     bits = max(2, ((size - 1).bit_length() + 1) // 2)
-    mask, unsettled = (1 << bits) - 1, np.arange(len(places))
-    while len(unsettled):
-        left, right, key = places[unsettled] >> bits, places[unsettled] & mask, keys[unsettled]
-        for _ in range(_ROUNDS):
-            key = _mix(key)
-            left, right = right, left ^ (_mix(key ^ right) & mask)
-        places[unsettled] = left << bits | right
-        unsettled = unsettled[places[unsettled] >= size]
-    return places.astype(np.int64)
+    mask, pending = (1 << bits) - 1, np.arange(len(indices))
+    while len(pending):
+        left, right, key = indices[pending] >> bits, indices[pending] & mask, keys[pending]
+        for _ in range(_FEISTEL_ROUNDS):
+            key = _splitmix64(key)
+            left, right = right, left ^ (_splitmix64(key ^ right) & mask)
+        indices[pending] = left << bits | right
+        pending = pending[indices[pending] >= size]
+    return indices.astype(np.int64)
 
 
-def _mix(values: NDArray[Any]) -> NDArray[Any]:
+def _splitmix64(values: NDArray[Any]) -> NDArray[Any]:
     """SplitMix64's hash, of unsigned 64-bit integers."""
     values = values + np.uint64(0x9E3779B97F4A7C15)
     values = (values ^ values >> 30) * np.uint64(0xBF58476D1CE4E5B9)

@@ -1,10 +1,10 @@
 """Render a conversation with a chat template, and find the assistant's turns in the text.
 
 Searching for a reply fails when the prompt quotes it, and comparing prefixes fails when the
-template rewrites earlier turns. So the conversation is rendered a second time with a numbered mark
-in each message. Taking the marks out must give the first text back, which proves where each
-message went. What lies between two marks is then split into one turn's end and the next one's
-header, by asking the template where a model would start to write and where it would stop.
+template rewrites earlier turns. So the conversation is rendered a second time, with a numbered mark
+in each message. Removing the marks must give the first text back, which proves where each message
+went. The text between two marks holds one turn's end and the next turn's header. It is split by
+rendering the generation prompt, and the conversation cut off after that turn.
 """
 
 import json
@@ -19,17 +19,18 @@ from typing import Any
 from megatron_lite.data.sft.rows import BadRow, Conversation, Message, reasoning_of
 from megatron_lite.errors import ConfigError
 
-Span = tuple[int, int]
+CharSpan = tuple[int, int]
 
-# Digits come through `tojson`, `trim` and changes of case untouched.
+# Marks are made of digits, which survive `tojson`, `trim` and changes of case.
 _MARK = re.compile(r"~90417356~(\d+)\.(\d+)~")
 _TAG = re.compile(r"<[^<>\s]*>|\[[^\[\]\s]*\]")
-_PIECE = re.compile(rf"{_TAG.pattern}|\w+|.", re.DOTALL)
-_PLACEMENTS = ("around", "after", "inside")  # the cheapest to resolve, to the least intrusive
-_FIX = "give --chat-template FILE with a template that does"
+_WORD_OR_TAG = re.compile(rf"{_TAG.pattern}|\w+|.", re.DOTALL)
+# Where marks go in the content, in the order tried: later ones disturb a template less.
+_PLACEMENTS = ("around", "after", "inside")
+_TEMPLATE_ADVICE = "give --chat-template FILE with a template that does"
 
 # A row must give the same tokens on any day. Llama 3 prints this date when it is given none.
-# transformers hands a template data but no functions, so ours is a macro that shadows its own.
+# transformers lets us pass no functions to a template, so a macro shadows its `strftime_now`.
 _TODAY = datetime(2024, 7, 26, tzinfo=UTC)
 _DATE_CODES = [*"aAbBcdDeFHIjmMpSTxXyYzZ", "-d", "-m"]
 _FIXED_DATE = (
@@ -57,27 +58,30 @@ def plain_template(with_bos: bool) -> str:
 
 
 @dataclass(frozen=True)
-class _CallStyle:
-    """Templates differ in how they want a turn with tool calls."""
+class _ToolCallStyle:
+    """How a template expects tool calls: the value of empty content, and the arguments' type."""
 
     no_content: str | None
     arguments_as_text: bool
 
-    def of(self, message: Message) -> Message:
-        if not (calls := _calls(message)):
+    def apply(self, message: Message) -> Message:
+        if not (calls := _tool_calls(message)):
             return message
         if self.arguments_as_text:
             texts = (json.dumps(c["function"]["arguments"], ensure_ascii=False) for c in calls)
-            calls = [_with(call, arguments=text) for call, text in zip(calls, texts, strict=True)]
+            calls = [
+                _with_function(call, arguments=text)
+                for call, text in zip(calls, texts, strict=True)
+            ]
         return message | {"content": message["content"] or self.no_content, "tool_calls": calls}
 
 
-_CALL_STYLES = tuple(_CallStyle(empty, text) for empty in ("", None) for text in (False, True))
+_CALL_STYLES = tuple(_ToolCallStyle(empty, text) for empty in ("", None) for text in (False, True))
 
 
 @dataclass(frozen=True)
-class _Anchor:
-    """A mark, and where it would stand in the real text."""
+class _Marker:
+    """A mark, its message's index, and its offset in the unmarked text."""
 
     mark: str
     message: int
@@ -86,45 +90,49 @@ class _Anchor:
 
 @dataclass(frozen=True)
 class Rendering:
+    """A rendered conversation, with the marks that locate its messages in `text`."""
+
     text: str
     marked: list[Message]
     tools: list[dict[str, Any]] | None
-    anchors: list[_Anchor]
+    markers: list[_Marker]
 
     @cached_property
     def marks(self) -> set[str]:
-        return {anchor.mark for anchor in self.anchors}
+        return {marker.mark for marker in self.markers}
 
     @cached_property
-    def places(self) -> dict[int, list[int]]:
-        """Each rendered message's anchors. A repeat, as of a call's name in its result, is not."""
-        first = {anchor.mark: place for place, anchor in reversed(list(enumerate(self.anchors)))}
-        places: dict[int, list[int]] = {}
-        for place in sorted(first.values()):
-            places.setdefault(self.anchors[place].message, []).append(place)
-        return places
+    def positions(self) -> dict[int, list[int]]:
+        """For each rendered message, its indices in `markers`. Only a mark's first use counts."""
+        first = {
+            marker.mark: position for position, marker in reversed(list(enumerate(self.markers)))
+        }
+        positions: dict[int, list[int]] = {}
+        for position in sorted(first.values()):
+            positions.setdefault(self.markers[position].message, []).append(position)
+        return positions
 
-    def around(self, turn: int) -> str:
-        """The text of a message, and all that parts it from its neighbours."""
-        if not (places := self.places.get(turn)):
+    def text_around(self, turn: int) -> str:
+        """A message's text, with the template's text between it and its neighbours."""
+        if not (positions := self.positions.get(turn)):
             return ""
-        start = self.anchors[places[0] - 1].offset if places[0] else 0
-        following = self.anchors[places[-1] + 1 : places[-1] + 2]
+        start = self.markers[positions[0] - 1].offset if positions[0] else 0
+        following = self.markers[positions[-1] + 1 : positions[-1] + 2]
         return self.text[start : following[0].offset if following else None]
 
 
 class ChatTemplate:
-    """A transformers tokenizer's template, which transformers runs in its sandbox."""
+    """A transformers tokenizer's chat template, which transformers runs in its sandbox."""
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
         added = sorted(filter(str.strip, tokenizer.get_added_vocab()), key=len, reverse=True)
         self._special = re.compile("|".join(map(re.escape, added)) or "(?!)")
-        # The text around a plain turn is one of a few strings, so it is taken apart only once.
-        self._known_edges: dict[tuple[str, str, str], int] = {}
-        self._call_style: _CallStyle | None = None
-        question = self._opening()
-        self._prompts = self._render(question, prompt=True) != self._render(question)
+        # The text between turns is usually one of a few strings, so each is analysed only once.
+        self._boundary_cache: dict[tuple[str, str, str], int] = {}
+        self._call_style: _ToolCallStyle | None = None
+        question = self._minimal_chat()
+        self._has_generation_prompt = self._render(question, prompt=True) != self._render(question)
         self.terminator = self._find_terminator(question)
         self._call_style = self._find_call_style(question)
 
@@ -132,16 +140,20 @@ class ChatTemplate:
         messages, tools = conversation.messages, conversation.tools
         text = self._render(messages, tools)
         for placement in _PLACEMENTS:
-            marked = [_mark(message, index, placement) for index, message in enumerate(messages)]
+            marked = [
+                _add_marks(message, index, placement) for index, message in enumerate(messages)
+            ]
             try:
                 marked_text = self._render(marked, tools)
             except BadRow:
                 continue
             if _MARK.sub("", marked_text) == text:
-                rendering = Rendering(text, marked, tools, list(_anchors(marked_text)))
+                rendering = Rendering(text, marked, tools, list(_find_markers(marked_text)))
                 self._check_tool_turns(rendering)
                 return rendering
-        raise BadRow(f"the chat template does not copy the messages' text as it is; {_FIX}")
+        raise BadRow(
+            f"the chat template does not copy the messages' text as it is; {_TEMPLATE_ADVICE}"
+        )
 
     def leaves_out(self, rendering: Rendering) -> bool:
         """Whether the text lacks the row's tool definitions or a message, such as the system's."""
@@ -149,54 +161,68 @@ class ChatTemplate:
         return bool(given - rendering.marks or (rendering.tools and not self._renders_tools))
 
     def unknown_terminator(self) -> str | None:
-        """A tag that ends a reply, but is no token of the vocabulary."""
+        """The tag that ends a reply, if it is not a token of the vocabulary."""
         mark = _mark_text(0, 0)
-        ending = _after(mark, self._render([*self._opening(), _said("assistant", mark)]))
+        ending = _text_after(
+            mark, self._render([*self._minimal_chat(), _chat_message("assistant", mark)])
+        )
         tag = None if self.terminator else _TAG.search(ending or "")
         return tag[0] if tag and tag[0] not in self._tokenizer.get_vocab() else None
 
-    def spans(self, rendering: Rendering, turns: Sequence[int], before: int) -> Iterator[Span]:
-        """What the model writes in each turn that starts `before` an offset; others' content."""
+    def spans(self, rendering: Rendering, turns: Sequence[int], before: int) -> Iterator[CharSpan]:
+        """Yield each turn's characters: what the model generates, or another role's content.
+
+        It stops at the first assistant turn that starts at or after the offset `before`.
+        """
         for turn in turns:
-            if turn not in rendering.places:
-                raise BadRow(f"the chat template does not render message {turn + 1}; {_FIX}")
-            first, last = rendering.places[turn][0], rendering.places[turn][-1]
+            if turn not in rendering.positions:
+                raise BadRow(
+                    f"the chat template does not render message {turn + 1}; {_TEMPLATE_ADVICE}"
+                )
+            first, last = rendering.positions[turn][0], rendering.positions[turn][-1]
             if rendering.marked[turn]["role"] != "assistant":
-                yield rendering.anchors[first].offset, rendering.anchors[last].offset
-            elif (start := self._start(rendering, turn, first)) < before:
-                yield start, self._end(rendering, turn, last)
+                yield rendering.markers[first].offset, rendering.markers[last].offset
+            elif (start := self._turn_start(rendering, turn, first)) < before:
+                yield start, self._turn_end(rendering, turn, last)
             else:
                 return
 
-    def _start(self, rendering: Rendering, turn: int, place: int) -> int:
-        """Where the generation prompt ends."""
-        anchor = rendering.anchors[place]
-        previous = rendering.anchors[place - 1] if place else None
+    def _turn_start(self, rendering: Rendering, turn: int, position: int) -> int:
+        """The offset where an assistant turn starts: the end of its generation prompt."""
+        marker = rendering.markers[position]
+        previous = rendering.markers[position - 1] if position else None
         if previous is not None and turn:
-            gap = rendering.text[previous.offset : anchor.offset]
+            gap = rendering.text[previous.offset : marker.offset]
             key = ("start", rendering.marked[turn - 1]["role"], gap)
-            if key in self._known_edges:
-                return previous.offset + self._known_edges[key]
-            header = _after(previous.mark, self._prompt(rendering.marked[:turn], rendering.tools))
+            if key in self._boundary_cache:
+                return previous.offset + self._boundary_cache[key]
+            header = _text_after(
+                previous.mark, self._prompt(rendering.marked[:turn], rendering.tools)
+            )
             if header is not None:
-                return previous.offset + self._remember(key, len(_shared_start(header, gap)))
-        if anchor.mark == _mark_text(turn, 0):
-            return anchor.offset
+                return previous.offset + self._cache_boundary(key, len(_common_prefix(header, gap)))
+        if marker.mark == _mark_text(turn, 0):
+            return marker.offset
         raise BadRow(f"the start of message {turn + 1} cannot be found in the rendered chat")
 
-    def _end(self, rendering: Rendering, turn: int, place: int) -> int:
-        """Just past the token that ends the turn."""
-        anchor, following = rendering.anchors[place], rendering.anchors[place + 1 : place + 2]
-        gap = rendering.text[anchor.offset : following[0].offset if following else None]
+    def _turn_end(self, rendering: Rendering, turn: int, position: int) -> int:
+        """The offset just past the token that ends an assistant turn."""
+        marker, following = (
+            rendering.markers[position],
+            rendering.markers[position + 1 : position + 2],
+        )
+        gap = rendering.text[marker.offset : following[0].offset if following else None]
         if self.terminator and gap.startswith(self.terminator):
-            return anchor.offset + len(self.terminator)
+            return marker.offset + len(self.terminator)
         key = ("end", "calls" if "tool_calls" in rendering.marked[turn] else "", gap)
-        if key in self._known_edges:
-            return anchor.offset + self._known_edges[key]
-        ending = _after(anchor.mark, self._render(rendering.marked[: turn + 1], rendering.tools))
+        if key in self._boundary_cache:
+            return marker.offset + self._boundary_cache[key]
+        ending = _text_after(
+            marker.mark, self._render(rendering.marked[: turn + 1], rendering.tools)
+        )
         if ending is None:
             raise BadRow(f"the end of message {turn + 1} cannot be found in the rendered chat")
-        shared = _shared_start(ending, gap)
+        shared = _common_prefix(ending, gap)
         if self.terminator and self.terminator in shared:
             length = shared.index(self.terminator) + len(self.terminator)
         elif self._special.match(ending, len(shared)) and (
@@ -205,19 +231,21 @@ class ChatTemplate:
             length = token.end()  # the last turn of a chat ends with another token than the rest
         else:
             length = len(shared.rstrip())
-        return anchor.offset + self._remember(key, length)
+        return marker.offset + self._cache_boundary(key, length)
 
-    def _remember(self, key: tuple[str, str, str], length: int) -> int:
-        if len(key[-1]) < 256 and len(self._known_edges) < 1024:
-            self._known_edges[key] = length
+    def _cache_boundary(self, key: tuple[str, str, str], length: int) -> int:
+        if len(key[-1]) < 256 and len(self._boundary_cache) < 1024:
+            self._boundary_cache[key] = length
         return length
 
     def _prompt(self, messages: list[Message], tools: list[dict[str, Any]] | None) -> str:
-        if self._prompts:
+        if self._has_generation_prompt:
             return self._render(messages, tools, prompt=True)
         # With no generation prompt, the header is whatever the template puts before a reply.
         reply = _mark_text(len(messages), 0)
-        return self._render([*messages, _said("assistant", reply)], tools).partition(reply)[0]
+        return self._render([*messages, _chat_message("assistant", reply)], tools).partition(reply)[
+            0
+        ]
 
     def _render(
         self,
@@ -226,7 +254,7 @@ class ChatTemplate:
         prompt: bool = False,
     ) -> str:
         style = self._call_style or _CALL_STYLES[0]
-        return self._apply([style.of(message) for message in messages], tools, prompt)
+        return self._apply([style.apply(message) for message in messages], tools, prompt)
 
     def _apply(
         self, messages: list[Message], tools: list[dict[str, Any]] | None, prompt: bool
@@ -244,13 +272,15 @@ class ChatTemplate:
             raise BadRow(f"the chat template fails with {type(error).__name__}: {error}") from None
         return text
 
-    def _opening(self) -> list[Message]:
-        """The shortest start of a conversation that the template takes."""
-        question = [_said("user", "Question")]
-        for opening in (question, [_said("system", "Rules"), *question]):
+    def _minimal_chat(self) -> list[Message]:
+        """The shortest start of a conversation that the template accepts."""
+        question = [_chat_message("user", "Question")]
+        for opening in (question, [_chat_message("system", "Rules"), *question]):
             try:
                 self._render(opening)
-                self._render([*opening, _said("assistant", "Reply"), *question], prompt=True)
+                self._render(
+                    [*opening, _chat_message("assistant", "Reply"), *question], prompt=True
+                )
             except BadRow as error:
                 problem = error
             else:
@@ -260,33 +290,37 @@ class ChatTemplate:
     def _find_terminator(self, question: list[Message]) -> str | None:
         """The special token that ends a reply, whether the chat goes on or not."""
         mark = _mark_text(0, 0)
-        answered = [*question, _said("assistant", mark)]
-        last = _after(mark, self._render(answered))
-        earlier = _after(mark, self._render([*answered, question[-1]]))
-        tokens: list[str] = self._special.findall(_shared_start(last or "", earlier or ""))
+        answered = [*question, _chat_message("assistant", mark)]
+        last = _text_after(mark, self._render(answered))
+        earlier = _text_after(mark, self._render([*answered, question[-1]]))
+        tokens: list[str] = self._special.findall(_common_prefix(last or "", earlier or ""))
         eos: str | None = self._tokenizer.eos_token
         return eos if eos in tokens else next(iter(tokens), None)
 
-    def _find_call_style(self, question: list[Message]) -> _CallStyle | None:
-        """The first style in which a call comes out as JSON. None if its arguments never show."""
+    def _find_call_style(self, question: list[Message]) -> _ToolCallStyle | None:
+        """The first style that renders a call as JSON, or None if none renders arguments."""
         function = {"name": "f", "arguments": {"probed_key": "probed_value"}}
         call = {"id": "123456789", "type": "function", "function": function}
-        turn = _said("assistant", "") | {"tool_calls": [call]}
+        turn = _chat_message("assistant", "") | {"tool_calls": [call]}
         texts = {}
         for style in _CALL_STYLES:
             with suppress(BadRow):
-                texts[style] = self._apply([*question, style.of(turn)], _probe_tools(), False)
+                texts[style] = self._apply([*question, style.apply(turn)], _probe_tools(), False)
         shown = [style for style, text in texts.items() if "probed_value" in text]
         if not texts:
-            return _CALL_STYLES[0]  # a row with a call will get the template's own complaint
+            return _CALL_STYLES[0]  # a row with a call will get the template's own error
         return min(shown, key=lambda style: "'probed_key': " in texts[style], default=None)
 
     def _check_tool_turns(self, rendering: Rendering) -> None:
         for index, message in enumerate(rendering.marked):
-            names = {_mark_text(index, slot) for slot, _ in enumerate(_calls(message), 2)}
+            names = {_mark_text(index, slot) for slot, _ in enumerate(_tool_calls(message), 2)}
             if names and not (self._call_style and names <= rendering.marks):
                 what = "tool calls"
-            elif message["role"] == "tool" and message["content"] and index not in rendering.places:
+            elif (
+                message["role"] == "tool"
+                and message["content"]
+                and index not in rendering.positions
+            ):
                 what = "tool result"
             else:
                 continue
@@ -299,15 +333,15 @@ class ChatTemplate:
     @cached_property
     def _renders_tools(self) -> bool:
         try:
-            return "probed_tool" in self._render(self._opening(), _probe_tools())
+            return "probed_tool" in self._render(self._minimal_chat(), _probe_tools())
         except BadRow:
-            return True  # it could not refuse them without reading them
+            return True  # a template that rejects tools has read them
 
 
 def drops_reasoning(rendering: Rendering, conversation: Conversation, turn: int) -> bool:
-    """Many templates drop the reasoning of earlier turns on purpose. The last must keep it."""
+    """Whether the template drops a turn's reasoning. That is an error only in the last turn."""
     thoughts = reasoning_of(conversation.messages[turn])
-    drops = any(thought not in rendering.around(turn) for thought in thoughts)
+    drops = any(thought not in rendering.text_around(turn) for thought in thoughts)
     if drops and turn == len(conversation.messages) - 1:
         raise BadRow(
             f"the chat template would drop the reasoning of message {turn + 1}; give "
@@ -322,15 +356,15 @@ def _probe_tools() -> list[dict[str, Any]]:
     return [{"type": "function", "function": function}]
 
 
-def _calls(message: Message) -> list[dict[str, Any]]:
+def _tool_calls(message: Message) -> list[dict[str, Any]]:
     return list(message.get("tool_calls", ()))
 
 
-def _said(role: str, content: str) -> Message:
+def _chat_message(role: str, content: str) -> Message:
     return {"role": role, "content": content}
 
 
-def _with(call: dict[str, Any], **function: str) -> dict[str, Any]:
+def _with_function(call: dict[str, Any], **function: str) -> dict[str, Any]:
     return call | {"function": call["function"] | function}
 
 
@@ -339,13 +373,13 @@ def _mark_text(message: int, slot: int) -> str:
     return f"~90417356~{message}.{slot}~"
 
 
-def _mark(message: Message, index: int, placement: str) -> Message:
-    """Marks go inside the outer white space, which the template may trim."""
-    content, calls = message["content"], _calls(message)
+def _add_marks(message: Message, index: int, placement: str) -> Message:
+    """Copy a message with marks added, inside the outer white space that templates may trim."""
+    content, calls = message["content"], _tool_calls(message)
     marked = dict(message)
     if calls:
         marked["tool_calls"] = [
-            _with(call, name=call["function"]["name"] + _mark_text(index, slot))
+            _with_function(call, name=call["function"]["name"] + _mark_text(index, slot))
             for slot, call in enumerate(calls, 2)
         ]
     if content.strip() or not (calls or placement == "inside"):
@@ -359,24 +393,24 @@ def _mark(message: Message, index: int, placement: str) -> Message:
     return marked
 
 
-def _anchors(marked_text: str) -> Iterator[_Anchor]:
+def _find_markers(marked_text: str) -> Iterator[_Marker]:
     removed = 0
     for match in _MARK.finditer(marked_text):
-        yield _Anchor(match[0], int(match[1]), match.start() - removed)
+        yield _Marker(match[0], int(match[1]), match.start() - removed)
         removed += len(match[0])
 
 
-def _after(mark: str, text: str) -> str | None:
+def _text_after(mark: str, text: str) -> str | None:
     _, found, rest = text.partition(mark)
     return _MARK.sub("", rest) if found else None
 
 
-def _shared_start(one: str, other: str) -> str:
+def _common_prefix(one: str, other: str) -> str:
     """The common prefix, in whole words and tags: `<think>` and `<tool_call>` share nothing."""
     if other.startswith(one):
         return one
     end = 0
-    for ours, theirs in zip(_PIECE.finditer(one), _PIECE.finditer(other), strict=False):
+    for ours, theirs in zip(_WORD_OR_TAG.finditer(one), _WORD_OR_TAG.finditer(other), strict=False):
         if ours[0] != theirs[0]:
             break
         end = ours.end()

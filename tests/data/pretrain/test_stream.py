@@ -15,7 +15,7 @@ from megatron_lite.data.pretrain.cyclic import CyclicOrder, CyclicSampler
 from megatron_lite.data.pretrain.gpt_dataset import GPTDataset, build_gpt_indices
 from megatron_lite.data.pretrain.samples import Masking, rows_for_rank
 from megatron_lite.data.pretrain.splits import SPLIT_NAMES, open_splits
-from megatron_lite.data.pretrain.stream import TrainingStream, plan_requests
+from megatron_lite.data.pretrain.stream import TrainingStream, plan_dataset_sizes
 from megatron_lite.data.tokenizers import load_tokenizer
 from megatron_lite.errors import ConfigError, DataError
 from tests.data.support import (
@@ -60,7 +60,7 @@ def test_every_split_has_megatrons_samples_and_masks(name, tmp_path):
     for split, request in zip(SPLIT_NAMES, case["requested_samples"], strict=True):
         if not (expected := case["splits"][split]):
             continue
-        requests, length = plan_requests(splits[split], request, case["seq_length"], 0.005)
+        requests, length = plan_dataset_sizes(splits[split], request, case["seq_length"], 0.005)
         assert length == expected["length"]
         assert requests == [part["requested"] or 1 for part in expected["parts"]]
         count = length if expected["all_samples_sha256"] else len(expected["samples"])
@@ -171,8 +171,8 @@ def test_a_pad_token_is_no_target_and_becomes_zero():
 
 def test_positions_past_two_to_the_32_do_not_wrap():
     index = build_gpt_indices(np.full(5, 2**30, np.int32), 2**20, 1, 1234)
-    assert index.ends[-1] == 5 * 2**30
-    assert sorted(index.shuffle) == list(range(5 * 2**10 - 1))
+    assert index.document_ends[-1] == 5 * 2**30
+    assert sorted(index.shuffle_index) == list(range(5 * 2**10 - 1))
 
 
 @pytest.mark.parametrize("bad", [1000, -1])

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from megatron_lite.data.sft.dataset import SFTDataset
 from megatron_lite.data.sft.encoding import RowCounts
-from megatron_lite.data.sft.order import TrainingOrder, shuffled
+from megatron_lite.data.sft.order import TrainingOrder, shuffled_indices
 from megatron_lite.errors import UserError
 
 
@@ -31,11 +31,11 @@ def take(order, count):
 
 @given(st.integers(1, 3000), st.integers(0, 2**40), st.integers(-5, 2**70))
 def test_each_epoch_is_a_permutation(size, epoch, seed):
-    assert sorted(shuffled(np.arange(size) + epoch * size, size, seed)) == [*range(size)]
+    assert sorted(shuffled_indices(np.arange(size) + epoch * size, size, seed)) == [*range(size)]
 
 
 def test_the_shuffle_favours_no_place():
-    firsts = shuffled(np.arange(5000) * 5, 5, seed=0)
+    firsts = shuffled_indices(np.arange(5000) * 5, 5, seed=0)
     assert np.bincount(firsts) == pytest.approx([1000] * 5, rel=0.1)
 
 
