@@ -1,4 +1,4 @@
-"""Pieces: the stored boxes of a logical tensor. Every kind of load fills shards from them."""
+"""Stored chunks of logical tensors, as in torch.distributed.checkpoint. All loaders yield them."""
 
 import math
 from collections import Counter
@@ -13,70 +13,77 @@ from torch import Tensor
 from megatron_lite.parallel.sharded_tensor import ShardedTensor
 from megatron_lite.spec.model import Shape
 
-Region = tuple[slice, ...]
+Slices = tuple[slice, ...]
 
-BAND_ELEMENTS = 2**22  # read at a time, so that a load needs little memory besides its shards
+READ_ELEMENTS = 2**22  # the most read at a time, so a load needs little extra memory
 
 
 @dataclass(frozen=True)
 class StoredChunk:
+    """A rectangular block of a logical tensor, read from its file on demand."""
+
     offset: Shape  # where it begins in the logical tensor
     size: Shape
-    read: Callable[[Region], Tensor]  # a region of the piece, counted from its own corner
+    read: Callable[[Slices], Tensor]  # reads a slice, indexed from the chunk's own offset
 
 
-StoredChunks = Mapping[str, Sequence[StoredChunk]]
+StoredChunks = Mapping[str, Sequence[StoredChunk]]  # by logical tensor name
 
 
-def load_shards(shards: Iterable[ShardedTensor], pieces: StoredChunks) -> None:
-    """Read into each shard what overlaps it, and nothing else."""
+def load_shards(shards: Iterable[ShardedTensor], chunks: StoredChunks) -> None:
+    """Fill each shard from the chunks that overlap it, reading only the overlap."""
     for shard in shards:
-        for piece in pieces[shard.name]:
-            for band in _bands(shard, piece):
-                values = piece.read(_relative(band, piece.offset))
-                shard.tensor.detach()[_relative(band, shard.offset)].copy_(values)
+        for chunk in chunks[shard.name]:
+            for block in _overlap_blocks(shard, chunk):
+                values = chunk.read(_relative(block, chunk.offset))
+                shard.tensor.detach()[_relative(block, shard.offset)].copy_(values)
 
 
-def read_rows(pieces: Sequence[StoredChunk], shape: Shape, rows: range | None = None) -> Tensor:
+def read_rows(chunks: Sequence[StoredChunk], shape: Shape, rows: range | None = None) -> Tensor:
     rows = range(shape[0]) if rows is None else rows
     values = torch.empty(len(rows), *shape[1:])
-    load_shards([ShardedTensor("", shape, (rows.start, 0)[: len(shape)], values)], {"": pieces})
+    load_shards([ShardedTensor("", shape, (rows.start, 0)[: len(shape)], values)], {"": chunks})
     return values
 
 
-def move_rows(
-    pieces: Iterable[StoredChunk], start: int, count: int, to: int = 0
+def slice_rows(
+    chunks: Iterable[StoredChunk], start: int, count: int, new_start: int = 0
 ) -> list[StoredChunk]:
-    """`count` rows from `start` on, as the rows from `to` on of another tensor."""
-    moved = []
-    for piece in pieces:
-        first = max(start, piece.offset[0])
-        stop = min(start + count, piece.offset[0] + piece.size[0])
+    """Chunks for `count` rows from `start`, placed at row `new_start` of another tensor."""
+    sliced = []
+    for chunk in chunks:
+        first = max(start, chunk.offset[0])
+        stop = min(start + count, chunk.offset[0] + chunk.size[0])
         if first < stop:
-            offset, size = (first - start + to, *piece.offset[1:]), (stop - first, *piece.size[1:])
-            moved.append(StoredChunk(offset, size, _skipping(piece, first - piece.offset[0])))
-    return moved
+            offset, size = (
+                (first - start + new_start, *chunk.offset[1:]),
+                (stop - first, *chunk.size[1:]),
+            )
+            sliced.append(
+                StoredChunk(offset, size, _reader_from_row(chunk, first - chunk.offset[0]))
+            )
+    return sliced
 
 
-def pad_with_mean_rows(pieces: Sequence[StoredChunk], shape: Shape, rows: int) -> list[StoredChunk]:
-    """A matrix grown to `rows` rows. A new token that starts at the mean upsets no prediction."""
+def pad_with_mean_rows(chunks: Sequence[StoredChunk], shape: Shape, rows: int) -> list[StoredChunk]:
+    """Grow a matrix to `rows` rows with its mean row, so new tokens barely change predictions."""
 
     @cache
     def mean() -> Tensor:
-        # The bands do not depend on the layout, so neither does the rounding.
-        bands = _split(range(shape[0]), shape)
-        sums = (read_rows(pieces, shape, band).sum(0, dtype=torch.float64) for band in bands)
+        # The blocks are the same in every layout, so the rounding is too.
+        blocks = _row_blocks(range(shape[0]), shape)
+        sums = (read_rows(chunks, shape, block).sum(0, dtype=torch.float64) for block in blocks)
         return sum(sums, torch.zeros(shape[1], dtype=torch.float64)) / shape[0]
 
     size = (rows - shape[0], shape[1])
-    return [*pieces, StoredChunk((shape[0], 0), size, lambda region: mean().expand(size)[region])]
+    return [*chunks, StoredChunk((shape[0], 0), size, lambda slices: mean().expand(size)[slices])]
 
 
-def covers(shape: Shape, boxes: Iterable[tuple[Shape, Shape]]) -> bool:
-    """Whether boxes, as (offset, size), hold every element of a tensor exactly once.
+def covers_exactly_once(shape: Shape, boxes: Iterable[tuple[Shape, Shape]]) -> bool:
+    """Whether boxes, given as (offset, size), hold every element of a tensor exactly once.
 
-    A box is a signed sum of the orthants at its corners, and orthants are independent. So the boxes
-    add up to the tensor if and only if their corners, less the tensor's own, all cancel.
+    By inclusion-exclusion, a box is a signed sum of the orthants at its corners. Orthants are
+    linearly independent, so the boxes tile the tensor exactly when their corners cancel its own.
     """
     corners: Counter[Shape] = Counter()
     signed = [*((1, *box) for box in boxes), (-1, (0,) * len(shape), shape)]
@@ -90,34 +97,35 @@ def covers(shape: Shape, boxes: Iterable[tuple[Shape, Shape]]) -> bool:
 
 
 def shape_difference(found: Mapping[str, Shape], expected: Mapping[str, Shape]) -> str | None:
+    """Describe the first missing, extra or misshapen tensor, or return None if all match."""
     if missing := sorted(expected.keys() - found.keys()):
         return f"it lacks the tensor {missing[0]}{_and_more(missing)}"
     if extra := sorted(found.keys() - expected.keys()):
-        return f"it has the tensor {extra[0]}{_and_more(extra)}, for which the model has no place"
+        return f"it has the tensor {extra[0]}{_and_more(extra)}, which the model does not have"
     for name, shape in expected.items():
         if found[name] != shape:
             return f"its tensor {name} is {list(found[name])}, and the model's is {list(shape)}"
     return None
 
 
-def _bands(shard: ShardedTensor, piece: StoredChunk) -> Iterator[list[range]]:
-    edges = zip(shard.offset, shard.tensor.shape, piece.offset, piece.size, strict=True)
+def _overlap_blocks(shard: ShardedTensor, chunk: StoredChunk) -> Iterator[list[range]]:
+    edges = zip(shard.offset, shard.tensor.shape, chunk.offset, chunk.size, strict=True)
     overlap = [range(max(a, b), min(a + m, b + n)) for a, m, b, n in edges]
     if all(overlap):
-        yield from ([rows, *overlap[1:]] for rows in _split(overlap[0], piece.size))
+        yield from ([rows, *overlap[1:]] for rows in _row_blocks(overlap[0], chunk.size))
 
 
-def _split(rows: range, shape: Shape) -> list[range]:
-    step = max(1, BAND_ELEMENTS // math.prod(shape[1:]))
+def _row_blocks(rows: range, shape: Shape) -> list[range]:
+    step = max(1, READ_ELEMENTS // math.prod(shape[1:]))
     return [rows[start : start + step] for start in range(0, len(rows), step)]
 
 
-def _relative(band: Sequence[range], corner: Shape) -> Region:
-    return tuple(slice(r.start - at, r.stop - at) for r, at in zip(band, corner, strict=True))
+def _relative(block: Sequence[range], corner: Shape) -> Slices:
+    return tuple(slice(r.start - at, r.stop - at) for r, at in zip(block, corner, strict=True))
 
 
-def _skipping(piece: StoredChunk, rows: int) -> Callable[[Region], Tensor]:
-    return lambda at: piece.read((slice(at[0].start + rows, at[0].stop + rows), *at[1:]))
+def _reader_from_row(chunk: StoredChunk, rows: int) -> Callable[[Slices], Tensor]:
+    return lambda at: chunk.read((slice(at[0].start + rows, at[0].stop + rows), *at[1:]))
 
 
 def _and_more(names: Sequence[str]) -> str:

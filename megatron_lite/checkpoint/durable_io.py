@@ -1,4 +1,4 @@
-"""Durable writes, and safetensors files written as a stream."""
+"""File writes that are synced to the disk, and streamed writing of safetensors files."""
 
 import json
 import math
@@ -19,7 +19,7 @@ DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 @contextmanager
 def wrap_os_errors(action: str, path: Path) -> Iterator[None]:
-    """Name the path of a failure, which the error of a write to an open file does not."""
+    """Raise an OSError as a CheckpointError with the path, which a failed write does not name."""
     try:
         yield
     except OSError as error:
@@ -46,7 +46,7 @@ def sync_folder(folder: Path) -> None:
 
 
 def safetensors_header(tensors: Mapping[str, tuple[torch.dtype, Shape]]) -> bytes:
-    """What precedes these tensors' bytes. The library's writer wants them all in memory at once."""
+    """The header for these tensors. The library's writer would need them all in memory at once."""
     entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
     start = 0
     for name, (dtype, shape) in tensors.items():
@@ -59,5 +59,5 @@ def safetensors_header(tensors: Mapping[str, tuple[torch.dtype, Shape]]) -> byte
 
 
 def bytes_of(tensor: Tensor) -> memoryview:
-    """A view of a contiguous host tensor, and a copy of any other."""
+    """A tensor's bytes: a view if it is contiguous and on the host, and otherwise a copy."""
     return tensor.detach().reshape(-1).cpu().view(torch.uint8).numpy().data

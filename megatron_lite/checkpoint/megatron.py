@@ -1,4 +1,4 @@
-"""The weights of Megatron's `torch_dist` checkpoints, read without Megatron and running no code."""
+"""Reads the weights of Megatron's `torch_dist` checkpoints, without Megatron or running code."""
 
 import io
 import pickle
@@ -15,12 +15,12 @@ import torch
 from torch import Tensor
 
 from megatron_lite.checkpoint.chunks import (
-    Region,
+    Slices,
     StoredChunk,
     StoredChunks,
-    covers,
-    move_rows,
+    covers_exactly_once,
     shape_difference,
+    slice_rows,
 )
 from megatron_lite.config import ModelConfig
 from megatron_lite.errors import CheckpointError, ConfigError
@@ -29,14 +29,14 @@ from megatron_lite.formats.huggingface import MAX_LAYERS
 from megatron_lite.formats.manifest import inside
 from megatron_lite.spec.model import Shape, logical_shapes
 
-_ADMITTED = re.compile(
+_ALLOWED_GLOBALS = re.compile(
     r"torch\.distributed\.checkpoint\.(metadata|planner|filesystem)\.\w+"
     r"|torch\.serialization\._get_layout|torch\.(b?float\w+|u?int\d+|bool)"
     r"|megatron\.core\.dist_checkpointing\.strategies\.torch\.MCore(Metadata|SavePlan)"
     r"|pathlib\.(_local\.)?PosixPath"
 )
 _NOT_WEIGHTS = re.compile(r"^(chained_\d+\.)?optimizer\.|_extra_state")
-_STACKED = re.compile(r"decoder\.layers\.\D")
+_STACKED_LAYERS = re.compile(r"decoder\.layers\.\D")
 _EMBEDDING, _OUTPUT = "embedding.word_embeddings.weight", "output_layer.weight"
 _PREFIXES = {
     "embedding.word.": "embedding.word_embeddings.",
@@ -58,8 +58,8 @@ _PREFIXES = {
 
 
 @dataclass(frozen=True)
-class _Chunk:
-    """One box of a tensor, as the bytes of a `torch.save` in the middle of a file."""
+class _ChunkLocation:
+    """Where one chunk of a tensor is stored: a `torch.save` archive inside a larger file."""
 
     offset: Shape
     size: Shape
@@ -69,13 +69,13 @@ class _Chunk:
 
 
 def open_megatron(folder: Path, model: ModelConfig) -> tuple[StoredChunks, int]:
-    """The pieces of the logical tensors, and how many rows the stored embeddings have."""
+    """Return the logical tensors' chunks, and the number of rows in the stored embeddings."""
     shapes, stored = _unstack_layers(_read_metadata(folder))
     rows = shapes.get(_EMBEDDING, (model.vocab_size,))[0]
     logical = logical_shapes(model)
     expected: dict[str, Shape] = {}
     for name, shape in logical.items():
-        key = _key(name)
+        key = _megatron_key(name)
         height = rows if key in (_EMBEDDING, _OUTPUT) else expected.get(key, (0,))[0] + shape[0]
         expected[key] = (height, *shape[1:])
     if difference := shape_difference(shapes, expected):
@@ -83,56 +83,59 @@ def open_megatron(folder: Path, model: ModelConfig) -> tuple[StoredChunks, int]:
             f"{folder} is not the model that the flags describe: {difference}. Give the "
             "architecture flags that it was trained with."
         )
-    return {name: _carve(name, stored[_key(name)], model) for name in logical}, rows
+    return {name: _unfuse(name, stored[_megatron_key(name)], model) for name in logical}, rows
 
 
-def _key(name: str) -> str:
+def _megatron_key(name: str) -> str:
     layer, module, kind = re.split(r"^(layers\.\d+\.)?(.*\.)", name)[1:]
     return (f"decoder.{layer}" if layer else "") + _PREFIXES[module] + kind
 
 
-def _carve(name: str, fused: list[StoredChunk], model: ModelConfig) -> list[StoredChunk]:
+def _unfuse(name: str, fused: list[StoredChunk], model: ModelConfig) -> list[StoredChunk]:
     module, ffn = name.split(".")[-2], model.ffn_hidden_size
     if module in ("gate", "up"):
-        return move_rows(fused, ffn if (module, model.activation) == ("up", "swiglu") else 0, ffn)
+        return slice_rows(fused, ffn if (module, model.activation) == ("up", "swiglu") else 0, ffn)
     if module not in ("q", "k", "v"):
         return fused
-    # Rows go group by group: that group's query heads, its key head, its value head.
+    # Megatron orders QKV rows by query group: its query heads, its key head, its value head.
     head = model.kv_channels
     queries = model.num_attention_heads // model.num_query_groups * head
     start, count = {"q": (0, queries), "k": (queries, head), "v": (queries + head, head)}[module]
     return [
-        piece
+        chunk
         for group in range(model.num_query_groups)
-        for piece in move_rows(fused, group * (queries + 2 * head) + start, count, group * count)
+        for chunk in slice_rows(fused, group * (queries + 2 * head) + start, count, group * count)
     ]
 
 
 def _unstack_layers(
-    stored: dict[str, tuple[Shape, list[_Chunk]]],
+    stored: dict[str, tuple[Shape, list[_ChunkLocation]]],
 ) -> tuple[dict[str, Shape], dict[str, list[StoredChunk]]]:
-    """Megatron stacks all layers on a leading axis. Here each gets its number in the key."""
+    """Split tensors that Megatron stacks over layers into one key for each layer."""
     load = lru_cache(maxsize=1)(_load_chunk)
-    shapes, pieces = {}, defaultdict(list)
+    shapes, by_key = {}, defaultdict(list)
     for key, (shape, chunks) in stored.items():
         for chunk in chunks:
-            for layer in range(chunk.size[0]) if _STACKED.match(key) else [None]:
+            for layer in range(chunk.size[0]) if _STACKED_LAYERS.match(key) else [None]:
                 name, axis = key, 0
                 if layer is not None:
                     name, axis = key.replace("layers.", f"layers.{chunk.offset[0] + layer}.", 1), 1
-                read = partial(_read_region, load, chunk, layer)
+                read = partial(_read_slices, load, chunk, layer)
                 shapes[name] = shape[axis:]
-                pieces[name].append(StoredChunk(chunk.offset[axis:], chunk.size[axis:], read))
-    return shapes, pieces
+                by_key[name].append(StoredChunk(chunk.offset[axis:], chunk.size[axis:], read))
+    return shapes, by_key
 
 
-def _read_region(
-    load: Callable[[_Chunk], Tensor], chunk: _Chunk, layer: int | None, region: Region
+def _read_slices(
+    load: Callable[[_ChunkLocation], Tensor],
+    chunk: _ChunkLocation,
+    layer: int | None,
+    slices: Slices,
 ) -> Tensor:
-    return (load(chunk) if layer is None else load(chunk)[layer])[region]
+    return (load(chunk) if layer is None else load(chunk)[layer])[slices]
 
 
-def _load_chunk(chunk: _Chunk) -> Tensor:
+def _load_chunk(chunk: _ChunkLocation) -> Tensor:
     try:
         with chunk.path.open("rb") as file:
             file.seek(chunk.position)
@@ -152,7 +155,7 @@ def _load_chunk(chunk: _Chunk) -> Tensor:
         ) from error
 
 
-def _read_metadata(folder: Path) -> dict[str, tuple[Shape, list[_Chunk]]]:
+def _read_metadata(folder: Path) -> dict[str, tuple[Shape, list[_ChunkLocation]]]:
     if any(folder.glob("mp_rank_*")):
         raise ConfigError(
             f"{folder} is in Megatron's older `torch` format; have Megatron save it again with "
@@ -161,35 +164,41 @@ def _read_metadata(folder: Path) -> dict[str, tuple[Shape, list[_Chunk]]]:
     path = folder / ".metadata"
     content = read_bytes(path)
     try:
-        return dict(_weights(_Unpickler(io.BytesIO(content)).load(), folder))
+        return dict(_weight_entries(_RestrictedUnpickler(io.BytesIO(content)).load(), folder))
     except Exception as error:  # bad bytes surface as almost any exception
         raise CheckpointError(
             f"{path} is not the index of a torch_dist checkpoint: {error}"
         ) from error
 
 
-def _weights(metadata: Any, folder: Path) -> Iterator[tuple[str, tuple[Shape, list[_Chunk]]]]:
-    places = {
-        (index.fqn, getattr(index, "offset", None)): place
-        for index, place in metadata.storage_data.items()
+def _weight_entries(
+    metadata: Any, folder: Path
+) -> Iterator[tuple[str, tuple[Shape, list[_ChunkLocation]]]]:
+    storage = {
+        (index.fqn, getattr(index, "offset", None)): location
+        for index, location in metadata.storage_data.items()
     }
     for key, entry in metadata.state_dict_metadata.items():
         if _NOT_WEIGHTS.search(key) or not hasattr(entry, "chunks"):
             continue
         chunks = []
         for chunk in entry.chunks:
-            place = places[key, chunk.offsets]
-            path = inside(folder, place.relative_path)
-            chunks.append(_Chunk(chunk.offsets, chunk.sizes, path, place.offset, place.length))
-        if len(entry.size) > 3 or not covers(entry.size, ((c.offset, c.size) for c in chunks)):
+            location = storage[key, chunk.offsets]
+            path = inside(folder, location.relative_path)
+            chunks.append(
+                _ChunkLocation(chunk.offsets, chunk.sizes, path, location.offset, location.length)
+            )
+        if len(entry.size) > 3 or not covers_exactly_once(
+            entry.size, ((c.offset, c.size) for c in chunks)
+        ):
             raise ValueError(f"the chunks of {key} do not cover it exactly once")
-        if _STACKED.match(key) and entry.size[0] > MAX_LAYERS:
+        if _STACKED_LAYERS.match(key) and entry.size[0] > MAX_LAYERS:
             raise ValueError(f"{key} has more than {MAX_LAYERS} layers")
         yield key, (entry.size, chunks)
 
 
-class _Inert:
-    """Stands in for each admitted class and function: it keeps fields, and does nothing."""
+class _Placeholder:
+    """Replaces every allowed class and function. It stores its state and does nothing else."""
 
     def __init__(self, *arguments: object) -> None:
         pass
@@ -199,14 +208,14 @@ class _Inert:
             vars(self).update(state)
 
 
-class _Unpickler(pickle.Unpickler):
-    """Imports nothing, so that a pickle has nothing to call."""
+class _RestrictedUnpickler(pickle.Unpickler):
+    """An unpickler that imports nothing, so that the pickle cannot run code."""
 
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) == ("torch", "Size"):
             return lambda values: tuple(map(int, values))
         if (module, name) == ("collections", "OrderedDict"):
             return OrderedDict
-        if _ADMITTED.fullmatch(f"{module}.{name}"):
-            return type(name, (_Inert,), {})
-        raise pickle.UnpicklingError(f"it asks for {module}.{name}, which is not admitted")
+        if _ALLOWED_GLOBALS.fullmatch(f"{module}.{name}"):
+            return type(name, (_Placeholder,), {})
+        raise pickle.UnpicklingError(f"it asks for {module}.{name}, which is not allowed")

@@ -1,6 +1,6 @@
-"""The --save folder: publishing a checkpoint in one atomic step, and deleting old ones.
+"""The --save folder: publishing a checkpoint atomically, and deleting old ones.
 
-Only rank 0 calls these. Whatever is unfinished, on its way in or out, has a hidden name.
+Only rank 0 calls these functions. A checkpoint has a hidden name while it is written or deleted.
 """
 
 import fcntl
@@ -25,7 +25,7 @@ def staging_path(folder: Path) -> Path:
 
 @contextmanager
 def lock_for_saving(root: Path) -> Iterator[None]:
-    """Find out now whether saving can work, and keep other jobs out of the folder."""
+    """Check that the folder is writable, lock other jobs out, and clean up after a killed save."""
     with wrap_os_errors("write to", root):
         root.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=root).close()
@@ -55,10 +55,10 @@ def _clear_killed_save(root: Path) -> None:
 
 
 def publish(root: Path, iteration: int, previous: int, say: Callable[[str], None]) -> None:
-    """Give a checkpoint whose files are durable its name, and point the tracker at it.
+    """Rename a fully synced checkpoint to its final name, and point the tracker file at it.
 
-    Whatever is later than `previous`, the one that it follows from, is of an abandoned course of
-    the run. That is set aside, where neither retention nor a fallback looks.
+    `previous` is the iteration that this run last saved or resumed from. Later checkpoints belong
+    to an abandoned branch of the run, and are renamed so that retention and fallback ignore them.
     """
     folder = folders.iteration_folder(root, iteration)
     sync_folder(staging_path(folder))
@@ -66,8 +66,8 @@ def publish(root: Path, iteration: int, previous: int, say: Callable[[str], None
         for later in sorted(i for i in folders.saved_iterations(root) if i > previous):
             old = folders.iteration_folder(root, later)
             names = (old.with_name(f"{old.name}.replaced.{number}") for number in count(1))
-            aside = old.rename(next(name for name in names if not name.exists()))
-            say(f"the run went back to iteration {previous}, so {old} is kept as {aside.name}")
+            renamed = old.rename(next(name for name in names if not name.exists()))
+            say(f"the run went back to iteration {previous}, so {old} is kept as {renamed.name}")
         write_file(root / folders.NEXT_TRACKER, [str(iteration).encode()])
         staging_path(folder).rename(folder)
         sync_folder(root)
@@ -79,21 +79,23 @@ def publish(root: Path, iteration: int, previous: int, say: Callable[[str], None
 def prune(
     root: Path, newest: Manifest, flags: CheckpointConfig, say: Callable[[str], None]
 ) -> None:
-    """Delete what the retention flags let go, among this run's checkpoints."""
+    """Delete those of this run's checkpoints that the retention flags do not keep."""
     if not (
         flags.keep_last_checkpoints or flags.save_retain_interval or flags.keep_best_checkpoint
     ):
         return
     losses = {}
     for iteration in folders.saved_iterations(root):
-        with suppress(Error):  # what cannot be read is not known to be ours
+        with suppress(Error):  # an unreadable checkpoint may belong to another run
             manifest = read_manifest(folders.iteration_folder(root, iteration))
             if manifest.run_id == newest.run_id:
-                alike = manifest.progress.validation_tokens == newest.progress.validation_tokens
-                losses[iteration] = manifest.validation_loss if alike else None
+                comparable = (
+                    manifest.progress.validation_tokens == newest.progress.validation_tokens
+                )
+                losses[iteration] = manifest.validation_loss if comparable else None
     if flags.keep_best_checkpoint and (best := best_iteration(losses)) is not None:
         say(f"  the best checkpoint is iteration {best}, with validation loss {losses[best]:.6E}")
-    for iteration in expired(losses, flags):
+    for iteration in iterations_to_delete(losses, flags):
         folder = folders.iteration_folder(root, iteration)
         try:
             with wrap_os_errors("delete", folder):
@@ -102,8 +104,8 @@ def prune(
             say(f"WARNING: {error}")
 
 
-def expired(losses: Mapping[int, float | None], flags: CheckpointConfig) -> list[int]:
-    """Of the saved iterations, given with their validation losses, those that no flag keeps."""
+def iterations_to_delete(losses: Mapping[int, float | None], flags: CheckpointConfig) -> list[int]:
+    """The iterations that no flag keeps. `losses` maps each saved one to its validation loss."""
     if not (flags.keep_last_checkpoints or flags.save_retain_interval):
         return []
     interval = flags.save_retain_interval

@@ -1,4 +1,4 @@
-"""JSON from a checkpoint or model folder, turned into checked values and frozen dataclasses."""
+"""Decodes JSON from a checkpoint or model folder into dataclasses, checking every type."""
 
 import json
 from collections.abc import Callable
@@ -34,7 +34,7 @@ def decode_json(kind: type[T], text: bytes, path: Path) -> T:
 
 
 def decode_value(kind: type[T], value: Any, path: Path) -> T:
-    """Fields that `value` lacks take their defaults, so a dataclass can gain fields over time."""
+    """Convert parsed JSON to `kind`. Missing fields take defaults, so old files stay readable."""
     try:
         decoded: T = _decoder(kind)(value)  # type: ignore[arg-type]
     except ValueError as error:

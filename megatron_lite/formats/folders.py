@@ -1,4 +1,4 @@
-"""What a folder holds: Megatron's tracker and `iter_*` names, and whose checkpoints they are."""
+"""Finds checkpoints in a folder, by Megatron's tracker file and `iter_*` names."""
 
 import re
 from collections.abc import Iterator
@@ -10,8 +10,8 @@ from megatron_lite.errors import CheckpointError, ConfigError
 from megatron_lite.formats.manifest import MANIFEST
 
 TRACKER = "latest_checkpointed_iteration.txt"
-# The tracker's next text, written before a checkpoint takes its name. It tells a save that was
-# killed one step from its end from a tracker that somebody set back on purpose.
+# The tracker's next contents, written before a checkpoint is renamed into place. It distinguishes
+# a save killed just before updating the tracker from a tracker that the user set back on purpose.
 NEXT_TRACKER = f".{TRACKER}.next"
 
 CheckpointKind = Literal["megatron_lite", "megatron", "huggingface"]
@@ -20,7 +20,7 @@ CheckpointKind = Literal["megatron_lite", "megatron", "huggingface"]
 @dataclass(frozen=True)
 class FoundCheckpoints:
     kind: CheckpointKind
-    location: str  # as it was typed: a folder, or a name on the Hugging Face Hub
+    location: str  # as given: a folder, or a name on the Hugging Face Hub
     candidates: tuple[Path, ...] = ()  # the checkpoint to load, then those to fall back on
     notes: tuple[str, ...] = ()
 
@@ -31,12 +31,12 @@ def iteration_folder(root: Path, iteration: int) -> Path:
 
 def saved_iterations(root: Path) -> list[int]:
     """The iterations that have a folder in `root`, newest first."""
-    matches = (re.fullmatch(r"iter_([0-9]{7}|[1-9][0-9]{7,})", p.name) for p in _entries(root))
+    matches = (re.fullmatch(r"iter_([0-9]{7}|[1-9][0-9]{7,})", p.name) for p in _list_folder(root))
     return sorted((int(match[1]) for match in matches if match), reverse=True)
 
 
 def tracked_folder(root: Path, tracker: str) -> Path | None:
-    """The folder that a tracker file names, if both are there."""
+    """The folder that a tracker file names, or None if either is missing or invalid."""
     try:
         with (root / tracker).open("rb") as file:
             raw = file.read(64)
@@ -50,7 +50,7 @@ def tracked_folder(root: Path, tracker: str) -> Path | None:
 
 
 def find_checkpoints(location: str, step: int | None = None) -> FoundCheckpoints | None:
-    """Look into a save folder, one `iter_*` folder or a model folder. None: there is nothing."""
+    """Inspect a save folder, an `iter_*` folder or a model folder. None if it has no checkpoint."""
     root = Path(location)
     iterations = saved_iterations(root)
     if not iterations and (kind := _kind_of(root)):
@@ -86,7 +86,7 @@ def find_checkpoints(location: str, step: int | None = None) -> FoundCheckpoints
 
 
 def _kind_of(folder: Path) -> CheckpointKind | None:
-    names = [path.name for path in _entries(folder)]
+    names = [path.name for path in _list_folder(folder)]
     if any(re.fullmatch(rf"{MANIFEST}|rank_\d+\.safetensors", name) for name in names):
         return "megatron_lite"
     if any(re.fullmatch(r"\.metadata|.*\.distcp|mp_rank_[\d_]+", name) for name in names):
@@ -97,7 +97,7 @@ def _kind_of(folder: Path) -> CheckpointKind | None:
     return None
 
 
-def _entries(folder: Path) -> Iterator[Path]:
+def _list_folder(folder: Path) -> Iterator[Path]:
     try:
         yield from folder.iterdir()
     except FileNotFoundError:

@@ -1,4 +1,4 @@
-"""A Hugging Face model's files, and its `config.json` as a ModelConfig, without transformers."""
+"""Finds a Hugging Face model's files, and reads its config.json without transformers."""
 
 import re
 from contextlib import suppress
@@ -11,7 +11,7 @@ from megatron_lite.errors import CheckpointError, ConfigError
 from megatron_lite.formats.checked_json import decode_json, read_bytes
 from megatron_lite.formats.manifest import inside
 
-MAX_SETTINGS_BYTES = 2**26
+MAX_CONFIG_BYTES = 2**26
 MAX_LAYERS = 10_000
 
 # What transformers assumes of a key that is absent, where the families differ.
@@ -40,8 +40,8 @@ _GPT2_ACTIVATIONS = {
 }
 
 
-def fetch(location: str, name: str) -> Path:
-    """A file of a model in a folder or on the Hub. Raises FileNotFoundError, with the cause."""
+def fetch_file(location: str, name: str) -> Path:
+    """The local path of a model's file, in a folder or from the Hub. Raises FileNotFoundError."""
     if Path(location).is_dir():
         if not (path := inside(Path(location), name)).is_file():
             raise FileNotFoundError(f"{path} is missing")
@@ -52,7 +52,7 @@ def fetch(location: str, name: str) -> Path:
 
     try:
         return Path(hf_hub_download(location, name))
-    except Exception as error:  # its own, its HTTP client's and the file system's share no base
+    except Exception as error:  # Hub, HTTP and file system errors have no common base class
         cause = " ".join(str(error).split())
         raise FileNotFoundError(
             f"there is no such folder, and the Hugging Face Hub did not supply {name}: {cause}"
@@ -61,16 +61,16 @@ def fetch(location: str, name: str) -> Path:
 
 def read_hf_config(location: str, name: str = "config.json") -> dict[str, Any]:
     try:
-        path = fetch(location, name)
-        return decode_json(dict[str, Any], read_bytes(path, MAX_SETTINGS_BYTES), path)
+        path = fetch_file(location, name)
+        return decode_json(dict[str, Any], read_bytes(path, MAX_CONFIG_BYTES), path)
     except (FileNotFoundError, CheckpointError) as error:
         raise ConfigError(f"--pretrained-checkpoint {location}: {error}") from error
 
 
 def read_generation_config(location: str) -> dict[str, Any]:
     with suppress(FileNotFoundError):
-        path = fetch(location, "generation_config.json")
-        return decode_json(dict[str, Any], read_bytes(path, MAX_SETTINGS_BYTES), path)
+        path = fetch_file(location, "generation_config.json")
+        return decode_json(dict[str, Any], read_bytes(path, MAX_CONFIG_BYTES), path)
     return {}
 
 
@@ -79,22 +79,24 @@ def has_tokenizer(location: str) -> bool:
     return not Path(location).is_dir() or any((Path(location) / name).exists() for name in names)
 
 
-def model_config_from_hf(settings: dict[str, Any], location: str) -> ModelConfig:
-    keys = _with_defaults(settings, location)
-    keys.choice("quantization_config", None)
-    return _gpt2(keys) if settings["model_type"] == "gpt2" else _llama(keys)
+def model_config_from_hf(hf_config: dict[str, Any], location: str) -> ModelConfig:
+    reader = _with_defaults(hf_config, location)
+    reader.choice("quantization_config", None)
+    return _gpt2(reader) if hf_config["model_type"] == "gpt2" else _llama(reader)
 
 
-def sliding_window(settings: dict[str, Any], location: str) -> int | None:
-    """The longest sequence on which the model's attention is still the full causal one."""
-    keys, family = _with_defaults(settings, location), settings["model_type"]
-    slides = family == "mistral" or (family.startswith("qwen") and keys.flag("use_sliding_window"))
-    return keys.size("sliding_window") if slides and keys.values["sliding_window"] else None
+def sliding_window(hf_config: dict[str, Any], location: str) -> int | None:
+    """The model's attention window, if any. Up to this length it is plain causal attention."""
+    reader, family = _with_defaults(hf_config, location), hf_config["model_type"]
+    slides = family == "mistral" or (
+        family.startswith("qwen") and reader.flag("use_sliding_window")
+    )
+    return reader.size("sliding_window") if slides and reader.values["sliding_window"] else None
 
 
 @dataclass(frozen=True)
-class _Keys:
-    """Checked access to a config. Every refusal names the key and its value."""
+class _ConfigReader:
+    """Type-checked access to a config.json. Every error names the key and its value."""
 
     values: dict[str, Any]
     location: str
@@ -135,91 +137,95 @@ class _Keys:
         return default if self.values.get(key) is None else self.values[key]
 
 
-def _with_defaults(settings: dict[str, Any], location: str) -> _Keys:
-    if settings.get("model_type") not in list(_DEFAULTS):
-        raise _Keys(settings, location).refuse("model_type", f"supported: {', '.join(_DEFAULTS)}")
-    return _Keys(_DEFAULTS[settings["model_type"]] | settings, location)
+def _with_defaults(hf_config: dict[str, Any], location: str) -> _ConfigReader:
+    if hf_config.get("model_type") not in list(_DEFAULTS):
+        raise _ConfigReader(hf_config, location).refuse(
+            "model_type", f"supported: {', '.join(_DEFAULTS)}"
+        )
+    return _ConfigReader(_DEFAULTS[hf_config["model_type"]] | hf_config, location)
 
 
-def _gpt2(keys: _Keys) -> ModelConfig:
-    keys.choice("scale_attn_weights", True)
-    keys.choice("scale_attn_by_inverse_layer_idx", False)
-    keys.choice("add_cross_attention", False)
-    hidden, heads = keys.size("n_embd"), keys.size("n_head")
+def _gpt2(reader: _ConfigReader) -> ModelConfig:
+    reader.choice("scale_attn_weights", True)
+    reader.choice("scale_attn_by_inverse_layer_idx", False)
+    reader.choice("add_cross_attention", False)
+    hidden, heads = reader.size("n_embd"), reader.size("n_head")
     if hidden % heads:
-        raise keys.refuse("n_head", "it must divide n_embd")
-    dropout = keys.number("resid_pdrop", 0.1, below=1)
-    if keys.number("embd_pdrop", 0.1, below=1) != dropout:
-        raise keys.refuse("embd_pdrop", "it must equal resid_pdrop: one rate serves both")
-    activation: Any = _GPT2_ACTIVATIONS[keys.choice("activation_function", *_GPT2_ACTIVATIONS)]
+        raise reader.refuse("n_head", "it must divide n_embd")
+    dropout = reader.number("resid_pdrop", 0.1, below=1)
+    if reader.number("embd_pdrop", 0.1, below=1) != dropout:
+        raise reader.refuse("embd_pdrop", "it must equal resid_pdrop: one rate serves both")
+    activation: Any = _GPT2_ACTIVATIONS[reader.choice("activation_function", *_GPT2_ACTIVATIONS)]
     return ModelConfig(
-        num_layers=keys.size("n_layer", limit=MAX_LAYERS),
+        num_layers=reader.size("n_layer", limit=MAX_LAYERS),
         hidden_size=hidden,
         num_attention_heads=heads,
         num_query_groups=heads,
         kv_channels=hidden // heads,
-        ffn_hidden_size=keys.size("n_inner", 4 * hidden),
-        max_position_embeddings=keys.size("n_positions", 1024),
-        vocab_size=keys.size("vocab_size"),
-        norm_epsilon=keys.number("layer_norm_epsilon", 1e-5),
+        ffn_hidden_size=reader.size("n_inner", 4 * hidden),
+        max_position_embeddings=reader.size("n_positions", 1024),
+        vocab_size=reader.size("vocab_size"),
+        norm_epsilon=reader.number("layer_norm_epsilon", 1e-5),
         activation=activation,
-        tied_embeddings=keys.flag("tie_word_embeddings"),
+        tied_embeddings=reader.flag("tie_word_embeddings"),
         hidden_dropout=dropout,
-        attention_dropout=keys.number("attn_pdrop", 0.1, below=1),
+        attention_dropout=reader.number("attn_pdrop", 0.1, below=1),
     )
 
 
-def _llama(keys: _Keys) -> ModelConfig:
-    family = keys.values["model_type"]
-    keys.choice("hidden_act", "silu", "swish")
-    hidden, heads = keys.size("hidden_size"), keys.size("num_attention_heads")
-    groups = keys.size("num_key_value_heads", heads)
+def _llama(reader: _ConfigReader) -> ModelConfig:
+    family = reader.values["model_type"]
+    reader.choice("hidden_act", "silu", "swish")
+    hidden, heads = reader.size("hidden_size"), reader.size("num_attention_heads")
+    groups = reader.size("num_key_value_heads", heads)
     if heads % groups:
-        raise keys.refuse("num_key_value_heads", "it must divide num_attention_heads")
-    attention_bias = family in ("llama", "qwen3") and keys.flag("attention_bias")
+        raise reader.refuse("num_key_value_heads", "it must divide num_attention_heads")
+    attention_bias = family in ("llama", "qwen3") and reader.flag("attention_bias")
     return ModelConfig(
-        num_layers=keys.size("num_hidden_layers", limit=MAX_LAYERS),
+        num_layers=reader.size("num_hidden_layers", limit=MAX_LAYERS),
         hidden_size=hidden,
         num_attention_heads=heads,
         num_query_groups=groups,
-        kv_channels=keys.size("head_dim", hidden // heads),
-        ffn_hidden_size=keys.size("intermediate_size"),
-        max_position_embeddings=keys.size("max_position_embeddings"),
-        vocab_size=keys.size("vocab_size"),
+        kv_channels=reader.size("head_dim", hidden // heads),
+        ffn_hidden_size=reader.size("intermediate_size"),
+        max_position_embeddings=reader.size("max_position_embeddings"),
+        vocab_size=reader.size("vocab_size"),
         position_embedding_type="rope",
         normalization="RMSNorm",
-        norm_epsilon=keys.number("rms_norm_eps", 1e-6),
+        norm_epsilon=reader.number("rms_norm_eps", 1e-6),
         qk_layernorm=family == "qwen3",
         activation="swiglu",
         qkv_bias=attention_bias or family == "qwen2",
         projection_bias=attention_bias,
-        mlp_bias=family == "llama" and keys.flag("mlp_bias"),
-        tied_embeddings=keys.flag("tie_word_embeddings"),
+        mlp_bias=family == "llama" and reader.flag("mlp_bias"),
+        tied_embeddings=reader.flag("tie_word_embeddings"),
         hidden_dropout=0.0,
-        attention_dropout=keys.number("attention_dropout", 0.0, below=1),
-        **_rotary(keys),
+        attention_dropout=reader.number("attention_dropout", 0.0, below=1),
+        **_rotary(reader),
     )
 
 
-def _rotary(keys: _Keys) -> dict[str, Any]:
+def _rotary(reader: _ConfigReader) -> dict[str, Any]:
     """transformers 5 keeps in `rope_parameters` what was `rope_theta` and `rope_scaling`."""
-    key = "rope_scaling" if keys.values.get("rope_scaling") else "rope_parameters"
-    nested = keys.values.get(key) or {}
+    key = "rope_scaling" if reader.values.get("rope_scaling") else "rope_parameters"
+    nested = reader.values.get(key) or {}
     if not isinstance(nested, dict) or any(isinstance(value, dict) for value in nested.values()):
-        raise keys.refuse(key, "all layers must share one set of rotary settings")
-    rope = _Keys(keys.values | {"rope_type": nested.get("type")} | nested, keys.location)
+        raise reader.refuse(key, "all layers must share one set of rotary settings")
+    rope = _ConfigReader(
+        reader.values | {"rope_type": nested.get("type")} | nested, reader.location
+    )
     rope.choice("partial_rotary_factor", 1.0)
-    settings: dict[str, Any] = {"rotary_base": rope.positive("rope_theta", 10000.0)}
+    hf_config: dict[str, Any] = {"rotary_base": rope.positive("rope_theta", 10000.0)}
     kind = rope.choice("rope_type", "default", "linear", "llama3")
     if kind == "linear":
-        settings["rotary_seq_len_interpolation_factor"] = rope.positive("factor")
+        hf_config["rotary_seq_len_interpolation_factor"] = rope.positive("factor")
     if kind == "llama3":
         if rope.positive("high_freq_factor") <= rope.positive("low_freq_factor"):
             raise rope.refuse("high_freq_factor", "it must be above low_freq_factor")
-        settings["rope_scaling"] = RopeScaling(
+        hf_config["rope_scaling"] = RopeScaling(
             rope.positive("factor"),
             rope.positive("low_freq_factor"),
             rope.positive("high_freq_factor"),
-            rope.size("original_max_position_embeddings", keys.size("max_position_embeddings")),
+            rope.size("original_max_position_embeddings", reader.size("max_position_embeddings")),
         )
-    return settings
+    return hf_config

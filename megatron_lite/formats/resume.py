@@ -1,4 +1,4 @@
-"""Where a run starts: the rules of --save, --load, --finetune and --pretrained-checkpoint."""
+"""Decides where a run starts, from --save, --load, --finetune and --pretrained-checkpoint."""
 
 import os
 from collections.abc import Callable
@@ -14,37 +14,37 @@ from megatron_lite.formats.manifest import Origin, read_manifest
 
 T = TypeVar("T")
 
-_OWNERS = {"megatron": "a checkpoint of Megatron's", "huggingface": "a Hugging Face model"}
+_KIND_NAMES = {"megatron": "a checkpoint of Megatron's", "huggingface": "a Hugging Face model"}
 
 
 @dataclass(frozen=True)
 class StartPoint:
     found: FoundCheckpoints
-    resume: bool  # False: take the weights, and start at iteration 0
-    auto_resume: bool = False  # a resume from --save, which only the same command may make
+    resume: bool  # False: load only the weights, and start at iteration 0
+    auto_resume: bool = False  # resumed from --save, which requires the same command
 
 
 def choose_start(flags: CheckpointConfig, skip_train: bool) -> StartPoint | None:
-    """None: there is nothing to load, and no flag says that there has to be."""
+    """Choose the checkpoint to start from. None means random weights, which no flag forbids."""
     in_place = same_folder(flags.load, flags.save)
     if flags.save and (flags.finetune or not in_place):
         saved = find_checkpoints(flags.save)
-        if saved and not _loads_one_of_its_own(flags):
+        if saved and not _loads_iteration_of_save(flags):
             return StartPoint(
-                _of_this_command(saved, flags, skip_train), resume=True, auto_resume=True
+                _check_same_origin(saved, flags, skip_train), resume=True, auto_resume=True
             )
         if saved and (flags.finetune or saved.kind != "megatron_lite"):
-            raise _occupied(saved)
-    elif in_place and not skip_train and (saved := _saved_since_going_back(flags)):
+            raise _save_folder_taken(saved)
+    elif in_place and not skip_train and (saved := _saved_after_ckpt_step(flags)):
         return StartPoint(saved, resume=True, auto_resume=True)
     if flags.load and (found := find_checkpoints(flags.load, flags.ckpt_step)):
         if found.kind != "megatron_lite" and not flags.finetune:
             raise ConfigError(
-                f"--load {flags.load} holds {_OWNERS[found.kind]}, of which only the weights can "
-                "be read. Add --finetune, or name it with --pretrained-checkpoint, and give "
+                f"--load {flags.load} holds {_KIND_NAMES[found.kind]}, of which only the weights "
+                "can be read. Add --finetune, or name it with --pretrained-checkpoint, and give "
                 "--save a folder of its own. Nothing was changed."
             )
-        if _loads_one_of_its_own(flags) and not skip_train:
+        if _loads_iteration_of_save(flags) and not skip_train:
             note = (
                 f"WARNING: every start of this command goes back to {flags.load}; a job that may "
                 f"be requeued needs --load {flags.save}, with --ckpt-step to go back once"
@@ -55,12 +55,12 @@ def choose_start(flags: CheckpointConfig, skip_train: bool) -> StartPoint | None
         return StartPoint(
             _find_pretrained(flags.pretrained_checkpoint, flags.ckpt_step), resume=False
         )
-    for flag, insists in (
+    for flag, given in (
         ("--exit-on-missing-checkpoint", flags.exit_on_missing_checkpoint),
         ("--ckpt-step", flags.ckpt_step is not None),
         ("--finetune", flags.finetune and not in_place),
     ):
-        if flags.load and insists:
+        if flags.load and given:
             raise ConfigError(f"--load {flags.load} holds no checkpoint, and {flag} needs one.")
     return None
 
@@ -70,7 +70,7 @@ def load_newest_valid(
     attempt: Callable[[Path], T],
     say: Callable[[str], None] = lambda _: None,
 ) -> T:
-    """`attempt` on the newest checkpoint that it does not find damaged."""
+    """Call `attempt` on each candidate, newest first, until one raises no CheckpointError."""
     for note in found.notes:
         say(note)
     causes = []
@@ -97,7 +97,7 @@ def origin_of(flags: CheckpointConfig) -> Origin:
 
 
 def start_over_advice(flags: CheckpointConfig) -> str:
-    """For a command that found its own checkpoints in --save."""
+    """The flags that restart a command which found its own checkpoints in --save."""
     if flags.load and flags.ckpt_step is not None and same_folder(flags.load, flags.save):
         return f"--load {iteration_folder(Path(flags.load), flags.ckpt_step)} to go back again"
     return "--save a new folder"
@@ -114,16 +114,17 @@ def _find_pretrained(location: str, step: int | None) -> FoundCheckpoints:
     return FoundCheckpoints("huggingface", location)
 
 
-def _loads_one_of_its_own(flags: CheckpointConfig) -> bool:
+def _loads_iteration_of_save(flags: CheckpointConfig) -> bool:
     load = Path(flags.load or "")
     return load.name.startswith("iter_") and same_folder(str(load.parent), flags.save)
 
 
-def _of_this_command(
+def _check_same_origin(
     saved: FoundCheckpoints, flags: CheckpointConfig, skip_train: bool
 ) -> FoundCheckpoints:
+    """Return --save's checkpoints if their run was started by these flags, or else refuse."""
     if saved.kind != "megatron_lite":
-        raise _occupied(saved)
+        raise _save_folder_taken(saved)
     if saved.candidates == (Path(saved.location),):
         raise ConfigError(f"--save {saved.location} is itself a checkpoint; give a new folder.")
     theirs, ours = load_newest_valid(saved, read_manifest).origin, origin_of(flags)
@@ -131,13 +132,13 @@ def _of_this_command(
         return saved
     if skip_train and theirs == replace(ours, ckpt_step=theirs.ckpt_step):
         return find_checkpoints(saved.location, flags.ckpt_step) or saved
-    raise _occupied(saved)
+    raise _save_folder_taken(saved)
 
 
-def _saved_since_going_back(flags: CheckpointConfig) -> FoundCheckpoints | None:
-    """--ckpt-step acts once, or a job that is requeued would never get further."""
+def _saved_after_ckpt_step(flags: CheckpointConfig) -> FoundCheckpoints | None:
+    """Checkpoints saved under this --ckpt-step. A requeued job resumes them, to make progress."""
     if flags.save and flags.ckpt_step is not None:
-        with suppress(Error):  # the step that was asked for may be whole all the same
+        with suppress(Error):  # the requested step may be valid even if the newest is not
             saved = find_checkpoints(flags.save)
             if (
                 saved
@@ -147,11 +148,11 @@ def _saved_since_going_back(flags: CheckpointConfig) -> FoundCheckpoints | None:
     return None
 
 
-def _occupied(saved: FoundCheckpoints) -> ConfigError:
+def _save_folder_taken(saved: FoundCheckpoints) -> ConfigError:
     if saved.kind != "megatron_lite":
         return ConfigError(
-            f"--save {saved.location} holds {_OWNERS[saved.kind]}; give --save a folder of its "
-            "own. Nothing was changed."
+            f"--save {saved.location} holds {_KIND_NAMES[saved.kind]}; give --save a folder of "
+            "its own. Nothing was changed."
         )
     return ConfigError(
         f"--save {saved.location} holds the checkpoints of a run that started elsewhere. Give "

@@ -7,8 +7,8 @@ from megatron_lite.config import TrainingConfig
 
 
 def batch_size_at(training: TrainingConfig, consumed_samples: int) -> int:
-    """The size of the step that follows so many consumed samples."""
-    return _stretch(training, consumed_samples)[0]
+    """The global batch size of the step that follows `consumed_samples` samples."""
+    return _size_and_steps(training, consumed_samples)[0]
 
 
 def all_batch_sizes(training: TrainingConfig) -> list[int]:
@@ -22,20 +22,20 @@ def all_batch_sizes(training: TrainingConfig) -> list[int]:
 
 
 def samples_after(training: TrainingConfig, iterations: int) -> int:
-    """The samples that the first so many iterations consume."""
+    """The number of samples that the first `iterations` steps consume."""
     consumed = 0
     while iterations:
-        size, steps = _stretch(training, consumed)
+        size, steps = _size_and_steps(training, consumed)
         steps = min(steps or iterations, iterations)
         consumed, iterations = consumed + steps * size, iterations - steps
     return consumed
 
 
 def iterations_to_cover(training: TrainingConfig, samples: int) -> int:
-    """The fewest iterations that consume at least so many samples."""
+    """The fewest iterations that consume at least `samples` samples."""
     consumed = iterations = 0
     while consumed < samples:
-        size, steps = _stretch(training, consumed)
+        size, steps = _size_and_steps(training, consumed)
         needed = -((consumed - samples) // size)
         steps = min(steps or needed, needed)
         consumed, iterations = consumed + steps * size, iterations + steps
@@ -52,8 +52,8 @@ def iterations_for_samples(training: TrainingConfig, samples: int) -> int:
     return ramp + max(0, samples - samples_after(training, ramp)) // training.global_batch_size
 
 
-def _stretch(training: TrainingConfig, consumed: int) -> tuple[int, int | None]:
-    """The batch size here, and for how many steps it is sure to hold. None is for ever."""
+def _size_and_steps(training: TrainingConfig, consumed: int) -> tuple[int, int | None]:
+    """The current batch size, and how many steps it lasts at least (None: to the end)."""
     if schedule := training.step_batch_size_schedule:
         following = bisect_right(schedule, consumed, key=itemgetter(0))
         size = schedule[following - 1][1]
@@ -62,11 +62,11 @@ def _stretch(training: TrainingConfig, consumed: int) -> tuple[int, int | None]:
         return size, -((consumed - schedule[following][0]) // size)
     if training.rampup_batch_size:
         start, increment, samples = training.rampup_batch_size
-        rises = (training.global_batch_size - start) // increment
-        if rises and consumed <= samples:
-            # In floating point, as in Megatron, so that a rise comes at the very same step.
-            risen = int(consumed / (samples / rises))
-            size = start + increment * risen
-            next_rise = min(samples, (risen + 1) * samples // rises)
-            return size, max(1, (next_rise - consumed) // size)
+        increments = (training.global_batch_size - start) // increment
+        if increments and consumed <= samples:
+            # In floating point, as in Megatron, so that the size grows at the same step.
+            done = int(consumed / (samples / increments))
+            size = start + increment * done
+            next_increment = min(samples, (done + 1) * samples // increments)
+            return size, max(1, (next_increment - consumed) // size)
     return training.global_batch_size, None

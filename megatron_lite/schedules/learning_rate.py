@@ -1,4 +1,4 @@
-"""Megatron's learning-rate and weight-decay schedules, as functions of a clock in samples."""
+"""Megatron's learning-rate and weight-decay schedules, as functions of the samples trained on."""
 
 import math
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ class Rates:
 
 @dataclass(frozen=True)
 class ScheduleLengths:
-    """In samples. The decay's length includes the warm-up and the tail."""
+    """The schedule's lengths, in samples. `decay` includes the warm-up and WSD's final decay."""
 
     run: int
     decay: int
@@ -25,17 +25,17 @@ class ScheduleLengths:
 
 
 def rates_at(config: Config, schedule_samples: int) -> Rates:
-    """The rates of the update that follows so many samples' worth of updates."""
+    """The learning rates and weight decay after updates on `schedule_samples` samples."""
     schedule, lengths = config.schedule, schedule_lengths(config)
-    lr = embedding_lr = _lr(schedule, lengths, schedule_samples, schedule.lr, schedule.min_lr)
+    lr = embedding_lr = _lr_at(schedule, lengths, schedule_samples, schedule.lr, schedule.min_lr)
     if schedule.decoupled_lr is not None:
-        peak, floor = schedule.decoupled_lr, _decoupled_floor(schedule)
-        embedding_lr = _lr(schedule, lengths, schedule_samples, peak, floor)
-    return Rates(lr, embedding_lr, _weight_decay(schedule, lengths, schedule_samples))
+        max_lr, min_lr = schedule.decoupled_lr, _decoupled_min_lr(schedule)
+        embedding_lr = _lr_at(schedule, lengths, schedule_samples, max_lr, min_lr)
+    return Rates(lr, embedding_lr, _weight_decay_at(schedule, lengths, schedule_samples))
 
 
 def check_schedule(config: Config) -> None:
-    """Refuse a schedule that cannot be followed. Call it again once epochs have become steps."""
+    """Refuse an inconsistent schedule. Call it again after converting epochs to iterations."""
     schedule = config.schedule
     if schedule.min_lr > schedule.lr:
         raise ConfigError(f"--min-lr {schedule.min_lr:g} is above --lr {schedule.lr:g}; lower it.")
@@ -43,17 +43,17 @@ def check_schedule(config: Config) -> None:
         raise ConfigError(
             f"--lr-warmup-init {schedule.lr_warmup_init:g} is above --lr {schedule.lr:g}; lower it."
         )
-    if schedule.decoupled_lr is not None and _decoupled_floor(schedule) > schedule.decoupled_lr:
+    if schedule.decoupled_lr is not None and _decoupled_min_lr(schedule) > schedule.decoupled_lr:
         raise ConfigError(
-            f"--decoupled-lr {schedule.decoupled_lr:g} is below its floor of "
-            f"{_decoupled_floor(schedule):g}; give a lower --decoupled-min-lr."
+            f"--decoupled-lr {schedule.decoupled_lr:g} is below its minimum of "
+            f"{_decoupled_min_lr(schedule):g}; give a lower --decoupled-min-lr."
         )
     if schedule.lr_decay_style == "WSD" and not (
         schedule.lr_wsd_decay_iters or schedule.lr_wsd_decay_samples
     ):
         raise ConfigError(
-            "--lr-decay-style WSD needs the length of its tail; add --lr-wsd-decay-iters, or "
-            "--lr-wsd-decay-samples in a run given in samples."
+            "--lr-decay-style WSD needs the length of its final decay; add --lr-wsd-decay-iters, "
+            "or --lr-wsd-decay-samples in a run given in samples."
         )
     if not config.training.train_iters:
         return
@@ -77,38 +77,40 @@ def schedule_lengths(config: Config) -> ScheduleLengths:
     warmup: float = schedule.lr_warmup_samples or schedule.lr_warmup_iters * batch
     if schedule.lr_warmup_fraction is not None:
         warmup = schedule.lr_warmup_fraction * decay
-    tail = schedule.lr_wsd_decay_samples or (schedule.lr_wsd_decay_iters or 0) * batch
-    return ScheduleLengths(run, decay, warmup, tail)
+    wsd_decay = schedule.lr_wsd_decay_samples or (schedule.lr_wsd_decay_iters or 0) * batch
+    return ScheduleLengths(run, decay, warmup, wsd_decay)
 
 
-def _lr(
-    schedule: ScheduleConfig, lengths: ScheduleLengths, now: int, peak: float, floor: float
+def _lr_at(
+    schedule: ScheduleConfig, lengths: ScheduleLengths, now: int, max_lr: float, min_lr: float
 ) -> float:
     style: str = schedule.lr_decay_style
     if lengths.warmup > 0 and now <= lengths.warmup:
-        return schedule.lr_warmup_init + (peak - schedule.lr_warmup_init) * now / lengths.warmup
+        return schedule.lr_warmup_init + (max_lr - schedule.lr_warmup_init) * now / lengths.warmup
     if style == "constant":
-        return peak
+        return max_lr
     if now > lengths.decay:
-        return floor
+        return min_lr
     if style == "inverse-square-root":
-        return max(floor, peak * math.sqrt(max(lengths.warmup, 1) / max(now, 1)))
+        return max(min_lr, max_lr * math.sqrt(max(lengths.warmup, 1) / max(now, 1)))
     start = lengths.warmup
     if style == "WSD":
         style, start = schedule.lr_wsd_decay_style, lengths.decay - lengths.wsd_decay
     if now <= start:
-        return peak
-    return floor + (peak - floor) * _share_left(style, (now - start) / (lengths.decay - start))
+        return max_lr
+    return min_lr + (max_lr - min_lr) * _decay_factor(
+        style, (now - start) / (lengths.decay - start)
+    )
 
 
-def _weight_decay(schedule: ScheduleConfig, lengths: ScheduleLengths, now: int) -> float:
+def _weight_decay_at(schedule: ScheduleConfig, lengths: ScheduleLengths, now: int) -> float:
     start, end = schedule.start_weight_decay, schedule.end_weight_decay
     if schedule.weight_decay_incr_style == "constant" or now >= lengths.run:
         return end
-    return end - (end - start) * _share_left(schedule.weight_decay_incr_style, now / lengths.run)
+    return end - (end - start) * _decay_factor(schedule.weight_decay_incr_style, now / lengths.run)
 
 
-def _share_left(style: str, progress: float) -> float:
+def _decay_factor(style: str, progress: float) -> float:
     """Falls from 1 to 0 as progress goes from 0 to 1."""
     if style == "cosine":
         return (1 + math.cos(math.pi * progress)) / 2
@@ -119,5 +121,5 @@ def _share_left(style: str, progress: float) -> float:
     return 1 - progress
 
 
-def _decoupled_floor(schedule: ScheduleConfig) -> float:
+def _decoupled_min_lr(schedule: ScheduleConfig) -> float:
     return schedule.min_lr if schedule.decoupled_min_lr is None else schedule.decoupled_min_lr

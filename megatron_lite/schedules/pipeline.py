@@ -1,9 +1,9 @@
 """The 1F1B schedule, plain and interleaved, as a list of actions for each pipeline rank.
 
-Each rank's order of work is Megatron's. All ranks are then simulated tick by tick, and both ends of
-a message post it at the end of the same tick, in one batch with their other messages of that tick.
-Every batch thus waits only for batches of its own tick or earlier ones, which rules out a deadlock
-even under NCCL, whose sends block and whose messages have no tags.
+Each rank runs its tasks in Megatron's order. To place the messages, all ranks are simulated tick by
+tick: sender and receiver post a message at the end of the same tick, batched with their other
+messages of that tick. A batch then waits only for batches of the same or earlier ticks, so the
+schedule cannot deadlock, even under NCCL, whose sends block and whose messages have no tags.
 """
 
 import math
@@ -14,19 +14,21 @@ from typing import NamedTuple
 
 
 class Task(NamedTuple):
+    """The forward or backward pass of one microbatch through one model chunk (virtual stage)."""
+
     chunk: int
     microbatch: int
     backward: bool = False
 
 
 class P2PBatch(NamedTuple):
-    """One batch of messages, each with the pipeline rank at its other end."""
+    """The messages of one `batch_isend_irecv` call, as (peer's pipeline rank, task)."""
 
-    sends: tuple[tuple[int, Task], ...]  # the results of these tasks
+    sends: tuple[tuple[int, Task], ...]  # the outputs of these tasks
     receives: tuple[tuple[int, Task], ...]  # the inputs of these tasks
 
 
-Plan = tuple[Task | P2PBatch, ...]
+RankActions = tuple[Task | P2PBatch, ...]
 
 
 def task_order(
@@ -37,10 +39,10 @@ def task_order(
     group_size: int | None = None,
     forward_only: bool = False,
 ) -> list[Task]:
-    """Forward passes until the pipeline is full, then one forward and one backward in turn."""
+    """One rank's 1F1B order: warm-up forwards, alternating passes, then cool-down backwards."""
     group = max(group_size or pp, pp) if chunks > 1 else 1
-    # Interleaving needs whole groups of microbatches. So plan for whole ones and strike out the
-    # extra tasks: taking tasks out of an order that cannot deadlock gives another such order.
+    # Interleaving needs full groups of microbatches, so round up and drop the extra tasks at the
+    # end. Removing tasks from a deadlock-free order leaves it deadlock-free.
     forwards = [
         Task(chunk, first + i)
         for first in range(0, math.ceil(microbatches / group) * group, group)
@@ -53,10 +55,10 @@ def task_order(
             Task(chunks - 1 - chunk, microbatch, True) for chunk, microbatch, _ in forwards
         ]
         later_ranks = pp - 1 - rank
-        ahead = later_ranks if chunks == 1 else 2 * later_ranks + (chunks - 1) * group
-        steady = list(zip(forwards[ahead:], backwards, strict=False))
+        warmup = later_ranks if chunks == 1 else 2 * later_ranks + (chunks - 1) * group
+        steady = list(zip(forwards[warmup:], backwards, strict=False))
         order = [
-            *forwards[:ahead],
+            *forwards[:warmup],
             *(t for pair in steady for t in pair),
             *backwards[len(steady) :],
         ]
@@ -64,7 +66,7 @@ def task_order(
 
 
 def peak_in_flight(order: Sequence[Task], sizes: Sequence[float]) -> float:
-    """The most that a rank keeps for backward, where one microbatch in chunk c takes `sizes[c]`."""
+    """A rank's peak of saved activations, if a microbatch in chunk c saves `sizes[c]`."""
     held = peak = 0.0
     for task in order:
         held += -sizes[task.chunk] if task.backward else sizes[task.chunk]
@@ -79,14 +81,14 @@ def plan_pipeline(
     microbatches: int,
     group_size: int | None = None,
     forward_only: bool = False,
-) -> tuple[Plan, ...]:
+) -> tuple[RankActions, ...]:
     """Every rank's actions, for any number of microbatches."""
     queues = [
         deque(task_order(rank, pp, chunks, microbatches, group_size, forward_only))
         for rank in range(pp)
     ]
     plans: list[list[Task | P2PBatch]] = [[] for _ in range(pp)]
-    # The model's first stage reads the batch, and its last makes its own gradient.
+    # The first stage's forward passes and the last stage's backward passes wait for no message.
     ready = {(0, Task(0, m)) for m in range(microbatches)}
     ready |= {(pp - 1, Task(chunks - 1, m, True)) for m in range(microbatches)}
 

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 from megatron_lite.arguments.parse import parse
 from megatron_lite.checkpoint import chunks, shard_files
-from megatron_lite.checkpoint.chunks import covers, load_shards
+from megatron_lite.checkpoint.chunks import covers_exactly_once, load_shards
 from megatron_lite.checkpoint.settings import check_same_command, settings_of
 from megatron_lite.errors import CheckpointError, Error
 from megatron_lite.formats.manifest import Manifest, encode_manifest, read_manifest
@@ -68,7 +68,7 @@ def test_any_box_can_be_read_from_any_sharding(tmp_path_factory, cuts, rows, col
     folder = tmp_path_factory.mktemp("boxes")
     index = write(folder, [0, *sorted(cuts), 960])
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(chunks, "BAND_ELEMENTS", 100)
+        patch.setattr(chunks, "READ_ELEMENTS", 100)
         assert torch.equal(read(folder, index, rows, columns), MATRIX[rows, columns])
 
 
@@ -110,7 +110,7 @@ def test_coverage_means_every_element_exactly_once(regions):
     for region in regions:
         counts[region] += 1
     boxes = [((r.start, c.start), (r.stop - r.start, c.stop - c.start)) for r, c in regions]
-    assert covers((3, 2), boxes) == (counts == 1).all()
+    assert covers_exactly_once((3, 2), boxes) == (counts == 1).all()
 
 
 def test_a_hole_or_an_overlap_is_refused_when_saving(tmp_path):

@@ -103,7 +103,7 @@ def test_an_index_that_asks_for_a_function_is_refused_and_nothing_runs(tmp_path)
             return os.mkdir, (str(tmp_path / "ran"),)
 
     (tmp_path / ".metadata").write_bytes(pickle.dumps(Planted()))
-    with pytest.raises(CheckpointError, match="mkdir, which is not admitted"):
+    with pytest.raises(CheckpointError, match="mkdir, which is not allowed"):
         load("--pretrained-checkpoint", tmp_path)
     assert not (tmp_path / "ran").exists()
 

@@ -10,7 +10,7 @@ import torch
 
 from megatron_lite.checkpoint import writer
 from megatron_lite.checkpoint.manager import Checkpoints, Saved
-from megatron_lite.checkpoint.save_folder import expired
+from megatron_lite.checkpoint.save_folder import iterations_to_delete
 from megatron_lite.config import CheckpointConfig
 from megatron_lite.data.tokenizers import load_tokenizer
 from megatron_lite.parallel.context import ParallelContext
@@ -70,7 +70,9 @@ def test_a_background_save_returns_at_once_and_holds_one_steps_state(tmp_path, m
 )
 def test_a_checkpoint_stays_while_any_flag_keeps_it(flags, kept):
     losses = {1: math.nan, 2: 0.5, 3: None, 4: 0.5, 5: 0.7, 6: None, 7: 0.9}
-    assert sorted(losses.keys() - set(expired(losses, CheckpointConfig(**flags)))) == kept
+    assert (
+        sorted(losses.keys() - set(iterations_to_delete(losses, CheckpointConfig(**flags)))) == kept
+    )
 
 
 def test_the_best_checkpoint_is_kept_across_a_resume(tmp_path):

@@ -24,14 +24,14 @@ _STALE = {"rope_parameters", "auto_map", "transformers_version", "_name_or_path"
 
 
 @dataclass(frozen=True)
-class Target:
+class ExportTarget:
     """`model` may hold more than the source: biases and positions of zero, or repeated heads."""
 
     model_type: str
     model: ModelConfig
 
 
-def choose_target(model: ModelConfig, original_type: str | None) -> Target:
+def choose_target(model: ModelConfig, original_type: str | None) -> ExportTarget:
     model_type = _family(model, original_type)
     if obstacle := next(_obstacles(model, model_type), None):
         raise ConfigError(
@@ -51,10 +51,10 @@ def choose_target(model: ModelConfig, original_type: str | None) -> Target:
     elif model_type not in ("qwen2", "stablelm"):
         bias = model.qkv_bias or model.projection_bias
         target = replace(target, qkv_bias=bias, projection_bias=bias)
-    return Target(model_type, target)
+    return ExportTarget(model_type, target)
 
 
-def config_json(target: Target, original: dict[str, Any]) -> dict[str, Any]:
+def config_json(target: ExportTarget, original: dict[str, Any]) -> dict[str, Any]:
     """Spelled as transformers 4 does, which version 5 and the inference servers all read."""
     model = target.model
     kept = original if original.get("model_type") == target.model_type else {}
@@ -131,7 +131,7 @@ def _gpt2_keys(model: ModelConfig) -> dict[str, Any]:
     }
 
 
-def _rotary_keys(target: Target) -> dict[str, Any]:
+def _rotary_keys(target: ExportTarget) -> dict[str, Any]:
     model, family = target.model, target.model_type
     scaling: dict[str, Any] | None = None
     if model.rope_scaling:

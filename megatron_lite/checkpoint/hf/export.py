@@ -1,4 +1,4 @@
-"""One of our checkpoints as a folder that transformers loads, written a tensor at a time."""
+"""Exports a checkpoint as a folder that transformers loads, one tensor at a time."""
 
 import json
 import math
@@ -13,9 +13,9 @@ from torch import Tensor
 
 from megatron_lite.checkpoint import durable_io
 from megatron_lite.checkpoint.chunks import StoredChunks, read_rows
-from megatron_lite.checkpoint.hf.architectures import Target, choose_target, config_json
+from megatron_lite.checkpoint.hf.architectures import ExportTarget, choose_target, config_json
 from megatron_lite.checkpoint.hf.load import WEIGHTS, WEIGHTS_INDEX
-from megatron_lite.checkpoint.hf.tensor_names import Fused, hf_tensors
+from megatron_lite.checkpoint.hf.tensor_names import FusedTensor, hf_tensors
 from megatron_lite.checkpoint.save_folder import staging_path
 from megatron_lite.checkpoint.settings import stored_shapes
 from megatron_lite.checkpoint.shard_files import open_chunks
@@ -31,7 +31,7 @@ from megatron_lite.formats.manifest import (
 from megatron_lite.spec.model import Shape, logical_shapes
 
 FILE_BYTES = 5 * 10**9
-_SAMPLE = "It's 2048 tokens:  don't\n\n  SPLIT(x[0]), s'il vous pla\u00eet."
+_TOKENIZER_TEST_TEXT = "It's 2048 tokens:  don't\n\n  SPLIT(x[0]), s'il vous pla\u00eet."
 
 
 def export_huggingface(
@@ -40,40 +40,40 @@ def export_huggingface(
     say: Callable[[str], None],
     dtype: str | None = None,
     file_bytes: int = FILE_BYTES,
-) -> Target:
-    """`output` appears whole or not at all. The default `dtype` is the one it was trained in."""
+) -> ExportTarget:
+    """Write `output` atomically. `dtype` defaults to the one that the model was trained in."""
     manifest = read_manifest(folder)
     model, origin = manifest.settings.model, manifest.huggingface or HuggingFaceOrigin({}, {})
     target = choose_target(model, origin.config.get("model_type"))
     dtype = dtype or manifest.settings.dtype
-    pieces = open_chunks(folder, manifest, stored_shapes(manifest))
+    chunks = open_chunks(folder, manifest, stored_shapes(manifest))
     tokenizer = stored_tokenizer(folder, manifest)
-    partial = staging_path(output)
-    shutil.rmtree(partial, ignore_errors=True)
+    staging = staging_path(output)
+    shutil.rmtree(staging, ignore_errors=True)
     try:
-        _write_weights(partial, pieces, model, target, getattr(torch, dtype), file_bytes)
-        tokens = _write_tokenizer(partial, tokenizer, origin, say)
+        _write_weights(staging, chunks, model, target, getattr(torch, dtype), file_bytes)
+        tokens = _write_tokenizer(staging, tokenizer, origin, say)
         config = (
             config_json(target, origin.config) | tokens | {"dtype": dtype, "torch_dtype": dtype}
         )
-        _write_json(partial / "config.json", config | {"eos_token_id": tokens["eos_token_id"][0]})
-        # transformers would rebuild a config marked as derived, and so lose the stop tokens.
+        _write_json(staging / "config.json", config | {"eos_token_id": tokens["eos_token_id"][0]})
+        # With `_from_model_config` set, transformers would rebuild it and lose the stop tokens.
         generation = origin.generation_config | tokens | {"_from_model_config": False}
-        _write_json(partial / "generation_config.json", generation)
+        _write_json(staging / "generation_config.json", generation)
         if tokenizer.tokenizer_type != "NullTokenizer":
-            _check_tokenizer(partial, tokenizer, target, say)
+            _check_tokenizer(staging, tokenizer, target, say)
         with durable_io.wrap_os_errors("publish", output):
-            partial.replace(output)
+            staging.replace(output)
     finally:
-        shutil.rmtree(partial, ignore_errors=True)
+        shutil.rmtree(staging, ignore_errors=True)
     return target
 
 
 def _write_weights(
     folder: Path,
-    pieces: StoredChunks,
+    chunks: StoredChunks,
     model: ModelConfig,
-    target: Target,
+    target: ExportTarget,
     dtype: torch.dtype,
     file_bytes: int,
 ) -> None:
@@ -82,9 +82,9 @@ def _write_weights(
     def part(name: str, shape: Shape) -> Tensor:
         if name not in stored:
             return torch.zeros(shape)
-        return _adapted(name, read_rows(pieces[name], stored[name]), model, target.model)
+        return _convert_for_target(name, read_rows(chunks[name], stored[name]), model, target.model)
 
-    def content(fused: Fused) -> memoryview:
+    def content(fused: FusedTensor) -> memoryview:
         parts = [part(name, shape).to(dtype) for name, shape in fused.parts.items()]
         joined = torch.cat(parts) if len(parts) > 1 else parts[0]
         return durable_io.bytes_of(joined.T if fused.transposed else joined)
@@ -104,17 +104,19 @@ def _write_weights(
         _write_json(folder / WEIGHTS_INDEX, index)
 
 
-def _adapted(name: str, values: Tensor, model: ModelConfig, target: ModelConfig) -> Tensor:
-    """A tensor of `model`, as the one that does the same work in `target`."""
+def _convert_for_target(
+    name: str, values: Tensor, model: ModelConfig, target: ModelConfig
+) -> Tensor:
+    """Convert a tensor of `model` so that it computes the same thing in `target`."""
     module, kind = name.split(".")[-2:]
     head = model.kv_channels
     if module.endswith("norm") and kind == "weight":
         values += int(model.apply_layernorm_1p) - int(target.apply_layernorm_1p)
     rotated = model.position_embedding_type == "rope" and module in ("q", "k", "q_norm", "k_norm")
     if rotated and model.rotary_interleaved:
-        # Scores do not depend on the order of a head's channels, if queries and keys share it.
-        turned = int(head * model.rotary_percent)
-        order = [*range(0, turned, 2), *range(1, turned, 2), *range(turned, head)]
+        # De-interleave the channels. Permuting queries and keys alike leaves the scores unchanged.
+        rotary_dim = int(head * model.rotary_percent)
+        order = [*range(0, rotary_dim, 2), *range(1, rotary_dim, 2), *range(rotary_dim, head)]
         values = values.unflatten(0, (-1, head))[:, order].flatten(0, 1)
     if module in ("k", "v") and (copies := target.num_query_groups // model.num_query_groups) > 1:
         values = values.unflatten(0, (-1, head)).repeat_interleave(copies, 0).flatten(0, 1)
@@ -136,7 +138,7 @@ def _grouped(sizes: dict[str, int], limit: int) -> Iterator[list[str]]:
 def _write_tokenizer(
     folder: Path, config: TokenizerConfig, origin: HuggingFaceOrigin, say: Callable[[str], None]
 ) -> dict[str, Any]:
-    """Returns the special ids, with every token at which generation must stop."""
+    """Save the tokenizer. Returns the special token ids, including every stop token."""
     tokenizer = load_tokenizer(config)
     if config.tokenizer_type == "NullTokenizer":
         say("NullTokenizer has no text, so the export has no tokenizer")
@@ -161,11 +163,13 @@ def _write_tokenizer(
 
 
 def _check_tokenizer(
-    folder: Path, config: TokenizerConfig, target: Target, say: Callable[[str], None]
+    folder: Path, config: TokenizerConfig, target: ExportTarget, say: Callable[[str], None]
 ) -> None:
-    """Beside the config.json of some families, AutoTokenizer overrules a tokenizer's own files."""
+    """Warn if AutoTokenizer overrides the tokenizer's files, as it does for some families."""
     exported = TokenizerConfig("HuggingFaceTokenizer", tokenizer_model=str(folder))
-    ours, theirs = (load_tokenizer(c).encode_batch([_SAMPLE]) for c in (config, exported))
+    ours, theirs = (
+        load_tokenizer(c).encode_batch([_TOKENIZER_TEST_TEXT]) for c in (config, exported)
+    )
     if ours != theirs:
         say(
             f"WARNING: for a {target.model_type} model, AutoTokenizer splits text in another way "

@@ -1,4 +1,4 @@
-"""The weights of a Hugging Face model, read slice by slice from its safetensors files."""
+"""Reads a Hugging Face model's weights from its safetensors files, a slice at a time."""
 
 import re
 from collections.abc import Iterator
@@ -13,18 +13,18 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from megatron_lite.checkpoint.chunks import (
-    Region,
+    Slices,
     StoredChunk,
     StoredChunks,
-    move_rows,
     shape_difference,
+    slice_rows,
 )
 from megatron_lite.checkpoint.durable_io import DTYPES
-from megatron_lite.checkpoint.hf.tensor_names import HEAD, base_prefix, hf_tensors
+from megatron_lite.checkpoint.hf.tensor_names import LM_HEAD, base_prefix, hf_tensors
 from megatron_lite.config import ModelConfig
 from megatron_lite.errors import CheckpointError, ConfigError
 from megatron_lite.formats.checked_json import decode_json, read_bytes
-from megatron_lite.formats.huggingface import MAX_SETTINGS_BYTES, fetch
+from megatron_lite.formats.huggingface import MAX_CONFIG_BYTES, fetch_file
 from megatron_lite.spec.model import Shape
 
 WEIGHTS = "model.safetensors"
@@ -38,45 +38,45 @@ class _WeightsIndex:
 
 
 @dataclass(frozen=True)
-class _Stored:
+class _StoredTensor:
     path: Path
     key: str
     shape: Shape
 
-    def read(self, transposed: bool, region: Region) -> Tensor:
-        # The file is mapped anew each time, so that the pages already read do not pile up.
-        with _opened(self.path) as file:
+    def read(self, transposed: bool, slices: Slices) -> Tensor:
+        # Map the file again for each read, so that pages already read do not stay in memory.
+        with _open_safetensors(self.path) as file:
             whole = file.get_slice(self.key)
-            values: Tensor = whole[region[::-1]].T if transposed else whole[region]
+            values: Tensor = whole[slices[::-1]].T if transposed else whole[slices]
         return values
 
 
 def open_huggingface(location: str, model_type: str, model: ModelConfig) -> StoredChunks:
-    """The pieces of the logical tensors of `model`, which is what its config.json describes."""
+    """Return the logical tensors' chunks. `model` is what the config.json describes."""
     stored = _list_tensors(location, base_prefix(model_type))
     expected = hf_tensors(model_type, model)
-    if model.tied_embeddings and (head := stored.pop(HEAD, None)):
+    if model.tied_embeddings and (head := stored.pop(LM_HEAD, None)):
         _check_tied(stored.setdefault(next(iter(expected)), head), head, location)
     if difference := shape_difference(
         {key: tensor.shape for key, tensor in stored.items()},
         {key: fused.shape for key, fused in expected.items()},
     ):
-        raise CheckpointError(f"{location} does not fit its own config.json: {difference}")
-    pieces = {}
+        raise CheckpointError(f"{location} does not match its own config.json: {difference}")
+    chunks = {}
     for key, fused in expected.items():
         size = fused.shape[::-1] if fused.transposed else fused.shape
         whole = StoredChunk((0,) * len(size), size, partial(stored[key].read, fused.transposed))
         start = 0
         for name, shape in fused.parts.items():
-            pieces[name] = move_rows([whole], start, shape[0])
+            chunks[name] = slice_rows([whole], start, shape[0])
             start += shape[0]
-    return pieces
+    return chunks
 
 
-def _list_tensors(location: str, prefix: str) -> dict[str, _Stored]:
+def _list_tensors(location: str, prefix: str) -> dict[str, _StoredTensor]:
     stored = {}
     for path in _weight_files(location):
-        with _opened(path) as file:
+        with _open_safetensors(path) as file:
             for key in [key for key in file.offset_keys() if not _BUFFERS.search(key)]:
                 tensor = file.get_slice(key)
                 if tensor.get_dtype() not in DTYPES:
@@ -85,42 +85,42 @@ def _list_tensors(location: str, prefix: str) -> dict[str, _Stored]:
                         "not quantized."
                     )
                 # A model that was saved without its head has no prefix.
-                name = key if key == HEAD or key.startswith(prefix) else prefix + key
-                stored[name] = _Stored(path, key, tuple(tensor.get_shape()))
+                name = key if key == LM_HEAD or key.startswith(prefix) else prefix + key
+                stored[name] = _StoredTensor(path, key, tuple(tensor.get_shape()))
     return stored
 
 
 def _weight_files(location: str) -> list[Path]:
     try:
-        return [fetch(location, WEIGHTS)]
+        return [fetch_file(location, WEIGHTS)]
     except FileNotFoundError as error:
         cause = str(error)
     try:
-        path = fetch(location, WEIGHTS_INDEX)
+        path = fetch_file(location, WEIGHTS_INDEX)
     except FileNotFoundError:
         raise ConfigError(
             f"{location} has neither {WEIGHTS} nor {WEIGHTS_INDEX} ({cause}). Pickled weights are "
             "not read: load the model in transformers and call save_pretrained."
         ) from None
-    index = decode_json(_WeightsIndex, read_bytes(path, MAX_SETTINGS_BYTES), path)
+    index = decode_json(_WeightsIndex, read_bytes(path, MAX_CONFIG_BYTES), path)
     try:
-        return [fetch(location, name) for name in sorted(set(index.weight_map.values()))]
+        return [fetch_file(location, name) for name in sorted(set(index.weight_map.values()))]
     except FileNotFoundError as error:
-        raise CheckpointError(f"{path} names a file that cannot be had: {error}") from error
+        raise CheckpointError(f"{path} names a file that is not available: {error}") from error
 
 
-def _check_tied(embedding: _Stored, head: _Stored, location: str) -> None:
-    """A head that was trained apart differs everywhere, so a few rows are enough to tell."""
+def _check_tied(embedding: _StoredTensor, head: _StoredTensor, location: str) -> None:
+    """Refuse a head that is not the embedding. An untied one differs in any few rows."""
     rows = (slice(0, 64),)
     if not torch.equal(embedding.read(False, rows).float(), head.read(False, rows).float()):
         raise ConfigError(
-            f"config.json of {location} has tie_word_embeddings = true, but {HEAD} differs from "
+            f"config.json of {location} has tie_word_embeddings = true, but {LM_HEAD} differs from "
             "the embeddings; set it to false."
         )
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Any]:
+def _open_safetensors(path: Path) -> Iterator[Any]:
     try:
         with safe_open(path, "pt") as file:
             yield file

@@ -1,4 +1,4 @@
-"""Where each logical tensor lies among the tensors of a transformers model."""
+"""Maps our logical tensors to the tensors of a transformers model, for import and export."""
 
 import re
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from megatron_lite.config import ModelConfig
 from megatron_lite.spec.model import Shape, logical_shapes
 
-HEAD = "lm_head.weight"
+LM_HEAD = "lm_head.weight"
 
 _GPT2 = {
     "embedding.word": "wte",
@@ -44,8 +44,8 @@ _PHI3 = (
 
 
 @dataclass(frozen=True)
-class Fused:
-    """One of transformers' tensors: logical tensors joined along their rows."""
+class FusedTensor:
+    """One transformers tensor: one or more logical tensors, concatenated along their rows."""
 
     parts: dict[str, Shape]
     transposed: bool  # GPT-2 keeps the matrices of its layers as [in, out]
@@ -61,14 +61,14 @@ def base_prefix(model_type: str) -> str:
     return "transformer." if model_type == "gpt2" else "model."
 
 
-def hf_tensors(model_type: str, model: ModelConfig) -> dict[str, Fused]:
+def hf_tensors(model_type: str, model: ModelConfig) -> dict[str, FusedTensor]:
     modules = {"gpt2": _GPT2, "phi3": _PHI3}.get(model_type, _LLAMA)
     layers = "h" if model_type == "gpt2" else "layers"
-    fused: dict[str, Fused] = {}
+    fused: dict[str, FusedTensor] = {}
     for name, shape in logical_shapes(model).items():
         layer, module, kind = re.split(r"^(?:layers\.(\d+)\.)?(.*)\.", name)[1:]
         prefix = base_prefix(model_type) + (f"{layers}.{layer}." if layer else "")
-        key = HEAD if module == "output" else f"{prefix}{modules[module]}.{kind}"
+        key = LM_HEAD if module == "output" else f"{prefix}{modules[module]}.{kind}"
         transposed = model_type == "gpt2" and bool(layer) and len(shape) == 2
-        fused.setdefault(key, Fused({}, transposed)).parts[name] = shape
+        fused.setdefault(key, FusedTensor({}, transposed)).parts[name] = shape
     return fused
