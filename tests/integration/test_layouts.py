@@ -12,6 +12,7 @@ import torch.distributed as dist
 from megatron_lite.commands import verify
 from megatron_lite.commands.local_ranks import run_on_ranks
 from megatron_lite.config import KernelConfig, OptimizerConfig, ParallelConfig, ScheduleConfig
+from megatron_lite.verify import verdict
 from megatron_lite.verify.miniature import in_one_process, miniature
 from megatron_lite.verify.traces import differences, trace_rank
 from tests.support import GPT, LLAMA, tiny_config
@@ -230,9 +231,9 @@ def drifting_on_one_replica(config):
 
 def test_verify_names_a_planted_fault(capsys):
     config = miniature(job(tp=2, sequence_parallel=True))
-    assert verify.report(verify.compare_with_one_process(config, forgetting_a_sum)) == 1
+    assert verdict.report(verify.compare_with_one_process(config, forgetting_a_sum)) == 1
     assert "differs is layers.1.mlp_norm.bias (gradients, step 1)" in capsys.readouterr().out
 
 
 def test_verify_looks_at_every_replica():
-    assert verify.report(verify.compare_with_one_process(job(dp=2), drifting_on_one_replica)) == 1
+    assert verdict.report(verify.compare_with_one_process(job(dp=2), drifting_on_one_replica)) == 1

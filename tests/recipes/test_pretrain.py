@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 from megatron_lite import cli
-from megatron_lite.commands.show_batch import mark_targets
 from megatron_lite.config import TokenizerConfig
 from megatron_lite.data.batch import NO_TARGET
+from megatron_lite.data.batch_text import mark_targets
 from megatron_lite.data.tokenizers import load_tokenizer
 from tests.data.support import counting_dataset, write_documents
 from tests.support import ROOT, TINY_JOB, golden, launch, words

@@ -1,0 +1,41 @@
+"""A tokenizer's vocabulary size for --dry-run, read from local files without transformers."""
+
+from pathlib import Path
+
+from megatron_lite.config import TokenizerConfig
+from megatron_lite.data.tokenizers import load_tokenizer
+from megatron_lite.errors import DataError
+
+
+def local_vocab_size(tokenizer: TokenizerConfig) -> int | None:
+    if tokenizer.tokenizer_type == "NullTokenizer":
+        return tokenizer.vocab_size
+    if tokenizer.tokenizer_type in ("HuggingFaceTokenizer", "SFTTokenizer"):
+        return _hugging_face_vocabulary(tokenizer)
+    files = [tokenizer.tokenizer_model]
+    if tokenizer.tokenizer_type == "GPT2BPETokenizer":
+        files = [tokenizer.vocab_file, tokenizer.merge_file]
+    if all(file and _is_file(Path(file)) for file in files):
+        return load_tokenizer(tokenizer).vocab_size
+    return None
+
+
+def _hugging_face_vocabulary(tokenizer: TokenizerConfig) -> int | None:
+    """Read without transformers, which takes seconds to import."""
+    folder = tokenizer.tokenizer_model
+    if not folder or not _is_file(path := Path(folder, "tokenizer.json")):
+        return None
+    from tokenizers import Tokenizer
+
+    try:
+        ids: dict[str, int] = Tokenizer.from_file(str(path)).get_vocab()
+    except Exception as error:  # the library raises nothing narrower
+        raise DataError(f"{path} is not a tokenizer: {error}") from None
+    return max(ids.values(), default=-1) + 1 + len(set(tokenizer.add_special_tokens) - ids.keys())
+
+
+def _is_file(path: Path) -> bool:
+    try:
+        return path.is_file()
+    except OSError:  # a folder of the cluster's that may not be entered from here
+        return False
