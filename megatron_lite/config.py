@@ -101,7 +101,7 @@ class KernelConfig:
     # No flag gives float64: it is for proving that two layouts compute the same thing.
     dtype: Literal["float32", "bfloat16", "float16", "float64"] = "float32"
     transformer_impl: Literal["local", "transformer_engine"] | None = None  # None: the best here
-    attention_backend: Literal["auto", "flash", "fused", "unfused", "local"] = "auto"
+    attention_backend: Literal["auto", "flash", "fused"] = "auto"
     fp8: Fp8Config | None = None
     deterministic_mode: bool = False
 

@@ -30,7 +30,14 @@ def kernels_from_flags(flags: Flags) -> KernelConfig:
             flags.fp8_amax_compute_algo,
         )
     dtype = "bfloat16" if flags.bf16 else "float16" if flags.fp16 else "float32"
-    return flags.section(KernelConfig, dtype=dtype, fp8=fp8)
+    backend = flags.attention_backend
+    if backend not in ("auto", "flash", "fused"):  # such as Megatron's unfused and local
+        flags.notes.append(
+            f"ignoring {flags.typed('--attention-backend')}, which never changes the maths; the "
+            "backends here are auto, flash and fused"
+        )
+        backend = "auto"
+    return flags.section(KernelConfig, dtype=dtype, fp8=fp8, attention_backend=backend)
 
 
 def optimizer_from_flags(flags: Flags) -> OptimizerConfig:
