@@ -1,4 +1,4 @@
-"""Which implementation of the kernels a run gets, and the line that says why."""
+"""Choosing a run's kernels, and describing the choice for the start-up line."""
 
 from __future__ import annotations
 
@@ -14,6 +14,8 @@ from megatron_lite.kernels.compiled import check_compiler, compile_over_tokens
 from megatron_lite.kernels.interface import Kernels
 from megatron_lite.kernels.libraries import Unavailable
 from megatron_lite.kernels.local import Fuse, LocalKernels
+from megatron_lite.kernels.local_attention import choose_attention_backends
+from megatron_lite.kernels.te_attention import TEAttentionSupport, choose_te_attention
 from megatron_lite.kernels.transformer_engine import (
     TransformerEngineKernels,
     load_transformer_engine,
@@ -23,7 +25,7 @@ from megatron_lite.kernels.transformer_engine import (
 def choose_kernels(
     config: Config, device: torch.device, amax_group: ProcessGroup | None
 ) -> Kernels:
-    """Transformer Engine where it can run. Elsewhere `local` computes the same, but not in FP8."""
+    """Transformer Engine where it can run, and otherwise the local kernels, which lack FP8."""
     settings, dtype = config.kernels, getattr(torch, config.kernels.dtype)
     te = _transformer_engine(settings, device)
     if settings.fp8 and isinstance(te, Unavailable):
@@ -33,15 +35,23 @@ def choose_kernels(
         )
     fuse, remark = _fusion(settings, device)
 
-    kernels: Kernels
+    kernels: LocalKernels
+    te_attention = TEAttentionSupport()
     if not isinstance(te, Unavailable):
-        kernels = TransformerEngineKernels(te, config, device, fuse, amax_group)
+        te_attention = choose_te_attention(te, config, device)
+        kernels = TransformerEngineKernels(te, config, device, fuse, amax_group, te_attention)
     elif dtype != torch.float64 and not isinstance(norms := load_apex_norms(device), Unavailable):
         kernels = ApexKernels(norms, config.model, dtype, device, fuse)
     else:
         kernels = LocalKernels(config.model, dtype, device, fuse)
     kernels.description += remark
-    # Whoever asked for it, or installed it, expects to get it.
+    kernels.description += "".join(f"; {notice}" for notice in te_attention.notices)
+    if not te_attention.packed:
+        backends = kernels.attention_backends = choose_attention_backends(config, device)
+        if backends.description and not te_attention.dense:
+            kernels.description += f"; attention: {backends.description}"
+        kernels.description += "".join(f"; {notice}" for notice in backends.notices)
+    # A user who asked for Transformer Engine, or installed it, is told why it is not used.
     if isinstance(te, Unavailable) and (
         settings.transformer_impl == "transformer_engine" or te.broken
     ):

@@ -1,4 +1,4 @@
-"""The small interface behind which the model's heavy operations are implemented."""
+"""The interface that the local, apex and Transformer Engine kernels implement."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 @dataclass(frozen=True)
 class PackedSeqParams:
-    """The runs of tokens that attention stays within."""
+    """The boundaries of the sequences packed into a microbatch. Attention stays within each."""
 
     lengths: tuple[int, ...]
     max_seqlen: int
@@ -22,18 +22,21 @@ class PackedSeqParams:
 class TPComm(Protocol):
     """The tensor-parallel communication on the input of a linear layer."""
 
-    def copy_to_tp_region(self, x: Tensor) -> Tensor:
-        """Both halves as one differentiable step, for a kernel that cannot overlap them."""
-
     def all_gather(self, x: Tensor) -> Tensor:
-        """The forward half: the input as the matrix product needs it."""
+        """Gather all tokens under sequence parallelism, and return `x` as it is otherwise."""
+
+    def all_gather_async(self, x: Tensor) -> Callable[[], Tensor]:
+        """Start `all_gather`. Call the result to wait for it and get the gathered tensor."""
 
     def reduce_async(self, grad: Tensor) -> Callable[[], Tensor]:
-        """The backward half, started. The result waits for it and gives the input's gradient."""
+        """Start summing the input's gradient over ranks. Call the result to wait and get it."""
 
 
 class Linear(Protocol):
-    """A module that adds its weight's gradient straight into `weight.main_grad`."""
+    """A linear layer that adds its weight's gradient straight into `weight.main_grad`.
+
+    A parameter whose `requires_grad` is False is frozen, and needs no `main_grad`.
+    """
 
     weight: nn.Parameter
     bias: nn.Parameter | None
@@ -51,7 +54,7 @@ class Norm(Protocol):
 
 
 class Attention(Protocol):
-    """Causal attention within segments: [T, heads, d] and two [T, groups, d] to [T, heads * d].
+    """Causal attention: q [T, heads, d], k and v [T, groups, d], output [T, heads * d].
 
     Dropout draws from the device's default generator, which the caller has seeded.
     """
@@ -60,7 +63,7 @@ class Attention(Protocol):
 
 
 class Kernels(Protocol):
-    """Makes modules whose parameters are not yet initialised. All sizes are this rank's own."""
+    """Builds modules with uninitialised parameters. All sizes are this rank's own."""
 
     description: str  # for the start-up line
 
@@ -74,7 +77,7 @@ class Kernels(Protocol):
         """The MLP's non-linearity. Under SwiGLU, `x` is the gate's columns and then the up's."""
 
     def apply_rotary_emb(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        """Turn [T, heads, d] by rotary angles given as [T, 1, pairs]."""
+        """Apply RoPE to [T, heads, d]. `cos` and `sin` are [T, 1, pairs]."""
 
     def logsumexp_(self, logits: Tensor) -> Tensor:
         """Each row's log-sum-exp, in fp32 at least. May destroy `logits`."""
@@ -83,10 +86,13 @@ class Kernels(Protocol):
         """As `logsumexp_`, and leaves `gain` times the softmax in `logits`."""
 
     def recompute(self, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
-        """Call `function`, keep nothing but its inputs, and call it again in backward."""
+        """Activation checkpointing: save only the inputs, and run `function` again in backward."""
 
-    def forward_region(self) -> AbstractContextManager[None]:
-        """Wraps one microbatch's forward pass through one chunk: where FP8 is switched on."""
+    def forward_region(self, is_first_microbatch: bool) -> AbstractContextManager[None]:
+        """Wraps one microbatch's forward pass through one model chunk, to switch FP8 on.
+
+        In a step's first microbatch, FP8 layers quantise their weights for the rest of the step.
+        """
 
 
 class Adam(Protocol):

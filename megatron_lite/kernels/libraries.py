@@ -1,4 +1,4 @@
-"""Finding out whether NVIDIA's optional libraries can run here, and if not, why."""
+"""Importing the optional GPU libraries, with a one-line reason where one cannot be used."""
 
 from __future__ import annotations
 
@@ -12,17 +12,25 @@ import torch
 @dataclass(frozen=True)
 class Unavailable:
     reason: str
-    broken: bool = False  # installed, and meant for this device, yet of no use
+    broken: bool = False  # it is installed and the device suits it, but it does not work
 
 
 def runs_nvidia_kernels(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
+def compute_capability(device: torch.device) -> tuple[int, int]:
+    return torch.cuda.get_device_capability(device) if device.type == "cuda" else (0, 0)
+
+
+def needs_cuda(device: torch.device) -> Unavailable:
+    return Unavailable(f"it needs a CUDA device, and this run is on {device.type}")
+
+
 def load(name: str, device: torch.device) -> ModuleType | Unavailable:
     """Import a module whose kernels need a GPU."""
     if not runs_nvidia_kernels(device):
-        return Unavailable(f"it needs a CUDA device, and this run is on {device.type}")
+        return needs_cuda(device)
     try:
         return import_module(name)
     except Exception as error:  # without its extension, Transformer Engine raises RuntimeError
@@ -32,6 +40,6 @@ def load(name: str, device: torch.device) -> ModuleType | Unavailable:
 
 
 def describe(error: Exception) -> str:
-    """In one line."""
+    """The error's type and the first paragraph of its message, on one line."""
     first_paragraph = " ".join(str(error).strip().partition("\n\n")[0].split())
     return f"{type(error).__name__}: {first_paragraph.rstrip('.')}"

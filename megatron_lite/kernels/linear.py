@@ -1,4 +1,4 @@
-"""The linear layer of the local kernels."""
+"""The linear layer of the local kernels: fused gradient accumulation, overlapped collectives."""
 
 from typing import Any
 
@@ -16,16 +16,27 @@ class LocalLinear(nn.Module):
         self.weight, self.bias = weight, bias
 
     def forward(self, x: Tensor, tp_comm: TPComm | None = None) -> Tensor:
-        out: Tensor = _Linear.apply(x, self.weight, self.bias, tp_comm)
-        return out
+        return linear(x, self.weight, self.bias, tp_comm)
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None, tp_comm: TPComm | None) -> Tensor:
+    """`F.linear`, with the gradients of `weight` and `bias` added to their `main_grad`."""
+    out: Tensor = _Linear.apply(x, weight, bias, tp_comm)
+    return out
 
 
 class _Linear(torch.autograd.Function):
+    """Megatron's `LinearWithGradAccumulationAndAsyncCommunication`.
+
+    In backward, the input's all-gather overlaps the input-gradient product (dgrad), and the
+    reduction of that gradient overlaps the weight-gradient product (wgrad).
+    """
+
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, tp_comm: TPComm | None
     ) -> Tensor:
-        # Under sequence parallelism this keeps the slice, and backward gathers it again.
+        # Only wgrad needs the input. Under sequence parallelism this saves the rank's own slice.
         ctx.save_for_backward(x if weight.requires_grad else None)
         ctx.weight, ctx.bias, ctx.tp_comm = weight, bias, tp_comm
         return F.linear(tp_comm.all_gather(x) if tp_comm else x, weight, bias)
@@ -34,14 +45,14 @@ class _Linear(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None, None, None]:
         (x,), tp_comm = ctx.saved_tensors, ctx.tp_comm
         needs_dgrad, needs_wgrad, needs_bias_grad, _ = ctx.needs_input_grad
-        if tp_comm and needs_wgrad:
-            x = tp_comm.all_gather(x)
+        finish_gather = tp_comm.all_gather_async(x) if tp_comm and needs_wgrad else None
         grad_x = grad @ ctx.weight if needs_dgrad else None
-        # The collective runs while the weight's gradient is being computed.
-        finish = tp_comm.reduce_async(grad_x) if tp_comm and needs_dgrad else None
+        if finish_gather:
+            x = finish_gather()
+        finish_reduce = tp_comm.reduce_async(grad_x) if tp_comm and needs_dgrad else None
         if needs_wgrad:
             accumulate_wgrad_(main_grad(ctx.weight), grad.T, x)
         if needs_bias_grad:
             total = main_grad(ctx.bias)
             total.add_(grad.sum(dim=0, dtype=total.dtype))
-        return finish() if finish else grad_x, None, None, None
+        return finish_reduce() if finish_reduce else grad_x, None, None, None

@@ -14,7 +14,7 @@ from megatron_lite.config import ModelConfig
 from megatron_lite.kernels import functions
 from megatron_lite.kernels.interface import Attention, Linear, Norm
 from megatron_lite.kernels.linear import LocalLinear
-from megatron_lite.kernels.local_attention import LocalAttention
+from megatron_lite.kernels.local_attention import AttentionBackends, LocalAttention
 
 LOG2_E = math.log2(math.e)
 
@@ -22,9 +22,10 @@ Fuse = Callable[[Callable[..., Tensor]], Callable[..., Tensor]]
 
 
 class LocalKernels:
-    """`fuse` is applied to each function of `functions`: the place for `torch.compile`."""
+    """`fuse` wraps each function of `functions`, for example in `torch.compile`."""
 
     description = "local"
+    attention_backends = AttentionBackends()  # `choose_kernels` sets those that the device has
 
     def __init__(
         self, model: ModelConfig, dtype: torch.dtype, device: torch.device, fuse: Fuse = lambda f: f
@@ -43,7 +44,7 @@ class LocalKernels:
         return LocalNorm(self._empty(size), bias, self.model)
 
     def attention(self, heads: int, groups: int) -> Attention:
-        return LocalAttention(self.model.attention_dropout, self.dtype, self.device)
+        return LocalAttention(self.model.attention_dropout, self.attention_backends)
 
     def activation(self, x: Tensor) -> Tensor:
         return self._activation(x)
@@ -66,7 +67,7 @@ class LocalKernels:
         out: Tensor = checkpoint(function, *inputs, use_reentrant=False, preserve_rng_state=False)
         return out
 
-    def forward_region(self) -> AbstractContextManager[None]:
+    def forward_region(self, is_first_microbatch: bool) -> AbstractContextManager[None]:
         return nullcontext()
 
     def _empty(self, *shape: int) -> nn.Parameter:

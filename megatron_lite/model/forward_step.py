@@ -62,7 +62,8 @@ class ForwardStep:
     ) -> tuple[Tensor, Tensor | None]:
         """A chunk's output. The model's last chunk also gives the gradient to start from."""
         model = self.model
-        with torch.set_grad_enabled(not self.forward_only), model.kernels.forward_region():
+        region = model.kernels.forward_region(is_first_microbatch=microbatch == 0)
+        with torch.set_grad_enabled(not self.forward_only), region:
             x_tH = self.hidden_states(chunk, microbatch, x)
             if model.head is None or chunk < len(model.chunks) - 1:
                 return x_tH, None

@@ -8,83 +8,96 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron_lite.parallel.group import Group
+from megatron_lite.parallel.group import AsyncHandle, Group
 
-Move = Callable[[Tensor], Tensor]
+Collective = Callable[[Tensor], Tensor]
 
 
 class _Communicate(torch.autograd.Function):
+    """Runs one collective on the input, and its counterpart on the gradient."""
+
     @staticmethod
-    def forward(ctx: Any, x: Tensor, forward: Move, backward: Move) -> Tensor:
-        ctx.move_back = backward
+    def forward(ctx: Any, x: Tensor, forward: Collective, backward: Collective) -> Tensor:
+        ctx.backward_collective = backward
         return forward(x)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return ctx.move_back(grad), None, None
+        return ctx.backward_collective(grad), None, None
 
 
-def _communicate(group: Group, x: Tensor, forward: Move, backward: Move) -> Tensor:
-    moved: Tensor = x if group.size == 1 else _Communicate.apply(x, forward, backward)
-    return moved
+def _communicate(group: Group, x: Tensor, forward: Collective, backward: Collective) -> Tensor:
+    out: Tensor = x if group.size == 1 else _Communicate.apply(x, forward, backward)
+    return out
 
 
 @dataclass(frozen=True)
 class TPRegion:
-    """The way into and out of a stretch of the model whose features are split over TP ranks.
+    """The collectives around a tensor-parallel region, where features are split over TP ranks.
 
-    Outside it every rank holds all tokens, or under sequence parallelism its own slice of them.
+    Outside the region every rank holds all tokens, or under sequence parallelism its own slice.
     """
 
     group: Group
     sequence_parallel: bool
 
     def copy_to_tp_region(self, x: Tensor) -> Tensor:
-        """Enter the region."""
+        """Identity with an all-reduce in backward; under SP, all-gather and reduce-scatter."""
         return _communicate(self.group, x, self.all_gather, self._reduce)
 
     def reduce_from_tp_region(self, partial: Tensor) -> Tensor:
-        """Add up the ranks' partial results, which may be overwritten."""
+        """All-reduce, or under SP reduce-scatter, the partial results. May overwrite `partial`."""
         return _communicate(self.group, partial, self._reduce, self.all_gather)
 
     def all_gather(self, x: Tensor) -> Tensor:
         return self.group.all_gather(x) if self.sequence_parallel else x
 
+    def all_gather_async(self, x: Tensor) -> Callable[[], Tensor]:
+        """Start `all_gather`. Call the result to wait for it and get the gathered tensor."""
+        if not self.sequence_parallel or self.group.size == 1:
+            return lambda: x
+        whole = x.new_empty(self.group.size * len(x), *x.shape[1:])
+        return _result_of(self.group.all_gather_async(whole, x.contiguous()), whole)
+
     def reduce_async(self, partial: Tensor) -> Callable[[], Tensor]:
+        """Start the sum over ranks. Call the result to wait for it and get this rank's part."""
         total = partial = partial.contiguous()
         if self.sequence_parallel and self.group.size > 1:
             total = torch.empty_like(self.group.local_chunk(partial))
             pending = self.group.reduce_scatter_async(total, partial)
         else:
             pending = self.group.all_reduce_async(partial)
-
-        def finish() -> Tensor:
-            pending.wait()
-            return total
-
-        return finish
+        return _result_of(pending, total)
 
     @property
     def sp_group(self) -> Group | None:
-        """The ranks over which the gradient of a weight outside the region is spread."""
+        """Under SP, the group over which weights outside the region sum their gradients."""
         return self.group if self.sequence_parallel else None
 
     def _reduce(self, partial: Tensor) -> Tensor:
         return self.reduce_async(partial)()
 
 
+def _result_of(pending: AsyncHandle, result: Tensor) -> Callable[[], Tensor]:
+    def wait() -> Tensor:
+        pending.wait()
+        return result
+
+    return wait
+
+
 def groups_for_context(groups: int, cp: int) -> int:
-    """How many key and value heads it takes for every context-parallel rank to get whole ones."""
+    """The number of key and value heads, after repeating them, that divides among the CP ranks."""
     return math.lcm(groups, cp)
 
 
 def tokens_to_heads(x_tHD: Tensor, cp: Group) -> Tensor:
-    """From this rank's tokens with all heads, to all tokens with this rank's heads (Ulysses)."""
+    """Ulysses all-to-all: from this rank's tokens and all heads, to all tokens and its heads."""
     x_CthD = x_tHD.unflatten(1, (cp.size, -1)).transpose(0, 1)
     return _communicate(cp, x_CthD, cp.all_to_all, cp.all_to_all).flatten(0, 1)
 
 
 def heads_to_tokens(x_Tf: Tensor, cp: Group) -> Tensor:
-    """The way back, with heads and channels merged into one dimension of features."""
+    """The inverse of `tokens_to_heads`, with heads and channels merged into one dimension."""
     x_Ctf = _communicate(cp, x_Tf.unflatten(0, (cp.size, -1)), cp.all_to_all, cp.all_to_all)
     return x_Ctf.transpose(0, 1).flatten(1)

@@ -10,14 +10,12 @@ import pytest
 import torch
 
 from megatron_lite import cli
-from megatron_lite.kernels import choose, transformer_engine
+from megatron_lite.kernels import choose, te_attention
 from megatron_lite.kernels.compiled import compile_over_tokens
-from megatron_lite.parallel.mappings import TPRegion
 from tests.checkpoint.support import tensors_in
 from tests.kernels import doubles
 from tests.kernels.doubles import APEX, TRANSFORMER_ENGINE
-from tests.kernels.unconnected import Unconnected
-from tests.support import TINY_JOB, launch, tiny_config
+from tests.support import TINY_JOB, launch
 
 # A large epsilon keeps Adam from magnifying the rounding of gradients that are nearly zero.
 JOB = f"""{TINY_JOB} --train-iters 4 --adam-eps 1e-4 --init-method-std 0.1 --weight-decay 0.1
@@ -38,8 +36,9 @@ class With:
     def __call__(self, argv):
         doubles.install(pytest.MonkeyPatch(), *self.libraries)
         # The double does take float32, in which it can be held closely to `local`.
-        transformer_engine.ATTENTION_DTYPES += (torch.float32,)
+        te_attention.ATTENTION_DTYPES += ("float32",)
         code = cli.main(argv)
+        doubles.state.seen |= {f"{count} {what}" for what, count in doubles.state.counts.items()}
         os.write(1, f"\nseen: {json.dumps(sorted(doubles.state.seen))}\n".encode())
         return code
 
@@ -158,6 +157,48 @@ def test_fp8_covers_recomputation_and_not_evaluation_and_reduces_within_a_stage(
     assert {what for what in seen(job) if what.startswith("amax")} == reductions
 
 
+def without_the_weight_cache(argv):
+    forward = doubles.Linear.forward
+    doubles.Linear.forward = lambda module, inp, is_first_microbatch=None: forward(module, inp)
+    return With([TRANSFORMER_ENGINE])(argv)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "flags"),
+    [
+        pytest.param(1, "", id="alone"),
+        pytest.param(
+            4,
+            f"""{RECOMPUTE} --num-layers 4 --pipeline-model-parallel-size 2
+            --num-layers-per-virtual-pipeline-stage 1 --global-batch-size 16
+            --use-distributed-optimizer --overlap-grad-reduce --overlap-param-gather""",
+            marks=pytest.mark.slow,
+            id="interleaved",
+        ),
+        pytest.param(
+            2,
+            """--tensor-model-parallel-size 2 --sequence-parallel --recompute-granularity selective
+            --seq-length 32 --max-position-embeddings 32""",
+            marks=pytest.mark.slow,
+            id="sequence-parallel",
+        ),
+    ],
+)
+def test_fp8_weights_are_quantised_once_a_step_and_that_changes_nothing(tmp_path, ranks, flags):
+    # Under this recipe a weight's FP8 copy depends on that weight alone.
+    flags = f"--fp16 --loss-scale 64 --fp8-format hybrid --fp8-recipe tensorwise {flags}"
+    flags += " --iterations-to-skip 2"
+    cached = run(tmp_path / "cached", [TRANSFORMER_ENGINE], flags, ranks=ranks)
+    folder = tmp_path / "uncached"
+    uncached = launch(JOB, flags, "--save", folder, ranks=ranks, main=without_the_weight_cache)
+
+    once_a_step = f"{2 * 4 * 3} weights quantised"  # layers on a rank, linears in each, steps
+    assert once_a_step in seen(cached) - seen(uncached)
+    assert all_losses(cached) == all_losses(uncached)
+    tensors = [tensors_in(tmp_path / name / "iter_0000004") for name in ("cached", "uncached")]
+    torch.testing.assert_close(*tensors, rtol=0, atol=0)
+
+
 def test_where_it_cannot_run_the_command_says_so_once_and_refuses_fp8():
     flags = f"{TINY_JOB} --distributed-backend gloo --transformer-impl transformer_engine"
     job = launch(flags, "--train-iters 1", ranks=2)
@@ -166,16 +207,3 @@ def test_where_it_cannot_run_the_command_says_so_once_and_refuses_fp8():
     job = launch(flags, FP8, ranks=2, check=False)
     assert job.exit_codes == [2, 2] and "Traceback" not in job.output
     assert job.output.count("error: --fp8-format hybrid needs Transformer Engine") == 1
-
-
-def test_under_sequence_parallelism_a_linear_keeps_only_its_slice(monkeypatch):
-    doubles.install(monkeypatch, TRANSFORMER_ENGINE)
-    kernels = choose.choose_kernels(tiny_config(), torch.device("cpu"), None)
-    linear = kernels.linear(32, 8, bias=False)
-    linear.weight.main_grad = torch.zeros_like(linear.weight)
-    tp = Unconnected("tp", ranks=(0, 1, 2, 3))
-
-    out = linear(torch.ones(5, 32, requires_grad=True), TPRegion(tp, sequence_parallel=True))
-    assert (len(out), tp.issued) == (20, 1)
-    out.sum().backward()
-    assert tp.issued == 3  # the input gathered again, and its gradient scattered

@@ -1,14 +1,18 @@
-"""Stand-ins for Transformer Engine and apex, which compute on any device in plain torch.
+"""Stand-ins for Transformer Engine, apex and the GPU's attention kernels, in plain torch.
 
 They take only the arguments that `test_signatures.py` finds in the real library, and enforce the
-rules that its source does. They do not round to FP8; they note where FP8 was switched on.
+rules that its source does. FP8 layers keep delayed scales and a cached weight as the real ones do,
+and round through torch's own FP8 types.
 """
 
 import enum
 import importlib.machinery
+import os
 import sys
+from collections import Counter, deque
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cache
 from itertools import pairwise
 from types import ModuleType
 
@@ -23,8 +27,15 @@ from megatron_lite.kernels import libraries
 @dataclass
 class State:
     recipe: object = None  # inside a region of FP8
+    amax_group: object = None
     fp8_available: bool = True
+    is_first_fp8_module: bool = False
+    checkpoint_phase: str | None = None  # "first" or "recompute", inside `checkpoint`
+    delayed_modules: list = field(default_factory=list)
+    # The batch formats for which each of Transformer Engine's fused backends can run.
+    te_backends: dict = field(default_factory=lambda: {"FUSED": {"bshd", "thd"}, "FLASH": set()})
     seen: set = field(default_factory=set)
+    counts: Counter = field(default_factory=Counter)
 
 
 state = State()
@@ -69,34 +80,85 @@ is_mxfp8_available = is_fp8_block_scaling_available = is_fp8_available
 
 @contextmanager
 def autocast(*, enabled=True, recipe=None, amax_reduction_group=None):
-    with _using(recipe if enabled else None):
+    assert enabled
+    state.is_first_fp8_module, state.amax_group = True, amax_reduction_group
+    with _using(recipe):
         yield
-    # As in the real one, no group means every rank, and so a pipeline that gives none hangs.
-    if enabled and getattr(recipe, "reduce_amax", False) and dist.is_initialized():
-        members = torch.ones((), device="cuda" if dist.get_backend() == "nccl" else "cpu")
-        dist.all_reduce(members, group=amax_reduction_group)
-        state.seen.add(f"amax over {members:.0f} ranks")
+    if torch.is_grad_enabled():
+        _update_scales("scaling_fwd", recipe)
 
 
 @contextmanager
-def _using(recipe):
-    before, state.recipe = state.recipe, recipe
+def _using(recipe, phase=None):
+    before = state.recipe, state.checkpoint_phase
+    state.recipe, state.checkpoint_phase = recipe, phase
     try:
         yield
     finally:
-        state.recipe = before
+        state.recipe, state.checkpoint_phase = before
+
+
+def _fp8_dtype(recipe, key):
+    hybrid_gradient = key == "scaling_bwd" and recipe.fp8_format is Format.HYBRID
+    return torch.float8_e5m2 if hybrid_gradient else torch.float8_e4m3fn
+
+
+def _update_scales(key, recipe):
+    """`reduce_and_update_fp8_tensors`: for every module that has run, not only the latest."""
+    metas = [module.fp8_meta[key] for module in state.delayed_modules]
+    if not metas:
+        return
+    amaxes = torch.stack([meta.amax_history[0] for meta in metas])
+    # As in the real one, no group means every rank, and so a pipeline that gives none hangs.
+    if recipe.reduce_amax and dist.is_initialized():
+        dist.all_reduce(amaxes, dist.ReduceOp.MAX, group=state.amax_group)
+        state.seen.add(f"amax over {dist.get_world_size(state.amax_group)} ranks")
+    for meta, amax in zip(metas, amaxes, strict=True):
+        history = meta.amax_history
+        history[0] = amax
+        if recipe.amax_compute_algo == "max":
+            amax = history.amax(dim=0)
+        scale = torch.finfo(_fp8_dtype(recipe, key)).max / amax / 2**recipe.margin
+        meta.scale.copy_(torch.where((amax > 0) & amax.isfinite(), scale, meta.scale))
+        history.copy_(history.roll(-1, 0))
+        history[0] = 0
 
 
 def checkpoint(function, *args, use_reentrant=True):
     assert use_reentrant and any(x.requires_grad for x in args)
-    recipe = state.recipe
+    recipe, phases = state.recipe, iter(("first", "recompute"))
 
     def run(*inputs):
-        with _using(recipe):
-            return function(*inputs)
+        phase = next(phases)
+        if phase == "recompute":  # the real one enters and leaves an autocast of its own
+            state.is_first_fp8_module = True
+        with _using(recipe, phase):
+            out = function(*inputs)
+        if phase == "recompute" and recipe:
+            _update_scales("scaling_fwd", recipe)
+        return out
 
     state.seen.add("checkpoint")
     return torch.utils.checkpoint.checkpoint(run, *args, use_reentrant=True)
+
+
+@dataclass
+class DelayedScalingRecipeState:
+    scale: torch.Tensor
+    amax_history: torch.Tensor
+
+
+class WeightGradStore:
+    def __init__(self, delay_wgrad_compute=False):
+        self.enabled, self.context = delay_wgrad_compute, deque()
+
+    def put(self, tensor_list, func):
+        self.context.append((tensor_list, func))
+
+    def pop(self):
+        assert self.enabled
+        tensor_list, func = self.context.popleft()
+        return func(*tensor_list), tensor_list
 
 
 class Linear(nn.Module):
@@ -111,6 +173,7 @@ class Linear(nn.Module):
         params_dtype=None,
         parallel_mode=None,
         device="cuda",
+        delay_wgrad_compute=False,
     ):
         super().__init__()
         assert parallel_mode is None and fuse_wgrad_accumulation
@@ -118,27 +181,95 @@ class Linear(nn.Module):
         self.weight = nn.Parameter(torch.full((out_features, in_features), torch.nan, **like))
         init_method(self.weight)
         self.bias = nn.Parameter(torch.zeros(out_features, **like)) if bias else torch.empty(0)
+        self.wgrad_store = WeightGradStore(delay_wgrad_compute)
+        self.fp8_meta = {}
+        self.cached_weight, self.stashed_scales = None, deque()
 
-    def forward(self, inp):
+    def init_fp8_meta_tensors(self, recipe):
+        if isinstance(recipe, DelayedScaling) and "scaling_fwd" not in self.fp8_meta:
+            for key, count in (("scaling_fwd", 3), ("scaling_bwd", 2)):
+                shape = (recipe.amax_history_len, count * self.fp8_meta["num_gemms"])
+                history = torch.zeros(shape, device=self.weight.device)
+                self.fp8_meta[key] = DelayedScalingRecipeState(history[0] + 1, history)
+
+    def forward(self, inp, is_first_microbatch=None):
         assert inp.dtype == self.weight.dtype
-        assert not state.recipe or all(size % 16 == 0 for size in (*inp.shape, *self.weight.shape))
         state.seen.add(f"linear in {'training' if self.training else 'eval'}: {state.recipe}")
-        out = _Product.apply(inp, self.weight)
-        return out + self.bias if self.bias.numel() else out
+        bias = self.bias if self.bias.numel() else None
+        if not state.recipe:
+            return _Linear.apply(self.weight, inp, bias, self, is_first_microbatch)
+
+        assert all(size % 16 == 0 for size in (*inp.shape, *self.weight.shape))
+        self.fp8_meta["num_gemms"] = 1
+        self.init_fp8_meta_tensors(state.recipe)
+        meta = self.fp8_meta.get("scaling_fwd")
+        if meta and self not in state.delayed_modules:
+            state.delayed_modules.append(self)
+        if meta and state.checkpoint_phase == "first":
+            self.stashed_scales.append(
+                DelayedScalingRecipeState(*map(torch.clone, vars(meta).values()))
+            )
+        if meta and state.checkpoint_phase == "recompute":  # with the scales of the first pass
+            self.fp8_meta["scaling_fwd"] = self.stashed_scales.popleft()
+        out = _Linear.apply(self.weight, inp, bias, self, is_first_microbatch)
+        if meta:
+            self.fp8_meta["scaling_fwd"] = meta
+        return out
+
+    def quantize(self, x, recipe, key, slot):
+        """Round to FP8 and back. Every recipe but the delayed one scales by the tensor itself."""
+        dtype, amax = _fp8_dtype(recipe, key), x.abs().max().float()
+        largest = torch.finfo(dtype).max
+        if meta := self.fp8_meta.get(key):
+            scale = meta.scale[slot].clone()
+            meta.amax_history[0, slot] = meta.amax_history[0, slot].maximum(amax)
+        else:
+            scale = largest / amax.clamp(min=1e-30)
+        return ((x.float() * scale).clamp(-largest, largest).to(dtype).float() / scale).to(x.dtype)
 
 
-class _Product(torch.autograd.Function):
+class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx, x, weight):
-        ctx.save_for_backward(x, weight)
-        ctx.main_grad = lambda: weight.main_grad
-        return x @ weight.T
+    def forward(ctx, weight, x, bias, module, is_first_microbatch):
+        ctx.module, ctx.recipe, ctx.overwrites = module, state.recipe, is_first_microbatch
+        ctx.has_bias, ctx.updates_scales = bias is not None, False
+        if ctx.recipe:
+            x = module.quantize(x, ctx.recipe, "scaling_fwd", 0)
+            if is_first_microbatch is False and module.cached_weight is not None:
+                weight = module.cached_weight
+            else:
+                weight = module.quantize(weight, ctx.recipe, "scaling_fwd", 1)
+                state.counts["weights quantised"] += 1
+                if is_first_microbatch is not None:
+                    module.cached_weight = weight
+            if any(ctx.needs_input_grad) and state.checkpoint_phase != "first":
+                ctx.updates_scales, state.is_first_fp8_module = state.is_first_fp8_module, False
+        ctx.save_for_backward(x if ctx.needs_input_grad[0] else None, weight)
+        return F.linear(x, weight, bias)
 
     @staticmethod
     def backward(ctx, grad):
-        x, weight = ctx.saved_tensors
-        ctx.main_grad().add_(grad.T @ x)
-        return grad @ weight, None
+        (x, weight), module = ctx.saved_tensors, ctx.module
+        needs_wgrad, needs_dgrad = ctx.needs_input_grad[:2]
+        # In FP8 the bias gradient comes with the cast, and otherwise only with the wgrad product.
+        bias_grad = grad.sum(dim=0) if ctx.recipe and ctx.has_bias else None
+        if ctx.recipe:
+            grad = module.quantize(grad, ctx.recipe, "scaling_bwd", 0)
+        dgrad = grad @ weight if needs_dgrad else None
+
+        def wgrad_gemm(x, dy):
+            total = module.weight.main_grad
+            total.addmm_(dy.T.to(total.dtype), x.to(total.dtype), beta=0 if ctx.overwrites else 1)
+            return total, dy.sum(dim=0) if ctx.has_bias and not ctx.recipe else None
+
+        if needs_wgrad and module.wgrad_store.enabled:
+            module.wgrad_store.put([x, grad], wgrad_gemm)
+        elif needs_wgrad:
+            by_product = wgrad_gemm(x, grad)[1]
+            bias_grad = by_product if bias_grad is None else bias_grad
+        if ctx.updates_scales:
+            _update_scales("scaling_bwd", ctx.recipe)
+        return None, dgrad, bias_grad, None, None
 
 
 class RMSNorm(nn.Module):
@@ -201,7 +332,9 @@ class DotProductAttention(nn.Module):
         assert q.shape[-2:] == (self.heads, self.size) and q.dtype == k.dtype == v.dtype
         assert k.shape[-2:] == v.shape[-2:] == (self.groups, self.size)
         assert k.stride() == v.stride() and all(x.is_contiguous() for x in inputs)
-        state.seen.add(layout[0])
+        backend = self._choose_backend(layout[0])
+        if q.any():  # not the trial at start-up
+            state.seen |= {layout[0], f"{layout[0]} on {backend}"}
         if layout == ("bshd", "causal"):
             assert q.ndim == 4
             return torch.stack([self._attend(*row) for row in zip(q, k, v, strict=True)])
@@ -213,13 +346,119 @@ class DotProductAttention(nn.Module):
         assert max_seqlen_q == max_seqlen_kv >= max(stop - start for start, stop in spans)
         return torch.cat([self._attend(*(x[a:b] for x in inputs)) for a, b in spans])
 
+    def _choose_backend(self, qkv_format):
+        able = [name for name, formats in state.te_backends.items() if qkv_format in formats]
+        for name in (*able, "UNFUSED"):
+            if int(os.environ.get(f"NVTE_{name}_ATTN", "1")):
+                return name
+        raise ValueError("No dot product attention backend is available for the provided inputs.")
+
     def _attend(self, q, k, v):
-        k, v = (x.repeat_interleave(self.heads // self.groups, dim=1) for x in (k, v))
-        scores = torch.einsum("qhd,khd->hqk", q, k) / self.size**0.5
-        future = torch.ones_like(scores, dtype=torch.bool).triu(1)
-        weights = scores.masked_fill(future, -torch.inf).softmax(-1)
-        weights = F.dropout(weights, self.dropout, self.training)
-        return torch.einsum("hqk,khd->qhd", weights, v).flatten(1)
+        return _attend(q, k, v, self.dropout * self.training).flatten(1)
+
+
+def _attend(q, k, v, dropout, generator=None):
+    """One sequence, as [tokens, heads, head size]."""
+    k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for x in (k, v))
+    scores = torch.einsum("qhd,khd->hqk", q.float(), k.float()) / q.shape[-1] ** 0.5
+    future = torch.ones_like(scores, dtype=torch.bool).triu(1)
+    weights = scores.masked_fill(future, -torch.inf).softmax(-1)
+    if dropout:
+        kept = torch.rand(weights.shape, generator=generator, device=q.device) >= dropout
+        weights = weights * kept / (1 - dropout)
+    return torch.einsum("hqk,khd->qhd", weights, v.float()).to(q.dtype)
+
+
+def _attend_packed(q, k, v, cu_seqlens, max_seqlen, dropout=0.0, seed=0):
+    """With the checks of flash attention's `mha_varlen_fwd`."""
+    assert q.dtype == k.dtype == v.dtype and q.dtype in (torch.bfloat16, torch.float16)
+    assert cu_seqlens.dtype == torch.int32 and all(x.stride(-1) == 1 for x in (q, k, v))
+    assert q.shape[-1] % 8 == 0 and q.shape[-1] <= 256 and q.shape[1] % k.shape[1] == 0
+    spans = list(pairwise(cu_seqlens.tolist()))
+    assert spans[-1][1] == len(q) and max_seqlen >= max(stop - start for start, stop in spans)
+    generator = torch.Generator().manual_seed(int(seed))
+    return torch.cat([_attend(q[a:b], k[a:b], v[a:b], dropout, generator) for a, b in spans])
+
+
+def flash_attn_varlen_func(
+    q,
+    k,
+    v,
+    *,
+    cu_seqlens_q,
+    cu_seqlens_k,
+    max_seqlen_q,
+    max_seqlen_k,
+    causal=False,
+    deterministic=False,
+):
+    """FlashAttention-3's."""
+    assert causal and cu_seqlens_q is cu_seqlens_k and max_seqlen_q == max_seqlen_k
+    state.counts["deterministic " * deterministic + "newer flash"] += 1
+    return _attend_packed(q, k, v, cu_seqlens_q, max_seqlen_q)
+
+
+def flash_attn_4_varlen_func(*qkv, **options):
+    return flash_attn_varlen_func(*qkv, **options), None
+
+
+def _draw_seed(dropout):
+    return torch.randint(2**62, ()) if dropout else torch.tensor(0)
+
+
+def _gradients(attend, grad, *qkv):
+    # An operator's kernel runs with autograd switched off in the dispatcher.
+    autograd = torch._C.DispatchKey.AutogradFunctionality
+    with torch._C._SetExcludeDispatchKeyGuard(autograd, False), torch.enable_grad():
+        qkv = [x.detach().requires_grad_() for x in qkv]
+        return torch.autograd.grad(attend(*qkv), qkv, grad)
+
+
+def _flash_forward(q, k, v, cu_q, cu_k, max_q, max_k, dropout, causal, debug_mask):
+    assert causal and not debug_mask and torch.equal(cu_q, cu_k) and max_q == max_k
+    state.counts["flash 2"] += 1
+    seed = _draw_seed(dropout)
+    out = _attend_packed(q, k, v, cu_q, max_q, dropout, seed)
+    return out, torch.empty(q.shape[1], len(q)), seed, torch.empty(()), torch.empty(0)
+
+
+def _flash_backward(grad, q, k, v, out, lse, cu_q, cu_k, max_q, max_k, dropout, causal, seed, _):
+    return _gradients(lambda *qkv: _attend_packed(*qkv, cu_q, max_q, dropout, seed), grad, q, k, v)
+
+
+def _attend_dense(q, k, v, dropout, seed):
+    batch, _, length, _ = q.shape
+    qkv = (x.transpose(1, 2).flatten(0, 1) for x in (q, k, v))
+    cu_seqlens = torch.arange(batch + 1, dtype=torch.int32) * length
+    out = _attend_packed(*qkv, cu_seqlens, length, dropout, seed)
+    return out.unflatten(0, (batch, length)).transpose(1, 2)
+
+
+def _cudnn_forward(q, k, v, bias, compute_log_sumexp, dropout, causal):
+    assert causal and bias is None
+    state.counts["cudnn"] += 1
+    seed, length = _draw_seed(dropout), q.shape[2]
+    lse = torch.empty(q.shape[:3] if compute_log_sumexp else 0)
+    out = _attend_dense(q, k, v, dropout, seed)
+    cu_q, cu_k, offset, debug_mask = (torch.empty(0) for _ in range(4))
+    return out, lse, cu_q, cu_k, length, length, seed, offset, debug_mask
+
+
+def _cudnn_backward(grad, q, k, v, out, lse, seed, *others):
+    assert lse.numel()
+    *_, dropout, _ = others
+    return _gradients(lambda *qkv: _attend_dense(*qkv, dropout, seed), grad, q, k, v)
+
+
+@cache
+def _register_cpu_kernels():
+    """For torch's CUDA-only operators, whose schemas and autograd formulas stay the real ones."""
+    library = torch.library.Library("aten", "IMPL", "CPU")
+    library.impl("_flash_attention_forward", _flash_forward)
+    library.impl("_flash_attention_backward", _flash_backward)
+    library.impl("_scaled_dot_product_cudnn_attention", _cudnn_forward)
+    library.impl("_scaled_dot_product_cudnn_attention_backward", _cudnn_backward)
+    return library
 
 
 def multi_tensor_adam(
@@ -270,17 +509,30 @@ APEX = {
     "fused_layer_norm_cuda": "",
     "apex.normalization.fused_layer_norm": "fused_layer_norm_affine fused_rms_norm_affine",
 }
+FLASH_ATTENTION_3 = {"flash_attn_interface": "flash_attn_varlen_func"}
+FLASH_ATTENTION_4 = {"flash_attn.cute.interface": "flash_attn_varlen_func=flash_attn_4_varlen_func"}
 
 
 def install(monkeypatch, *wanted):
     """Make these libraries importable and the others not, and let the CPU pass for a GPU."""
     monkeypatch.setattr(libraries, "runs_nvidia_kernels", lambda device: True)
     monkeypatch.setitem(globals(), "state", State())
-    for library in (TRANSFORMER_ENGINE, APEX):
+    for backend in ("FLASH", "FUSED", "UNFUSED"):
+        monkeypatch.setenv(f"NVTE_{backend}_ATTN", "1")
+    for library in (TRANSFORMER_ENGINE, APEX, FLASH_ATTENTION_3, FLASH_ATTENTION_4):
         for name, members in library.items():
             module = None
             if library in wanted:
                 module = ModuleType(name)
                 module.__spec__ = importlib.machinery.ModuleSpec(name, None)
-                vars(module).update({member: globals()[member] for member in members.split()})
+                for names in (member.split("=") for member in members.split()):
+                    setattr(module, names[0], globals()[names[-1]])
             monkeypatch.setitem(sys.modules, name, module)
+
+
+def install_gpu_attention(monkeypatch, capability=(9, 0), flash=True, cudnn=True):
+    """After `install`: give the device torch's flash and cuDNN attention."""
+    _register_cpu_kernels()
+    monkeypatch.setattr(libraries, "compute_capability", lambda device: capability)
+    monkeypatch.setattr(torch.backends.cuda, "can_use_flash_attention", lambda params: flash)
+    monkeypatch.setattr(torch.backends.cuda, "can_use_cudnn_attention", lambda params: cudnn)

@@ -8,7 +8,6 @@ from megatron_lite.config import Fp8Config, KernelConfig, OptimizerConfig
 from megatron_lite.errors import ConfigError
 from megatron_lite.kernels import adam, libraries
 from megatron_lite.kernels.choose import choose_kernels
-from megatron_lite.kernels.interface import PackedSeqParams
 from tests.kernels import doubles
 from tests.kernels.doubles import APEX, TRANSFORMER_ENGINE, install
 from tests.support import tiny_config
@@ -94,27 +93,8 @@ def test_fp8_is_refused_where_the_gpu_or_the_sizes_do_not_allow_it(monkeypatch):
 )
 def test_the_fp8_flags_become_a_recipe(monkeypatch, fp8, recipe):
     install(monkeypatch, TRANSFORMER_ENGINE)
-    with choose(fp8=fp8).forward_region():
+    with choose(fp8=fp8).forward_region(is_first_microbatch=True):
         assert doubles.state.recipe == recipe
-
-
-@pytest.mark.parametrize(
-    ("dtype", "calls"), [("float32", set()), ("bfloat16", {"thd"}), ("float16", {"thd"})]
-)
-def test_its_attention_gets_packed_batches_only_in_16_bits(monkeypatch, dtype, calls):
-    install(monkeypatch, TRANSFORMER_ENGINE)
-    x = torch.ones(5, 4, 8, dtype=getattr(torch, dtype))
-    segments = PackedSeqParams((2, 3), 3, torch.tensor([0, 2, 5], dtype=torch.int32))
-    torch.testing.assert_close(choose(dtype=dtype).attention(4, 4)(x, x, x, segments), x.flatten(1))
-    assert doubles.state.seen == calls
-
-
-def test_attention_on_one_token_gets_strides_that_it_recognises(monkeypatch):
-    install(monkeypatch, TRANSFORMER_ENGINE)
-    q, k, v = torch.randn(1, 12, 8).bfloat16().chunk(3, dim=1)
-    segments = PackedSeqParams((1,), 1, torch.tensor([0, 1], dtype=torch.int32))
-    attention = choose(dtype="bfloat16").attention(4, 4)
-    torch.testing.assert_close(attention(q, k * 2, v, segments), v.flatten(1))
 
 
 @pytest.mark.parametrize(

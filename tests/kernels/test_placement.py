@@ -16,13 +16,13 @@ from torch.utils._pytree import tree_leaves
 from megatron_lite.config import KernelConfig, OptimizerConfig
 from megatron_lite.data.batch import NO_TARGET, MicroBatch, Sample
 from megatron_lite.kernels.choose import choose_kernels
-from megatron_lite.kernels.local_attention import LocalAttention
 from megatron_lite.model import forward_step, gpt
 from megatron_lite.model.init import initialize
 from megatron_lite.optim.optimizer import Optimizer
 from megatron_lite.parallel.context import ParallelContext
 from megatron_lite.pipeline.executor import run_pipeline
 from megatron_lite.schedules.learning_rate import Rates
+from tests.kernels import doubles
 from tests.kernels.unconnected import Unconnected
 from tests.support import GPT, LLAMA, tiny_config
 
@@ -45,7 +45,7 @@ def microbatch(*lengths):
     return MicroBatch.pack(samples, multiple=4)
 
 
-def take_a_step(config, stage=0, flash=False):
+def take_a_step(config, stage=0):
     layout = config.layout
     sizes = {"tp": layout.tp, "cp": layout.cp, "dp": layout.dp, "dp_cp": layout.dp * layout.cp}
     sizes |= {"pp": layout.pp, "embedding": layout.pp if config.model.tied_embeddings else 1}
@@ -59,9 +59,6 @@ def take_a_step(config, stage=0, flash=False):
 
     with FakeTensorMode(), OneDevice():
         model = gpt.GPTModel(config, parallel, choose_kernels(config, DEVICE, None))
-        for module in model.modules():
-            if flash and isinstance(module, LocalAttention):
-                module.has_flash = True
         optimizer = Optimizer(model.blocks, config, parallel)
         initialize(optimizer.weight_shards(), config.model, seed=0)
         optimizer.publish_weights()
@@ -91,8 +88,12 @@ def test_gpt_with_dropout_and_sgd():
     take_a_step(replace(config, optimizer=OptimizerConfig("sgd")))
 
 
-def test_llama_with_flash_attention_over_packed_batches():
-    take_a_step(bf16(replace(LLAMA, num_layers=1), recompute_granularity="selective"), flash=True)
+@pytest.mark.parametrize("dropout", [0.0, 0.1])
+def test_llama_with_flash_attention_over_packed_batches(monkeypatch, dropout):
+    doubles.install(monkeypatch)
+    doubles.install_gpu_attention(monkeypatch)
+    model = replace(LLAMA, num_layers=1, attention_dropout=dropout)
+    take_a_step(bf16(model, recompute_granularity="selective"))
 
 
 @pytest.mark.parametrize("stage", [0, 1])

@@ -12,6 +12,7 @@ from inspect import Parameter
 
 import pytest
 
+from megatron_lite.kernels.flash_attention import NEWER_VERSIONS
 from tests.kernels import doubles
 
 ATTENTION = "pytorch/attention/dot_product_attention/dot_product_attention"
@@ -124,3 +125,29 @@ def test_the_adam_kernel_is_called_as_its_own_optimizer_calls_it(source):
     applier = ast.unparse(source("pytorch/optimizers/multi_tensor_apply"))
     assert "op(self.chunk_size, noop_flag_buffer, tensor_lists, *args)" in applier
     assert "MultiTensorApply(2048 * 32)" in applier
+
+
+def test_the_first_microbatch_refreshes_the_cached_weight_and_overwrites_main_grad(source):
+    linear = ast.unparse(source("pytorch/module/linear"))
+    assert "update_ws = is_first_microbatch is None or is_first_microbatch" in linear
+    assert "bwd_args.fuse_wgrad_accumulation and (not bwd_args.is_first_microbatch)" in linear
+
+
+def test_a_delayed_weight_gradient_is_run_as_its_own_backward_dw_runs_it(source):
+    backward_dw = source("pytorch/module/base", "TransformerEngineBaseModule.backward_dw")
+    assert "(wgrad, bgrad), _ = self.wgrad_store.pop()" in ast.unparse(backward_dw)
+    assert calls(source("pytorch/module/linear"), "bwd_args.wgrad_store.put")
+
+
+@pytest.mark.parametrize("backend", ["FLASH", "FUSED", "UNFUSED"])
+def test_the_attention_backends_are_read_from_the_environment_at_each_choice(source, backend):
+    choice = source("pytorch/attention/dot_product_attention/utils", "get_attention_backend")
+    names = [call.args[0].value for call in calls(choice, "os.environ.get")]
+    assert f"NVTE_{backend}_ATTN" in names
+
+
+def test_it_calls_the_newer_flash_kernels_where_we_look_for_them(source):
+    tree = source("pytorch/attention/dot_product_attention/backends")
+    imports = (node for node in ast.walk(tree) if isinstance(node, ast.ImportFrom))
+    imported = {(node.module, alias.name) for node in imports for alias in node.names}
+    assert {(module, "flash_attn_varlen_func") for _, module, _ in NEWER_VERSIONS} <= imported

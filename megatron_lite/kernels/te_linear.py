@@ -1,0 +1,94 @@
+"""`te.Linear` behind our linear interface, with the tensor-parallel collectives kept as ours.
+
+Transformer Engine could run the collectives itself, but hang detection and the straggler report
+only see those that go through our groups.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from megatron_lite.kernels.gradients import main_grad
+from megatron_lite.kernels.interface import TPComm
+from megatron_lite.kernels.linear import linear
+
+
+@dataclass
+class Fp8WeightCache:
+    """Tells all of a model's FP8 layers whether to quantise their weights or reuse the last copy.
+
+    `refresh` becomes Transformer Engine's `is_first_microbatch`. That also makes the same
+    microbatch's backward pass overwrite `main_grad` instead of adding to it, which is right because
+    every pipeline schedule runs a layer's backward passes in the order of its forward passes.
+    """
+
+    refresh: bool = False
+
+
+class TELinear(nn.Module):
+    """In 16 or 32 bits."""
+
+    def __init__(self, module: Any, has_bias: bool) -> None:
+        super().__init__()
+        self.module = module
+        self.weight: nn.Parameter = module.weight
+        self.bias: nn.Parameter | None = module.bias if has_bias else None  # else an empty tensor
+
+    def forward(self, x: Tensor, tp_comm: TPComm | None = None) -> Tensor:
+        # Outside FP8 the local layer does the same arithmetic. It can overlap our collectives, and
+        # it finds a bias gradient without wgrad, of which Transformer Engine makes it a by-product.
+        if tp_comm or not self.weight.requires_grad:
+            return linear(x, self.weight, self.bias, tp_comm)
+        out: Tensor = self.module(x)
+        return out
+
+
+class TEFp8Linear(TELinear):
+    """In FP8. Backward has no all-gather, because the gathered input is saved in 8 bits.
+
+    With `delays_wgrad`, the module was built with `delay_wgrad_compute`: its backward pass queues
+    the weight-gradient product, and we run that once the input gradient's reduction has started.
+    """
+
+    def __init__(
+        self, module: Any, has_bias: bool, cache: Fp8WeightCache, delays_wgrad: bool
+    ) -> None:
+        super().__init__(module, has_bias)
+        self.cache, self.delays_wgrad = cache, delays_wgrad
+
+    def forward(self, x: Tensor, tp_comm: TPComm | None = None) -> Tensor:
+        wgrad = self._run_wgrad if self.delays_wgrad and self.weight.requires_grad else None
+        overlapped = tp_comm is not None and x.requires_grad
+        if tp_comm:
+            x = _GatherInput.apply(x, tp_comm, wgrad)
+        out: Tensor = self.module(x, is_first_microbatch=self.cache.refresh)
+        if wgrad and out.grad_fn and not overlapped:
+            out.grad_fn.register_hook(lambda *grads: wgrad())
+        return out
+
+    def _run_wgrad(self) -> None:
+        # Not `backward_dw`, which in release 2.9 fails on a bias whose `.grad` we have moved away.
+        (_, bias_grad), _ = self.module.wgrad_store.pop()
+        # An FP8 backward pass has already given the bias its gradient, and leaves none here.
+        has_bias_grad = bias_grad is not None and bias_grad.numel()
+        if has_bias_grad and self.bias is not None and self.bias.requires_grad:
+            main_grad(self.bias).add_(bias_grad)
+
+
+class _GatherInput(torch.autograd.Function):
+    """`copy_to_tp_region`, whose backward pass calls `wgrad` while the reduction is in flight."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, tp_comm: TPComm, wgrad: Callable[[], None] | None) -> Tensor:
+        ctx.tp_comm, ctx.wgrad = tp_comm, wgrad
+        return tp_comm.all_gather(x)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        finish_reduce = ctx.tp_comm.reduce_async(grad)
+        if ctx.wgrad:
+            ctx.wgrad()
+        return finish_reduce(), None, None
