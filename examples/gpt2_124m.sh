@@ -1,6 +1,6 @@
 #!/bin/bash
 # GPT-2 124M on one GPU. Run it from the root of the repository; flags after its name override
-# those below. Ctrl-C saves a checkpoint, and the same command goes on from it.
+# those below. Ctrl-C saves a checkpoint, and the same command resumes from it.
 #
 #   DATA=corpus_text_document bash examples/gpt2_124m.sh
 set -euo pipefail

@@ -44,7 +44,7 @@ torchrun=(
     --master-addr "${MASTER_ADDR:-$(hostname)}"
     --master-port "${MASTER_PORT:-$((20000 + SLURM_JOB_ID % 10000))}"
 )
-# SLURM warns torchrun and its workers alike. torchrun would die of it, so it is made deaf.
+# SLURM sends USR1 to torchrun as well as its workers. It would kill torchrun, which ignores it here.
 run_and_requeue srun --kill-on-bad-exit=1 --cpus-per-task="$SLURM_CPUS_PER_TASK" \
     bash -c 'trap "" USR1; exec torchrun --node-rank "$SLURM_NODEID" "$@"' torchrun \
     "${torchrun[@]}" finetune_sft.py "${flags[@]}"

@@ -17,7 +17,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 
-RECIPE = """
+FLAGS = """
     --num-layers 4 --num-attention-heads 4 --hidden-size 128
     --seq-length 64 --max-position-embeddings 64 --disable-bias-linear
     --hidden-dropout 0 --attention-dropout 0
@@ -53,9 +53,7 @@ def main() -> None:
 
     metrics = flags.output / "metrics.jsonl"
     metrics.unlink(missing_ok=True)
-    run(
-        "pretrain_gpt.py", *RECIPE.split(), *tokenizer, *data, "--metrics-file", str(metrics), *more
-    )
+    run("pretrain_gpt.py", *FLAGS.split(), *tokenizer, *data, "--metrics-file", str(metrics), *more)
     scores = [r for r in map(json.loads, metrics.read_text().splitlines()) if r["event"] == "eval"]
     for score in scores[-1:]:
         print(f"validation loss {score['loss']:.4f} over {score['loss_tokens']:,} characters")

@@ -17,49 +17,51 @@ from megatron_lite.recipes.pretrain import pretrain_recipe
 from megatron_lite.recipes.sft import sft_recipe
 from megatron_lite.run import Recipe
 
-Flags = str | Sequence[object]
+CommandLine = str | Sequence[object]
 _WORKLOAD_BUILDERS: dict[str, Recipe] = {"pretrain": pretrain_recipe, "sft": sft_recipe}
 
 
 def pretrain(
-    flags: Flags, *, hooks: Sequence[TrainingHooks] = (), clock: Clock = time.perf_counter
+    flags: CommandLine, *, hooks: Sequence[TrainingHooks] = (), clock: Clock = time.perf_counter
 ) -> None:
     """Run what `pretrain_gpt.py FLAGS` runs, as this process's rank of the job.
 
     `flags` is a list of words, or one string that is split as a shell would split it. `clock`
     gives the seconds behind every logged time and rate. Failures raise `megatron_lite.Error`.
     """
-    train(_parse(flags, PretrainConfig), hooks, clock)
+    run_invocation(_parse_flags(flags, PretrainConfig), hooks, clock)
 
 
 def finetune(
-    flags: Flags,
+    flags: CommandLine,
     *,
     hooks: Sequence[TrainingHooks] = (),
     valid_sets: Mapping[str, UserSet] | None = None,
     clock: Clock = time.perf_counter,
 ) -> None:
-    """As `pretrain`, for `finetune_sft.py`. `valid_sets` are named streams of your own to score."""
-    train(_parse(flags, SftConfig), hooks, clock, partial(sft_recipe, valid_sets=valid_sets))
+    """As `pretrain`, for `finetune_sft.py`. `valid_sets` are your own named validation sets."""
+    run_invocation(
+        _parse_flags(flags, SftConfig), hooks, clock, partial(sft_recipe, valid_sets=valid_sets)
+    )
 
 
-def train(
+def run_invocation(
     invocation: Invocation,
     hooks: Sequence[TrainingHooks] = (),
     clock: Clock = time.perf_counter,
     recipe: Recipe | None = None,
 ) -> None:
     config, notes = invocation.config, [*invocation.listing, *invocation.notes]
-    training.pretrain(config, recipe or recipe_for(config), hooks, clock, notes)
+    training.pretrain(config, recipe or workload_builder(config), hooks, clock, notes)
 
 
-def recipe_for(config: Config) -> Recipe:
+def workload_builder(config: Config) -> Recipe:
     return _WORKLOAD_BUILDERS[config.recipe.name]
 
 
-def _parse(flags: Flags, recipe: type[RecipeConfig]) -> Invocation:
-    words = shlex.split(flags) if isinstance(flags, str) else [str(word) for word in flags]
-    invocation = parse(words, recipe=recipe, world_size=read_launch().world_size)
+def _parse_flags(flags: CommandLine, recipe: type[RecipeConfig]) -> Invocation:
+    argv = shlex.split(flags) if isinstance(flags, str) else [str(word) for word in flags]
+    invocation = parse(argv, recipe=recipe, world_size=read_launch().world_size)
     if invocation.dry_run or invocation.show_batch is not None:
         raise ConfigError("--dry-run and --show-batch start no run; give them to the command.")
     return invocation

@@ -24,12 +24,12 @@ COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    words = list(sys.argv[1:] if argv is None else argv)
-    command = _parser().parse_args(words[:1] or ["--help"]).command
+    args = list(sys.argv[1:] if argv is None else argv)
+    command = _parser().parse_args(args[:1] or ["--help"]).command
     if isinstance(sys.stdout, io.TextIOWrapper):  # users' text must print in any locale
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        code: int = import_module(f"megatron_lite.commands.{command}").main(words[1:])
+        code: int = import_module(f"megatron_lite.commands.{command}").main(args[1:])
     except Error as error:
         print(f"error: {error}", file=sys.stderr)
         return error.exit_code

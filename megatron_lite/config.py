@@ -1,4 +1,4 @@
-"""The frozen description of a run. Fields carry the name of their flag, or say what they hold.
+"""The frozen configuration of a run. A field that a flag sets directly has that flag's name.
 
 Values are derived and checked by `arguments`. Two are known only once files have been opened, and
 are filled in by the recipe: the size of the vocabulary, and the length of a run given in epochs.
@@ -17,7 +17,7 @@ RecipeName = Literal["pretrain", "sft"]
 
 @dataclass(frozen=True)
 class RopeScaling:
-    """Llama 3's stretching of the long rotary wavelengths."""
+    """Llama 3's RoPE scaling, which stretches the long wavelengths."""
 
     factor: float = 8.0
     low_freq_factor: float = 1.0
@@ -34,7 +34,7 @@ class ModelConfig:
     kv_channels: int
     ffn_hidden_size: int
     max_position_embeddings: int
-    vocab_size: int = 0  # the ids that get probability; 0 until the tokenizer is known
+    vocab_size: int = 0  # without padding; 0 until the tokenizer is known
     padded_vocab_size: int = 0
     position_embedding_type: Literal["learned_absolute", "rope", "none"] = "learned_absolute"
     rotary_base: float = 10000.0
@@ -59,7 +59,7 @@ class ModelConfig:
 
 @dataclass(frozen=True)
 class ParallelConfig:
-    """How the work is cut among the ranks. Nothing here changes the maths."""
+    """The parallel layout, gradient communication and recomputation. None changes the maths."""
 
     tp: int = 1
     cp: int = 1
@@ -98,9 +98,9 @@ class Fp8Config:
 
 @dataclass(frozen=True)
 class KernelConfig:
-    # No flag gives float64: it is for proving that two layouts compute the same thing.
+    # No flag selects float64: `verify` and the tests use it to compare layouts.
     dtype: Literal["float32", "bfloat16", "float16", "float64"] = "float32"
-    transformer_impl: Literal["local", "transformer_engine"] | None = None  # None: the best here
+    transformer_impl: Literal["local", "transformer_engine"] | None = None  # None: TE if it runs
     attention_backend: Literal["auto", "flash", "fused"] = "auto"
     fp8: Fp8Config | None = None
     deterministic_mode: bool = False
@@ -110,9 +110,9 @@ class KernelConfig:
 class TrainingConfig:
     seq_length: int
     micro_batch_size: int
-    global_batch_size: int  # the nominal one, where the batch size follows a schedule
-    train_iters: int | None = None  # None only while `train_epochs` waits for the data
-    train_samples: int | None = None  # set, besides `train_iters`, where the flag was given
+    global_batch_size: int  # the flag's value; a ramp-up or a schedule can vary the real size
+    train_iters: int | None = None  # None until the recipe converts `train_epochs`
+    train_samples: int | None = None  # if this flag is given, `train_iters` is derived from it
     train_epochs: float | None = None
     rampup_batch_size: tuple[int, int, int] | None = None
     step_batch_size_schedule: tuple[tuple[int, int], ...] = ()  # (consumed samples, batch size)
@@ -183,7 +183,7 @@ class TokenizerConfig:
 
 @dataclass(frozen=True)
 class Blend:
-    """Dataset prefixes, or in SFT files, with their weights as they were typed."""
+    """Dataset prefixes (files, in SFT) with their unnormalised weights."""
 
     paths: tuple[str, ...]
     weights: tuple[float, ...] | None = None
@@ -367,7 +367,7 @@ class Config:
 
     @property
     def token_multiple(self) -> int:
-        """What the length of a microbatch must be a multiple of, so that ranks can split it."""
+        """Microbatch lengths are multiples of this, as CP, sequence parallelism and FP8 need."""
         multiple = self.layout.cp * (self.layout.tp if self.layout.sequence_parallel else 1)
         if self.kernels.fp8:
             multiple *= 32 if self.kernels.fp8.recipe == "mxfp8" else 16

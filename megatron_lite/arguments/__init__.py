@@ -1,1 +1,1 @@
-"""From flags to frozen configs. Imports no torch, so that mistakes are answered at once."""
+"""Parses flags into frozen configs. Imports no torch, so that errors are reported at once."""

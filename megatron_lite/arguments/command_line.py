@@ -1,54 +1,54 @@
-"""Reads the command line and its --config file into `Flags`, by the rules in the table."""
+"""Reads the command line and its --config file into `Flags`."""
 
 import argparse
 import textwrap
 from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
-from megatron_lite.arguments.compat import IGNORED_FLAGS, refusal
+from megatron_lite.arguments.compat import IGNORED_FLAGS, refusal_reason
 from megatron_lite.arguments.config_file import read_config_file
 from megatron_lite.arguments.flag import Flags, add_flags
-from megatron_lite.arguments.parser import Parser, nearest
+from megatron_lite.arguments.parser import Parser, closest_match
 from megatron_lite.arguments.table import FLAGS, GROUPS, MUTUALLY_EXCLUSIVE
 from megatron_lite.config import RECIPES, PretrainConfig, RecipeConfig
 from megatron_lite.errors import ConfigError
 
 
-def read_flags(words: Sequence[str], recipe: type[RecipeConfig] | None) -> Flags:
-    parser = _TrainingParser(_selected(words) or recipe or PretrainConfig)
-    given = vars(parser.parse_args(words))
+def read_flags(argv: Sequence[str], recipe: type[RecipeConfig] | None) -> Flags:
+    parser = _TrainingParser(_recipe_selected_by(argv) or recipe or PretrainConfig)
+    given = vars(parser.parse_args(argv))
     if path := given.get("--config"):
-        displaced = {
-            name for rivals in MUTUALLY_EXCLUSIVE if given.keys() & rivals for name in rivals
+        overridden = {
+            name for group in MUTUALLY_EXCLUSIVE if given.keys() & group for name in group
         }
         from_file = read_config_file(path, FLAGS + IGNORED_FLAGS, parser.explain_flag)
-        kept = from_file.keys() - displaced - given.keys()
+        kept = from_file.keys() - overridden - given.keys()
         given = {name: value for name, value in from_file.items() if name in kept} | given
     own = [flag.only for flag in FLAGS if flag.name in given and flag.only.flag]
-    recipe = _selected(given) or recipe or (own[0] if own else PretrainConfig)
+    recipe = _recipe_selected_by(given) or recipe or (own[0] if own else PretrainConfig)
     if recipe.flag:
         given[recipe.flag] = True
-    _check_rivals(given)
+    _check_mutually_exclusive(given)
     _check_recipe(given, recipe)
-    return Flags(FLAGS, _resolve_spellings(given), recipe)
+    return Flags(FLAGS, _resolve_aliases(given), recipe)
 
 
-def _selected(names: Container[str | None]) -> type[RecipeConfig] | None:
+def _recipe_selected_by(names: Container[str | None]) -> type[RecipeConfig] | None:
     return next((recipe for recipe in RECIPES.values() if recipe.flag in names), None)
 
 
-def idle_flag_notes(flags: Flags, settled: Mapping[str, object]) -> list[str]:
-    """Say which flags do nothing in this run. `settled` holds the final value of each attribute."""
+def no_effect_notes(flags: Flags, resolved: Mapping[str, object]) -> list[str]:
+    """Start-up notes on the flags that do nothing. `resolved` holds every flag's final value."""
     notes = []
-    if hints := flags.among(*(hint.name for hint in IGNORED_FLAGS)):
-        notes.append(f"ignoring these hints, which never change the maths: {' '.join(hints)}")
+    if ignored := flags.present(*(flag.name for flag in IGNORED_FLAGS)):
+        notes.append(f"ignoring these hints, which never change the maths: {' '.join(ignored)}")
     by_name = {flag.name: flag for flag in FLAGS}
     for flag in FLAGS:
         if flag.needs and flag.name in flags.given:
             name, _, wanted = flag.needs.partition(" ")
             needed = by_name[name]
-            value = settled[needed.attribute]
-            if value != wanted if wanted else value == needed.unset:
+            value = resolved[needed.dest]
+            if value != wanted if wanted else value == needed.value_if_absent:
                 above = " above 1" if needed.default == 1 else ""
                 notes.append(f"{flag.name} has no effect without {flag.needs}{above}")
     return notes
@@ -56,13 +56,13 @@ def idle_flag_notes(flags: Flags, settled: Mapping[str, object]) -> list[str]:
 
 class _TrainingParser(Parser):
     def __init__(self, recipe: type[RecipeConfig]) -> None:
-        hints = "Megatron's hints are accepted, listed at start-up and ignored: "
-        hints += " ".join(sorted(hint.name for hint in IGNORED_FLAGS))
+        ignored = "Megatron's hints are accepted, listed at start-up and ignored: "
+        ignored += " ".join(sorted(flag.name for flag in IGNORED_FLAGS))
         super().__init__(
             prog=f"megatron-lite {recipe.name}",
             usage="%(prog)s [flags]",
             description=recipe.description,
-            epilog=textwrap.fill(hints, width=78, break_on_hyphens=False),
+            epilog=textwrap.fill(ignored, width=78, break_on_hyphens=False),
             formatter_class=argparse.RawDescriptionHelpFormatter,
         )
         # Other recipes' flags are parsed too, so that they can be refused by name.
@@ -72,18 +72,18 @@ class _TrainingParser(Parser):
         add_flags(self, "", [*IGNORED_FLAGS, *foreign], hidden=True)
 
     def explain_flag(self, name: str) -> str:
-        if not (reason := refusal(name)):
+        if not (reason := refusal_reason(name)):
             return super().explain_flag(name)
-        # One pattern covers the FP8 flags that we lack, and so also the typos in those we have.
-        close = name.startswith("--fp8-") and nearest(name, (flag.name for flag in FLAGS))
+        # The refused pattern --fp8-* also matches typos in the FP8 flags that are supported.
+        close = name.startswith("--fp8-") and closest_match(name, (flag.name for flag in FLAGS))
         return f"{name} is not supported: {reason}." + (
             f" The nearest is {close}." if close else ""
         )
 
 
-def _check_rivals(given: Mapping[str, Any]) -> None:
-    for rivals in MUTUALLY_EXCLUSIVE:
-        if len(both := [name for name in rivals if name in given]) > 1:
+def _check_mutually_exclusive(given: Mapping[str, Any]) -> None:
+    for group in MUTUALLY_EXCLUSIVE:
+        if len(both := [name for name in group if name in given]) > 1:
             raise ConfigError(f"{' and '.join(both)} cannot go together; keep one.")
 
 
@@ -102,15 +102,15 @@ def _check_recipe(given: Mapping[str, Any], recipe: type[RecipeConfig]) -> None:
         )
 
 
-def _resolve_spellings(given: Mapping[str, Any]) -> dict[str, Any]:
+def _resolve_aliases(given: Mapping[str, Any]) -> dict[str, Any]:
     resolved = dict(given)
     for flag in FLAGS:
-        if flag.means and flag.name in given:
-            name, _, value = flag.means.partition(" ")
+        if flag.alias_for and flag.name in given:
+            name, _, value = flag.alias_for.partition(" ")
             meant = value or given[flag.name]
             if resolved.setdefault(name, meant) != meant:
                 raise ConfigError(
-                    f"{flag.name} means {flag.means}, and cannot go with {name} {given[name]}; "
+                    f"{flag.name} means {flag.alias_for}, and cannot go with {name} {given[name]}; "
                     "keep one."
                 )
     return resolved

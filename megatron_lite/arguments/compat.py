@@ -1,40 +1,40 @@
-"""The rest of Megatron's flags: hints that are harmless to ignore, and those refused by name."""
+"""Megatron's flags that are not implemented: some are ignored, the rest are refused by name."""
 
 from fnmatch import fnmatchcase
 
 from megatron_lite.arguments.flag import Flag
-from megatron_lite.arguments.values import WORD, OneOf
+from megatron_lite.arguments.values import WORD, Choice
 
 
-def _hints(switches: str = "", with_value: str = "", with_list: str = "") -> tuple[Flag, ...]:
+def _ignored(switches: str = "", with_value: str = "", with_list: str = "") -> tuple[Flag, ...]:
     return (
         *(Flag(name) for name in switches.split()),
         *(Flag(name, WORD) for name in with_value.split()),
-        *(Flag(name, WORD, words="+") for name in with_list.split()),
+        *(Flag(name, WORD, nargs="+") for name in with_list.split()),
     )
 
 
-# Ignoring one of these changes speed, memory, rounding or a side channel, and never the maths.
+# The manual's "hints". Ignoring one can change speed, memory, rounding or logs, never the maths.
 IGNORED_FLAG_GROUPS = {
-    "Always so here": _hints(
+    "Always so here": _ignored(
         """--calculate-per-token-loss --accumulate-allreduce-grads-in-fp32 --use-mcore-models
         --no-create-attention-mask-in-dataloader --dist-ckpt-optim-fully-reshardable
         --ckpt-fully-parallel-save --ckpt-fully-parallel-load --auto-detect-ckpt-format
         --verify-integrity --no-one-logger"""
     ),
-    "No random state exists to save or load": _hints("--no-save-rng --no-load-rng"),
-    "Kernels": _hints(
+    "No random state exists to save or load": _ignored("--no-save-rng --no-load-rng"),
+    "Kernels": _ignored(
         """--no-gradient-accumulation-fusion --attention-softmax-in-fp32
         --apply-query-key-layer-scaling --cross-entropy-loss-fusion --no-rope-fusion
         --no-masked-softmax-fusion --no-persist-layer-norm --no-bias-swiglu-fusion
         --no-bias-dropout-fusion --use-flash-attn --use-cpu-initialization --openai-gelu""",
         with_value="--cross-entropy-fusion-impl --fp8-interval",
     ),
-    "Memory (a job that needed one to fit may not fit here)": _hints(
+    "Memory (a job that needed one to fit may not fit here)": _ignored(
         "--distribute-saved-activations --grad-reduce-in-bf16 --fp8-param-gather",
         with_value="--empty-unused-memory-level --num-distributed-optimizer-instances",
     ),
-    "Communication": _hints(
+    "Communication": _ignored(
         """--overlap-param-gather-with-optimizer-step --tp-comm-overlap --ddp-average-in-collective
         --defer-embedding-wgrad-compute --no-overlap-p2p-communication
         --overlap-p2p-communication-warmup-flush --disable-gloo-process-groups
@@ -42,24 +42,24 @@ IGNORED_FLAG_GROUPS = {
         with_value="--tp-comm-overlap-cfg --wgrad-deferral-limit --local-rank --DDP-impl",
         with_list="--cp-comm-type --hierarchical-context-parallel-sizes",
     ),
-    "Checkpoint and data I/O": _hints(
+    "Checkpoint and data I/O": _ignored(
         """--use-persistent-ckpt-worker --no-ckpt-fully-parallel-save --use-dist-ckpt
         --ckpt-assume-constant-structure --async-ckpt-use-cpu-shm --no-mmap-bin-files""",
         with_value="""--dist-ckpt-strictness --dist-ckpt-format --async-strategy --num-workers
         --num-dataset-builder-threads""",
     ),
     "Other": (
-        *_hints(
+        *_ignored(
             "--test-mode --log-progress --no-barrier-with-level-1-timing",
             with_value="""--rerun-mode --tensorboard-queue-size --tiktoken-pattern
             --expert-tensor-parallel-size""",
         ),
-        Flag("--expert-model-parallel-size", OneOf("1")),
+        Flag("--expert-model-parallel-size", Choice("1")),
     ),
 }
 IGNORED_FLAGS = tuple(flag for group in IGNORED_FLAG_GROUPS.values() for flag in group)
 
-# What to say, and the flags to say it of. These would change the model, the numbers or the data.
+# Reason -> shell patterns of flags. Ignoring these would change the model, the numbers or the data.
 REFUSED = {
     "there is no mixture of experts": "--num-experts --moe-*",
     "attention is dense and causal, with plain or grouped heads": """--multi-latent-attention
@@ -94,7 +94,7 @@ REFUSED = {
 }
 
 
-def refusal(name: str) -> str | None:
+def refusal_reason(name: str) -> str | None:
     """Why a flag that is not in the table is refused, if it is one of Megatron's."""
     for reason, patterns in REFUSED.items():
         if any(fnmatchcase(name, pattern) for pattern in patterns.split()):

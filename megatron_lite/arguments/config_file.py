@@ -1,7 +1,7 @@
 """--config: a YAML file whose keys are flags, in any grouping.
 
-Values are taken as the text that was written and go through the flag's own conversion. YAML's
-guesses play no part, so `1e-4` is a number, and `0:16` is not sixty-based.
+Values are read as strings and converted by the flag's own type. YAML's implicit typing is not
+used: it would read `1e-4` as a string, and `0:16` as a base-60 integer.
 """
 
 from __future__ import annotations
@@ -21,9 +21,9 @@ if TYPE_CHECKING:
 
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 16
-MAX_VALUES = 100_000  # with aliases written out
+MAX_VALUES = 100_000  # with aliases expanded
 
-_LAYOUT_SPACES = re.compile(r"(?:^|:)[ \xa0]+", re.MULTILINE)
+_YAML_SPACES = re.compile(r"(?:^|:)[ \xa0]+", re.MULTILINE)
 _NULL = "tag:yaml.org,2002:null"
 _SWITCH_WORDS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(
     ("false", "no", "off", "0"), False
@@ -33,11 +33,11 @@ _SWITCH_WORDS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(
 def read_config_file(
     path: str, flags: Iterable[Flag], explain_unknown: Callable[[str], str]
 ) -> dict[str, object]:
-    """The file's settings, by flag name. A null, or a switch that is false, is no setting."""
+    """The file's settings, by flag name. Nulls and false switches are left out."""
     by_key = {_flag_name(name): flag for flag in flags for name in flag.spellings}
     given: dict[str, object] = {}
     lines: dict[str, int] = {}
-    for key, node in _settings(path, _compose(path)):
+    for key, node in _leaf_entries(path, _load_yaml_nodes(path)):
         name, line = _flag_name(key.value), key.start_mark.line + 1
         flag = by_key.get(name)
         if node.tag == _NULL and (flag or key.value.isidentifier()) and not _is_switch(flag):
@@ -47,7 +47,7 @@ def read_config_file(
         if flag.name == "--config":
             raise ConfigError(f"{path}:{line}: one config file cannot name another; merge them.")
         try:
-            value = _value(flag, node)
+            value = _node_value(flag, node)
         except ArgumentTypeError as error:
             raise ConfigError(f"{path}:{line}: {flag.name}: {error}.") from None
         if given.setdefault(flag.name, value) != value:
@@ -59,12 +59,12 @@ def read_config_file(
     return {name: value for name, value in given.items() if value is not None}
 
 
-def _compose(path: str) -> Node | None:
-    import yaml  # only runs that have a config file pay for it
+def _load_yaml_nodes(path: str) -> Node | None:
+    import yaml  # imported late, to keep start-up fast without --config
 
     text = read_text("--config", path, MAX_BYTES)
-    # Text copied from a web page comes with no-break spaces, which to YAML are letters.
-    text = _LAYOUT_SPACES.sub(lambda match: match[0].replace("\xa0", " "), text)
+    # Text copied from a web page has no-break spaces, which YAML does not treat as whitespace.
+    text = _YAML_SPACES.sub(lambda match: match[0].replace("\xa0", " "), text)
     try:
         _check_limits(path, text)
         root: Node | None = yaml.compose(text, Loader=yaml.SafeLoader)
@@ -79,17 +79,17 @@ def _compose(path: str) -> Node | None:
 
 
 def _check_limits(path: str, text: str) -> None:
-    """Measure the document as it would be with its aliases written out, without building it."""
+    """Refuse a YAML bomb: compute the size and depth after alias expansion, without expanding."""
     import yaml
 
-    anchors: dict[str | None, tuple[int, int]] = {}  # the values in each, and its depth
+    anchors: dict[str | None, tuple[int, int]] = {}  # anchor -> (size, depth)
     open_nodes: list[tuple[str | None, int]] = []  # anchor, and the values before it
     deepest = [0]  # within each open node
     values = 0
     for event in yaml.parse(text, Loader=yaml.SafeLoader):
         size, depth = 0, 0
         if isinstance(event, yaml.CollectionStartEvent):
-            anchors[event.anchor] = (MAX_VALUES + 1, 0)  # until it ends: it must not hold itself
+            anchors[event.anchor] = (MAX_VALUES + 1, 0)  # so that a self-reference is refused
             open_nodes.append((event.anchor, values))
             deepest.append(0)
             size = 1
@@ -108,43 +108,43 @@ def _check_limits(path: str, text: str) -> None:
             raise ConfigError(f"{path}: its aliases expand to over {MAX_VALUES} values; use fewer.")
 
 
-def _settings(path: str, group: Node | None) -> Iterator[tuple[Node, Node]]:
-    """The keys and values at the leaves of the groups."""
+def _leaf_entries(path: str, group: Node | None) -> Iterator[tuple[Node, Node]]:
+    """The (key, value) nodes at the leaves of nested mappings."""
     if group is None or group.tag == _NULL:
         return
-    if _shape(group) != "mapping" or any(_shape(key) != "scalar" for key, _ in group.value):
+    if _node_kind(group) != "mapping" or any(_node_kind(key) != "scalar" for key, _ in group.value):
         line = group.start_mark.line + 1
         raise ConfigError(f"{path}:{line}: expected lines of the form `train_iters: 100`.")
     for key, node in group.value:
-        if _shape(node) == "mapping":
-            yield from _settings(path, node)
+        if _node_kind(node) == "mapping":
+            yield from _leaf_entries(path, node)
         else:
             yield key, node
 
 
-def _value(flag: Flag, node: Node) -> object:
-    items = node.value if _shape(node) == "sequence" else [node]
-    if any(_shape(item) != "scalar" for item in items):
+def _node_value(flag: Flag, node: Node) -> object:
+    items = node.value if _node_kind(node) == "sequence" else [node]
+    if any(_node_kind(item) != "scalar" for item in items):
         raise ArgumentTypeError("expected a value or a flat list of values")
     words = [item.value.strip() for item in items]
-    if flag.kind is None:
+    if flag.value_type is None:
         on = _SWITCH_WORDS.get(" ".join(words).lower())
         if on is None:
             raise ArgumentTypeError(f"expected true or false, not {shorten(' '.join(words))!r}")
         return flag.read([]) if on else None
     if flag.name == "--split":
         words = [",".join(words)]
-    elif flag.words and _shape(node) == "scalar":
+    elif flag.nargs and _node_kind(node) == "scalar":
         words = words[0].split()  # as a shell would; a list keeps the spaces in its items
     return flag.read(words)
 
 
-def _shape(node: Node) -> str:
+def _node_kind(node: Node) -> str:
     return str(getattr(node, "id", ""))
 
 
 def _is_switch(flag: Flag | None) -> bool:
-    return flag is not None and flag.kind is None
+    return flag is not None and flag.value_type is None
 
 
 def _flag_name(key: str) -> str:

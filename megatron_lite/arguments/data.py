@@ -1,4 +1,4 @@
-"""Where the data comes from: blends, splits and named sets. No dataset is opened here."""
+"""Parses the data flags: blends, splits and named sets. No dataset is opened here."""
 
 import json
 import math
@@ -17,22 +17,22 @@ SPLITS = ("train", "valid", "test")
 PER_SPLIT_FILE = "--per-split-data-args-path"
 
 _NAMED = re.compile(r"(\w[\w.+-]*)=(.*)", re.DOTALL)
-_SHARE = r"(?:\d+\.?\d*|\.\d+)%?"
+_SPLIT_VALUE = r"(?:\d+\.?\d*|\.\d+)%?"
 
 
 def data_from_flags(flags: Flags) -> DataConfig:
     _check_sources(flags)
-    whole = None
+    combined = None
     if flags.data_path:
-        whole = _blend("--data-path", flags.data_path)
+        combined = _parse_blend("--data-path", flags.data_path)
     elif path := flags.data_args_path:
         words = read_text("--data-args-path", path, MAX_LIST_BYTES).split()
-        whole = _blend(f"--data-args-path {path}", words)
+        combined = _parse_blend(f"--data-args-path {path}", words)
     train, valid, test = _per_split_blends(flags)
-    return flags.section(
+    return flags.to_config(
         DataConfig,
-        data_path=whole,
-        split=_split(flags, whole),
+        data_path=combined,
+        split=_split_from_flags(flags, combined),
         train_data_path=train,
         valid_data_path=valid,
         test_data_path=test,
@@ -40,14 +40,14 @@ def data_from_flags(flags: Flags) -> DataConfig:
 
 
 def _check_sources(flags: Flags) -> None:
-    whole = flags.among("--mock-data", "--data-path", "--data-args-path")
-    lists = flags.among(*(f"--{split}-data-path" for split in SPLITS))
-    file = flags.among(PER_SPLIT_FILE)
-    if file and (others := whole + lists):
+    combined = flags.present("--mock-data", "--data-path", "--data-args-path")
+    lists = flags.present(*(f"--{split}-data-path" for split in SPLITS))
+    file = flags.present(PER_SPLIT_FILE)
+    if file and (others := combined + lists):
         raise ConfigError(f"{PER_SPLIT_FILE} and {others[0]} cannot go together; keep one.")
-    if whole and lists and flags.recipe.default_split:  # which would hold data out as well
+    if combined and lists and flags.recipe.default_split:  # which would also hold data out
         raise ConfigError(
-            f"{whole[0]} and {lists[0]} cannot go together; give --train-data-path beside "
+            f"{combined[0]} and {lists[0]} cannot go together; give --train-data-path beside "
             f"{lists[0]}, or cut --data-path with --split."
         )
     if (per_split := lists + file) and flags.split:
@@ -56,18 +56,18 @@ def _check_sources(flags: Flags) -> None:
         )
 
 
-def _split(flags: Flags, whole: Blend | None) -> tuple[float, float, float] | None:
+def _split_from_flags(flags: Flags, combined: Blend | None) -> tuple[float, float, float] | None:
     if flags.mock_data:
         if flags.split:
             flags.notes.append("--split has no effect with --mock-data, which is cut 1,1,1")
         return (1.0, 1.0, 1.0)
     if flags.split is None:
-        if split := flags.recipe.default_split if whole else None:
+        if split := flags.recipe.default_split if combined else None:
             flags.notes.append("no --split was given; using {:g},{:g},{:g}".format(*split))
         return split
-    # Scripts deliver it with stray quotes, brackets and slashes, all of which Megatron reads past.
+    # Launch scripts pass it with stray quotes, brackets and slashes, which Megatron ignores.
     words = re.findall(r"""[^\s,;:/'"()\[\]]+""", flags.split)
-    shares = [float(word.rstrip("%")) for word in words if re.fullmatch(_SHARE, word)]
+    shares = [float(word.rstrip("%")) for word in words if re.fullmatch(_SPLIT_VALUE, word)]
     if len(shares) != len(words) or len(shares) > 3 or not 0 < sum(shares) < math.inf:
         raise ConfigError(
             f"--split {shorten(flags.split)} must be the shares of training, validation and test, "
@@ -90,7 +90,7 @@ def _per_split_blends(flags: Flags) -> list[Blend | None]:
     else:
         lists = {s: (f"--{s}-data-path", flags.values[f"{s}_data_path"]) for s in SPLITS}
     return [
-        ((split != "train" and _named_sets(source, words)) or _blend(source, words))
+        ((split != "train" and _named_sets(source, words)) or _parse_blend(source, words))
         if words
         else None
         for split, (source, words) in lists.items()
@@ -116,13 +116,13 @@ def _read_lists(path: str) -> dict[str, list[str]]:
     )
 
 
-def _blend(source: str, words: Sequence[str]) -> Blend:
+def _parse_blend(source: str, words: Sequence[str]) -> Blend:
     if not words:
         raise ConfigError(f"{source} names no data.")
-    weights = [_weight(word) for word in words[::2]]
+    weights = [_as_weight(word) for word in words[::2]]
     numbers = [weight for weight in weights if weight is not None]
     if len(words) % 2 or len(numbers) < len(weights):
-        stray = next((w for w in words if _weight(w) is not None and not _exists(w)), None)
+        stray = next((w for w in words if _as_weight(w) is not None and not _exists(w)), None)
         if stray:
             raise ConfigError(
                 f"{source} has the weight {shorten(stray)}, but is not a list of WEIGHT PATH "
@@ -140,7 +140,7 @@ def _blend(source: str, words: Sequence[str]) -> Blend:
 
 
 def _named_sets(source: str, words: Sequence[str]) -> Blend | None:
-    """NAME=PATH words. A path that has `=` in it and exists, such as lang=en/a.jsonl, is a path."""
+    """Parse NAME=PATH words. A path that exists, such as lang=en/a.jsonl, stays a path."""
     matches = [None if _exists(word) else _NAMED.fullmatch(word) for word in words]
     for word, match in zip(words, matches, strict=True) if any(matches) else ():
         if not match or not match[2]:
@@ -148,14 +148,14 @@ def _named_sets(source: str, words: Sequence[str]) -> Blend | None:
                 f"{source} names its sets, so write {shorten(word)!r} as NAME=PATH too."
             )
         if match[1] == "all":
-            raise ConfigError(f"{source}: the name `all` is kept for the total; choose another.")
+            raise ConfigError(f"{source}: `all` is reserved for the total; choose another name.")
     named = [match for match in matches if match]
     if not named:
         return None
     return Blend(tuple(match[2] for match in named), names=tuple(match[1] for match in named))
 
 
-def _weight(word: str) -> float | None:
+def _as_weight(word: str) -> float | None:
     try:
         return float(word)
     except ValueError:
@@ -165,5 +165,5 @@ def _weight(word: str) -> float | None:
 def _exists(word: str) -> bool:
     try:
         return Path(word).exists() or Path(f"{word}.idx").exists()
-    except OSError:  # too long a name, or a folder that we may not enter
+    except OSError:  # a name that is too long, or no permission
         return False

@@ -1,4 +1,4 @@
-"""Who started this process, and as which rank: torchrun, srun, or nobody."""
+"""Reads the rank, world size and master address from torchrun's or srun's environment."""
 
 import os
 import re
@@ -14,7 +14,7 @@ _LAST_PORT = 65535
 
 @dataclass(frozen=True)
 class Launch:
-    """With no arguments, a process that was started alone."""
+    """This process's place in its job. The defaults describe a single process."""
 
     rank: int = 0
     world_size: int = 1
@@ -23,16 +23,16 @@ class Launch:
     master_addr: str | None = None
     master_port: int | None = None
     launcher_hosts_store: bool = False  # torchrun does; elsewhere rank 0 must
-    restart: int = 0  # torchrun's count, which tells this attempt's keys from the last one's
+    restart: int = 0  # torchrun's restart count, which keeps each attempt's store keys apart
 
 
 def read_launch(environ: Mapping[str, str] = os.environ) -> Launch:
-    # torchrun's workers inherit the SLURM variables of their launcher, so RANK is asked first.
+    # torchrun's workers inherit the SLURM variables of their launcher, so RANK is checked first.
     if environ.get("RANK"):
         return _from_torchrun(environ)
-    if _integer(environ, "SLURM_STEP_ID", _FIRST_SPECIAL_STEP) < _FIRST_SPECIAL_STEP:
+    if _env_int(environ, "SLURM_STEP_ID", _FIRST_SPECIAL_STEP) < _FIRST_SPECIAL_STEP:
         return _from_srun(environ)
-    if _integer(environ, "WORLD_SIZE", 1) > 1:
+    if _env_int(environ, "WORLD_SIZE", 1) > 1:
         raise ConfigError(
             f"WORLD_SIZE is {environ['WORLD_SIZE']} but RANK is not set; start the job with "
             "torchrun or srun, or unset WORLD_SIZE to run one process."
@@ -49,56 +49,58 @@ def first_host(nodelist: str) -> str:
 
 
 def _from_torchrun(environ: Mapping[str, str]) -> Launch:
-    rank, world_size = _place(environ, "RANK", "WORLD_SIZE")
+    rank, world_size = _rank_and_size(environ, "RANK", "WORLD_SIZE")
     return Launch(
         rank,
         world_size,
-        _integer(environ, "LOCAL_RANK", _integer(environ, "SLURM_LOCALID", rank)),
-        _integer(environ, "LOCAL_WORLD_SIZE", _tasks_on_this_node(environ)),
+        _env_int(environ, "LOCAL_RANK", _env_int(environ, "SLURM_LOCALID", rank)),
+        _env_int(environ, "LOCAL_WORLD_SIZE", _tasks_on_this_node(environ)),
         environ.get("MASTER_ADDR") or None,
-        _port(environ),
+        _master_port(environ),
         environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True",
-        _integer(environ, "TORCHELASTIC_RESTART_COUNT", 0),
+        _env_int(environ, "TORCHELASTIC_RESTART_COUNT", 0),
     )
 
 
 def _from_srun(environ: Mapping[str, str]) -> Launch:
     tasks = "SLURM_STEP_NUM_TASKS" if environ.get("SLURM_STEP_NUM_TASKS") else "SLURM_NTASKS"
-    rank, world_size = _place(environ, "SLURM_PROCID", tasks)
+    rank, world_size = _rank_and_size(environ, "SLURM_PROCID", tasks)
     if world_size == 1:
         return Launch()
     nodes = environ.get("SLURM_STEP_NODELIST") or environ.get("SLURM_JOB_NODELIST", "")
     # Jobs and steps that share a node must not share a port.
-    offset = 17 * _integer(environ, "SLURM_JOB_ID", 0) + _integer(environ, "SLURM_STEP_ID")
+    offset = 17 * _env_int(environ, "SLURM_JOB_ID", 0) + _env_int(environ, "SLURM_STEP_ID")
     return Launch(
         rank,
         world_size,
-        _integer(environ, "SLURM_LOCALID"),
+        _env_int(environ, "SLURM_LOCALID"),
         _tasks_on_this_node(environ),
         environ.get("MASTER_ADDR") or first_host(nodes),
-        _port(environ) or 20000 + offset % 10000,
+        _master_port(environ) or 20000 + offset % 10000,
     )
 
 
-def _place(environ: Mapping[str, str], rank_name: str, size_name: str) -> tuple[int, int]:
-    rank, size = _integer(environ, rank_name), _integer(environ, size_name)
+def _rank_and_size(environ: Mapping[str, str], rank_name: str, size_name: str) -> tuple[int, int]:
+    rank, size = _env_int(environ, rank_name), _env_int(environ, size_name)
     if rank >= size:
         raise ConfigError(f"{rank_name}={rank} must be less than {size_name}={size}.")
     return rank, size
 
 
-def _port(environ: Mapping[str, str]) -> int | None:
+def _master_port(environ: Mapping[str, str]) -> int | None:
     if not environ.get("MASTER_PORT"):
         return None
-    port = _integer(environ, "MASTER_PORT")
+    port = _env_int(environ, "MASTER_PORT")
     if not 0 < port <= _LAST_PORT:
-        raise ConfigError(f"MASTER_PORT={port} is no port; choose one from 1024 to {_LAST_PORT}.")
+        raise ConfigError(
+            f"MASTER_PORT={port} is not a port; choose one from 1024 to {_LAST_PORT}."
+        )
     return port
 
 
 def _tasks_on_this_node(environ: Mapping[str, str]) -> int:
-    """SLURM writes the counts of all nodes as `8(x3),4`."""
-    node = _integer(environ, "SLURM_NODEID", 0)
+    """Pick this node's task count out of SLURM's list for all nodes, such as `8(x3),4`."""
+    node = _env_int(environ, "SLURM_NODEID", 0)
     counts = environ.get("SLURM_STEP_TASKS_PER_NODE", "")
     for tasks, repeats in re.findall(r"(\d{1,9})(?:\(x(\d{1,9})\))?", counts):
         node -= int(repeats or 1)
@@ -107,7 +109,7 @@ def _tasks_on_this_node(environ: Mapping[str, str]) -> int:
     return 1
 
 
-def _integer(environ: Mapping[str, str], name: str, default: int | None = None) -> int:
+def _env_int(environ: Mapping[str, str], name: str, default: int | None = None) -> int:
     text = environ.get(name, "").strip()
     if re.fullmatch(r"[0-9]{1,18}", text):
         return int(text)

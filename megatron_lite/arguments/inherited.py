@@ -1,4 +1,4 @@
-"""What can be known of a checkpoint without torch: where it is, and the settings it supplies."""
+"""The architecture and tokenizer that a run takes from its checkpoint, read without torch."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,14 +15,14 @@ class InheritedSettings:
     model: ModelConfig
     tokenizer: TokenizerConfig | None
     seq_length: int | None
-    max_seq_length: int | None  # a sliding window: on longer sequences it is another model
+    max_seq_length: int | None  # its sliding window, past which full attention would differ
     source: str
 
 
 def inherited_settings(
     checkpoint: CheckpointConfig, use_checkpoint_args: bool, skip_train: bool = False
 ) -> InheritedSettings | None:
-    """The settings of whatever the run will load. None: they all come from the flags."""
+    """The settings of the checkpoint that the run will load, or None if the flags supply them."""
     if not (checkpoint.pretrained_checkpoint or use_checkpoint_args):
         return None
     if (start := choose_start(checkpoint, skip_train)) is None:

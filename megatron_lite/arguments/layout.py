@@ -1,4 +1,4 @@
-"""How the flags cut the work among a given number of ranks."""
+"""Parses the parallelism flags into a `ParallelConfig` for a given world size."""
 
 from megatron_lite.arguments.flag import Flags
 from megatron_lite.config import ParallelConfig
@@ -6,8 +6,8 @@ from megatron_lite.errors import ConfigError
 from megatron_lite.spec.layout_checks import nearest_multiples
 
 _GROUP_SIZE = "--microbatch-group-size-per-virtual-pipeline-stage"
-_END_STAGES = ("--decoder-first-pipeline-num-layers", "--decoder-last-pipeline-num-layers")
-_COUNTED_ENDS = (
+_FIRST_LAST_STAGE = ("--decoder-first-pipeline-num-layers", "--decoder-last-pipeline-num-layers")
+_ACCOUNT_FOR = (
     "--account-for-embedding-in-pipeline-split",
     "--account-for-loss-in-pipeline-split",
 )
@@ -23,14 +23,14 @@ def layout_from_flags(flags: Flags, num_layers: int, world_size: int | None) -> 
             "are gathered; add that flag or remove this one."
         )
     virtual_stages = _virtual_stages(flags, num_layers)
-    counted = flags.among(*_COUNTED_ENDS)
-    if (units := num_layers + len(counted)) % (pp * virtual_stages):
+    counted = flags.present(*_ACCOUNT_FOR)
+    if (slots := num_layers + len(counted)) % (pp * virtual_stages):
         flags.notes.extend(
-            f"{name} has no effect, since {units} layers and ends do not divide among "
+            f"{name} has no effect, since {slots} layers and ends do not divide among "
             f"{pp * virtual_stages} stages; they are split by FLOPs"
             for name in counted
         )
-    return flags.section(
+    return flags.to_config(
         ParallelConfig,
         tp=tp,
         cp=cp,
@@ -38,27 +38,27 @@ def layout_from_flags(flags: Flags, num_layers: int, world_size: int | None) -> 
         pp=pp,
         sequence_parallel=flags.sequence_parallel and tp > 1,
         virtual_stages=virtual_stages,
-        microbatch_group_size=_group_size(flags, virtual_stages),
+        microbatch_group_size=_microbatch_group_size(flags, virtual_stages),
     )
 
 
-def _data_parallel_size(flags: Flags, replica: int, world_size: int) -> int:
-    if world_size % replica == 0:
-        return world_size // replica
-    names = flags.among(
+def _data_parallel_size(flags: Flags, replica_size: int, world_size: int) -> int:
+    if world_size % replica_size == 0:
+        return world_size // replica_size
+    names = flags.present(
         "--tensor-model-parallel-size", "--pipeline-model-parallel-size", "--context-parallel-size"
     )
-    sizes = " x ".join(flags.typed(name) for name in names if flags.given[name] > 1)
+    sizes = " x ".join(flags.as_typed(name) for name in names if flags.given[name] > 1)
     how = "give a --world-size of" if flags.dry_run or flags.show_batch else "launch"
     raise ConfigError(
-        f"{sizes} needs a multiple of {replica} ranks, and the world size is {world_size}; "
-        f"{how} {nearest_multiples(world_size, replica)} ranks, or change the layout."
+        f"{sizes} needs a multiple of {replica_size} ranks, and the world size is {world_size}; "
+        f"{how} {nearest_multiples(world_size, replica_size)} ranks, or change the layout."
     )
 
 
 def _check_stage_flags(flags: Flags) -> None:
-    ways = (_END_STAGES, _COUNTED_ENDS, ("--balance-pipeline-stages",))
-    used = [given[0] for way in ways if (given := flags.among(*way))]
+    ways = (_FIRST_LAST_STAGE, _ACCOUNT_FOR, ("--balance-pipeline-stages",))
+    used = [given[0] for way in ways if (given := flags.present(*way))]
     if len(used) > 1:
         raise ConfigError(f"{' and '.join(used)} each decide how layers are split; keep one.")
 
@@ -67,8 +67,8 @@ def _virtual_stages(flags: Flags, num_layers: int) -> int:
     pp, chunk = flags.pipeline_model_parallel_size, flags.num_layers_per_virtual_pipeline_stage
     if pp == 1:
         return 1
-    units = num_layers + len(flags.among(*_COUNTED_ENDS))
-    most = max(1, units // pp)
+    slots = num_layers + len(flags.present(*_ACCOUNT_FOR))
+    most = max(1, slots // pp)
     if chunk is None:
         stages: int = flags.num_virtual_stages_per_pipeline_rank or 1
         if stages > most:
@@ -77,8 +77,8 @@ def _virtual_stages(flags: Flags, num_layers: int) -> int:
                 f"--num-virtual-stages-per-pipeline-rank {stages}; give {most} or less."
             )
         return stages
-    stages = min(most, -(-units // (pp * chunk)))
-    if stages * pp * chunk != units:
+    stages = min(most, -(-slots // (pp * chunk)))
+    if stages * pp * chunk != slots:
         flags.notes.append(
             f"{num_layers} layers do not make even chunks of {chunk} on {pp} pipeline ranks; "
             f"each rank gets {stages} of uneven size"
@@ -86,7 +86,7 @@ def _virtual_stages(flags: Flags, num_layers: int) -> int:
     return stages
 
 
-def _group_size(flags: Flags, virtual_stages: int) -> int | None:
+def _microbatch_group_size(flags: Flags, virtual_stages: int) -> int | None:
     size: int | None = flags.given.get(_GROUP_SIZE)
     pp = flags.pipeline_model_parallel_size
     if size is None or pp == 1:

@@ -1,4 +1,7 @@
-"""The architecture: from the flags, or from a pretrained model that the flags must agree with."""
+"""Builds `ModelConfig` from the flags, or checks the flags against a pretrained model's.
+
+A flag fills the field of its own name, so only fields that are derived need a line here.
+"""
 
 from collections.abc import Iterator
 from dataclasses import fields, replace
@@ -9,7 +12,12 @@ from megatron_lite.config import ModelConfig, RopeScaling
 from megatron_lite.errors import ConfigError
 from megatron_lite.spec.layout_checks import divisors, nearest_multiples, one_of
 
-REQUIRED = ("--num-layers", "--hidden-size", "--num-attention-heads", "--max-position-embeddings")
+REQUIRED_FLAGS = (
+    "--num-layers",
+    "--hidden-size",
+    "--num-attention-heads",
+    "--max-position-embeddings",
+)
 
 # These leave the meaning of trained weights alone, so a flag may change them.
 _FREE = ("hidden_dropout", "attention_dropout", "init_method_std", "embedding_init_method_std")
@@ -26,7 +34,7 @@ def model_from_flags(flags: Flags) -> ModelConfig:
         flags.notes.append("--num-query-groups has no effect without --group-query-attention")
     bias = not flags.disable_bias_linear
     embedding_std = flags.given.get("--embedding-init-method-std", flags.init_method_std)
-    model = flags.section(
+    model = flags.to_config(
         ModelConfig,
         num_query_groups=flags.num_query_groups if flags.group_query_attention else heads,
         kv_channels=flags.kv_channels or hidden // heads,
@@ -41,32 +49,32 @@ def model_from_flags(flags: Flags) -> ModelConfig:
         tied_embeddings=not flags.untie_embeddings_and_output_weights,
         embedding_init_method_std=embedding_std,
     )
-    _check(flags, model)
+    _check_model(flags, model)
     return model
 
 
 def model_from_pretrained(flags: Flags, model: ModelConfig, source: str) -> ModelConfig:
     free = set(_FREE)
-    if model.position_embedding_type != "learned_absolute":  # no table has that many rows
+    if model.position_embedding_type != "learned_absolute":  # no learned table fixes the length
         free.add("max_position_embeddings")
     changes, conflicts = {}, []
-    for flag, field, value in _statements(flags, model):
+    for flag, field, value in _fields_set_by_flags(flags, model):
         if field in free:
             changes[field] = value
         elif value != (actual := getattr(model, field)):
             conflicts.append(
-                f"{flags.typed(flag)} conflicts with {source}, whose {field} is {actual}; leave "
+                f"{flags.as_typed(flag)} conflicts with {source}, whose {field} is {actual}; leave "
                 "the flag out, as the architecture comes from there."
             )
     if conflicts:
         raise ConfigError("\n".join(conflicts))
     model = replace(model, **changes)
-    _check(flags, model)
+    _check_model(flags, model)
     return model
 
 
-def _statements(flags: Flags, model: ModelConfig) -> Iterator[tuple[str, str, Any]]:
-    """What each given flag says about a field of the model."""
+def _fields_set_by_flags(flags: Flags, model: ModelConfig) -> Iterator[tuple[str, str, Any]]:
+    """(flag, field, value) for each `ModelConfig` field that a given flag sets."""
     scaling = model.rope_scaling or RopeScaling()
     indirect: list[tuple[str, str, Any]] = [
         ("--swiglu", "activation", "swiglu"),
@@ -85,7 +93,7 @@ def _statements(flags: Flags, model: ModelConfig) -> Iterator[tuple[str, str, An
     ]
     if model.activation == "gelu_tanh":
         indirect.append(("--no-bias-gelu-fusion", "activation", "gelu"))
-    yield from (statement for statement in indirect if statement[0] in flags.given)
+    yield from (row for row in indirect if row[0] in flags.given)
     for field in fields(ModelConfig):
         flag = "--" + field.name.replace("_", "-")
         if flag in flags.given and not field.name.endswith("vocab_size"):  # the tokenizer's flags
@@ -113,7 +121,7 @@ def _activation(flags: Flags) -> str:
     return "gelu_tanh" if flags.bias_gelu_fusion and not flags.disable_bias_linear else "gelu"
 
 
-def _check(flags: Flags, model: ModelConfig) -> None:
+def _check_model(flags: Flags, model: ModelConfig) -> None:
     heads, rope = model.num_attention_heads, model.position_embedding_type == "rope"
     if heads % model.num_query_groups:
         raise ConfigError(

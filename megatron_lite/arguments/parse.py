@@ -1,18 +1,18 @@
-"""From the words of a command line to a checked `Config`, before any process group exists."""
+"""Parses a command line into a validated `Config`, before any process group exists."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 
-from megatron_lite.arguments.command_line import idle_flag_notes, read_flags
+from megatron_lite.arguments.command_line import no_effect_notes, read_flags
 from megatron_lite.arguments.data import data_from_flags
 from megatron_lite.arguments.evaluation import evaluation_from_flags
 from megatron_lite.arguments.flag import Flags
 from megatron_lite.arguments.inherited import InheritedSettings, inherited_settings
 from megatron_lite.arguments.layout import layout_from_flags
-from megatron_lite.arguments.model import REQUIRED, model_from_flags, model_from_pretrained
-from megatron_lite.arguments.operation import (
+from megatron_lite.arguments.model import REQUIRED_FLAGS, model_from_flags, model_from_pretrained
+from megatron_lite.arguments.runtime import (
     checkpoint_from_flags,
     cluster_from_flags,
     kernels_from_flags,
@@ -20,7 +20,7 @@ from megatron_lite.arguments.operation import (
     optimizer_from_flags,
 )
 from megatron_lite.arguments.schedules import schedule_from_flags, training_from_flags
-from megatron_lite.arguments.tokenizer import choose_tokenizer, missing_inputs
+from megatron_lite.arguments.tokenizer import choose_tokenizer, missing_tokenizer_flags
 from megatron_lite.config import (
     Config,
     DataConfig,
@@ -38,7 +38,7 @@ from megatron_lite.spec.layout_checks import check_layout
 @dataclass(frozen=True)
 class Invocation:
     config: Config
-    notes: tuple[str, ...] = ()  # for start-up: ignored hints, flags with no effect, notices
+    notes: tuple[str, ...] = ()  # for start-up: ignored flags, flags with no effect, notices
     listing: tuple[str, ...] = ()  # every setting, as Megatron prints its arguments
     dry_run: bool = False
     gpu_memory_gb: float | None = None
@@ -46,7 +46,7 @@ class Invocation:
 
 
 def parse(
-    words: Sequence[str],
+    argv: Sequence[str],
     *,
     recipe: type[RecipeConfig] | None = PretrainConfig,
     world_size: int | None,
@@ -54,12 +54,12 @@ def parse(
 ) -> Invocation:
     """Read and check a run's flags.
 
-    `planning` is for a command that only reasons about the run. Like --dry-run, it admits
-    --world-size, and does without the data, the tokenizer, the length and the learning rate.
+    `planning` is for a command that does not start the run. Like --dry-run, it accepts
+    --world-size, and needs no data, tokenizer, run length or learning rate.
     With `recipe` None, a flag that only one recipe takes selects it. A `world_size` of None means
     one data-parallel replica.
     """
-    flags = read_flags(words, recipe)
+    flags = read_flags(argv, recipe)
     planning = planning or flags.dry_run
     if flags.world_size and not (planning or flags.show_batch):
         raise ConfigError(
@@ -68,20 +68,20 @@ def parse(
         )
     if flags.gpu_memory_gb and not planning:
         raise ConfigError("--gpu-memory-gb goes only with --dry-run; add that flag.")
-    unlaunched = world_size == 1 and (flags.dry_run or flags.show_batch) and not flags.world_size
-    config = _build(flags, None if unlaunched else flags.world_size or world_size, planning)
-    if unlaunched and (ranks := config.layout.world_size) > 1:
+    assume_size = world_size == 1 and (flags.dry_run or flags.show_batch) and not flags.world_size
+    config = _build_config(flags, None if assume_size else flags.world_size or world_size, planning)
+    if assume_size and (ranks := config.layout.world_size) > 1:
         flags.notes.append(
             f"no --world-size was given; assuming {ranks}, the least for this layout"
         )
     check_layout(config, all_batch_sizes(config.training))
     check_schedule(config)
-    settled = _settled(flags, config)
+    resolved = _resolved_values(flags, config)
     return Invocation(
         config,
-        notes=(*idle_flag_notes(flags, settled), *flags.notes),
+        notes=(*no_effect_notes(flags, resolved), *flags.notes),
         listing=tuple(
-            f"  {name} {'.' * max(1, 48 - len(name))} {settled[name]}" for name in sorted(settled)
+            f"  {name} {'.' * max(1, 48 - len(name))} {resolved[name]}" for name in sorted(resolved)
         ),
         dry_run=flags.dry_run,
         gpu_memory_gb=flags.gpu_memory_gb,
@@ -89,14 +89,14 @@ def parse(
     )
 
 
-def _build(flags: Flags, world_size: int | None, planning: bool) -> Config:
+def _build_config(flags: Flags, world_size: int | None, planning: bool) -> Config:
     checkpoint = checkpoint_from_flags(flags)
     inherited = inherited_settings(checkpoint, flags.use_checkpoint_args, flags.skip_train)
     tokenizer = choose_tokenizer(flags, inherited.tokenizer if inherited else None)
     data = data_from_flags(flags)
     seq_length = flags.seq_length or (inherited and inherited.seq_length) or 0
 
-    missing = [] if inherited else [name for name in REQUIRED if name not in flags.given]
+    missing = [] if inherited else [name for name in REQUIRED_FLAGS if name not in flags.given]
     missing += [] if seq_length else ["--seq-length"]
     missing += (
         [] if flags.micro_batch_size or flags.recipe.packs_samples else ["--micro-batch-size"]
@@ -123,7 +123,7 @@ def _build(flags: Flags, world_size: int | None, planning: bool) -> Config:
         optimizer=optimizer_from_flags(flags),
         tokenizer=tokenizer,
         data=data,
-        recipe=_recipe(flags),
+        recipe=_recipe_from_flags(flags),
         evaluation=evaluation_from_flags(flags, training, data),
         checkpoint=checkpoint,
         logging=logging_from_flags(flags, layout.world_size),
@@ -132,25 +132,25 @@ def _build(flags: Flags, world_size: int | None, planning: bool) -> Config:
 
 
 def _missing_for_a_run(flags: Flags, data: DataConfig, tokenizer: TokenizerConfig) -> list[str]:
-    """What a plan can do without."""
+    """The missing flags that a real run needs, and --dry-run does not."""
     missing = []
-    beside = data.valid_data_path or data.test_data_path
-    scored = flags.skip_train and (beside or flags.recipe.takes_user_sets)
-    if not (data.mock_data or data.data_path or data.train_data_path or scored):
-        missing.append("--train-data-path" if beside else "--data-path")
-    has_length = flags.among("--train-iters", "--train-samples") or flags.recipe.default_epochs
+    eval_data = data.valid_data_path or data.test_data_path
+    only_evaluates = flags.skip_train and (eval_data or flags.recipe.takes_user_sets)
+    if not (data.mock_data or data.data_path or data.train_data_path or only_evaluates):
+        missing.append("--train-data-path" if eval_data else "--data-path")
+    has_length = flags.present("--train-iters", "--train-samples") or flags.recipe.default_epochs
     if not (has_length or flags.skip_train):
         missing.append("--train-iters")
     if flags.lr is None and not (flags.skip_train or flags.show_batch):
         missing.append("--lr")
-    if inputs := missing_inputs(tokenizer):
+    if inputs := missing_tokenizer_flags(tokenizer):
         missing.append(inputs)
     return missing
 
 
 def _explain_missing(flags: Flags, missing: Sequence[str]) -> str:
     message = f"these flags are required: {', '.join(missing)}."
-    if set(missing).isdisjoint(REQUIRED):
+    if set(missing).isdisjoint(REQUIRED_FLAGS):
         return message
     if flags.pretrained_checkpoint or flags.use_checkpoint_args:
         source = flags.pretrained_checkpoint or flags.load
@@ -163,7 +163,7 @@ def _explain_missing(flags: Flags, missing: Sequence[str]) -> str:
 def _check_length(seq_length: int, model: ModelConfig, inherited: InheritedSettings | None) -> None:
     if inherited and inherited.max_seq_length and seq_length > inherited.max_seq_length:
         raise ConfigError(
-            f"--seq-length {seq_length} is more than we can run {inherited.source} at; give "
+            f"--seq-length {seq_length} is above the sliding window of {inherited.source}; give "
             f"{inherited.max_seq_length} or less."
         )
     if seq_length > (positions := model.max_position_embeddings):
@@ -175,7 +175,7 @@ def _check_length(seq_length: int, model: ModelConfig, inherited: InheritedSetti
         )
 
 
-def _recipe(flags: Flags) -> RecipeConfig:
+def _recipe_from_flags(flags: Flags) -> RecipeConfig:
     prompt_format = flags.sft_tokenizer_prompt_format
     if prompt_format == "identity" and flags.chat_template:
         raise ConfigError(
@@ -184,19 +184,19 @@ def _recipe(flags: Flags) -> RecipeConfig:
         )
     if prompt_format == "default" and flags.given.get("--train-on", "all") != "all":
         raise ConfigError(
-            f"{flags.typed('--train-on')} cannot go with --sft-tokenizer-prompt-format default, "
+            f"{flags.as_typed('--train-on')} cannot go with --sft-tokenizer-prompt-format default, "
             "which trains on every token; leave the format out."
         )
-    return flags.section(flags.recipe)
+    return flags.to_config(flags.recipe)
 
 
-def _settled(flags: Flags, config: Config) -> dict[str, object]:
-    """Each flag's value once defaults, derivations and a pretrained model have had their say."""
-    settled = dict(flags.values)
+def _resolved_values(flags: Flags, config: Config) -> dict[str, object]:
+    """Each flag's final value, after defaults, derived values and a pretrained model's settings."""
+    resolved = dict(flags.values)
     for section in (config.model, config.training, config.layout, config.tokenizer, config.cluster):
         final = {field.name: getattr(section, field.name) for field in fields(section)}
-        settled |= {name: value for name, value in final.items() if name in settled}
-    return settled | {
+        resolved |= {name: value for name, value in final.items() if name in resolved}
+    return resolved | {
         "world_size": config.layout.world_size,
         "data_parallel_size": config.layout.dp,
         "swiglu": config.model.activation == "swiglu",

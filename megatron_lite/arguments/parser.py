@@ -1,4 +1,4 @@
-"""The argument parser of every command: a mistake is one ConfigError, a typo gets a suggestion."""
+"""The argument parser of every command. It raises ConfigError, and suggests fixes for typos."""
 
 import argparse
 import difflib
@@ -35,15 +35,15 @@ class Parser(argparse.ArgumentParser):
 
     def explain_flag(self, name: str) -> str:
         known = (option for action in self._actions for option in action.option_strings)
-        if close := nearest(name, known):
+        if close := closest_match(name, known):
             return f"unknown flag {shorten(name)}; did you mean {close}?"
         return f"unknown flag {shorten(name)}; --help lists the flags."
 
 
-def nearest(word: str, known: Iterable[str]) -> str | None:
-    """The known word that was most likely meant: a near miss, or else the one it abbreviates."""
-    by_key = {_plain(name): name for name in known}
-    key = _plain(shorten(word))
+def closest_match(word: str, known: Iterable[str]) -> str | None:
+    """The known word that `word` most likely misspells or abbreviates."""
+    by_key = {_normalize_name(name): name for name in known}
+    key = _normalize_name(shorten(word))
     longer = sorted((name for name in by_key if name.startswith(key)), key=len)
     matches = (
         difflib.get_close_matches(key, by_key, n=1, cutoff=0.85)
@@ -57,5 +57,5 @@ def shorten(word: str) -> str:
     return word if len(word) <= 80 else f"{word[:77]}..."
 
 
-def _plain(word: str) -> str:
+def _normalize_name(word: str) -> str:
     return word.lower().replace("_", "-").lstrip("-")

@@ -1,4 +1,4 @@
-"""The length of a run, its batch sizes, and its learning rate and weight decay."""
+"""Parses the flags for the run's length, batch sizes, learning rate and weight decay."""
 
 import re
 from dataclasses import replace
@@ -11,14 +11,14 @@ from megatron_lite.config import ScheduleConfig, TrainingConfig
 from megatron_lite.errors import ConfigError
 from megatron_lite.schedules.batch_size import iterations_for_samples
 
-_STEP = re.compile(r"(\d{1,20}(?:\.\d*)?(?:e\d{1,2})?)([KMBT]?):(\d{1,9})", re.IGNORECASE)
+_SCHEDULE_ENTRY = re.compile(r"(\d{1,20}(?:\.\d*)?(?:e\d{1,2})?)([KMBT]?):(\d{1,9})", re.IGNORECASE)
 _SUFFIXES = {"": 1, "K": 10**3, "M": 10**6, "B": 10**9, "T": 10**12}
-_LENGTHS = ("--train", "--lr-decay", "--lr-warmup", "--lr-wsd-decay")
+_LENGTH_FLAG_PREFIXES = ("--train", "--lr-decay", "--lr-warmup", "--lr-wsd-decay")
 
 
 def training_from_flags(flags: Flags, seq_length: int, dp: int) -> TrainingConfig:
     micro = flags.micro_batch_size or 1
-    training = flags.section(
+    training = flags.to_config(
         TrainingConfig,
         seq_length=seq_length,
         micro_batch_size=micro,
@@ -26,7 +26,7 @@ def training_from_flags(flags: Flags, seq_length: int, dp: int) -> TrainingConfi
         step_batch_size_schedule=_step_schedule(flags.step_batch_size_schedule, seq_length),
         iterations_to_skip=tuple(sorted(set(flags.iterations_to_skip))),
     )
-    _check_ramp(training)
+    _check_rampup(training)
     if training.train_samples:
         iterations = iterations_for_samples(training, training.train_samples)
         if not iterations:
@@ -51,20 +51,20 @@ def training_from_flags(flags: Flags, seq_length: int, dp: int) -> TrainingConfi
 
 def schedule_from_flags(flags: Flags) -> ScheduleConfig:
     _check_units(flags)
-    start, end = _weight_decay(flags)
-    # Where --lr may be left out, as in a dry run, the rest of the schedule must not clash with it.
+    start, end = _weight_decay_range(flags)
+    # --lr is optional in a dry run: pick a value that passes the schedule's checks.
     lr = max(flags.min_lr, flags.lr_warmup_init) if flags.lr is None else flags.lr
-    return flags.section(ScheduleConfig, lr=lr, start_weight_decay=start, end_weight_decay=end)
+    return flags.to_config(ScheduleConfig, lr=lr, start_weight_decay=start, end_weight_decay=end)
 
 
 def _step_schedule(words: tuple[str, ...], seq_length: int) -> tuple[tuple[int, int], ...]:
     steps = []
     for entry in re.findall(r"""[^\s,'"]+""", " ".join(words)):
-        match = _STEP.fullmatch(entry)
-        if not match or not 1 <= int(match[3]) <= BATCH.most:
+        match = _SCHEDULE_ENTRY.fullmatch(entry)
+        if not match or not 1 <= int(match[3]) <= BATCH.maximum:
             raise ConfigError(
                 f"--step-batch-size-schedule has the entry {shorten(entry)!r}; write TOKENS:BATCH, "
-                f"with a batch from 1 to {BATCH.most}, as in `0:16 2.4B:320`."
+                f"with a batch from 1 to {BATCH.maximum}, as in `0:16 2.4B:320`."
             )
         tokens = int(float(match[1]) * _SUFFIXES[match[2].upper()])
         steps.append((tokens // seq_length, int(match[3])))
@@ -78,7 +78,7 @@ def _step_schedule(words: tuple[str, ...], seq_length: int) -> tuple[tuple[int, 
     return tuple(steps)
 
 
-def _check_ramp(training: TrainingConfig) -> None:
+def _check_rampup(training: TrainingConfig) -> None:
     if not training.rampup_batch_size:
         return
     start, increment, _ = training.rampup_batch_size
@@ -93,7 +93,7 @@ def _check_ramp(training: TrainingConfig) -> None:
 
 def _check_units(flags: Flags) -> None:
     iters, samples = (
-        [name for stem in _LENGTHS if flags.given.get(name := f"{stem}-{unit}")]
+        [name for stem in _LENGTH_FLAG_PREFIXES if flags.given.get(name := f"{stem}-{unit}")]
         for unit in ("iters", "samples")
     )
     if iters and samples:
@@ -106,9 +106,9 @@ def _check_units(flags: Flags) -> None:
         raise ConfigError(f"--lr-warmup-fraction and {counted[0]} cannot go together; keep one.")
 
 
-def _weight_decay(flags: Flags) -> tuple[float, float]:
+def _weight_decay_range(flags: Flags) -> tuple[float, float]:
     style = flags.weight_decay_incr_style
-    ends = flags.among("--start-weight-decay", "--end-weight-decay")
+    ends = flags.present("--start-weight-decay", "--end-weight-decay")
     if style == "constant":
         if ends:
             raise ConfigError(
@@ -122,8 +122,8 @@ def _weight_decay(flags: Flags) -> tuple[float, float]:
         )
     if flags.start_weight_decay > flags.end_weight_decay:
         raise ConfigError(
-            f"{flags.typed('--start-weight-decay')} is above {flags.typed('--end-weight-decay')}; "
-            "the decay can only rise."
+            f"{flags.as_typed('--start-weight-decay')} is above "
+            f"{flags.as_typed('--end-weight-decay')}; the decay can only rise."
         )
     if "--weight-decay" in flags.given:
         flags.notes.append(f"--weight-decay has no effect with --weight-decay-incr-style {style}")

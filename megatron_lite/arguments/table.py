@@ -1,7 +1,7 @@
-"""Every flag that does something. --help, --config, the checks and the manual all read this table.
+"""Every implemented flag. --help, --config, the checks and the manual all read this table.
 
-A row is a name, the kind of its value (None for a switch), its help and its default. A flag fills
-the config field of the same name. `compat` lists the rest of Megatron's: hints and refusals.
+A row is a name, the type of its value (None for a switch), its help and its default. A flag fills
+the config field of the same name. `compat` lists Megatron's ignored and refused flags.
 """
 
 from megatron_lite.arguments.flag import Flag
@@ -20,10 +20,10 @@ from megatron_lite.arguments.values import (
     RANKS,
     SIZE,
     WORD,
-    OneOf,
-    Real,
+    Choice,
+    Float,
+    Integer,
     Text,
-    Whole,
 )
 from megatron_lite.config import PretrainConfig, SftConfig
 
@@ -40,18 +40,18 @@ MODEL = (
     Flag("--max-position-embeddings", SIZE, "longest sequence; rows of a learned position table"),
     Flag("--ffn-hidden-size", SIZE, "MLP width (default 4 x hidden; about 8/3 x with --swiglu)"),
     Flag("--kv-channels", SIZE, "size of one head (default hidden / heads)"),
-    Flag("--group-query-attention", None, "share key and value heads among query heads"),
+    Flag("--group-query-attention", None, "GQA: query heads share key and value heads"),
     Flag("--num-query-groups", SIZE, "key and value heads under --group-query-attention", 1),
-    Flag("--position-embedding-type", OneOf("learned_absolute", "rope", "none"),
+    Flag("--position-embedding-type", Choice("learned_absolute", "rope", "none"),
          "how positions are encoded", "learned_absolute"),
     Flag("--rotary-base", ABOVE_ZERO, "base of the rotary frequencies", 10000.0, needs=_ROPE),
-    Flag("--rotary-percent", Real(zero=False, most=1), "share of each head that is rotated", 1.0,
-         needs=_ROPE),
+    Flag("--rotary-percent", Float(positive=True, maximum=1), "share of each head that is rotated",
+         1.0, needs=_ROPE),
     Flag("--rotary-interleaved", None, "rotate neighbouring channels, not halves", needs=_ROPE),
     Flag("--rotary-seq-len-interpolation-factor", ABOVE_ZERO, "divisor of positions", needs=_ROPE),
     Flag("--use-rope-scaling", None, "Llama 3's scaling of the long wavelengths", needs=_ROPE),
-    Flag("--rope-scaling-factor", ABOVE_ZERO, "its factor", 8.0, needs="--use-rope-scaling"),
-    Flag("--normalization", OneOf("LayerNorm", "RMSNorm"), "the norm used throughout", "LayerNorm"),
+    Flag("--rope-scaling-factor", ABOVE_ZERO, "scaling factor", 8.0, needs="--use-rope-scaling"),
+    Flag("--normalization", Choice("LayerNorm", "RMSNorm"), "kind of norm", "LayerNorm"),
     Flag("--norm-epsilon", ABOVE_ZERO, "added to the variance", 1e-5),
     Flag("--apply-layernorm-1p", None, "a norm's gain is 1 + its weight"),
     Flag("--qk-layernorm", None, "normalise each query and key head"),
@@ -63,7 +63,7 @@ MODEL = (
     Flag("--untie-embeddings-and-output-weights", None, "a separate output matrix"),
     Flag("--hidden-dropout", FRACTION, "dropout after the embedding and each sublayer", 0.1),
     Flag("--attention-dropout", FRACTION, "dropout on attention probabilities", 0.1),
-    Flag("--init-method-std", NUMBER, "deviation of the initial weights", 0.02),
+    Flag("--init-method-std", NUMBER, "standard deviation of the initial weights", 0.02),
     Flag("--embedding-init-method-std", NUMBER, "that of the embeddings (default the same)"),
 )
 
@@ -73,34 +73,34 @@ TRAINING = (
          "packs up to this many times --seq-length tokens, and the default is 1"),
     Flag("--global-batch-size", BATCH, "samples in one update (default micro-batch size x DP)"),
     Flag("--rampup-batch-size", POSITIVE, "START INCREMENT SAMPLES: grow the batch from START to "
-         "--global-batch-size over so many samples", words=3),
+         "--global-batch-size over SAMPLES samples", nargs=3),
     Flag("--step-batch-size-schedule", Text("TOKENS:BATCH"),
-         "batch sizes by tokens consumed, as in `0:16 2.4B:320`", words="+"),
+         "batch sizes by tokens consumed, as in `0:16 2.4B:320`", nargs="+"),
     Flag("--train-iters", COUNT, "length of the whole run, in iterations"),
     Flag("--train-samples", POSITIVE, "the same, in samples"),
-    Flag("--train-epochs", Real(zero=False, most=1e6), "the same, in passes over the data "
-         "(default 1)", only=SftConfig, ours=True),
-    Flag("--seed", Whole(1, 2**32 - 1), "of the weights, dropout and data order", 1234),
-    Flag("--iterations-to-skip", POSITIVE, "pass over these iterations' batches", words="*"),
+    Flag("--train-epochs", Float(positive=True, maximum=1e6), "the same, in epochs (default 1)",
+         only=SftConfig, ours=True),
+    Flag("--seed", Integer(1, 2**32 - 1), "seeds the weights, dropout and data order", 1234),
+    Flag("--iterations-to-skip", POSITIVE, "skip these iterations' batches", nargs="*"),
     Flag("--freeze", Text("PATTERN"),
          "do not train the tensors whose names match, as in 'embedding.*' 'layers.[0-3].*'",
-         words="+", ours=True),
-    Flag("--no-check-for-nan-in-loss-and-grad", None, "go on after a loss that is not finite"),
+         nargs="+", ours=True),
+    Flag("--no-check-for-nan-in-loss-and-grad", None, "continue after a loss that is not finite"),
     Flag("--check-weight-hash-across-dp-replicas-interval", POSITIVE,
          "check this often that the replicas are identical"),
-    Flag("--train-sync-interval", POSITIVE, "wait for the device this often"),
+    Flag("--train-sync-interval", POSITIVE, "synchronize the device this often"),
     Flag("--manual-gc", None, "collect garbage at the same steps on all ranks, and at no others"),
-    Flag("--manual-gc-interval", COUNT, "that often; 0 is never", 0, needs="--manual-gc"),
+    Flag("--manual-gc-interval", COUNT, "steps between them; 0 is never", 0, needs="--manual-gc"),
     Flag("--no-manual-gc-eval", None, "do not collect around evaluations", needs="--manual-gc"),
-    Flag("--hooks", Text("MODULE:CLASS"), "your own TrainingHooks", words="+", ours=True),
+    Flag("--hooks", Text("MODULE:CLASS"), "your own TrainingHooks", nargs="+", ours=True),
 )
 
 SCHEDULE = (
     Flag("--lr", NUMBER, "peak learning rate"),
     Flag("--min-lr", NUMBER, "where the decay ends", 0.0),
     Flag("--decoupled-lr", NUMBER, "peak for the word embedding and the output matrix"),
-    Flag("--decoupled-min-lr", NUMBER, "their floor (default --min-lr)", needs="--decoupled-lr"),
-    Flag("--lr-decay-style", OneOf("constant", "linear", "cosine", "inverse-square-root", "WSD"),
+    Flag("--decoupled-min-lr", NUMBER, "their minimum (default --min-lr)", needs="--decoupled-lr"),
+    Flag("--lr-decay-style", Choice("constant", "linear", "cosine", "inverse-square-root", "WSD"),
          "shape of the decay", "linear"),
     Flag("--lr-decay-iters", POSITIVE, "end of the decay, warm-up included (default the run's)"),
     Flag("--lr-decay-samples", POSITIVE, "the same, in samples"),
@@ -108,19 +108,19 @@ SCHEDULE = (
     Flag("--lr-warmup-samples", COUNT, "the same, in samples", 0),
     Flag("--lr-warmup-fraction", FRACTION, "the same, as a share of the decay's length"),
     Flag("--lr-warmup-init", NUMBER, "where the warm-up starts", 0.0),
-    Flag("--lr-wsd-decay-style", OneOf("exponential", "linear", "cosine", "minus_sqrt"),
-         "shape of WSD's tail", "exponential", needs=_WSD),
-    Flag("--lr-wsd-decay-iters", POSITIVE, "length of that tail", needs=_WSD),
+    Flag("--lr-wsd-decay-style", Choice("exponential", "linear", "cosine", "minus_sqrt"),
+         "shape of WSD's final decay", "exponential", needs=_WSD),
+    Flag("--lr-wsd-decay-iters", POSITIVE, "length of that decay", needs=_WSD),
     Flag("--lr-wsd-decay-samples", POSITIVE, "the same, in samples", needs=_WSD),
-    Flag("--weight-decay", NUMBER, "on all but biases and norms", 0.01),
-    Flag("--weight-decay-incr-style", OneOf("constant", "linear", "cosine"),
+    Flag("--weight-decay", NUMBER, "applied to all weights but biases and norms", 0.01),
+    Flag("--weight-decay-incr-style", Choice("constant", "linear", "cosine"),
          "how it changes over the run", "constant"),
     Flag("--start-weight-decay", NUMBER, "its first value, where it changes"),
     Flag("--end-weight-decay", NUMBER, "its last value"),
 )
 
 OPTIMIZER = (
-    Flag("--optimizer", OneOf("adam", "sgd"), "`adam` is AdamW", "adam"),
+    Flag("--optimizer", Choice("adam", "sgd"), "`adam` is AdamW", "adam"),
     Flag("--adam-beta1", FRACTION, "decay of the first moment", 0.9, needs="--optimizer adam"),
     Flag("--adam-beta2", FRACTION, "decay of the second moment", 0.999, needs="--optimizer adam"),
     Flag("--adam-eps", ABOVE_ZERO, "added to the denominator", 1e-8, needs="--optimizer adam"),
@@ -132,21 +132,21 @@ PRECISION = (
     Flag("--bf16", None, "compute in bfloat16, with fp32 master weights and gradients"),
     Flag("--fp16", None, "compute in float16, with loss scaling too"),
     Flag("--loss-scale", ABOVE_ZERO, "a fixed loss scale (default dynamic)", needs="--fp16"),
-    Flag("--initial-loss-scale", ABOVE_ZERO, "first dynamic scale", 2.0**32, needs="--fp16"),
-    Flag("--min-loss-scale", ABOVE_ZERO, "least dynamic scale", 1.0, needs="--fp16"),
+    Flag("--initial-loss-scale", ABOVE_ZERO, "initial dynamic scale", 2.0**32, needs="--fp16"),
+    Flag("--min-loss-scale", ABOVE_ZERO, "lowest dynamic scale", 1.0, needs="--fp16"),
     Flag("--loss-scale-window", POSITIVE, "good steps before it doubles", 1000, needs="--fp16"),
     Flag("--hysteresis", POSITIVE, "overflows before it halves", 2, needs="--fp16"),
-    Flag("--transformer-impl", OneOf("local", "transformer_engine"),
-         "whose kernels (default Transformer Engine's where they run, else local)"),
+    Flag("--transformer-impl", Choice("local", "transformer_engine"),
+         "kernel library (default Transformer Engine where it runs, else local)"),
     Flag("--attention-backend", Text("{auto,flash,fused}"),
          "flash attention, or cuDNN's fused attention; any other value is ignored", "auto"),
     Flag("--deterministic-mode", None, "use only kernels that repeat bit for bit"),
-    Flag("--fp8-format", OneOf("e4m3", "hybrid"), "FP8 linear layers, through Transformer Engine"),
-    Flag("--fp8-recipe", OneOf("delayed", "tensorwise", "blockwise", "mxfp8"),
-         "how FP8 scales are found", "delayed", needs="--fp8-format"),
+    Flag("--fp8-format", Choice("e4m3", "hybrid"), "FP8 linear layers, through Transformer Engine"),
+    Flag("--fp8-recipe", Choice("delayed", "tensorwise", "blockwise", "mxfp8"),
+         "FP8 scaling recipe", "delayed", needs="--fp8-format"),
     Flag("--fp8-margin", COUNT, "headroom of delayed scales", 0, needs="--fp8-format"),
-    Flag("--fp8-amax-history-len", SIZE, "steps that they look back", 1, needs="--fp8-format"),
-    Flag("--fp8-amax-compute-algo", OneOf("most_recent", "max"), "which of those steps counts",
+    Flag("--fp8-amax-history-len", SIZE, "steps of amax history", 1, needs="--fp8-format"),
+    Flag("--fp8-amax-compute-algo", Choice("most_recent", "max"), "amax taken from that history",
          "most_recent", needs="--fp8-format"),
 )
 
@@ -157,7 +157,7 @@ PARALLELISM = (
     Flag("--sequence-parallel", None, "split norms and residuals along the sequence too",
          needs="--tensor-model-parallel-size"),
     Flag("--use-tp-pp-dp-mapping", None, "number the ranks with PP inside DP"),
-    Flag("--num-virtual-stages-per-pipeline-rank", LAYERS, "interleave so many chunks on each rank",
+    Flag("--num-virtual-stages-per-pipeline-rank", LAYERS, "interleave N model chunks on each rank",
          needs=_PP),
     Flag("--num-layers-per-virtual-pipeline-stage", LAYERS, "the same, by the size of a chunk",
          needs=_PP),
@@ -169,20 +169,20 @@ PARALLELISM = (
     Flag("--account-for-loss-in-pipeline-split", None, "count it as a layer", needs=_PP),
     Flag("--balance-pipeline-stages", None, "split by FLOPs, the output layer's included",
          needs=_PP, ours=True),
-    Flag("--use-distributed-optimizer", None, "share the optimizer's state among replicas"),
+    Flag("--use-distributed-optimizer", None, "ZeRO-1: shard the optimizer state over DP"),
     Flag("--overlap-grad-reduce", None, "reduce gradients during the last backward pass"),
-    Flag("--overlap-param-gather", None, "gather updated weights during the next forward pass"),
+    Flag("--overlap-param-gather", None, "all-gather weights during the next forward pass"),
     Flag("--ddp-bucket-size", POSITIVE, "parameters in one gradient bucket"),
-    Flag("--recompute-granularity", OneOf("full", "selective"),
+    Flag("--recompute-granularity", Choice("full", "selective"),
          "recompute whole layers, or attention and the activation alone, in the backward pass"),
-    Flag("--recompute-activations", means="--recompute-granularity selective"),
-    Flag("--recompute-method", OneOf("uniform", "block"), "`uniform` recomputes all layers, N at a "
-         "time; `block` only the first N of each stage", "uniform", needs=_FULL),
-    Flag("--recompute-num-layers", LAYERS, "that N", 1, needs=_FULL),
+    Flag("--recompute-activations", alias_for="--recompute-granularity selective"),
+    Flag("--recompute-method", Choice("uniform", "block"), "`uniform` recomputes all layers, N at "
+         "a time; `block` only the first N of each stage", "uniform", needs=_FULL),
+    Flag("--recompute-num-layers", LAYERS, "N for --recompute-method", 1, needs=_FULL),
 )
 
 TOKENIZER = (
-    Flag("--tokenizer-type", OneOf("GPT2BPETokenizer", "HuggingFaceTokenizer", "SFTTokenizer",
+    Flag("--tokenizer-type", Choice("GPT2BPETokenizer", "HuggingFaceTokenizer", "SFTTokenizer",
                                    "GPTSentencePieceTokenizer", "SentencePieceTokenizer",
                                    "Llama2Tokenizer", "NullTokenizer"),
          "kind of tokenizer (default GPT2BPETokenizer, or what --tokenizer-model is)"),
@@ -196,22 +196,22 @@ TOKENIZER = (
 )
 
 DATA = (
-    Flag("--data-path", PATH, "dataset prefixes, or in SFT files; or WEIGHT PATH pairs", words="+"),
+    Flag("--data-path", PATH, "dataset prefixes, or in SFT files; or WEIGHT PATH pairs", nargs="+"),
     Flag("--split", Text("TRAIN,VALID,TEST"), "shares of --data-path (default 969,30,1; in SFT "
          "90,10,0 where there is an evaluation and no --valid-data-path)"),
-    Flag("--train-data-path", PATH, "the same list, used whole for training", words="+"),
-    Flag("--valid-data-path", PATH, "for validation; NAME=PATH makes a set of its own", words="+"),
-    Flag("--test-data-path", PATH, "for the final test, likewise", words="+"),
+    Flag("--train-data-path", PATH, "the same list, used whole for training", nargs="+"),
+    Flag("--valid-data-path", PATH, "for validation; NAME=PATH makes a set of its own", nargs="+"),
+    Flag("--test-data-path", PATH, "for the final test, likewise", nargs="+"),
     Flag("--data-args-path", FILE, "a file that holds the words of --data-path"),
     Flag("--per-split-data-args-path", FILE, "a JSON file with the lists train, valid and test"),
     Flag("--data-cache-path", DIR, "where indices and tokenized rows are kept"),
-    Flag("--mock-data", None, "train on made-up tokens", only=PretrainConfig),
-    Flag("--dataloader-type", OneOf("single", "cyclic"), "one pass in order, or reshuffled epochs",
+    Flag("--mock-data", None, "train on synthetic tokens", only=PretrainConfig),
+    Flag("--dataloader-type", Choice("single", "cyclic"), "one pass in order, or reshuffled epochs",
          "single", only=PretrainConfig),
     Flag("--no-data-sharding", None, "make the cyclic order the same at any DP",
          needs="--dataloader-type cyclic", only=PretrainConfig),
-    Flag("--mid-level-dataset-surplus", Real(most=1000), "extra share of samples drawn for each "
-         "source of a blend", 0.005, only=PretrainConfig),
+    Flag("--mid-level-dataset-surplus", Float(maximum=1000), "extra share of samples drawn for "
+         "each source of a blend", 0.005, only=PretrainConfig),
     Flag("--eod-mask-loss", None, "no loss on the token after an end of document",
          only=PretrainConfig),
     Flag("--reset-position-ids", None, "restart learned positions in each document",
@@ -221,23 +221,23 @@ DATA = (
 
 FINE_TUNING = (
     Flag("--sft", None, "fine-tune on conversations, as finetune_sft.py does"),
-    Flag("--train-on", OneOf("assistant", "last-turn", "all"), "which tokens are targets",
+    Flag("--train-on", Choice("assistant", "last-turn", "all"), "which tokens are targets",
          "assistant", only=SftConfig, ours=True),
     Flag("--chat-template", FILE, "a Jinja template in place of the tokenizer's own",
          only=SftConfig, ours=True),
     Flag("--add-special-tokens", Text("TOKEN"), "add these to the tokenizer and the embeddings",
-         words="+", only=SftConfig, ours=True),
-    Flag("--skip-bad-rows", None, "count bad rows and go on", only=SftConfig, ours=True),
+         nargs="+", only=SftConfig, ours=True),
+    Flag("--skip-bad-rows", None, "count and skip bad rows", only=SftConfig, ours=True),
     Flag("--valid-streaming", None, "read validation files as they are scored, with no cache",
          only=SftConfig, ours=True),
-    Flag("--sft-tokenizer-prompt-format", OneOf("default", "identity"), "`default` renders with "
+    Flag("--sft-tokenizer-prompt-format", Choice("default", "identity"), "`default` renders with "
          "the chat template and trains on every token; `identity` joins the bare contents",
          only=SftConfig),
 )
 
 EVALUATION = (
-    Flag("--eval-interval", POSITIVE, "evaluate every so many iterations, and at the end"),
-    Flag("--eval-steps", COUNT, "score at most so many global batches of each set; 0 scores it "
+    Flag("--eval-interval", POSITIVE, "evaluate every N iterations, and at the end"),
+    Flag("--eval-steps", COUNT, "score at most N global batches of each set; 0 scores it "
          "whole (default 100; in SFT 0)", ours=True),
     Flag("--eval-iters", COUNT, "the same, except that 0 turns evaluation off"),
     Flag("--full-validation", None, "score each set whole"),
@@ -246,21 +246,21 @@ EVALUATION = (
     Flag("--eval-at-start", None, "evaluate before the first iteration too", ours=True),
     Flag("--skip-train", None, "evaluate and do nothing else"),
     Flag("--early-stopping-patience", POSITIVE,
-         "stop after so many evaluations with no better validation loss", ours=True),
+         "stop after N evaluations with no better validation loss", ours=True),
 )
 
 CHECKPOINTS = (
     Flag("--save", DIR, "where checkpoints are written; a command run again resumes its own "
          "there, and another run's are refused"),
-    Flag("--save-interval", POSITIVE, "save every so many iterations", needs="--save"),
+    Flag("--save-interval", POSITIVE, "save every N iterations", needs="--save"),
     Flag("--save-retain-interval", POSITIVE, "keep only the newest and the multiples of this",
          needs="--save"),
-    Flag("--keep-last-checkpoints", POSITIVE, "keep only so many", needs="--save", ours=True),
+    Flag("--keep-last-checkpoints", POSITIVE, "keep the newest N", needs="--save", ours=True),
     Flag("--keep-best-checkpoint", None, "also keep the one with the best validation loss",
          needs="--save", ours=True),
     Flag("--async-save", None, "write in the background", needs="--save"),
     Flag("--no-save-optim", None, "leave the optimizer's state out", needs="--save"),
-    Flag("--ckpt-format", OneOf("torch_dist", "torch"),
+    Flag("--ckpt-format", Choice("torch_dist", "torch"),
          "accepted with a notice: checkpoints are written in our own format"),
     Flag("--load", DIR, "resume from here, if it holds a checkpoint"),
     Flag("--pretrained-checkpoint", Text("SOURCE", is_path=True), "otherwise start from these "
@@ -273,9 +273,9 @@ CHECKPOINTS = (
     Flag("--exit-on-missing-checkpoint", None, "fail if --load holds none", needs="--load"),
     Flag("--use-checkpoint-args", None, "take the architecture and tokenizer from --load"),
     Flag("--override-opt-param-scheduler", None, "on resuming, follow the flags' schedule",
-         also="--override-opt_param-scheduler"),
+         alt_name="--override-opt_param-scheduler"),
     Flag("--use-checkpoint-opt-param-scheduler", None, "on resuming, follow the saved schedule",
-         also="--use-checkpoint-opt_param-scheduler"),
+         alt_name="--use-checkpoint-opt_param-scheduler"),
 )
 
 LOGGING = (
@@ -285,8 +285,8 @@ LOGGING = (
     Flag("--log-num-zeros-in-grad", None, "add the count of zero gradient entries"),
     Flag("--log-memory-interval", POSITIVE, "print the memory in use this often"),
     Flag("--metrics-file", FILE, "append records here, one JSON object a line", ours=True),
-    Flag("--timing-log-level", Whole(0, 2), "how many timers are printed, from 0 to 2", 0),
-    Flag("--timing-log-option", OneOf("minmax", "max", "all"), "of which ranks", "minmax"),
+    Flag("--timing-log-level", Integer(0, 2), "how many timers are printed, from 0 to 2", 0),
+    Flag("--timing-log-option", Choice("minmax", "max", "all"), "which ranks' times", "minmax"),
     Flag("--tensorboard-dir", DIR, "where TensorBoard's events are written"),
     Flag("--tensorboard-log-interval", POSITIVE, "iterations between scalars", 1),
     Flag("--log-timers-to-tensorboard", None, "add the timers to the scalars"),
@@ -302,25 +302,25 @@ LOGGING = (
          needs="--log-straggler"),
     Flag("--straggler-minmax-count", POSITIVE, "slowest and fastest ranks to list", 1,
          needs="--log-straggler"),
-    Flag("--straggler-ctrlr-port", Whole(1, 65535), "a loopback port on which a request switches "
+    Flag("--straggler-ctrlr-port", Integer(1, 65535), "a loopback port on which a request switches "
          "the reports on or off (default none is opened)", needs="--log-straggler"),
     Flag("--profile", None, "profile a range of iterations"),
     Flag("--use-pytorch-profiler", None, "with PyTorch's profiler, where on a GPU the default is "
          "Nsight Systems", needs="--profile"),
-    Flag("--profile-step-start", COUNT, "start after so many iterations", 10, needs="--profile"),
-    Flag("--profile-step-end", COUNT, "stop after so many", 12, needs="--profile"),
-    Flag("--profile-ranks", COUNT, "on these ranks (default all)", words="+", needs="--profile"),
+    Flag("--profile-step-start", COUNT, "start after N iterations", 10, needs="--profile"),
+    Flag("--profile-step-end", COUNT, "stop after N iterations", 12, needs="--profile"),
+    Flag("--profile-ranks", COUNT, "on these ranks (default all)", nargs="+", needs="--profile"),
 )
 
 CLUSTER = (
-    Flag("--distributed-backend", OneOf("nccl", "gloo"), "with no GPU it is gloo", "nccl"),
+    Flag("--distributed-backend", Choice("nccl", "gloo"), "with no GPU it is gloo", "nccl"),
     Flag("--distributed-timeout-minutes", DURATION, "longest wait in a collective", 10),
-    Flag("--hang-timeout-seconds", DURATION, "end the job and name the rank after so long without "
-         "progress (default 0.8 of the distributed timeout)", ours=True),
+    Flag("--hang-timeout-seconds", DURATION, "end the job and name the rank after X seconds "
+         "without progress (default 0.8 of the distributed timeout)", ours=True),
     Flag("--exit-signal-handler", None, "on SIGTERM or SIGUSR1, save and exit 0"),
-    Flag("--exit-signal", OneOf("SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1", "SIGUSR2"),
-         "a further signal that does so", "SIGTERM", needs="--exit-signal-handler"),
-    Flag("--exit-duration-in-mins", DURATION, "save and exit after so long"),
+    Flag("--exit-signal", Choice("SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1", "SIGUSR2"),
+         "another signal that does the same", "SIGTERM", needs="--exit-signal-handler"),
+    Flag("--exit-duration-in-mins", DURATION, "save and exit after X minutes"),
     Flag("--exit-interval", POSITIVE, "save and exit at a multiple of this iteration"),
     Flag("--exit-status-file", FILE, "write here how the run ended, for a script that requeues it",
          ours=True),
@@ -332,16 +332,16 @@ BEFORE_A_RUN = (
     Flag("--dry-run", None, "check the flags, print the plan and exit; needs no GPU and no data",
          ours=True),
     Flag("--world-size", RANKS, "the number of ranks for --dry-run or --show-batch", ours=True),
-    Flag("--gpu-memory-gb", Real(zero=False, most=1e6), "with --dry-run: say whether the job fits "
-         "in so many GiB a GPU, and list the best layouts that do", ours=True),
+    Flag("--gpu-memory-gb", Float(positive=True, maximum=1e6), "with --dry-run: say whether the "
+         "job fits in X GiB per GPU, and list the best layouts that do", ours=True),
     Flag("--show-batch", POSITIVE, "print this iteration's batch, targets marked, and exit",
          ours=True),
 )
 
 OLD_SPELLINGS = (
-    Flag("--encoder-num-layers", LAYERS, means="--num-layers"),
-    Flag("--encoder-seq-length", SIZE, means="--seq-length"),
-    Flag("--use-rotary-position-embeddings", means=_ROPE),
+    Flag("--encoder-num-layers", LAYERS, alias_for="--num-layers"),
+    Flag("--encoder-seq-length", SIZE, alias_for="--seq-length"),
+    Flag("--use-rotary-position-embeddings", alias_for=_ROPE),
     Flag("--no-position-embedding", None, "accepted only together with rotary positions"),
 )
 # fmt: on
@@ -365,7 +365,7 @@ GROUPS = {
 }
 FLAGS = tuple(flag for group in GROUPS.values() for flag in group)
 
-# At most one of each may be given. One on the command line displaces its rivals in a --config file.
+# At most one of each may be given. One on the command line overrides the others in --config.
 MUTUALLY_EXCLUSIVE = (
     ("--num-layers", "--encoder-num-layers"),
     ("--seq-length", "--encoder-seq-length"),

@@ -1,4 +1,4 @@
-"""Reads the small text files that flags name, as editors on any system save them."""
+"""Reads the small text files that flags name: UTF-8, or UTF-16 with a byte-order mark."""
 
 import codecs
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""The tokenizer's flags, which training and preprocessing share."""
+"""Parses the tokenizer flags, which training and preprocessing share."""
 
 import argparse
 from dataclasses import replace
@@ -17,18 +17,20 @@ def add_tokenizer_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def tokenizer_config(namespace: argparse.Namespace) -> TokenizerConfig:
-    """The tokenizer of a command whose parser had `add_tokenizer_flags`."""
+    """The tokenizer config from a parser that was set up with `add_tokenizer_flags`."""
     given = {name: value for name, value in vars(namespace).items() if name.startswith("--")}
     config = choose_tokenizer(Flags(FLAGS, given), None)
-    if missing := missing_inputs(config):
+    if missing := missing_tokenizer_flags(config):
         raise ConfigError(f"these flags are required: {missing}.")
     return config
 
 
 def choose_tokenizer(flags: Flags, inherited: TokenizerConfig | None) -> TokenizerConfig:
     """The tokenizer that the flags name, or else the pretrained model's."""
-    config = flags.section(TokenizerConfig, tokenizer_type=flags.tokenizer_type or _guess(flags))
-    if inherited and not _names_another(flags, inherited):
+    config = flags.to_config(
+        TokenizerConfig, tokenizer_type=flags.tokenizer_type or _infer_type(flags)
+    )
+    if inherited and not _overrides_inherited(flags, inherited):
         return replace(
             inherited,
             make_vocab_size_divisible_by=config.make_vocab_size_divisible_by,
@@ -38,43 +40,43 @@ def choose_tokenizer(flags: Flags, inherited: TokenizerConfig | None) -> Tokeniz
                 dict.fromkeys(inherited.add_special_tokens + config.add_special_tokens)
             ),
         )
-    read = _inputs_of(config.tokenizer_type)
+    read = _required_flags(config.tokenizer_type)
     if config.tokenizer_type == "NullTokenizer":
         read += ("--null-tokenizer-eod-id",)
         _check_eod(config)
-    given = flags.among(*_INPUTS, "--null-tokenizer-eod-id")
+    given = flags.present(*_INPUTS, "--null-tokenizer-eod-id")
     if unread := [name for name in given if name not in read]:
         flags.notes.append(f"{config.tokenizer_type} does not read {' or '.join(unread)}")
     return config
 
 
-def missing_inputs(config: TokenizerConfig) -> str | None:
-    names = _inputs_of(config.tokenizer_type)
+def missing_tokenizer_flags(config: TokenizerConfig) -> str | None:
+    names = _required_flags(config.tokenizer_type)
     absent = [name for name in names if getattr(config, name[2:].replace("-", "_")) is None]
     return (
         f"{' and '.join(absent)} (for --tokenizer-type {config.tokenizer_type})" if absent else None
     )
 
 
-def _inputs_of(tokenizer_type: str) -> tuple[str, ...]:
+def _required_flags(tokenizer_type: str) -> tuple[str, ...]:
     if tokenizer_type == "GPT2BPETokenizer":
         return ("--vocab-file", "--merge-file")
     return ("--vocab-size",) if tokenizer_type == "NullTokenizer" else ("--tokenizer-model",)
 
 
-def _guess(flags: Flags) -> str:
+def _infer_type(flags: Flags) -> str:
     if flags.vocab_file or not flags.tokenizer_model:
         return "GPT2BPETokenizer"
     sentencepiece = flags.tokenizer_model.endswith(".model")
     return "GPTSentencePieceTokenizer" if sentencepiece else "HuggingFaceTokenizer"
 
 
-def _names_another(flags: Flags, inherited: TokenizerConfig) -> bool:
+def _overrides_inherited(flags: Flags, inherited: TokenizerConfig) -> bool:
     kinds = {flags.tokenizer_type or inherited.tokenizer_type, inherited.tokenizer_type}
     if len(kinds) > 1 and kinds != set(_HUGGING_FACE):
         return True
     files = ("--vocab-file", "--merge-file", "--tokenizer-model")
-    return bool(flags.among(*files, *_inputs_of(flags.tokenizer_type or "")))
+    return bool(flags.present(*files, *_required_flags(flags.tokenizer_type or "")))
 
 
 def _check_eod(config: TokenizerConfig) -> None:

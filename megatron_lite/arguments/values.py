@@ -1,4 +1,4 @@
-"""The kinds of value that flags take. Each turns a word into a value, or says what it expected."""
+"""Value types for flags. Each converts a string, or raises an error that says what it expected."""
 
 import math
 from argparse import ArgumentTypeError
@@ -7,7 +7,7 @@ from decimal import Decimal, InvalidOperation
 from pathlib import Path
 from typing import Protocol
 
-from megatron_lite.arguments.parser import nearest, shorten
+from megatron_lite.arguments.parser import closest_match, shorten
 
 
 class ValueType(Protocol):
@@ -18,31 +18,31 @@ class ValueType(Protocol):
 
 
 @dataclass(frozen=True)
-class Whole:
-    least: int
-    most: int = 2**53  # floats hold every count up to here
+class Integer:
+    minimum: int
+    maximum: int = 2**53  # a float holds every integer up to this exactly
     metavar: str = "N"
 
     def __call__(self, word: str) -> int:
         try:
             number = Decimal(word)  # exact, and it reads 1e5 and 100_000
-            whole = number.is_finite() and number == number.to_integral_value()
+            is_integer = number.is_finite() and number == number.to_integral_value()
         except InvalidOperation:
-            whole = False
-        if not whole or number < self.least:
-            raise _expected(f"a whole number of {self.least} or more", word)
-        if number > self.most:
-            raise _expected(f"at most {self.most}", word)
+            is_integer = False
+        if not is_integer or number < self.minimum:
+            raise _expected(f"a whole number of {self.minimum} or more", word)
+        if number > self.maximum:
+            raise _expected(f"at most {self.maximum}", word)
         return int(number)
 
 
 @dataclass(frozen=True)
-class Real:
-    """A finite number from 0 up."""
+class Float:
+    """A finite, non-negative number."""
 
-    zero: bool = True
+    positive: bool = False
     below: float = math.inf
-    most: float = math.inf
+    maximum: float = math.inf
     metavar: str = "X"
 
     def __call__(self, word: str) -> float:
@@ -50,17 +50,17 @@ class Real:
             number = float(word)
         except ValueError:
             number = math.nan
-        if 0 <= number < self.below and number <= self.most and (number or self.zero):
+        if 0 <= number < self.below and number <= self.maximum and (number or not self.positive):
             return number
-        wanted = "a number of 0 or more" if self.zero else "a number above 0"
+        wanted = "a number above 0" if self.positive else "a number of 0 or more"
         if self.below < math.inf:
             wanted += f" and below {self.below:g}"
-        if self.most < math.inf:
-            wanted += f" and at most {self.most:g}"
+        if self.maximum < math.inf:
+            wanted += f" and at most {self.maximum:g}"
         raise _expected(wanted, word)
 
 
-class OneOf:
+class Choice:
     def __init__(self, *choices: str) -> None:
         self.choices = choices
         self.metavar = "{" + ",".join(choices) + "}"
@@ -68,7 +68,7 @@ class OneOf:
     def __call__(self, word: str) -> str:
         if word in self.choices:
             return word
-        close = nearest(word, self.choices)
+        close = closest_match(word, self.choices)
         advice = f" (did you mean {close}?)" if close else ""
         raise ArgumentTypeError(
             f"{shorten(word)!r} is not supported{advice}; choose from {', '.join(self.choices)}"
@@ -81,23 +81,23 @@ class Text:
     is_path: bool = False
 
     def __call__(self, word: str) -> str:
-        if not word.strip() or "\0" in word:  # as a shell variable that was never set leaves it
+        if not word.strip() or "\0" in word:  # an unset shell variable expands to this
             raise _expected("a value", word)
-        if self.is_path and word.startswith("~/"):  # no shell has seen a value from a file
+        if self.is_path and word.startswith("~/"):  # no shell expands the values in --config
             return str(Path(word).expanduser())
         return word
 
 
-COUNT = Whole(0)
-POSITIVE = Whole(1)
-SIZE = Whole(1, 2**31 - 1)  # of one side of a tensor
-BATCH = Whole(1, 2**20)
-RANKS = Whole(1, 2**20)
-LAYERS = Whole(1, 10_000)
-NUMBER = Real()
-ABOVE_ZERO = Real(zero=False)
-DURATION = Real(zero=False, most=1e9)
-FRACTION = Real(below=1)
+COUNT = Integer(0)
+POSITIVE = Integer(1)
+SIZE = Integer(1, 2**31 - 1)  # of one tensor dimension
+BATCH = Integer(1, 2**20)
+RANKS = Integer(1, 2**20)
+LAYERS = Integer(1, 10_000)
+NUMBER = Float()
+ABOVE_ZERO = Float(positive=True)
+DURATION = Float(positive=True, maximum=1e9)
+FRACTION = Float(below=1)
 WORD = Text("WORD")
 FILE = Text("FILE", is_path=True)
 DIR = Text("DIR", is_path=True)

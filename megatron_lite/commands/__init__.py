@@ -1,1 +1,1 @@
-"""One module for each `megatron-lite` command."""
+"""The `megatron-lite` commands: argument parsing and process set-up."""

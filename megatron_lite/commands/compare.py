@@ -26,12 +26,12 @@ pass, 1 on a regression, and 2 when there is nothing to compare."""
 
 def main(argv: list[str]) -> int:
     parser = _parser()
-    flags, unknown = parser.parse_known_intermixed_args(argv)  # flags may part the two runs
+    flags, unknown = parser.parse_known_intermixed_args(argv)  # flags may come between the runs
     if unknown:
         parser.error(parser.explain_unknown(unknown))
-    _check(flags)
+    _check_arguments(flags)
     if flags.candidate is None:
-        return _record(read_history(flags.baseline), flags.write_golden)
+        return _write_golden(read_history(flags.baseline), flags.write_golden)
 
     try:
         baseline, candidate = read_history(flags.baseline), read_history(flags.candidate)
@@ -47,11 +47,11 @@ def main(argv: list[str]) -> int:
     if flags.junit_xml:
         write_text(flags.junit_xml, check_output.format_junit(checks, candidate.source))
     if flags.write_golden:
-        _record(candidate, flags.write_golden)
+        _write_golden(candidate, flags.write_golden)
     return exit_code(checks)
 
 
-def _record(history: History, path: Path) -> int:
+def _write_golden(history: History, path: Path) -> int:
     drift = check_drift(history)
     if drift.outcome is Outcome.FAIL:
         print(f"{path} was not written: {drift.detail}")
@@ -94,7 +94,7 @@ def _parser() -> Parser:
     return parser
 
 
-def _check(flags: argparse.Namespace) -> None:
+def _check_arguments(flags: argparse.Namespace) -> None:
     for name in ("loss_rtol", "throughput_rtol", "warmup_iters"):
         value = getattr(flags, name)
         if value is not None and not value >= 0:

@@ -1,4 +1,4 @@
-"""--dry-run: the plan of a run, from its flags alone. Imports no torch, and reads no data."""
+"""--dry-run: print a run's plan from its flags alone. Imports no torch, and reads no data."""
 
 from megatron_lite.arguments.parse import Invocation
 from megatron_lite.data.vocab_size import local_vocab_size

@@ -1,4 +1,4 @@
-"""What `pretrain` and `sft` share: one rank's way from its flags to its exit code."""
+"""The training commands: parse the flags, set up this rank's process, and run the recipe."""
 
 import atexit
 import os
@@ -15,7 +15,7 @@ from megatron_lite.parallel.failure import mark_reported, print_stderr, was_repo
 from megatron_lite.supervision.processes import exit_now
 from megatron_lite.supervision.signals import SignalHandler, stop_signals
 
-_TELLING_SECONDS = 30  # how long a rank with a mistake waits for the others to start
+_JOIN_TIMEOUT_SECONDS = 30  # how long a rank with a user error waits for the others to start
 
 
 def run_job(argv: Sequence[str], recipe: type[RecipeConfig]) -> int:
@@ -23,27 +23,27 @@ def run_job(argv: Sequence[str], recipe: type[RecipeConfig]) -> int:
     try:
         invocation = parse(argv, recipe=recipe, world_size=launch.world_size)
         if not invocation.dry_run and invocation.show_batch is None:
-            _train(invocation, launch, signals)
+            _run_training(invocation, launch, signals)
             return 0
     except Exception as error:
         if isinstance(error, UserError) and launch.world_size > 1 and not was_reported(error):
-            _tell_the_others(launch, error)
+            _report_to_all_ranks(launch, error)
         if not was_reported(error):
             raise
         code = error.exit_code if isinstance(error, Error) else 1
         if (dist := sys.modules.get("torch.distributed")) and dist.is_initialized():
-            atexit.register(exit_now, code)  # closing the groups of a broken job can block
+            atexit.register(exit_now, code)  # destroying a failed job's process groups can block
         return code
     if launch.rank == 0:
-        _inspect(invocation)
+        _dry_run_or_show_batch(invocation)
     return 0
 
 
-def _train(invocation: Invocation, launch: Launch, signals: SignalHandler) -> None:
+def _run_training(invocation: Invocation, launch: Launch, signals: SignalHandler) -> None:
     os.environ.update(environment_for(launch, os.environ))
-    numbers = stop_signals(invocation.config.cluster)
-    # Importing torch can take minutes on a shared file system, and a warning may come meanwhile.
-    with signals.catching(numbers):
+    signums = stop_signals(invocation.config.cluster)
+    # Importing torch can take minutes on a shared file system, and a signal may come meanwhile.
+    with signals.catching(signums):
         from megatron_lite import api
         from megatron_lite.parallel.launch import uses_gpus
 
@@ -51,12 +51,12 @@ def _train(invocation: Invocation, launch: Launch, signals: SignalHandler) -> No
             tune_allocator()
             if launch.world_size > 1:
                 tune_scheduler()
-        api.train(invocation)
-    for number in numbers:  # a late one must not turn a clean exit into a death by signal
-        atexit.register(signal.signal, number, signal.SIG_IGN)
+        api.run_invocation(invocation)
+    for signum in signums:  # a late signal must not kill a process that is exiting cleanly
+        atexit.register(signal.signal, signum, signal.SIG_IGN)
 
 
-def _inspect(invocation: Invocation) -> None:
+def _dry_run_or_show_batch(invocation: Invocation) -> None:
     if invocation.show_batch is None:
         from megatron_lite.commands.dry_run import dry_run
 
@@ -65,20 +65,22 @@ def _inspect(invocation: Invocation) -> None:
         from megatron_lite import api
         from megatron_lite.commands.show_batch import show_batch
 
-        show_batch(invocation.config, api.recipe_for(invocation.config), invocation.show_batch)
+        show_batch(
+            invocation.config, api.workload_builder(invocation.config), invocation.show_batch
+        )
 
 
-def _tell_the_others(launch: Launch, mistake: UserError) -> None:
-    """Have a mistake made before the ranks met printed once, and leave no rank waiting."""
+def _report_to_all_ranks(launch: Launch, error: UserError) -> None:
+    """Report an error from before the rendezvous: print it once, and leave no rank waiting."""
     if launch.rank == 0:
-        print_stderr(f"error: {mistake}")
-        mark_reported(mistake)
+        print_stderr(f"error: {error}")
+        mark_reported(error)
     if launch.master_addr is None and "torch" not in sys.modules:
         return  # neither an address nor a process group: there is no way to reach them
     from megatron_lite.parallel.launch import join_job
 
     try:
-        join_job(launch, _TELLING_SECONDS, mistake)
+        join_job(launch, _JOIN_TIMEOUT_SECONDS, error)
     except (Error, RuntimeError) as outcome:
         if was_reported(outcome):
-            mark_reported(mistake)
+            mark_reported(error)

@@ -1,7 +1,7 @@
 """Run a function on real ranks of this machine, which start in a fraction of a second.
 
-Ranks are forked from a server that has imported torch once. They meet through a file and talk
-over loopback: with NCCL where each can have a GPU, and with gloo otherwise.
+Ranks are forked from a server that has imported torch once. They rendezvous through a file, and
+use NCCL if there is a GPU for each, or else gloo over loopback.
 """
 
 import multiprocessing
@@ -32,7 +32,7 @@ def fork_server() -> ForkServerContext:
 def run_on_ranks(
     world_size: int, function: Callable[..., T], *args: Any, timeout: float = 300
 ) -> list[T]:
-    """Each rank's `function(*args)`. The first failure ends all ranks, and is raised."""
+    """Return `function(*args)` from each rank. The first failure kills all ranks and is raised."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         ranks = [
@@ -65,7 +65,7 @@ def run_on_ranks(
 
 def join_local_job(rank: int, world_size: int, folder: Path, environ: dict[str, str]) -> None:
     """Make this freshly forked process one rank of a job whose ranks share `folder`."""
-    # A forked rank has the environment that the server started with, not its parent's of now.
+    # A forked rank inherits the fork server's environment, not the caller's current one.
     os.environ.clear()
     os.environ.update(environ, RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world_size))
     import torch

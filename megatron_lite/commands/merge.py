@@ -15,7 +15,7 @@ def main(argv: Sequence[str]) -> int:
     parser.add_argument("--input", required=True, metavar="DIR", help="holds .bin and .idx pairs")
     parser.add_argument("--output-prefix", required=True, metavar="P", help="write P.bin and P.idx")
     flags = parser.parse_args(argv)
-    prefixes = _prefixes(Path(flags.input))
+    prefixes = _dataset_prefixes(Path(flags.input))
     if Path(flags.output_prefix).resolve() in [prefix.resolve() for prefix in prefixes]:
         raise ConfigError(
             f"--output-prefix {flags.output_prefix} is one of the datasets in --input, and would "
@@ -30,7 +30,7 @@ def main(argv: Sequence[str]) -> int:
     return 0
 
 
-def _prefixes(folder: Path) -> list[Path]:
+def _dataset_prefixes(folder: Path) -> list[Path]:
     try:
         # Hidden files include the `._NAME.bin` that macOS leaves on shared disks.
         files = {path for path in folder.iterdir() if not path.name.startswith(".")}

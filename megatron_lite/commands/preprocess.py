@@ -39,14 +39,14 @@ def main(argv: Sequence[str]) -> int:
     bar = tqdm(total=size, unit="B", unit_scale=True, disable=None, leave=False)
     with bar, _sigterm_interrupts():
         results = preprocess(
-            _records(paths, partitions, bar.update),
+            _records_by_partition(paths, partitions, bar.update),
             DocumentEncoder(tokenizer, keys, flags.append_eod),
             flags.output_prefix,
             flags.workers,
             _progress_lines(flags.log_interval) if bar.disable else int,
         )
     for totals in results:
-        print(_describe(totals))
+        print(_describe_output(totals))
     return 0
 
 
@@ -65,22 +65,26 @@ def _parser() -> argparse.ArgumentParser:
     add("--append-eod", action="store_true", help="end each document with the EOD token")
     add(
         "--workers",
-        type=_positive,
-        default=_cores(),
+        type=_positive_int,
+        default=_available_cpus(),
         metavar="N",
         help="tokenizing processes; the output is the same for any number (default: one a core)",
     )
     add(
         "--partitions",
-        type=_positive,
+        type=_positive_int,
         default=1,
         metavar="N",
-        help="order the documents as Megatron does when it deals them to N partitions",
+        help="order the documents as Megatron does with N partitions",
     )
-    add("--keep-sequential-samples", action="store_true", help="keep input order all the same")
+    add(
+        "--keep-sequential-samples",
+        action="store_true",
+        help="keep input order despite --partitions",
+    )
     add(
         "--log-interval",
-        type=_positive,
+        type=_positive_int,
         default=1000,
         metavar="N",
         help="documents between progress lines, where there is no terminal (default: 1000)",
@@ -89,13 +93,13 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _positive(word: str) -> int:
+def _positive_int(word: str) -> int:
     if not word.isdecimal() or int(word) < 1:
         raise argparse.ArgumentTypeError(f"{word!r} is not a whole number above 0")
     return int(word)
 
 
-def _cores() -> int:
+def _available_cpus() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
@@ -113,13 +117,13 @@ def _find_inputs(patterns: Sequence[str], reread: bool) -> list[Path]:
                 f"--input {path} is a folder; give its files, as in '{path}/*.jsonl'."
             )
         if not path.exists():
-            raise ConfigError(f"--input {path} is a link to nothing.")
+            raise ConfigError(f"--input {path} is a broken symbolic link.")
         if reread and not path.is_file():
             raise ConfigError(f"--partitions reads --input {path} several times; give a real file.")
     return paths
 
 
-def _records(
+def _records_by_partition(
     paths: Sequence[Path], partitions: int, on_read: Callable[[int], object]
 ) -> Iterator[Record]:
     for partition in range(partitions):
@@ -142,7 +146,7 @@ def _progress_lines(interval: int) -> Callable[[int], None]:
 
 @contextmanager
 def _sigterm_interrupts() -> Iterator[None]:
-    """A scheduler's SIGTERM then removes the unfinished files, as Ctrl-C does."""
+    """Treat SIGTERM like Ctrl-C, so that unfinished files are removed."""
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         yield
@@ -150,7 +154,7 @@ def _sigterm_interrupts() -> Iterator[None]:
         signal.signal(signal.SIGTERM, previous)
 
 
-def _describe(totals: DatasetTotals) -> str:
+def _describe_output(totals: DatasetTotals) -> str:
     empty = f" ({totals.empty:,} empty)" if totals.empty else ""
     return (
         f"wrote {totals.documents:,} documents{empty} and {totals.tokens:,} tokens; "

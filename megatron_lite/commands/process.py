@@ -1,4 +1,4 @@
-"""The settings of a training process. Commands make them; importing the package never does."""
+"""Process-wide settings for training. Commands apply them; importing the package never does."""
 
 import ctypes
 import os
@@ -16,7 +16,7 @@ _M_MMAP_MAX = -4
 def tune_allocator() -> None:
     """Make glibc keep the memory that it frees. Elsewhere this does nothing.
 
-    By default each large tensor is mapped afresh and handed back when it dies, so every step pays
+    By default each large tensor is a new mmap that is unmapped when freed, so every step pays
     a page fault for every 4 KiB of its activations.
     """
     if platform.libc_ver()[0] == "glibc":
@@ -26,7 +26,7 @@ def tune_allocator() -> None:
 
 
 def tune_scheduler() -> None:
-    """Keep the threads that start from here on from preempting each other when they wake (Linux).
+    """Use Linux's SCHED_BATCH, so that threads started later do not preempt others on waking.
 
     gloo's I/O thread spins on a lock whose holder it has just preempted. Where ranks take up all
     the cores, that can cost more than the communication itself.
@@ -37,7 +37,7 @@ def tune_scheduler() -> None:
 
 
 def environment_for(launch: Launch, environ: Mapping[str, str]) -> dict[str, str]:
-    """The variables to set before torch is imported. What the user has set stays."""
+    """Environment variables to set before torch is imported. The user's own values are kept."""
     defaults = {
         # Kernels then start in the order of their launch, so a collective overlaps what follows.
         "CUDA_DEVICE_MAX_CONNECTIONS": "1",
@@ -51,7 +51,7 @@ def environment_for(launch: Launch, environ: Mapping[str, str]) -> dict[str, str
     if launch.local_world_size > 1:
         machine = os.cpu_count() or 1
         allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else machine
-        defaults["OMP_NUM_THREADS"] = str(share_of_cpus(launch, environ, allowed, machine))
+        defaults["OMP_NUM_THREADS"] = str(threads_per_rank(launch, environ, allowed, machine))
     changes = {name: value for name, value in defaults.items() if name not in environ}
     # torchrun fills in 1, which aborts the communicators before the flight recorder is dumped.
     if "TORCHELASTIC_RUN_ID" in environ and environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING") == "1":
@@ -59,10 +59,10 @@ def environment_for(launch: Launch, environ: Mapping[str, str]) -> dict[str, str
     return changes
 
 
-def share_of_cpus(launch: Launch, environ: Mapping[str, str], allowed: int, machine: int) -> int:
-    """Threads for one rank. torch would start one for every core, in every rank of the host."""
+def threads_per_rank(launch: Launch, environ: Mapping[str, str], allowed: int, machine: int) -> int:
+    """OMP_NUM_THREADS for one rank. By default every rank would start a thread for each core."""
     ranks = max(1, launch.local_world_size)
-    # srun either binds each task to its own CPUs, or lets all tasks roam over the job's.
+    # srun either binds each task to its own CPUs, or lets all tasks share the job's.
     per_task = environ.get("SLURM_CPUS_PER_TASK", "")
     on_node = environ.get("SLURM_CPUS_ON_NODE", "")
     shared = int(on_node) if on_node.isdecimal() else allowed

@@ -1,7 +1,7 @@
-"""Dealing a step's conversations to data-parallel ranks, and packing them into microbatches.
+"""Sequence packing: balance a step's samples over data-parallel ranks, then fill microbatches.
 
-Every rank works out the same plan from the same lengths, so none has to ask another. The cost is
-O(n log n) in the conversations of the step, whatever the number of ranks.
+Every rank computes the same plan from the same lengths, with no communication. The cost is
+O(n log n) in the samples of the step, whatever the number of ranks.
 """
 
 import heapq
@@ -25,61 +25,61 @@ def conversation_flops(
     ]
 
 
-def assign_to_ranks(costs: Sequence[int], hands: int) -> list[list[int]]:
-    """The indices in each hand: the dearest first, each to the hand that holds least so far."""
-    dealt: list[list[int]] = [[] for _ in range(hands)]
-    loads = [(0, hand) for hand in range(hands)]
+def assign_to_ranks(costs: Sequence[int], num_ranks: int) -> list[list[int]]:
+    """Each rank's indices, by greedy balancing: the costliest first, to the least loaded rank."""
+    assigned: list[list[int]] = [[] for _ in range(num_ranks)]
+    loads = [(0, rank) for rank in range(num_ranks)]
     for index in _largest_first(costs):
-        load, hand = loads[0]
-        dealt[hand].append(index)
-        heapq.heapreplace(loads, (load + costs[index], hand))
-    return dealt
+        load, rank = loads[0]
+        assigned[rank].append(index)
+        heapq.heapreplace(loads, (load + costs[index], rank))
+    return assigned
 
 
 def pack(lengths: Sequence[int], capacity: int, at_least: int = 1) -> list[list[int]]:
-    """The indices in each microbatch: as few microbatches as we can find, but `at_least` so many.
+    """Each microbatch's indices, for as many microbatches as best fit needs, or `at_least`.
 
-    One is empty only where there are too few conversations to go round.
+    A microbatch is empty only if there are fewer samples than microbatches.
     """
-    tight = _best_fit(lengths, capacity)
-    count = max(len(tight), at_least)
-    # Microbatches of like size keep a pipeline's stages in step, and the peak of memory low.
-    even = assign_to_ranks(lengths, count)
-    if all(sum(lengths[index] for index in group) <= capacity for group in even):
-        return even
-    # Dealing fits whenever each conversation can be alone, so there is always a group to halve.
-    while len(tight) < count:
-        largest = max(tight, key=len)
-        tight.append(largest[1::2])
+    packed = _best_fit(lengths, capacity)
+    count = max(len(packed), at_least)
+    # Microbatches of similar size keep pipeline stages busy, and peak memory low.
+    balanced = assign_to_ranks(lengths, count)
+    if all(sum(lengths[index] for index in microbatch) <= capacity for microbatch in balanced):
+        return balanced
+    # Balancing fails only with more samples than microbatches, so one can always be split.
+    while len(packed) < count:
+        largest = max(packed, key=len)
+        packed.append(largest[1::2])
         del largest[1::2]
-    return tight
+    return packed
 
 
 def plan_step(
     lengths: Sequence[int], costs: Sequence[int], capacity: int, rank: int, dp: int, pp: int
 ) -> list[list[int]]:
     """One rank's microbatches. All ranks get the same number, and an empty one is filler."""
-    hands = assign_to_ranks(costs, dp)
-    needed = max(len(_best_fit([lengths[index] for index in hand], capacity)) for hand in hands)
-    fills_pipeline = min(pp, max(map(len, hands)))
-    mine = hands[rank]
-    groups = pack([lengths[index] for index in mine], capacity, max(needed, fills_pipeline))
-    return [[mine[place] for place in group] for group in groups]
+    per_rank = assign_to_ranks(costs, dp)
+    needed = max(len(_best_fit([lengths[index] for index in own], capacity)) for own in per_rank)
+    fills_pipeline = min(pp, max(map(len, per_rank)))
+    local = per_rank[rank]
+    microbatches = pack([lengths[index] for index in local], capacity, max(needed, fills_pipeline))
+    return [[local[position] for position in microbatch] for microbatch in microbatches]
 
 
 def _best_fit(lengths: Sequence[int], capacity: int) -> list[list[int]]:
-    """The longest first, each into the fullest group that still has room for it."""
-    groups: list[list[int]] = []
-    rooms: list[tuple[int, int]] = []  # (free tokens, group), in order
+    """Best-fit decreasing: the longest first, into the fullest microbatch that has room."""
+    microbatches: list[list[int]] = []
+    free_space: list[tuple[int, int]] = []  # (free tokens, microbatch), sorted
     for index in _largest_first(lengths):
-        place = bisect_left(rooms, (lengths[index], 0))
-        if place == len(rooms):
-            rooms.append((capacity, len(groups)))
-            groups.append([])
-        room, group = rooms.pop(place)
-        groups[group].append(index)
-        insort(rooms, (room - lengths[index], group))
-    return groups
+        position = bisect_left(free_space, (lengths[index], 0))
+        if position == len(free_space):
+            free_space.append((capacity, len(microbatches)))
+            microbatches.append([])
+        free, microbatch = free_space.pop(position)
+        microbatches[microbatch].append(index)
+        insort(free_space, (free - lengths[index], microbatch))
+    return microbatches
 
 
 def _largest_first(sizes: Sequence[int]) -> list[int]:

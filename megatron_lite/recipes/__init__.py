@@ -1,1 +1,1 @@
-"""What each kind of training gives the loop: its batches and its validation sets."""
+"""One module for each recipe, which builds its `Workload`: batches and evaluation sets."""

@@ -1,4 +1,4 @@
-"""Pretraining: Megatron's token stream, dealt to this rank."""
+"""Pretraining: this rank's batches from Megatron's GPT datasets, in Megatron's order."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -25,29 +25,29 @@ def pretrain_recipe(config: Config, parallel: ParallelContext) -> Workload:
         config = config.with_vocabulary(tokenizer.vocab_size)
         splits = open_splits(config.data, tokenizer)
         scored = [name for name in splits if name != "train" and config.evaluation.enabled]
-        _check_there_is_work(config, "train" in splits, bool(scored))
+        _check_has_work(config, "train" in splits, bool(scored))
         sets: dict[SplitName, dict[str, EvalDataset]] = {
             name: build_eval_datasets(name, splits[name], config) for name in scored
         }
 
-    loader = _Loader(config, parallel, tokenizer)
-    notes = [_describe(name, split, config) for name, split in splits.items()]
+    loader = _PretrainLoader(config, parallel, tokenizer)
+    notes = [_describe_split(name, split, config) for name, split in splits.items()]
     if config.evaluation.enabled and "valid" not in splits:
         notes.append("no validation set: no data is held out for one")
 
-    def passes(name: SplitName) -> dict[str, EvalSet]:
-        return {own: partial(loader.rounds, rows) for own, rows in sets.get(name, {}).items()}
+    def eval_sets(name: SplitName) -> dict[str, EvalSet]:
+        return {key: partial(loader.rounds, rows) for key, rows in sets.get(name, {}).items()}
 
     batches = partial(loader.batches, splits.get("train"))
-    return Workload(config, tokenizer, batches, passes("valid"), passes("test"), notes)
+    return Workload(config, tokenizer, batches, eval_sets("valid"), eval_sets("test"), notes)
 
 
-class _Loader:
+class _PretrainLoader:
     """Reads this rank's rows of each global batch, and no others."""
 
     def __init__(self, config: Config, parallel: ParallelContext, tokenizer: Tokenizer) -> None:
         self._config, self._dp = config, parallel.dp
-        # Megatron's rotary angles take no notice of the position ids.
+        # Megatron's RoPE ignores the position ids.
         learned = config.model.position_embedding_type == "learned_absolute"
         self._masking = Masking(
             tokenizer.eod,
@@ -70,22 +70,22 @@ class _Loader:
         evaluation = self._config.evaluation
         for start in range(0, len(rows), evaluation.global_batch_size):
             batch = range(start, min(len(rows), start + evaluation.global_batch_size))
-            mine = self._deal(batch, evaluation.micro_batch_size)
+            local = self._local_rows(batch, evaluation.micro_batch_size)
             most = math.ceil(len(batch) / (evaluation.micro_batch_size * self._dp.size))
-            mine += [range(0)] * (most - len(mine))  # filler
-            yield [self._pack([rows.read(row) for row in part]) for part in mine]
+            local += [range(0)] * (most - len(local))  # filler
+            yield [self._pack([rows.read(row) for row in part]) for part in local]
 
     def _steps(self, stream: TrainingStream, consumed: int) -> Iterator[StepBatch]:
         training = self._config.training
         while True:
             size = batch_size_at(training, consumed)
-            mine = self._deal(range(size), training.micro_batch_size)
-            windows = iter(stream.take(size, [row for part in mine for row in part]))
-            microbatches = [self._pack([next(windows) for _ in part]) for part in mine]
+            local = self._local_rows(range(size), training.micro_batch_size)
+            windows = iter(stream.take(size, [row for part in local for row in part]))
+            microbatches = [self._pack([next(windows) for _ in part]) for part in local]
             consumed += size
             yield StepBatch(microbatches, size, size * training.seq_length, stream.state())
 
-    def _deal(self, rows: range, micro_batch_size: int) -> list[range]:
+    def _local_rows(self, rows: range, micro_batch_size: int) -> list[range]:
         return rows_for_rank(rows, micro_batch_size, self._dp.rank, self._dp.size)
 
     def _pack(self, windows: Sequence[Ids]) -> MicroBatch:
@@ -93,7 +93,7 @@ class _Loader:
         return MicroBatch.pack(samples, self._config.token_multiple)
 
 
-def _check_there_is_work(config: Config, can_train: bool, can_score: bool) -> None:
+def _check_has_work(config: Config, can_train: bool, can_score: bool) -> None:
     if config.training.skip_train and not can_score:
         raise ConfigError(
             "--skip-train leaves nothing to do, as nothing is to be scored; hold data out with "
@@ -106,7 +106,7 @@ def _check_there_is_work(config: Config, can_train: bool, can_score: bool) -> No
         )
 
 
-def _describe(name: SplitName, split: BlendedSplit, config: Config) -> str:
+def _describe_split(name: SplitName, split: BlendedSplit, config: Config) -> str:
     tokens = sum(part.tokens for part in split.datasets)
     samples = sum(part.samples_per_epoch(config.training.seq_length) for part in split.datasets)
     where = (

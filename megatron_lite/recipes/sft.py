@@ -1,4 +1,4 @@
-"""Supervised fine-tuning: which files give the loop its batches and its sets."""
+"""Supervised fine-tuning: packed batches and evaluation sets from files of conversations."""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -10,7 +10,7 @@ from typing import Any
 from megatron_lite.config import Blend, Config
 from megatron_lite.data import blend
 from megatron_lite.data.batch import MicroBatch, StepBatch
-from megatron_lite.data.sft.batches import BatchPacker, cap_of
+from megatron_lite.data.sft.batches import BatchPacker, eval_sample_limit
 from megatron_lite.data.sft.dataset import SFTDataset, load_sft_dataset, stat_regular_file
 from megatron_lite.data.sft.encoding import ConversationEncoder, RowCounts, with_template
 from megatron_lite.data.sft.order import TrainingOrder
@@ -23,41 +23,41 @@ from megatron_lite.parallel.lockstep import in_lockstep
 from megatron_lite.schedules.batch_size import iterations_to_cover
 from megatron_lite.schedules.learning_rate import check_schedule
 
-_HELD_OUT = (90.0, 10.0, 0.0)
+_DEFAULT_EVAL_SPLIT = (90.0, 10.0, 0.0)
 
 
 def sft_recipe(
     config: Config, parallel: ParallelContext, valid_sets: Mapping[str, UserSet] | None = None
 ) -> Workload:
-    # Tokenizing may take longer than any collective is allowed to.
+    # Tokenizing can outlast the timeout of a collective.
     with parallel.barrier.sync_errors():
         if valid_sets:
             config = replace(config, evaluation=replace(config.evaluation, enabled=True))
         tokenizer, template_name = with_template(config, load_tokenizer(config.tokenizer))
         config = config.with_vocabulary(tokenizer.vocab_size)
         encoder = ConversationEncoder.of(config, tokenizer)
-        data = _Data(config, parallel, encoder, tokenizer.fingerprint)
+        data = _SftData(config, parallel, encoder, tokenizer.fingerprint)
         data.notes.extend(_describe_template(template_name, encoder))
 
-        split = _split(config, has_own_sets=bool(valid_sets))
-        sources, weights = data.training_files(split)
-        valid = data.sets("valid", split, valid_sets or {})
-        test = data.sets("test", split, {})
+        bounds = _split_bounds(config, has_user_sets=bool(valid_sets))
+        sources, weights = data.training_files(bounds)
+        valid = data.eval_sets("valid", bounds, valid_sets or {})
+        test = data.eval_sets("test", bounds, {})
         if config.training.skip_train and not (valid or test):
             raise ConfigError("--skip-train has nothing to score; give --valid-data-path FILE.")
-        config = _with_length(config, sum(map(len, sources)), data.notes)
+        config = _with_train_iters(config, sum(map(len, sources)), data.notes)
 
     def batches(consumed: int, state: dict[str, Any] | None) -> Iterator[StepBatch]:
         order = TrainingOrder(sources, weights, config.training.seed, encoder.describe())
         order.resume(consumed, state)
-        return replace(data.dealer, config=config).training(order, consumed)
+        return replace(data.packer, config=config).training(order, consumed)
 
     return Workload(config, tokenizer, batches, valid, test, data.notes)
 
 
 @dataclass
-class _Data:
-    """Opens each file once, and notes what it held."""
+class _SftData:
+    """Opens each file once, and collects start-up notes on its contents."""
 
     config: Config
     parallel: ParallelContext
@@ -67,16 +67,16 @@ class _Data:
     files: dict[str, SFTDataset] = field(default_factory=dict)
 
     @property
-    def dealer(self) -> BatchPacker:
+    def packer(self) -> BatchPacker:
         return BatchPacker(self.config, self.parallel.dp.rank, self.parallel.dp.size)
 
-    def training_files(self, split: Sequence[float]) -> tuple[list[SFTDataset], list[float]]:
+    def training_files(self, bounds: Sequence[float]) -> tuple[list[SFTDataset], list[float]]:
         if self.config.training.skip_train:
             return [], []
         given = self._training_blend()
         weights = given.weights or [1.0] * len(given.paths)
         used = [path for path, weight in zip(given.paths, weights, strict=True) if weight]
-        sources = [self._open(path).slice_fraction(0, split[1]) for path in used]
+        sources = [self._open(path).slice_fraction(0, bounds[1]) for path in used]
         for source in sources:
             if not len(source):
                 raise DataError(
@@ -87,43 +87,43 @@ class _Data:
         self.notes.append(f"training on {sum(map(len, sources)):,} conversations")
         return sources, [weight for weight in given.weights or () if weight]
 
-    def sets(
-        self, kind: str, split: Sequence[float], own: Mapping[str, UserSet]
+    def eval_sets(
+        self, split: str, bounds: Sequence[float], user_sets: Mapping[str, UserSet]
     ) -> dict[str, EvalSet]:
-        """The `valid` or `test` sets: a share of the training files, files, and the user's own."""
-        streaming = kind == "valid" and self.encoder.settings.valid_streaming
-        named = _named_paths(kind, getattr(self.config.data, f"{kind}_data_path"))
-        if streaming and not (named or own):
+        """The `valid` or `test` sets: held-out training rows, files, and the user's iterables."""
+        streaming = split == "valid" and self.encoder.settings.valid_streaming
+        named = _named_paths(split, getattr(self.config.data, f"{split}_data_path"))
+        if streaming and not (named or user_sets):
             raise ConfigError("--valid-streaming needs the files to stream: --valid-data-path.")
         if not self.config.evaluation.enabled:
             return {}
-        start, end = split[1:3] if kind == "valid" else split[2:4]
-        _check_names([*([kind] if start < end else []), *named, *own])
+        start, end = bounds[1:3] if split == "valid" else bounds[2:4]
+        _check_set_names([*([split] if start < end else []), *named, *user_sets])
 
-        sets: dict[str, EvalSet] = {}
+        eval_sets: dict[str, EvalSet] = {}
         if start < end:
             paths = dict.fromkeys(self._training_blend().paths)
-            sets[kind] = self._planned(
-                kind, [self._open(path).slice_fraction(start, end) for path in paths]
+            eval_sets[split] = self._indexed_set(
+                split, [self._open(path).slice_fraction(start, end) for path in paths]
             )
         for name, files in named.items():
             if streaming:
                 for path in files:
-                    stat_regular_file(path)  # found missing now, not after hours of training
-                sets[name] = self._streamed(
-                    name, StreamedSet.of_files(files, self.encoder, self.dealer)
+                    stat_regular_file(path)  # fail now, not after hours of training
+                eval_sets[name] = self._streamed_set(
+                    name, StreamedSet.from_files(files, self.encoder, self.packer)
                 )
             else:
-                sets[name] = self._planned(name, [self._open(path) for path in files])
-        for name, rows in own.items():
+                eval_sets[name] = self._indexed_set(name, [self._open(path) for path in files])
+        for name, rows in user_sets.items():
             if isinstance(rows, str | Mapping) or not (
                 isinstance(rows, Iterable) or callable(rows)
             ):
                 raise ConfigError(f"valid_sets[{name!r}] must be an iterable of rows or batches.")
-            sets[name] = self._streamed(
-                name, StreamedSet.of_user(name, rows, self.encoder, self.dealer)
+            eval_sets[name] = self._streamed_set(
+                name, StreamedSet.from_user(name, rows, self.encoder, self.packer)
             )
-        return sets
+        return eval_sets
 
     def _training_blend(self) -> Blend:
         given = self.config.data.data_path or self.config.data.train_data_path
@@ -139,31 +139,31 @@ class _Data:
             _check_targets(path, file.row_counts, self.encoder.limit)
         return self.files[path]
 
-    def _planned(self, name: str, files: Sequence[SFTDataset]) -> EvalSet:
+    def _indexed_set(self, name: str, files: Sequence[SFTDataset]) -> EvalSet:
         if not (size := sum(map(len, files))):
             raise DataError(
                 f"the set {name!r} would be empty, as no row with targets is held out of "
                 f"{', '.join(file.path for file in files)}; give it a larger share with --split, "
                 f"or give --{name}-data-path."
             )
-        cap = cap_of(self.config)
+        cap = eval_sample_limit(self.config)
         scored = f", of which the first {cap:,} are scored" if cap and cap < size else ""
         self.notes.append(f"set {name}: {size:,} conversations{scored}")
-        return partial(self.dealer.evaluation, files)
+        return partial(self.packer.evaluation, files)
 
-    def _streamed(self, name: str, stream: StreamedSet) -> EvalSet:
+    def _streamed_set(self, name: str, stream: StreamedSet) -> EvalSet:
         note = f"set {name}: streamed"
-        if cap := cap_of(self.config):
+        if cap := eval_sample_limit(self.config):
             note += (
                 f" up to {cap:,} conversations; a capped stream scores the same rows only at the "
                 "same data-parallel size"
             )
         self.notes.append(note)
-        return _StreamedSet(name, stream, self.config, self.parallel, self.encoder.limit)
+        return _LockstepEvalSet(name, stream, self.config, self.parallel, self.encoder.limit)
 
 
 @dataclass
-class _StreamedSet:
+class _LockstepEvalSet:
     name: str
     stream: StreamedSet
     config: Config
@@ -174,53 +174,53 @@ class _StreamedSet:
     def __call__(self) -> Iterator[Sequence[MicroBatch]]:
         group, filler = self.parallel.dp, MicroBatch.pack([], self.config.token_multiple)
         yield from in_lockstep(self.stream.rounds(), group, filler)
-        if not self.reported:  # what start-up says of a file is known of a stream only now
+        if not self.reported:  # a stream's row counts are known only after its first pass
             self.reported = True
-            tally = group.broadcast_object(
-                sum(group.gather_object(self.stream.tally) or [], RowCounts())
+            row_counts = group.broadcast_object(
+                sum(group.gather_object(self.stream.row_counts) or [], RowCounts())
             )
-            _check_targets(f"the validation set {self.name!r}", tally, self.limit)
+            _check_targets(f"the validation set {self.name!r}", row_counts, self.limit)
             if self.parallel.rank == 0:
-                print(f"set {self.name}: {tally.describe(self.limit)}", flush=True)
+                print(f"set {self.name}: {row_counts.describe(self.limit)}", flush=True)
 
 
-def _split(config: Config, has_own_sets: bool) -> list[float]:
-    """The four edges of the training, validation and test shares of each training file."""
+def _split_bounds(config: Config, has_user_sets: bool) -> list[float]:
+    """The four fractions that bound the training, validation and test rows of each file."""
     shares = config.data.split
     if shares is None:
-        hold_out = config.evaluation.enabled and not (config.data.valid_data_path or has_own_sets)
+        hold_out = config.evaluation.enabled and not (config.data.valid_data_path or has_user_sets)
         has_files = config.data.data_path or config.data.train_data_path
-        shares = _HELD_OUT if hold_out and has_files else (1.0, 0.0, 0.0)
+        shares = _DEFAULT_EVAL_SPLIT if hold_out and has_files else (1.0, 0.0, 0.0)
     return [0.0, *blend.normalize_weights(shares).cumsum().tolist()]
 
 
-def _named_paths(kind: str, given: Blend | None) -> dict[str, list[str]]:
+def _named_paths(split: str, given: Blend | None) -> dict[str, list[str]]:
     if given is None:
         return {}
     if given.weights:
         raise ConfigError(
-            f"--{kind}-data-path takes no weights in fine-tuning, since every row is scored once; "
+            f"--{split}-data-path takes no weights in fine-tuning, since every row is scored once; "
             "give files, or NAME=FILE for a score of each."
         )
     named: dict[str, list[str]] = {}
-    for name, path in zip(given.names or [kind] * len(given.paths), given.paths, strict=True):
+    for name, path in zip(given.names or [split] * len(given.paths), given.paths, strict=True):
         named.setdefault(name, []).append(path)
     return named
 
 
-def _check_names(names: Sequence[str]) -> None:
+def _check_set_names(names: Sequence[str]) -> None:
     if "all" in names:
         raise ConfigError("a set cannot be named 'all', which is the score of all sets together.")
     if twice := [name for name in names if names.count(name) > 1]:
-        raise ConfigError(f"two sets are named {twice[0]!r}; name one otherwise, as in NAME=FILE.")
+        raise ConfigError(f"two sets are named {twice[0]!r}; rename one, as in NAME=FILE.")
 
 
-def _check_targets(what: str, tally: RowCounts, limit: int) -> None:
-    if not tally.rows:
+def _check_targets(what: str, row_counts: RowCounts, limit: int) -> None:
+    if not row_counts.rows:
         raise DataError(f"{what} is empty; it needs at least one conversation.")
-    if not tally.targets:
+    if not row_counts.targets:
         raise DataError(
-            f"{what} has no targets ({tally.describe(limit)}); a row needs an assistant turn "
+            f"{what} has no targets ({row_counts.describe(limit)}); a row needs an assistant turn "
             "whose weight is not 0, and that starts within --seq-length."
         )
 
@@ -236,12 +236,12 @@ def _describe_template(name: str, encoder: ConversationEncoder) -> Iterator[str]
         )
 
 
-def _with_length(config: Config, conversations: int, notes: list[str]) -> Config:
+def _with_train_iters(config: Config, conversations: int, notes: list[str]) -> Config:
     """Turn `--train-epochs` into iterations. The last batch is filled from the next epoch."""
     training = config.training
     if training.skip_train or training.train_epochs is None:
         return config
-    # As typed: the nearest float to 1.1, times 10, is more than 11.
+    # Exact arithmetic: in floats, a product such as 1.1 * 50 lands just above 55.
     samples = math.ceil(Fraction(str(training.train_epochs)) * conversations)
     iterations = iterations_to_cover(training, samples)
     config = replace(config, training=replace(training, train_iters=iterations))

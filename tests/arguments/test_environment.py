@@ -106,7 +106,7 @@ def test_any_environment_gives_a_launch_or_a_named_error(base, changes):
         assert any(name in str(error) for name in SRUN | TORCHRUN)
     else:
         assert 0 <= launch.rank < launch.world_size
-        assert process.share_of_cpus(launch, base | changes, allowed=8, machine=8) >= 1
+        assert process.threads_per_rank(launch, base | changes, allowed=8, machine=8) >= 1
 
 
 def test_each_rank_takes_its_own_gpu():
@@ -147,7 +147,7 @@ def test_torchruns_error_handling_does_not_lose_the_flight_record():
 )
 def test_four_ranks_share_a_hosts_cores(environ, allowed, threads):
     launch = Launch(world_size=4, local_world_size=4)
-    assert process.share_of_cpus(launch, environ, allowed, machine=64) == threads
+    assert process.threads_per_rank(launch, environ, allowed, machine=64) == threads
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc is tuned")

@@ -165,7 +165,7 @@ def test_evaluating_needs_neither_training_data_nor_a_learning_rate():
         ("--dataloader-type cyclic", "--dataloader-type applies only to pretraining"),
         ("--train-epochs 2 --train-iters 5", "keep one"),
         ("--valid-data-path a=x y", "write 'y' as NAME=PATH too"),
-        ("--valid-data-path all=x", "`all` is kept"),
+        ("--valid-data-path all=x", "`all` is reserved"),
         ("--valid-data-path x --split 9,1", "--split cannot go with --valid-data-path"),
         ("--early-stopping-patience 2", "add --eval-interval"),
         ("--sft-tokenizer-prompt-format nemotron-h-aligned", "choose from default, identity"),

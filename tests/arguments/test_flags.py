@@ -11,7 +11,7 @@ from megatron_lite.arguments.parse import parse
 from megatron_lite.arguments.parser import Parser
 from megatron_lite.arguments.table import FLAGS, GROUPS
 from megatron_lite.arguments.tokenizer import add_tokenizer_flags, tokenizer_config
-from megatron_lite.arguments.values import OneOf, Real, Whole
+from megatron_lite.arguments.values import Choice, Float, Integer
 from megatron_lite.config import (
     Blend,
     Config,
@@ -58,12 +58,18 @@ def test_the_tables_defaults_are_the_configs():
 
 
 def other_value(flag):
-    if flag.kind is None:
+    if flag.value_type is None:
         return []
-    if isinstance(flag.kind, OneOf):
-        return [next(c for c in reversed(flag.kind.choices) if c != flag.default)]
-    word = "0.5" if isinstance(flag.kind, Real) else "2" if isinstance(flag.kind, Whole) else "3"
-    return [word] * (3 if flag.words == 3 else 1)
+    if isinstance(flag.value_type, Choice):
+        return [next(c for c in reversed(flag.value_type.choices) if c != flag.default)]
+    word = (
+        "0.5"
+        if isinstance(flag.value_type, Float)
+        else "2"
+        if isinstance(flag.value_type, Integer)
+        else "3"
+    )
+    return [word] * (3 if flag.nargs == 3 else 1)
 
 
 @pytest.mark.parametrize("sft", [False, True])
@@ -272,9 +278,9 @@ def test_a_mistake_is_named_with_its_fix(flags, ranks, expected):
 @pytest.mark.parametrize("word", ["nan", "inf", "-1", "1e999999999", "", "ten", "sNaN"])
 def test_no_number_may_be_absurd(word):
     for flag in FLAGS:
-        if isinstance(flag.kind, Whole | Real):
+        if isinstance(flag.value_type, Integer | Float):
             with pytest.raises(Exception, match="expected"):
-                flag.read([word] * (3 if flag.words == 3 else 1))
+                flag.read([word] * (3 if flag.nargs == 3 else 1))
 
 
 def test_all_that_is_missing_is_named_at_once():
@@ -362,9 +368,9 @@ OFFLINE = [f for f in FLAGS if f.name not in ("--pretrained-checkpoint", "--use-
 @st.composite
 def mentions(draw):
     flag = draw(st.sampled_from(OFFLINE))
-    if flag.kind is None or (isinstance(flag.kind, OneOf) and draw(st.booleans())):
+    if flag.value_type is None or (isinstance(flag.value_type, Choice) and draw(st.booleans())):
         return [flag.name, *other_value(flag)]
-    count = 3 if flag.words == 3 else draw(st.integers(1, 3)) if flag.words else 1
+    count = 3 if flag.nargs == 3 else draw(st.integers(1, 3)) if flag.nargs else 1
     return [flag.name, *(draw(WORDS) for _ in range(count))]
 
 

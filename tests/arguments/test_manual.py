@@ -28,9 +28,11 @@ def current_page():
 
 def row(flag):
     value = ""
-    if flag.kind:
-        value = " " + flag.kind.metavar.replace(",", ", " if "{" in flag.kind.metavar else ",")
-        value += "..." if flag.words else ""
+    if flag.value_type:
+        value = " " + flag.value_type.metavar.replace(
+            ",", ", " if "{" in flag.value_type.metavar else ","
+        )
+        value += "..." if flag.nargs else ""
     names = code(name + value for name in flag.spellings)
     only = f"; {flag.only.title} only" if flag.only is not RecipeConfig else ""
     return f"| {names}{' †' * flag.ours} | {flag.description}{only} |"

@@ -29,9 +29,9 @@ def test_every_conversation_is_placed_once_in_equally_many_microbatches(lengths,
 
 @given(st.lists(st.integers(1, 1000), min_size=1, max_size=60), st.integers(1, 8))
 def test_no_rank_is_ahead_by_more_than_its_cheapest_conversation(costs, dp):
-    hands = [[costs[i] for i in hand] for hand in assign_to_ranks(costs, dp)]
-    lightest = min(map(sum, hands))
-    assert all(sum(hand) - min(hand) <= lightest for hand in hands if hand)
+    ranks = [[costs[i] for i in own] for own in assign_to_ranks(costs, dp)]
+    lightest = min(map(sum, ranks))
+    assert all(sum(own) - min(own) <= lightest for own in ranks if own)
 
 
 def test_one_long_conversation_is_balanced_by_many_short_ones():
@@ -51,6 +51,6 @@ def test_a_conversation_costs_what_the_log_will_count():
 
 def test_thousands_of_ranks_are_balanced():
     costs = random.Random(0).choices(range(100, 2000), k=4096 * 8)
-    loads = [sum(costs[i] for i in hand) for hand in assign_to_ranks(costs, 4096)]
+    loads = [sum(costs[i] for i in own) for own in assign_to_ranks(costs, 4096)]
     assert max(loads) < 1.01 * sum(loads) / len(loads)
     assert plan_step(costs, costs, 4096, rank=4095, dp=4096, pp=4)

@@ -23,42 +23,42 @@ class BatchPacker:
         training = self.config.training
         while True:
             size = batch_size_at(training, consumed)
-            microbatches, targets = self._deal(order.take(size), training.micro_batch_size)
+            microbatches, targets = self._pack_step(order.take(size), training.micro_batch_size)
             yield StepBatch(microbatches, size, targets, order.state(), order.epoch)
             consumed += size
 
     def evaluation(self, files: Sequence[SFTDataset]) -> Iterator[list[MicroBatch]]:
         """An `EvalSet` pass. All ranks compute the same plan, so it needs no communication."""
         settings = self.config.evaluation
-        counts = scored_counts([len(file) for file in files], cap_of(self.config))
+        counts = scored_counts([len(file) for file in files], eval_sample_limit(self.config))
         starts = np.cumsum([0, *counts])
         per_round = max(settings.global_batch_size, self.dp * self.config.layout.pp)
         for start in range(0, starts[-1], per_round):
             numbers = np.arange(start, min(start + per_round, starts[-1]))
             owners = np.searchsorted(starts, numbers, side="right") - 1
-            picks = [(files[f], n - starts[f]) for f, n in zip(owners, numbers, strict=True)]
-            yield self._deal(picks, settings.micro_batch_size)[0]
+            refs = [(files[f], n - starts[f]) for f, n in zip(owners, numbers, strict=True)]
+            yield self._pack_step(refs, settings.micro_batch_size)[0]
 
-    def _deal(
-        self, picks: Sequence[SampleRef], micro_batch_size: int
+    def _pack_step(
+        self, refs: Sequence[SampleRef], micro_batch_size: int
     ) -> tuple[list[MicroBatch], int]:
-        """This rank's microbatches, and the targets of all. Only its own tokens are read."""
+        """This rank's microbatches, and the global target count. Reads only this rank's tokens."""
         config = self.config
-        _, _, lengths, targets = zip(*(file.index[n].item() for file, n in picks), strict=True)
+        _, _, lengths, targets = zip(*(file.index[n].item() for file, n in refs), strict=True)
         costs = conversation_flops(config.model, lengths, targets)
         capacity = micro_batch_size * config.training.seq_length
         groups = plan_step(lengths, costs, capacity, self.rank, self.dp, config.layout.pp)
-        samples = ([picks[i][0][picks[i][1]] for i in group] for group in groups)
+        samples = ([refs[i][0][refs[i][1]] for i in group] for group in groups)
         return [MicroBatch.pack(group, config.token_multiple) for group in samples], sum(targets)
 
 
-def cap_of(config: Config) -> int | None:
+def eval_sample_limit(config: Config) -> int | None:
     """The most conversations that an evaluation scores of one set."""
     return config.evaluation.steps * config.evaluation.global_batch_size or None
 
 
 def scored_counts(sizes: Sequence[int], cap: int | None) -> list[int]:
-    """How many of its first conversations each file of a set gives: under a cap, its fair share."""
+    """How many conversations to score from each file: all, or `cap` split in proportion to size."""
     total = sum(sizes)
     if cap is None or cap >= total:
         return list(sizes)

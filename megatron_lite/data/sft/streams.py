@@ -9,12 +9,12 @@ from typing import Any
 from megatron_lite.data.batch import MicroBatch
 from megatron_lite.data.packing import pack
 from megatron_lite.data.records import parse_object, read_records
-from megatron_lite.data.sft.batches import BatchPacker, cap_of
+from megatron_lite.data.sft.batches import BatchPacker, eval_sample_limit
 from megatron_lite.data.sft.encoding import ConversationEncoder, Encoded, Row, RowCounts, as_sample
 from megatron_lite.errors import DataError
 
 UserSet = Iterable[Any] | Callable[[int, int], Iterable[Any]]
-"""The whole set, alike on every rank; or a function of DP rank and size that gives one's share."""
+"""The whole set, the same on every rank; or a function from DP rank and size to a rank's shard."""
 
 
 @dataclass(frozen=True)
@@ -23,67 +23,67 @@ class _UserRow:
     fields: Any
 
     def parse(self) -> dict[str, Any]:
-        """By way of JSON, so that the row is held to the same limits as one from a file."""
+        """Round-trip through JSON, so that the row meets the same limits as one from a file."""
         try:
-            return parse_object(json.dumps(self.fields, default=_plain))
+            return parse_object(json.dumps(self.fields, default=_to_jsonable))
         except (TypeError, ValueError, RecursionError) as error:
             raise DataError(f"{self.where}: {error}") from None
 
 
-def _plain(value: Any) -> Any:
+def _to_jsonable(value: Any) -> Any:
     if isinstance(value, Mapping):
         return dict(value)
     return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
 class StreamedSet:
-    """One data-parallel rank's share of a set, tokenized anew as each pass reads it."""
+    """One data-parallel rank's shard of a set, tokenized again on each pass."""
 
     def __init__(
         self,
         rows: Callable[[], Iterator[Row]],
-        once: bool,
+        one_shot: bool,
         encoder: ConversationEncoder,
-        dealer: BatchPacker,
+        packer: BatchPacker,
     ) -> None:
-        """Rows that can be read only `once` are kept, so that every pass scores the same."""
-        self._rows, self._once, self._encoder, self._dealer = rows, once, encoder, dealer
-        self._kept: list[list[MicroBatch]] | None = None
-        self.tally = RowCounts()  # of the last pass
+        """A `one_shot` iterator's batches are cached, so that every pass scores the same rows."""
+        self._rows, self._one_shot, self._encoder, self._packer = rows, one_shot, encoder, packer
+        self._cached: list[list[MicroBatch]] | None = None
+        self.row_counts = RowCounts()  # of the last pass
 
     @classmethod
-    def of_files(
-        cls, paths: Sequence[str], encoder: ConversationEncoder, dealer: BatchPacker
+    def from_files(
+        cls, paths: Sequence[str], encoder: ConversationEncoder, packer: BatchPacker
     ) -> "StreamedSet":
-        return cls(lambda: share_of_files(paths, dealer.rank, dealer.dp), False, encoder, dealer)
+        return cls(lambda: shard_files(paths, packer.rank, packer.dp), False, encoder, packer)
 
     @classmethod
-    def of_user(
-        cls, name: str, given: UserSet, encoder: ConversationEncoder, dealer: BatchPacker
+    def from_user(
+        cls, name: str, given: UserSet, encoder: ConversationEncoder, packer: BatchPacker
     ) -> "StreamedSet":
         def rows() -> Iterator[Row]:
             if isinstance(given, Iterable):
-                return islice(_one_epoch(name, given), dealer.rank, None, dealer.dp)
-            return _one_epoch(name, given(dealer.rank, dealer.dp))
+                return islice(_one_epoch(name, given), packer.rank, None, packer.dp)
+            return _one_epoch(name, given(packer.rank, packer.dp))
 
-        return cls(rows, isinstance(given, Iterator), encoder, dealer)
+        return cls(rows, isinstance(given, Iterator), encoder, packer)
 
     def rounds(self) -> Iterator[list[MicroBatch]]:
-        if self._kept is not None:
-            yield from self._kept
+        if self._cached is not None:
+            yield from self._cached
             return
-        kept = []
+        cached = []
         for microbatches in self._read():
-            if self._once:
-                kept.append(microbatches)
+            if self._one_shot:
+                cached.append(microbatches)
             yield microbatches
-        self._kept = kept if self._once else None
+        self._cached = cached if self._one_shot else None
 
     def _read(self) -> Iterator[list[MicroBatch]]:
-        config, rank, dp = self._dealer.config, self._dealer.rank, self._dealer.dp
-        cap, pp = cap_of(config), config.layout.pp
+        config, rank, dp = self._packer.config, self._packer.rank, self._packer.dp
+        cap, pp = eval_sample_limit(config), config.layout.pp
         quota = None if cap is None else len(range(rank, cap, dp))
-        self.tally = RowCounts()
+        self.row_counts = RowCounts()
         encoded = map(self._encode, self._rows())
         samples = islice((as_sample(r.tokens) for r in encoded if r.tokens is not None), quota)
         per_round = max(-(-config.evaluation.global_batch_size // dp), pp)
@@ -94,16 +94,16 @@ class StreamedSet:
 
     def _encode(self, row: Row) -> Encoded:
         encoded = self._encoder.encode(row)
-        self.tally += encoded.tally
+        self.row_counts += encoded.tally
         return encoded
 
 
-def share_of_files(paths: Sequence[str], rank: int, dp: int) -> Iterator[Row]:
-    """Files are dealt to ranks. Where there are too few, the readers of one take rows in turn."""
+def shard_files(paths: Sequence[str], rank: int, dp: int) -> Iterator[Row]:
+    """This rank's rows: whole files round-robin, or strided rows if ranks outnumber files."""
     if len(paths) >= dp:
         return chain.from_iterable(map(read_records, paths[rank::dp]))
-    turn, file = divmod(rank, len(paths))
-    return islice(read_records(paths[file]), turn, None, len(range(file, dp, len(paths))))
+    reader, file = divmod(rank, len(paths))
+    return islice(read_records(paths[file]), reader, None, len(range(file, dp, len(paths))))
 
 
 def _has_length(items: Any) -> bool:
@@ -116,7 +116,7 @@ def _has_length(items: Any) -> bool:
 
 
 def _one_epoch(name: str, items: Iterable[Any]) -> Iterator[Row]:
-    """The rows of items that are rows or batches, until they end or their `epoch` changes."""
+    """Flatten rows and batches of rows, until they end or their `epoch` field changes."""
     may_be_endless = not _has_length(items)
     first_epoch, count = None, 0
     for item in items:

@@ -1,4 +1,4 @@
-"""What surrounds the maths: kernels, the optimizer, checkpoints, logs and time limits."""
+"""Parses the flags for kernels, the optimizer, checkpoints, logging and timeouts."""
 
 from megatron_lite.arguments.flag import Flags
 from megatron_lite.config import (
@@ -11,7 +11,7 @@ from megatron_lite.config import (
 )
 from megatron_lite.errors import ConfigError
 
-HANG_SHARE = 0.8  # of the distributed timeout, so that the culprit is named before that strikes
+HANG_TIMEOUT_FRACTION = 0.8  # of the distributed timeout, so the stuck rank is named first
 
 
 def kernels_from_flags(flags: Flags) -> KernelConfig:
@@ -33,11 +33,11 @@ def kernels_from_flags(flags: Flags) -> KernelConfig:
     backend = flags.attention_backend
     if backend not in ("auto", "flash", "fused"):  # such as Megatron's unfused and local
         flags.notes.append(
-            f"ignoring {flags.typed('--attention-backend')}, which never changes the maths; the "
+            f"ignoring {flags.as_typed('--attention-backend')}, which never changes the maths; the "
             "backends here are auto, flash and fused"
         )
         backend = "auto"
-    return flags.section(KernelConfig, dtype=dtype, fp8=fp8, attention_backend=backend)
+    return flags.to_config(KernelConfig, dtype=dtype, fp8=fp8, attention_backend=backend)
 
 
 def optimizer_from_flags(flags: Flags) -> OptimizerConfig:
@@ -46,7 +46,7 @@ def optimizer_from_flags(flags: Flags) -> OptimizerConfig:
             f"--min-loss-scale {flags.min_loss_scale:g} is above --initial-loss-scale "
             f"{flags.initial_loss_scale:g}; lower it."
         )
-    return flags.section(OptimizerConfig, loss_scale=flags.loss_scale if flags.fp16 else None)
+    return flags.to_config(OptimizerConfig, loss_scale=flags.loss_scale if flags.fp16 else None)
 
 
 def checkpoint_from_flags(flags: Flags) -> CheckpointConfig:
@@ -58,15 +58,15 @@ def checkpoint_from_flags(flags: Flags) -> CheckpointConfig:
             f"--save-retain-interval {retain} is not a multiple of --save-interval {interval}; "
             f"use {retain + -retain % interval}."
         )
-    reading = flags.among("--ckpt-step", "--use-checkpoint-args")
+    reading = flags.present("--ckpt-step", "--use-checkpoint-args")
     if reading and not (flags.load or flags.pretrained_checkpoint):
         raise ConfigError(f"{reading[0]} needs a checkpoint to read; add --load.")
     if flags.ckpt_format:
         flags.notes.append(
-            f"{flags.typed('--ckpt-format')}: checkpoints are written in megatron_lite's own "
+            f"{flags.as_typed('--ckpt-format')}: checkpoints are written in megatron_lite's own "
             "format, which loads under any layout"
         )
-    return flags.section(CheckpointConfig)
+    return flags.to_config(CheckpointConfig)
 
 
 def logging_from_flags(flags: Flags, world_size: int) -> LoggingConfig:
@@ -77,22 +77,22 @@ def logging_from_flags(flags: Flags, world_size: int) -> LoggingConfig:
         )
     if flags.profile and max(flags.profile_ranks, default=0) >= world_size:
         raise ConfigError(
-            f"{flags.typed('--profile-ranks')} names a rank that does not exist; the last is "
+            f"{flags.as_typed('--profile-ranks')} names a rank that does not exist; the last is "
             f"{world_size - 1}."
         )
     scalars = [name for name in flags.given if name.endswith("-to-tensorboard")]
-    scalars += flags.among("--tensorboard-log-interval")
+    scalars += flags.present("--tensorboard-log-interval")
     if scalars and not (flags.tensorboard_dir or flags.wandb_project):
         flags.notes += [f"{name} has no effect without --tensorboard-dir" for name in scalars]
-    return flags.section(LoggingConfig)
+    return flags.to_config(LoggingConfig)
 
 
 def cluster_from_flags(flags: Flags) -> ClusterConfig:
     timeout = 60 * flags.distributed_timeout_minutes
-    hang = flags.hang_timeout_seconds or HANG_SHARE * timeout
+    hang = flags.hang_timeout_seconds or HANG_TIMEOUT_FRACTION * timeout
     if hang >= timeout:
         flags.notes.append(
             f"--hang-timeout-seconds {hang:g} is not below the distributed timeout of {timeout:g} "
             "s, which will end a stuck collective first; raise --distributed-timeout-minutes"
         )
-    return flags.section(ClusterConfig, hang_timeout_seconds=hang)
+    return flags.to_config(ClusterConfig, hang_timeout_seconds=hang)
