@@ -1,6 +1,7 @@
 """Time: the stopwatch behind every rate, and what the lower layers record their waits on."""
 
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
@@ -36,7 +37,7 @@ class Stopwatch:
         self._clock = clock
         self._synchronize = synchronize
         self._started = self._lap_started = clock()
-        self.totals: dict[str, float] = {}
+        self.totals: dict[str, float] = defaultdict(float)
 
     @property
     def elapsed(self) -> float:
@@ -48,7 +49,7 @@ class Stopwatch:
             self._synchronize()
         now = self._clock()
         seconds, self._lap_started = now - self._lap_started, now
-        self._book(name, seconds)
+        self.totals[name] += seconds
         return seconds
 
     @contextmanager
@@ -61,7 +62,4 @@ class Stopwatch:
         self._synchronize()
         seconds = self._clock() - start
         self._lap_started += seconds
-        self._book(name, seconds)
-
-    def _book(self, name: str, seconds: float) -> None:
-        self.totals[name] = self.totals.get(name, 0.0) + seconds
+        self.totals[name] += seconds

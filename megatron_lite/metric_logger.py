@@ -1,7 +1,5 @@
 """Loss and throughput for a training loop that is not ours. Needs no torch."""
 
-from __future__ import annotations
-
 import math
 import time
 from collections.abc import Mapping, Sequence

@@ -1,7 +1,5 @@
 """Line charts and a heat map as inline SVG, whose size does not grow with the run's."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

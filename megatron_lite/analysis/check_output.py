@@ -1,7 +1,5 @@
 """A comparison's checks, as a table for people and as JUnit XML for CI."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from xml.etree import ElementTree
 

@@ -1,7 +1,5 @@
 """The checks of a candidate run against a baseline, as pure functions."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace

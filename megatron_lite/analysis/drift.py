@@ -4,8 +4,6 @@ Hardware does not keep getting faster. A rate that does has its work and its tim
 windows: with a FLOPs count that is never reset, report k shows k times the truth.
 """
 
-from __future__ import annotations
-
 from bisect import bisect_right
 from collections.abc import Collection, Sequence
 from itertools import groupby, pairwise

@@ -4,8 +4,6 @@ It maps a scalar's name to `start_step`, `end_step`, `step_interval` and `values
 Where a loss is a mean over several iterations, we add `averaged_over`, which says how many.
 """
 
-from __future__ import annotations
-
 import json
 import math
 from collections.abc import Iterable
@@ -30,11 +28,8 @@ def read_golden(source: str, lines: Iterable[str]) -> History:
 
 
 def golden_text(history: History) -> str:
-    scalars = {
-        name: _golden_entry(series)
-        for name, series in _named_series(history).items()
-        if series.known
-    }
+    named = _named_series(history)
+    scalars = {name: _golden_entry(series) for name, series in named.items() if series.known}
     if not scalars:
         raise DataError(f"{history.source} holds no loss and no throughput to record.")
     return json.dumps(scalars, indent=2) + "\n"

@@ -7,6 +7,8 @@ from array import array
 from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, TypeVar
 
+from megatron_lite.telemetry.findings import StragglerFinding
+
 T = TypeVar("T")
 
 
@@ -54,15 +56,6 @@ class Series(ByIteration[Point]):
 
 
 @dataclass(frozen=True)
-class StoredFinding:
-    cause: str
-    ranks: tuple[int, ...]
-    lost_fraction: float
-    evidence: str
-    advice: str
-
-
-@dataclass(frozen=True)
 class StragglerReport:
     """One straggler report. The arrays are packed: a run may have millions of these numbers."""
 
@@ -71,7 +64,7 @@ class StragglerReport:
     compute_s: array[float]
     wait_s: array[float]
     data_s: array[float]
-    findings: tuple[StoredFinding, ...]
+    findings: tuple[StragglerFinding, ...]
 
 
 @dataclass

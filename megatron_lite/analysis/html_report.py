@@ -1,9 +1,7 @@
 """One self-contained HTML page about one or more runs. It has no script and loads nothing."""
 
-from __future__ import annotations
-
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from html import escape
 from statistics import median
 
@@ -19,6 +17,7 @@ from megatron_lite.analysis.straggler_summary import (
     step_time_breakdown,
 )
 from megatron_lite.analysis.style import STYLE
+from megatron_lite.telemetry.findings import join_first_few
 
 _MAX_FINDINGS = 20
 _WALL_TIME = {
@@ -168,9 +167,8 @@ def _findings(run: History) -> str:
         parts.append(f'<p class="note">And {len(found) - _MAX_FINDINGS} that cost less.</p>')
     if parts:
         return f'<figure class="alert"><figcaption>Findings</figcaption>{"".join(parts)}</figure>'
-    reports = len(run.straggler_reports.items())
     note = "None: no straggler was found."
-    if not reports:
+    if not run.straggler_reports.items():
         note = (
             "The --metrics-file of a run with --log-straggler also gives a heat map of its ranks."
         )
@@ -178,16 +176,12 @@ def _findings(run: History) -> str:
 
 
 def _finding_row(run: History, group: FindingGroup) -> list[str]:
-    finding, first, last = (
-        group.worst,
-        group.iterations[0],
-        group.iterations[-1],
-    )
+    finding, first, last = group.worst, group.iterations[0], group.iterations[-1]
     hosts = dict.fromkeys(run.hosts[rank] for rank in finding.ranks if rank in run.hosts)
     cells = (
         finding.cause.replace("_", " "),
-        _first_few(rank_ranges(finding.ranks).split(", ")),
-        _first_few(list(hosts)),
+        join_first_few(rank_ranges(finding.ranks), 6),
+        join_first_few(list(hosts), 6),
         f"{first:,} to {last:,}" if last > first else f"{first:,}",
         f"{finding.lost_fraction:.0%}" if math.isfinite(finding.lost_fraction) else "-",
         finding.evidence,
@@ -201,10 +195,6 @@ def _table(headings: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
     head = "".join(f"<th>{heading}</th>" for heading in headings)
     body = "".join(f"<tr>{''.join(f'<td>{cell}</td>' for cell in row)}</tr>" for row in rows)
     return f"<table><tr>{head}</tr>{body}</table>"
-
-
-def _first_few(items: Sequence[str], most: int = 6) -> str:
-    return ", ".join(items[:most]) + (f" and {len(items) - most} more" if len(items) > most else "")
 
 
 def _median(series: Series, show: Callable[[float], str]) -> str:

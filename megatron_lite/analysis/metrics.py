@@ -1,24 +1,14 @@
 """The reader of `--metrics-file`."""
 
-from __future__ import annotations
-
 import json
 import math
 from array import array
 from collections.abc import Iterable
-from typing import Any
 
-from megatron_lite.analysis.history import (
-    History,
-    Series,
-    StoredFinding,
-    StragglerReport,
-    as_count,
-    as_float,
-)
+from megatron_lite.analysis.history import History, Series, StragglerReport, as_count, as_float
 from megatron_lite.errors import DataError
-
-MetricsRecord = dict[str, Any]
+from megatron_lite.telemetry.findings import StragglerFinding
+from megatron_lite.telemetry.metrics_file import MetricsRecord
 
 _SUMMARY_PARTS = ("wall_s", "startup_s", "train_s", "eval_s", "checkpoint_s")
 
@@ -115,10 +105,10 @@ class _MetricsReader:
                 self.history.seconds[part] = self.history.seconds.get(part, 0.0) + seconds
 
 
-def _parse_finding(row: MetricsRecord) -> StoredFinding:
+def _parse_finding(row: MetricsRecord) -> StragglerFinding:
     listed = row.get("ranks")
     ranks = [as_count(rank) for rank in listed] if isinstance(listed, list) else []
-    return StoredFinding(
+    return StragglerFinding(
         cause=str(row.get("cause", "")),
         ranks=tuple(rank for rank in ranks if rank is not None),
         lost_fraction=as_float(row.get("lost_fraction")),

@@ -1,7 +1,5 @@
 """Opening a run's output, of whatever kind its content shows it to be, and writing results."""
 
-from __future__ import annotations
-
 import gzip
 import io
 import json

@@ -3,8 +3,6 @@
 Lines are searched and not matched from their start, so a launcher's prefix does no harm.
 """
 
-from __future__ import annotations
-
 import math
 import re
 from collections import Counter

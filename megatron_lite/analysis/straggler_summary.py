@@ -1,7 +1,5 @@
 """The straggler reports of a run, reduced to what fits on a page."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,7 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from megatron_lite.analysis.charts import HeatMapCell
-from megatron_lite.analysis.history import History, StoredFinding, StragglerReport
+from megatron_lite.analysis.history import History, StragglerReport
+from megatron_lite.telemetry.findings import StragglerFinding
 
 MAX_HEAT_RATIO = 1.5  # times the median rank's busy time per FLOP
 _MAX_ROWS, _MAX_COLUMNS = 64, 80
@@ -28,7 +27,7 @@ class HeatMapData:
 class FindingGroup:
     """The reports that gave one cause for the same ranks."""
 
-    worst: StoredFinding
+    worst: StragglerFinding
     iterations: list[int]
 
 
@@ -74,38 +73,34 @@ def step_time_breakdown(history: History) -> dict[str, float]:
 
 def group_findings(history: History) -> list[FindingGroup]:
     """The costliest first."""
-    seen: dict[tuple[str, tuple[int, ...]], list[tuple[int, StoredFinding]]] = {}
+    seen: dict[tuple[str, tuple[int, ...]], list[tuple[int, StragglerFinding]]] = {}
     for iteration, report in history.straggler_reports.items():
         for finding in report.findings:
             seen.setdefault((finding.cause, finding.ranks), []).append((iteration, finding))
     found = [
-        FindingGroup(
-            max((finding for _, finding in group), key=_lost_fraction), [i for i, _ in group]
-        )
+        FindingGroup(max((f for _, f in group), key=_lost_fraction), [i for i, _ in group])
         for group in seen.values()
     ]
     return sorted(found, key=lambda group: -_lost_fraction(group.worst) * len(group.iterations))
 
 
-def rank_ranges(ranks: Sequence[int]) -> str:
+def rank_ranges(ranks: Sequence[int]) -> list[str]:
     """As in "0-7, 12"."""
     runs = (
         [rank for _, rank in run]
         for _, run in groupby(enumerate(sorted(set(ranks))), key=lambda item: item[1] - item[0])
     )
-    return ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else f"{run[0]}" for run in runs)
+    return [f"{run[0]}-{run[-1]}" if len(run) > 1 else f"{run[0]}" for run in runs]
 
 
-def _lost_fraction(finding: StoredFinding) -> float:
+def _lost_fraction(finding: StragglerFinding) -> float:
     return finding.lost_fraction if math.isfinite(finding.lost_fraction) else 0.0
 
 
 def _busy_ratios(report: StragglerReport, ranks: NDArray[np.int64]) -> NDArray[np.float64]:
     """0 for a rank that is absent or idle. With the lower median, one of two ranks stands out."""
-    busy, flops = (
-        _sane_seconds(report.compute_s) + _sane_seconds(report.data_s),
-        np.asarray(report.flops),
-    )
+    busy = _sane_seconds(report.compute_s) + _sane_seconds(report.data_s)
+    flops = np.asarray(report.flops)
     working = (busy > 1e-12) & (flops >= 1) & (flops < 1e30)
     ratios = np.zeros(len(ranks))
     if (cost := busy[working] / flops[working]).size:

@@ -1,7 +1,5 @@
 """The reader of TensorBoard event files, under Megatron's names for the scalars."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from pathlib import Path
 

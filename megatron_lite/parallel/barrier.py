@@ -1,7 +1,5 @@
 """Waiting for all ranks outside the collectives, for work whose length nobody can bound."""
 
-from __future__ import annotations
-
 import json
 import math
 import socket

@@ -1,8 +1,6 @@
 """This rank's place in the job: its device and its groups. Passed around, never looked up."""
 
-from __future__ import annotations
-
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, fields
 from datetime import timedelta
@@ -19,10 +17,6 @@ from megatron_lite.parallel.launch import join_job
 from megatron_lite.spec.ranks import rank_groups
 
 
-def _alone(name: str) -> Callable[[], Group]:
-    return lambda: Group(name)
-
-
 @dataclass(frozen=True)
 class ParallelContext:
     """With no arguments, this is a job of one process on the CPU."""
@@ -30,16 +24,16 @@ class ParallelContext:
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     recorder: Recorder = field(default_factory=Recorder)
     barrier: StoreBarrier = field(default_factory=StoreBarrier)
-    world: Group = field(default_factory=_alone("world"))
-    tp: Group = field(default_factory=_alone("tp"))
-    cp: Group = field(default_factory=_alone("cp"))
-    dp: Group = field(default_factory=_alone("dp"))  # on the host: it only deals out data
-    pp: Group = field(default_factory=_alone("pp"))
-    dp_cp: Group = field(default_factory=_alone("dp-cp"))  # holders of the same weights
-    stage: Group = field(default_factory=_alone("stage"))  # a pipeline stage; only for FP8
-    kv: Group = field(default_factory=_alone("kv"))  # sharers of one key and value head
-    embedding: Group = field(default_factory=_alone("embedding"))  # a pipeline's tied ends
-    world_gloo: Group = field(default_factory=_alone("world-gloo"))  # for values on the CPU
+    world: Group = field(default_factory=lambda: Group("world"))
+    tp: Group = field(default_factory=lambda: Group("tp"))
+    cp: Group = field(default_factory=lambda: Group("cp"))
+    dp: Group = field(default_factory=lambda: Group("dp"))  # on the host: it only deals out data
+    pp: Group = field(default_factory=lambda: Group("pp"))
+    dp_cp: Group = field(default_factory=lambda: Group("dp-cp"))  # holders of the same weights
+    stage: Group = field(default_factory=lambda: Group("stage"))  # a pipeline stage; only for FP8
+    kv: Group = field(default_factory=lambda: Group("kv"))  # sharers of one key and value head
+    embedding: Group = field(default_factory=lambda: Group("embedding"))  # a pipeline's tied ends
+    world_gloo: Group = field(default_factory=lambda: Group("world-gloo"))  # for values on the CPU
 
     @property
     def rank(self) -> int:

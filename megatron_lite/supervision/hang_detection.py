@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+HangKind = Literal["unresponsive", "stuck", "busy", "all_stalled"]
+
 
 @dataclass(frozen=True)
 class RankStatus:
@@ -29,7 +31,7 @@ class Hang:
     """`silent` ranks do not answer. `stuck` ones answer, and others wait for them. So do `busy`
     ones, whose work has no time limit. In a `standstill`, no rank is behind the rest."""
 
-    kind: Literal["unresponsive", "stuck", "busy", "all_stalled"]
+    kind: HangKind
     ranks: tuple[int, ...]
 
 
@@ -42,22 +44,19 @@ def detect_hang(
     """
     if absent := [status for status in statuses if status.roll_call < roll_call]:
         # One missed call proves little: a long call into C can keep every other thread out.
-        overdue = any(
-            status.neighbour_silence >= max_silence
-            for status in statuses
-            if status.roll_call >= roll_call
-        )
-        return _finding("unresponsive", absent) if overdue else None
+        present = (status for status in statuses if status.roll_call >= roll_call)
+        overdue = any(status.neighbour_silence >= max_silence for status in present)
+        return _hang_of("unresponsive", absent) if overdue else None
 
     blocking = _blocking_ranks(statuses)
     if not blocking:
         still = all(status.idle >= max_stall for status in statuses)
         timed = [status for status in statuses if not status.untimed]
-        return _finding("all_stalled", timed) if still and timed else None
+        return _hang_of("all_stalled", timed) if still and timed else None
     late = [status for status in blocking if status.idle >= max_stall]
     if stuck := [status for status in late if not status.untimed]:
-        return _finding("stuck", stuck)
-    return _finding("busy", late) if late else None
+        return _hang_of("stuck", stuck)
+    return _hang_of("busy", late) if late else None
 
 
 def _blocking_ranks(statuses: Sequence[RankStatus]) -> list[RankStatus]:
@@ -80,7 +79,5 @@ def _blocking_ranks(statuses: Sequence[RankStatus]) -> list[RankStatus]:
     ]
 
 
-def _finding(
-    kind: Literal["unresponsive", "stuck", "busy", "all_stalled"], statuses: Sequence[RankStatus]
-) -> Hang:
+def _hang_of(kind: HangKind, statuses: Sequence[RankStatus]) -> Hang:
     return Hang(kind, tuple(status.rank for status in statuses))

@@ -16,15 +16,9 @@ import torch.distributed as dist
 from megatron_lite.errors import Error
 from megatron_lite.parallel.barrier import poll
 from megatron_lite.parallel.failure import print_stderr
-from megatron_lite.supervision import job_failure
+from megatron_lite.supervision import job_failure, processes
 from megatron_lite.supervision.hang_detection import Hang, RankStatus, detect_hang
 from megatron_lite.supervision.job_failure import JobFailure
-from megatron_lite.supervision.processes import (
-    THREAD_NAME,
-    format_stacks,
-    has_exited,
-    kill_if_local,
-)
 from megatron_lite.supervision.progress import ProgressTracker, Timeouts, Uptime
 
 _UNSET = "0"  # the first value of the shared keys, since reading an unset key would block
@@ -45,7 +39,7 @@ class Heartbeat:
         `speaks` is true on one."""
         self._store, self._size, self._tracker = store, size, tracker
         self._timeouts, self._uptime, self._on_failure = timeouts, uptime, on_failure
-        self._thread = threading.Thread(target=self._run, name=THREAD_NAME, daemon=True)
+        self._thread = threading.Thread(target=self._run, name=processes.THREAD_NAME, daemon=True)
         self._wake, self._closing = threading.Event(), False
         self._failure_lock = threading.Lock()  # taken once, and kept
         self._own = self._rank_0 = tracker.status()
@@ -56,7 +50,7 @@ class Heartbeat:
         self._sigterm_seen = False
         self.store_replied_at = 0.0  # when the store last answered
         self.failure: JobFailure | None = None
-        self.reported = threading.Event()  # the verdict is printed and known to all who can hear
+        self.reported = threading.Event()  # `failure` is printed, and every live rank knows it
 
     def start(self, barrier: Callable[[], object]) -> None:
         for key in ("roll-call", "failure"):
@@ -107,10 +101,8 @@ class Heartbeat:
                 self.report_store_lost()
 
     def _poll_store(self) -> None:
-        neighbour_key = f"status/{(self._own.rank - 1) % self._size}"
-        roll_call, failure, neighbour = self._store.multi_get(
-            ["roll-call", "failure", neighbour_key]
-        )
+        keys = ["roll-call", "failure", f"status/{(self._own.rank - 1) % self._size}"]
+        roll_call, failure, neighbour = self._store.multi_get(keys)
         now = self.store_replied_at = self._uptime()
         if neighbour != self._neighbour_status:
             self._neighbour_status, self._neighbour_at = neighbour, now
@@ -132,7 +124,7 @@ class Heartbeat:
 
     def _answer_roll_call(self, roll_call_key: str) -> None:
         self._roll_call_key, self._roll_call_at = roll_call_key, self._uptime()
-        self._store.set(f"stack/{self._own.rank}", format_stacks(self._tracker.thread))
+        self._store.set(f"stack/{self._own.rank}", processes.format_stacks(self._tracker.thread))
         self._publish()
         self._store.add(f"answers/{self._own.roll_call}", 1)
 
@@ -141,10 +133,8 @@ class Heartbeat:
         if self._own_error:
             return self._report_own_error(self._own_error)
         # While one rank's roll call is open, the others leave the judging to it.
-        if (
-            self._uptime() - self._roll_call_at < timeouts.reply + timeouts.heartbeat
-            and own.roll_call
-        ):
+        since_roll_call = self._uptime() - self._roll_call_at
+        if own.roll_call and since_roll_call < timeouts.reply + timeouts.heartbeat:
             return None
         if self._fallback:
             return self._find_failed_rank(self._fallback)
@@ -161,9 +151,8 @@ class Heartbeat:
         on_all_ranks = False
         if isinstance(error, Error):
             self._store.add("raised", 1)
-            on_all_ranks = self._await_count(
-                "raised", self._size, min(_COMMON_ERROR_SECONDS, self._timeouts.reply)
-            )
+            timeout = min(_COMMON_ERROR_SECONDS, self._timeouts.reply)
+            on_all_ranks = self._await_count("raised", self._size, timeout)
         return job_failure.from_exception(error, self._own, on_all_ranks)
 
     def _find_failed_rank(self, fallback: JobFailure) -> JobFailure | None:
@@ -186,7 +175,8 @@ class Heartbeat:
         hang = detect_hang(statuses, self._own.roll_call, self._timeouts.stall, max_silence=0)
         if hang is None or hang.kind != "unresponsive":
             return None
-        if exited := tuple(rank for rank in hang.ranks if has_exited(statuses[rank].process)):
+        exited = tuple(rank for rank in hang.ranks if processes.has_exited(statuses[rank].process))
+        if exited:
             return self._from_hang(replace(hang, ranks=exited), statuses)
         warning = job_failure.unresponsive_warning(hang, statuses, self._own.roll_call)
         self._warn_once(f"unresponsive/{hang.ranks[0]}", warning)
@@ -204,10 +194,7 @@ class Heartbeat:
             if hang is None:
                 return None
             if hang.kind == "busy":
-                culprit, message = (
-                    statuses[hang.ranks[0]],
-                    self._from_hang(hang, statuses).message,
-                )
+                culprit, message = statuses[hang.ranks[0]], self._from_hang(hang, statuses).message
                 self._warn_once(f"busy/{culprit.iteration}/{culprit.phase}", message)
                 return None
             if hang.kind == "unresponsive" or (previous and hang.ranks[0] in previous.ranks):
@@ -251,10 +238,9 @@ class Heartbeat:
             with suppress(RuntimeError):
                 if acknowledge:
                     self._store.add("acknowledged", 1)
-                    self._await_count(
-                        "acknowledged", self._size - len(failure.to_kill), self._timeouts.reply
-                    )
+                    alive = self._size - len(failure.to_kill)
+                    self._await_count("acknowledged", alive, self._timeouts.reply)
             for process in failure.to_kill:
-                kill_if_local(process)
+                processes.kill_if_local(process)
         finally:
             self.reported.set()

@@ -38,10 +38,8 @@ def from_exception(
     error: BaseException, status: RankStatus, on_all_ranks: bool = False
 ) -> JobFailure:
     if isinstance(error, Error):
-        return JobFailure(
-            str(error) if on_all_ranks else f"{error}\n(raised by {_rank_label(status)})",
-            error_class_name(error),
-        )
+        origin = "" if on_all_ranks else f"\n(raised by {_rank_label(status)})"
+        return JobFailure(f"{error}{origin}", error_class_name(error))
     summary = f"{type(error).__name__}: {error}".splitlines()[0]
     stack = "".join(traceback.format_exception(error)).rstrip()
     return JobFailure(f"{_rank_label(status)} raised {summary}", stack=stack)
@@ -101,14 +99,11 @@ def from_sigterm(status: RankStatus) -> JobFailure:
     )
 
 
-def is_out_of_memory(error: BaseException) -> bool:
-    if isinstance(error, MemoryError | torch.OutOfMemoryError):
-        return True
+def explain_out_of_memory(error: Exception, config: Config) -> Exception:
     # torch's CPU allocator has no exception class of its own.
-    return isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)
-
-
-def out_of_memory(error: BaseException, config: Config) -> TrainingError:
+    on_cpu = isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)
+    if not (on_cpu or isinstance(error, MemoryError | torch.OutOfMemoryError)):
+        return error
     from megatron_lite.planner.memory import describe_plan, memory_advice
 
     parts = [f"out of memory: {str(error) or type(error).__name__}"]
@@ -121,10 +116,8 @@ def _with_latest_position(
     silent: RankStatus, statuses: Sequence[RankStatus], roll_call: int
 ) -> RankStatus:
     """Its last heartbeat is a moment old, but the ranks that wait for it are where it stopped."""
-    live = min(
-        (status for status in statuses if status.roll_call >= roll_call),
-        key=lambda status: status.iteration,
-    )
+    present = (status for status in statuses if status.roll_call >= roll_call)
+    live = min(present, key=lambda status: status.iteration)
     if live.iteration < silent.iteration:
         return silent
     return replace(silent, iteration=live.iteration, phase=live.phase)

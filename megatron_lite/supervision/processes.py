@@ -5,6 +5,7 @@ import signal
 import sys
 import threading
 import traceback
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
@@ -54,6 +55,12 @@ def format_stacks(first: int) -> str:
     ).rstrip()
 
 
+def run_with_timeout(function: Callable[[], object], seconds: float) -> None:
+    thread = threading.Thread(target=function, daemon=True)
+    thread.start()
+    thread.join(seconds)
+
+
 def exit_now(code: int) -> NoReturn:
     """Skip the interpreter's shutdown, which would wait for stuck threads and collectives."""
 
@@ -62,8 +69,6 @@ def exit_now(code: int) -> NoReturn:
             sys.stdout.flush()
 
     # The stuck thread may be stuck in a write, with the stream's lock in its hands.
-    flusher = threading.Thread(target=flush, daemon=True)
     with suppress(RuntimeError):  # no thread can start once the interpreter is shutting down
-        flusher.start()
-        flusher.join(1)
+        run_with_timeout(flush, 1)
     os._exit(code)

@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import os
 import signal
-import threading
 import time
 import traceback
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from signal import SIGINT, SIGTERM
-from types import TracebackType
 from typing import Any
 
 import torch
@@ -26,7 +24,7 @@ from megatron_lite.parallel.failure import mark_reported, print_stderr
 from megatron_lite.supervision import job_failure
 from megatron_lite.supervision.heartbeat import Heartbeat
 from megatron_lite.supervision.job_failure import JobFailure
-from megatron_lite.supervision.processes import exit_now
+from megatron_lite.supervision.processes import exit_now, run_with_timeout
 from megatron_lite.supervision.progress import ProgressTracker, Timeouts, Uptime
 from megatron_lite.supervision.signals import SignalHandler, stop_signals
 from megatron_lite.supervision.watchdog import Watchdog
@@ -79,12 +77,7 @@ class Supervisor:
                 raise
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        trace: TracebackType | None,
-    ) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         with self._cleanup:
             if isinstance(error, Exception):
                 self._report_failure(error)
@@ -105,9 +98,8 @@ class Supervisor:
         """This rank's wishes to stop, to be summed over the job with the step's other totals."""
         minutes = self.config.cluster.exit_duration_in_mins
         out_of_time = bool(minutes and self._clock() - self._started > 60 * minutes)
-        return [float(n in self._signals.received) for n in self._stop_signals] + [
-            float(out_of_time)
-        ]
+        signalled = [number in self._signals.received for number in self._stop_signals]
+        return [float(request) for request in (*signalled, out_of_time)]
 
     def stop_reason(self, requests: Sequence[float], iteration: int) -> str | None:
         """The end of the line `exiting program ...`, or None to go on. The same on every rank."""
@@ -129,18 +121,13 @@ class Supervisor:
     def _report_failure(self, error: Exception) -> None:
         """Have the job's first failure printed once. Raises it, unless `error` says the same."""
         self._watchdog.unwinding = True
-        explained = (
-            job_failure.out_of_memory(error, self.config)
-            if job_failure.is_out_of_memory(error)
-            else error
-        )
+        explained = job_failure.explain_out_of_memory(error, self.config)
         if self._single_rank:
             with suppress(Error):
                 self.write_exit_status("failed")
         elif _is_lost_connection(explained):
-            self._heartbeat.report_blocked(
-                job_failure.from_exception(explained, self._tracker.status())
-            )
+            fallback = job_failure.from_exception(explained, self._tracker.status())
+            self._heartbeat.report_blocked(fallback)
             explained = self._await_failure().to_error()
         else:
             self._heartbeat.report_error(explained)
@@ -162,10 +149,7 @@ class Supervisor:
                 _write_status(self.config.cluster.exit_status_file, "failed")
         if failure.is_hang and self._parallel.device.type == "cuda" and not self._single_rank:
             # NCCL dumps at its own timeout, which the job will not live to see.
-            dump = threading.Thread(target=_dump_flight_recorder, args=[self._parallel.rank])
-            dump.daemon = True
-            dump.start()
-            dump.join(2)
+            run_with_timeout(lambda: _dump_flight_recorder(self._parallel.rank), 2)
 
     def _on_signal(self, number: int) -> None:
         """Runs on the watchdog's thread, as soon as the signal arrives."""

@@ -6,12 +6,10 @@ from typing import Any, Literal
 
 Cause = Literal["slow_device", "slow_data", "slow_link", "stage_imbalance", "length_imbalance"]
 
-_MAX_LISTED = 8
-
 
 @dataclass(frozen=True)
 class StragglerFinding:
-    cause: Cause
+    cause: str  # a `Cause`, unless it was read from a file
     ranks: tuple[int, ...]
     lost_fraction: float  # of each step
     evidence: str
@@ -29,14 +27,14 @@ class StragglerFinding:
 
 
 def name_hosts(ranks: Sequence[int], hosts: Sequence[str]) -> str:
-    return _listed(list(dict.fromkeys(hosts[rank] for rank in ranks)))
+    return join_first_few(list(dict.fromkeys(hosts[rank] for rank in ranks)))
 
 
 def name_ranks(ranks: Sequence[int], hosts: Sequence[str]) -> str:
     """For example "rank 5 (node2)", or "ranks 4, 5 (node2)"."""
-    return f"rank{'s' * (len(ranks) > 1)} {_listed(ranks)} ({name_hosts(ranks, hosts)})"
+    return f"rank{'s' * (len(ranks) > 1)} {join_first_few(ranks)} ({name_hosts(ranks, hosts)})"
 
 
-def _listed(items: Sequence[object]) -> str:
-    shown = ", ".join(map(str, items[:_MAX_LISTED]))
-    return shown if len(items) <= _MAX_LISTED else f"{shown} and {len(items) - _MAX_LISTED} more"
+def join_first_few(items: Sequence[object], limit: int = 8) -> str:
+    shown = ", ".join(map(str, items[:limit]))
+    return shown if len(items) <= limit else f"{shown} and {len(items) - limit} more"

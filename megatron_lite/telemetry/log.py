@@ -132,9 +132,8 @@ class RunLog:
         config, now = self._config, datetime.now()
         tflops = window.tflops_per_gpu(config.layout.world_size)
         mfu = tflops / self._peak if tflops and self._peak else None
-        self.print_rank_0(
-            lines.iteration_line(config, step, window, self._batch_size, params_norm, now)
-        )
+        line = lines.iteration_line(config, step, window, self._batch_size, params_norm, now)
+        self.print_rank_0(line)
         self.check_against_peak("a throughput", tflops)
         self.write_record(
             {
@@ -190,9 +189,8 @@ class RunLog:
         self.write_scalars(scalars, iteration, consumed_samples)
 
     def log_summary(self, status: str, stopwatch: Stopwatch) -> None:
-        peaks = self._parallel.world_gloo.gather_object(
-            read_memory(self._parallel.device).max_allocated
-        )
+        own_peak = read_memory(self._parallel.device).max_allocated
+        peaks = self._parallel.world_gloo.gather_object(own_peak)
         stopwatch.lap(synchronize=True)
         if peaks is None:
             return
@@ -201,7 +199,7 @@ class RunLog:
             "event": "summary",
             "status": status,
             "wall_s": wall,
-            **{f"{part}_s": stopwatch.totals.get(part, 0.0) for part in parts},
+            **{f"{part}_s": stopwatch.totals[part] for part in parts},
             "goodput": rate(stopwatch.totals["train"], wall),
             "peak_memory_bytes": max(peaks),
         }

@@ -25,9 +25,8 @@ def append_record(
 ) -> None:
     """Add one line, on a line of its own whatever the file ended with."""
     path = Path(path)
-    line = (
-        json.dumps(_null_non_finite({"event": record["event"], **record}), allow_nan=False) + "\n"
-    )
+    event_first = {"event": record["event"], **record}
+    line = json.dumps(_null_non_finite(event_first), allow_nan=False) + "\n"
     with explain_os_error(_METRICS_FLAG, path, error_class):
         path.parent.mkdir(parents=True, exist_ok=True)
         if _ends_mid_line(path):
@@ -45,11 +44,7 @@ def prepare_file(path: str | Path, resumed_at: int = 0) -> None:
             path.open("a").close()
         if path.is_file() and (resumed_at or _ends_mid_line(path)):
             lines = path.read_bytes().splitlines(keepends=True)
-            stale = (
-                _lines_beyond(list(map(_parse_run_record, lines)), resumed_at)
-                if resumed_at
-                else set()
-            )
+            stale = _lines_beyond(lines, resumed_at) if resumed_at else set()
             if lines and _is_truncated(lines[-1]):
                 stale.add(len(lines) - 1)
             _remove_lines(path, lines, stale)
@@ -71,12 +66,13 @@ def drop_stale_evals(path: str | Path, iteration: int, split: str, sets: Collect
         _remove_lines(path, lines, stale)
 
 
-def _lines_beyond(records: Sequence[MetricsRecord], iteration: int) -> set[int]:
+def _lines_beyond(lines: Sequence[bytes], iteration: int) -> set[int]:
     """The lines on which the file's latest run went beyond `iteration`.
 
     A file may hold other runs before that one. Reading backwards, a run has ended where the
     iterations rise again.
     """
+    records = [_parse_run_record(line) for line in lines]
     run_lines = [number for number, record in enumerate(records) if record]
     first, lowest, reaches_checkpoint = len(records), math.inf, False
     for number in reversed(run_lines):

@@ -4,8 +4,6 @@ A span leaves two marks on the device's time line. They are read at the next log
 timing never makes the host wait for the device.
 """
 
-from __future__ import annotations
-
 from collections import defaultdict, deque
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -16,7 +14,7 @@ import torch
 
 from megatron_lite.clock import Clock, Recorder
 from megatron_lite.config import Config
-from megatron_lite.telemetry.timestamps import CpuTimestamps, CudaTimestamps, Timeline
+from megatron_lite.telemetry.timestamps import CpuTimestamps, CudaTimestamps
 
 # Past this many unread spans, each new one reads the oldest, which the device passed long ago.
 MAX_PENDING = 16384
@@ -74,9 +72,7 @@ class SpanRecorder(Recorder):
 
     def __init__(self, config: Config, device: torch.device, clock: Clock) -> None:
         logging = config.logging
-        self._timestamps: Timeline = (
-            CudaTimestamps() if device.type == "cuda" else CpuTimestamps(clock)
-        )
+        self._timestamps = CudaTimestamps() if device.type == "cuda" else CpuTimestamps(clock)
         self._timers_on = logging.timing_log_level > 0
         self.detector_on = logging.log_straggler and not logging.disable_straggler_on_startup
         self._suspended = False

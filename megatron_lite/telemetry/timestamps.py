@@ -1,20 +1,8 @@
 """Moments on the device's own time line, which on a GPU runs behind the host's."""
 
-from typing import Any, Protocol
-
 import torch
 
 from megatron_lite.clock import Clock
-
-
-class Timeline(Protocol):
-    cheap: bool  # whether every collective of every layer can afford two marks
-
-    def record(self) -> Any:
-        """The moment at which the device gets to this point. Never waits for it."""
-
-    def seconds(self, start: Any, end: Any) -> float:
-        """The time between two marks, which are spent by it."""
 
 
 class CpuTimestamps:

@@ -1,7 +1,5 @@
 """The straggler detector: every rank's times, gathered once a log event and reported by rank 0."""
 
-from __future__ import annotations
-
 import socket
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -50,14 +48,12 @@ class StragglerDetector:
         self._config, self._parallel, self._recorder, self._log = config, parallel, recorder, log
         self._steps_run = 0
         self._history: JobTimings | None = None
-        self._control_port: ControlPort | None = None
+        self._control: ControlPort | None = None
         port = config.logging.straggler_ctrlr_port if config.logging.log_straggler else None
         self._has_control_port = port is not None
         if port is not None and parallel.rank == 0:
-            self._control_port = ControlPort(port, recorder.detector_on)
-            log.print_rank_0(
-                f"straggler detector: control port 127.0.0.1:{self._control_port.port}"
-            )
+            self._control = ControlPort(port, recorder.detector_on)
+            log.print_rank_0(f"straggler detector: control port 127.0.0.1:{self._control.port}")
 
     def report(self, iteration: int, window: LogWindow) -> None:
         """Report on the window that ends here. The caller must then begin a new one."""
@@ -68,16 +64,15 @@ class StragglerDetector:
                 self._publish(iteration, window, reports)
         if self._has_control_port:
             # Only between windows, so that the detector never sees part of one.
-            on = self._parallel.world_gloo.broadcast_object(
-                self._control_port is not None and self._control_port.on
-            )
+            requested = self._control is not None and self._control.on
+            on = self._parallel.world_gloo.broadcast_object(requested)
             if on != self._recorder.detector_on:
                 self._recorder.detector_on, self._history = on, None
                 self._log.print_rank_0(f"straggler detector: {'on' if on else 'off'}")
 
     def close(self) -> None:
-        if self._control_port:
-            self._control_port.close()
+        if self._control:
+            self._control.close()
 
     def _own_report(self, window: LogWindow, steps: Sequence[StepTimes]) -> RankTimes:
         warm = min(len(steps), RECENT_STEPS, self._steps_run - WARM_UP_STEPS)

@@ -83,7 +83,7 @@ class _Job:
         repaired_TR[:, ranks] /= slowdown
         lost = (compute_TR.max(axis=1) - repaired_TR.max(axis=1)).mean()
         verb = "computes" if ranks.size == 1 else "compute"
-        evidence = f"{{ranks}} {verb} {_format_ratio(slowdown.max())} slower than {peers}"
+        evidence = f"{{ranks}} {verb} {_factor(slowdown.max())} slower than {peers}"
         return self.finding("slow_device", ranks, lost, evidence, "Check or exclude {hosts}.")
 
 
@@ -136,17 +136,13 @@ def _heavy_stage(job: _Job, slowdown_S: AnyArray, flops_S: AnyArray) -> Iterator
     time, work = (by_S[stage] / np.delete(by_S, stage).mean() for by_S in (compute_S, flops_S))
     if work**2 >= time:  # its FLOPs explain at least as much as its pace does
         amount = (
-            f"{_format_ratio(work)} the work of the others"
-            if math.isfinite(work)
-            else "all the work"
+            f"{_factor(work)} the work of the others" if math.isfinite(work) else "all the work"
         )
         evidence, advice = f"has {amount}", "Try --balance-pipeline-stages."
         if job.layout.balance_pipeline_stages:
             advice = _rebalance_advice(job.layout, stage).capitalize()
     elif math.isfinite(time / work):
-        evidence = (
-            f"({{hosts}}) takes {_format_ratio(time / work)} as long for its FLOPs as the others"
-        )
+        evidence = f"({{hosts}}) takes {_factor(time / work)} as long for its FLOPs as the others"
         advice = f"Check {{hosts}}, or {_rebalance_advice(job.layout, stage)}"
     else:
         return
@@ -241,18 +237,15 @@ def _uneven_lengths(job: _Job) -> Iterator[StragglerFinding]:
 
     def overloaded(timings: JobTimings) -> AnyArray:
         load_TG = loads(timings)
-        return (load_TG > _IMBALANCE_RATIO).any(axis=0) & (
-            load_TG.max(axis=1).mean() > _IMBALANCE_RATIO
-        )
+        on_average = load_TG.max(axis=1).mean() > _IMBALANCE_RATIO
+        return (load_TG > _IMBALANCE_RATIO).any(axis=0) & on_average
 
     if (heavy_G := job.in_both_halves(overloaded)).any():
         load_TG = loads(job.timings)
         busiest_T, load_T = load_TG.argmax(axis=1), load_TG.max(axis=1)
         compute_TM = np.take_along_axis(job.timings.compute, ranks_GM[busiest_T], axis=1)
         lost = (compute_TM.max(axis=1) * (1 - 1 / load_T)).mean()
-        evidence = (
-            f"longer sequences give {{ranks}} {_format_ratio(load_T.mean())} the average work"
-        )
+        evidence = f"longer sequences give {{ranks}} {_factor(load_T.mean())} the average work"
         advice = "Try a larger --global-batch-size, or split the longest documents."
         yield job.finding("length_imbalance", ranks_GM[heavy_G], lost, evidence, advice)
 
@@ -302,5 +295,5 @@ def _is_significant(excess: AnyArray, min_t: float = _MIN_T_HALF) -> AnyArray:
     return excess.mean(axis=0) > min_t * error
 
 
-def _format_ratio(ratio: float) -> str:
+def _factor(ratio: float) -> str:
     return f"{ratio:.2f}x" if ratio < 1.25 else f"{ratio:.1f}x"
