@@ -1,4 +1,4 @@
-"""Time: the stopwatch behind every rate, and what the lower layers record their waits on."""
+"""The stopwatch behind every rate, and the interface through which lower layers time their work."""
 
 import time
 from collections import defaultdict
@@ -10,9 +10,9 @@ Clock = Callable[[], float]
 
 
 class Recorder:
-    """Receives the spans of a step. This one drops them; telemetry's subclass times them."""
+    """Times the parts of a step. This base class does nothing; `SpanRecorder` is the real one."""
 
-    passes = 0  # calls of `compute`, by which a long step is told from a hung one
+    passes = 0  # calls of `compute`; hang detection counts each as progress
 
     def span(self, name: str) -> AbstractContextManager[None]:
         """A part of the step, under the name of Megatron's timer for it."""
@@ -29,7 +29,7 @@ class Recorder:
 
 
 class Stopwatch:
-    """Splits a run's wall time into laps of training and named pauses, losing none of it."""
+    """Divides all of a run's wall time among training steps (laps) and named pauses."""
 
     def __init__(
         self, clock: Clock = time.perf_counter, synchronize: Callable[[], None] = lambda: None
@@ -44,7 +44,7 @@ class Stopwatch:
         return self._clock() - self._started
 
     def lap(self, name: str = "train", *, synchronize: bool = False) -> float:
-        """End a lap, book it under `name`, and return its length without the pauses."""
+        """End a lap, add it to the total for `name`, and return its length without pauses."""
         if synchronize:
             self._synchronize()
         now = self._clock()
@@ -54,8 +54,8 @@ class Stopwatch:
 
     @contextmanager
     def paused(self, name: str) -> Iterator[None]:
-        """Book the block under `name`, and leave it out of the current lap."""
-        # Device work that is still queued belongs to whichever side of the edge queued it.
+        """Add the block's time to the total for `name`, and leave it out of the current lap."""
+        # Synchronize at both ends, so that queued kernels are charged to the code that queued them.
         self._synchronize()
         start = self._clock()
         yield

@@ -10,7 +10,7 @@ class Error(Exception):
 
 
 class UserError(Error):
-    """A mistake in what the user gave us."""
+    """A mistake in the user's flags or input."""
 
     exit_code = 2
 
@@ -28,4 +28,4 @@ class CheckpointError(Error):
 
 
 class TrainingError(Error):
-    """The run cannot go on: a loss that is not finite, replicas that differ, a failed hook."""
+    """The run cannot go on: for example a NaN loss, replicas that differ, or a failed hook."""

@@ -1,4 +1,4 @@
-"""The user's own code in the training loop."""
+"""Hooks: callbacks that run the user's code in the training loop."""
 
 from __future__ import annotations
 
@@ -30,17 +30,17 @@ class TrainingHooks:
     def on_train_step_end(self, step: int, loss: float | None, step_time: float = 0.0) -> None:
         """`step_time` is in seconds: finished device work, without evaluation and saves.
 
-        `loss` is None for a batch that had no targets or was passed over.
+        `loss` is None for a batch that had no targets or was skipped.
         """
 
     def on_evaluation_start(self, step: int) -> None:
-        """Before the validation sets, or the test sets, are scored."""
+        """Before an evaluation of the validation sets or of the test sets."""
 
     def on_evaluation_end(self, step: int, results: Sequence[Mapping[str, Any]]) -> None:
         """`results` has an entry for each set, with the keys of an `eval` record."""
 
     def on_checkpoint_saved(self, step: int, path: str) -> None:
-        """The checkpoint at `path` is complete. With `--async-save`, later steps have run."""
+        """The checkpoint at `path` is complete. With `--async-save`, this is some steps later."""
 
     def on_train_end(self, step: int, status: str) -> None:
         """After the last evaluation and save. `status` is "finished" or "stopped"."""
@@ -50,7 +50,7 @@ _HOOK_METHODS = tuple(name for name in vars(TrainingHooks) if name.startswith("o
 
 
 class HookSet(TrainingHooks):
-    """The hooks given from Python, then those of `--hooks`, as one."""
+    """Calls the hooks passed from Python, then those of `--hooks`, and names one that fails."""
 
     def __init__(
         self, config: Config, hooks: Sequence[TrainingHooks], parallel: ParallelContext
@@ -59,7 +59,7 @@ class HookSet(TrainingHooks):
         for hook in self._hooks:
             _check_hook(hook, "hooks=")
         if config.training.hooks:
-            with parallel.barrier.sync_errors():  # a module may be missing on one node alone
+            with parallel.barrier.sync_errors():  # a module may be missing on only one node
                 self._hooks += [load_hook(name) for name in config.training.hooks]
 
     def __bool__(self) -> bool:
@@ -88,7 +88,7 @@ class HookSet(TrainingHooks):
             if call := getattr(hook, method, None):
                 try:
                     call(step, *arguments)
-                except (Exception, SystemExit) as error:  # an exit would strand the other ranks
+                except (Exception, SystemExit) as error:  # an exit would hang the other ranks
                     name = f"{type(hook).__module__}:{type(hook).__qualname__}"
                     failure = f"the hook {name} failed in {method} at iteration {step}"
                     raise TrainingError(f"{failure}: {_describe_error(error)}") from error

@@ -1,4 +1,4 @@
-"""Loss and throughput for a training loop that is not ours. Needs no torch."""
+"""Logs loss and throughput for the user's own training loop. Needs no torch."""
 
 import math
 import time
@@ -18,7 +18,7 @@ from megatron_lite.telemetry.window import TERA, rate
 
 @dataclass
 class _PendingSteps:
-    """The steps since the last record. Those whose time is not known count in no rate."""
+    """The steps since the last record. A step of unknown duration is left out of the rates."""
 
     last: int = 0
     count: int = 0
@@ -60,7 +60,7 @@ class MetricLogger(TrainingHooks):
         self._step_started = self._clock()
 
     def on_train_step_end(self, step: int, loss: float | None, step_time: float = 0.0) -> None:
-        """Without a positive `step_time`, the time since the last call is used, less evaluation."""
+        """If `step_time` is not positive, use the time since the last call, minus evaluation."""
         value = _finite_float(
             loss
         )  # first: reading a tensor waits for the device to finish the step
@@ -81,7 +81,7 @@ class MetricLogger(TrainingHooks):
         self._evaluation_started = self._clock()
 
     def on_evaluation_end(self, step: int, results: Sequence[Mapping[str, Any]] = ()) -> None:
-        """An evaluation whose start was not announced is taken to have followed the last step."""
+        """Without `on_evaluation_start`, all time since the last step counts as evaluation."""
         now = self._clock()
         if self._step_started is None or self._evaluation_started is None:
             self._step_started = now

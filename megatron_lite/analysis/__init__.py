@@ -1,1 +1,1 @@
-"""Reading what finished runs left behind, to compare them and to draw them. Needs no torch."""
+"""Reads the output of runs, to compare them and to plot them. Needs no torch."""

@@ -1,4 +1,4 @@
-"""Line charts and a heat map as inline SVG, whose size does not grow with the run's."""
+"""Line charts and a heat map as inline SVG, of bounded size however long the run is."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -15,6 +15,8 @@ _LEFT, _RIGHT, _TOP, _BOTTOM = 52, 14, 8, 22
 
 @dataclass(frozen=True)
 class ChartLine:
+    """One curve. `colour` numbers a class of the style sheet."""
+
     label: str
     points: Sequence[Point]
     colour: int
@@ -22,6 +24,8 @@ class ChartLine:
 
 @dataclass(frozen=True)
 class HeatMapCell:
+    """One rectangle of a heat map."""
+
     row: int
     column: int
     heat: float  # from 0 to 1
@@ -39,7 +43,7 @@ def format_si(value: float) -> str:
 def line_chart(
     title: str, lines: Sequence[ChartLine], iterations: tuple[int, int], from_zero: bool = False
 ) -> str:
-    """The horizontal axis takes in `iterations` at the least. Empty where there is no line."""
+    """A chart whose x axis spans at least `iterations`. The empty string if there are no points."""
     drawn = [(line, _downsample(line.points)) for line in lines]
     drawn = [(line, points) for line, points in drawn if points]
     if not drawn:
@@ -119,7 +123,7 @@ def _svg_text(x: float, y: float, text: str, anchor: str) -> str:
 
 
 def _downsample(points: Sequence[Point]) -> list[Point]:
-    """Each column's lowest and highest point, so that a spike of one step still shows."""
+    """Keep each bin's lowest and highest point, so that a one-step spike still shows."""
     drawable = [point for point in points if abs(point.value) < 1e100]
     size = math.ceil(len(drawable) / _MAX_BINS)
     if size <= 2:

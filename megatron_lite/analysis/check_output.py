@@ -1,4 +1,4 @@
-"""A comparison's checks, as a table for people and as JUnit XML for CI."""
+"""Formats a comparison's checks as a text table, and as JUnit XML for CI."""
 
 from collections.abc import Sequence
 from xml.etree import ElementTree
@@ -61,5 +61,5 @@ def _cells(check: Check) -> tuple[str, ...]:
 
 
 def _printable(text: str) -> str:
-    """XML has no way to write most control characters, and a file's name may hold them."""
+    """Replace control characters, which a file name may contain and XML cannot represent."""
     return "".join(c if c.isprintable() else "?" for c in text)

@@ -15,14 +15,18 @@ THROUGHPUT_RTOL = 0.05
 
 
 class Outcome(Enum):
+    """A check's result. The value is the word shown in the table."""
+
     PASS = "pass"
     FAIL = "FAIL"
     SKIP = "skipped"  # one side does not record this
-    NO_DATA = "NO DATA"  # it had to be checked, and could not be
+    NO_DATA = "NO DATA"  # the check is required, but could not be made
 
 
 @dataclass(frozen=True)
 class Check:
+    """The result of one check: a row of the table that `compare` prints."""
+
     name: str
     outcome: Outcome
     detail: str
@@ -33,7 +37,7 @@ class Check:
 
 @dataclass(frozen=True)
 class Tolerances:
-    """A tolerance that is given makes its check compulsory."""
+    """The limits of a comparison. Giving a tolerance makes skipping its check an error."""
 
     loss_rtol: float | None = None
     throughput_rtol: float | None = None
@@ -68,7 +72,7 @@ class _LossPair(NamedTuple):
     iteration: int
     baseline: float
     candidate: float
-    points: int  # of the side that has fewer in this stretch
+    points: int  # how many points were averaged, on the side that has fewer
 
     @property
     def error(self) -> float:
@@ -80,7 +84,7 @@ class _LossPair(NamedTuple):
 
 
 def check_loss(baseline: History, candidate: History, tolerances: Tolerances) -> Check:
-    """Every loss that both sides have must agree, in either direction."""
+    """Fail if any loss that both runs have differs by more than the tolerance, up or down."""
     if not baseline.loss.points:
         return Check("loss", Outcome.SKIP, "the baseline records no loss")
     if not candidate.loss.points:
@@ -110,7 +114,7 @@ def check_loss(baseline: History, candidate: History, tolerances: Tolerances) ->
 
 
 def _align_windows(baseline: Sequence[Point], candidate: Sequence[Point]) -> list[_LossPair]:
-    """Mean losses over the shortest runs of iterations that both sides cover exactly.
+    """Pair the mean losses over the shortest ranges of iterations that both sides cover exactly.
 
     A log line holds a window's mean and TensorBoard one step's value, so the two cannot simply be
     matched by iteration.
@@ -151,7 +155,7 @@ def _mean(points: Sequence[Point]) -> float:
 
 
 def check_throughput(baseline: History, candidate: History, tolerances: Tolerances) -> Check:
-    """The median rate after warm-up may not fall. The best rate that both sides record is used."""
+    """Fail if the median rate after warm-up drops. Uses the best rate that both runs record."""
     rates = (
         ("TFLOP/s per GPU", baseline.tflops, candidate.tflops),
         ("iterations/s", _per_second(baseline.step_seconds), _per_second(candidate.step_seconds)),
@@ -203,7 +207,7 @@ def _within(points: Sequence[Point], others: Sequence[Point]) -> list[Point]:
 
 
 def check_length(baseline: History, candidate: History) -> Check:
-    """A run that died half-way agrees with its baseline on every iteration that it has."""
+    """Fail a run that ends early: one that crashed would match on every iteration that it has."""
     expected, points = baseline.loss.last_iteration, candidate.loss.points
     if not points or not baseline.loss.points or points[-1].end <= baseline.loss.points[0].start:
         return Check("length", Outcome.SKIP, "the two have no iterations in common")
@@ -215,6 +219,7 @@ def check_length(baseline: History, candidate: History) -> Check:
 
 
 def check_drift(history: History) -> Check:
+    """Fail if a rate climbs without bound, which means that it is miscounted."""
     rates = {
         "Etpt": history.etpt.known,
         "TFLOP/s": history.tflops.known,

@@ -1,7 +1,7 @@
-"""Spotting a rate that climbs without bound.
+"""Detects a rate that climbs without bound.
 
-Hardware does not keep getting faster. A rate that does has its work and its time from different
-windows: with a FLOPs count that is never reset, report k shows k times the truth.
+Hardware does not keep getting faster, so such a rate takes its work and its time from different
+windows. If a FLOPs count is never reset, report k shows k times the true rate.
 """
 
 from bisect import bisect_right
@@ -16,7 +16,7 @@ _PARTS = 5
 
 
 def find_runaway(points: Sequence[Point], breaks: Collection[int]) -> list[Point] | None:
-    """The first stretch between breaks in which the rate runs away."""
+    """The first stretch of points between `breaks` in which the rate runs away, if any."""
     edges = sorted(breaks)
     positive = [point for point in points if point.value > 0]
     for _, group in groupby(positive, key=lambda point: bisect_right(edges, point.end)):
@@ -33,7 +33,7 @@ def is_runaway(rates: Sequence[float]) -> bool:
     """
     if len(rates) < MIN_REPORTS:
         return False
-    if len(rates) < _PARTS:  # too few to show a trend, so only the fault's own pattern counts
+    if len(rates) < _PARTS:  # too few to show a trend, so match only the pattern 1x, 2x, 3x
         unit = [rate / k for k, rate in enumerate(rates, 1)]
         return max(unit) < 1.2 * min(unit[1:])  # warm-up may hold the first report down
     cuts = [len(rates) * i // _PARTS for i in range(_PARTS + 1)]
@@ -44,7 +44,7 @@ def is_runaway(rates: Sequence[float]) -> bool:
         for (low, high), (a, b) in zip(pairwise(levels), pairwise(middles), strict=True)
     ]
     overall = (levels[-1] - levels[0]) / (middles[-1] - middles[0])
-    growth = 1.5 if len(rates) >= 2 * _PARTS else 2  # a part of one report smooths no noise
+    growth = 1.5 if len(rates) >= 2 * _PARTS else 2  # parts of a single report are noisier
     return (
         levels[-1] >= growth * levels[0] and min(slopes) > overall / 5 and slopes[-1] > overall / 2
     )

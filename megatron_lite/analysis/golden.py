@@ -1,7 +1,7 @@
-"""Megatron's golden-values file: read, and written from any run.
+"""Reads and writes Megatron's golden-values files.
 
-It maps a scalar's name to `start_step`, `end_step`, `step_interval` and `values` by iteration.
-Where a loss is a mean over several iterations, we add `averaged_over`, which says how many.
+A file maps each scalar's name to `start_step`, `end_step`, `step_interval` and `values` by
+iteration. Where a value is a mean over several iterations, we add their number in `averaged_over`.
 """
 
 import json
@@ -67,13 +67,13 @@ def _fill_series(series: Series, entry: Any) -> None:
         values = {str(first + 1 + i * interval): value for i, value in enumerate(values)}
     if not isinstance(values, dict):
         raise ValueError('has no "values"')
-    if all(value == "nan" for value in values.values()):  # how Megatron marks one never logged
+    if all(value == "nan" for value in values.values()):  # Megatron's mark for an unlogged scalar
         return
     spans = entry.get("averaged_over")
     steps = {}
     for key in values:
         if (step := as_count(key)) is None:
-            raise ValueError(f"has a value for {key!r}, which is no iteration")
+            raise ValueError(f"has a value for {key!r}, which is not an iteration number")
         steps[step] = key
     for step, key in sorted(steps.items()):
         span = as_count(spans.get(key)) if isinstance(spans, dict) else None

@@ -1,4 +1,4 @@
-"""What a run measured, in one form whichever kind of file it was read from."""
+"""The in-memory form of a run's measurements, which every reader produces."""
 
 from __future__ import annotations
 
@@ -21,10 +21,7 @@ class Point(NamedTuple):
 
 
 class ByIteration(Generic[T]):
-    """Items in the order of their iterations.
-
-    A resumed run goes over some iterations again. What it writes replaces what was there.
-    """
+    """Items in iteration order. Adding one drops those at or after it, as a resume does."""
 
     def __init__(self) -> None:
         self._items: dict[int, T] = {}
@@ -43,6 +40,8 @@ class ByIteration(Generic[T]):
 
 
 class Series(ByIteration[Point]):
+    """The points of one scalar. `known` leaves out those that are not finite."""
+
     def add(self, start: int, end: int, value: float) -> None:
         self.put(end, Point(start, end, value))
 
@@ -57,7 +56,7 @@ class Series(ByIteration[Point]):
 
 @dataclass(frozen=True)
 class StragglerReport:
-    """One straggler report. The arrays are packed: a run may have millions of these numbers."""
+    """One `straggler` record, in packed arrays: a run may have millions of these numbers."""
 
     ranks: array[int]
     flops: array[float]
@@ -69,12 +68,14 @@ class StragglerReport:
 
 @dataclass
 class History:
+    """The curves of one run, read from the file or folder `source`."""
+
     source: str
     loss: Series = field(default_factory=Series)
     tflops: Series = field(default_factory=Series)  # per GPU
     step_seconds: Series = field(default_factory=Series)
     etpt: Series = field(default_factory=Series)  # of the fastest rank
-    # Iterations from which a rate may rightly differ: a new batch size, or a new process.
+    # Iterations at which a rate may legitimately jump: a new batch size, or a restart.
     breaks: set[int] = field(default_factory=set)
 
     # Only a metrics file holds the rest.
@@ -84,7 +85,7 @@ class History:
     evaluations: dict[str, Series] = field(default_factory=dict)
     straggler_reports: ByIteration[StragglerReport] = field(default_factory=ByIteration)
     hosts: dict[int, str] = field(default_factory=dict)
-    seconds: dict[str, float] = field(default_factory=dict)  # the summaries' parts, added up
+    seconds: dict[str, float] = field(default_factory=dict)  # summed over the `summary` records
     status: str | None = None  # None: the last process wrote no summary
 
     @property
@@ -94,7 +95,7 @@ class History:
 
 
 def as_float(value: object) -> float:
-    """A value from a file as a float. NaN stands for null and for whatever is no number."""
+    """A value from a file as a float. Null, and anything else that is not a number, gives NaN."""
     if isinstance(value, bool) or not isinstance(value, int | float | str):
         return math.nan
     try:
@@ -104,6 +105,6 @@ def as_float(value: object) -> float:
 
 
 def as_count(value: object) -> int | None:
-    """An iteration, a rank or the like: a whole number that a run could reach."""
+    """A value from a file as a non-negative integer, such as an iteration or a rank, or None."""
     whole = as_float(value)
     return int(whole) if 0 <= whole < 2**53 and whole.is_integer() else None

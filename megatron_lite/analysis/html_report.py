@@ -29,7 +29,7 @@ _WALL_TIME = {
 
 
 def render_report(runs: Mapping[str, History]) -> str:
-    """`runs` maps the name to show to the run."""
+    """The page's HTML. `runs` maps each run's display name to its history."""
     title = escape(next(iter(runs)) if len(runs) == 1 else f"{len(runs)} runs")
     sections = [f"<h1>Training report: {title}</h1>", _overview(runs), _curves(runs)]
     for name, run in runs.items():
@@ -86,7 +86,7 @@ def _curves(runs: Mapping[str, History]) -> str:
         ]
         return line_chart(title, lines, iterations, from_zero)
 
-    # A run's first set has the run's colour, and further sets take those that no run has.
+    # A run's first dataset gets the run's colour. Further datasets get colours that no run uses.
     evaluations, spare = [], len(runs)
     for colour, (name, run) in enumerate(runs.items()):
         for index, (dataset, series) in enumerate(run.evaluations.items()):
@@ -191,7 +191,7 @@ def _finding_row(run: History, group: FindingGroup) -> list[str]:
 
 
 def _table(headings: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
-    """The cells are HTML."""
+    """An HTML table. The cells must already be escaped."""
     head = "".join(f"<th>{heading}</th>" for heading in headings)
     body = "".join(f"<tr>{''.join(f'<td>{cell}</td>' for cell in row)}</tr>" for row in rows)
     return f"<table><tr>{head}</tr>{body}</table>"

@@ -1,4 +1,4 @@
-"""The reader of `--metrics-file`."""
+"""Reads a `--metrics-file`."""
 
 import json
 import math
@@ -23,7 +23,7 @@ def read_metrics(source: str, lines: Iterable[str]) -> History:
         except ValueError as error:
             if not line.endswith("\n") and not line.rstrip().endswith("}"):
                 break  # the job is still writing this record, or was killed while it did
-            raise DataError(f"{source}:{line_number}: {error}; mend or remove the line.") from error
+            raise DataError(f"{source}:{line_number}: {error}; fix or remove the line.") from error
     return reader.history
 
 

@@ -1,4 +1,4 @@
-"""Opening a run's output, of whatever kind its content shows it to be, and writing results."""
+"""Opens a run's output, detecting its format from its content, and writes result files."""
 
 import gzip
 import io
@@ -69,7 +69,7 @@ def _read_text(path: Path) -> History:
 
 
 def _read_lines(path: Path) -> Iterator[str]:
-    """Undecodable bytes are let through: a log holds whatever the job's libraries printed."""
+    """A text file's lines, gzipped or not. Bad bytes are replaced: a log can hold anything."""
     with ExitStack() as stack:
         stream: Any = stack.enter_context(path.open("rb"))
         if stream.peek(2).startswith(b"\x1f\x8b"):
@@ -81,5 +81,5 @@ def _read_lines(path: Path) -> Iterator[str]:
                     f"{path} has a line of over {MAX_LINE_LENGTH:,} characters, so it is not the "
                     "output of a run."
                 )
-            # Joined files have byte-order marks inside, and web pages give unbreakable spaces.
+            # Concatenated files hold byte-order marks, and pasted text holds no-break spaces.
             yield line.strip("\ufeff\x1a").replace("\xa0", " ")

@@ -1,6 +1,6 @@
-"""The reader of printed logs: ours, and Megatron's old and new.
+"""Reads printed logs: ours, and those of old and new Megatron.
 
-Lines are searched and not matched from their start, so a launcher's prefix does no harm.
+Patterns may match anywhere in a line, so a launcher's prefix does no harm.
 """
 
 import math
@@ -41,7 +41,7 @@ def read_stdout(source: str, lines: Iterable[str]) -> History:
                 new_timestamps |= bool(_NEW_TIMESTAMP.search(line))
                 resumed_from = None
         elif match := _ETPT.search(line):
-            # This line names no iteration. It follows the iteration line, unless that is elsewhere.
+            # This line has no iteration number. Use the last iteration line's, if the log has any.
             iteration = found[-1].iteration if found else history.etpt.last_iteration + 1
             history.etpt.add(iteration - 1, iteration, as_float(match[1]))
         elif match := _VALIDATION.search(line):
@@ -56,7 +56,7 @@ def read_stdout(source: str, lines: Iterable[str]) -> History:
 
 
 def _fields(text: str) -> dict[str, str]:
-    """What follows the last bar is unfinished, or is another process's output."""
+    """A line's `name: value` fields. Text after the last bar is truncated or from another rank."""
     pairs = (field.rpartition(":") for field in text.split("|")[:-1])
     return {name.strip(): value for name, _, value in pairs}
 
@@ -82,7 +82,7 @@ def _add_windows(history: History, lines: list[_IterationLine], may_overlap: boo
             start = process_start
         previous, batch_size = end, fields.get("global batch size")
 
-        # At an interval of 1, nothing tells that line from one of ours whose banner was cut off.
+        # At interval 1, drop that line's loss: this may also be our own log, without its banner.
         if not (repeats_first and interval == 1):
             history.loss.add(start, end, _loss(fields))
         if (text := fields.get("throughput per GPU (TFLOP/s/GPU)")) is not None:
@@ -92,7 +92,7 @@ def _add_windows(history: History, lines: list[_IterationLine], may_overlap: boo
 
 
 def _log_interval(lines: list[_IterationLine]) -> int:
-    """The commonest gap between lines. A first or last window may be shorter, so ties go up."""
+    """The commonest gap between lines. Ties go to the larger: end windows can be short."""
     iterations = [0, *sorted({line.iteration for line in lines})]
     gaps = [b - a for a, b in pairwise(iterations) if b > a]
     if len(gaps) > 2 and iterations[1] > 2 * max(gaps[1:]):
@@ -103,7 +103,7 @@ def _log_interval(lines: list[_IterationLine]) -> int:
 
 
 def _loss(fields: dict[str, str]) -> float:
-    """A loss that is not a number is left out, and a window of skipped steps has a loss of 0."""
+    """The line's loss, or NaN. Megatron omits a NaN loss, and prints 0 for a skipped window."""
     loss = as_float(fields.get("lm loss"))
     skipped = as_float(fields.get("number of skipped iterations")) > 0
     return math.nan if loss == 0 and skipped else loss

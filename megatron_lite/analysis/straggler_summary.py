@@ -18,6 +18,8 @@ _MAX_ROWS, _MAX_COLUMNS = 64, 80
 
 @dataclass(frozen=True)
 class HeatMapData:
+    """The cells and axis labels of the heat map of ranks."""
+
     cells: list[HeatMapCell]
     row_labels: list[str]
     column_labels: list[str]
@@ -25,17 +27,18 @@ class HeatMapData:
 
 @dataclass(frozen=True)
 class FindingGroup:
-    """The reports that gave one cause for the same ranks."""
+    """All findings with the same cause and ranks: the costliest, and when they were reported."""
 
     worst: StragglerFinding
     iterations: list[int]
 
 
 def heat_map_data(history: History) -> HeatMapData | None:
-    """Each rank's time in compute and data loading per FLOP, over the median rank's.
+    """Each rank's compute and data-loading time per FLOP, relative to the median rank's.
 
-    Waiting is left out, or a slow rank's peers would look as slow as it. Reports that share a
-    column are averaged. Ranks that share a row show as their slowest, so one in thousands is seen.
+    Waiting is left out, or the peers of a slow rank would look slow too. Reports that share a
+    column are averaged. A row of several ranks shows the slowest, so that one in thousands is
+    visible.
     """
     ranks = np.array(sorted(history.hosts), dtype=np.int64)
     reports = [(i, report) for i, report in history.straggler_reports.items() if report.ranks]
@@ -72,7 +75,7 @@ def step_time_breakdown(history: History) -> dict[str, float]:
 
 
 def group_findings(history: History) -> list[FindingGroup]:
-    """The costliest first."""
+    """Group the findings by cause and ranks, the costliest group first."""
     seen: dict[tuple[str, tuple[int, ...]], list[tuple[int, StragglerFinding]]] = {}
     for iteration, report in history.straggler_reports.items():
         for finding in report.findings:
@@ -85,7 +88,7 @@ def group_findings(history: History) -> list[FindingGroup]:
 
 
 def rank_ranges(ranks: Sequence[int]) -> list[str]:
-    """As in "0-7, 12"."""
+    """Join consecutive ranks into ranges, as in ["0-7", "12"]."""
     runs = (
         [rank for _, rank in run]
         for _, run in groupby(enumerate(sorted(set(ranks))), key=lambda item: item[1] - item[0])
@@ -98,7 +101,7 @@ def _lost_fraction(finding: StragglerFinding) -> float:
 
 
 def _busy_ratios(report: StragglerReport, ranks: NDArray[np.int64]) -> NDArray[np.float64]:
-    """0 for a rank that is absent or idle. With the lower median, one of two ranks stands out."""
+    """Each rank's time per FLOP over the lower median, or 0 for a rank that is absent or idle."""
     busy = _sane_seconds(report.compute_s) + _sane_seconds(report.data_s)
     flops = np.asarray(report.flops)
     working = (busy > 1e-12) & (flops >= 1) & (flops < 1e30)

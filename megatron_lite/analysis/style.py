@@ -1,4 +1,4 @@
-"""The report's style sheet. Its colours stay apart under the common kinds of colour blindness."""
+"""The report's style sheet. Its colours are distinguishable with common colour blindness."""
 
 STYLE = """
 :root {

@@ -1,4 +1,4 @@
-"""The reader of TensorBoard event files, under Megatron's names for the scalars."""
+"""Reads TensorBoard event files that use Megatron's scalar names."""
 
 from collections.abc import Iterator
 from pathlib import Path

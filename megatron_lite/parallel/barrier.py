@@ -1,4 +1,4 @@
-"""Waiting for all ranks outside the collectives, for work whose length nobody can bound."""
+"""A barrier outside the collectives, for work that may outlast any collective's timeout."""
 
 import json
 import math
@@ -12,11 +12,11 @@ import torch.distributed as dist
 from megatron_lite.errors import Error
 from megatron_lite.parallel.failure import error_class_name, rebuild_error
 
-_MAX_POLLS_PER_SECOND = 20_000  # what one store is asked to answer, over all ranks
+_MAX_POLLS_PER_SECOND = 20_000  # the load on the store, over all ranks
 
 
 def poll(ready: Callable[[], bool], ranks: int, timeout: float = math.inf) -> bool:
-    """Whether `ready()` came true in time. Short waits end promptly, and long ones cost little."""
+    """Poll `ready()` with backoff, and return whether it became true before the timeout."""
     started = time.monotonic()
     while not ready():
         waited = time.monotonic() - started
@@ -27,20 +27,20 @@ def poll(ready: Callable[[], bool], ranks: int, timeout: float = math.inf) -> bo
 
 
 class StoreBarrier:
-    """A barrier over the job's key-value store. It has no time limit, and it carries failures."""
+    """A barrier over the job's key-value store. It has no time limit, and it shares errors."""
 
     def __init__(self, store: dist.Store | None = None, rank: int = 0, size: int = 1) -> None:
         self.store, self._rank, self._size = store, rank, size
         self.num_waits = 0
-        self.in_block = False  # inside a block
-        self.waiting = False  # at the end of one
-        self.failure: Error | None = None  # set from another thread, once the job is lost
+        self.in_block = False  # inside a `sync_errors` block
+        self.waiting = False  # inside `wait`
+        self.failure: Error | None = None  # set by the heartbeat thread when the job fails
 
     @contextmanager
     def sync_errors(self) -> Iterator[None]:
-        """Leave the block when every rank has. If an `Error` ends it anywhere, all ranks raise it.
+        """Run a block, then wait for all ranks. If one raises an `Error`, all of them raise it.
 
-        The block must hold no collective: a rank that failed early would never join it.
+        The block must contain no collective: a rank that failed early would never join it.
         """
         outer, self.in_block = self.in_block, True
         try:
@@ -53,7 +53,7 @@ class StoreBarrier:
             raise failure
 
     def wait(self, error: Error | None = None, timeout: float = math.inf) -> Error | None:
-        """Wait for all ranks, and return the first error that any of them brought."""
+        """Wait for all ranks, and return the first `error` that any of them passed."""
         if (store := self.store) is None:
             return error
         self.num_waits += 1
@@ -73,13 +73,13 @@ class StoreBarrier:
         if not store.check([f"{key}/error"]):
             return None
         class_name, message, rank, host = json.loads(store.get(f"{key}/error"))
-        # Rank 0 does much on behalf of all. A fault of some other rank may be that of its host.
+        # Name the rank, as its host may be at fault. Not rank 0, which often works for all ranks.
         if rank and store.add(f"{key}/failed", 0) < self._size:
             message += f"\n(raised by rank {rank} on {host})"
         return rebuild_error(class_name, message)
 
     def leave(self, timeout: float) -> None:
-        """Be done with the store. Rank 0 goes last, because the store may live in its process."""
+        """Stop using the store. Rank 0 waits for the others, because its process may host it."""
         if (store := self.store) is None:
             return
         if self._rank == 0:

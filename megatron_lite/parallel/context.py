@@ -1,4 +1,4 @@
-"""This rank's place in the job: its device and its groups. Passed around, never looked up."""
+"""This rank's device and process groups: Megatron's `parallel_state`, passed as an argument."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -19,7 +19,7 @@ from megatron_lite.spec.ranks import rank_groups
 
 @dataclass(frozen=True)
 class ParallelContext:
-    """With no arguments, this is a job of one process on the CPU."""
+    """The device and groups of one rank. The defaults describe a single process on the CPU."""
 
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     recorder: Recorder = field(default_factory=Recorder)
@@ -27,13 +27,15 @@ class ParallelContext:
     world: Group = field(default_factory=lambda: Group("world"))
     tp: Group = field(default_factory=lambda: Group("tp"))
     cp: Group = field(default_factory=lambda: Group("cp"))
-    dp: Group = field(default_factory=lambda: Group("dp"))  # on the host: it only deals out data
+    dp: Group = field(
+        default_factory=lambda: Group("dp")
+    )  # over gloo: only the data loader uses it
     pp: Group = field(default_factory=lambda: Group("pp"))
-    dp_cp: Group = field(default_factory=lambda: Group("dp-cp"))  # holders of the same weights
-    stage: Group = field(default_factory=lambda: Group("stage"))  # a pipeline stage; only for FP8
-    kv: Group = field(default_factory=lambda: Group("kv"))  # sharers of one key and value head
-    embedding: Group = field(default_factory=lambda: Group("embedding"))  # a pipeline's tied ends
-    world_gloo: Group = field(default_factory=lambda: Group("world-gloo"))  # for values on the CPU
+    dp_cp: Group = field(default_factory=lambda: Group("dp-cp"))  # replicas of the same weights
+    stage: Group = field(default_factory=lambda: Group("stage"))  # one stage, for FP8's amax
+    kv: Group = field(default_factory=lambda: Group("kv"))  # replicas of a KV head under GQA
+    embedding: Group = field(default_factory=lambda: Group("embedding"))  # for tied weights
+    world_gloo: Group = field(default_factory=lambda: Group("world-gloo"))  # for CPU values
 
     @property
     def rank(self) -> int:
@@ -49,7 +51,7 @@ class ParallelContext:
 def init_distributed(
     config: Config, launch: Launch, device: torch.device, recorder: Recorder
 ) -> Iterator[ParallelContext]:
-    """Join the other ranks. A default process group that exists already is used, and left open."""
+    """Create the process groups. An existing default group is reused, and left open on exit."""
     if config.layout.world_size == 1:
         yield ParallelContext(device, recorder, pp=Group("pp", recorder=recorder))
         return
@@ -67,7 +69,7 @@ def init_distributed(
             device_id=device if cuda else None,
         )
     yield _create_groups(config, launch.rank, device, recorder, barrier, timeout)
-    # Not after a failure: peers may be stuck in a collective, and closing would wait for them.
+    # Skipped after a failure: peers may be stuck in a collective, and closing would wait for them.
     if owns_default_group:
         barrier.wait()
         dist.destroy_process_group()
@@ -86,7 +88,7 @@ def _create_groups(
 
     def create(name: str, groups: Sequence[tuple[int, ...]], backend: str | None = None) -> Group:
         own = Group(name, (rank,), recorder=recorder)
-        # Every rank takes part in making every group, and none inherits the timeout.
+        # Every rank must call `new_group` for every group, and groups do not inherit the timeout.
         for ranks in groups:
             if len(ranks) > 1:
                 handle = dist.new_group(list(ranks), timeout=timeout, backend=backend)
@@ -106,8 +108,8 @@ def _create_groups(
         world=Group("world", all_ranks, rank, dist.group.WORLD, recorder),
         tp=create("tp", tensor_groups),
         cp=create("cp", rank_groups(layout, "cp")),
-        # Beside NCCL, each rank outside a gloo group takes part in a split. Every rank is outside
-        # as many of these as any other, which keeps those splits matched.
+        # With NCCL as the default, a rank outside a new gloo group joins a communicator split.
+        # Every rank is outside the same number of these groups, so the splits stay matched.
         dp=create("dp", rank_groups(layout, "dp"), "gloo"),
         pp=create("pp", pipelines),
         dp_cp=create("dp-cp", rank_groups(layout, "dp", "cp")),
@@ -116,6 +118,6 @@ def _create_groups(
         embedding=create("embedding", [(p[0], p[-1]) for p in pipelines] if tied else []),
         world_gloo=create("world-gloo", [all_ranks], "gloo"),
     )
-    # NCCL wants every member in a group's first operation, which a batch of sends would not have.
+    # NCCL needs every member in a group's first operation, and a P2P batch involves only some.
     context.pp.all_reduce_(torch.zeros(1, device=device))
     return context

@@ -1,4 +1,4 @@
-"""A failure on its way between ranks. A job prints it once, however many ranks raise it."""
+"""Helpers to pass an error between ranks, and to print it once however many ranks raise it."""
 
 import sys
 
@@ -8,6 +8,7 @@ _REPORTED = "This failure was reported once for the whole job, on standard error
 
 
 def error_class_name(error: errors.Error) -> str:
+    """The name of the nearest base class in `errors`, which `rebuild_error` can look up."""
     return next(base.__name__ for base in type(error).__mro__ if base.__module__ == errors.__name__)
 
 
@@ -17,12 +18,13 @@ def rebuild_error(class_name: str, message: str) -> errors.Error:
 
 
 def print_stderr(text: str) -> None:
-    """One write, so that the lines of other ranks cannot land in the middle of it."""
+    """Print with a single write, so that other ranks' output cannot split the text."""
     sys.stderr.write(f"{text}\n")
     sys.stderr.flush()
 
 
 def mark_reported(error: BaseException) -> None:
+    """Note on the error that it has been printed, so that no caller prints it again."""
     if not was_reported(error):
         error.add_note(_REPORTED)
 

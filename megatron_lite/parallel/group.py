@@ -1,4 +1,4 @@
-"""A group of ranks and its collectives: the only module that moves tensors between processes."""
+"""A process group and its collectives: the only module that moves tensors between processes."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_sc
 
 
 class AsyncHandle:
-    """Communication under way. Its tensors are kept alive, and must be left alone, until `wait`."""
+    """An operation in flight. It keeps its tensors alive; do not touch them until `wait`."""
 
     def __init__(self, group: Group, works: Sequence[Any], tensors: Sequence[Tensor]) -> None:
         self._group, self._works, self._tensors = group, works, tensors
@@ -39,14 +39,14 @@ class AsyncHandle:
 
 @dataclass(eq=False)
 class Group:
-    """In a group of one rank, collectives cost nothing and need no process group."""
+    """A process group with its collectives. With one rank they are no-ops, and need no backend."""
 
     name: str
     ranks: tuple[int, ...] = (0,)  # global ranks, ascending
     rank: int = 0  # this process's index in `ranks`
     process_group: dist.ProcessGroup | None = None
     recorder: Recorder = field(default_factory=Recorder)
-    # How far this rank has come, by which a stuck rank is told from those that wait for it.
+    # Operation counts, by which hang detection tells a stuck rank from those that wait for it.
     issued: int = 0  # collectives
     p2p_ops: Counter[int] = field(default_factory=Counter)  # sends and receives, by global peer
     completed: int = 0  # waits of either kind
@@ -71,11 +71,11 @@ class Group:
         return full
 
     def all_gather_async(self, full: Tensor, shard: Tensor) -> AsyncHandle:
-        """Fill `whole` with every rank's part. In a group of one, `part` must be `whole`."""
+        """All-gather `shard` into `full`. In a group of one, they must be the same tensor."""
         return self._issue(_all_gather, full, shard)
 
     def reduce_scatter_async(self, shard: Tensor, full: Tensor) -> AsyncHandle:
-        """Fill `part` with its slice of the sum. In a group of one, `part` must be `whole`."""
+        """Reduce-scatter `full` into `shard`. In a group of one, they must be the same tensor."""
         return self._issue(_reduce_scatter, shard, full)
 
     def all_to_all(self, tensor: Tensor) -> Tensor:
@@ -110,7 +110,7 @@ class Group:
         return tensor[self.rank * length : (self.rank + 1) * length]
 
     def gather_object(self, value: T) -> list[T] | None:
-        """Every rank's small Python value on the first rank, and None elsewhere."""
+        """Gather a small Python value on the group's first rank. The others get None."""
         if self.size == 1:
             return [value]
         values: list[Any] | None = [None] * self.size if self.rank == 0 else None
@@ -120,7 +120,7 @@ class Group:
         return values
 
     def broadcast_object(self, value: T) -> T:
-        """The first rank's small Python value, on every rank."""
+        """Broadcast a small Python value from the group's first rank."""
         if self.size == 1:
             return value
         objects = [value]
@@ -144,7 +144,7 @@ class Group:
 
 
 def _check_contiguous(tensor: Tensor) -> Tensor:
-    # gloo would reduce the wrong elements of a strided view without a word.
+    # gloo would silently reduce the wrong elements of a strided view.
     if not tensor.is_contiguous():
         raise ValueError("a tensor given to a collective must be contiguous")
     return tensor

@@ -1,4 +1,4 @@
-"""From a started process to a member of a job: its device, and the store where the ranks meet."""
+"""Start-up of a rank: choosing its device, and the rendezvous with the other ranks."""
 
 import os
 import socket
@@ -25,7 +25,7 @@ def uses_gpus(config: Config) -> bool:
 
 
 def choose_device(config: Config, launch: Launch) -> torch.device:
-    """This rank's GPU, made current, or else the CPU."""
+    """Set and return this rank's GPU, or else the CPU. Also applies `--deterministic-mode`."""
     if config.kernels.deterministic_mode:
         # Each library reads its variable once, when it is first used.
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
@@ -45,7 +45,7 @@ def gpu_index(launch: Launch, visible: int) -> int:
     if launch.local_rank < visible:
         return launch.local_rank
     if visible == 1 and not launch.launcher_hosts_store:
-        return 0  # srun can show each task its own GPU alone
+        return 0  # srun can make only its own GPU visible to each task
     raise ConfigError(
         f"local rank {launch.local_rank} has no GPU: {socket.gethostname()} shows {visible}. Start "
         f"at most {visible} ranks on each node, or give --distributed-backend gloo to use the CPU."
@@ -53,7 +53,7 @@ def gpu_index(launch: Launch, visible: int) -> int:
 
 
 def join_job(launch: Launch, timeout: float, own_error: Error | None = None) -> StoreBarrier:
-    """Meet the other ranks. If any brings a mistake, rank 0 prints it, and then all raise it."""
+    """Rendezvous with all ranks. If any passes `own_error`, rank 0 prints it and all raise it."""
     store = _open_store(launch, timeout)
     # A store can outlive a run: it may be torchrun's, or that of the caller's process group.
     runs = dist.PrefixStore(f"megatron_lite/{launch.restart}", store)
@@ -76,7 +76,7 @@ def join_job(launch: Launch, timeout: float, own_error: Error | None = None) -> 
         return barrier
     if launch.rank == 0 and not (own_error and was_reported(own_error)):
         print_stderr(f"error: {failure}")
-    # A launcher ends all ranks when the first exits, so none may until the message is out.
+    # A launcher ends all ranks when the first exits, so wait until the message is printed.
     with suppress(TimeoutError, dist.DistError):
         barrier.wait(timeout=_EXIT_WAIT_SECONDS)
         barrier.leave(_EXIT_WAIT_SECONDS)
@@ -85,6 +85,7 @@ def join_job(launch: Launch, timeout: float, own_error: Error | None = None) -> 
 
 
 def _open_store(launch: Launch, timeout: float) -> dist.Store:
+    """Connect to the job's store. Rank 0 hosts it, unless torchrun or an existing group does."""
     if dist.is_initialized():
         assert dist.group.WORLD is not None
         store: dist.Store = dist.group.WORLD.get_group_store()
@@ -111,8 +112,8 @@ def _open_store(launch: Launch, timeout: float) -> dist.Store:
 
 @cache
 def _start_store_server(address: str, port: int) -> dist.Store:
-    """Kept until the process exits: a quick rank may be back for a second run at any moment."""
-    # Left to itself, torch opens the port to the network even for a job on one machine.
+    """Cached until the process exits: a fast rank may reconnect for a second run at any time."""
+    # By default torch listens on all interfaces, even for a job on one machine.
     local = address == "localhost" or address.startswith("127.")
     listener = socket.create_server((address, port)).detach() if local else None
     return dist.TCPStore(

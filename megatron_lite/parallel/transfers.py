@@ -1,4 +1,4 @@
-"""Traffic between host and device: copies that never block, and the one read that does."""
+"""Host-device transfers: non-blocking copies, and the one read per step that does block."""
 
 from collections.abc import Sequence
 from itertools import islice
@@ -22,7 +22,7 @@ def to_device(array: NDArray[Any], device: torch.device) -> Tensor:
 def all_reduce_scalars(
     group: Group, on_device: Sequence[Tensor], *on_host: Sequence[float]
 ) -> list[list[float]]:
-    """Add lists of scalars over a group, in fp64, with one collective and one read for them all."""
+    """Sum lists of scalars over a group in fp64, with one all-reduce and one device read."""
     scalars = torch.stack([scalar.double() for scalar in on_device])
     numbers = np.array([number for numbers in on_host for number in numbers], dtype=np.float64)
     totals = iter(

@@ -1,1 +1,1 @@
-"""Keeps watch over a run: stops it on request, and names the rank that hangs or fails."""
+"""Graceful stops on signals and time limits, and detection of the rank that hangs or fails."""

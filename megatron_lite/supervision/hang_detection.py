@@ -1,4 +1,4 @@
-"""From every rank's heartbeat to the rank that holds up the job. Pure, and linear in the ranks."""
+"""Finds the ranks that block a job from every rank's status. Pure, and linear in the ranks."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,27 +9,31 @@ HangKind = Literal["unresponsive", "stuck", "busy", "all_stalled"]
 
 @dataclass(frozen=True)
 class RankStatus:
-    """What a rank says about itself, from a thread that outlives a stuck main thread."""
+    """A rank's heartbeat. A background thread sends it, so it goes on if training is stuck."""
 
     rank: int
     host: str = ""
-    process: str = ""  # see `processes.identity`
+    process: str = ""  # see `process_identity`
     iteration: int = 0
     phase: str = "start-up"
-    # Operations begun, for each channel: a group, two neighbours of a pipeline, or the meetings.
-    # The ranks of a channel all reach the same count in the end.
+    # Operations issued on each channel: a group, a pair of pipeline neighbours, or the store
+    # barrier. In a healthy job, all ranks of a channel reach the same count.
     counts: Mapping[str, int] = field(default_factory=dict)
     untimed: bool = False  # in work that has no time limit, or waiting for such work
     idle: float = 0.0  # seconds since any of the above changed
-    neighbour_silence: float = 0.0  # seconds since the heartbeat of the rank before this one did
+    neighbour_silence: float = 0.0  # seconds since the previous rank's last heartbeat
     roll_call: int = 0  # the last roll call answered
-    sequence: int = 0
+    sequence: int = 0  # makes each heartbeat differ from the last
 
 
 @dataclass(frozen=True)
 class Hang:
-    """`silent` ranks do not answer. `stuck` ones answer, and others wait for them. So do `busy`
-    ones, whose work has no time limit. In a `standstill`, no rank is behind the rest."""
+    """The ranks that block the job, and how.
+
+    `unresponsive` ranks send no heartbeat. `stuck` ranks send one, but make no progress while
+    others wait. `busy` ranks do the same in work that has no time limit. With `all_stalled`, no
+    rank is behind the rest.
+    """
 
     kind: HangKind
     ranks: tuple[int, ...]
@@ -38,12 +42,12 @@ class Hang:
 def detect_hang(
     statuses: Sequence[RankStatus], roll_call: int, max_stall: float, max_silence: float
 ) -> Hang | None:
-    """Judge the latest beats after roll call number `roll`. None: the job is only slow.
+    """Classify the statuses read after roll call `roll_call`. None means that the job is only slow.
 
-    A rank may go `patience` seconds without progress, and `silence` seconds without a heartbeat.
+    A rank may go `max_stall` seconds without progress, and `max_silence` without a heartbeat.
     """
     if absent := [status for status in statuses if status.roll_call < roll_call]:
-        # One missed call proves little: a long call into C can keep every other thread out.
+        # One missed roll call proves little: a long C call can hold the GIL.
         present = (status for status in statuses if status.roll_call >= roll_call)
         overdue = any(status.neighbour_silence >= max_silence for status in present)
         return _hang_of("unresponsive", absent) if overdue else None
@@ -60,10 +64,10 @@ def detect_hang(
 
 
 def _blocking_ranks(statuses: Sequence[RankStatus]) -> list[RankStatus]:
-    """The ends of the chains of waiting: ranks behind a peer somewhere, and ahead of none.
+    """The ranks that have issued fewer operations than a peer on some channel, and more on none.
 
-    Being behind is not enough. A rank that waits for the culprit in one group is itself late for
-    the next collective of another.
+    Being behind is not enough: a rank that waits for a stuck one in one group is itself late for
+    the next collective of another group.
     """
     lowest: dict[str, int] = {}
     highest: dict[str, int] = {}

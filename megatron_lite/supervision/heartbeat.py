@@ -1,8 +1,9 @@
-"""The thread through which ranks hear of each other outside the collectives.
+"""Heartbeats between ranks, sent through the job's key-value store and not through collectives.
 
-Each period a rank writes one key of the job's store and reads three: the heartbeat of the rank
-before it, the number of the latest roll call, and the verdict. Only when something is amiss does
-one rank call the roll, read every heartbeat, and post a verdict for all.
+Each interval, a rank writes its status and reads three keys: the previous rank's status, the number
+of the latest roll call, and the job's failure, if any. A rank that suspects a problem starts a roll
+call: all ranks post a fresh status and their stacks, and it reads them. If it finds a failure, it
+posts that for all ranks.
 """
 
 import json
@@ -21,11 +22,16 @@ from megatron_lite.supervision.hang_detection import Hang, RankStatus, detect_ha
 from megatron_lite.supervision.job_failure import JobFailure
 from megatron_lite.supervision.progress import ProgressTracker, Timeouts, Uptime
 
-_UNSET = "0"  # the first value of the shared keys, since reading an unset key would block
-_COMMON_ERROR_SECONDS = 2  # for an error that every rank will raise to reach them all
+_UNSET = "0"  # the shared keys' initial value, since reading a missing key would block
+_COMMON_ERROR_SECONDS = 2  # how long to wait for the other ranks to raise the same error
 
 
 class Heartbeat:
+    """The heartbeat thread of one rank.
+
+    Every live rank calls `on_failure(failure, is_reporter)` before any exits. One is the reporter.
+    """
+
     def __init__(
         self,
         store: dist.Store,
@@ -35,20 +41,18 @@ class Heartbeat:
         uptime: Uptime,
         on_failure: Callable[[JobFailure, bool], None],
     ) -> None:
-        """`on_verdict(verdict, speaks)` runs on every rank that can hear, before any of them exits;
-        `speaks` is true on one."""
         self._store, self._size, self._tracker = store, size, tracker
         self._timeouts, self._uptime, self._on_failure = timeouts, uptime, on_failure
         self._thread = threading.Thread(target=self._run, name=processes.THREAD_NAME, daemon=True)
         self._wake, self._closing = threading.Event(), False
-        self._failure_lock = threading.Lock()  # taken once, and kept
+        self._failure_lock = threading.Lock()  # never released: only the first failure counts
         self._own = self._rank_0 = tracker.status()
         self._roll_call_key, self._roll_call_at = _UNSET, -timeouts.reply
         self._neighbour_status, self._neighbour_at = b"", 0.0
         self._own_error: BaseException | None = None
         self._fallback: JobFailure | None = None
         self._sigterm_seen = False
-        self.store_replied_at = 0.0  # when the store last answered
+        self.store_replied_at = 0.0
         self.failure: JobFailure | None = None
         self.reported = threading.Event()  # `failure` is printed, and every live rank knows it
 
@@ -68,21 +72,21 @@ class Heartbeat:
             self._thread.join(self._timeouts.reply)
 
     def report_error(self, error: BaseException) -> None:
-        """This rank has failed by itself."""
+        """Report an exception that this rank raised by itself."""
         self._own_error = error
         self._wake.set()
 
     def report_blocked(self, fallback: JobFailure) -> None:
-        """This rank cannot go on, perhaps because of another. If none is to blame, `fallback`."""
+        """Report that this rank cannot go on. If no other rank is the cause, post `fallback`."""
         self._fallback = self._fallback or fallback
         self._wake.set()
 
     def report_sigterm(self) -> None:
-        """The launcher may be ending the job because a rank died. Find out while there is time."""
+        """Look for a dead rank early: a launcher sends SIGTERM to the others when one dies."""
         self._sigterm_seen = True
 
     def report_store_lost(self) -> None:
-        # The ranks cannot elect a speaker now. The last is least likely to share the first's fate.
+        # No store, no election: the last rank reports, as the least likely to fail with rank 0.
         failure = job_failure.from_lost_store(self._rank_0, self._tracker.status())
         self._handle_failure(failure, self._own.rank == self._size - 1, acknowledge=False)
 
@@ -132,7 +136,7 @@ class Heartbeat:
         own, timeouts = self._own, self._timeouts
         if self._own_error:
             return self._report_own_error(self._own_error)
-        # While one rank's roll call is open, the others leave the judging to it.
+        # While a roll call is open, only the rank that started it decides.
         since_roll_call = self._uptime() - self._roll_call_at
         if own.roll_call and since_roll_call < timeouts.reply + timeouts.heartbeat:
             return None
@@ -141,13 +145,13 @@ class Heartbeat:
         idle = 0.0 if own.untimed else own.idle
         if max(idle, own.neighbour_silence) >= timeouts.stall:
             return self._check_for_hang()
-        # These early calls stop well before an inquiry is due, so that none holds it up.
+        # These early roll calls stop well before the hang check is due, so that none delays it.
         if self._sigterm_seen and timeouts.reply <= idle < timeouts.stall / 2:
             return self._check_for_dead_rank()
         return None
 
     def _report_own_error(self, error: BaseException) -> JobFailure:
-        """A loss that is not finite stops every rank, and is not the fault of the quickest."""
+        """Wait briefly first: an error that all ranks raise, such as a NaN loss, names no rank."""
         on_all_ranks = False
         if isinstance(error, Error):
             self._store.add("raised", 1)
@@ -156,7 +160,7 @@ class Heartbeat:
         return job_failure.from_exception(error, self._own, on_all_ranks)
 
     def _find_failed_rank(self, fallback: JobFailure) -> JobFailure | None:
-        """The job is lost already: find out to whom."""
+        """The job cannot go on. Find the rank that caused that, or else return `fallback`."""
         if not (statuses := self._run_roll_call()):
             return None
         hang = detect_hang(statuses, self._own.roll_call, self._timeouts.reply, max_silence=0)
@@ -169,7 +173,7 @@ class Heartbeat:
         )
 
     def _check_for_dead_rank(self) -> JobFailure | None:
-        """A short silence must not end the job: it may be about to save for a preemption."""
+        """Fail only for a process that has exited: a slow one may still save before preemption."""
         if not (statuses := self._run_roll_call()):
             return None
         hang = detect_hang(statuses, self._own.roll_call, self._timeouts.stall, max_silence=0)
@@ -183,10 +187,10 @@ class Heartbeat:
         return None
 
     def _check_for_hang(self) -> JobFailure | None:
-        """Something has taken too long: find out whether it is a hang."""
+        """The stall timeout has passed. Find out whether the job is hung or only slow."""
         stall, previous = self._timeouts.stall, None
-        # Ranks do not answer at one instant, so one that has just been released can look stuck.
-        # A second call clears it.
+        # Ranks answer at different moments, so one that has just been unblocked can look stuck.
+        # A second roll call rules that out.
         for _ in range(2):
             if not (statuses := self._run_roll_call()):
                 return None
@@ -203,7 +207,7 @@ class Heartbeat:
         return None
 
     def _run_roll_call(self) -> list[RankStatus] | None:
-        """Every rank's latest beat, or None if another rank has begun a call first."""
+        """Every rank's latest status, or None if another rank started a roll call first."""
         key = f"{self._own.roll_call + 1} by {self._own.rank}"
         if self._store.compare_set("roll-call", self._roll_call_key, key).decode() != key:
             return None
@@ -234,7 +238,7 @@ class Heartbeat:
         self.failure = failure
         try:
             self._on_failure(failure, is_reporter)
-            # The first exit makes the launcher end all ranks, and may take the store with it.
+            # Wait for all live ranks: the first exit ends the job, and perhaps the store.
             with suppress(RuntimeError):
                 if acknowledge:
                     self._store.add("acknowledged", 1)

@@ -1,4 +1,4 @@
-"""Why a job ends early, in the words that the user reads."""
+"""The failure that ends a job, and the message for each cause."""
 
 import traceback
 from collections.abc import Sequence
@@ -16,13 +16,13 @@ _MAX_LISTED_RANKS = 8
 
 @dataclass(frozen=True)
 class JobFailure:
-    """One rank reaches it and prints it; every rank learns it and exits by it."""
+    """Why the job ends. One rank builds and prints it, and every rank exits with its error."""
 
     message: str
     error_class: str = TrainingError.__name__
     stack: str = ""
-    is_hang: bool = False  # no main thread can be expected to come back
-    to_kill: Sequence[str] = ()  # the processes that will never learn it
+    is_hang: bool = False  # training threads may never return, so the watchdog exits
+    to_kill: Sequence[str] = ()  # the `process_identity` of each unresponsive rank
 
     def to_error(self) -> Error:
         error = rebuild_error(self.error_class, self.message)
@@ -82,6 +82,7 @@ def unresponsive_warning(hang: Hang, statuses: Sequence[RankStatus], roll_call: 
 
 
 def from_lost_store(first: RankStatus, own: RankStatus) -> JobFailure:
+    """Name rank 0, whose host runs the store. `first` is its status at start-up."""
     first = replace(first, iteration=own.iteration, phase=own.phase)
     return JobFailure(
         f"{_rank_label(first)} stopped answering, and with it the store through which the ranks "
@@ -100,6 +101,7 @@ def from_sigterm(status: RankStatus) -> JobFailure:
 
 
 def explain_out_of_memory(error: Exception, config: Config) -> Exception:
+    """Replace an out-of-memory error by one with the memory plan. Return any other as it is."""
     # torch's CPU allocator has no exception class of its own.
     on_cpu = isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)
     if not (on_cpu or isinstance(error, MemoryError | torch.OutOfMemoryError)):
@@ -115,7 +117,7 @@ def explain_out_of_memory(error: Exception, config: Config) -> Exception:
 def _with_latest_position(
     silent: RankStatus, statuses: Sequence[RankStatus], roll_call: int
 ) -> RankStatus:
-    """Its last heartbeat is a moment old, but the ranks that wait for it are where it stopped."""
+    """A dead rank's last heartbeat is stale, so take its position from the ranks that wait."""
     present = (status for status in statuses if status.roll_call >= roll_call)
     live = min(present, key=lambda status: status.iteration)
     if live.iteration < silent.iteration:

@@ -1,4 +1,4 @@
-"""The operating system's side of a failure: stacks, frozen ranks, and a quick way out."""
+"""Process helpers for failures: thread stacks, killing a frozen rank, and a hard exit."""
 
 import os
 import signal
@@ -15,7 +15,7 @@ _MAX_FRAMES = 30
 
 
 def process_identity(pid: int) -> str:
-    """Names one process among all hosts and all time, which a pid does not. Empty without /proc."""
+    """An id that, unlike a pid, is unique across hosts and over time. Empty without /proc."""
     try:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         started = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[19]
@@ -26,7 +26,7 @@ def process_identity(pid: int) -> str:
 
 
 def has_exited(process: str) -> bool:
-    """Whether it has certainly ended, which only another process of its host can tell."""
+    """Whether the process is known to have ended. Only a process on the same host can tell."""
     if not process:
         return False
     pid, _, *place = process.split()
@@ -34,7 +34,7 @@ def has_exited(process: str) -> bool:
 
 
 def kill_if_local(process: str) -> None:
-    """End a frozen rank of this host. It would sit out its launcher's SIGTERM, holding its GPU."""
+    """SIGKILL a frozen rank on this host. It would ignore SIGTERM and keep holding its GPU."""
     if not process:
         return
     pid = int(process.split()[0])
@@ -44,7 +44,7 @@ def kill_if_local(process: str) -> None:
 
 
 def format_stacks(first: int) -> str:
-    """The stack of thread `first`, then those of the others: it may be waiting for one of them."""
+    """The stack of thread `first`, then those of the other threads, which it may be waiting for."""
     names = {thread.ident: thread.name for thread in threading.enumerate()}
     frames = sorted(sys._current_frames().items(), key=lambda item: item[0] != first)
     return "".join(
@@ -56,19 +56,20 @@ def format_stacks(first: int) -> str:
 
 
 def run_with_timeout(function: Callable[[], object], seconds: float) -> None:
+    """Call `function` on a daemon thread, and stop waiting for it after `seconds`."""
     thread = threading.Thread(target=function, daemon=True)
     thread.start()
     thread.join(seconds)
 
 
 def exit_now(code: int) -> NoReturn:
-    """Skip the interpreter's shutdown, which would wait for stuck threads and collectives."""
+    """Exit without interpreter shutdown, which would wait for stuck threads and collectives."""
 
     def flush() -> None:
         with suppress(OSError, ValueError):
             sys.stdout.flush()
 
-    # The stuck thread may be stuck in a write, with the stream's lock in its hands.
+    # The flush can block: the stuck thread may be in a write, holding the stream's lock.
     with suppress(RuntimeError):  # no thread can start once the interpreter is shutting down
         run_with_timeout(flush, 1)
     os._exit(code)

@@ -1,4 +1,4 @@
-"""This rank's progress, and the times by which it is judged."""
+"""Tracks this rank's progress, and derives the timeouts of hang detection."""
 
 from __future__ import annotations
 
@@ -13,26 +13,28 @@ from megatron_lite.supervision.hang_detection import RankStatus
 from megatron_lite.supervision.processes import process_identity
 
 _UNTIMED_PHASES = ("start-up", "checkpoint")
-_MAX_HEARTBEATS_PER_SECOND = 4096  # what one store is asked to take, over all ranks
+_MAX_HEARTBEATS_PER_SECOND = 4096  # the load on the store, over all ranks
 
 
 @dataclass(frozen=True)
 class Timeouts:
+    """`--hang-timeout-seconds`, divided among the steps of detecting a hang. In seconds."""
+
     heartbeat: float  # between heartbeats
-    reply: float  # for every live rank to answer
-    stall: float  # without progress. What is left of the timeout is for naming the culprit
+    reply: float  # for every live rank to answer a roll call
+    stall: float  # without progress, before the hang check starts
 
     @staticmethod
     def derive(hang_timeout: float, world_size: int) -> Timeouts:
         heartbeat = min(hang_timeout / 30, max(0.5, world_size / _MAX_HEARTBEATS_PER_SECOND))
         reply = min(hang_timeout / 6, 4 + 3 * heartbeat)
-        # Four periods pass the word around. The rest is for dumps and exits on a busy host.
+        # Four heartbeats spread the failure. The rest is for dumps and exits on a busy host.
         shutdown = min(4 * hang_timeout / 30, 4 * heartbeat + 8)
         return Timeouts(heartbeat, reply, hang_timeout - reply - shutdown)
 
 
 class Uptime:
-    """Seconds for which this process has been running. A suspended job must not wake up hung."""
+    """A monotonic clock that skips long gaps, so that a suspended job does not look hung."""
 
     def __init__(self, max_gap: float) -> None:
         self._max_gap, self._lock = max_gap, threading.Lock()
@@ -47,7 +49,7 @@ class Uptime:
 
 
 class ProgressTracker:
-    """Written by the training thread, at the cost of one assignment; read by the heartbeat's."""
+    """Builds this rank's status. The training thread pays one assignment for each update."""
 
     def __init__(self, parallel: ParallelContext, uptime: Uptime) -> None:
         self._parallel, self._uptime = parallel, uptime

@@ -1,4 +1,4 @@
-"""The signals that ask a run to stop. No torch here: they are caught before it is imported."""
+"""The signals that stop a run. Imports no torch, since they are caught before torch loads."""
 
 from __future__ import annotations
 
@@ -14,14 +14,14 @@ from megatron_lite.config import ClusterConfig
 
 
 def stop_signals(cluster: ClusterConfig) -> tuple[Signals, ...]:
-    """The signals that end in a checkpoint, in the same order on every rank."""
+    """The signals that cause a checkpoint and an exit, in the same order on every rank."""
     if not cluster.exit_signal_handler:
         return (SIGINT,)
     return tuple(dict.fromkeys((SIGINT, SIGTERM, SIGUSR1, Signals[cluster.exit_signal])))
 
 
 class SignalHandler:
-    """A handler that takes note and no more, until a second Ctrl-C."""
+    """Records the signals received. Only a second Ctrl-C interrupts the program."""
 
     def __init__(self) -> None:
         self.received: set[int] = set()
@@ -34,7 +34,7 @@ class SignalHandler:
 
     @staticmethod
     def installed() -> SignalHandler | None:
-        """The log that the command began, if this run is a command's."""
+        """The handler that the command line installed, or None under the Python API."""
         handler = signal.getsignal(SIGINT)
         return handler if isinstance(handler, SignalHandler) else None
 
@@ -49,5 +49,5 @@ class SignalHandler:
 
 
 def on_main_thread() -> bool:
-    """Python lets no other thread handle signals."""
+    """Python allows only the main thread to install signal handlers."""
     return threading.current_thread() is threading.main_thread()

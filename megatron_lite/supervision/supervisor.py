@@ -1,4 +1,4 @@
-"""What the training loop sees of supervision: phases in, agreed stops and named failures out."""
+"""The training loop's interface to supervision: stop requests, the exit status and failures."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ from megatron_lite.supervision.watchdog import Watchdog
 
 
 class Supervisor:
-    """A context manager around a whole run, entered by every rank."""
+    """Runs the heartbeat and watchdog threads. Every rank enters it around the whole run."""
 
     def __init__(self, config: Config, parallel: ParallelContext, clock: Clock) -> None:
         self.config = config  # the run replaces it once the vocabulary is known
@@ -48,7 +48,7 @@ class Supervisor:
 
         timeouts = Timeouts.derive(config.cluster.hang_timeout_seconds, parallel.world.size)
         uptime = Uptime(max_gap=timeouts.reply)
-        # A connection of its own, since a store serves one call at a time and some calls block.
+        # Use a separate connection: a store client serves one call at a time, and some calls block.
         shared: Any = parallel.barrier.store  # torch's stubs lack `clone`
         store = dist.PrefixStore("supervision", shared.clone() if shared else dist.HashStore())
         self._tracker = ProgressTracker(parallel, uptime)
@@ -60,7 +60,7 @@ class Supervisor:
 
     def __enter__(self) -> Supervisor:
         caught = list(self._stop_signals)
-        # A launcher answers a rank's death with SIGTERM to the rest, who are the ones to name it.
+        # When a rank dies, the launcher sends SIGTERM to the rest. They must survive to name it.
         if not self._single_rank and signal.getsignal(SIGTERM) == signal.SIG_DFL:
             caught.append(SIGTERM)
         self._fatal_sigterm = SIGTERM in caught and SIGTERM not in self._stop_signals
@@ -89,13 +89,13 @@ class Supervisor:
                     raise
 
     def set_phase(self, phase: str, iteration: int) -> None:
-        """Say where this rank is. Each call also counts as progress."""
+        """Record what this rank is doing, which counts as progress. Raises after a failure."""
         if self._heartbeat.failure:
             raise self._heartbeat.failure.to_error()
         self._tracker.set_phase(phase, iteration)
 
     def stop_requests(self) -> list[float]:
-        """This rank's wishes to stop, to be summed over the job with the step's other totals."""
+        """A 0 or 1 for each stop signal and the time limit, for the step's all-reduce to sum."""
         minutes = self.config.cluster.exit_duration_in_mins
         out_of_time = bool(minutes and self._clock() - self._started > 60 * minutes)
         signalled = [number in self._signals.received for number in self._stop_signals]
@@ -119,7 +119,7 @@ class Supervisor:
             _write_status(self.config.cluster.exit_status_file, status)
 
     def _report_failure(self, error: Exception) -> None:
-        """Have the job's first failure printed once. Raises it, unless `error` says the same."""
+        """Print the job's first failure once, and raise it if it is not `error` itself."""
         self._watchdog.unwinding = True
         explained = job_failure.explain_out_of_memory(error, self.config)
         if self._single_rank:
@@ -148,7 +148,7 @@ class Supervisor:
             with suppress(Error):
                 _write_status(self.config.cluster.exit_status_file, "failed")
         if failure.is_hang and self._parallel.device.type == "cuda" and not self._single_rank:
-            # NCCL dumps at its own timeout, which the job will not live to see.
+            # NCCL dumps its flight recorder only at its own timeout, and the job exits before that.
             run_with_timeout(lambda: _dump_flight_recorder(self._parallel.rank), 2)
 
     def _on_signal(self, number: int) -> None:
@@ -168,7 +168,7 @@ class Supervisor:
 
 
 def _is_lost_connection(error: Exception) -> bool:
-    """gloo raises a plain RuntimeError, so the place tells more than the class."""
+    """Whether communication failed. gloo raises a plain RuntimeError, so check where it did."""
     if isinstance(error, dist.DistError):
         return True
     frames = traceback.extract_tb(error.__traceback__)

@@ -1,7 +1,7 @@
-"""The thread that ends the process when nothing else can.
+"""The watchdog thread, which handles signals and exits the process when other threads cannot.
 
-The training thread may be stuck in a collective, where Python runs no signal handler, and the
-heartbeat's in a call to a frozen store. This one waits on nothing but a pipe.
+The training thread may be blocked in a collective, where Python runs no signal handler, and the
+heartbeat thread in a call to a frozen store. The watchdog blocks only on a pipe.
 """
 
 import os
@@ -16,11 +16,13 @@ from megatron_lite.supervision.processes import THREAD_NAME, exit_now
 from megatron_lite.supervision.progress import Timeouts, Uptime
 from megatron_lite.supervision.signals import on_main_thread
 
-_CLOSE = 0  # the number of no signal
+_CLOSE = 0  # written to the pipe to end the thread; no signal has this number
 _FAST_POLL_SECONDS = 0.02
 
 
 class Watchdog:
+    """Passes each signal to `on_signal`, notices a lost store, and exits after a failure."""
+
     def __init__(
         self,
         heartbeat: Heartbeat,
@@ -32,7 +34,7 @@ class Watchdog:
         self._on_signal = on_signal
         self._failed_at: float | None = None
         self._terminated = False
-        self.unwinding = False  # the training thread has come back, and will raise the verdict
+        self.unwinding = False  # the training thread is not stuck, and will raise the failure
 
     @contextmanager
     def running(self) -> Iterator[None]:

@@ -1,1 +1,1 @@
-"""What a run measures and reports."""
+"""Logging, timers, the profiler and the straggler detector."""

@@ -1,4 +1,4 @@
-"""Standard output, with a progress bar under it when a person is watching."""
+"""Standard output, with a progress bar on a terminal."""
 
 from __future__ import annotations
 
@@ -10,6 +10,8 @@ if TYPE_CHECKING:
 
 
 class Console:
+    """Prints lines above the progress bar, if there is one."""
+
     def __init__(self) -> None:
         self._bar: tqdm[Any] | None = None
 
@@ -22,7 +24,7 @@ class Console:
             self._bar.refresh()
 
     def start_bar(self, done: int, total: int) -> None:
-        """Does nothing unless both streams are a terminal: a log file gets no bar."""
+        """Show the bar, but only if stdout and stderr are both a terminal."""
         if done < total and sys.stdout.isatty() and sys.stderr.isatty():
             from tqdm import tqdm
 

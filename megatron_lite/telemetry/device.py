@@ -1,4 +1,4 @@
-"""What a device says about itself: its name, its memory and its sensors."""
+"""Reads a device's name, memory use and sensors."""
 
 import re
 import resource
@@ -21,7 +21,7 @@ class MemoryStats(NamedTuple):
 
 
 class Sensors(NamedTuple):
-    """A reading that cannot be taken is 0."""
+    """NVML's readings of a GPU. One that is not available is 0."""
 
     milliwatts: float = 0.0
     celsius: float = 0.0

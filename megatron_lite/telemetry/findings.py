@@ -1,4 +1,4 @@
-"""A diagnosis as it is printed and stored."""
+"""The straggler detector's findings, as printed and as stored in the metrics file."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,6 +9,8 @@ Cause = Literal["slow_device", "slow_data", "slow_link", "stage_imbalance", "len
 
 @dataclass(frozen=True)
 class StragglerFinding:
+    """One cause of lost time: the ranks responsible, the cost, and what to do about it."""
+
     cause: str  # a `Cause`, unless it was read from a file
     ranks: tuple[int, ...]
     lost_fraction: float  # of each step

@@ -1,4 +1,4 @@
-"""The text of the log. Parsers written for Megatron's lines depend on every space here."""
+"""Formats the log lines. Parsers written for Megatron's lines depend on every space here."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -13,13 +13,14 @@ _TIME_FORMAT = "%Y-%m-%d %H:%M:%S.%f"
 
 
 def format_rate(value: float, decimals: int) -> str:
-    """Below 10, three significant digits, and never an exponent: a small rate must not read 0."""
+    """Format a rate with no exponent. Below 10, keep three digits, so that it never reads 0."""
     if 0 < value < 10:
         decimals = 2 - math.floor(math.log10(value))
     return f"{value:.{decimals}f}"
 
 
 def perplexity(loss: float) -> float:
+    """exp(loss), with the loss capped at 20 as in Megatron."""
     return math.exp(min(loss, 20))
 
 
@@ -69,7 +70,7 @@ def validation_lines(result: Evaluation, final: bool) -> str:
 
 
 def named_dataset_line(result: Evaluation) -> str:
-    """One of several sets. It has none of the phrases that Megatron's parsers look for."""
+    """The line for one of several datasets. It avoids the phrases that Megatron's parsers match."""
     return (
         f" {split_name(result.split)} set {result.dataset} | step {result.iteration} | "
         f"loss {result.loss:.6E} | perplexity {perplexity(result.loss):.6E} | "
@@ -107,7 +108,7 @@ def summary_line(record: Mapping[str, Any]) -> str:
 
 
 def timer_block(seconds: Mapping[str, Sequence[float]], option: str) -> str | None:
-    """Each timer's seconds on every rank, as milliseconds. Ranks at zero are left out."""
+    """Megatron's timer block, in ms, from each timer's seconds by rank. Zeros are left out."""
     rows = []
     for name, of_ranks in seconds.items():
         times = {rank: 1000 * time for rank, time in enumerate(of_ranks) if time > 0}
@@ -130,7 +131,7 @@ def straggler_lines(
     count: int,
     now: datetime,
 ) -> list[str]:
-    """The extremes of each (name, unit) over the ranks, then those of Etpt where it is known."""
+    """Megatron's straggler lines: the min and max over ranks of each (name, unit), and of Etpt."""
     ranked = sorted((value, rank) for rank, value in enumerate(etpt) if value is not None)
     if not ranked:
         return []

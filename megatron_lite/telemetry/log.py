@@ -1,4 +1,4 @@
-"""All that a run reports: its lines, its records and its scalars. Only rank 0 writes."""
+"""The run's log: stdout, the metrics file, TensorBoard and W&B."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
@@ -19,7 +19,7 @@ from megatron_lite.telemetry.window import LogWindow, rate
 
 
 class RunLog:
-    """Every rank makes the same calls, since a few of them gather from all ranks."""
+    """Only rank 0 writes, but every rank must make the same calls: a few of them gather."""
 
     def __init__(self, config: Config, parallel: ParallelContext) -> None:
         self._config, self._parallel = config, parallel
@@ -31,10 +31,10 @@ class RunLog:
         self._resumed_at = self._consumed_samples = self._batch_size = 0
 
     def open(self, progress: Progress, config: Config) -> None:
-        """Open the files, less what they hold beyond the iteration that the run resumes at."""
+        """Open the outputs. On a resume, remove what they hold beyond the resumed iteration."""
         self._config, logging = config, config.logging
         self._consumed_samples = progress.consumed_samples
-        # Scoring an older checkpoint takes back nothing of what training has logged since.
+        # Evaluating an older checkpoint must not remove what training has logged since.
         self._resumed_at = 0 if config.training.skip_train else progress.iteration
         if not self._is_rank_0:
             return
@@ -75,7 +75,7 @@ class RunLog:
     def write_scalars(
         self, scalars: Mapping[str, float | None], iteration: int, samples: int | None = None
     ) -> None:
-        """Send the scalars that are known to TensorBoard and W&B."""
+        """Write scalars to TensorBoard and W&B, skipping those that are None."""
         known = {tag: value for tag, value in scalars.items() if value is not None}
         for writer in self._writers:
             writer.write(known, iteration, samples)
@@ -88,13 +88,13 @@ class RunLog:
             )
 
     def is_scalar_step(self, iteration: int) -> bool:
-        """The same answer on every rank."""
+        """Whether this iteration's scalars go to TensorBoard or W&B. The same on every rank."""
         logging = self._config.logging
         wanted = bool(logging.tensorboard_dir or logging.wandb_project)
         return wanted and iteration % logging.tensorboard_log_interval == 0
 
     def log_step(self, step: Step, params_norm: float | None) -> None:
-        """What is reported of a single step. Called for every one, and before `iteration`."""
+        """Log one step's scalars and memory. Call it for every step, before `log_window`."""
         logging = self._config.logging
         self._batch_size = step.consumed_samples - self._consumed_samples
         self._consumed_samples = step.consumed_samples
@@ -126,7 +126,7 @@ class RunLog:
             self.write_scalars(sizes, step.iteration)
 
     def log_window(self, step: Step, window: LogWindow, params_norm: float | None) -> None:
-        """The line, record and rates of a window that ends with `step`."""
+        """Log the iteration line, `train` record and rates of the window that ends at `step`."""
         if not self._is_rank_0:
             return
         config, now = self._config, datetime.now()
@@ -163,7 +163,7 @@ class RunLog:
     def log_evaluations(
         self, results: Sequence[Evaluation], consumed_samples: int, *, final: bool, repeated: bool
     ) -> None:
-        """The scores of one split. Those that are `repeated` are printed, but not stored twice."""
+        """Log one split's results. `repeated` ones were logged before, and are only printed."""
         if not (self._is_rank_0 and results):
             return
         scalars = {}
@@ -208,14 +208,14 @@ class RunLog:
         self.write_record(record)
 
     def _report_memory(self, iteration: int) -> None:
-        """One line for the fullest rank of each pipeline stage."""
+        """Print one line for each pipeline stage: that of its rank with the highest peak."""
         if memories := self._parallel.world_gloo.gather_object(read_memory(self._parallel.device)):
             for stage in rank_groups(self._config.layout, "tp", "cp", "dp"):
                 fullest = max(stage, key=lambda rank: memories[rank].max_allocated)
                 self.print_rank_0(lines.memory_line(fullest, iteration, memories[fullest]))
 
     def _drop_stale_evals(self, results: Sequence[Evaluation], tags: Sequence[str]) -> None:
-        """A finished run that is started again scores its last iteration a second time."""
+        """Avoid duplicates: a finished run that is restarted evaluates its last iteration again."""
         if path := self._config.logging.metrics_file:
             sets = [result.dataset for result in results]
             metrics_file.drop_stale_evals(path, results[0].iteration, results[0].split, sets)

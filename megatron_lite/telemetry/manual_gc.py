@@ -1,6 +1,6 @@
 """`--manual-gc`: every rank collects garbage at the same steps.
 
-Left to itself, each rank pauses at a step of its own, and every pause stalls the whole job.
+With automatic collection, each rank pauses at a different step, and every pause stalls the job.
 """
 
 from __future__ import annotations
@@ -13,6 +13,8 @@ from megatron_lite.config import Config
 
 
 class ManualGC:
+    """Turns off automatic collection for the run. Does nothing without `--manual-gc`."""
+
     def __init__(self, config: Config) -> None:
         self._training = config.training
         self._turned_off = False
@@ -40,4 +42,4 @@ class ManualGC:
             gc.collect()
         yield
         if collect:
-            gc.collect(generation=0)  # all that the evaluation made is still young
+            gc.collect(generation=0)  # the evaluation's objects are all in generation 0

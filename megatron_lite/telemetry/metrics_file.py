@@ -23,7 +23,7 @@ _RUN_EVENTS = ("train", "eval", "straggler", "summary")
 def append_record(
     path: str | Path, record: MetricsRecord, error_class: type[Error] = ConfigError
 ) -> None:
-    """Add one line, on a line of its own whatever the file ended with."""
+    """Append one record, on a new line even if the file does not end with a newline."""
     path = Path(path)
     event_first = {"event": record["event"], **record}
     line = json.dumps(_null_non_finite(event_first), allow_nan=False) + "\n"
@@ -36,7 +36,7 @@ def append_record(
 
 
 def prepare_file(path: str | Path, resumed_at: int = 0) -> None:
-    """Make sure of a file to append to, and drop what a run that resumes will write again."""
+    """Create the file if needed. Remove a truncated last line, and what a resume will repeat."""
     path = Path(path)
     with explain_os_error(_METRICS_FLAG, path, ConfigError):
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -51,7 +51,7 @@ def prepare_file(path: str | Path, resumed_at: int = 0) -> None:
 
 
 def drop_stale_evals(path: str | Path, iteration: int, split: str, sets: Collection[str]) -> None:
-    """Make way for new scores of the iteration that a run resumed at."""
+    """Remove these sets' `eval` records at the resumed iteration, which is evaluated again."""
     path = Path(path)
     if not path.is_file():
         return
@@ -67,10 +67,10 @@ def drop_stale_evals(path: str | Path, iteration: int, split: str, sets: Collect
 
 
 def _lines_beyond(lines: Sequence[bytes], iteration: int) -> set[int]:
-    """The lines on which the file's latest run went beyond `iteration`.
+    """The numbers of the lines that the file's latest run wrote after `iteration`.
 
-    A file may hold other runs before that one. Reading backwards, a run has ended where the
-    iterations rise again.
+    The file may hold earlier runs too. Reading backwards, an earlier run begins where the iteration
+    goes up.
     """
     records = [_parse_run_record(line) for line in lines]
     run_lines = [number for number, record in enumerate(records) if record]
@@ -89,7 +89,7 @@ def _lines_beyond(lines: Sequence[bytes], iteration: int) -> set[int]:
 
 
 def _parse_run_record(line: bytes) -> MetricsRecord:
-    """A run's record, or an empty one for any other line: those are the user's, and are kept."""
+    """Parse a training run's record. Any other line gives an empty dict, and is never removed."""
     try:
         record = json.loads(line)
     except (ValueError, RecursionError):

@@ -1,4 +1,4 @@
-"""What the log's files have in common: failures that name their flag, and safe rewriting."""
+"""Helpers for the log's files: write errors that name their flag, and atomic rewrites."""
 
 import os
 import shutil
@@ -11,7 +11,7 @@ from megatron_lite.errors import Error
 
 @contextmanager
 def explain_os_error(flag: str, path: str | Path, error_class: type[Error]) -> Iterator[None]:
-    """Turn a failure to write under the path that `flag` gave into one message."""
+    """Turn an OSError in the block into an `error_class` that names the flag and its path."""
     try:
         yield
     except OSError as error:
@@ -22,9 +22,9 @@ def explain_os_error(flag: str, path: str | Path, error_class: type[Error]) -> I
 
 
 def replace_atomically(path: Path, pieces: Iterable[bytes]) -> None:
-    """Replace a file's contents, so that a kill at any moment leaves the old ones or the new."""
-    path = path.resolve()  # a link stays a link
-    # TensorBoard would load a leftover draft whose name still said "tfevents".
+    """Replace a file's contents. A kill at any moment leaves either the old or the new ones."""
+    path = path.resolve()  # replace a symlink's target, not the symlink
+    # TensorBoard would load a leftover temporary file with "tfevents" in its name.
     temporary = path.with_name(f".{path.name.replace('tfevents', 'draft')}.partial")
     try:
         with temporary.open("wb") as file:

@@ -1,10 +1,10 @@
-"""The dense peak rates that MFU is measured against: half of the headlines that assume sparsity."""
+"""GPUs' dense peak TFLOP/s, for MFU. Figures quoted "with sparsity" are twice these."""
 
 import re
 
 from megatron_lite.config import KernelConfig
 
-# The words of a device's name, then TFLOP/s in 16 bits and in FP8. The first match counts.
+# Words that the device's name must contain, then 16-bit and FP8 TFLOP/s. The first match wins.
 _PEAKS: tuple[tuple[set[str], float, float | None], ...] = (
     ({"a100"}, 312, None),
     ({"h100", "pcie"}, 756, 1513),
@@ -19,7 +19,7 @@ _PEAKS: tuple[tuple[set[str], float, float | None], ...] = (
 
 
 def peak_tflops(device_name: str, kernels: KernelConfig) -> float | None:
-    """None for a device or a precision that is not in the table, and for a slice of a GPU."""
+    """The dense peak, or None for a MIG slice and for an unlisted device or precision."""
     words = set(re.findall(r"[a-z0-9]+", device_name.lower()))
     if "mig" in words:
         return None

@@ -1,4 +1,4 @@
-"""`--profile`: a window of steps, for Nsight Systems or as a trace of torch's profiler."""
+"""`--profile`: profile a range of steps with Nsight Systems or with torch's profiler."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -46,7 +46,7 @@ def _nsight() -> Iterator[None]:
 
 @contextmanager
 def _trace(path: Path) -> Iterator[None]:
-    # torch only logs a trace that it could not write, so find that out first.
+    # Check the path first: when torch cannot write a trace, it only logs a message.
     with explain_os_error("The trace of --profile at", path, TrainingError):
         path.parent.mkdir(parents=True, exist_ok=True)
         path.touch()

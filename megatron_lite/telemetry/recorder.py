@@ -1,7 +1,7 @@
 """Times the parts of each step, for Megatron's timers and for the straggler detector.
 
-A span leaves two marks on the device's time line. They are read at the next log event, so that
-timing never makes the host wait for the device.
+A span records two timestamps, which on a GPU are CUDA events. They are read at the next log event,
+so that timing never makes the host wait for the device.
 """
 
 from collections import defaultdict, deque
@@ -16,23 +16,23 @@ from megatron_lite.clock import Clock, Recorder
 from megatron_lite.config import Config
 from megatron_lite.telemetry.timestamps import CpuTimestamps, CudaTimestamps
 
-# Past this many unread spans, each new one reads the oldest, which the device passed long ago.
+# Beyond this many unread spans, each new one reads the oldest, whose events finished long ago.
 MAX_PENDING = 16384
 
 _NO_OP = nullcontext()
 _FIRST_SPAN = "batch-generator"  # every step begins by fetching its batch
 _LAYER_GROUPS = ("tp", "cp", "kv")  # these communicate in every layer
-# Host groups serve logs, checkpoints and the loader's thread: no part of a step on the device.
+# These serve logs, checkpoints and the loader's thread, so their waits are not part of a step.
 _GLOO_GROUPS = ("world-gloo", "dp")
 
-_Accumulator = tuple[defaultdict[str, float], str]  # where a span's seconds are added
+_Accumulator = tuple[defaultdict[str, float], str]  # a dict of totals, and the key to add to
 
 
 @dataclass(frozen=True)
 class StepTimes:
     """How one rank spent one step, in seconds."""
 
-    compute: float  # forward and backward, less the waits inside them
+    compute: float  # forward and backward, minus the waits inside them
     data: float
     waits: dict[str, float]  # by group
 
@@ -43,12 +43,12 @@ def _zero_totals() -> defaultdict[str, float]:
 
 @dataclass
 class _StepTotals:
-    """The running sums of one step.
+    """The running totals of one step.
 
-    Where marks are dear, the waits inside layers are timed on the first microbatch (the one that
-    every step has), and the others are taken to wait for the same share of their time. The first
-    wait of each pass is always timed, and is no part of that share: it is where a rank waits for
-    a peer that set out late.
+    CUDA events are too costly for every collective. So waits inside layers are timed on the first
+    microbatch only, and the others are assumed to wait for the same share of their time. The first
+    wait of each pass is always timed and is not part of that share, because it is where a rank
+    waits for a peer that started late.
     """
 
     parts: defaultdict[str, float] = field(default_factory=_zero_totals)
@@ -68,7 +68,7 @@ class _StepTotals:
 
 
 class SpanRecorder(Recorder):
-    """With neither timers nor the detector on, every span is one test and a shared no-op."""
+    """The real `Recorder`. With timers and the detector off, each span is a shared no-op."""
 
     def __init__(self, config: Config, device: torch.device, clock: Clock) -> None:
         logging = config.logging

@@ -1,4 +1,4 @@
-"""Where scalars go: TensorBoard's event files, and Weights & Biases."""
+"""Writers of scalars to TensorBoard and to Weights & Biases."""
 
 import re
 import struct
@@ -17,10 +17,10 @@ _EVENT_FILE_NAME = re.compile(r"events\.out\.tfevents\.\d+\.\d+\.from-(\d+)")
 
 
 class TensorBoardWriter:
-    """One event file for each start of the job, named for the iteration that it started from.
+    """Writes one event file each time the job starts, named after its first iteration.
 
-    On a resume the earlier files are rewritten. TensorBoard's own `purge_step` would not do: it
-    goes by step alone, so it would also erase the curves that are stepped by samples.
+    A resume rewrites the earlier files without the steps that it will repeat. TensorBoard's
+    `purge_step` cannot do this: it would also erase the curves whose step is the sample count.
     """
 
     def __init__(
@@ -44,7 +44,7 @@ class TensorBoardWriter:
             self._writer.write(header.SerializeToString())
 
     def write(self, scalars: Mapping[str, float], iteration: int, samples: int | None) -> None:
-        """With `samples`, each scalar also gets a second curve that is stepped by them."""
+        """With `samples`, also write each scalar to a "vs samples" curve, as Megatron does."""
         axes = [("", iteration)] if samples is None else [("", iteration), (_BY_SAMPLES, samples)]
         with explain_os_error(_TENSORBOARD_FLAG, self._folder, TrainingError):
             for suffix, step in axes:
@@ -55,7 +55,7 @@ class TensorBoardWriter:
             self._writer.flush()
 
     def drop_stale_evals(self, tags: Collection[str]) -> None:
-        """Make way for new values of the iteration that the run resumed at."""
+        """Remove these tags' values at the resumed iteration, which is being evaluated again."""
 
         def replaced(tag: str, step: int) -> bool:
             return tag.removesuffix(_BY_SAMPLES) in tags and step == self._step_at_start(tag)
@@ -88,7 +88,7 @@ class TensorBoardWriter:
 
 
 class WandbWriter:
-    """A W&B run for each start of the job. `WANDB_MODE` and W&B's other settings apply."""
+    """Opens a W&B run each time the job starts. `WANDB_MODE` and W&B's other settings apply."""
 
     def __init__(self, config: Config) -> None:
         logging = config.logging
@@ -112,7 +112,7 @@ class WandbWriter:
         except wandb.Error as error:
             raise ConfigError(
                 f"--wandb-project {logging.wandb_project} could not be opened: {error} "
-                f"Set WANDB_MODE=offline to log to files alone."
+                f"Set WANDB_MODE=offline to log only to files."
             ) from error
 
     def write(self, scalars: Mapping[str, float], iteration: int, samples: int | None) -> None:
@@ -124,7 +124,7 @@ class WandbWriter:
 
 
 def _files_since(folder: Path, iteration: int) -> list[Path]:
-    """Our newest files, back to the one that reached `iteration`. Older runs are left alone."""
+    """Our event files, newest first, back to the one that reached `iteration`."""
     files = []
     for path in sorted(folder.iterdir(), reverse=True):
         if match := _EVENT_FILE_NAME.fullmatch(path.name):
@@ -135,7 +135,7 @@ def _files_since(folder: Path, iteration: int) -> list[Path]:
 
 
 def _tfrecords(contents: bytes) -> Iterator[tuple[bytes, bytes]]:
-    """Each record of an event file with its payload, less a last one that a kill has torn."""
+    """Each TFRecord of an event file and its payload. A truncated last record is skipped."""
     start = 0  # a record is its length (8 bytes), a checksum (4), the payload and a checksum (4)
     while start + 16 <= len(contents):
         end = start + 16 + struct.unpack_from("<Q", contents, start)[0]

@@ -30,6 +30,8 @@ _LEVELS = {
 
 
 class Timers:
+    """Gathers the recorder's totals from all ranks, and prints them as Megatron does."""
+
     def __init__(
         self, config: Config, parallel: ParallelContext, recorder: SpanRecorder, log: RunLog
     ) -> None:
@@ -37,7 +39,7 @@ class Timers:
         self._recorder, self._log = recorder, log
 
     def report(self, iteration: int, window: LogWindow) -> None:
-        """Print times per step of the window, however many steps that has."""
+        """Print each timer's mean per step over the window."""
         level = self._logging.timing_log_level
         if not level:
             return
@@ -49,7 +51,7 @@ class Timers:
             self._log.write_scalars(slowest, iteration)
 
     def report_once(self, name: str, seconds: float) -> None:
-        """Print the time of one evaluation or save, at any level."""
+        """Print the time of one evaluation or save, at any `--timing-log-level`."""
         self._print({name: seconds})
 
     def _print(self, own: Mapping[str, float]) -> dict[str, tuple[float, ...]]:

@@ -1,4 +1,4 @@
-"""Moments on the device's own time line, which on a GPU runs behind the host's."""
+"""Timestamps for timing spans: clock readings on the CPU, and CUDA events on a GPU."""
 
 import torch
 
@@ -6,7 +6,9 @@ from megatron_lite.clock import Clock
 
 
 class CpuTimestamps:
-    cheap = True
+    """Readings of the run's clock."""
+
+    cheap = True  # whether every collective of every layer can afford two timestamps
 
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
@@ -19,7 +21,7 @@ class CpuTimestamps:
 
 
 class CudaTimestamps:
-    """Events are reused, so there are only ever as many as the caller leaves unread."""
+    """A pool of CUDA events. `record` never blocks; `seconds` does, and frees both events."""
 
     cheap = False
 

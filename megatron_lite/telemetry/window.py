@@ -1,4 +1,4 @@
-"""The work and the time since the last log event: one value, so that both reset together."""
+"""The log window, and the rates computed from it."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from megatron_lite.state import Step, TokenCounts
 
 TERA = 1e12
-RECENT_STEPS = 20  # how many steps of a window the straggler detector sees one by one
-_MIN_SECONDS = 1e-6  # anything less is a clock that did not advance, plus rounding
+RECENT_STEPS = 20  # how many of a window's last steps the straggler detector examines
+_MIN_SECONDS = 1e-6  # anything shorter is rounding error on a clock that did not advance
 
 
 def rate(amount: float | None, seconds: float | None) -> float | None:
@@ -22,6 +22,8 @@ def rate(amount: float | None, seconds: float | None) -> float | None:
 
 @dataclass(frozen=True)
 class LogWindow:
+    """Work and time since the last log event. They are one value, so that both reset together."""
+
     steps: int = 0
     seconds: float = 0.0  # without evaluation and saves
     work: TokenCounts = field(default_factory=TokenCounts)

@@ -1,4 +1,4 @@
-"""Who holds the job up, why, and what it costs."""
+"""The straggler detector: which ranks slow the job down, why, and by how much."""
 
 from megatron_lite.telemetry.stragglers.detector import StragglerDetector
 

@@ -1,4 +1,4 @@
-"""The control port of the straggler detector: any request to it asks for a flip."""
+"""`--straggler-ctrlr-port`: any request to this port toggles the straggler detector."""
 
 import socket
 import threading
@@ -6,14 +6,14 @@ from contextlib import suppress
 
 from megatron_lite.errors import ConfigError
 
-_TIMEOUT_SECONDS = 0.2  # seconds that a silent client, or closing the switch, can take
+_TIMEOUT_SECONDS = 0.2  # the longest wait for a silent client, and for `close`
 
 
 class ControlPort:
-    """It listens on loopback alone, since it asks nobody who they are."""
+    """A minimal HTTP server. It has no authentication, so it listens only on loopback."""
 
     def __init__(self, port: int, on: bool) -> None:
-        self.on = on  # what the detector is to be after the next report
+        self.on = on  # the detector's state after the next report
         try:
             self._server = socket.create_server(("127.0.0.1", port))
         except (OSError, OverflowError) as error:

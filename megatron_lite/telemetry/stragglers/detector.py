@@ -1,4 +1,4 @@
-"""The straggler detector: every rank's times, gathered once a log event and reported by rank 0."""
+"""Collects every rank's step times, and logs the straggler lines and findings."""
 
 import socket
 from collections.abc import Sequence
@@ -20,12 +20,12 @@ from megatron_lite.telemetry.stragglers.diagnosis import diagnose
 from megatron_lite.telemetry.stragglers.timings import JobTimings, step_row
 from megatron_lite.telemetry.window import RECENT_STEPS, TERA, LogWindow, rate
 
-WARM_UP_STEPS = 3  # of each process: allocation, compilation and cold caches
+WARM_UP_STEPS = 3  # ignored after each start: allocation, compilation and cold caches
 
 
 @dataclass(frozen=True)
 class RankTimes:
-    """What one rank sends: under 1 kB, whatever the length of the window."""
+    """One rank's times over a window: under 1 kB, however long the window is."""
 
     host: str
     flops: float
@@ -42,6 +42,8 @@ class RankTimes:
 
 
 class StragglerDetector:
+    """`--log-straggler`: gathers the ranks' times on rank 0 at each log event."""
+
     def __init__(
         self, config: Config, parallel: ParallelContext, recorder: SpanRecorder, log: RunLog
     ) -> None:
@@ -63,7 +65,7 @@ class StragglerDetector:
             if reports := self._parallel.world_gloo.gather_object(own):
                 self._publish(iteration, window, reports)
         if self._has_control_port:
-            # Only between windows, so that the detector never sees part of one.
+            # Toggle only between windows, so that the detector never sees part of one.
             requested = self._control is not None and self._control.on
             on = self._parallel.world_gloo.broadcast_object(requested)
             if on != self._recorder.detector_on:
@@ -95,7 +97,7 @@ class StragglerDetector:
         etpt = [report.etpt for report in reports]
         readings = {
             ("Rtt", "ms"): [1000 * report.compute_s / window.steps for report in reports],
-            ("Pwr", "W"): [report.sensors.milliwatts for report in reports],  # as Megatron has it
+            ("Pwr", "W"): [report.sensors.milliwatts for report in reports],  # mW, as in Megatron
             ("Tmp", "C"): [report.sensors.celsius for report in reports],
             ("Utl", "%"): [report.sensors.utilization for report in reports],
             ("Clk", "MHz"): [report.sensors.megahertz for report in reports],

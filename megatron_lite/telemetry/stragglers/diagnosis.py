@@ -1,8 +1,8 @@
-"""Why a job is slow, from every rank's times: a pure function.
+"""Finds why a job is slow from every rank's times. A pure function.
 
-Waiting is never held against a rank. It is judged by its own compute time for its own FLOPs, and
-by its own time in the loader. A link is judged by the member of its group that waited least: that
-one came last, so its wait was the transfer alone.
+Time spent waiting never counts against a rank. A rank is judged by its compute time per FLOP, and
+by its time in the data loader. A link is judged by the group member that waited least: that rank
+arrived last, so its wait was only the transfer.
 
 Shapes: T steps, R ranks, S pipeline stages, P ranks of a stage, G groups, M members of a group.
 """
@@ -22,19 +22,18 @@ from megatron_lite.telemetry.stragglers.timings import AXIS_GROUPS, JobTimings
 
 AnyArray = NDArray[Any]
 
-MIN_STEPS = 6  # half of them show a fault, and the other half show that it lasts
+MIN_STEPS = 6  # three to show a slowdown, and three more to show that it lasts
 
-# Healthy devices differ by 1% for good and by 3% from step to step. A rank is slow beyond 5
-# deviations of that, which over 20 steps is 6%: between the worst of thousands and a 10% fault.
+# Healthy devices differ by 1% permanently and by 3% per step. A rank is slow beyond 5 sigmas, which
+# over 20 steps is 6%: above the worst of thousands of healthy ranks, and below a 10% slowdown.
 _DEVICE_SPREAD, _STEP_NOISE, _SIGMAS = 0.01, 0.03, 5.0
-# On a noisier machine, an excess must also stand out of its own scatter, by this many standard
-# errors in each half of the steps or over all of them.
+# For noisier machines, an excess must also reach this t-statistic: in each half, or over all steps.
 _MIN_T_HALF, _MIN_T_ALL = 3.0, 4.5
-_END_STAGE_ALLOWANCE = 0.25  # the embedding and the loss take time that no FLOPs stand for
+_END_STAGE_ALLOWANCE = 0.25  # the embedding and the loss take time that the FLOPs leave out
 _IMBALANCE_RATIO = 1.1
 _SLOW_LINK_RATIO = 1.5
 _MIN_LOST_FRACTION = 0.05  # of a step
-_MIN_STALL_SECONDS = 0.002  # seconds; handing over a batch that is ready can take this long
+_MIN_STALL_SECONDS = 0.002  # fetching a batch that is already prepared can take this long
 
 _AXIS_NAMES = {"tp": "tensor", "cp": "context", "dp": "data", "pp": "pipeline"}
 
@@ -42,12 +41,12 @@ _AXIS_NAMES = {"tp": "tensor", "cp": "context", "dp": "data", "pp": "pipeline"}
 def diagnose(
     timings: JobTimings, layout: ParallelConfig, hosts: Sequence[str]
 ) -> list[StragglerFinding]:
-    """What shows in both the earlier and the later half of the steps, the costliest first."""
+    """The problems that show in both halves of the steps, the costliest first."""
     if len(timings) < MIN_STEPS or not timings.step_seconds > 0:
         return []
     job = _Job(timings, layout, hosts, np.array(rank_groups(layout, "tp", "cp", "dp")))
     checks = (_slow_devices, _slow_stages, _slow_data, _slow_links, _uneven_lengths)
-    # A rank with no work has no speed. It becomes NaN, which passes no test for being slow.
+    # A rank with no work has no speed. It becomes NaN, which never compares as slow.
     with np.errstate(divide="ignore", invalid="ignore"):
         findings = [finding for check in checks for finding in check(job)]
     return sorted(findings, key=lambda finding: -finding.lost_fraction)
@@ -58,7 +57,7 @@ class _Job:
     timings: JobTimings
     layout: ParallelConfig
     hosts: Sequence[str]
-    ranks_SP: AnyArray
+    ranks_SP: AnyArray  # the ranks of each pipeline stage
 
     def in_both_halves(self, test: Callable[[JobTimings], AnyArray]) -> AnyArray:
         half = len(self.timings) // 2
@@ -68,7 +67,7 @@ class _Job:
     def finding(
         self, cause: Cause, ranks: AnyArray, lost_seconds: float, evidence: str, advice: str
     ) -> StragglerFinding:
-        """In the two texts, {ranks} and {hosts} stand for the names of `ranks`."""
+        """Build a finding. {ranks} and {hosts} in the two texts are filled in from `ranks`."""
         listed = tuple(sorted(ranks.ravel().tolist()))
         names = {"ranks": name_ranks(listed, self.hosts), "hosts": name_hosts(listed, self.hosts)}
         lost = float(np.clip(np.nan_to_num(lost_seconds / self.timings.step_seconds), 0, 1))
@@ -77,7 +76,7 @@ class _Job:
         )
 
     def slow_device(self, ranks: AnyArray, slowdown: AnyArray, peers: str) -> StragglerFinding:
-        """The cost is how much sooner the busiest rank would be done if these kept pace."""
+        """A `slow_device` finding. Its cost is the time saved if `ranks` ran at normal speed."""
         compute_TR = self.timings.compute
         repaired_TR = compute_TR.copy()
         repaired_TR[:, ranks] /= slowdown
@@ -106,7 +105,7 @@ def _slow_stages(job: _Job) -> Iterator[StragglerFinding]:
     if job.layout.pp > 3:  # then the middle stages have peers that are just like them
         allowance_S[1:-1] = 0
     slowdown_S = np.ones(job.layout.pp)
-    # That every replica of a stage is slow is a likely explanation only where they share hosts.
+    # A whole stage of slow devices is plausible only if its replicas share one or two hosts.
     hosts_S = np.array([len({job.hosts[rank] for rank in stage}) for stage in job.ranks_SP])
     suspect_S = (hosts_S <= 2) | (job.layout.dp == 1)
     compute_TS, flops_TS = _by_stage(job, job.timings)
@@ -118,7 +117,7 @@ def _slow_stages(job: _Job) -> Iterator[StragglerFinding]:
 
 
 def _heavy_stage(job: _Job, slowdown_S: AnyArray, flops_S: AnyArray) -> Iterator[StragglerFinding]:
-    """The busiest stage, once the slowness that has been reported is taken out."""
+    """The busiest stage, after dividing out the `slowdown_S` that is already reported."""
 
     def compute(timings: JobTimings) -> AnyArray:
         return _by_stage(job, timings)[0] / slowdown_S
@@ -134,7 +133,7 @@ def _heavy_stage(job: _Job, slowdown_S: AnyArray, flops_S: AnyArray) -> Iterator
     if not job.in_both_halves(heavy):
         return
     time, work = (by_S[stage] / np.delete(by_S, stage).mean() for by_S in (compute_S, flops_S))
-    if work**2 >= time:  # its FLOPs explain at least as much as its pace does
+    if work**2 >= time:  # its FLOPs explain at least as much as its speed does
         amount = (
             f"{_factor(work)} the work of the others" if math.isfinite(work) else "all the work"
         )
@@ -151,7 +150,7 @@ def _heavy_stage(job: _Job, slowdown_S: AnyArray, flops_S: AnyArray) -> Iterator
 
 
 def _by_stage(job: _Job, timings: JobTimings) -> tuple[AnyArray, AnyArray]:
-    """Each stage's compute time and FLOPs: its mean work, at the pace of its typical rank."""
+    """Each stage's compute time and mean FLOPs. The time is its median rank's for those FLOPs."""
     compute_TSP, flops_TSP = timings.compute[:, job.ranks_SP], timings.flops[:, job.ranks_SP]
     cost_SP, flops_TS = _seconds_per_flop(compute_TSP, flops_TSP), flops_TSP.mean(axis=-1)
     more_TSP = (flops_TS[..., None] - flops_TSP) * np.nan_to_num(cost_SP)
@@ -165,11 +164,11 @@ def _rebalance_advice(layout: ParallelConfig, stage: int) -> str:
 
 
 def _slow_data(job: _Job) -> Iterator[StragglerFinding]:
-    """Ranks that wait for their batches. No peer is needed: it is lost even if all of them do."""
+    """Ranks that wait for their batches. The limit is absolute, so all ranks can be named."""
 
     def stalled(timings: JobTimings) -> AnyArray:
         limit = max(_MIN_LOST_FRACTION * timings.step_seconds, _MIN_STALL_SECONDS)
-        # Less the worst fetch, since a single hiccup is no pattern.
+        # Leave out the slowest fetch, so that a single outlier is not reported.
         return (timings.data.sum(axis=0) - timings.data.max(axis=0)) / (len(timings) - 1) > limit
 
     if (ranks := np.flatnonzero(job.in_both_halves(stalled))).size:
@@ -181,7 +180,7 @@ def _slow_data(job: _Job) -> Iterator[StragglerFinding]:
 
 def _slow_links(job: _Job) -> Iterator[StragglerFinding]:
     for axis in AXIS_GROUPS:
-        # Groups of one stage are alike, and so are whole pipelines. A group needs a like.
+        # A group needs another to compare with: one of the same stage, or another whole pipeline.
         comparable = job.ranks_SP.size if axis == "pp" else len(job.ranks_SP[0])
         if 1 < getattr(job.layout, axis) < comparable:
             yield from _slow_groups(job, axis)
@@ -195,7 +194,7 @@ def _slow_groups(job: _Job, axis: Axis) -> Iterator[StragglerFinding]:
         transfer_TSG = timings.wait(axis)[:, ranks_SGM].min(axis=-1)
         work_TSG = timings.flops[:, ranks_SGM].sum(axis=-1)
         order_SG = transfer_TSG.sum(axis=0)
-        # More tokens are more to send, and make a pipeline's bubble longer.
+        # Allow for extra work: more tokens mean larger transfers and a longer pipeline bubble.
         more_TSG = np.nan_to_num(work_TSG / _at_median(work_TSG, order_SG), nan=1, posinf=1)
         return transfer_TSG, _at_median(transfer_TSG, order_SG) * np.maximum(1, more_TSG)
 
@@ -226,7 +225,7 @@ def _groups_by_stage(job: _Job, axis: Axis) -> AnyArray:
 
 
 def _uneven_lengths(job: _Job) -> Iterator[StragglerFinding]:
-    """Replicas with more work than others. Step by step: it costs even where they take turns."""
+    """Replicas with more FLOPs than others. Checked per step, since totals can hide it."""
     if job.layout.dp == 1:
         return
     ranks_GM = np.array(rank_groups(job.layout, "tp", "cp", "pp"))
@@ -253,13 +252,13 @@ def _uneven_lengths(job: _Job) -> Iterator[StragglerFinding]:
 def _slow_outliers(
     compute: AnyArray, flops: AnyArray, allowance: AnyArray | float = 0.0
 ) -> AnyArray:
-    """Which peers, on the last axis, take longer for their FLOPs over the steps on the first.
+    """A mask of the peers (last axis) that take too long per FLOP over the steps (first axis).
 
-    Half of a window is too noisy to show a small fault, so each half need only show a third of it.
+    Half a window is too noisy to show a small slowdown, so each half need only show a third of it.
     """
     time, work, cost = compute.sum(axis=0), flops.sum(axis=0), _seconds_per_flop(compute, flops)
     limit = _SIGMAS * math.hypot(_DEVICE_SPREAD, _STEP_NOISE / math.sqrt(len(compute)))
-    # Not all FLOPs are equally fast, so the more two loads differ, the less their speeds say.
+    # Not all FLOPs are equally fast, so allow more where a peer's load differs from the median's.
     usual, load_gap = _lower_median(cost), np.abs(np.log(work / _at_median(work, cost)))
     slow = np.log(cost / usual) > limit + allowance + load_gap
     if not slow.any():
@@ -272,25 +271,25 @@ def _slow_outliers(
 
 
 def _seconds_per_flop(compute: AnyArray, flops: AnyArray) -> AnyArray:
-    """Seconds per FLOP over all steps."""
+    """Summed over the steps. NaN for a peer that did no work."""
     time, work = compute.sum(axis=0), flops.sum(axis=0)
     return np.where((time > 0) & (work > 0), time / work, np.nan)
 
 
 def _lower_median(values: AnyArray) -> AnyArray:
-    """The lower median along the last axis: of two peers the better, and NaN counts as worst."""
+    """Along the last axis. Of two peers this is the faster, and NaN sorts last."""
     return _at_median(values, values)
 
 
 def _at_median(values: AnyArray, key: AnyArray) -> AnyArray:
-    """The values of the peer with the typical `key`. They may have an axis of steps in front."""
+    """The `values` of the peer with the lower-median `key`. A leading step axis is allowed."""
     middle = (key.shape[-1] - 1) // 2
     peer = np.argpartition(key, middle)[..., middle, None]
     return np.take_along_axis(values, np.broadcast_to(peer, (*values.shape[:-1], 1)), axis=-1)
 
 
 def _is_significant(excess: AnyArray, min_t: float = _MIN_T_HALF) -> AnyArray:
-    """Whether the mean over the steps is more than their scatter would give by chance."""
+    """A one-sided t-test that the mean of `excess` over the steps is above zero."""
     error = excess.std(axis=0, ddof=1) / math.sqrt(len(excess))
     return excess.mean(axis=0) > min_t * error
 

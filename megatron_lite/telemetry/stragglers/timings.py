@@ -1,4 +1,4 @@
-"""The times of every rank over some steps: what a diagnosis is made from."""
+"""Every rank's times over several steps: the input of `diagnose`."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from megatron_lite.spec.ranks import Axis
 
 Floats = NDArray[np.float32]
 
-# The groups whose waits count as those of each axis of the layout.
+# For each parallel axis, the groups whose waits count towards it.
 AXIS_GROUPS: Mapping[Axis, tuple[str, ...]] = {
     "tp": ("tp", "kv"),
     "cp": ("cp",),
@@ -24,20 +24,20 @@ AXIS_GROUPS: Mapping[Axis, tuple[str, ...]] = {
 def step_row(
     flops: float, seconds: float, compute: float, data: float, waits: Mapping[str, float]
 ) -> list[float]:
-    """One step of one rank."""
+    """One rank's FLOPs and times for one step, with the waits summed by parallel axis."""
     links = (sum(waits.get(group, 0.0) for group in groups) for groups in AXIS_GROUPS.values())
     return [flops, seconds, compute, data, *links]
 
 
 @dataclass(frozen=True)
 class JobTimings:
-    """Each property is [steps, ranks], and all but `flops` are in seconds."""
+    """A table of step times. Each property is [steps, ranks], in seconds except for `flops`."""
 
     values: Floats  # [column of `step_row`, step, rank]
 
     @classmethod
     def from_rows(cls, ranks: Sequence[Floats]) -> JobTimings:
-        """From each rank's rows. A step that did no work, having been passed over, is left out."""
+        """Stack each rank's rows. Skipped steps, which did no work, are left out."""
         values = np.stack(ranks).transpose(2, 1, 0)
         return cls(np.ascontiguousarray(values[:, values[0].any(axis=1)]))
 
@@ -67,5 +67,5 @@ class JobTimings:
 
     @property
     def step_seconds(self) -> float:
-        """The mean length of a step, which ranks agree on since every step ends in a sum."""
+        """The mean step time. Ranks agree on it, since every step ends in an all-reduce."""
         return float(self.values[1].mean())
