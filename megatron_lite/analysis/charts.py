@@ -96,9 +96,8 @@ def heat_map(
         for cell in cells
     ]
     for row in range(0, len(row_labels), math.ceil(16 / cell_height)):
-        parts.append(
-            _svg_text(left - 6, _TOP + (row + 0.5) * cell_height + 4, row_labels[row], "end")
-        )
+        middle = _TOP + (row + 0.5) * cell_height
+        parts.append(_svg_text(left - 6, middle + 4, row_labels[row], "end"))
     for column in range(0, len(column_labels), math.ceil(70 / cell_width)):
         middle = left + (column + 0.5) * cell_width
         parts.append(_svg_text(middle, bottom + 16, column_labels[column], "middle"))

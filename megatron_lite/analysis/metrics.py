@@ -8,9 +8,8 @@ from collections.abc import Iterable
 from megatron_lite.analysis.history import History, Series, StragglerReport, as_count, as_float
 from megatron_lite.errors import DataError
 from megatron_lite.telemetry.findings import StragglerFinding
+from megatron_lite.telemetry.lines import PHASES
 from megatron_lite.telemetry.metrics_file import MetricsRecord
-
-_SUMMARY_PARTS = ("wall_s", "startup_s", "train_s", "eval_s", "checkpoint_s")
 
 
 def read_metrics(source: str, lines: Iterable[str]) -> History:
@@ -100,7 +99,7 @@ class _MetricsReader:
 
     def _summary(self, record: MetricsRecord) -> None:
         self.history.status = str(record.get("status", "finished"))
-        for part in _SUMMARY_PARTS:
+        for part in (f"{name}_s" for name in ("wall", *PHASES)):
             if 0 <= (seconds := as_float(record.get(part))) < math.inf:
                 self.history.seconds[part] = self.history.seconds.get(part, 0.0) + seconds
 

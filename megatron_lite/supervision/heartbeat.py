@@ -20,7 +20,7 @@ from megatron_lite.parallel.failure import print_stderr
 from megatron_lite.supervision import job_failure, processes
 from megatron_lite.supervision.hang_detection import Hang, RankStatus, detect_hang
 from megatron_lite.supervision.job_failure import JobFailure
-from megatron_lite.supervision.progress import ProgressTracker, Timeouts, Uptime
+from megatron_lite.supervision.progress import ProgressTracker, Timeouts
 
 _UNSET = "0"  # the shared keys' initial value, since reading a missing key would block
 _COMMON_ERROR_SECONDS = 2  # how long to wait for the other ranks to raise the same error
@@ -38,11 +38,10 @@ class Heartbeat:
         size: int,
         tracker: ProgressTracker,
         timeouts: Timeouts,
-        uptime: Uptime,
         on_failure: Callable[[JobFailure, bool], None],
     ) -> None:
         self._store, self._size, self._tracker = store, size, tracker
-        self._timeouts, self._uptime, self._on_failure = timeouts, uptime, on_failure
+        self.timeouts, self.uptime, self._on_failure = timeouts, tracker.uptime, on_failure
         self._thread = threading.Thread(target=self._run, name=processes.THREAD_NAME, daemon=True)
         self._wake, self._closing = threading.Event(), False
         self._failure_lock = threading.Lock()  # never released: only the first failure counts
@@ -62,14 +61,14 @@ class Heartbeat:
         self._publish()
         barrier()
         self._rank_0 = RankStatus(**json.loads(self._store.get("status/0")))
-        self.store_replied_at = self._neighbour_at = self._uptime()
+        self.store_replied_at = self._neighbour_at = self.uptime()
         self._thread.start()
 
     def close(self) -> None:
         self._closing = True
         self._wake.set()
         if self.failure is None:
-            self._thread.join(self._timeouts.reply)
+            self._thread.join(self.timeouts.reply)
 
     def report_error(self, error: BaseException) -> None:
         """Report an exception that this rank raised by itself."""
@@ -98,7 +97,7 @@ class Heartbeat:
                     text = json.dumps([self._own.rank, asdict(failure)])
                     self._accept_failure(self._store.compare_set("failure", _UNSET, text))
                 if self.failure is None:
-                    self._wake.wait(self._timeouts.heartbeat)
+                    self._wake.wait(self.timeouts.heartbeat)
                     self._wake.clear()
         except RuntimeError:  # torch's errors for a closed connection or a timeout
             if not self._closing:
@@ -107,7 +106,7 @@ class Heartbeat:
     def _poll_store(self) -> None:
         keys = ["roll-call", "failure", f"status/{(self._own.rank - 1) % self._size}"]
         roll_call, failure, neighbour = self._store.multi_get(keys)
-        now = self.store_replied_at = self._uptime()
+        now = self.store_replied_at = self.uptime()
         if neighbour != self._neighbour_status:
             self._neighbour_status, self._neighbour_at = neighbour, now
         if failure.decode() != _UNSET:
@@ -120,24 +119,24 @@ class Heartbeat:
     def _publish(self) -> None:
         self._own = replace(
             self._tracker.status(),
-            neighbour_silence=self._uptime() - self._neighbour_at,
+            neighbour_silence=self.uptime() - self._neighbour_at,
             roll_call=int(self._roll_call_key.split()[0]),
             sequence=self._own.sequence + 1,
         )
         self._store.set(f"status/{self._own.rank}", json.dumps(asdict(self._own)))
 
     def _answer_roll_call(self, roll_call_key: str) -> None:
-        self._roll_call_key, self._roll_call_at = roll_call_key, self._uptime()
+        self._roll_call_key, self._roll_call_at = roll_call_key, self.uptime()
         self._store.set(f"stack/{self._own.rank}", processes.format_stacks(self._tracker.thread))
         self._publish()
         self._store.add(f"answers/{self._own.roll_call}", 1)
 
     def _check_for_failure(self) -> JobFailure | None:
-        own, timeouts = self._own, self._timeouts
+        own, timeouts = self._own, self.timeouts
         if self._own_error:
             return self._report_own_error(self._own_error)
         # While a roll call is open, only the rank that started it decides.
-        since_roll_call = self._uptime() - self._roll_call_at
+        since_roll_call = self.uptime() - self._roll_call_at
         if own.roll_call and since_roll_call < timeouts.reply + timeouts.heartbeat:
             return None
         if self._fallback:
@@ -155,7 +154,7 @@ class Heartbeat:
         on_all_ranks = False
         if isinstance(error, Error):
             self._store.add("raised", 1)
-            timeout = min(_COMMON_ERROR_SECONDS, self._timeouts.reply)
+            timeout = min(_COMMON_ERROR_SECONDS, self.timeouts.reply)
             on_all_ranks = self._await_count("raised", self._size, timeout)
         return job_failure.from_exception(error, self._own, on_all_ranks)
 
@@ -163,7 +162,7 @@ class Heartbeat:
         """The job cannot go on. Find the rank that caused that, or else return `fallback`."""
         if not (statuses := self._run_roll_call()):
             return None
-        hang = detect_hang(statuses, self._own.roll_call, self._timeouts.reply, max_silence=0)
+        hang = detect_hang(statuses, self._own.roll_call, self.timeouts.reply, max_silence=0)
         if hang is None or hang.kind == "all_stalled":
             return fallback
         if hang.kind == "unresponsive":
@@ -176,7 +175,7 @@ class Heartbeat:
         """Fail only for a process that has exited: a slow one may still save before preemption."""
         if not (statuses := self._run_roll_call()):
             return None
-        hang = detect_hang(statuses, self._own.roll_call, self._timeouts.stall, max_silence=0)
+        hang = detect_hang(statuses, self._own.roll_call, self.timeouts.stall, max_silence=0)
         if hang is None or hang.kind != "unresponsive":
             return None
         exited = tuple(rank for rank in hang.ranks if processes.has_exited(statuses[rank].process))
@@ -188,7 +187,7 @@ class Heartbeat:
 
     def _check_for_hang(self) -> JobFailure | None:
         """The stall timeout has passed. Find out whether the job is hung or only slow."""
-        stall, previous = self._timeouts.stall, None
+        stall, previous = self.timeouts.stall, None
         # Ranks answer at different moments, so one that has just been unblocked can look stuck.
         # A second roll call rules that out.
         for _ in range(2):
@@ -212,9 +211,9 @@ class Heartbeat:
         if self._store.compare_set("roll-call", self._roll_call_key, key).decode() != key:
             return None
         self._answer_roll_call(key)
-        self._await_count(f"answers/{self._own.roll_call}", self._size, self._timeouts.reply)
+        self._await_count(f"answers/{self._own.roll_call}", self._size, self.timeouts.reply)
         texts = self._store.multi_get([f"status/{rank}" for rank in range(self._size)])
-        self.store_replied_at = self._uptime()
+        self.store_replied_at = self.uptime()
         return [RankStatus(**json.loads(text)) for text in texts]
 
     def _from_hang(self, hang: Hang, statuses: list[RankStatus]) -> JobFailure:
@@ -243,7 +242,7 @@ class Heartbeat:
                 if acknowledge:
                     self._store.add("acknowledged", 1)
                     alive = self._size - len(failure.to_kill)
-                    self._await_count("acknowledged", alive, self._timeouts.reply)
+                    self._await_count("acknowledged", alive, self.timeouts.reply)
             for process in failure.to_kill:
                 processes.kill_if_local(process)
         finally:

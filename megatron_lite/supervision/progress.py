@@ -52,7 +52,7 @@ class ProgressTracker:
     """Builds this rank's status. The training thread pays one assignment for each update."""
 
     def __init__(self, parallel: ParallelContext, uptime: Uptime) -> None:
-        self._parallel, self._uptime = parallel, uptime
+        self._parallel, self.uptime = parallel, uptime
         self._host, self._process = socket.gethostname(), process_identity(os.getpid())
         self.thread = threading.get_ident()
         self._position = ("start-up", 0, 0)
@@ -70,8 +70,8 @@ class ProgressTracker:
         completed = [group.completed for group in parallel.groups]
         state = (updates, parallel.recorder.passes, counts, completed, untimed)
         if state != self._last_state:
-            self._last_state, self._changed_at = state, self._uptime()
-        idle = self._uptime() - self._changed_at
+            self._last_state, self._changed_at = state, self.uptime()
+        idle = self.uptime() - self._changed_at
         return RankStatus(
             parallel.rank, self._host, self._process, iteration, phase, counts, untimed, idle
         )

@@ -47,15 +47,14 @@ class Supervisor:
             self._started = clock() - (time.monotonic() - self._signals.started)
 
         timeouts = Timeouts.derive(config.cluster.hang_timeout_seconds, parallel.world.size)
-        uptime = Uptime(max_gap=timeouts.reply)
         # Use a separate connection: a store client serves one call at a time, and some calls block.
         shared: Any = parallel.barrier.store  # torch's stubs lack `clone`
         store = dist.PrefixStore("supervision", shared.clone() if shared else dist.HashStore())
-        self._tracker = ProgressTracker(parallel, uptime)
+        self._tracker = ProgressTracker(parallel, Uptime(max_gap=timeouts.reply))
         self._heartbeat = Heartbeat(
-            store, parallel.world.size, self._tracker, timeouts, uptime, self._on_failure
+            store, parallel.world.size, self._tracker, timeouts, self._on_failure
         )
-        self._watchdog = Watchdog(self._heartbeat, timeouts, uptime, self._on_signal)
+        self._watchdog = Watchdog(self._heartbeat, self._on_signal)
         self._cleanup = ExitStack()
 
     def __enter__(self) -> Supervisor:

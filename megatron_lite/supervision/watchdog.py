@@ -13,7 +13,6 @@ from contextlib import contextmanager
 
 from megatron_lite.supervision.heartbeat import Heartbeat
 from megatron_lite.supervision.processes import THREAD_NAME, exit_now
-from megatron_lite.supervision.progress import Timeouts, Uptime
 from megatron_lite.supervision.signals import on_main_thread
 
 _CLOSE = 0  # written to the pipe to end the thread; no signal has this number
@@ -23,15 +22,8 @@ _FAST_POLL_SECONDS = 0.02
 class Watchdog:
     """Passes each signal to `on_signal`, notices a lost store, and exits after a failure."""
 
-    def __init__(
-        self,
-        heartbeat: Heartbeat,
-        timeouts: Timeouts,
-        uptime: Uptime,
-        on_signal: Callable[[int], None],
-    ) -> None:
-        self._heartbeat, self._timeouts, self._uptime = heartbeat, timeouts, uptime
-        self._on_signal = on_signal
+    def __init__(self, heartbeat: Heartbeat, on_signal: Callable[[int], None]) -> None:
+        self._heartbeat, self._timeouts, self._on_signal = heartbeat, heartbeat.timeouts, on_signal
         self._failed_at: float | None = None
         self._terminated = False
         self.unwinding = False  # the training thread is not stuck, and will raise the failure
@@ -66,7 +58,7 @@ class Watchdog:
             self._check()
 
     def _check(self) -> None:
-        heartbeat, timeouts, now = self._heartbeat, self._timeouts, self._uptime()
+        heartbeat, timeouts, now = self._heartbeat, self._timeouts, self._heartbeat.uptime()
         if now - heartbeat.store_replied_at > timeouts.stall:
             heartbeat.report_store_lost()
         if (failure := heartbeat.failure) is None:

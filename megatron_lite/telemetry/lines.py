@@ -9,6 +9,8 @@ from megatron_lite.config import Config
 from megatron_lite.state import Evaluation, Step
 from megatron_lite.telemetry.window import LogWindow
 
+# The parts of a run's wall time: the stopwatch's name for each, and the summary line's.
+PHASES = {"startup": "start-up", "train": "training", "eval": "evaluation", "checkpoint": "saving"}
 _TIME_FORMAT = "%Y-%m-%d %H:%M:%S.%f"
 
 
@@ -93,13 +95,7 @@ def memory_line(rank: int, iteration: int, sizes: Sequence[int]) -> str:
 
 
 def summary_line(record: Mapping[str, Any]) -> str:
-    parts = {
-        "start-up": "startup",
-        "training": "train",
-        "evaluation": "eval",
-        "saving": "checkpoint",
-    }
-    times = ", ".join(f"{name} {record[f'{key}_s']:.1f} s" for name, key in parts.items())
+    times = ", ".join(f"{label} {record[f'{phase}_s']:.1f} s" for phase, label in PHASES.items())
     goodput = "unknown" if record["goodput"] is None else f"{record['goodput']:.1%}"
     return (
         f"{record['status']} in {record['wall_s']:.1f} s: {times} | goodput {goodput} | "

@@ -45,7 +45,7 @@ class RunLog:
                 logging.tensorboard_dir,
                 progress.iteration,
                 progress.consumed_samples,
-                drop_stale=self._resumed_at > 0,
+                resumed=self._resumed_at > 0,
             )
             self._writers.append(self._tensorboard)
         if logging.wandb_project:
@@ -194,12 +194,12 @@ class RunLog:
         stopwatch.lap(synchronize=True)
         if peaks is None:
             return
-        wall, parts = stopwatch.elapsed, ("startup", "train", "eval", "checkpoint")
+        wall = stopwatch.elapsed
         record = {
             "event": "summary",
             "status": status,
             "wall_s": wall,
-            **{f"{part}_s": stopwatch.totals[part] for part in parts},
+            **{f"{phase}_s": stopwatch.totals[phase] for phase in lines.PHASES},
             "goodput": rate(stopwatch.totals["train"], wall),
             "peak_memory_bytes": max(peaks),
         }

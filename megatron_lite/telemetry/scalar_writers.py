@@ -23,9 +23,7 @@ class TensorBoardWriter:
     `purge_step` cannot do this: it would also erase the curves whose step is the sample count.
     """
 
-    def __init__(
-        self, folder: str, iteration: int, consumed_samples: int, drop_stale: bool = True
-    ) -> None:
+    def __init__(self, folder: str, iteration: int, consumed_samples: int, resumed: bool) -> None:
         from tensorboard.compat.proto.event_pb2 import Event
         from tensorboard.summary.writer.record_writer import RecordWriter
 
@@ -35,9 +33,7 @@ class TensorBoardWriter:
         name = f"events.out.tfevents.{seconds}.{nanoseconds:09d}.from-{iteration}"
         with explain_os_error(_TENSORBOARD_FLAG, folder, ConfigError):
             self._folder.mkdir(parents=True, exist_ok=True)
-            self._previous_files = (
-                _files_since(self._folder, iteration) if iteration and drop_stale else []
-            )
+            self._previous_files = _files_since(self._folder, iteration) if resumed else []
             self._remove_events(lambda tag, step: step > self._step_at_start(tag))
             self._writer = RecordWriter((self._folder / name).open("xb"))
             header = Event(wall_time=time.time(), file_version="brain.Event:2")
