@@ -1,4 +1,4 @@
-"""What supervision costs a healthy job, and how long blame takes in a large one."""
+"""What supervision costs a healthy job, and how long hang detection takes in a large one."""
 
 import argparse
 import json
@@ -14,20 +14,20 @@ from megatron_lite.supervision.supervisor import Supervisor
 STEPS = 10_000
 
 
-def blame_seconds(ranks: int) -> float:
+def detection_seconds(ranks: int) -> float:
     """From the heartbeats as the store holds them to the finding, with the last rank stuck."""
     texts = []
     for rank in range(ranks):
         counts = {f"tp {rank // 8}": 8 if rank == ranks - 1 else 9, f"dp {rank % 8}": 3, "world": 1}
         texts.append(json.dumps(asdict(RankStatus(rank, counts=counts, idle=500, roll_call=1))))
 
-    def judge() -> None:
+    def detect() -> None:
         statuses = [RankStatus(**json.loads(text)) for text in texts]
         assert detect_hang(statuses, 1, max_stall=470, max_silence=235) == Hang(
             "stuck", (ranks - 1,)
         )
 
-    return min(timeit.repeat(judge, number=1, repeat=5))
+    return min(timeit.repeat(detect, number=1, repeat=5))
 
 
 def main() -> None:
@@ -52,7 +52,7 @@ def main() -> None:
     print("| Supervision | Time |\n|---|---|")
     print(f"| Each step, in the training thread | {per_step * 1e6:.1f} µs |")
     print(f"| Start and end of a run in one process | {per_run * 1e3:.1f} ms |")
-    print(f"| Finding the stuck rank among {ranks:,} | {blame_seconds(ranks) * 1e3:.0f} ms |")
+    print(f"| Finding the stuck rank among {ranks:,} | {detection_seconds(ranks) * 1e3:.0f} ms |")
 
 
 if __name__ == "__main__":

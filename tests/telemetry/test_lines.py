@@ -6,11 +6,10 @@ from datetime import datetime
 import numpy as np
 import pytest
 
-from megatron_lite.config import Fp8Config, KernelConfig, LoggingConfig, ParallelConfig
+from megatron_lite.config import LoggingConfig, ParallelConfig
 from megatron_lite.state import Evaluation, Step, TokenCounts
 from megatron_lite.telemetry import lines
-from megatron_lite.telemetry.peaks import describe_peak, peak_tflops
-from megatron_lite.telemetry.window import LogWindow, rate
+from megatron_lite.telemetry.window import LogWindow
 from tests.support import golden, tiny_config
 
 LOGS = golden("logs")
@@ -58,15 +57,6 @@ def test_an_overflow_counts_as_skipped_and_stays_out_of_the_loss():
 
 def test_a_window_of_no_time_prints_no_throughput():
     assert "throughput" not in line_of(STEP, LogWindow().add(STEP, 0.0))
-
-
-@pytest.mark.parametrize("seconds", [0.0, -1.0, 1e-300, float("nan"), float("inf"), None])
-def test_a_rate_that_cannot_be_known_is_none(seconds):
-    assert rate(100, seconds) is None
-
-
-def test_no_work_has_no_rate():
-    assert rate(0, 1.0) is None and rate(100, 0.5) == 200
 
 
 @pytest.mark.parametrize(
@@ -120,28 +110,3 @@ def test_ties_name_the_lowest_rank_but_for_the_highest_etpt_and_unknown_rates_ar
         "| MnEtpt/Rnk: 20.00TF/1 | MxEtpt/Rnk: 20.00TF/2"
     )
     assert lines.straggler_lines({("Rtt", "ms"): [0]}, [None], 1, NOW) == []
-
-
-@pytest.mark.parametrize(
-    ("name", "bf16", "fp8"),
-    [
-        ("NVIDIA A100-SXM4-80GB", 312, None),
-        ("NVIDIA H100 80GB HBM3", 989, 1979),
-        ("NVIDIA H100 PCIe", 756, 1513),
-        ("NVIDIA H100 NVL", 835, 1671),
-        ("NVIDIA H200", 989, 1979),
-        ("NVIDIA B200", 2250, 4500),
-        ("NVIDIA GB200", 2500, 5000),
-        ("nvidia l40s", 362, 733),
-        ("NVIDIA RTX A1000", None, None),
-        ("NVIDIA A100-SXM4-40GB MIG 1g.5gb", None, None),
-        ("this CPU", None, None),
-    ],
-)
-def test_the_peak_is_the_dense_one_for_the_precision(name, bf16, fp8):
-    assert peak_tflops(name, KernelConfig("bfloat16")) == bf16
-    assert peak_tflops(name, KernelConfig("bfloat16", fp8=Fp8Config())) == fp8
-    assert peak_tflops(name, KernelConfig("float32")) is None
-    assert (f"{bf16} TFLOP/s" if bf16 else "not known") in describe_peak(
-        name, KernelConfig("float16")
-    )

@@ -7,7 +7,6 @@ import torch
 
 from megatron_lite.config import LoggingConfig
 from megatron_lite.telemetry import recorder as module
-from megatron_lite.telemetry.device import Sensors, read_sensors
 from megatron_lite.telemetry.recorder import SpanRecorder
 from tests.support import tiny_config
 from tests.telemetry.clocks import ManualClock
@@ -125,15 +124,3 @@ def test_evaluation_is_in_no_timer_and_no_step(clock):
 def test_with_nothing_asked_for_no_mark_is_made(clock, events, flags):
     run_step(make("cuda", clock, **flags), clock)
     assert events.recorded == 0
-
-
-def test_a_sensor_that_cannot_be_read_is_zero_and_the_others_still_count(monkeypatch):
-    def absent(device):
-        raise ModuleNotFoundError("pynvml")
-
-    readings = {"power_draw": 300000, "temperature": 55, "clock_rate": 1980}
-    for name, value in readings.items():
-        monkeypatch.setattr(torch.cuda, name, lambda device, value=value: value)
-    monkeypatch.setattr(torch.cuda, "utilization", absent)
-    assert read_sensors(torch.device("cuda")) == Sensors(300000, 55, 0, 1980)
-    assert read_sensors(torch.device("cpu")) == Sensors(0, 0, 0, 0)

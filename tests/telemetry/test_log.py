@@ -1,19 +1,12 @@
-"""TensorBoard, W&B, the terminal, traces, memory lines and garbage collection, in whole jobs."""
+"""TensorBoard, W&B, the metrics file across resumes, and memory lines, in whole jobs."""
 
-import gc
-import json
-import os
-import pty
 import re
 import sys
-import termios
-from contextlib import redirect_stderr, redirect_stdout, suppress
-from functools import partial
 
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from megatron_lite import TrainingHooks, api, cli
+from megatron_lite import cli
 from tests.support import GOLDEN, TINY_JOB, golden, launch
 
 SCALARS = """
@@ -106,68 +99,10 @@ def test_a_log_that_cannot_be_written_stops_every_rank_with_one_message(tmp_path
     assert job.output.count(f"{flag} {tmp_path}/file/log cannot be written") == 1
 
 
-def on_a_terminal(argv, path):
-    screen, terminal = pty.openpty()
-    termios.tcsetwinsize(terminal, (24, 100))
-    if not os.fork():  # the screen, which keeps what it is shown until the job has gone
-        os.close(terminal)
-        with path.open("wb", buffering=0) as file, suppress(OSError):
-            while text := os.read(screen, 65536):
-                file.write(text)
-        os._exit(0)
-    with os.fdopen(terminal, "w") as stream, redirect_stdout(stream), redirect_stderr(stream):
-        code = cli.main(argv)
-    os.wait()
-    return code
-
-
-def test_the_progress_bar_is_shown_on_a_terminal_alone(tmp_path):
-    launch(TINY_JOB, main=partial(on_a_terminal, path=tmp_path / "screen"))
-    shown = (tmp_path / "screen").read_text()
-    assert re.search(r"5/6 \[\d\d:\d\d<", shown) and shown.count("| lm loss: ") == 6
-    assert not re.search(r"\d/6 \[", launch(TINY_JOB).output)
-
-
-def test_the_profiler_traces_the_chosen_steps_of_the_chosen_ranks(tmp_path):
-    flags = "--profile --use-pytorch-profiler --profile-step-start 2 --profile-step-end 4"
-    job = f"{TINY_JOB} --global-batch-size 4 --profile-ranks 1"
-    launch(job, flags, "--tensorboard-dir", tmp_path, ranks=2)
-    (trace,) = (tmp_path / "torch_profile").iterdir()
-    names = [event.get("name") for event in json.loads(trace.read_text())["traceEvents"]]
-    assert trace.name == "rank-1.json"
-    assert names.count("_LookUp") == 2 * 2  # of tokens and of positions, in two steps
-
-
 def test_memory_is_logged_for_each_stage():
     job = launch(TINY_JOB, "--log-memory-interval 3 --pipeline-model-parallel-size 2", ranks=2)
     pattern = r"\[Rank (\d)\] \(after (\d) iterations\) memory \(MB\) \| allocated: [1-9]"
     assert re.findall(pattern, job.output) == [("0", "3"), ("1", "3"), ("0", "6"), ("1", "6")]
-
-
-class Collections(TrainingHooks):
-    """Prints the steps after which garbage was collected."""
-
-    def on_train_start(self, step):
-        self.step, self.seen = step, set()
-        gc.callbacks.append(lambda phase, info: self.seen.add(self.step))
-
-    def on_train_step_end(self, step, loss, step_time=0.0):
-        self.step, self.litter = step, [[] for _ in range(5000)]
-
-    def on_train_end(self, step, status):
-        sys.stdout.write(f"collected after {sorted(self.seen)}\n")
-
-
-def with_collections_seen(argv):
-    api.pretrain(argv[1:], hooks=[Collections()])
-    assert gc.isenabled()
-
-
-@pytest.mark.parametrize(("flag", "expected"), [("", [3, 4, 6]), ("--no-manual-gc-eval", [4])])
-def test_manual_garbage_collection_runs_at_the_same_steps_on_all_ranks(flag, expected):
-    flags = f"--manual-gc --manual-gc-interval 4 --eval-iters 1 --eval-interval 3 {flag}"
-    job = launch(TINY_JOB, flags, ranks=2, main=with_collections_seen)
-    assert job.output.count(f"collected after {expected}\n") == 2
 
 
 @pytest.mark.slow

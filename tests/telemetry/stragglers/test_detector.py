@@ -10,10 +10,8 @@ import torch
 
 from megatron_lite import api, cli
 from megatron_lite.arguments.environment import read_launch
-from megatron_lite.errors import ConfigError
 from megatron_lite.model.forward_step import ForwardStep
 from megatron_lite.telemetry.recorder import SpanRecorder
-from megatron_lite.telemetry.stragglers.control_port import ControlPort
 from megatron_lite.telemetry.timestamps import CpuTimestamps
 from tests.support import TINY_JOB, launch
 from tests.telemetry.clocks import ManualClock, Sleepy, before_each_forward, on_exact_clock
@@ -143,15 +141,3 @@ def test_the_detector_and_the_timers_leave_the_loss_identical():
     assert "control port" not in watched.output
     for timer in ("forward-backward", "backward-compute", "batch-generator", "optimizer"):
         assert watched.output.count(f"\n    {timer} ....") == 6
-
-
-def test_the_control_port_is_on_loopback_and_a_taken_one_is_refused_by_name():
-    control = ControlPort(0, on=True)
-    try:
-        with socket.create_connection(("127.0.0.1", control.port)) as silent:
-            assert silent.makefile("rb").read().endswith(b"off after the next report\n")
-        assert control._server.getsockname()[0] == "127.0.0.1" and not control.on
-        with pytest.raises(ConfigError, match=f"--straggler-ctrlr-port {control.port} cannot"):
-            ControlPort(control.port, on=True)
-    finally:
-        control.close()

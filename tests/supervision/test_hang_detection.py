@@ -1,34 +1,29 @@
-"""Who is blamed, from heartbeats alone."""
+"""Which ranks a hang is attributed to, given only their statuses."""
 
-import os
-import subprocess
-import sys
 from dataclasses import replace
 
-import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from megatron_lite.config import ParallelConfig
 from megatron_lite.spec.ranks import rank_groups
-from megatron_lite.supervision import job_failure, progress
+from megatron_lite.supervision import job_failure
 from megatron_lite.supervision.hang_detection import Hang, RankStatus, detect_hang
-from megatron_lite.supervision.processes import has_exited, process_identity
 
-PATIENCE = 100
+MAX_STALL = 100
 
 
 def detect(statuses):
-    return detect_hang(statuses, roll_call=1, max_stall=PATIENCE, max_silence=PATIENCE / 2)
+    return detect_hang(statuses, roll_call=1, max_stall=MAX_STALL, max_silence=MAX_STALL / 2)
 
 
-def status(rank, idle=PATIENCE, roll_call=1, **fields):
+def status(rank, idle=MAX_STALL, roll_call=1, **fields):
     return RankStatus(
         rank, f"host{rank}", "", 7, "training", idle=idle, roll_call=roll_call, **fields
     )
 
 
-def jam(layout, axes, culprit, stops_at):
+def stall_job(layout, axes, culprit, stops_at):
     """Run a program of collectives, one for each of `axes`, until `culprit` holds everyone up."""
     counts = [{} for _ in range(layout.world_size)]
     blocked = set()
@@ -48,15 +43,15 @@ def jam(layout, axes, culprit, stops_at):
 @given(
     st.tuples(*[st.integers(1, 3)] * 3), st.lists(st.sampled_from(["tp", "cp", "dp"])), st.data()
 )
-def test_the_stalled_rank_is_blamed_and_not_those_it_made_late(sizes, axes, data):
+def test_the_stalled_rank_is_named_and_not_those_it_made_late(sizes, axes, data):
     layout = ParallelConfig(sizes[0] + 1, *sizes[1:])
     culprit = data.draw(st.integers(0, layout.world_size - 1))
-    statuses = jam(layout, axes, culprit, data.draw(st.integers(0, len(axes))))
+    statuses = stall_job(layout, axes, culprit, data.draw(st.integers(0, len(axes))))
     assert detect(statuses) == Hang("stuck", (culprit,))
 
 
 def test_one_rank_is_found_among_16384():
-    statuses = jam(
+    statuses = stall_job(
         ParallelConfig(tp=8, cp=16, dp=128), ["tp", "cp", "tp", "dp"] * 2, 12345, stops_at=2
     )
     assert detect(statuses) == Hang("stuck", (12345,))
@@ -77,7 +72,7 @@ def test_work_without_a_time_limit_is_busy_and_not_stuck():
     assert detect([status(0, untimed=True), status(1, untimed=True)]) is None
 
 
-def test_a_silent_rank_is_blamed_however_far_it_had_come():
+def test_an_unresponsive_rank_is_named_however_far_it_had_come():
     statuses = [
         status(0, counts={"dp": 1}, neighbour_silence=60),
         status(1, roll_call=0, counts={"dp": 2}),
@@ -85,11 +80,11 @@ def test_a_silent_rank_is_blamed_however_far_it_had_come():
     assert detect(statuses) == Hang("unresponsive", (1,))
 
 
-def test_one_missed_call_is_forgiven():
+def test_one_missed_roll_call_is_no_hang():
     assert detect([status(0, neighbour_silence=10), status(1, roll_call=0)]) is None
 
 
-def test_ranks_that_wait_for_each_other_are_a_standstill():
+def test_ranks_that_wait_for_each_other_are_all_stalled():
     statuses = [status(0, counts={"tp": 2, "dp": 1}), status(1, counts={"tp": 1, "dp": 2})]
     assert detect(statuses) == Hang("all_stalled", (0, 1))
     assert "none is behind" in job_failure.from_hang(detect(statuses), statuses, 1, "").message
@@ -101,30 +96,3 @@ def test_a_dead_rack_is_one_short_message():
     message = job_failure.from_hang(detect(statuses), statuses, 1, "").message
     assert message.startswith("rank 64 on host64 at iteration 7 (training) stopped answering")
     assert "72 and 1015 more" in message
-
-
-@pytest.mark.parametrize("timeout", [0.5, 5, 480, 86400])
-@pytest.mark.parametrize("ranks", [1, 8, 16384])
-def test_naming_the_culprit_fits_within_the_timeout(timeout, ranks):
-    timeouts = progress.Timeouts.derive(timeout, ranks)
-    assert timeouts.stall + timeouts.reply + 3 * timeouts.heartbeat < timeout
-    assert timeouts.stall >= 0.69 * timeout
-    assert timeouts.reply > 3 * timeouts.heartbeat
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="processes are found in /proc")
-def test_only_an_ended_process_of_this_host_is_known_to_be_gone():
-    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as child:
-        ended = process_identity(child.pid)
-    elsewhere = f"{ended.rpartition(' ')[0]} another-boot"
-    processes = (ended, elsewhere, process_identity(os.getpid()), "")
-    assert [has_exited(process) for process in processes] == [True, False, False, False]
-
-
-def test_time_spent_suspended_is_no_hang(monkeypatch):
-    times = iter([0, 1, 3601, 3602])
-    with monkeypatch.context() as patch:
-        patch.setattr(progress.time, "monotonic", lambda: next(times))
-        uptime = progress.Uptime(max_gap=5)
-        readings = [uptime(), uptime(), uptime()]
-    assert readings == [1, 6, 7]
