@@ -60,7 +60,7 @@ class Group:
         return tensor
 
     def all_reduce_async(self, tensor: Tensor) -> AsyncHandle:
-        return self._issue(dist.all_reduce, tensor)
+        return self._start(dist.all_reduce, tensor)
 
     def all_gather(self, tensor: Tensor) -> Tensor:
         """Every rank's tensor, joined along dimension 0."""
@@ -72,11 +72,11 @@ class Group:
 
     def all_gather_async(self, full: Tensor, shard: Tensor) -> AsyncHandle:
         """All-gather `shard` into `full`. In a group of one, they must be the same tensor."""
-        return self._issue(_all_gather, full, shard)
+        return self._start(_all_gather, full, shard)
 
     def reduce_scatter_async(self, shard: Tensor, full: Tensor) -> AsyncHandle:
         """Reduce-scatter `full` into `shard`. In a group of one, they must be the same tensor."""
-        return self._issue(_reduce_scatter, shard, full)
+        return self._start(_reduce_scatter, shard, full)
 
     def all_to_all(self, tensor: Tensor) -> Tensor:
         """Send slice i of dimension 0 to rank i, and put what rank i sends in its place."""
@@ -84,7 +84,7 @@ class Group:
             return tensor
         tensor = tensor.contiguous()
         received = torch.empty_like(tensor)
-        self._issue(dist.all_to_all_single, received, tensor).wait()
+        self._start(dist.all_to_all_single, received, tensor).wait()
         return received
 
     def batch_isend_irecv(
@@ -114,9 +114,7 @@ class Group:
         if self.size == 1:
             return [value]
         values: list[Any] | None = [None] * self.size if self.rank == 0 else None
-        self._issue_blocking(
-            lambda: dist.gather_object(value, values, self.ranks[0], self.process_group)
-        )
+        self._blocking(lambda: dist.gather_object(value, values, self.ranks[0], self.process_group))
         return values
 
     def broadcast_object(self, value: T) -> T:
@@ -124,19 +122,19 @@ class Group:
         if self.size == 1:
             return value
         objects = [value]
-        self._issue_blocking(
+        self._blocking(
             lambda: dist.broadcast_object_list(objects, self.ranks[0], self.process_group)
         )
         return objects[0]
 
-    def _issue(self, collective: Callable[..., Any], *tensors: Tensor) -> AsyncHandle:
+    def _start(self, collective: Callable[..., Any], *tensors: Tensor) -> AsyncHandle:
         if self.size == 1:
             return AsyncHandle(self, (), ())
         self.issued += 1
         work = collective(*map(_check_contiguous, tensors), group=self.process_group, async_op=True)
         return AsyncHandle(self, [work], tensors)
 
-    def _issue_blocking(self, call: Callable[[], object]) -> None:
+    def _blocking(self, call: Callable[[], object]) -> None:
         self.issued += 1
         with self.recorder.wait(self.name):
             call()
