@@ -55,13 +55,9 @@ def slice_rows(
         first = max(start, chunk.offset[0])
         stop = min(start + count, chunk.offset[0] + chunk.size[0])
         if first < stop:
-            offset, size = (
-                (first - start + new_start, *chunk.offset[1:]),
-                (stop - first, *chunk.size[1:]),
-            )
-            sliced.append(
-                StoredChunk(offset, size, _reader_from_row(chunk, first - chunk.offset[0]))
-            )
+            offset = (first - start + new_start, *chunk.offset[1:])
+            read = _reader_from_row(chunk, first - chunk.offset[0])
+            sliced.append(StoredChunk(offset, (stop - first, *chunk.size[1:]), read))
     return sliced
 
 
@@ -79,7 +75,7 @@ def pad_with_mean_rows(chunks: Sequence[StoredChunk], shape: Shape, rows: int) -
     return [*chunks, StoredChunk((shape[0], 0), size, lambda slices: mean().expand(size)[slices])]
 
 
-def covers_exactly_once(shape: Shape, boxes: Iterable[tuple[Shape, Shape]]) -> bool:
+def covers_once(shape: Shape, boxes: Iterable[tuple[Shape, Shape]]) -> bool:
     """Whether boxes, given as (offset, size), hold every element of a tensor exactly once.
 
     By inclusion-exclusion, a box is a signed sum of the orthants at its corners. Orthants are

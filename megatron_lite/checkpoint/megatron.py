@@ -18,7 +18,7 @@ from megatron_lite.checkpoint.chunks import (
     Slices,
     StoredChunk,
     StoredChunks,
-    covers_exactly_once,
+    covers_once,
     shape_difference,
     slice_rows,
 )
@@ -58,7 +58,7 @@ _PREFIXES = {
 
 
 @dataclass(frozen=True)
-class _ChunkLocation:
+class _SavedChunk:
     """Where one chunk of a tensor is stored: a `torch.save` archive inside a larger file."""
 
     offset: Shape
@@ -109,7 +109,7 @@ def _unfuse(name: str, fused: list[StoredChunk], model: ModelConfig) -> list[Sto
 
 
 def _unstack_layers(
-    stored: dict[str, tuple[Shape, list[_ChunkLocation]]],
+    stored: dict[str, tuple[Shape, list[_SavedChunk]]],
 ) -> tuple[dict[str, Shape], dict[str, list[StoredChunk]]]:
     """Split tensors that Megatron stacks over layers into one key for each layer."""
     load = lru_cache(maxsize=1)(_load_chunk)
@@ -127,15 +127,12 @@ def _unstack_layers(
 
 
 def _read_slices(
-    load: Callable[[_ChunkLocation], Tensor],
-    chunk: _ChunkLocation,
-    layer: int | None,
-    slices: Slices,
+    load: Callable[[_SavedChunk], Tensor], chunk: _SavedChunk, layer: int | None, slices: Slices
 ) -> Tensor:
     return (load(chunk) if layer is None else load(chunk)[layer])[slices]
 
 
-def _load_chunk(chunk: _ChunkLocation) -> Tensor:
+def _load_chunk(chunk: _SavedChunk) -> Tensor:
     try:
         with chunk.path.open("rb") as file:
             file.seek(chunk.position)
@@ -155,7 +152,7 @@ def _load_chunk(chunk: _ChunkLocation) -> Tensor:
         ) from error
 
 
-def _read_metadata(folder: Path) -> dict[str, tuple[Shape, list[_ChunkLocation]]]:
+def _read_metadata(folder: Path) -> dict[str, tuple[Shape, list[_SavedChunk]]]:
     if any(folder.glob("mp_rank_*")):
         raise ConfigError(
             f"{folder} is in Megatron's older `torch` format; have Megatron save it again with "
@@ -173,24 +170,22 @@ def _read_metadata(folder: Path) -> dict[str, tuple[Shape, list[_ChunkLocation]]
 
 def _weight_entries(
     metadata: Any, folder: Path
-) -> Iterator[tuple[str, tuple[Shape, list[_ChunkLocation]]]]:
+) -> Iterator[tuple[str, tuple[Shape, list[_SavedChunk]]]]:
     storage = {
-        (index.fqn, getattr(index, "offset", None)): location
-        for index, location in metadata.storage_data.items()
+        (index.fqn, getattr(index, "offset", None)): stored
+        for index, stored in metadata.storage_data.items()
     }
     for key, entry in metadata.state_dict_metadata.items():
         if _NOT_WEIGHTS.search(key) or not hasattr(entry, "chunks"):
             continue
         chunks = []
         for chunk in entry.chunks:
-            location = storage[key, chunk.offsets]
-            path = inside(folder, location.relative_path)
+            stored = storage[key, chunk.offsets]
+            path = inside(folder, stored.relative_path)
             chunks.append(
-                _ChunkLocation(chunk.offsets, chunk.sizes, path, location.offset, location.length)
+                _SavedChunk(chunk.offsets, chunk.sizes, path, stored.offset, stored.length)
             )
-        if len(entry.size) > 3 or not covers_exactly_once(
-            entry.size, ((c.offset, c.size) for c in chunks)
-        ):
+        if len(entry.size) > 3 or not covers_once(entry.size, ((c.offset, c.size) for c in chunks)):
             raise ValueError(f"the chunks of {key} do not cover it exactly once")
         if _STACKED_LAYERS.match(key) and entry.size[0] > MAX_LAYERS:
             raise ValueError(f"{key} has more than {MAX_LAYERS} layers")

@@ -89,10 +89,8 @@ def prune(
         with suppress(Error):  # an unreadable checkpoint may belong to another run
             manifest = read_manifest(folders.iteration_folder(root, iteration))
             if manifest.run_id == newest.run_id:
-                comparable = (
-                    manifest.progress.validation_tokens == newest.progress.validation_tokens
-                )
-                losses[iteration] = manifest.validation_loss if comparable else None
+                same_set = manifest.progress.validation_tokens == newest.progress.validation_tokens
+                losses[iteration] = manifest.validation_loss if same_set else None
     if flags.keep_best_checkpoint and (best := best_iteration(losses)) is not None:
         say(f"  the best checkpoint is iteration {best}, with validation loss {losses[best]:.6E}")
     for iteration in iterations_to_delete(losses, flags):

@@ -20,7 +20,7 @@ from megatron_lite.checkpoint.chunks import (
     Slices,
     StoredChunk,
     StoredChunks,
-    covers_exactly_once,
+    covers_once,
     shape_difference,
 )
 from megatron_lite.errors import CheckpointError
@@ -35,7 +35,7 @@ _CRC_DIGITS = 8  # hexadecimal digits in one block's checksum
 
 
 @dataclass(frozen=True)
-class ChunkMetadata:
+class ChunkEntry:
     name: str  # of the logical tensor
     offset: Shape
     size: Shape
@@ -50,7 +50,7 @@ class RankFile:
     size: int
     header_size: int
     header_crc32: str
-    boxes: tuple[ChunkMetadata, ...]
+    boxes: tuple[ChunkEntry, ...]
 
 
 @dataclass(frozen=True)
@@ -63,10 +63,7 @@ class ChunkIndex:
 def write_rank_file(folder: Path, rank: int, shards: Sequence[ShardedTensor]) -> RankFile:
     shards = [shard for shard in shards if shard.tensor.numel()]
     header = durable_io.safetensors_header(
-        {
-            _safetensors_key(shard): (shard.tensor.dtype, tuple(shard.tensor.shape))
-            for shard in shards
-        }
+        {_tensor_key(s): (s.tensor.dtype, tuple(s.tensor.shape)) for s in shards}
     )
     boxes = []
 
@@ -74,15 +71,13 @@ def write_rank_file(folder: Path, rank: int, shards: Sequence[ShardedTensor]) ->
         yield header
         position = len(header)
         for shard in shards:
-            checksums = []
+            crc32 = ""
             # Write in few, large calls, so that a background save rarely competes for the GIL.
             for part in shard.tensor.reshape(-1).split(32 * BLOCK_BYTES):
                 yield (content := durable_io.bytes_of(part))
-                checksums.append(_checksums(content, BLOCK_BYTES))
+                crc32 += _checksums(content, BLOCK_BYTES)
             size, dtype = tuple(shard.tensor.shape), durable_io.DTYPE_NAMES[shard.tensor.dtype]
-            boxes.append(
-                ChunkMetadata(shard.name, shard.offset, size, dtype, position, "".join(checksums))
-            )
+            boxes.append(ChunkEntry(shard.name, shard.offset, size, dtype, position, crc32))
             position += shard.tensor.nbytes
 
     name = f"rank_{rank:05d}.safetensors"
@@ -119,15 +114,14 @@ def open_chunks(folder: Path, manifest: Manifest, expected: Mapping[str, Shape])
     def checked_path(number: int) -> Path:
         return _check_file(folder, index.files[number])
 
-    def read(number: int, chunk: ChunkMetadata, slices: Slices) -> Tensor:
+    def read(number: int, chunk: ChunkEntry, slices: Slices) -> Tensor:
         return _read_chunk(checked_path(number), chunk, index.block_bytes, slices)
 
     chunks = defaultdict(list)
     for number, file in enumerate(index.files):
         for chunk in file.boxes:
-            chunks[chunk.name].append(
-                StoredChunk(chunk.offset, chunk.size, partial(read, number, chunk))
-            )
+            reader = partial(read, number, chunk)
+            chunks[chunk.name].append(StoredChunk(chunk.offset, chunk.size, reader))
     return dict(chunks)
 
 
@@ -143,11 +137,11 @@ def _check_index(index: ChunkIndex, path: Path) -> None:
                 raise CheckpointError(f"{path}: a box of {chunk.name} in {file.name} is malformed")
             boxes[chunk.name].append((chunk.offset, chunk.size))
     for name, shape in index.shapes.items():
-        if len(shape) not in (1, 2) or not covers_exactly_once(shape, boxes[name]):
+        if len(shape) not in (1, 2) or not covers_once(shape, boxes[name]):
             raise CheckpointError(f"{path}: the boxes of {name} do not cover it exactly once")
 
 
-def _lies_in_file(chunk: ChunkMetadata, file: RankFile, block_bytes: int) -> bool:
+def _lies_in_file(chunk: ChunkEntry, file: RankFile, block_bytes: int) -> bool:
     if chunk.dtype not in durable_io.DTYPES or len(chunk.size) not in (1, 2):
         return False
     length = math.prod(chunk.size) * durable_io.DTYPES[chunk.dtype].itemsize
@@ -169,17 +163,15 @@ def _check_file(folder: Path, file: RankFile) -> Path:
     return path
 
 
-def _read_chunk(path: Path, chunk: ChunkMetadata, block_bytes: int, slices: Slices) -> Tensor:
+def _read_chunk(path: Path, chunk: ChunkEntry, block_bytes: int, slices: Slices) -> Tensor:
     """Read and verify the blocks from a slice's first element to its last."""
     dtype, strides = durable_io.DTYPES[chunk.dtype], (*chunk.size[1:], 1)
     first = sum(axis.start * stride for axis, stride in zip(slices, strides, strict=True))
     last = sum((axis.stop - 1) * stride for axis, stride in zip(slices, strides, strict=True))
-    per_block = block_bytes // dtype.itemsize
+    width, per_block = dtype.itemsize, block_bytes // dtype.itemsize
     blocks = range(first // per_block, last // per_block + 1)
     start, stop = blocks.start * per_block, min(blocks.stop * per_block, math.prod(chunk.size))
-    content = _read_range(
-        path, chunk.position + start * dtype.itemsize, (stop - start) * dtype.itemsize
-    )
+    content = _read_range(path, chunk.position + start * width, (stop - start) * width)
     expected = chunk.crc32[_CRC_DIGITS * blocks.start : _CRC_DIGITS * blocks.stop]
     if _checksums(content, block_bytes) != expected:
         raise CheckpointError(f"{path} is damaged: a checksum of {chunk.name} does not match")
@@ -201,5 +193,5 @@ def _checksums(content: bytes | bytearray | memoryview, block_bytes: int) -> str
     return "".join(f"{zlib.crc32(view[start : start + block_bytes]):08x}" for start in starts)
 
 
-def _safetensors_key(shard: ShardedTensor) -> str:
+def _tensor_key(shard: ShardedTensor) -> str:
     return f"{shard.name}@{','.join(map(str, shard.offset))}"

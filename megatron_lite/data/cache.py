@@ -97,9 +97,7 @@ def _build_entry(entry: Path, build: Callable[[Path], None]) -> None:
         try:
             staging.rename(entry)
         except OSError:
-            if not _is_complete(
-                entry
-            ):  # otherwise another builder finished first, with the same result
+            if not _is_complete(entry):  # otherwise another builder finished first
                 raise
     finally:
         shutil.rmtree(staging, ignore_errors=True)

@@ -23,7 +23,7 @@ from numpy.typing import DTypeLike, NDArray
 from megatron_lite.data.cache import fsync_path
 from megatron_lite.errors import DataError, Error
 
-AnyArray = NDArray[Any]
+IntArray = NDArray[Any]
 
 _HEADER = struct.Struct("<9sQBQQ")  # magic, version, token type, sequences, documents + 1
 _MAGIC = b"MMIDIDX\0\0"
@@ -53,18 +53,14 @@ class IndexedDataset:
         if len(index) != size:
             raise self._damaged(f"it has {len(index):,} bytes, and its header calls for {size:,}")
         self.dtype = _DTYPES[code]
-        self.lengths: AnyArray = np.frombuffer(index, "<i4", sequences, _HEADER.size)
-        self.offsets: AnyArray = np.frombuffer(
-            index, "<i8", sequences, _HEADER.size + 4 * sequences
-        )
-        self.documents: AnyArray = np.frombuffer(
-            index, "<i8", entries, _HEADER.size + 12 * sequences
-        )
+        self.lengths = np.frombuffer(index, "<i4", sequences, _HEADER.size)
+        self.offsets = np.frombuffer(index, "<i8", sequences, _HEADER.size + 4 * sequences)
+        self.documents = np.frombuffer(index, "<i8", entries, _HEADER.size + 12 * sequences)
         self._check_documents()
         self._check_sequences()
         self._tokens = self._bytes.view(self.dtype)
 
-    def read(self, sequence: int, start: int = 0, stop: int | None = None) -> AnyArray:
+    def read(self, sequence: int, start: int = 0, stop: int | None = None) -> IntArray:
         """A view of one sequence's tokens."""
         first = int(self.offsets[sequence]) // self.dtype.itemsize
         return self._tokens[first : first + int(self.lengths[sequence])][start:stop]
@@ -111,7 +107,7 @@ class IndexedDatasetBuilder:
         self._tokens, self._columns, self.dtype = tokens, columns, np.dtype(dtype)
         self.bytes = self.sequences = self.documents = 0
 
-    def add(self, tokens: AnyArray, lengths: AnyArray, sequences_per_document: AnyArray) -> None:
+    def add(self, tokens: IntArray, lengths: IntArray, sequences_per_document: IntArray) -> None:
         """Append whole documents, whose sequences are concatenated in `tokens`."""
         sizes = lengths.astype(np.int64) * self.dtype.itemsize
         self._extend_index(lengths, np.cumsum(sizes) - sizes, np.cumsum(sequences_per_document))
@@ -137,7 +133,7 @@ class IndexedDatasetBuilder:
             column.seek(0)
             shutil.copyfileobj(column, file)
 
-    def _extend_index(self, lengths: AnyArray, offsets: AnyArray, document_ends: AnyArray) -> None:
+    def _extend_index(self, lengths: IntArray, offsets: IntArray, document_ends: IntArray) -> None:
         arrays = (
             (lengths, "<i4", 0),
             (offsets, "<i8", self.bytes),
@@ -206,7 +202,7 @@ def _staging_file(target: Path) -> Iterator[IO[bytes]]:
             path.unlink(missing_ok=True)
 
 
-def _mmap_file(prefix: str, suffix: str) -> AnyArray:
+def _mmap_file(prefix: str, suffix: str) -> IntArray:
     try:
         with Path(prefix + suffix).open("rb") as file:
             if os.fstat(file.fileno()).st_size == 0:  # an empty file cannot be mapped
@@ -226,5 +222,5 @@ def _prefix_advice(prefix: Path) -> str:
     return "A data path is the prefix of the .bin and .idx that `megatron-lite preprocess` writes."
 
 
-def _blocks(values: AnyArray) -> Iterator[AnyArray]:
+def _blocks(values: IntArray) -> Iterator[IntArray]:
     return (values[start : start + _BLOCK_SIZE] for start in range(0, len(values), _BLOCK_SIZE))

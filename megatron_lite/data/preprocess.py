@@ -8,20 +8,22 @@ from typing import NamedTuple
 
 import numpy as np
 
-from megatron_lite.data.indexed import AnyArray, token_dtype, write_dataset
+from megatron_lite.data.indexed import IntArray, token_dtype, write_dataset
 from megatron_lite.data.records import Record
 from megatron_lite.data.tokenizers import Tokenizer
 from megatron_lite.data.workers import parallel_map
 from megatron_lite.errors import DataError
+
+_Texts = list[str]  # the sequences of one document
 
 _TASK_CHARACTERS = 2**18
 _TASK_RECORDS = 2048
 
 
 class EncodedDocuments(NamedTuple):
-    tokens: AnyArray
-    lengths: AnyArray  # of each sequence
-    sequences_per_document: AnyArray
+    tokens: IntArray
+    lengths: IntArray  # of each sequence
+    sequences_per_document: IntArray
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,7 @@ class DocumentEncoder:
         rows = [self._texts(record) for record in records]
         return [self._encode(records, column) for column in zip(*rows, strict=True)]
 
-    def _texts(self, record: Record) -> list[list[str]]:
+    def _texts(self, record: Record) -> list[_Texts]:
         fields, row = record.parse(), []
         for key in self.keys:
             name = key if key in fields else {n.lower(): n for n in fields}.get(key.lower())
@@ -69,13 +71,11 @@ class DocumentEncoder:
             row.append(texts)
         return row
 
-    def _encode(
-        self, records: Sequence[Record], documents: Sequence[list[str]]
-    ) -> EncodedDocuments:
+    def _encode(self, records: Sequence[Record], documents: Sequence[_Texts]) -> EncodedDocuments:
         try:
             encoded = iter(self.tokenizer.encode_batch([t for texts in documents for t in texts]))
         except DataError:
-            self._raise_for_bad_record(records, documents)
+            self._name_bad_record(records, documents)
             raise
         sequences: list[list[int]] = []
         sizes = []
@@ -90,9 +90,7 @@ class DocumentEncoder:
         tokens = np.fromiter(itertools.chain.from_iterable(sequences), dtype, int(lengths.sum()))
         return EncodedDocuments(tokens, lengths, np.array(sizes, dtype=np.int64))
 
-    def _raise_for_bad_record(
-        self, records: Sequence[Record], documents: Sequence[list[str]]
-    ) -> None:
+    def _name_bad_record(self, records: Sequence[Record], documents: Sequence[_Texts]) -> None:
         for record, texts in zip(records, documents, strict=True):
             try:
                 self.tokenizer.encode_batch(texts)
@@ -116,9 +114,7 @@ def preprocess(
         for per_key in results:
             for writer, documents in zip(writers, per_key, strict=True):
                 writer.add(*documents)
-            totals = [
-                total.add(documents) for total, documents in zip(totals, per_key, strict=True)
-            ]
+            totals = list(map(DatasetTotals.add, totals, per_key))
             on_progress(totals[0].documents)
         for key, total in zip(encoder.keys, totals, strict=True):
             if not total.tokens:

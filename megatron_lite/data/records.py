@@ -5,8 +5,6 @@ a caller can skip a bad row. The iterator itself raises only errors that hide th
 as a truncated gzip stream.
 """
 
-from __future__ import annotations
-
 import csv
 import gzip
 import io
@@ -221,9 +219,8 @@ def _json_values(path: str, file: TextIO, line: int, buffer: str, closing: str) 
 
 
 def _csv_rows(path: str, file: TextIO) -> Iterator[Record]:
-    lines = itertools.dropwhile(
-        lambda item: not item[1].strip(_BLANKS + ",;"), _numbered_lines(path, file)
-    )
+    lines = _numbered_lines(path, file)
+    lines = itertools.dropwhile(lambda item: not item[1].strip(_BLANKS + ",;"), lines)
     first, header = next(lines, (1, ""))
     delimiter = max(",\t;|", key=re.sub('"[^"]*"', "", header).count)
     if declared := re.fullmatch("sep=(.)\n", header):  # Excel's way of naming the delimiter

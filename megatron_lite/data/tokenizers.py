@@ -19,9 +19,7 @@ from megatron_lite.config import TokenizerConfig
 from megatron_lite.errors import ConfigError, DataError
 
 # Its token ids are part of the fingerprints that checkpoints store, so it must never change.
-_PROBE_TEXT = (
-    "It's 1999.25:  na\u00efve \ufb01sh,\tCAPITALS\n\n  x[i] += f(\u65e5\u672c) \U0001f600"
-)
+_PROBE = "It's 1999.25:  na\u00efve \ufb01sh,\tCAPITALS\n\n  x[i] += f(\u65e5\u672c) \U0001f600"
 
 
 class Tokenizer(ABC):
@@ -44,9 +42,8 @@ class Tokenizer(ABC):
     @cached_property
     def fingerprint(self) -> str:
         """A hash of the mapping from text to ids, independent of the files it was read from."""
-        return hashlib.sha256(
-            json.dumps([self.eod, self._fingerprint_data()]).encode()
-        ).hexdigest()[:32]
+        data = json.dumps([self.eod, self._fingerprint_data()])
+        return hashlib.sha256(data.encode()).hexdigest()[:32]
 
     def with_chat_template(self, template: str) -> Self:
         """This tokenizer with another template, which `huggingface` and `save` then carry."""
@@ -137,7 +134,7 @@ class _SentencePieceTokenizer(Tokenizer):
         from sentencepiece import SentencePieceProcessor
 
         super().__init__(config)
-        self._model = _read_flag_file(config, "tokenizer_model")
+        self._model = _read_file(config, "tokenizer_model")
         self._processor = processor = SentencePieceProcessor()
         try:
             processor.LoadFromSerializedProto(self._model)
@@ -186,7 +183,7 @@ class _SentencePieceTokenizer(Tokenizer):
         return tokenizer
 
     def _fingerprint_data(self) -> object:
-        return self._pieces, self._processor.encode(_PROBE_TEXT)
+        return self._pieces, self._processor.encode(_PROBE)
 
     def _write_files(self, folder: Path, config: TokenizerConfig) -> TokenizerConfig:
         (folder / "tokenizer.model").write_bytes(self._model)
@@ -206,23 +203,19 @@ class _FastTokenizer(Tokenizer):
 
     def _fingerprint_data(self) -> object:
         vocabulary = self._backend.get_vocab()
-        return sorted(vocabulary, key=lambda t: (vocabulary[t], t)), self.encode_batch(
-            [_PROBE_TEXT]
-        )[0]
+        return sorted(vocabulary, key=lambda t: (vocabulary[t], t)), self.encode_batch([_PROBE])[0]
 
 
 class _GPT2BPETokenizer(_FastTokenizer):
-    EOD_TOKEN = "<|endoftext|>"
+    EOD = "<|endoftext|>"
 
     def __init__(self, config: TokenizerConfig) -> None:
         from tokenizers import Tokenizer as Backend
         from tokenizers import decoders, models, pre_tokenizers
 
         super().__init__(config)
-        self._vocab, self._merges = (
-            _read_flag_file(config, "vocab_file"),
-            _read_flag_file(config, "merge_file"),
-        )
+        self._vocab = _read_file(config, "vocab_file")
+        self._merges = _read_file(config, "merge_file")
         try:
             vocabulary = json.loads(self._vocab)
             lines = self._merges.decode("utf-8-sig").splitlines()
@@ -234,20 +227,18 @@ class _GPT2BPETokenizer(_FastTokenizer):
                 f"--vocab-file {config.vocab_file} and --merge-file {config.merge_file} are not a "
                 f"vocab.json and its merges.txt: {error}"
             ) from None
-        if self.EOD_TOKEN not in vocabulary:
-            raise DataError(
-                f"--vocab-file {config.vocab_file} has no {self.EOD_TOKEN} to end documents."
-            )
+        if self.EOD not in vocabulary:
+            raise DataError(f"--vocab-file {config.vocab_file} has no {self.EOD} to end documents.")
         self._backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
         self._backend.decoder = decoders.ByteLevel()
-        self._backend.add_special_tokens([self.EOD_TOKEN, *config.add_special_tokens])
+        self._backend.add_special_tokens([self.EOD, *config.add_special_tokens])
         self.vocab_size = max(self._backend.get_vocab().values()) + 1
-        self.eod = vocabulary[self.EOD_TOKEN]
+        self.eod = vocabulary[self.EOD]
 
     def _to_transformers(self) -> Any:
         from transformers import PreTrainedTokenizerFast
 
-        special = dict.fromkeys(["bos_token", "eos_token", "unk_token"], self.EOD_TOKEN)
+        special = dict.fromkeys(["bos_token", "eos_token", "unk_token"], self.EOD)
         return PreTrainedTokenizerFast(tokenizer_object=self._backend, **special)
 
     def _write_files(self, folder: Path, config: TokenizerConfig) -> TokenizerConfig:
@@ -325,26 +316,26 @@ def load_tokenizer(config: TokenizerConfig) -> Tokenizer:
     return _TOKENIZER_TYPES[config.tokenizer_type](config)
 
 
-def _flag_name(field: str) -> str:
+def _flag_for(field: str) -> str:
     return "--" + field.replace("_", "-")
 
 
 def _required_flag(config: TokenizerConfig, field: str) -> str:
     if not (value := getattr(config, field)):
-        raise ConfigError(f"--tokenizer-type {config.tokenizer_type} needs {_flag_name(field)}.")
+        raise ConfigError(f"--tokenizer-type {config.tokenizer_type} needs {_flag_for(field)}.")
     return str(value)
 
 
-def _read_flag_file(config: TokenizerConfig, field: str) -> bytes:
+def _read_file(config: TokenizerConfig, field: str) -> bytes:
     path = _required_flag(config, field)
     try:
         return Path(path).read_bytes()
     except OSError as error:
-        raise ConfigError(f"{_flag_name(field)} {path} cannot be read: {error.strerror}.") from None
+        raise ConfigError(f"{_flag_for(field)} {path} cannot be read: {error.strerror}.") from None
 
 
 def _read_template(config: TokenizerConfig) -> str:
-    raw = _read_flag_file(config, "chat_template")
+    raw = _read_file(config, "chat_template")
     try:
         return raw.decode(json.detect_encoding(raw)).replace("\r\n", "\n")
     except UnicodeDecodeError:

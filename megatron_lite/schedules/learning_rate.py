@@ -98,9 +98,8 @@ def _lr_at(
         style, start = schedule.lr_wsd_decay_style, lengths.decay - lengths.wsd_decay
     if now <= start:
         return max_lr
-    return min_lr + (max_lr - min_lr) * _decay_factor(
-        style, (now - start) / (lengths.decay - start)
-    )
+    progress = (now - start) / (lengths.decay - start)
+    return min_lr + (max_lr - min_lr) * _decay_factor(style, progress)
 
 
 def _weight_decay_at(schedule: ScheduleConfig, lengths: ScheduleLengths, now: int) -> float:

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 from megatron_lite.arguments.parse import parse
 from megatron_lite.checkpoint import chunks, shard_files
-from megatron_lite.checkpoint.chunks import covers_exactly_once, load_shards
+from megatron_lite.checkpoint.chunks import covers_once, load_shards
 from megatron_lite.checkpoint.settings import check_same_command, settings_of
 from megatron_lite.errors import CheckpointError, Error
 from megatron_lite.formats.manifest import Manifest, encode_manifest, read_manifest
@@ -110,7 +110,7 @@ def test_coverage_means_every_element_exactly_once(regions):
     for region in regions:
         counts[region] += 1
     boxes = [((r.start, c.start), (r.stop - r.start, c.stop - c.start)) for r, c in regions]
-    assert covers_exactly_once((3, 2), boxes) == (counts == 1).all()
+    assert covers_once((3, 2), boxes) == (counts == 1).all()
 
 
 def test_a_hole_or_an_overlap_is_refused_when_saving(tmp_path):

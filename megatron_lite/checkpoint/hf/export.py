@@ -31,7 +31,7 @@ from megatron_lite.formats.manifest import (
 from megatron_lite.spec.model import Shape, logical_shapes
 
 FILE_BYTES = 5 * 10**9
-_TOKENIZER_TEST_TEXT = "It's 2048 tokens:  don't\n\n  SPLIT(x[0]), s'il vous pla\u00eet."
+_TEST_TEXT = "It's 2048 tokens:  don't\n\n  SPLIT(x[0]), s'il vous pla\u00eet."
 
 
 def export_huggingface(
@@ -167,9 +167,7 @@ def _check_tokenizer(
 ) -> None:
     """Warn if AutoTokenizer overrides the tokenizer's files, as it does for some families."""
     exported = TokenizerConfig("HuggingFaceTokenizer", tokenizer_model=str(folder))
-    ours, theirs = (
-        load_tokenizer(c).encode_batch([_TOKENIZER_TEST_TEXT]) for c in (config, exported)
-    )
+    ours, theirs = (load_tokenizer(c).encode_batch([_TEST_TEXT]) for c in (config, exported))
     if ours != theirs:
         say(
             f"WARNING: for a {target.model_type} model, AutoTokenizer splits text in another way "

@@ -3,13 +3,11 @@
 The JSON form is part of the checkpoint format, so the dataclasses' fields must never be renamed.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from megatron_lite.data.pretrain.cyclic import CyclicOrder
 from megatron_lite.errors import CheckpointError, ConfigError, DataError
@@ -48,7 +46,7 @@ class DataState:
         }
 
     @classmethod
-    def from_json(cls, saved: dict[str, Any]) -> DataState:
+    def from_json(cls, saved: dict[str, Any]) -> Self:
         if saved.get("recipe") != "pretrain":
             raise ConfigError(
                 "the checkpoint in --load is not from a pretraining run; add --finetune to "

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from megatron_lite.config import Config
-from megatron_lite.data import blend
 from megatron_lite.data.batch import Ids
+from megatron_lite.data.blend import Counts, Weights, normalize_weights, samples_per_dataset
 from megatron_lite.data.pretrain.gpt_dataset import GPTDataset
 from megatron_lite.data.pretrain.splits import BlendedSplit, SplitName
 from megatron_lite.data.pretrain.stream import blend_weights
@@ -53,14 +53,12 @@ def build_eval_datasets(
         return {name: EvalDataset(name, split, config)}
     sets = {}
     for set_name in dict.fromkeys(split.names):
-        datasets = tuple(
-            d for d, other in zip(split.datasets, split.names, strict=True) if other == set_name
-        )
+        datasets = tuple(d for j, d in enumerate(split.datasets) if split.names[j] == set_name)
         sets[set_name] = EvalDataset(name, BlendedSplit(datasets, None, None, split.flag), config)
     return sets
 
 
-def capped_counts(weights: blend.Weights, sizes: Sequence[int], cap: int) -> blend.Counts:
+def capped_counts(weights: Weights, sizes: Sequence[int], cap: int) -> Counts:
     """How many samples each dataset supplies to a set of at most `cap` samples.
 
     The counts follow the blend's weights. When a dataset runs out, the others make up for it.
@@ -68,11 +66,9 @@ def capped_counts(weights: blend.Weights, sizes: Sequence[int], cap: int) -> ble
     available = np.array(sizes, dtype=np.int64)
     if cap >= available.sum():
         return available
-    counts = np.minimum(blend.samples_per_dataset(weights, cap), available)
+    counts = np.minimum(samples_per_dataset(weights, cap), available)
     while missing := cap - int(counts.sum()):
         has_more = counts < available
-        counts[has_more] += blend.samples_per_dataset(
-            blend.normalize_weights(weights[has_more]), missing
-        )
+        counts[has_more] += samples_per_dataset(normalize_weights(weights[has_more]), missing)
         counts = np.minimum(counts, available)
     return counts

@@ -6,6 +6,7 @@ all tokens, so we keep a running sum of lengths instead, and search it when a sa
 
 import hashlib
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,18 +14,18 @@ import numpy as np
 
 from megatron_lite.data.batch import Ids
 from megatron_lite.data.cache import cached_folder
-from megatron_lite.data.indexed import AnyArray
+from megatron_lite.data.indexed import IntArray
 from megatron_lite.data.pretrain.splits import DatasetSplit
 from megatron_lite.errors import DataError
 
 _CACHE_FILES = ("sequences.npy", "ends.npy", "shuffle.npy")  # one for each field of GPTIndices
-_MIN_CACHED_ENTRIES = 2**18  # entries; a smaller index is built in milliseconds
+_MIN_CACHED_ENTRIES = 2**18  # a smaller index is built in milliseconds
 
 
 class GPTIndices(NamedTuple):
-    document_index: AnyArray  # the split's sequences, numbered from 0, shuffled over all epochs
-    document_ends: AnyArray  # the running sum of their lengths
-    shuffle_index: AnyArray  # sample i starts at token `shuffle_index[i] * seq_length`
+    document_index: IntArray  # the split's sequences, numbered from 0, shuffled over all epochs
+    document_ends: IntArray  # the running sum of their lengths
+    shuffle_index: IntArray  # sample i starts at token `shuffle_index[i] * seq_length`
 
 
 def num_epochs_for(num_samples: int, tokens: int, seq_length: int) -> int:
@@ -32,7 +33,7 @@ def num_epochs_for(num_samples: int, tokens: int, seq_length: int) -> int:
 
 
 def build_gpt_indices(
-    lengths: AnyArray, seq_length: int, num_samples: int, seed: int | Sequence[int]
+    lengths: IntArray, seq_length: int, num_samples: int, seed: int | Sequence[int]
 ) -> GPTIndices:
     """Build the indices of enough whole epochs for `num_samples`, with Megatron's shuffles."""
     tokens = int(lengths.sum(dtype=np.int64))
@@ -56,6 +57,7 @@ class GPTDataset:
 
     def __init__(self, split: DatasetSplit, seq_length: int, num_samples: int, seed: int) -> None:
         self.split, self._seq_length, self._seed = split, seq_length, seed
+        self._build = partial(build_gpt_indices, split.lengths, seq_length)
         self._initial = self._load_or_build(num_samples, seed)
         self.length = len(self._initial.shuffle_index)  # of Megatron's dataset
         # A split shorter than one sample is repeated until its "epoch" holds a sample.
@@ -74,9 +76,7 @@ class GPTDataset:
         epoch, number = self._locate(sample)
         index, dataset = self._indices_of(epoch), self.split.indexed
         start = int(index.shuffle_index[number]) * self._seq_length
-        first, last = index.document_ends.searchsorted(
-            [start, start + self._seq_length], side="right"
-        )
+        first, last = index.document_ends.searchsorted([start, start + self._seq_length], "right")
         documents = index.document_index[first : last + 1].tolist()
         sequences = [self.split.sequences[i] for i in documents]
         skip = start - (int(index.document_ends[first - 1]) if first else 0)
@@ -106,29 +106,18 @@ class GPTDataset:
         if epoch == 0:
             return self._initial
         if self._latest[0] != epoch:
-            seed = [self._seed, epoch]
-            if self._large:
-                self._latest = epoch, self._load_or_build(1, seed)
-            else:
-                self._latest = (
-                    epoch,
-                    build_gpt_indices(self.split.lengths, self._seq_length, 1, seed),
-                )
+            build = self._load_or_build if self._large else self._build
+            self._latest = epoch, build(1, [self._seed, epoch])
         return self._latest[1]
 
     def _load_or_build(self, num_samples: int, seed: int | list[int]) -> GPTIndices:
         def build(folder: Path) -> None:
-            index = build_gpt_indices(self.split.lengths, self._seq_length, num_samples, seed)
-            for name, array in zip(_CACHE_FILES, index, strict=True):
+            for name, array in zip(_CACHE_FILES, self._build(num_samples, seed), strict=True):
                 np.save(folder / name, array)
 
         # The key holds every input of the indices, so changed files never match a stale entry.
-        key = [
-            hashlib.sha256(self.split.lengths.data).hexdigest(),
-            self._seq_length,
-            num_samples,
-            seed,
-        ]
+        digest = hashlib.sha256(self.split.lengths.data).hexdigest()
+        key = [digest, self._seq_length, num_samples, seed]
         folder = cached_folder(self.split.cache_root, "windows-v1", key, build)
         try:
             maps = [np.load(folder / name, mmap_mode="r") for name in _CACHE_FILES]
@@ -137,5 +126,5 @@ class GPTDataset:
         return GPTIndices(*map(np.asarray, maps))  # a plain array is indexed several times faster
 
 
-def _arange(stop: int) -> AnyArray:
+def _arange(stop: int) -> IntArray:
     return np.arange(stop, dtype=np.int32 if stop < 2**31 else np.int64)

@@ -12,7 +12,7 @@ import numpy as np
 
 from megatron_lite.config import Blend, DataConfig
 from megatron_lite.data.blend import normalize_weights
-from megatron_lite.data.indexed import AnyArray, IndexedDataset
+from megatron_lite.data.indexed import IndexedDataset, IntArray
 from megatron_lite.data.tokenizers import Tokenizer
 
 SplitName = Literal["train", "valid", "test"]
@@ -26,9 +26,9 @@ class MockDataset:
 
     def __init__(self, vocab_size: int, eod: int) -> None:
         self._vocab_size, self._eod = vocab_size, eod
-        self.lengths: AnyArray = np.random.default_rng(0).integers(1, 4096, 100_000, dtype=np.int32)
+        self.lengths: IntArray = np.random.default_rng(0).integers(1, 4096, 100_000, dtype=np.int32)
 
-    def read(self, sequence: int, start: int = 0, stop: int | None = None) -> AnyArray:
+    def read(self, sequence: int, start: int = 0, stop: int | None = None) -> IntArray:
         tokens = np.arange(1, self.lengths[sequence] + 1) % self._vocab_size
         tokens[-1] = self._eod
         return tokens[start:stop]
@@ -43,7 +43,7 @@ class DatasetSplit:
     cache_root: Path | None
 
     @property
-    def lengths(self) -> AnyArray:
+    def lengths(self) -> IntArray:
         return self.indexed.lengths[self.sequences.start : self.sequences.stop]
 
     @cached_property
@@ -94,9 +94,8 @@ def open_splits(data: DataConfig, tokenizer: Tokenizer) -> Mapping[SplitName, Bl
         # Megatron disregards the weight of a lone prefix, except in --data-path.
         weighted = blend.weights and (len(datasets) > 1 or blend is data.data_path)
         names = blend.names and tuple(blend.names[j] for j in used)
-        return BlendedSplit(
-            datasets, tuple(weights[j] for j in used) if weighted else None, names, flag
-        )
+        used_weights = tuple(weights[j] for j in used) if weighted else None
+        return BlendedSplit(datasets, used_weights, names, flag)
 
     splits = {}
     for position, (name, split_blend) in enumerate(zip(SPLIT_NAMES, split_blends, strict=True)):
@@ -109,10 +108,7 @@ def open_splits(data: DataConfig, tokenizer: Tokenizer) -> Mapping[SplitName, Bl
 
 
 def split_ranges(fractions: tuple[float, ...], sequences: int) -> dict[SplitName, range]:
-    edges = [
-        0,
-        *(round(float(edge) * sequences) for edge in np.cumsum(normalize_weights(fractions))),
-    ]
+    edges = [round(float(x) * sequences) for x in np.cumsum([0, *normalize_weights(fractions)])]
     return {name: range(edges[i], edges[i + 1]) for i, name in enumerate(SPLIT_NAMES)}
 
 

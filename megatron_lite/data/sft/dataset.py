@@ -1,7 +1,5 @@
 """The SFT dataset: a file of conversations, tokenized once into a memory-mapped cache."""
 
-from __future__ import annotations
-
 import gzip
 import hashlib
 import io
@@ -13,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,11 +21,11 @@ from megatron_lite.data.batch import Sample
 from megatron_lite.data.cache import cached_folder
 from megatron_lite.data.records import Record, read_records
 from megatron_lite.data.sft.encoding import (
-    TOKEN,
+    TOKEN_DTYPE,
     ConversationEncoder,
-    Encoded,
+    EncodedRow,
     RowCounts,
-    Tokens,
+    TokenArray,
     as_sample,
 )
 from megatron_lite.data.workers import parallel_map
@@ -49,7 +47,7 @@ class SFTDataset:
     row_counts: RowCounts  # of the whole file
     rows: range  # its rows of the file, counting those that were dropped or skipped
     index: NDArray[np.void]  # one entry for each conversation
-    tokens: Tokens
+    tokens: TokenArray
 
     def __len__(self) -> int:
         return len(self.index)
@@ -58,7 +56,7 @@ class SFTDataset:
         _, start, length, _ = self.index[number].item()
         return as_sample(self.tokens[start : start + length])
 
-    def slice_fraction(self, start: float, end: float) -> SFTDataset:
+    def slice_fraction(self, start: float, end: float) -> Self:
         """The rows between two fractions of the file, rounded as Megatron's --split is."""
         rows = range(round(start * self.row_counts.rows), round(end * self.row_counts.rows))
         first, last = (bisect_left(self.index["row"], row) for row in (rows.start, rows.stop))
@@ -81,16 +79,12 @@ def load_sft_dataset(
         "tokenizer": [fingerprint, encoder.tokenizer.special_tokens_map],
         "encoder": [encoder.describe(), encoder.settings.skip_bad_rows],
     }
-    build = partial(
-        _tokenize_file, path, encoder, workers or _default_workers(path, status.st_size)
-    )
-    folder = cached_folder(cache, "sft", key, build)
+    workers = workers or _default_workers(path, status.st_size)
+    folder = cached_folder(cache, "sft", key, partial(_tokenize_file, path, encoder, workers))
     summary = json.loads((folder / "summary.json").read_text())
     counts = RowCounts(**summary["tally"])
-    index, tokens = (
-        _mmap_array(folder / "index.bin", _INDEX_ENTRY),
-        _mmap_array(folder / "tokens.bin", TOKEN),
-    )
+    index = _mmap_array(folder / "index.bin", _INDEX_ENTRY)
+    tokens = _mmap_array(folder / "tokens.bin", TOKEN_DTYPE)
     return SFTDataset(path, summary["contents"], counts, range(counts.rows), index, tokens)
 
 
@@ -120,17 +114,15 @@ def _tokenize_file(path: str, encoder: ConversationEncoder, workers: int, folder
         (folder / "index.bin").open("wb") as index,
         (folder / "tokens.bin").open("wb") as tokens,
     ):
-        chunks, encode = (
-            _chunks(read_records(path, progress.update)),
-            partial(_encode_records, encoder),
-        )
+        chunks = _chunks(read_records(path, progress.update))
+        encode = partial(_encode_records, encoder)
         for rows in parallel_map(encode, chunks, workers) if workers > 1 else map(encode, chunks):
             for row in rows:
                 if row.tokens is not None:
-                    entry = (counts.rows, counts.tokens, row.tally.tokens, row.tally.targets)
+                    entry = (counts.rows, counts.tokens, row.counts.tokens, row.counts.targets)
                     index.write(np.array(entry, _INDEX_ENTRY).tobytes())
                     tokens.write(row.tokens.tobytes())
-                counts += row.tally
+                counts += row.counts
     summary = {"tally": asdict(counts), "contents": _text_digest(path)}
     (folder / "summary.json").write_text(json.dumps(summary))
 
@@ -150,7 +142,7 @@ def _text_digest(path: str) -> str:
     return digest.hexdigest()[:32]
 
 
-def _encode_records(encoder: ConversationEncoder, records: list[Record]) -> list[Encoded]:
+def _encode_records(encoder: ConversationEncoder, records: list[Record]) -> list[EncodedRow]:
     return [encoder.encode(record) for record in records]
 
 

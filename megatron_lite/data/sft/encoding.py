@@ -1,4 +1,4 @@
-"""A row's token ids, which of them are targets, and the count of what became of many rows."""
+"""Encodes an SFT row as token ids and a loss mask, and counts the rows cut, dropped or skipped."""
 
 from __future__ import annotations
 
@@ -26,13 +26,13 @@ from megatron_lite.data.sft.template import (
 from megatron_lite.data.tokenizers import Tokenizer
 from megatron_lite.errors import ConfigError, DataError
 
-TOKEN = np.dtype([("id", "<i4"), ("target", "?"), ("opens_segment", "?")])
-Tokens = NDArray[np.void]
+TOKEN_DTYPE = np.dtype([("id", "<i4"), ("target", "?"), ("opens_segment", "?")])
+TokenArray = NDArray[np.void]
 
 _CHARACTERS_PER_TOKEN = 32  # far more than in any real text
 
 
-class Row(Protocol):
+class UnparsedRow(Protocol):
     @property
     def where(self) -> str: ...
 
@@ -44,9 +44,9 @@ class RowCounts:
     rows: int = 0
     tokens: int = 0
     targets: int = 0
-    cut: int = 0  # kept, without their ends
-    dropped: int = 0  # no target within the length limit
-    partly_rendered: int = 0
+    cut: int = 0  # truncated to the length limit
+    dropped: int = 0  # left with no target within that limit
+    partly_rendered: int = 0  # the template left out their tools or a message
     reasoning_dropped: int = 0  # target turns, not rows, whose reasoning the template drops
     bad: int = 0
     first_bad: str = ""
@@ -77,17 +77,17 @@ class RowCounts:
 
 
 @dataclass(frozen=True)
-class Encoded:
-    tokens: Tokens | None  # None for a row that is dropped or skipped
-    tally: RowCounts
+class EncodedRow:
+    tokens: TokenArray | None  # None for a row that is dropped or skipped
+    counts: RowCounts
 
 
 @dataclass(frozen=True)
 class ConversationEncoder:
-    """Picklable, so that workers can have it."""
+    """Renders, tokenizes and masks rows. It is picklable, so that workers can run it."""
 
     tokenizer: Any  # from transformers, with its chat template
-    limit: int  # tokens in a row
+    limit: int  # the most tokens in a row
     settings: SftConfig
 
     @classmethod
@@ -100,25 +100,25 @@ class ConversationEncoder:
         return ChatTemplate(self.tokenizer)
 
     @property
+    def prompt_format(self) -> str | None:
+        return self.settings.sft_tokenizer_prompt_format
+
+    @property
     def train_on(self) -> str:
-        return (
-            "all"
-            if self.settings.sft_tokenizer_prompt_format == "default"
-            else self.settings.train_on
-        )
+        return "all" if self.prompt_format == "default" else self.settings.train_on
 
     def describe(self) -> dict[str, Any]:
-        """What the tokens of a row depend on besides the vocabulary, by the flag that sets it."""
+        """The settings that a row's tokens depend on, besides the vocabulary, keyed by flag."""
         template = json.dumps(self.tokenizer.chat_template, sort_keys=True).encode()
         return {
             "--seq-length": self.limit,
-            "--sft-tokenizer-prompt-format": self.settings.sft_tokenizer_prompt_format,
+            "--sft-tokenizer-prompt-format": self.prompt_format,
             "--train-on": self.train_on,
             "--chat-template": hashlib.sha256(template).hexdigest()[:16],
         }
 
-    def encode(self, row: Row) -> Encoded:
-        """Raises a `DataError` that names a bad row, unless such rows are to be skipped."""
+    def encode(self, row: UnparsedRow) -> EncodedRow:
+        """Encode a row. A bad one raises `DataError`, or is counted under --skip-bad-rows."""
         try:
             return self._encode(read_conversation(row.parse()))
         except BadRow as error:
@@ -127,20 +127,16 @@ class ConversationEncoder:
             problem = str(error)
         if not self.settings.skip_bad_rows:
             raise DataError(f"{problem} To leave out such rows, give --skip-bad-rows.")
-        return Encoded(None, RowCounts(rows=1, bad=1, first_bad=problem))
+        return EncodedRow(None, RowCounts(rows=1, bad=1, first_bad=problem))
 
-    def _encode(self, conversation: Conversation) -> Encoded:
-        parts = (
-            _split_at_systems(conversation)
-            if self.settings.sft_tokenizer_prompt_format
-            else [conversation]
-        )
-        segments = [self._segment(part) for part in parts]
+    def _encode(self, conversation: Conversation) -> EncodedRow:
+        parts = _split_at_system_messages(conversation) if self.prompt_format else [conversation]
+        segments = [self._encode_segment(part) for part in parts]
         whole = np.concatenate([tokens for tokens, _ in segments])
         tokens = whole[: self.limit]
         if not (targets := int(np.count_nonzero(tokens["target"]))):
-            return Encoded(None, RowCounts(rows=1, dropped=1))
-        tally = RowCounts(
+            return EncodedRow(None, RowCounts(rows=1, dropped=1))
+        counts = RowCounts(
             rows=1,
             tokens=len(tokens),
             targets=targets,
@@ -148,25 +144,27 @@ class ConversationEncoder:
             partly_rendered=max(lost.partly_rendered for _, lost in segments),
             reasoning_dropped=sum(lost.reasoning_dropped for _, lost in segments),
         )
-        return Encoded(tokens, tally)
+        return EncodedRow(tokens, counts)
 
-    def _segment(self, conversation: Conversation) -> tuple[Tokens, RowCounts]:
-        """The tokens, up to one past the limit, and what the template left out."""
+    def _encode_segment(self, conversation: Conversation) -> tuple[TokenArray, RowCounts]:
+        """One conversation's tokens, up to one past the limit, and what the template left out."""
         rendering = self.template.render(conversation)
         ids, offsets = self._tokenize(rendering.text)
-        tokens = np.zeros(len(ids), TOKEN)
+        tokens = np.zeros(len(ids), TOKEN_DTYPE)
         if not ids:
             return tokens, RowCounts()
         starts, ends = np.array(offsets).T
         everything = self.train_on == "all"
         target = np.full(len(ids), everything)
-        for start, end in self.template.spans(rendering, self._turns(conversation), ends.max()):
+        for start, end in self.template.spans(
+            rendering, self._span_turns(conversation), ends.max()
+        ):
             first, last = np.searchsorted(ends, start, "right"), np.searchsorted(starts, end)
-            # A token across the edge is the reply's if it holds more of it than white space.
+            # A token that straddles the start counts if it holds more than white space of the turn.
             if first < last and starts[first] < start:
                 first += not rendering.text[start : ends[first]].strip()
             target[first:last] = not everything
-        target[0] = False  # nothing comes before it to predict it from
+        target[0] = False  # no earlier token predicts it
         tokens["id"], tokens["target"], tokens["opens_segment"][0] = ids, target, True
         replies = self._replies(conversation)
         return tokens, RowCounts(
@@ -174,8 +172,8 @@ class ConversationEncoder:
             reasoning_dropped=sum(drops_reasoning(rendering, conversation, t) for t in replies),
         )
 
-    def _turns(self, conversation: Conversation) -> list[int]:
-        """The messages that are targets or, where all is trained on, those that are not."""
+    def _span_turns(self, conversation: Conversation) -> list[int]:
+        """The turns that are targets or, under --train-on all, the turns that are not."""
         if self.train_on == "all":
             return [turn for turn, weighted in enumerate(conversation.weighted) if not weighted]
         return self._replies(conversation)
@@ -187,9 +185,9 @@ class ConversationEncoder:
         return [turn for turn in chosen if conversation.weighted[turn]]
 
     def _tokenize(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
-        # The template has written every special token that belongs here, BOS included.
+        # The template has already written the special tokens, BOS included.
         encode, wanted = self.tokenizer.backend_tokenizer.encode, self.limit + 1
-        # Only the start of a huge row is needed, if it reaches well past the cut.
+        # Tokenize only the start of a huge row, provided that it reaches well past the limit.
         enough = 2 * wanted + 64
         encoding = encode(text[: enough * _CHARACTERS_PER_TOKEN], add_special_tokens=False)
         if len(text) > enough * _CHARACTERS_PER_TOKEN and len(encoding) < enough:
@@ -198,24 +196,24 @@ class ConversationEncoder:
 
 
 def with_template(config: Config, tokenizer: Tokenizer) -> tuple[Tokenizer, str]:
-    """The tokenizer with the template to train with, which checkpoints then carry; and its name."""
+    """Return the tokenizer with the chat template to train with, and the template's name."""
     assert isinstance(config.recipe, SftConfig)
     given = config.tokenizer.chat_template
     if config.recipe.sft_tokenizer_prompt_format == "identity":
         return tokenizer.with_chat_template(IDENTITY_TEMPLATE), "identity, which adds nothing"
-    ours = tokenizer.huggingface()
-    if given and ours.chat_template:
-        return tokenizer.with_chat_template(_unwrapped(ours.chat_template, given)), given
-    if ours.chat_template:
+    hf = tokenizer.huggingface()
+    if given and hf.chat_template:
+        return tokenizer.with_chat_template(_template_from_json(hf.chat_template, given)), given
+    if hf.chat_template:
         return tokenizer, "the tokenizer's own"
     if given:
         raise ConfigError(f"--chat-template {given} is empty; write a Jinja template into it.")
-    adds_bos = ours.bos_token is not None and ours.encode("a")[:1] == [ours.bos_token_id]
+    adds_bos = hf.bos_token is not None and hf.encode("a")[:1] == [hf.bos_token_id]
     name = "the plain default, as the tokenizer has none"
     return tokenizer.with_chat_template(plain_template(adds_bos)), name
 
 
-def _unwrapped(text: str, path: str) -> str:
+def _template_from_json(text: str, path: str) -> str:
     """The template in a `chat_template.json` or `tokenizer_config.json`; any other text as is."""
     try:
         template = parse_object(text).get("chat_template")
@@ -232,8 +230,8 @@ def _unwrapped(text: str, path: str) -> str:
     return template
 
 
-def as_sample(tokens: Tokens) -> Sample:
-    """Shift the targets, once. A segment's first token is never one, so none crosses a boundary."""
+def as_sample(tokens: TokenArray) -> Sample:
+    """Shift targets into labels. No segment starts with a target, so no label crosses segments."""
     ids = tokens["id"].astype(np.int64)
     labels = np.append(np.where(tokens["target"], ids, NO_TARGET)[1:], NO_TARGET)
     starts = np.flatnonzero(tokens["opens_segment"])
@@ -242,7 +240,7 @@ def as_sample(tokens: Tokens) -> Sample:
     return Sample(ids, labels, positions, tuple(lengths.tolist()))
 
 
-def _split_at_systems(conversation: Conversation) -> Iterator[Conversation]:
+def _split_at_system_messages(conversation: Conversation) -> Iterator[Conversation]:
     """In Megatron's files, each system message opens another conversation on the same line."""
     messages, weighted = conversation.messages, conversation.weighted
     starts = [i for i, message in enumerate(messages) if i == 0 or message["role"] == "system"]

@@ -65,9 +65,8 @@ def read_conversation(row: Mapping[str, Any]) -> Conversation:
     system = _as_text(fields.get("system", ""), '"system"')
     if system and turns[0][0]["role"] != "system":
         turns.insert(0, _text_turn("system", system))
-    return Conversation(
-        [turn for turn, _ in turns], [flag for _, flag in turns], _read_tools(fields)
-    )
+    messages, weighted = map(list, zip(*turns, strict=True))
+    return Conversation(messages, weighted, _read_tools(fields))
 
 
 def reasoning_of(message: Message) -> list[str]:

@@ -10,7 +10,7 @@ from megatron_lite.data.batch import MicroBatch
 from megatron_lite.data.packing import pack
 from megatron_lite.data.records import parse_object, read_records
 from megatron_lite.data.sft.batches import BatchPacker, eval_sample_limit
-from megatron_lite.data.sft.encoding import ConversationEncoder, Encoded, Row, RowCounts, as_sample
+from megatron_lite.data.sft.encoding import ConversationEncoder, EncodedRow, UnparsedRow, RowCounts, as_sample
 from megatron_lite.errors import DataError
 
 UserSet = Iterable[Any] | Callable[[int, int], Iterable[Any]]
@@ -41,7 +41,7 @@ class StreamedSet:
 
     def __init__(
         self,
-        rows: Callable[[], Iterator[Row]],
+        rows: Callable[[], Iterator[UnparsedRow]],
         one_shot: bool,
         encoder: ConversationEncoder,
         packer: BatchPacker,
@@ -61,7 +61,7 @@ class StreamedSet:
     def from_user(
         cls, name: str, given: UserSet, encoder: ConversationEncoder, packer: BatchPacker
     ) -> "StreamedSet":
-        def rows() -> Iterator[Row]:
+        def rows() -> Iterator[UnparsedRow]:
             if isinstance(given, Iterable):
                 return islice(_one_epoch(name, given), packer.rank, None, packer.dp)
             return _one_epoch(name, given(packer.rank, packer.dp))
@@ -92,13 +92,13 @@ class StreamedSet:
             groups = pack([len(s.tokens) for s in batch], capacity, min(pp, len(batch)))
             yield [MicroBatch.pack([batch[i] for i in g], config.token_multiple) for g in groups]
 
-    def _encode(self, row: Row) -> Encoded:
+    def _encode(self, row: UnparsedRow) -> EncodedRow:
         encoded = self._encoder.encode(row)
-        self.row_counts += encoded.tally
+        self.row_counts += encoded.counts
         return encoded
 
 
-def shard_files(paths: Sequence[str], rank: int, dp: int) -> Iterator[Row]:
+def shard_files(paths: Sequence[str], rank: int, dp: int) -> Iterator[UnparsedRow]:
     """This rank's rows: whole files round-robin, or strided rows if ranks outnumber files."""
     if len(paths) >= dp:
         return chain.from_iterable(map(read_records, paths[rank::dp]))
@@ -115,7 +115,7 @@ def _has_length(items: Any) -> bool:
     return True
 
 
-def _one_epoch(name: str, items: Iterable[Any]) -> Iterator[Row]:
+def _one_epoch(name: str, items: Iterable[Any]) -> Iterator[UnparsedRow]:
     """Flatten rows and batches of rows, until they end or their `epoch` field changes."""
     may_be_endless = not _has_length(items)
     first_epoch, count = None, 0

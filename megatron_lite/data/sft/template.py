@@ -27,7 +27,7 @@ _TAG = re.compile(r"<[^<>\s]*>|\[[^\[\]\s]*\]")
 _WORD_OR_TAG = re.compile(rf"{_TAG.pattern}|\w+|.", re.DOTALL)
 # Where marks go in the content, in the order tried: later ones disturb a template less.
 _PLACEMENTS = ("around", "after", "inside")
-_TEMPLATE_ADVICE = "give --chat-template FILE with a template that does"
+_ADVICE = "give --chat-template FILE with a template that does"
 
 # A row must give the same tokens on any day. Llama 3 prints this date when it is given none.
 # transformers lets us pass no functions to a template, so a macro shadows its `strftime_now`.
@@ -69,10 +69,7 @@ class _ToolCallStyle:
             return message
         if self.arguments_as_text:
             texts = (json.dumps(c["function"]["arguments"], ensure_ascii=False) for c in calls)
-            calls = [
-                _with_function(call, arguments=text)
-                for call, text in zip(calls, texts, strict=True)
-            ]
+            calls = [_edit_call(c, arguments=text) for c, text in zip(calls, texts, strict=True)]
         return message | {"content": message["content"] or self.no_content, "tool_calls": calls}
 
 
@@ -104,12 +101,10 @@ class Rendering:
     @cached_property
     def positions(self) -> dict[int, list[int]]:
         """For each rendered message, its indices in `markers`. Only a mark's first use counts."""
-        first = {
-            marker.mark: position for position, marker in reversed(list(enumerate(self.markers)))
-        }
+        first = {marker.mark: at for at, marker in reversed(list(enumerate(self.markers)))}
         positions: dict[int, list[int]] = {}
-        for position in sorted(first.values()):
-            positions.setdefault(self.markers[position].message, []).append(position)
+        for at in sorted(first.values()):
+            positions.setdefault(self.markers[at].message, []).append(at)
         return positions
 
     def text_around(self, turn: int) -> str:
@@ -140,9 +135,7 @@ class ChatTemplate:
         messages, tools = conversation.messages, conversation.tools
         text = self._render(messages, tools)
         for placement in _PLACEMENTS:
-            marked = [
-                _add_marks(message, index, placement) for index, message in enumerate(messages)
-            ]
+            marked = [_add_marks(m, index, placement) for index, m in enumerate(messages)]
             try:
                 marked_text = self._render(marked, tools)
             except BadRow:
@@ -151,9 +144,7 @@ class ChatTemplate:
                 rendering = Rendering(text, marked, tools, list(_find_markers(marked_text)))
                 self._check_tool_turns(rendering)
                 return rendering
-        raise BadRow(
-            f"the chat template does not copy the messages' text as it is; {_TEMPLATE_ADVICE}"
-        )
+        raise BadRow(f"the chat template does not copy the messages' text as it is; {_ADVICE}")
 
     def leaves_out(self, rendering: Rendering) -> bool:
         """Whether the text lacks the row's tool definitions or a message, such as the system's."""
@@ -163,8 +154,8 @@ class ChatTemplate:
     def unknown_terminator(self) -> str | None:
         """The tag that ends a reply, if it is not a token of the vocabulary."""
         mark = _mark_text(0, 0)
-        ending = _text_after(
-            mark, self._render([*self._minimal_chat(), _chat_message("assistant", mark)])
+        ending = _after_mark(
+            mark, self._render([*self._minimal_chat(), _message("assistant", mark)])
         )
         tag = None if self.terminator else _TAG.search(ending or "")
         return tag[0] if tag and tag[0] not in self._tokenizer.get_vocab() else None
@@ -176,9 +167,7 @@ class ChatTemplate:
         """
         for turn in turns:
             if turn not in rendering.positions:
-                raise BadRow(
-                    f"the chat template does not render message {turn + 1}; {_TEMPLATE_ADVICE}"
-                )
+                raise BadRow(f"the chat template does not render message {turn + 1}; {_ADVICE}")
             first, last = rendering.positions[turn][0], rendering.positions[turn][-1]
             if rendering.marked[turn]["role"] != "assistant":
                 yield rendering.markers[first].offset, rendering.markers[last].offset
@@ -187,40 +176,33 @@ class ChatTemplate:
             else:
                 return
 
-    def _turn_start(self, rendering: Rendering, turn: int, position: int) -> int:
+    def _turn_start(self, rendering: Rendering, turn: int, at: int) -> int:
         """The offset where an assistant turn starts: the end of its generation prompt."""
-        marker = rendering.markers[position]
-        previous = rendering.markers[position - 1] if position else None
+        marker = rendering.markers[at]
+        previous = rendering.markers[at - 1] if at else None
         if previous is not None and turn:
             gap = rendering.text[previous.offset : marker.offset]
             key = ("start", rendering.marked[turn - 1]["role"], gap)
             if key in self._boundary_cache:
                 return previous.offset + self._boundary_cache[key]
-            header = _text_after(
-                previous.mark, self._prompt(rendering.marked[:turn], rendering.tools)
-            )
-            if header is not None:
+            prompt = self._prompt(rendering.marked[:turn], rendering.tools)
+            if (header := _after_mark(previous.mark, prompt)) is not None:
                 return previous.offset + self._cache_boundary(key, len(_common_prefix(header, gap)))
         if marker.mark == _mark_text(turn, 0):
             return marker.offset
         raise BadRow(f"the start of message {turn + 1} cannot be found in the rendered chat")
 
-    def _turn_end(self, rendering: Rendering, turn: int, position: int) -> int:
+    def _turn_end(self, rendering: Rendering, turn: int, at: int) -> int:
         """The offset just past the token that ends an assistant turn."""
-        marker, following = (
-            rendering.markers[position],
-            rendering.markers[position + 1 : position + 2],
-        )
+        marker, following = rendering.markers[at], rendering.markers[at + 1 : at + 2]
         gap = rendering.text[marker.offset : following[0].offset if following else None]
         if self.terminator and gap.startswith(self.terminator):
             return marker.offset + len(self.terminator)
         key = ("end", "calls" if "tool_calls" in rendering.marked[turn] else "", gap)
         if key in self._boundary_cache:
             return marker.offset + self._boundary_cache[key]
-        ending = _text_after(
-            marker.mark, self._render(rendering.marked[: turn + 1], rendering.tools)
-        )
-        if ending is None:
+        cut_off = self._render(rendering.marked[: turn + 1], rendering.tools)
+        if (ending := _after_mark(marker.mark, cut_off)) is None:
             raise BadRow(f"the end of message {turn + 1} cannot be found in the rendered chat")
         shared = _common_prefix(ending, gap)
         if self.terminator and self.terminator in shared:
@@ -243,9 +225,7 @@ class ChatTemplate:
             return self._render(messages, tools, prompt=True)
         # With no generation prompt, the header is whatever the template puts before a reply.
         reply = _mark_text(len(messages), 0)
-        return self._render([*messages, _chat_message("assistant", reply)], tools).partition(reply)[
-            0
-        ]
+        return self._render([*messages, _message("assistant", reply)], tools).partition(reply)[0]
 
     def _render(
         self,
@@ -274,13 +254,11 @@ class ChatTemplate:
 
     def _minimal_chat(self) -> list[Message]:
         """The shortest start of a conversation that the template accepts."""
-        question = [_chat_message("user", "Question")]
-        for opening in (question, [_chat_message("system", "Rules"), *question]):
+        question = [_message("user", "Question")]
+        for opening in (question, [_message("system", "Rules"), *question]):
             try:
                 self._render(opening)
-                self._render(
-                    [*opening, _chat_message("assistant", "Reply"), *question], prompt=True
-                )
+                self._render([*opening, _message("assistant", "Reply"), *question], prompt=True)
             except BadRow as error:
                 problem = error
             else:
@@ -290,9 +268,9 @@ class ChatTemplate:
     def _find_terminator(self, question: list[Message]) -> str | None:
         """The special token that ends a reply, whether the chat goes on or not."""
         mark = _mark_text(0, 0)
-        answered = [*question, _chat_message("assistant", mark)]
-        last = _text_after(mark, self._render(answered))
-        earlier = _text_after(mark, self._render([*answered, question[-1]]))
+        answered = [*question, _message("assistant", mark)]
+        last = _after_mark(mark, self._render(answered))
+        earlier = _after_mark(mark, self._render([*answered, question[-1]]))
         tokens: list[str] = self._special.findall(_common_prefix(last or "", earlier or ""))
         eos: str | None = self._tokenizer.eos_token
         return eos if eos in tokens else next(iter(tokens), None)
@@ -301,7 +279,7 @@ class ChatTemplate:
         """The first style that renders a call as JSON, or None if none renders arguments."""
         function = {"name": "f", "arguments": {"probed_key": "probed_value"}}
         call = {"id": "123456789", "type": "function", "function": function}
-        turn = _chat_message("assistant", "") | {"tool_calls": [call]}
+        turn = _message("assistant", "") | {"tool_calls": [call]}
         texts = {}
         for style in _CALL_STYLES:
             with suppress(BadRow):
@@ -314,13 +292,10 @@ class ChatTemplate:
     def _check_tool_turns(self, rendering: Rendering) -> None:
         for index, message in enumerate(rendering.marked):
             names = {_mark_text(index, slot) for slot, _ in enumerate(_tool_calls(message), 2)}
+            is_result = message["role"] == "tool" and message["content"]
             if names and not (self._call_style and names <= rendering.marks):
                 what = "tool calls"
-            elif (
-                message["role"] == "tool"
-                and message["content"]
-                and index not in rendering.positions
-            ):
+            elif is_result and index not in rendering.positions:
                 what = "tool result"
             else:
                 continue
@@ -360,11 +335,11 @@ def _tool_calls(message: Message) -> list[dict[str, Any]]:
     return list(message.get("tool_calls", ()))
 
 
-def _chat_message(role: str, content: str) -> Message:
+def _message(role: str, content: str) -> Message:
     return {"role": role, "content": content}
 
 
-def _with_function(call: dict[str, Any], **function: str) -> dict[str, Any]:
+def _edit_call(call: dict[str, Any], **function: str) -> dict[str, Any]:
     return call | {"function": call["function"] | function}
 
 
@@ -379,7 +354,7 @@ def _add_marks(message: Message, index: int, placement: str) -> Message:
     marked = dict(message)
     if calls:
         marked["tool_calls"] = [
-            _with_function(call, name=call["function"]["name"] + _mark_text(index, slot))
+            _edit_call(call, name=call["function"]["name"] + _mark_text(index, slot))
             for slot, call in enumerate(calls, 2)
         ]
     if content.strip() or not (calls or placement == "inside"):
@@ -400,7 +375,7 @@ def _find_markers(marked_text: str) -> Iterator[_Marker]:
         removed += len(match[0])
 
 
-def _text_after(mark: str, text: str) -> str | None:
+def _after_mark(mark: str, text: str) -> str | None:
     _, found, rest = text.partition(mark)
     return _MARK.sub("", rest) if found else None
 

@@ -112,4 +112,6 @@ def test_any_row_gives_tokens_or_an_error_that_names_its_line(tokenizer, row):
     except DataError as error:
         assert str(error).startswith("chats.jsonl:7: ")
     else:
-        assert encoded.tally.dropped or encoded.tokens["target"].sum() == encoded.tally.targets > 0
+        assert (
+            encoded.counts.dropped or encoded.tokens["target"].sum() == encoded.counts.targets > 0
+        )

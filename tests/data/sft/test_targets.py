@@ -103,7 +103,7 @@ def test_dropping_the_last_turns_reasoning_is_an_error(tokenizer, template, repl
     with pytest.raises(DataError, match="drop the reasoning of message 2; give --chat-template"):
         encode(encoder, {"messages": [user("the cat?"), reply]})
     no_target = [user("?"), assistant("no"), user("?"), reply | {"weight": 0}]
-    assert encode(encoder, {"messages": no_target}).tally.reasoning_dropped == 0
+    assert encode(encoder, {"messages": no_target}).counts.reasoning_dropped == 0
 
 
 @pytest.mark.parametrize("reply", [INLINE, APART])
@@ -111,9 +111,9 @@ def test_dropping_the_reasoning_of_earlier_targets_is_counted(tokenizer, reply):
     encoder, row = encoder_for(tokenizer, REWRITES_REASONING), {"messages": [user("?"), reply] * 3}
     expected = ["yes<|im_end|>", "yes<|im_end|>", "<think>the cat</think>yes<|im_end|>"]
     assert targets_of(encoder, row) == expected
-    assert "the reasoning of 2 earlier turns" in encode(encoder, row).tally.describe(9)
+    assert "the reasoning of 2 earlier turns" in encode(encoder, row).counts.describe(9)
     last_only = encoder_for(tokenizer, REWRITES_REASONING, train_on="last-turn")
-    assert encode(last_only, row).tally.reasoning_dropped == 0
+    assert encode(last_only, row).counts.reasoning_dropped == 0
 
 
 def test_a_template_prints_the_same_date_on_any_day(tokenizer):
@@ -232,14 +232,14 @@ def test_a_cut_reply_gains_no_terminator_and_is_counted(tokenizer):
     row = {"messages": [user("cat"), assistant("the cat sat on the mat")]}
     whole = encode(encoder_for(tokenizer), row)
     length = len(whole.tokens)
-    assert encode(encoder_for(tokenizer, limit=length), row).tally.cut == 0
+    assert encode(encoder_for(tokenizer, limit=length), row).counts.cut == 0
 
     encoder = encoder_for(tokenizer, limit=length - 3)
     assert targets_of(encoder, row) == ["the cat sat on the"]
-    assert (encode(encoder, row).tally.cut, encode(encoder, row).tally.tokens) == (1, length - 3)
+    assert (encode(encoder, row).counts.cut, encode(encoder, row).counts.tokens) == (1, length - 3)
 
     dropped = encode(encoder_for(tokenizer, limit=5), row)
-    assert (dropped.tokens, dropped.tally.dropped, dropped.tally.cut) == (None, 1, 0)
+    assert (dropped.tokens, dropped.counts.dropped, dropped.counts.cut) == (None, 1, 0)
 
 
 def test_a_huge_row_is_cut_to_the_same_tokens(tokenizer):
@@ -293,7 +293,7 @@ def test_tools_reach_the_template_and_only_calls_are_targets(tokenizer, template
     encoder, row = encoder_for(tokenizer, template), with_call(ARGUMENTS)
     encoded = encode(encoder, row)
     assert "Finds trees" in tokenizer.decode(encoded.tokens["id"])
-    assert not encoded.tally.partly_rendered
+    assert not encoded.counts.partly_rendered
     assert targets_of(encoder, row) == [f"{call}\n{call}<|im_end|>", "under the mat<|im_end|>"]
 
 
@@ -309,6 +309,6 @@ def test_a_template_that_would_drop_tool_calls_is_an_error_with_a_way_out(tokeni
 def test_definitions_and_system_messages_that_are_left_out_are_counted(tokenizer):
     with_tools = QUOTING | {"tools": with_call({})["tools"]}
     no_system = CHATML.replace("in messages", "in messages if m.role != 'system'")
-    assert encode(encoder_for(tokenizer), QUOTING).tally.partly_rendered == 0
-    assert encode(encoder_for(tokenizer), with_tools).tally.partly_rendered == 1
-    assert encode(encoder_for(tokenizer, no_system), QUOTING).tally.partly_rendered == 1
+    assert encode(encoder_for(tokenizer), QUOTING).counts.partly_rendered == 0
+    assert encode(encoder_for(tokenizer), with_tools).counts.partly_rendered == 1
+    assert encode(encoder_for(tokenizer, no_system), QUOTING).counts.partly_rendered == 1
