@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from megatron_lite.data.cache import fsync_path
 from megatron_lite.errors import CheckpointError
 from megatron_lite.spec.model import Shape
 
@@ -38,11 +39,7 @@ def write_file(path: Path, chunks: Iterable[bytes | memoryview]) -> None:
 def sync_folder(folder: Path) -> None:
     """Make the names in a folder durable, as `fsync` on a file does its bytes."""
     with wrap_os_errors("sync", folder):
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+        fsync_path(folder)
 
 
 def safetensors_header(tensors: Mapping[str, tuple[torch.dtype, Shape]]) -> bytes:

@@ -21,14 +21,14 @@ def normalize_weights(weights: Sequence[float] | Weights) -> Weights:
     return values / values.sum()
 
 
-def build_dataset_index(weights: Weights, counts: Sequence[int] | Counts, length: int) -> Counts:
+def build_dataset_index(weights: Weights, counts: Counts, length: int) -> Counts:
     """Megatron's `dataset_index`: the dataset of each of the next `length` positions.
 
     Dataset j has supplied `counts[j]` samples so far. The weights are positive and sum to 1.
     """
     dataset_index = np.zeros(length, dtype=np.int64)
     if len(weights) > 1:
-        taken = np.array(counts, dtype=np.int64)
+        taken = counts.copy()
         for start in range(0, length, _BLOCK_POSITIONS):
             block = _build_in_lanes(weights, taken, min(_BLOCK_POSITIONS, length - start))
             dataset_index[start : start + len(block)] = block
@@ -45,15 +45,27 @@ def samples_per_dataset(weights: Weights, length: int) -> Counts:
     return counts
 
 
-def build_dataset_sample_index(dataset_index: Counts, cursors: Sequence[int] | Counts) -> Counts:
-    """Megatron's `dataset_sample_index`, where dataset j continues from sample `cursors[j]`."""
-    taken = np.bincount(dataset_index, minlength=len(cursors))
-    shifts = np.asarray(cursors, dtype=np.int64) - (np.cumsum(taken) - taken)
-    sample_index = np.empty_like(dataset_index)
-    sample_index[np.argsort(dataset_index, kind="stable")] = np.arange(
-        len(dataset_index)
-    ) + np.repeat(shifts, taken)
-    return sample_index
+class BlendSampler:
+    """A position in a blend, which hands out the samples that follow it."""
+
+    def __init__(self, weights: Weights) -> None:
+        self.weights = weights
+        self.cursors = np.zeros(len(weights), dtype=np.int64)  # samples taken from each dataset
+        self.counts = self.cursors.copy()  # those taken since the weights last changed
+
+    def seek(self, position: int) -> None:
+        self.cursors[:] = self.counts[:] = samples_per_dataset(self.weights, position)
+
+    def take(self, length: int) -> tuple[Counts, Counts]:
+        """Advance, and return Megatron's `dataset_index` and `dataset_sample_index`."""
+        dataset_index = build_dataset_index(self.weights, self.counts, length)
+        taken = np.bincount(dataset_index, minlength=len(self.weights))
+        shifts = np.repeat(self.cursors - (np.cumsum(taken) - taken), taken)
+        sample_index = np.empty_like(dataset_index)
+        sample_index[np.argsort(dataset_index, kind="stable")] = np.arange(length) + shifts
+        self.cursors += taken
+        self.counts += taken
+        return dataset_index, sample_index
 
 
 def _build_in_lanes(weights: Weights, counts: Counts, length: int) -> Counts:

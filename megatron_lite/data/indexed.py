@@ -6,7 +6,6 @@ offset in bytes (int64), and each document's first sequence followed by the sequ
 
 import fcntl
 import hashlib
-import mmap
 import os
 import shutil
 import struct
@@ -34,6 +33,12 @@ _HASHED_BLOCKS, _HASHED_BLOCK_BYTES = 64, 2**16
 
 def token_dtype(vocab_size: int) -> np.dtype[Any]:
     return np.dtype("<u2" if vocab_size < 65500 else "<i4")
+
+
+def mmap_array(path: Path, dtype: DTypeLike) -> NDArray[Any]:
+    if not path.stat().st_size:
+        return np.empty(0, dtype)  # an empty file cannot be mapped
+    return np.asarray(np.memmap(path, dtype, mode="r"))
 
 
 class IndexedDataset:
@@ -204,10 +209,7 @@ def _staging_file(target: Path) -> Iterator[IO[bytes]]:
 
 def _mmap_file(prefix: str, suffix: str) -> IntArray:
     try:
-        with Path(prefix + suffix).open("rb") as file:
-            if os.fstat(file.fileno()).st_size == 0:  # an empty file cannot be mapped
-                return np.zeros(0, np.uint8)
-            return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+        return mmap_array(Path(prefix + suffix), np.uint8)
     except OSError as error:
         advice = _prefix_advice(Path(prefix))
         raise DataError(f"{prefix}{suffix} cannot be read: {error.strerror}. {advice}") from None

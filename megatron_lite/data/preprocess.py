@@ -1,7 +1,7 @@
 """Preprocessing: workers parse and tokenize records, and the parent writes indexed datasets."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from megatron_lite.data.indexed import IntArray, token_dtype, write_dataset
-from megatron_lite.data.records import Record
+from megatron_lite.data.records import Record, batch_records
 from megatron_lite.data.tokenizers import Tokenizer
 from megatron_lite.data.workers import parallel_map
 from megatron_lite.errors import DataError
@@ -108,9 +108,10 @@ def preprocess(
     """Write one dataset for each key. `on_progress` gets the number of documents written."""
     totals = [DatasetTotals(f"{output_prefix}_{key}_document") for key in encoder.keys]
     dtype = token_dtype(encoder.tokenizer.vocab_size)
+    tasks = batch_records(records, _TASK_RECORDS, _TASK_CHARACTERS)
     with ExitStack() as stack:
         writers = [stack.enter_context(write_dataset(total.prefix, dtype)) for total in totals]
-        results = stack.enter_context(closing(parallel_map(encoder, _tasks(records), workers)))
+        results = stack.enter_context(closing(parallel_map(encoder, tasks, workers)))
         for per_key in results:
             for writer, documents in zip(writers, per_key, strict=True):
                 writer.add(*documents)
@@ -120,16 +121,3 @@ def preprocess(
             if not total.tokens:
                 raise DataError(f"--input has no text under {key!r}, so nothing was written.")
     return totals
-
-
-def _tasks(records: Iterable[Record]) -> Iterator[list[Record]]:
-    task: list[Record] = []
-    characters = 0
-    for record in records:
-        task.append(record)
-        characters += record.size
-        if characters >= _TASK_CHARACTERS or len(task) == _TASK_RECORDS:
-            yield task
-            task, characters = [], 0
-    if task:
-        yield task

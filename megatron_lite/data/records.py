@@ -12,7 +12,7 @@ import itertools
 import json
 import re
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
@@ -47,13 +47,6 @@ class Record(NamedTuple):
     def where(self) -> str:
         return f"{self.path}:{self.line}"
 
-    @property
-    def size(self) -> int:
-        """Its approximate length in characters."""
-        if isinstance(self.content, str):
-            return len(self.content)
-        return sum(len(str(value)) for value in self.content.values())
-
     def parse(self) -> dict[str, Any]:
         try:
             if self.problem:
@@ -78,6 +71,22 @@ def read_records(path: str | Path, on_read: Callable[[int], object] = int) -> It
         raise DataError(f"{name}:{line + 1}: the file is cut short or damaged: {error}") from None
     except OSError as error:
         raise DataError(f"{name} cannot be read: {error.strerror or error}.") from None
+
+
+def batch_records(
+    records: Iterable[Record], max_records: int, max_characters: int
+) -> Iterator[list[Record]]:
+    """Group records into tasks for workers. A task ends when it reaches either limit."""
+    batch: list[Record] = []
+    characters = 0
+    for record in records:
+        batch.append(record)
+        characters += len(str(record.content))
+        if len(batch) == max_records or characters >= max_characters:
+            yield batch
+            batch, characters = [], 0
+    if batch:
+        yield batch
 
 
 def parse_json(text: str) -> Any:

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from megatron_lite.config import Config
-from megatron_lite.data import blend
 from megatron_lite.data.batch import Ids
+from megatron_lite.data.blend import BlendSampler, Weights, normalize_weights
 from megatron_lite.data.pretrain.cyclic import CyclicOrder, CyclicSampler
 from megatron_lite.data.pretrain.data_state import DatasetState, DataState, resume_state
 from megatron_lite.data.pretrain.gpt_dataset import GPTDataset, num_epochs_for
@@ -17,12 +17,10 @@ from megatron_lite.data.pretrain.splits import BlendedSplit
 from megatron_lite.errors import DataError
 
 
-def blend_weights(split: BlendedSplit, seq_length: int) -> blend.Weights:
+def blend_weights(split: BlendedSplit, seq_length: int) -> Weights:
     """The blend's weights. Normalised twice as in Megatron, since the last bit breaks ties."""
     sizes = [dataset.samples_per_epoch(seq_length) for dataset in split.datasets]
-    return blend.normalize_weights(
-        blend.normalize_weights(split.weights or sizes if len(sizes) > 1 else [1])
-    )
+    return normalize_weights(normalize_weights(split.weights or sizes if len(sizes) > 1 else [1]))
 
 
 def plan_dataset_sizes(
@@ -30,17 +28,14 @@ def plan_dataset_sizes(
 ) -> tuple[list[int], int]:
     """The samples that Megatron requests of each dataset, and the length of its blend."""
     if split.weights:
-        targets = [
-            math.ceil(num_samples * weight) for weight in blend.normalize_weights(split.weights)
-        ]
+        targets = [math.ceil(num_samples * weight) for weight in normalize_weights(split.weights)]
         return [math.ceil(target * (1 + surplus)) for target in targets], sum(targets)
     if len(split.datasets) > 1:
         total = sum(dataset.samples_per_epoch(seq_length) for dataset in split.datasets)
         return [1] * len(split.datasets), min(num_samples, total)
     tokens = split.datasets[0].tokens
-    return [num_samples], (
-        num_epochs_for(num_samples, tokens, seq_length) * tokens - 1
-    ) // seq_length
+    epochs = num_epochs_for(num_samples, tokens, seq_length)
+    return [num_samples], (epochs * tokens - 1) // seq_length
 
 
 class TrainingStream:
@@ -56,60 +51,41 @@ class TrainingStream:
     ) -> None:
         self._vocab_size, self._consumed = config.model.vocab_size, consumed
         remaining = max(1, total - consumed)
-        if saved:
-            state = resume_state(
-                DataState.from_json(saved), _initial_state(split, config, remaining)
-            )
-        else:
-            state = _initial_state(split, config, total)
-        self._state = state
+        state = _initial_state(split, config, remaining if saved else total)
+        self._state = state = resume_state(DataState.from_json(saved), state) if saved else state
         active = state.sources[: len(split.datasets)]
-        self._weights = np.array([entry.weight for entry in active])
-        self._cursors = np.array([entry.cursor for entry in active])
-        self._blend_counts = np.array([entry.walked for entry in active])
+        self._blend = BlendSampler(np.array([entry.weight for entry in active]))
+        self._blend.cursors[:] = [entry.cursor for entry in active]
+        self._blend.counts[:] = [entry.walked for entry in active]
         self._datasets = [
             GPTDataset(dataset, state.seq_length, entry.request, state.seed)
             for dataset, entry in zip(split.datasets, active, strict=True)
         ]
-        self._sampler = state.cyclic and CyclicSampler(state.cyclic)
-        if state.cyclic:
+        self._cyclic = state.cyclic and CyclicSampler(state.cyclic)
+        if state.cyclic:  # it permutes one fixed stretch of the blend, and moves no cursor
             _check_cyclic_length(state.cyclic)
-            self._cyclic_indices = self._next_indices(state.cyclic.length)
+            self._cyclic_indices = BlendSampler(self._blend.weights).take(state.cyclic.length)
             return
         if not saved:
-            self._advance(blend.samples_per_dataset(self._weights, consumed))
-        for dataset, cursor, weight in zip(
-            self._datasets, self._cursors, self._weights, strict=True
-        ):
-            dataset.prepare(int(cursor), int(cursor) + math.ceil(weight * remaining))
+            self._blend.seek(consumed)
+        for j, cursor in enumerate(self._blend.cursors.tolist()):
+            self._datasets[j].prepare(cursor, cursor + math.ceil(active[j].weight * remaining))
 
     def take(self, size: int, rows: Sequence[int]) -> list[Ids]:
         """Advance by a global batch of `size` samples, and read only the given rows of it."""
-        if self._sampler:
+        if self._cyclic:
             index, samples = self._cyclic_indices
-            rows = [self._sampler.sample_at(self._consumed + row) for row in rows]
+            rows = [self._cyclic.sample_at(self._consumed + row) for row in rows]
         else:
-            index, samples = self._next_indices(size)
-            self._advance(np.bincount(index, minlength=len(self._datasets)))
+            index, samples = self._blend.take(size)
         self._consumed += size
         return [self._datasets[index[i]].read(int(samples[i]), self._vocab_size) for i in rows]
 
     def state(self) -> dict[str, Any]:
         state = self._state.to_json()
-        counts = zip(
-            state["sources"], self._cursors.tolist(), self._blend_counts.tolist(), strict=False
-        )
-        for entry, cursor, walked in counts:
-            entry.update(cursor=cursor, walked=walked)
+        for j, cursor in enumerate(self._blend.cursors.tolist()):
+            state["sources"][j].update(cursor=cursor, walked=int(self._blend.counts[j]))
         return state
-
-    def _next_indices(self, length: int) -> tuple[blend.Counts, blend.Counts]:
-        index = blend.build_dataset_index(self._weights, self._blend_counts, length)
-        return index, blend.build_dataset_sample_index(index, self._cursors)
-
-    def _advance(self, counts: blend.Counts) -> None:
-        self._cursors += counts
-        self._blend_counts += counts
 
 
 def _initial_state(split: BlendedSplit, config: Config, num_samples: int) -> DataState:
@@ -122,15 +98,14 @@ def _initial_state(split: BlendedSplit, config: Config, num_samples: int) -> Dat
                 f"{split.flag} leaves {dataset.tokens} tokens of {dataset.indexed.name} for "
                 f"training, too few for --seq-length {seq_length}; give it more, or leave it out."
             )
-    requests, length = plan_dataset_sizes(
-        split, num_samples, seq_length, data.mid_level_dataset_surplus
-    )
+    surplus = data.mid_level_dataset_surplus
+    requests, length = plan_dataset_sizes(split, num_samples, seq_length, surplus)
     weights = blend_weights(split, seq_length).tolist()
     sources = tuple(
         DatasetState(
-            p.indexed.name, p.indexed.fingerprint, p.sequences.start, len(p.sequences), r, w
+            d.indexed.name, d.indexed.fingerprint, d.sequences.start, len(d.sequences), r, w
         )
-        for p, r, w in zip(split.datasets, requests, weights, strict=True)
+        for d, r, w in zip(split.datasets, requests, weights, strict=True)
     )
     state = DataState(seq_length, training.seed, sources)
     if data.dataloader_type == "single":

@@ -7,7 +7,6 @@ import json
 import os
 import stat
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -19,7 +18,8 @@ from tqdm import tqdm
 
 from megatron_lite.data.batch import Sample
 from megatron_lite.data.cache import cached_folder
-from megatron_lite.data.records import Record, read_records
+from megatron_lite.data.indexed import mmap_array
+from megatron_lite.data.records import Record, batch_records, read_records
 from megatron_lite.data.sft.encoding import (
     TOKEN_DTYPE,
     ConversationEncoder,
@@ -33,7 +33,7 @@ from megatron_lite.errors import DataError
 
 _CACHE_VERSION = 3  # increment when any row's tokens or targets change
 _INDEX_ENTRY = np.dtype([("row", "<i8"), ("start", "<i8"), ("length", "<i4"), ("targets", "<i4")])
-_CHUNK_ROWS, _CHUNK_CHARACTERS = 256, 2**20
+_TASK_ROWS, _TASK_SIZE = 256, 2**20  # a worker's task, in rows and in characters
 _WORKERS_FROM_BYTES = 2**23  # a smaller file is done before workers have imported transformers
 _MAX_WORKERS = 16  # one reader cannot feed more
 
@@ -83,8 +83,8 @@ def load_sft_dataset(
     folder = cached_folder(cache, "sft", key, partial(_tokenize_file, path, encoder, workers))
     summary = json.loads((folder / "summary.json").read_text())
     counts = RowCounts(**summary["tally"])
-    index = _mmap_array(folder / "index.bin", _INDEX_ENTRY)
-    tokens = _mmap_array(folder / "tokens.bin", TOKEN_DTYPE)
+    index = mmap_array(folder / "index.bin", _INDEX_ENTRY)
+    tokens = mmap_array(folder / "tokens.bin", TOKEN_DTYPE)
     return SFTDataset(path, summary["contents"], counts, range(counts.rows), index, tokens)
 
 
@@ -114,9 +114,9 @@ def _tokenize_file(path: str, encoder: ConversationEncoder, workers: int, folder
         (folder / "index.bin").open("wb") as index,
         (folder / "tokens.bin").open("wb") as tokens,
     ):
-        chunks = _chunks(read_records(path, progress.update))
+        tasks = batch_records(read_records(path, progress.update), _TASK_ROWS, _TASK_SIZE)
         encode = partial(_encode_records, encoder)
-        for rows in parallel_map(encode, chunks, workers) if workers > 1 else map(encode, chunks):
+        for rows in parallel_map(encode, tasks, workers) if workers > 1 else map(encode, tasks):
             for row in rows:
                 if row.tokens is not None:
                     entry = (counts.rows, counts.tokens, row.counts.tokens, row.counts.targets)
@@ -144,21 +144,3 @@ def _text_digest(path: str) -> str:
 
 def _encode_records(encoder: ConversationEncoder, records: list[Record]) -> list[EncodedRow]:
     return [encoder.encode(record) for record in records]
-
-
-def _chunks(records: Iterable[Record]) -> Iterator[list[Record]]:
-    chunk: list[Record] = []
-    characters = 0
-    for record in records:
-        chunk.append(record)
-        characters += len(str(record.content))
-        if len(chunk) == _CHUNK_ROWS or characters >= _CHUNK_CHARACTERS:
-            yield chunk
-            chunk, characters = [], 0
-    yield chunk
-
-
-def _mmap_array(path: Path, dtype: np.dtype[Any]) -> NDArray[np.void]:
-    if not path.stat().st_size:
-        return np.empty(0, dtype)  # an empty file cannot be mapped
-    return np.asarray(np.memmap(path, dtype, mode="r"))

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from megatron_lite.data import blend
+from megatron_lite.data.blend import BlendSampler, normalize_weights
 from megatron_lite.data.sft.dataset import SFTDataset
 from megatron_lite.errors import ConfigError, DataError
 
@@ -33,32 +33,22 @@ class TrainingOrder:
     ) -> None:
         """Without weights, an epoch holds every conversation of every file exactly once."""
         self._datasets, self._seed = datasets, seed
-        self._weights = blend.normalize_weights(weights or [len(dataset) for dataset in datasets])
+        self._blend = BlendSampler(normalize_weights(weights or list(map(len, datasets))))
         self._settings = {**encoding, "--seed": seed}
         self._paths = [str(Path(dataset.path).resolve()) for dataset in datasets]
-        self._cursors = np.zeros(len(datasets), dtype=np.int64)  # conversations consumed
-        self._blend_counts = self._cursors.copy()  # those since the weights last changed
         self._removed: list[dict[str, Any]] = []  # saved files that are not in the blend now
 
     @property
     def epoch(self) -> float:
-        return int(self._cursors.sum()) / sum(map(len, self._datasets))
+        return int(self._blend.cursors.sum()) / sum(map(len, self._datasets))
 
     def take(self, count: int) -> list[SampleRef]:
         """Advance by `count` conversations, and return references to them."""
-        dataset_index = blend.build_dataset_index(self._weights, self._blend_counts, count)
-        samples = blend.build_dataset_sample_index(dataset_index, self._cursors)
-        taken = np.bincount(dataset_index, minlength=len(self._datasets))
-        self._cursors += taken
-        self._blend_counts += taken
-        for j in np.flatnonzero(taken).tolist():
-            selected = dataset_index == j
-            samples[selected] = shuffled_indices(
-                samples[selected], len(self._datasets[j]), self._seed
-            )
-        return [
-            (self._datasets[j], n) for j, n in zip(dataset_index, samples.tolist(), strict=True)
-        ]
+        files, samples = self._blend.take(count)
+        for j in np.unique(files).tolist():
+            selected, size = files == j, len(self._datasets[j])
+            samples[selected] = shuffled_indices(samples[selected], size, self._seed)
+        return [(self._datasets[j], n) for j, n in zip(files, samples.tolist(), strict=True)]
 
     def state(self) -> dict[str, Any]:
         sources = [
@@ -67,9 +57,9 @@ class TrainingOrder:
                 "contents": dataset.digest,
                 "rows": [dataset.rows.start, dataset.rows.stop],
                 "conversations": len(dataset),  # the rows with targets, which are shuffled
-                "weight": float(self._weights[j]),
-                "cursor": int(self._cursors[j]),
-                "walked": int(self._blend_counts[j]),
+                "weight": float(self._blend.weights[j]),
+                "cursor": int(self._blend.cursors[j]),
+                "walked": int(self._blend.counts[j]),
             }
             for j, dataset in enumerate(self._datasets)
         ]
@@ -83,15 +73,14 @@ class TrainingOrder:
     def resume(self, consumed: int, state: dict[str, Any] | None) -> None:
         """Continue each file where it stopped, or raise an error naming what prevents that."""
         if not state:
-            self._cursors = blend.samples_per_dataset(self._weights, consumed)
-            self._blend_counts = self._cursors.copy()
+            self._blend.seek(consumed)
             return
         self._check_settings(state)
         unmatched = list(state["sources"])
         saved = [self._pop_saved_entry(j, unmatched) for j in range(len(self._datasets))]
-        self._cursors[:] = [entry["cursor"] if entry else 0 for entry in saved]
-        if [entry and entry["weight"] for entry in saved] == self._weights.tolist():
-            self._blend_counts[:] = [entry["walked"] for entry in saved if entry]
+        self._blend.cursors[:] = [entry["cursor"] if entry else 0 for entry in saved]
+        if [entry and entry["weight"] for entry in saved] == self._blend.weights.tolist():
+            self._blend.counts[:] = [entry["walked"] for entry in saved if entry]
         self._removed = [entry | {"weight": 0.0, "walked": 0} for entry in unmatched]
 
     def _check_settings(self, state: dict[str, Any]) -> None:

@@ -124,12 +124,10 @@ def test_the_blend_is_walked_as_one_position_at_a_time_would(shares, start, leng
         source = int(np.argmax(weights * max(position, 1) - counts))
         picks.append((source, counts[source]))
         counts[source] += 1
-    cursors = blend.samples_per_dataset(weights, start)
-    sources = blend.build_dataset_index(weights, cursors, length)
-    assert (
-        list(zip(sources, blend.build_dataset_sample_index(sources, cursors), strict=True))
-        == picks[start:]
-    )
+    sampler = blend.BlendSampler(weights)
+    sampler.seek(start)
+    assert list(zip(*sampler.take(length), strict=True)) == picks[start:]
+    assert sampler.cursors.tolist() == counts.tolist()
 
 
 def test_a_long_walk_gives_each_source_its_share():
