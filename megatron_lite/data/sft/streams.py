@@ -10,7 +10,13 @@ from megatron_lite.data.batch import MicroBatch
 from megatron_lite.data.packing import pack
 from megatron_lite.data.records import parse_object, read_records
 from megatron_lite.data.sft.batches import BatchPacker, eval_sample_limit
-from megatron_lite.data.sft.encoding import ConversationEncoder, EncodedRow, UnparsedRow, RowCounts, as_sample
+from megatron_lite.data.sft.encoding import (
+    ConversationEncoder,
+    EncodedRow,
+    RowCounts,
+    UnparsedRow,
+    as_sample,
+)
 from megatron_lite.errors import DataError
 
 UserSet = Iterable[Any] | Callable[[int, int], Iterable[Any]]
