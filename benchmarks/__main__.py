@@ -9,6 +9,7 @@ from pathlib import Path
 from benchmarks.harness import hardware
 
 SPEED = ("pretrain", "sft", "parallel", "data", "checkpoint", "stragglers", "startup", "planning")
+COUNTS = ("kernel_counts",)
 SCALE = ("data", "sft", "checkpoint", "long_run", "supervision")
 TAKE_SCALE = ("data", "sft", "checkpoint")
 
@@ -21,7 +22,7 @@ def main() -> None:
 
     print(f"{hardware()}\n\nEach contender is a process of its own, and they take turns at a step.")
     print("A rate is a median over rounds, and a ratio the median of each round's ratio.\n")
-    for name in SCALE if args.scale else SPEED:
+    for name in SCALE if args.scale else (*SPEED, *COUNTS):
         module = f"benchmarks.{name}"
         print(f"## {str(import_module(module).__doc__).splitlines()[0]}\n", flush=True)
         flags = ["--scale"] if args.scale and name in TAKE_SCALE else []

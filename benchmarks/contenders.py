@@ -84,6 +84,8 @@ class Shape:
         return AutoModelForCausalLM.from_config(config, attn_implementation="sdpa")
 
 
+GPT2 = Shape("GPT-2 124M", 12, 768, 12, 50304, ffn=3072, seq_length=1024, batch=32)
+LLAMA = Shape("Llama 1.7B", 24, 2048, 16, 131072, ffn=7680, groups=8, seq_length=4096, batch=2)
 SMALL_LLAMA = Shape("small Llama", 6, 384, 6, 49152, ffn=1024, groups=2)
 SMALL_GPT2 = Shape("small GPT-2", 4, 256, 4, 50304, ffn=1024)
 SMOLLM2 = Shape("SmolLM2-135M", 30, 576, 9, 49152, ffn=1536, groups=3)

@@ -22,7 +22,7 @@ from pathlib import Path
 import torch
 
 from benchmarks import contenders
-from benchmarks.contenders import Shape
+from benchmarks.contenders import GPT2, LLAMA, Shape
 from benchmarks.harness import Contender, Result, Turn, hardware, interleave, print_table
 from megatron_lite.config import KernelConfig
 from megatron_lite.kernels.libraries import Unavailable
@@ -32,8 +32,6 @@ from megatron_lite.telemetry.peaks import peak_tflops
 ROOT = Path(__file__).resolve().parents[1]
 SECONDS = 450
 
-GPT2 = Shape("GPT-2 124M", 12, 768, 12, 50304, ffn=3072, seq_length=1024, batch=32)
-LLAMA = Shape("Llama 1.7B", 24, 2048, 16, 131072, ffn=7680, groups=8, seq_length=4096, batch=2)
 H100_GPT2_TOKENS_PER_S = 470_000
 H100_LLAMA_MFU = 0.45
 MICROBATCHES = 8  # of the row whose step is as long as a real run's, and so mostly not Adam

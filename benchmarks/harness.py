@@ -22,6 +22,8 @@ from pathlib import Path
 from megatron_lite.commands.local_ranks import join_local_job
 from megatron_lite.commands.process import tune_allocator
 
+ROOT = Path(__file__).resolve().parents[1]
+
 Turn = Callable[[float], None]
 """Call it with the amount of work after each step. It returns at the contender's next turn."""
 
