@@ -2,42 +2,21 @@
 
 import re
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, get_type_hints
 
 from megatron_lite.config import ModelConfig, RopeScaling
 from megatron_lite.errors import CheckpointError, ConfigError
 from megatron_lite.formats.checked_json import decode_json, read_bytes
+from megatron_lite.formats.hf_families import MODEL_FAMILIES, ROPE_SCALING_FIELDS
 from megatron_lite.formats.manifest import inside
 
 MAX_CONFIG_BYTES = 2**26
 MAX_LAYERS = 10_000
 
-# What transformers assumes of a key that is absent, where the families differ.
-_DEFAULTS: dict[str, dict[str, Any]] = {
-    "gpt2": {"tie_word_embeddings": True},
-    "llama": {"max_position_embeddings": 2048},
-    "mistral": {
-        "max_position_embeddings": 131072,
-        "num_key_value_heads": 8,
-        "sliding_window": 4096,
-    },
-    "qwen2": {"max_position_embeddings": 32768, "num_key_value_heads": 32, "sliding_window": 4096},
-    "qwen3": {
-        "max_position_embeddings": 32768,
-        "num_key_value_heads": 32,
-        "sliding_window": 4096,
-        "head_dim": 128,
-    },
-}
-_GPT2_ACTIVATIONS = {
-    "gelu_new": "gelu_tanh",
-    "gelu_fast": "gelu_tanh",
-    "gelu_pytorch_tanh": "gelu_tanh",
-    "gelu": "gelu",
-    "relu2": "squared_relu",
-}
+_FIELD_TYPES = get_type_hints(ModelConfig)
+_LIMITS = {"num_layers": MAX_LAYERS, "hidden_dropout": 1, "attention_dropout": 1}
 
 
 def fetch_file(location: str, name: str) -> Path:
@@ -59,19 +38,22 @@ def fetch_file(location: str, name: str) -> Path:
         ) from error
 
 
-def read_hf_config(location: str, name: str = "config.json") -> dict[str, Any]:
+def read_hf_config(location: str) -> dict[str, Any]:
     try:
-        path = fetch_file(location, name)
-        return decode_json(dict[str, Any], read_bytes(path, MAX_CONFIG_BYTES), path)
+        return _fetch_json(location, "config.json")
     except (FileNotFoundError, CheckpointError) as error:
         raise ConfigError(f"--pretrained-checkpoint {location}: {error}") from error
 
 
 def read_generation_config(location: str) -> dict[str, Any]:
     with suppress(FileNotFoundError):
-        path = fetch_file(location, "generation_config.json")
-        return decode_json(dict[str, Any], read_bytes(path, MAX_CONFIG_BYTES), path)
+        return _fetch_json(location, "generation_config.json")
     return {}
+
+
+def _fetch_json(location: str, name: str) -> dict[str, Any]:
+    path = fetch_file(location, name)
+    return decode_json(dict[str, Any], read_bytes(path, MAX_CONFIG_BYTES), path)
 
 
 def has_tokenizer(location: str) -> bool:
@@ -80,17 +62,38 @@ def has_tokenizer(location: str) -> bool:
 
 
 def model_config_from_hf(hf_config: dict[str, Any], location: str) -> ModelConfig:
+    """Read the keys that the family's table lists. Settings we cannot follow are refused."""
     reader = _with_defaults(hf_config, location)
+    family = MODEL_FAMILIES[hf_config["model_type"]]
     reader.choice("quantization_config", None)
-    return _gpt2(reader) if hf_config["model_type"] == "gpt2" else _llama(reader)
+    hidden, heads = (reader.size(family.keys[f]) for f in ("hidden_size", "num_attention_heads"))
+    derived = {"num_key_value_heads": heads, "head_dim": hidden // heads, "n_inner": 4 * hidden}
+    values: dict[str, Any] = {"num_query_groups": heads, "kv_channels": hidden // heads}
+    values |= family.fixed
+    rotary = _read_rotary(reader) if "rotary_base" in family.keys else {}
+    for field, key in family.keys.items():
+        kind, default = _FIELD_TYPES[field], (family.defaults | derived).get(key)
+        if field in rotary:
+            values[field] = rotary[field]
+        elif field == "activation":
+            values[field] = family.activations[reader.choice(key, *family.activations)]
+        elif kind is bool:
+            values[field] = reader.flag(key)
+        elif kind is int:
+            values[field] = reader.size(key, default, _LIMITS.get(field, 2**31))
+        else:
+            values[field] = reader.number(key, default, _LIMITS.get(field, 1e30))
+    if heads % values["num_query_groups"]:
+        raise reader.refuse("num_key_value_heads", "it must divide num_attention_heads")
+    if hf_config["model_type"] == "gpt2":
+        _check_gpt2(reader, ModelConfig(**values))
+    return ModelConfig(**values)
 
 
 def sliding_window(hf_config: dict[str, Any], location: str) -> int | None:
     """The model's attention window, if any. Up to this length it is plain causal attention."""
-    reader, family = _with_defaults(hf_config, location), hf_config["model_type"]
-    slides = family == "mistral" or (
-        family.startswith("qwen") and reader.flag("use_sliding_window")
-    )
+    reader, name = _with_defaults(hf_config, location), hf_config["model_type"]
+    slides = name == "mistral" or (name.startswith("qwen") and reader.flag("use_sliding_window"))
     return reader.size("sliding_window") if slides and reader.values["sliding_window"] else None
 
 
@@ -128,104 +131,50 @@ class _ConfigReader:
         return value
 
     def refuse(self, key: str, reason: str) -> ConfigError:
-        value = (
-            f"= {self.values[key]!r:.80} is not supported" if key in self.values else "is absent"
-        )
-        return ConfigError(f"config.json of {self.location}: {key} {value} ({reason}).")
+        what = f"= {self.values[key]!r:.80} is not supported" if key in self.values else "is absent"
+        return ConfigError(f"config.json of {self.location}: {key} {what} ({reason}).")
 
     def _get(self, key: str, default: Any) -> Any:
         return default if self.values.get(key) is None else self.values[key]
 
 
 def _with_defaults(hf_config: dict[str, Any], location: str) -> _ConfigReader:
-    if hf_config.get("model_type") not in list(_DEFAULTS):
-        raise _ConfigReader(hf_config, location).refuse(
-            "model_type", f"supported: {', '.join(_DEFAULTS)}"
-        )
-    return _ConfigReader(_DEFAULTS[hf_config["model_type"]] | hf_config, location)
+    names = [name for name, family in MODEL_FAMILIES.items() if family.defaults]
+    if (name := hf_config.get("model_type")) in names:
+        return _ConfigReader(MODEL_FAMILIES[name].defaults | hf_config, location)
+    raise _ConfigReader(hf_config, location).refuse("model_type", f"supported: {', '.join(names)}")
 
 
-def _gpt2(reader: _ConfigReader) -> ModelConfig:
+def _check_gpt2(reader: _ConfigReader, model: ModelConfig) -> None:
     reader.choice("scale_attn_weights", True)
     reader.choice("scale_attn_by_inverse_layer_idx", False)
     reader.choice("add_cross_attention", False)
-    hidden, heads = reader.size("n_embd"), reader.size("n_head")
-    if hidden % heads:
+    if model.hidden_size % model.num_attention_heads:
         raise reader.refuse("n_head", "it must divide n_embd")
-    dropout = reader.number("resid_pdrop", 0.1, below=1)
-    if reader.number("embd_pdrop", 0.1, below=1) != dropout:
-        raise reader.refuse("embd_pdrop", "it must equal resid_pdrop: one rate serves both")
-    activation: Any = _GPT2_ACTIVATIONS[reader.choice("activation_function", *_GPT2_ACTIVATIONS)]
-    return ModelConfig(
-        num_layers=reader.size("n_layer", limit=MAX_LAYERS),
-        hidden_size=hidden,
-        num_attention_heads=heads,
-        num_query_groups=heads,
-        kv_channels=hidden // heads,
-        ffn_hidden_size=reader.size("n_inner", 4 * hidden),
-        max_position_embeddings=reader.size("n_positions", 1024),
-        vocab_size=reader.size("vocab_size"),
-        norm_epsilon=reader.number("layer_norm_epsilon", 1e-5),
-        activation=activation,
-        tied_embeddings=reader.flag("tie_word_embeddings"),
-        hidden_dropout=dropout,
-        attention_dropout=reader.number("attn_pdrop", 0.1, below=1),
-    )
+    if reader.number("embd_pdrop", 0.1, below=1) != model.hidden_dropout:
+        raise reader.refuse("embd_pdrop", "it must equal resid_pdrop, as we use one rate for both")
 
 
-def _llama(reader: _ConfigReader) -> ModelConfig:
-    family = reader.values["model_type"]
-    reader.choice("hidden_act", "silu", "swish")
-    hidden, heads = reader.size("hidden_size"), reader.size("num_attention_heads")
-    groups = reader.size("num_key_value_heads", heads)
-    if heads % groups:
-        raise reader.refuse("num_key_value_heads", "it must divide num_attention_heads")
-    attention_bias = family in ("llama", "qwen3") and reader.flag("attention_bias")
-    return ModelConfig(
-        num_layers=reader.size("num_hidden_layers", limit=MAX_LAYERS),
-        hidden_size=hidden,
-        num_attention_heads=heads,
-        num_query_groups=groups,
-        kv_channels=reader.size("head_dim", hidden // heads),
-        ffn_hidden_size=reader.size("intermediate_size"),
-        max_position_embeddings=reader.size("max_position_embeddings"),
-        vocab_size=reader.size("vocab_size"),
-        position_embedding_type="rope",
-        normalization="RMSNorm",
-        norm_epsilon=reader.number("rms_norm_eps", 1e-6),
-        qk_layernorm=family == "qwen3",
-        activation="swiglu",
-        qkv_bias=attention_bias or family == "qwen2",
-        projection_bias=attention_bias,
-        mlp_bias=family == "llama" and reader.flag("mlp_bias"),
-        tied_embeddings=reader.flag("tie_word_embeddings"),
-        hidden_dropout=0.0,
-        attention_dropout=reader.number("attention_dropout", 0.0, below=1),
-        **_rotary(reader),
-    )
-
-
-def _rotary(reader: _ConfigReader) -> dict[str, Any]:
+def _read_rotary(reader: _ConfigReader) -> dict[str, Any]:
     """transformers 5 keeps in `rope_parameters` what was `rope_theta` and `rope_scaling`."""
     key = "rope_scaling" if reader.values.get("rope_scaling") else "rope_parameters"
     nested = reader.values.get(key) or {}
     if not isinstance(nested, dict) or any(isinstance(value, dict) for value in nested.values()):
         raise reader.refuse(key, "all layers must share one set of rotary settings")
-    rope = _ConfigReader(
-        reader.values | {"rope_type": nested.get("type")} | nested, reader.location
-    )
+    rope = replace(reader, values=reader.values | {"rope_type": nested.get("type")} | nested)
     rope.choice("partial_rotary_factor", 1.0)
-    hf_config: dict[str, Any] = {"rotary_base": rope.positive("rope_theta", 10000.0)}
+    values: dict[str, Any] = dict.fromkeys(ROPE_SCALING_FIELDS)
+    values["rotary_base"] = rope.positive("rope_theta", 10000.0)
     kind = rope.choice("rope_type", "default", "linear", "llama3")
     if kind == "linear":
-        hf_config["rotary_seq_len_interpolation_factor"] = rope.positive("factor")
+        values["rotary_seq_len_interpolation_factor"] = rope.positive("factor")
     if kind == "llama3":
         if rope.positive("high_freq_factor") <= rope.positive("low_freq_factor"):
             raise rope.refuse("high_freq_factor", "it must be above low_freq_factor")
-        hf_config["rope_scaling"] = RopeScaling(
+        values["rope_scaling"] = RopeScaling(
             rope.positive("factor"),
             rope.positive("low_freq_factor"),
             rope.positive("high_freq_factor"),
             rope.size("original_max_position_embeddings", reader.size("max_position_embeddings")),
         )
-    return hf_config
+    return values

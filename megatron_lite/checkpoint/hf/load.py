@@ -20,10 +20,11 @@ from megatron_lite.checkpoint.chunks import (
     slice_rows,
 )
 from megatron_lite.checkpoint.durable_io import DTYPES
-from megatron_lite.checkpoint.hf.tensor_names import LM_HEAD, base_prefix, hf_tensors
+from megatron_lite.checkpoint.hf.tensor_names import LM_HEAD, hf_tensors
 from megatron_lite.config import ModelConfig
 from megatron_lite.errors import CheckpointError, ConfigError
 from megatron_lite.formats.checked_json import decode_json, read_bytes
+from megatron_lite.formats.hf_families import MODEL_FAMILIES
 from megatron_lite.formats.huggingface import MAX_CONFIG_BYTES, fetch_file
 from megatron_lite.spec.model import Shape
 
@@ -53,7 +54,7 @@ class _StoredTensor:
 
 def open_huggingface(location: str, model_type: str, model: ModelConfig) -> StoredChunks:
     """Return the logical tensors' chunks. `model` is what the config.json describes."""
-    stored = _list_tensors(location, base_prefix(model_type))
+    stored = _list_tensors(location, MODEL_FAMILIES[model_type].prefix)
     expected = hf_tensors(model_type, model)
     if model.tied_embeddings and (head := stored.pop(LM_HEAD, None)):
         _check_tied(stored.setdefault(next(iter(expected)), head), head, location)
