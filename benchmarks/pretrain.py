@@ -58,13 +58,13 @@ def _evaluate(shape: Shape, turn: Turn) -> None:
 
     from megatron_lite import training
     from megatron_lite.arguments.parse import parse
-    from megatron_lite.recipes.pretrain import pretrain_recipe
+    from megatron_lite.recipes.pretrain import build_workload
     from megatron_lite.run import start_run
 
     batches = 3  # so that a turn is about as long as a training step
     words = [*shape.flags.split(), "--eval-iters", str(batches)]
     config = parse(words, world_size=1).config
-    with start_run(config, pretrain_recipe, (), time.perf_counter, ()) as run:
+    with start_run(config, build_workload, (), time.perf_counter, ()) as run:
         while True:
             turn(training.evaluate(run, run.start, "valid")[-1].loss_tokens)
 

@@ -32,7 +32,7 @@ from megatron_lite.data.batch import NO_TARGET
 from megatron_lite.data.records import read_records
 from megatron_lite.data.workload import Workload
 from megatron_lite.parallel.context import ParallelContext
-from megatron_lite.recipes.sft import sft_recipe
+from megatron_lite.recipes.sft import build_workload
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BATCH, SEQ_LENGTH, WARMUP = 8, 1024, 1
@@ -120,7 +120,7 @@ def _flags(shape: Shape, chats: Path, cache: Path) -> list[str]:
 
 
 def _workload(flags: list[str]) -> Workload:
-    return sft_recipe(parse(flags, recipe=SftConfig, world_size=1).config, ParallelContext())
+    return build_workload(parse(flags, recipe=SftConfig, world_size=1).config, ParallelContext())
 
 
 def _steps(flags: list[str], count: int) -> list[Step]:

@@ -9,16 +9,14 @@ from megatron_lite import training
 from megatron_lite.arguments.environment import read_launch
 from megatron_lite.arguments.parse import Invocation, parse
 from megatron_lite.clock import Clock
-from megatron_lite.config import Config, PretrainConfig, RecipeConfig, SftConfig
+from megatron_lite.config import PretrainConfig, RecipeConfig, SftConfig
 from megatron_lite.data.sft.streams import UserSet
 from megatron_lite.errors import ConfigError
 from megatron_lite.hooks import TrainingHooks
-from megatron_lite.recipes.pretrain import pretrain_recipe
-from megatron_lite.recipes.sft import sft_recipe
+from megatron_lite.recipes import build_workload, sft
 from megatron_lite.run import Recipe
 
 CommandLine = str | Sequence[object]
-_WORKLOAD_BUILDERS: dict[str, Recipe] = {"pretrain": pretrain_recipe, "sft": sft_recipe}
 
 
 def pretrain(
@@ -40,23 +38,18 @@ def finetune(
     clock: Clock = time.perf_counter,
 ) -> None:
     """As `pretrain`, for `finetune_sft.py`. `valid_sets` are your own named validation sets."""
-    run_invocation(
-        _parse_flags(flags, SftConfig), hooks, clock, partial(sft_recipe, valid_sets=valid_sets)
-    )
+    builder = partial(sft.build_workload, valid_sets=valid_sets)
+    run_invocation(_parse_flags(flags, SftConfig), hooks, clock, builder)
 
 
 def run_invocation(
     invocation: Invocation,
     hooks: Sequence[TrainingHooks] = (),
     clock: Clock = time.perf_counter,
-    recipe: Recipe | None = None,
+    builder: Recipe | None = None,
 ) -> None:
     config, notes = invocation.config, [*invocation.listing, *invocation.notes]
-    training.pretrain(config, recipe or workload_builder(config), hooks, clock, notes)
-
-
-def workload_builder(config: Config) -> Recipe:
-    return _WORKLOAD_BUILDERS[config.recipe.name]
+    training.pretrain(config, builder or build_workload, hooks, clock, notes)
 
 
 def _parse_flags(flags: CommandLine, recipe: type[RecipeConfig]) -> Invocation:

@@ -8,12 +8,11 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from megatron_lite import __version__
+from megatron_lite.config import RECIPES
 from megatron_lite.errors import Error
 
-# Each is a module of `commands` with a `main(argv) -> int`, imported only when it is chosen.
-COMMANDS = {
-    "pretrain": "pretrain a GPT, with Megatron's flags",
-    "sft": "fine-tune a model on conversations",
+# Each but the recipes is a module of `commands` with a `main(argv) -> int`, imported when chosen.
+COMMANDS = {name: recipe.summary for name, recipe in RECIPES.items()} | {
     "preprocess": "tokenize text into .bin and .idx files",
     "merge": "join preprocessed datasets",
     "convert": "export a checkpoint to Hugging Face",
@@ -29,7 +28,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # users' text must print in any locale
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        code: int = import_module(f"megatron_lite.commands.{command}").main(args[1:])
+        if recipe := RECIPES.get(command):
+            return int(import_module("megatron_lite.commands.job").run_job(args[1:], recipe))
+        return int(import_module(f"megatron_lite.commands.{command}").main(args[1:]))
     except Error as error:
         print(f"error: {error}", file=sys.stderr)
         return error.exit_code
@@ -39,7 +40,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # as under `| head`; Python would complain again when it flushes
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
-    return code
 
 
 def _parser() -> argparse.ArgumentParser:

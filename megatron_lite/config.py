@@ -212,12 +212,12 @@ class RecipeConfig:
     """A kind of training. Class attributes say how it differs; fields are its own flags' values.
 
     Other modules read these facts, and never test which recipe they have. A new recipe is a
-    subclass in `RECIPES`, and a module of `recipes` that builds its data.
+    subclass in `RECIPES`, and a module of `recipes` with a `build_workload`.
     """
 
     name: ClassVar[RecipeName]  # its command, its module in `recipes`, and its name in a checkpoint
     title: ClassVar[str]  # its name in messages
-    description: ClassVar[str]  # for --help
+    summary: ClassVar[str]  # for --help
     flag: ClassVar[str | None] = None  # selects it under another recipe's command
     packs_samples: ClassVar[bool] = False  # of any length, and any number in a microbatch
     default_split: ClassVar[tuple[float, float, float] | None] = None  # None: left to its module
@@ -226,7 +226,7 @@ class RecipeConfig:
     evaluates_by_default: ClassVar[bool] = False
     needs_save_interval: ClassVar[bool] = False
     takes_user_sets: ClassVar[bool] = False  # validation sets passed from Python, with no flag
-    missing_model_hint: ClassVar[str] = ""
+    model_advice: ClassVar[str] = ""  # for --help, and for the error that the model is missing
 
     def loss_settings(self) -> dict[str, object]:
         """Its flags that change the loss. Stored in checkpoints, which all have `train_on`."""
@@ -236,7 +236,7 @@ class RecipeConfig:
 @dataclass(frozen=True)
 class PretrainConfig(RecipeConfig):
     name, title = "pretrain", "pretraining"
-    description = "Pretrain a GPT, with Megatron-LM's flags."
+    summary = "pretrain a GPT, with Megatron's flags"
     default_split, default_eval_steps = (969.0, 30.0, 1.0), 100
     evaluates_by_default = needs_save_interval = True
 
@@ -244,13 +244,10 @@ class PretrainConfig(RecipeConfig):
 @dataclass(frozen=True)
 class SftConfig(RecipeConfig):
     name, title, flag = "sft", "SFT", "--sft"
-    description = (
-        "Fine-tune a model on conversations. --pretrained-checkpoint supplies the\n"
-        "architecture, dropout and tokenizer, in place of the defaults below."
-    )
+    summary = "fine-tune a model on conversations"
     default_epochs = 1.0
     packs_samples = takes_user_sets = True
-    missing_model_hint = " --pretrained-checkpoint supplies the architecture and the tokenizer."
+    model_advice = "--pretrained-checkpoint supplies the architecture, dropout and tokenizer."
 
     train_on: Literal["assistant", "last-turn", "all"] = "assistant"
     sft_tokenizer_prompt_format: Literal["default", "identity"] | None = None

@@ -61,7 +61,7 @@ class _TrainingParser(Parser):
         super().__init__(
             prog=f"megatron-lite {recipe.name}",
             usage="%(prog)s [flags]",
-            description=recipe.description,
+            description=f"{recipe.summary}\n{recipe.model_advice}",
             epilog=textwrap.fill(ignored, width=78, break_on_hyphens=False),
             formatter_class=argparse.RawDescriptionHelpFormatter,
         )

@@ -157,7 +157,7 @@ def _explain_missing(flags: Flags, missing: Sequence[str]) -> str:
         return f"{message} {source} does not supply an architecture."
     if flags.load:
         return f"{message} --use-checkpoint-args takes the architecture from --load."
-    return message + flags.recipe.missing_model_hint
+    return f"{message} {flags.recipe.model_advice}".rstrip()
 
 
 def _check_length(seq_length: int, model: ModelConfig, inherited: InheritedSettings | None) -> None:

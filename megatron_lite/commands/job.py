@@ -62,12 +62,9 @@ def _dry_run_or_show_batch(invocation: Invocation) -> None:
 
         dry_run(invocation)
     else:
-        from megatron_lite import api
         from megatron_lite.commands.show_batch import show_batch
 
-        show_batch(
-            invocation.config, api.workload_builder(invocation.config), invocation.show_batch
-        )
+        show_batch(invocation.config, invocation.show_batch)
 
 
 def _report_to_all_ranks(launch: Launch, error: UserError) -> None:

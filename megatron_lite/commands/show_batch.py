@@ -1,24 +1,20 @@
 """`--show-batch`: print one iteration's global batch as text, with its targets marked."""
 
-from collections.abc import Callable
-
 from megatron_lite.config import Config
 from megatron_lite.data.batch import NO_TARGET
 from megatron_lite.data.batch_text import mark_targets, unpack_samples
-from megatron_lite.data.workload import Workload
 from megatron_lite.errors import ConfigError
 from megatron_lite.parallel.context import ParallelContext
+from megatron_lite.recipes import build_workload
 from megatron_lite.schedules.batch_size import samples_after
 from megatron_lite.telemetry.metrics_file import append_record
 
 
-def show_batch(
-    config: Config, recipe: Callable[[Config, ParallelContext], Workload], iteration: int
-) -> None:
+def show_batch(config: Config, iteration: int) -> None:
     """One process takes the place of all data-parallel ranks, and so reads every row."""
     if config.training.skip_train:
         raise ConfigError("--show-batch shows a training batch, and --skip-train has none.")
-    workload = recipe(config, ParallelContext())
+    workload = build_workload(config, ParallelContext())
     training = workload.config.training
     if not 1 <= iteration <= (training.train_iters or 0):
         raise ConfigError(

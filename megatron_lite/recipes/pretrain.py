@@ -18,7 +18,7 @@ from megatron_lite.parallel.context import ParallelContext
 from megatron_lite.schedules.batch_size import batch_size_at
 
 
-def pretrain_recipe(config: Config, parallel: ParallelContext) -> Workload:
+def build_workload(config: Config, parallel: ParallelContext) -> Workload:
     # Building an index can outlast the timeout of a collective, and can fail on one host alone.
     with parallel.barrier.sync_errors():
         tokenizer = load_tokenizer(config.tokenizer)

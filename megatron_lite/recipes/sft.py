@@ -26,7 +26,7 @@ from megatron_lite.schedules.learning_rate import check_schedule
 _DEFAULT_EVAL_SPLIT = (90.0, 10.0, 0.0)
 
 
-def sft_recipe(
+def build_workload(
     config: Config, parallel: ParallelContext, valid_sets: Mapping[str, UserSet] | None = None
 ) -> Workload:
     # Tokenizing can outlast the timeout of a collective.

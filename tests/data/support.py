@@ -9,7 +9,7 @@ from megatron_lite.config import Blend, DataConfig, EvalConfig
 from megatron_lite.data.indexed import write_dataset
 from megatron_lite.parallel.context import ParallelContext
 from megatron_lite.parallel.group import Group
-from megatron_lite.recipes.pretrain import pretrain_recipe
+from megatron_lite.recipes.pretrain import build_workload
 from tests.support import GOLDEN, GPT, tiny_config
 
 A, B, C = (str(GOLDEN / "data" / f"{name}_u16") for name in "abc")
@@ -48,7 +48,7 @@ def data_config(
 
 def workload_of(config, rank=0):
     """The recipe asks the other ranks nothing, so one of them can be looked at alone."""
-    return pretrain_recipe(config, ParallelContext(dp=Group("dp", (0,) * config.layout.dp, rank)))
+    return build_workload(config, ParallelContext(dp=Group("dp", (0,) * config.layout.dp, rank)))
 
 
 def rows_of(microbatches, length=16):
