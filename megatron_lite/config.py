@@ -57,6 +57,12 @@ class ModelConfig:
     embedding_init_method_std: float = 0.02
 
 
+# These leave the meaning of trained weights alone, so a run may differ in them from its checkpoint.
+TRAINING_ONLY_FIELDS = frozenset(
+    {"hidden_dropout", "attention_dropout", "init_method_std", "embedding_init_method_std"}
+)
+
+
 @dataclass(frozen=True)
 class ParallelConfig:
     """The parallel layout, gradient communication and recomputation. None changes the maths."""
@@ -332,6 +338,13 @@ class ClusterConfig:
     exit_duration_in_mins: float | None = None
     exit_interval: int | None = None
     exit_status_file: str | None = None
+
+
+# The configs whose fields take the flag of the same name, and give it its default.
+FLAG_CONFIGS = (
+    ModelConfig, ParallelConfig, KernelConfig, TrainingConfig, ScheduleConfig, OptimizerConfig,
+    TokenizerConfig, DataConfig, CheckpointConfig, LoggingConfig, ClusterConfig, *RECIPES.values(),
+)  # fmt: skip
 
 
 @dataclass(frozen=True)

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import argparse
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, fields
+from dataclasses import KW_ONLY, MISSING, dataclass, fields
 from typing import Any, Literal, TypeVar
 
 from megatron_lite.arguments.values import ValueType
-from megatron_lite.config import PretrainConfig, RecipeConfig
+from megatron_lite.config import FLAG_CONFIGS, PretrainConfig, RecipeConfig
 
 ConfigT = TypeVar("ConfigT")
+_FIELD_DEFAULTS = {
+    f.name: f.default for config in FLAG_CONFIGS for f in fields(config) if f.default is not MISSING
+}
 
 
 @dataclass(frozen=True)
@@ -18,7 +21,7 @@ class Flag:
     name: str
     value_type: ValueType | None = None  # None: a switch
     help: str = ""
-    default: object = None
+    default: object = ...  # if left out, the default of the config field that it fills
     _: KW_ONLY
     nargs: Literal["+", "*", 3] | None = None  # as in argparse; None is one value
     alt_name: str | None = None  # a second spelling, passed to argparse
@@ -26,6 +29,12 @@ class Flag:
     needs: str | None = None  # "--flag" or "--flag value", without which this one has no effect
     only: type[RecipeConfig] = RecipeConfig  # the recipes that take it
     ours: bool = False  # Megatron has no such flag
+
+    def __post_init__(self) -> None:
+        if self.default is ...:
+            takes_one_value = self.value_type and not self.nargs
+            default = _FIELD_DEFAULTS.get(self.dest) if takes_one_value else None
+            object.__setattr__(self, "default", default)
 
     @property
     def spellings(self) -> tuple[str, ...]:

@@ -4,11 +4,12 @@ A flag fills the field of its own name, so only fields that are derived need a l
 """
 
 from collections.abc import Iterator
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import Any
 
 from megatron_lite.arguments.flag import Flags
-from megatron_lite.config import ModelConfig, RopeScaling
+from megatron_lite.arguments.table import MODEL
+from megatron_lite.config import TRAINING_ONLY_FIELDS, ModelConfig, RopeScaling
 from megatron_lite.errors import ConfigError
 from megatron_lite.spec.layout_checks import divisors, nearest_multiples, one_of
 
@@ -18,9 +19,6 @@ REQUIRED_FLAGS = (
     "--num-attention-heads",
     "--max-position-embeddings",
 )
-
-# These leave the meaning of trained weights alone, so a flag may change them.
-_FREE = ("hidden_dropout", "attention_dropout", "init_method_std", "embedding_init_method_std")
 
 
 def model_from_flags(flags: Flags) -> ModelConfig:
@@ -54,7 +52,7 @@ def model_from_flags(flags: Flags) -> ModelConfig:
 
 
 def model_from_pretrained(flags: Flags, model: ModelConfig, source: str) -> ModelConfig:
-    free = set(_FREE)
+    free = set(TRAINING_ONLY_FIELDS)
     if model.position_embedding_type != "learned_absolute":  # no learned table fixes the length
         free.add("max_position_embeddings")
     changes, conflicts = {}, []
@@ -76,6 +74,7 @@ def model_from_pretrained(flags: Flags, model: ModelConfig, source: str) -> Mode
 def _fields_set_by_flags(flags: Flags, model: ModelConfig) -> Iterator[tuple[str, str, Any]]:
     """(flag, field, value) for each `ModelConfig` field that a given flag sets."""
     scaling = model.rope_scaling or RopeScaling()
+    rescaled = replace(scaling, factor=flags.rope_scaling_factor)
     indirect: list[tuple[str, str, Any]] = [
         ("--swiglu", "activation", "swiglu"),
         ("--squared-relu", "activation", "squared_relu"),
@@ -85,19 +84,14 @@ def _fields_set_by_flags(flags: Flags, model: ModelConfig) -> Iterator[tuple[str
         ("--add-qkv-bias", "qkv_bias", True),
         ("--untie-embeddings-and-output-weights", "tied_embeddings", False),
         ("--use-rope-scaling", "rope_scaling", scaling),
-        (
-            "--rope-scaling-factor",
-            "rope_scaling",
-            replace(scaling, factor=flags.rope_scaling_factor),
-        ),
+        ("--rope-scaling-factor", "rope_scaling", rescaled),
     ]
     if model.activation == "gelu_tanh":
         indirect.append(("--no-bias-gelu-fusion", "activation", "gelu"))
     yield from (row for row in indirect if row[0] in flags.given)
-    for field in fields(ModelConfig):
-        flag = "--" + field.name.replace("_", "-")
-        if flag in flags.given and not field.name.endswith("vocab_size"):  # the tokenizer's flags
-            yield flag, field.name, flags.given[flag]
+    for flag in MODEL:
+        if flag.name in flags.given and hasattr(model, flag.dest):
+            yield flag.name, flag.dest, flags.given[flag.name]
 
 
 def _default_ffn_size(flags: Flags) -> int:

@@ -1,5 +1,7 @@
 """Parses the flags for kernels, the optimizer, checkpoints, logging and timeouts."""
 
+from dataclasses import fields
+
 from megatron_lite.arguments.flag import Flags
 from megatron_lite.config import (
     CheckpointConfig,
@@ -22,13 +24,7 @@ def kernels_from_flags(flags: Flags) -> KernelConfig:
                 "--fp8-format cannot go with --transformer-impl local; FP8 runs through "
                 "--transformer-impl transformer_engine."
             )
-        fp8 = Fp8Config(
-            flags.fp8_format,
-            flags.fp8_recipe,
-            flags.fp8_margin,
-            flags.fp8_amax_history_len,
-            flags.fp8_amax_compute_algo,
-        )
+        fp8 = Fp8Config(*(flags.values[f"fp8_{field.name}"] for field in fields(Fp8Config)))
     dtype = "bfloat16" if flags.bf16 else "float16" if flags.fp16 else "float32"
     backend = flags.attention_backend
     if backend not in ("auto", "flash", "fused"):  # such as Megatron's unfused and local

@@ -1,7 +1,8 @@
 """Every implemented flag. --help, --config, the checks and the manual all read this table.
 
-A row is a name, the type of its value (None for a switch), its help and its default. A flag fills
-the config field of the same name. `compat` lists Megatron's ignored and refused flags.
+A row is a name, the type of its value (None for a switch) and its help. A flag fills the config
+field of the same name and has that field's default, unless a fourth entry gives another; None there
+means that the parser derives the value. `compat` lists Megatron's ignored and refused flags.
 """
 
 from megatron_lite.arguments.flag import Flag
@@ -25,7 +26,7 @@ from megatron_lite.arguments.values import (
     Integer,
     Text,
 )
-from megatron_lite.config import PretrainConfig, SftConfig
+from megatron_lite.config import Fp8Config, PretrainConfig, RopeScaling, ScheduleConfig, SftConfig
 
 _ROPE = "--position-embedding-type rope"
 _WSD = "--lr-decay-style WSD"
@@ -43,16 +44,17 @@ MODEL = (
     Flag("--group-query-attention", None, "GQA: query heads share key and value heads"),
     Flag("--num-query-groups", SIZE, "key and value heads under --group-query-attention", 1),
     Flag("--position-embedding-type", Choice("learned_absolute", "rope", "none"),
-         "how positions are encoded", "learned_absolute"),
-    Flag("--rotary-base", ABOVE_ZERO, "base of the rotary frequencies", 10000.0, needs=_ROPE),
+         "how positions are encoded"),
+    Flag("--rotary-base", ABOVE_ZERO, "base of the rotary frequencies", needs=_ROPE),
     Flag("--rotary-percent", Float(positive=True, maximum=1), "share of each head that is rotated",
-         1.0, needs=_ROPE),
+         needs=_ROPE),
     Flag("--rotary-interleaved", None, "rotate neighbouring channels, not halves", needs=_ROPE),
     Flag("--rotary-seq-len-interpolation-factor", ABOVE_ZERO, "divisor of positions", needs=_ROPE),
     Flag("--use-rope-scaling", None, "Llama 3's scaling of the long wavelengths", needs=_ROPE),
-    Flag("--rope-scaling-factor", ABOVE_ZERO, "scaling factor", 8.0, needs="--use-rope-scaling"),
-    Flag("--normalization", Choice("LayerNorm", "RMSNorm"), "kind of norm", "LayerNorm"),
-    Flag("--norm-epsilon", ABOVE_ZERO, "added to the variance", 1e-5),
+    Flag("--rope-scaling-factor", ABOVE_ZERO, "scaling factor", RopeScaling.factor,
+         needs="--use-rope-scaling"),
+    Flag("--normalization", Choice("LayerNorm", "RMSNorm"), "kind of norm"),
+    Flag("--norm-epsilon", ABOVE_ZERO, "added to the variance"),
     Flag("--apply-layernorm-1p", None, "a norm's gain is 1 + its weight"),
     Flag("--qk-layernorm", None, "normalise each query and key head"),
     Flag("--swiglu", None, "gated SiLU in place of GELU"),
@@ -61,10 +63,10 @@ MODEL = (
     Flag("--disable-bias-linear", None, "no biases in the linear layers; GELU is then exact"),
     Flag("--add-qkv-bias", None, "keep the QKV bias under --disable-bias-linear"),
     Flag("--untie-embeddings-and-output-weights", None, "a separate output matrix"),
-    Flag("--hidden-dropout", FRACTION, "dropout after the embedding and each sublayer", 0.1),
-    Flag("--attention-dropout", FRACTION, "dropout on attention probabilities", 0.1),
-    Flag("--init-method-std", NUMBER, "standard deviation of the initial weights", 0.02),
-    Flag("--embedding-init-method-std", NUMBER, "that of the embeddings (default the same)"),
+    Flag("--hidden-dropout", FRACTION, "dropout after the embedding and each sublayer"),
+    Flag("--attention-dropout", FRACTION, "dropout on attention probabilities"),
+    Flag("--init-method-std", NUMBER, "standard deviation of the initial weights"),
+    Flag("--embedding-init-method-std", NUMBER, "that of the embeddings (default the same)", None),
 )
 
 TRAINING = (
@@ -80,7 +82,7 @@ TRAINING = (
     Flag("--train-samples", POSITIVE, "the same, in samples"),
     Flag("--train-epochs", Float(positive=True, maximum=1e6), "the same, in epochs (default 1)",
          only=SftConfig, ours=True),
-    Flag("--seed", Integer(1, 2**32 - 1), "seeds the weights, dropout and data order", 1234),
+    Flag("--seed", Integer(1, 2**32 - 1), "seeds the weights, dropout and data order"),
     Flag("--iterations-to-skip", POSITIVE, "skip these iterations' batches", nargs="*"),
     Flag("--freeze", Text("PATTERN"),
          "do not train the tensors whose names match, as in 'embedding.*' 'layers.[0-3].*'",
@@ -90,64 +92,67 @@ TRAINING = (
          "check this often that the replicas are identical"),
     Flag("--train-sync-interval", POSITIVE, "synchronize the device this often"),
     Flag("--manual-gc", None, "collect garbage at the same steps on all ranks, and at no others"),
-    Flag("--manual-gc-interval", COUNT, "steps between them; 0 is never", 0, needs="--manual-gc"),
+    Flag("--manual-gc-interval", COUNT, "steps between them; 0 is never", needs="--manual-gc"),
     Flag("--no-manual-gc-eval", None, "do not collect around evaluations", needs="--manual-gc"),
     Flag("--hooks", Text("MODULE:CLASS"), "your own TrainingHooks", nargs="+", ours=True),
 )
 
 SCHEDULE = (
-    Flag("--lr", NUMBER, "peak learning rate"),
-    Flag("--min-lr", NUMBER, "where the decay ends", 0.0),
+    Flag("--lr", NUMBER, "peak learning rate", None),
+    Flag("--min-lr", NUMBER, "where the decay ends"),
     Flag("--decoupled-lr", NUMBER, "peak for the word embedding and the output matrix"),
     Flag("--decoupled-min-lr", NUMBER, "their minimum (default --min-lr)", needs="--decoupled-lr"),
     Flag("--lr-decay-style", Choice("constant", "linear", "cosine", "inverse-square-root", "WSD"),
-         "shape of the decay", "linear"),
+         "shape of the decay"),
     Flag("--lr-decay-iters", POSITIVE, "end of the decay, warm-up included (default the run's)"),
     Flag("--lr-decay-samples", POSITIVE, "the same, in samples"),
-    Flag("--lr-warmup-iters", COUNT, "length of the linear warm-up", 0),
-    Flag("--lr-warmup-samples", COUNT, "the same, in samples", 0),
+    Flag("--lr-warmup-iters", COUNT, "length of the linear warm-up"),
+    Flag("--lr-warmup-samples", COUNT, "the same, in samples"),
     Flag("--lr-warmup-fraction", FRACTION, "the same, as a share of the decay's length"),
-    Flag("--lr-warmup-init", NUMBER, "where the warm-up starts", 0.0),
+    Flag("--lr-warmup-init", NUMBER, "where the warm-up starts"),
     Flag("--lr-wsd-decay-style", Choice("exponential", "linear", "cosine", "minus_sqrt"),
-         "shape of WSD's final decay", "exponential", needs=_WSD),
+         "shape of WSD's final decay", needs=_WSD),
     Flag("--lr-wsd-decay-iters", POSITIVE, "length of that decay", needs=_WSD),
     Flag("--lr-wsd-decay-samples", POSITIVE, "the same, in samples", needs=_WSD),
-    Flag("--weight-decay", NUMBER, "applied to all weights but biases and norms", 0.01),
+    Flag("--weight-decay", NUMBER, "applied to all weights but biases and norms",
+         ScheduleConfig.start_weight_decay),
     Flag("--weight-decay-incr-style", Choice("constant", "linear", "cosine"),
-         "how it changes over the run", "constant"),
-    Flag("--start-weight-decay", NUMBER, "its first value, where it changes"),
-    Flag("--end-weight-decay", NUMBER, "its last value"),
+         "how it changes over the run"),
+    Flag("--start-weight-decay", NUMBER, "its first value, where it changes", None),
+    Flag("--end-weight-decay", NUMBER, "its last value", None),
 )
 
 OPTIMIZER = (
-    Flag("--optimizer", Choice("adam", "sgd"), "`adam` is AdamW", "adam"),
-    Flag("--adam-beta1", FRACTION, "decay of the first moment", 0.9, needs="--optimizer adam"),
-    Flag("--adam-beta2", FRACTION, "decay of the second moment", 0.999, needs="--optimizer adam"),
-    Flag("--adam-eps", ABOVE_ZERO, "added to the denominator", 1e-8, needs="--optimizer adam"),
-    Flag("--sgd-momentum", FRACTION, "momentum of SGD", 0.9, needs="--optimizer sgd"),
-    Flag("--clip-grad", NUMBER, "largest global gradient norm; 0 turns clipping off", 1.0),
+    Flag("--optimizer", Choice("adam", "sgd"), "`adam` is AdamW"),
+    Flag("--adam-beta1", FRACTION, "decay of the first moment", needs="--optimizer adam"),
+    Flag("--adam-beta2", FRACTION, "decay of the second moment", needs="--optimizer adam"),
+    Flag("--adam-eps", ABOVE_ZERO, "added to the denominator", needs="--optimizer adam"),
+    Flag("--sgd-momentum", FRACTION, "momentum of SGD", needs="--optimizer sgd"),
+    Flag("--clip-grad", NUMBER, "largest global gradient norm; 0 turns clipping off"),
 )
 
 PRECISION = (
     Flag("--bf16", None, "compute in bfloat16, with fp32 master weights and gradients"),
     Flag("--fp16", None, "compute in float16, with loss scaling too"),
     Flag("--loss-scale", ABOVE_ZERO, "a fixed loss scale (default dynamic)", needs="--fp16"),
-    Flag("--initial-loss-scale", ABOVE_ZERO, "initial dynamic scale", 2.0**32, needs="--fp16"),
-    Flag("--min-loss-scale", ABOVE_ZERO, "lowest dynamic scale", 1.0, needs="--fp16"),
-    Flag("--loss-scale-window", POSITIVE, "good steps before it doubles", 1000, needs="--fp16"),
-    Flag("--hysteresis", POSITIVE, "overflows before it halves", 2, needs="--fp16"),
+    Flag("--initial-loss-scale", ABOVE_ZERO, "initial dynamic scale", needs="--fp16"),
+    Flag("--min-loss-scale", ABOVE_ZERO, "lowest dynamic scale", needs="--fp16"),
+    Flag("--loss-scale-window", POSITIVE, "good steps before it doubles", needs="--fp16"),
+    Flag("--hysteresis", POSITIVE, "overflows before it halves", needs="--fp16"),
     Flag("--transformer-impl", Choice("local", "transformer_engine"),
          "kernel library (default Transformer Engine where it runs, else local)"),
     Flag("--attention-backend", Text("{auto,flash,fused}"),
-         "flash attention, or cuDNN's fused attention; any other value is ignored", "auto"),
+         "flash attention, or cuDNN's fused attention; any other value is ignored"),
     Flag("--deterministic-mode", None, "use only kernels that repeat bit for bit"),
     Flag("--fp8-format", Choice("e4m3", "hybrid"), "FP8 linear layers, through Transformer Engine"),
     Flag("--fp8-recipe", Choice("delayed", "tensorwise", "blockwise", "mxfp8"),
-         "FP8 scaling recipe", "delayed", needs="--fp8-format"),
-    Flag("--fp8-margin", COUNT, "headroom of delayed scales", 0, needs="--fp8-format"),
-    Flag("--fp8-amax-history-len", SIZE, "steps of amax history", 1, needs="--fp8-format"),
+         "FP8 scaling recipe", Fp8Config.recipe, needs="--fp8-format"),
+    Flag("--fp8-margin", COUNT, "headroom of delayed scales", Fp8Config.margin,
+         needs="--fp8-format"),
+    Flag("--fp8-amax-history-len", SIZE, "steps of amax history", Fp8Config.amax_history_len,
+         needs="--fp8-format"),
     Flag("--fp8-amax-compute-algo", Choice("most_recent", "max"), "amax taken from that history",
-         "most_recent", needs="--fp8-format"),
+         Fp8Config.amax_compute_algo, needs="--fp8-format"),
 )
 
 PARALLELISM = (
@@ -176,22 +181,23 @@ PARALLELISM = (
     Flag("--recompute-granularity", Choice("full", "selective"),
          "recompute whole layers, or attention and the activation alone, in the backward pass"),
     Flag("--recompute-activations", alias_for="--recompute-granularity selective"),
-    Flag("--recompute-method", Choice("uniform", "block"), "`uniform` recomputes all layers, N at "
-         "a time; `block` only the first N of each stage", "uniform", needs=_FULL),
-    Flag("--recompute-num-layers", LAYERS, "N for --recompute-method", 1, needs=_FULL),
+    Flag("--recompute-method", Choice("uniform", "block"),
+         "`uniform` recomputes all layers, N at a time; `block` only the first N of each stage",
+         needs=_FULL),
+    Flag("--recompute-num-layers", LAYERS, "N for --recompute-method", needs=_FULL),
 )
 
 TOKENIZER = (
     Flag("--tokenizer-type", Choice("GPT2BPETokenizer", "HuggingFaceTokenizer", "SFTTokenizer",
-                                   "GPTSentencePieceTokenizer", "SentencePieceTokenizer",
-                                   "Llama2Tokenizer", "NullTokenizer"),
-         "kind of tokenizer (default GPT2BPETokenizer, or what --tokenizer-model is)"),
+                                    "GPTSentencePieceTokenizer", "SentencePieceTokenizer",
+                                    "Llama2Tokenizer", "NullTokenizer"),
+         "kind of tokenizer (default GPT2BPETokenizer, or what --tokenizer-model is)", None),
     Flag("--vocab-file", FILE, "GPT-2 BPE's vocabulary"),
     Flag("--merge-file", FILE, "GPT-2 BPE's merges"),
     Flag("--tokenizer-model", PATH, "a SentencePiece file, or a Hugging Face folder or name"),
     Flag("--vocab-size", SIZE, "size of NullTokenizer; also what --dry-run assumes of others"),
     Flag("--null-tokenizer-eod-id", COUNT, "its end-of-document id (default the last)"),
-    Flag("--make-vocab-size-divisible-by", SIZE, "pad the vocabulary to this times TP", 128),
+    Flag("--make-vocab-size-divisible-by", SIZE, "pad the vocabulary to this times TP"),
     Flag("--padded-vocab-size", SIZE, "pad it to exactly this"),
 )
 
@@ -207,11 +213,11 @@ DATA = (
     Flag("--data-cache-path", DIR, "where indices and tokenized rows are kept"),
     Flag("--mock-data", None, "train on synthetic tokens", only=PretrainConfig),
     Flag("--dataloader-type", Choice("single", "cyclic"), "one pass in order, or reshuffled epochs",
-         "single", only=PretrainConfig),
+         only=PretrainConfig),
     Flag("--no-data-sharding", None, "make the cyclic order the same at any DP",
          needs="--dataloader-type cyclic", only=PretrainConfig),
-    Flag("--mid-level-dataset-surplus", Float(maximum=1000), "extra share of samples drawn for "
-         "each source of a blend", 0.005, only=PretrainConfig),
+    Flag("--mid-level-dataset-surplus", Float(maximum=1000),
+         "extra share of samples drawn for each source of a blend", only=PretrainConfig),
     Flag("--eod-mask-loss", None, "no loss on the token after an end of document",
          only=PretrainConfig),
     Flag("--reset-position-ids", None, "restart learned positions in each document",
@@ -222,7 +228,7 @@ DATA = (
 FINE_TUNING = (
     Flag("--sft", None, "fine-tune on conversations, as finetune_sft.py does"),
     Flag("--train-on", Choice("assistant", "last-turn", "all"), "which tokens are targets",
-         "assistant", only=SftConfig, ours=True),
+         only=SftConfig, ours=True),
     Flag("--chat-template", FILE, "a Jinja template in place of the tokenizer's own",
          only=SftConfig, ours=True),
     Flag("--add-special-tokens", Text("TOKEN"), "add these to the tokenizer and the embeddings",
@@ -279,16 +285,16 @@ CHECKPOINTS = (
 )
 
 LOGGING = (
-    Flag("--log-interval", POSITIVE, "iterations between log lines", 100),
+    Flag("--log-interval", POSITIVE, "iterations between log lines"),
     Flag("--log-throughput", None, "add TFLOP/s per GPU to the line"),
     Flag("--log-params-norm", None, "add the norm of the weights"),
     Flag("--log-num-zeros-in-grad", None, "add the count of zero gradient entries"),
     Flag("--log-memory-interval", POSITIVE, "print the memory in use this often"),
     Flag("--metrics-file", FILE, "append records here, one JSON object a line", ours=True),
-    Flag("--timing-log-level", Integer(0, 2), "how many timers are printed, from 0 to 2", 0),
-    Flag("--timing-log-option", Choice("minmax", "max", "all"), "which ranks' times", "minmax"),
+    Flag("--timing-log-level", Integer(0, 2), "how many timers are printed, from 0 to 2"),
+    Flag("--timing-log-option", Choice("minmax", "max", "all"), "which ranks' times"),
     Flag("--tensorboard-dir", DIR, "where TensorBoard's events are written"),
-    Flag("--tensorboard-log-interval", POSITIVE, "iterations between scalars", 1),
+    Flag("--tensorboard-log-interval", POSITIVE, "iterations between scalars"),
     Flag("--log-timers-to-tensorboard", None, "add the timers to the scalars"),
     Flag("--log-memory-to-tensorboard", None, "add the memory in use"),
     Flag("--log-validation-ppl-to-tensorboard", None, "add the validation perplexity"),
@@ -300,26 +306,26 @@ LOGGING = (
     Flag("--log-straggler", None, "report slow ranks, the cause and the cost"),
     Flag("--disable-straggler-on-startup", None, "start with those reports switched off",
          needs="--log-straggler"),
-    Flag("--straggler-minmax-count", POSITIVE, "slowest and fastest ranks to list", 1,
+    Flag("--straggler-minmax-count", POSITIVE, "slowest and fastest ranks to list",
          needs="--log-straggler"),
     Flag("--straggler-ctrlr-port", Integer(1, 65535), "a loopback port on which a request switches "
          "the reports on or off (default none is opened)", needs="--log-straggler"),
     Flag("--profile", None, "profile a range of iterations"),
     Flag("--use-pytorch-profiler", None, "with PyTorch's profiler, where on a GPU the default is "
          "Nsight Systems", needs="--profile"),
-    Flag("--profile-step-start", COUNT, "start after N iterations", 10, needs="--profile"),
-    Flag("--profile-step-end", COUNT, "stop after N iterations", 12, needs="--profile"),
+    Flag("--profile-step-start", COUNT, "start after N iterations", needs="--profile"),
+    Flag("--profile-step-end", COUNT, "stop after N iterations", needs="--profile"),
     Flag("--profile-ranks", COUNT, "on these ranks (default all)", nargs="+", needs="--profile"),
 )
 
 CLUSTER = (
-    Flag("--distributed-backend", Choice("nccl", "gloo"), "with no GPU it is gloo", "nccl"),
-    Flag("--distributed-timeout-minutes", DURATION, "longest wait in a collective", 10),
+    Flag("--distributed-backend", Choice("nccl", "gloo"), "with no GPU it is gloo"),
+    Flag("--distributed-timeout-minutes", DURATION, "longest wait in a collective"),
     Flag("--hang-timeout-seconds", DURATION, "end the job and name the rank after X seconds "
-         "without progress (default 0.8 of the distributed timeout)", ours=True),
+         "without progress (default 0.8 of the distributed timeout)", None, ours=True),
     Flag("--exit-signal-handler", None, "on SIGTERM or SIGUSR1, save and exit 0"),
     Flag("--exit-signal", Choice("SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1", "SIGUSR2"),
-         "another signal that does the same", "SIGTERM", needs="--exit-signal-handler"),
+         "another signal that does the same", needs="--exit-signal-handler"),
     Flag("--exit-duration-in-mins", DURATION, "save and exit after X minutes"),
     Flag("--exit-interval", POSITIVE, "save and exit at a multiple of this iteration"),
     Flag("--exit-status-file", FILE, "write here how the run ended, for a script that requeues it",

@@ -5,7 +5,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from megatron_lite.config import RECIPES, Config, ModelConfig, ScheduleConfig
+from megatron_lite.config import RECIPES, TRAINING_ONLY_FIELDS, Config, ModelConfig, ScheduleConfig
 from megatron_lite.errors import ConfigError
 from megatron_lite.formats.manifest import Manifest, Settings
 from megatron_lite.formats.resume import same_folder, start_over_advice
@@ -13,13 +13,6 @@ from megatron_lite.optim.optimizer import MOMENTS
 from megatron_lite.schedules.learning_rate import schedule_lengths
 from megatron_lite.spec.model import Shape, logical_shapes
 
-_TRAINING_ONLY = {
-    "padded_vocab_size",
-    "hidden_dropout",
-    "attention_dropout",
-    "init_method_std",
-    "embedding_init_method_std",
-}
 # A fine-tune may add tokens, and stretch the rotary positions to a longer context.
 _FREE_IN_A_FINETUNE = {
     "vocab_size",
@@ -66,7 +59,7 @@ def stored_shapes(manifest: Manifest) -> dict[str, Shape]:
 
 
 def check_architecture(saved: ModelConfig, model: ModelConfig, source: str, resume: bool) -> None:
-    free = _TRAINING_ONLY | (set() if resume else _FREE_IN_A_FINETUNE)
+    free = {"padded_vocab_size", *TRAINING_ONLY_FIELDS, *(() if resume else _FREE_IN_A_FINETUNE)}
     if model.position_embedding_type != "learned_absolute":
         free |= {"max_position_embeddings"}
     wanted = {name: value for name, value in asdict(model).items() if name not in free}
