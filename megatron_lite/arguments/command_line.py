@@ -18,9 +18,7 @@ def read_flags(argv: Sequence[str], recipe: type[RecipeConfig] | None) -> Flags:
     parser = _TrainingParser(_recipe_selected_by(argv) or recipe or PretrainConfig)
     given = vars(parser.parse_args(argv))
     if path := given.get("--config"):
-        overridden = {
-            name for group in MUTUALLY_EXCLUSIVE if given.keys() & group for name in group
-        }
+        overridden = {n for group in MUTUALLY_EXCLUSIVE if given.keys() & group for n in group}
         from_file = read_config_file(path, FLAGS + IGNORED_FLAGS, parser.explain_flag)
         kept = from_file.keys() - overridden - given.keys()
         given = {name: value for name, value in from_file.items() if name in kept} | given
@@ -76,9 +74,8 @@ class _TrainingParser(Parser):
             return super().explain_flag(name)
         # The refused pattern --fp8-* also matches typos in the FP8 flags that are supported.
         close = name.startswith("--fp8-") and closest_match(name, (flag.name for flag in FLAGS))
-        return f"{name} is not supported: {reason}." + (
-            f" The nearest is {close}." if close else ""
-        )
+        suggestion = f" The nearest is {close}." if close else ""
+        return f"{name} is not supported: {reason}.{suggestion}"
 
 
 def _check_mutually_exclusive(given: Mapping[str, Any]) -> None:
@@ -91,11 +88,7 @@ def _check_recipe(given: Mapping[str, Any], recipe: type[RecipeConfig]) -> None:
     if foreign := [f for f in FLAGS if f.name in given and not issubclass(recipe, f.only)]:
         other = foreign[0].only
         names = [flag.name for flag in foreign if flag.only is other]
-        fix = (
-            f", or fine-tune with `megatron-lite {other.name}` or {other.flag}"
-            if other.flag
-            else ""
-        )
+        fix = f", or use `megatron-lite {other.name}` or {other.flag}" if other.flag else ""
         verb, pronoun = ("applies", "it") if len(names) == 1 else ("apply", "them")
         raise ConfigError(
             f"{' and '.join(names)} {verb} only to {other.title}; remove {pronoun}{fix}."

@@ -40,7 +40,7 @@ def read_config_file(
     for key, node in _leaf_entries(path, _load_yaml_nodes(path)):
         name, line = _flag_name(key.value), key.start_mark.line + 1
         flag = by_key.get(name)
-        if node.tag == _NULL and (flag or key.value.isidentifier()) and not _is_switch(flag):
+        if node.tag == _NULL and (flag.value_type if flag else key.value.isidentifier()):
             continue  # a flag left at its default, or an empty group
         if flag is None:
             raise ConfigError(f"{path}:{line}: {explain_unknown(name)}")
@@ -141,10 +141,6 @@ def _node_value(flag: Flag, node: Node) -> object:
 
 def _node_kind(node: Node) -> str:
     return str(getattr(node, "id", ""))
-
-
-def _is_switch(flag: Flag | None) -> bool:
-    return flag is not None and flag.value_type is None
 
 
 def _flag_name(key: str) -> str:

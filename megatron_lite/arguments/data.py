@@ -2,9 +2,9 @@
 
 import json
 import math
+import os
 import re
 from collections.abc import Sequence
-from pathlib import Path
 
 from megatron_lite.arguments.flag import Flags
 from megatron_lite.arguments.parser import shorten
@@ -84,9 +84,7 @@ def _split_from_flags(flags: Flags, combined: Blend | None) -> tuple[float, floa
 
 def _per_split_blends(flags: Flags) -> list[Blend | None]:
     if path := flags.per_split_data_args_path:
-        lists = {
-            split: (f'"{split}" in {path}', words) for split, words in _read_lists(path).items()
-        }
+        lists = {s: (f'"{s}" in {path}', words) for s, words in _read_lists(path).items()}
     else:
         lists = {s: (f"--{s}-data-path", flags.values[f"{s}_data_path"]) for s in SPLITS}
     return [
@@ -163,7 +161,5 @@ def _as_weight(word: str) -> float | None:
 
 
 def _exists(word: str) -> bool:
-    try:
-        return Path(word).exists() or Path(f"{word}.idx").exists()
-    except OSError:  # a name that is too long, or no permission
-        return False
+    # Path.exists raises on a name that is too long, or without permission.
+    return any(map(os.path.exists, (word, f"{word}.idx")))

@@ -40,6 +40,10 @@ def read_launch(environ: Mapping[str, str] = os.environ) -> Launch:
     return Launch()
 
 
+def available_cpus() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def first_host(nodelist: str) -> str:
     """`gpu[07-09,12],cpu1` gives `gpu07`. Containers often have no `scontrol` to ask."""
     host = re.sub(r"\[(\d+)[\d,-]*\]", r"\1", nodelist).partition(",")[0]

@@ -5,12 +5,8 @@ from megatron_lite.config import DataConfig, EvalConfig, TrainingConfig
 from megatron_lite.errors import ConfigError
 
 _LIMIT_FLAGS = ("--eval-steps", "--eval-iters", "--full-validation")
-_NEED_EVALUATION = (
-    "--skip-train",
-    "--eval-at-start",
-    "--early-stopping-patience",
-    "--keep-best-checkpoint",
-)
+_COMPARE_SCORES = ("--early-stopping-patience", "--keep-best-checkpoint")
+_NEED_EVALUATION = ("--skip-train", "--eval-at-start", *_COMPARE_SCORES)
 _BATCH_SIZES = ("--eval-global-batch-size", "--eval-micro-batch-size")
 
 
@@ -21,21 +17,16 @@ def evaluation_from_flags(flags: Flags, training: TrainingConfig, data: DataConf
             f"{names[0]} needs evaluation, which --eval-iters 0 turns off; give --eval-steps 0 to "
             "score each set whole."
         )
-    if (names := flags.present(*_NEED_EVALUATION[2:])) and not flags.eval_interval:
+    if (names := flags.present(*_COMPARE_SCORES)) and not flags.eval_interval:
         raise ConfigError(f"{names[0]} compares periodic evaluations; add --eval-interval.")
-    enabled = steps is not None and (
-        flags.recipe.evaluates_by_default or _is_requested(flags, data)
-    )
-    if steps is None and (unused := flags.present("--eval-interval", *_BATCH_SIZES)):
-        flags.notes.append(f"{unused[0]} has no effect with --eval-iters 0")
-    elif (
-        steps is not None
-        and not enabled
-        and (unused := flags.present(*_LIMIT_FLAGS, *_BATCH_SIZES))
-    ):
+    requested = flags.recipe.evaluates_by_default or _is_requested(flags, data)
+    if steps is None:
+        if unused := flags.present("--eval-interval", *_BATCH_SIZES):
+            flags.notes.append(f"{unused[0]} has no effect with --eval-iters 0")
+    elif not requested and (unused := flags.present(*_LIMIT_FLAGS, *_BATCH_SIZES)):
         flags.notes.append(f"{unused[0]} does not itself turn evaluation on; --eval-interval does")
     return EvalConfig(
-        enabled=enabled,
+        enabled=requested and steps is not None,
         interval=None if steps is None else flags.eval_interval,
         steps=steps or 0,
         global_batch_size=flags.eval_global_batch_size or training.global_batch_size,
@@ -55,12 +46,9 @@ def _eval_steps(flags: Flags) -> int | None:
         winner = "--full-validation"  # as in Megatron, whatever their order
     if overridden := [flags.as_typed(name) for name in given if name != winner]:
         flags.notes.append(f"{flags.as_typed(winner)} overrides {' and '.join(overridden)}")
-    limits: dict[str, int | None] = {
-        "--eval-steps": flags.eval_steps,
-        "--eval-iters": flags.eval_iters or None,
-        "--full-validation": 0,
-    }
-    return limits[winner]
+    if winner == "--full-validation":
+        return 0
+    return int(flags.eval_steps) if winner == "--eval-steps" else flags.eval_iters or None
 
 
 def _is_requested(flags: Flags, data: DataConfig) -> bool:

@@ -28,6 +28,7 @@ class Flag:
     alias_for: str | None = None  # "--flag" or "--flag value", which this one stands for
     needs: str | None = None  # "--flag" or "--flag value", without which this one has no effect
     only: type[RecipeConfig] = RecipeConfig  # the recipes that take it
+    required: bool = False
     ours: bool = False  # Megatron has no such flag
 
     def __post_init__(self) -> None:
@@ -120,6 +121,7 @@ def add_flags(
             action=_StoreFlag,
             flag=flag,
             dest=flag.name,
+            required=flag.required,
             default=argparse.SUPPRESS,
             nargs=0 if flag.value_type is None else flag.nargs or 1,
             metavar=flag.value_type.metavar if flag.value_type else None,

@@ -98,9 +98,8 @@ def _build_config(flags: Flags, world_size: int | None, planning: bool) -> Confi
 
     missing = [] if inherited else [name for name in REQUIRED_FLAGS if name not in flags.given]
     missing += [] if seq_length else ["--seq-length"]
-    missing += (
-        [] if flags.micro_batch_size or flags.recipe.packs_samples else ["--micro-batch-size"]
-    )
+    if not (flags.micro_batch_size or flags.recipe.packs_samples):
+        missing.append("--micro-batch-size")
     for_a_run = _missing_for_a_run(flags, data, tokenizer)
     if missing := missing if planning else missing + for_a_run:
         raise ConfigError(_explain_missing(flags, missing))

@@ -1,10 +1,8 @@
 """Parses the tokenizer flags, which training and preprocessing share."""
 
-import argparse
 from dataclasses import replace
 
-from megatron_lite.arguments.flag import Flags, add_flags
-from megatron_lite.arguments.table import FLAGS, TOKENIZER
+from megatron_lite.arguments.flag import Flags
 from megatron_lite.config import TokenizerConfig
 from megatron_lite.errors import ConfigError
 
@@ -12,24 +10,10 @@ _HUGGING_FACE = ("HuggingFaceTokenizer", "SFTTokenizer")
 _INPUTS = ("--vocab-file", "--merge-file", "--tokenizer-model", "--vocab-size")
 
 
-def add_tokenizer_flags(parser: argparse.ArgumentParser) -> None:
-    add_flags(parser, "Tokenizer", TOKENIZER)
-
-
-def tokenizer_config(namespace: argparse.Namespace) -> TokenizerConfig:
-    """The tokenizer config from a parser that was set up with `add_tokenizer_flags`."""
-    given = {name: value for name, value in vars(namespace).items() if name.startswith("--")}
-    config = choose_tokenizer(Flags(FLAGS, given), None)
-    if missing := missing_tokenizer_flags(config):
-        raise ConfigError(f"these flags are required: {missing}.")
-    return config
-
-
 def choose_tokenizer(flags: Flags, inherited: TokenizerConfig | None) -> TokenizerConfig:
     """The tokenizer that the flags name, or else the pretrained model's."""
-    config = flags.to_config(
-        TokenizerConfig, tokenizer_type=flags.tokenizer_type or _infer_type(flags)
-    )
+    tokenizer_type = flags.tokenizer_type or _infer_type(flags)
+    config = flags.to_config(TokenizerConfig, tokenizer_type=tokenizer_type)
     if inherited and not _overrides_inherited(flags, inherited):
         return replace(
             inherited,
@@ -50,12 +34,10 @@ def choose_tokenizer(flags: Flags, inherited: TokenizerConfig | None) -> Tokeniz
     return config
 
 
-def missing_tokenizer_flags(config: TokenizerConfig) -> str | None:
+def missing_tokenizer_flags(config: TokenizerConfig) -> str:
     names = _required_flags(config.tokenizer_type)
-    absent = [name for name in names if getattr(config, name[2:].replace("-", "_")) is None]
-    return (
-        f"{' and '.join(absent)} (for --tokenizer-type {config.tokenizer_type})" if absent else None
-    )
+    absent = " and ".join(n for n in names if getattr(config, n[2:].replace("-", "_")) is None)
+    return f"{absent} (for --tokenizer-type {config.tokenizer_type})" if absent else ""
 
 
 def _required_flags(tokenizer_type: str) -> tuple[str, ...]:

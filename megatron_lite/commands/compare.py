@@ -37,9 +37,8 @@ def main(argv: list[str]) -> int:
         baseline, candidate = read_history(flags.baseline), read_history(flags.candidate)
     except DataError as error:
         if flags.junit_xml:  # or CI would show the last run's result
-            write_text(
-                flags.junit_xml, check_output.format_junit_error(str(error), str(flags.candidate))
-            )
+            junit = check_output.format_junit_error(str(error), str(flags.candidate))
+            write_text(flags.junit_xml, junit)
         raise
     tolerances = Tolerances(flags.loss_rtol, flags.throughput_rtol, flags.warmup_iters)
     checks = compare_runs(baseline, candidate, tolerances)
@@ -66,31 +65,14 @@ def _parser() -> Parser:
     add = parser.add_argument
     add("baseline", type=Path, metavar="BASELINE")
     add("candidate", type=Path, metavar="CANDIDATE", nargs="?")
-    add(
-        "--loss-rtol",
-        type=float,
-        metavar="R",
-        help=f"the share by which any one loss may differ (default: {LOSS_RTOL})",
-    )
-    add(
-        "--throughput-rtol",
-        type=float,
-        metavar="R",
-        help=f"the share by which the median rate may fall (default: {THROUGHPUT_RTOL})",
-    )
-    add(
-        "--warmup-iters",
-        type=int,
-        metavar="N",
-        help="iterations left out of the median rate (default: the first tenth)",
-    )
-    add("--junit-xml", type=Path, metavar="F", help="also write the result to F, for CI")
-    add(
-        "--write-golden",
-        type=Path,
-        metavar="F",
-        help="record the last run given, which may be the only one, as golden values in F",
-    )
+    for flag, metavar, value_type, text in (
+        ("--loss-rtol", "R", float, f"relative tolerance of each loss (default: {LOSS_RTOL})"),
+        ("--throughput-rtol", "R", float, f"that of the median rate (default: {THROUGHPUT_RTOL})"),
+        ("--warmup-iters", "N", int, "iterations left out of that rate (default: the first tenth)"),
+        ("--junit-xml", "F", Path, "also write the result to F, for CI"),
+        ("--write-golden", "F", Path, "record the last (or only) run as golden values in F"),
+    ):
+        add(flag, type=value_type, metavar=metavar, help=text)
     return parser
 
 

@@ -12,10 +12,8 @@ from megatron_lite.formats.resume import load_newest_valid
 
 def main(argv: Sequence[str]) -> int:
     flags = _parser().parse_args(argv)
-    found, output = (
-        find_checkpoints(flags.load, flags.ckpt_step),
-        Path(os.path.realpath(flags.save)),
-    )
+    found = find_checkpoints(flags.load, flags.ckpt_step)
+    output = Path(os.path.realpath(flags.save))
     if found is None:
         raise ConfigError(f"--load {flags.load} holds no checkpoint; give a run's --save folder.")
     if found.kind != "megatron_lite":
@@ -42,9 +40,6 @@ def _parser() -> Parser:
     add("--save", required=True, metavar="DIR", help="the folder to write; new or empty")
     add("--to", choices=["hf"], default="hf", help="the format to write")
     add("--ckpt-step", type=int, metavar="N", help="export iteration N, not the latest")
-    add(
-        "--dtype",
-        choices=["float32", "bfloat16", "float16"],
-        help="the type of the weights; by default, the one that the model was trained in",
-    )
+    dtypes = ["float32", "bfloat16", "float16"]
+    add("--dtype", choices=dtypes, help="of the weights (default: the one used in training)")
     return parser

@@ -12,6 +12,7 @@ import time
 import traceback
 from collections.abc import Callable
 from datetime import timedelta
+from functools import partial
 from multiprocessing.connection import wait
 from multiprocessing.context import ForkServerContext
 from pathlib import Path
@@ -34,11 +35,10 @@ def run_on_ranks(
 ) -> list[T]:
     """Return `function(*args)` from each rank. The first failure kills all ranks and is raised."""
     with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
+        folder, call = Path(name), partial(function, *args)
+        shared = (world_size, folder, dict(os.environ), call)
         ranks = [
-            fork_server().Process(
-                target=_rank_main, args=(rank, world_size, folder, dict(os.environ), function, args)
-            )
+            fork_server().Process(target=_rank_main, args=(rank, *shared))
             for rank in range(world_size)
         ]
         for process in ranks:
@@ -90,18 +90,13 @@ def join_local_job(rank: int, world_size: int, folder: Path, environ: dict[str, 
 
 
 def _rank_main(
-    rank: int,
-    world_size: int,
-    folder: Path,
-    environ: dict[str, str],
-    function: Callable[..., Any],
-    args: tuple[Any, ...],
+    rank: int, world_size: int, folder: Path, environ: dict[str, str], function: Callable[[], Any]
 ) -> None:
     import torch.distributed as dist
 
     try:
         join_local_job(rank, world_size, folder, environ)
-        (folder / f"{rank}.result").write_bytes(pickle.dumps(function(*args)))
+        (folder / f"{rank}.result").write_bytes(pickle.dumps(function()))
         if world_size > 1:
             dist.barrier()  # a rank that left early would break its peers' last messages
     except BaseException:

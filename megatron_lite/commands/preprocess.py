@@ -1,9 +1,7 @@
 """`megatron-lite preprocess`: tokenize text into Megatron's .bin and .idx files."""
 
-import argparse
 import glob
 import itertools
-import os
 import signal
 import sys
 import time
@@ -13,14 +11,31 @@ from pathlib import Path
 
 from tqdm import tqdm
 
+from megatron_lite.arguments.environment import available_cpus
+from megatron_lite.arguments.flag import Flag, Flags, add_flags
 from megatron_lite.arguments.parser import Parser
-from megatron_lite.arguments.tokenizer import add_tokenizer_flags, tokenizer_config
+from megatron_lite.arguments.table import FLAGS, TOKENIZER
+from megatron_lite.arguments.tokenizer import choose_tokenizer, missing_tokenizer_flags
+from megatron_lite.arguments.values import FILE, POSITIVE, Text
 from megatron_lite.data.preprocess import DatasetTotals, DocumentEncoder, preprocess
 from megatron_lite.data.records import Record, read_records
 from megatron_lite.data.tokenizers import load_tokenizer
 from megatron_lite.errors import ConfigError
 
 _SENTENCE_FLAGS = ("--split-sentences", "--keep-newlines", "--lang")
+# fmt: off
+_INPUT_AND_OUTPUT = (
+    Flag("--input", FILE, "files or patterns: JSON lines, a JSON array, .csv, .txt (each also "
+         "gzipped), Parquet", nargs="+", required=True),
+    Flag("--output-prefix", Text("P"), "write P_KEY_document.bin and .idx", required=True),
+    Flag("--json-keys", Text("KEY"), "fields that hold the text (default text)", nargs="+"),
+    Flag("--append-eod", None, "end each document with the EOD token"),
+    Flag("--workers", POSITIVE, "processes; any number gives the same output (default one a core)"),
+    Flag("--partitions", POSITIVE, "order the documents as Megatron does with N partitions", 1),
+    Flag("--keep-sequential-samples", None, "keep input order despite --partitions"),
+    Flag("--log-interval", POSITIVE, "documents between progress lines, with no terminal", 1000),
+)
+# fmt: on
 
 
 def main(argv: Sequence[str]) -> int:
@@ -30,11 +45,15 @@ def main(argv: Sequence[str]) -> int:
                 f"{flag} is not supported: GPT training needs no sentence splitting. To have "
                 "several sequences in a document, give its text as a list of strings."
             )
-    flags = _parser().parse_args(argv)
+    flags = _read_flags(argv)
     partitions = 1 if flags.keep_sequential_samples else flags.partitions
     paths = _find_inputs(flags.input, reread=partitions > 1)
-    keys = list(dict.fromkeys(flags.json_keys))
-    tokenizer = load_tokenizer(tokenizer_config(flags))
+    keys = list(dict.fromkeys(flags.json_keys or ["text"]))
+    config = choose_tokenizer(flags, None)
+    if missing := missing_tokenizer_flags(config):
+        raise ConfigError(f"these flags are required: {missing}.")
+    sys.stderr.writelines(f"{note}\n" for note in flags.notes)
+    tokenizer = load_tokenizer(config)
     size = partitions * sum(path.stat().st_size for path in paths)
     bar = tqdm(total=size, unit="B", unit_scale=True, disable=None, leave=False)
     with bar, _sigterm_interrupts():
@@ -42,7 +61,7 @@ def main(argv: Sequence[str]) -> int:
             _records_by_partition(paths, partitions, bar.update),
             DocumentEncoder(tokenizer, keys, flags.append_eod),
             flags.output_prefix,
-            flags.workers,
+            flags.workers or available_cpus(),
             _progress_lines(flags.log_interval) if bar.disable else int,
         )
     for totals in results:
@@ -50,57 +69,11 @@ def main(argv: Sequence[str]) -> int:
     return 0
 
 
-def _parser() -> argparse.ArgumentParser:
+def _read_flags(argv: Sequence[str]) -> Flags:
     parser = Parser(prog="megatron-lite preprocess", description="Tokenize text for pretraining.")
-    add = parser.add_argument_group("Input and output").add_argument
-    add(
-        "--input",
-        required=True,
-        nargs="+",
-        metavar="FILE",
-        help="files or patterns: JSON lines, a JSON array, .csv, .txt (each also gzipped), Parquet",
-    )
-    add("--output-prefix", required=True, metavar="P", help="write P_KEY_document.bin and .idx")
-    add("--json-keys", nargs="+", default=["text"], metavar="KEY", help="fields (default: text)")
-    add("--append-eod", action="store_true", help="end each document with the EOD token")
-    add(
-        "--workers",
-        type=_positive_int,
-        default=_available_cpus(),
-        metavar="N",
-        help="tokenizing processes; the output is the same for any number (default: one a core)",
-    )
-    add(
-        "--partitions",
-        type=_positive_int,
-        default=1,
-        metavar="N",
-        help="order the documents as Megatron does with N partitions",
-    )
-    add(
-        "--keep-sequential-samples",
-        action="store_true",
-        help="keep input order despite --partitions",
-    )
-    add(
-        "--log-interval",
-        type=_positive_int,
-        default=1000,
-        metavar="N",
-        help="documents between progress lines, where there is no terminal (default: 1000)",
-    )
-    add_tokenizer_flags(parser)
-    return parser
-
-
-def _positive_int(word: str) -> int:
-    if not word.isdecimal() or int(word) < 1:
-        raise argparse.ArgumentTypeError(f"{word!r} is not a whole number above 0")
-    return int(word)
-
-
-def _available_cpus() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    add_flags(parser, "Input and output", _INPUT_AND_OUTPUT)
+    add_flags(parser, "Tokenizer", TOKENIZER)
+    return Flags(FLAGS + _INPUT_AND_OUTPUT, vars(parser.parse_args(argv)))
 
 
 def _find_inputs(patterns: Sequence[str], reread: bool) -> list[Path]:

@@ -6,7 +6,7 @@ import platform
 from collections.abc import Mapping
 from contextlib import suppress
 
-from megatron_lite.arguments.environment import Launch
+from megatron_lite.arguments.environment import Launch, available_cpus
 
 # From glibc's malloc.h.
 _M_TRIM_THRESHOLD = -1
@@ -49,9 +49,8 @@ def environment_for(launch: Launch, environ: Mapping[str, str]) -> dict[str, str
         "TORCH_NCCL_ASYNC_ERROR_HANDLING": "3",
     }
     if launch.local_world_size > 1:
-        machine = os.cpu_count() or 1
-        allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else machine
-        defaults["OMP_NUM_THREADS"] = str(threads_per_rank(launch, environ, allowed, machine))
+        threads = threads_per_rank(launch, environ, available_cpus(), os.cpu_count() or 1)
+        defaults["OMP_NUM_THREADS"] = str(threads)
     changes = {name: value for name, value in defaults.items() if name not in environ}
     # torchrun fills in 1, which aborts the communicators before the flight recorder is dumped.
     if "TORCHELASTIC_RUN_ID" in environ and environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING") == "1":

@@ -14,16 +14,10 @@ time went, a heat map of the ranks, and the straggler detector's findings."""
 
 def main(argv: list[str]) -> int:
     parser = Parser(prog="megatron-lite report", description=DESCRIPTION)
-    parser.add_argument(
-        "runs",
-        type=Path,
-        nargs="+",
-        metavar="METRICS",
-        help="a run's --metrics-file; a log or a TensorBoard folder gives the curves alone",
-    )
-    parser.add_argument(
-        "--output", type=Path, default="run.html", metavar="F", help="(default: run.html)"
-    )
+    add = parser.add_argument
+    runs_help = "a run's --metrics-file; a log or a TensorBoard folder gives the curves alone"
+    add("runs", type=Path, nargs="+", metavar="METRICS", help=runs_help)
+    add("--output", type=Path, default="run.html", metavar="F", help="(default: run.html)")
     flags = parser.parse_args(argv)
     refuse_to_overwrite(flags.runs, "--output", flags.output)
     runs = {name: read_history(path) for name, path in _by_name(flags.runs).items()}

@@ -1,5 +1,6 @@
 """A tokenizer's vocabulary size for --dry-run, read from local files without transformers."""
 
+from os.path import isfile  # unlike Path.is_file, false in a folder that cannot be entered
 from pathlib import Path
 
 from megatron_lite.config import TokenizerConfig
@@ -15,7 +16,7 @@ def local_vocab_size(tokenizer: TokenizerConfig) -> int | None:
     files = [tokenizer.tokenizer_model]
     if tokenizer.tokenizer_type == "GPT2BPETokenizer":
         files = [tokenizer.vocab_file, tokenizer.merge_file]
-    if all(file and _is_file(Path(file)) for file in files):
+    if all(file and isfile(file) for file in files):  # noqa: PTH113
         return load_tokenizer(tokenizer).vocab_size
     return None
 
@@ -23,7 +24,7 @@ def local_vocab_size(tokenizer: TokenizerConfig) -> int | None:
 def _hugging_face_vocabulary(tokenizer: TokenizerConfig) -> int | None:
     """Read without transformers, which takes seconds to import."""
     folder = tokenizer.tokenizer_model
-    if not folder or not _is_file(path := Path(folder, "tokenizer.json")):
+    if not folder or not isfile(path := Path(folder, "tokenizer.json")):  # noqa: PTH113
         return None
     from tokenizers import Tokenizer
 
@@ -32,10 +33,3 @@ def _hugging_face_vocabulary(tokenizer: TokenizerConfig) -> int | None:
     except Exception as error:  # the library raises nothing narrower
         raise DataError(f"{path} is not a tokenizer: {error}") from None
     return max(ids.values(), default=-1) + 1 + len(set(tokenizer.add_special_tokens) - ids.keys())
-
-
-def _is_file(path: Path) -> bool:
-    try:
-        return path.is_file()
-    except OSError:  # a folder of the cluster's that may not be entered from here
-        return False

@@ -9,4 +9,4 @@ from megatron_lite.parallel.context import ParallelContext
 
 def build_workload(config: Config, parallel: ParallelContext) -> Workload:
     module = import_module(f"{__name__}.{config.recipe.name}")
-    return module.build_workload(config, parallel)  # type: ignore[no-any-return]
+    return module.build_workload(config, parallel)

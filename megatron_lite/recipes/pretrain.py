@@ -107,11 +107,8 @@ def _check_has_work(config: Config, can_train: bool, can_score: bool) -> None:
 
 
 def _describe_split(name: SplitName, split: BlendedSplit, config: Config) -> str:
-    tokens = sum(part.tokens for part in split.datasets)
-    samples = sum(part.samples_per_epoch(config.training.seq_length) for part in split.datasets)
-    where = (
-        split.datasets[0].indexed.name
-        if len(split.datasets) == 1
-        else f"{len(split.datasets)} datasets"
-    )
+    parts = split.datasets
+    tokens = sum(part.tokens for part in parts)
+    samples = sum(part.samples_per_epoch(config.training.seq_length) for part in parts)
+    where = parts[0].indexed.name if len(parts) == 1 else f"{len(parts)} datasets"
     return f"{name} data: {tokens:,} tokens, {samples:,} samples an epoch, from {where}"

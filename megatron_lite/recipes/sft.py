@@ -14,7 +14,13 @@ from megatron_lite.data.sft.batches import BatchPacker, eval_sample_limit
 from megatron_lite.data.sft.dataset import SFTDataset, load_sft_dataset, stat_regular_file
 from megatron_lite.data.sft.encoding import ConversationEncoder, RowCounts, with_template
 from megatron_lite.data.sft.order import TrainingOrder
-from megatron_lite.data.sft.streams import StreamedSet, UserSet
+from megatron_lite.data.sft.streams import (
+    RowReader,
+    StreamedSet,
+    UserSet,
+    shard_files,
+    shard_user_set,
+)
 from megatron_lite.data.tokenizers import load_tokenizer
 from megatron_lite.data.workload import EvalSet, Workload
 from megatron_lite.errors import ConfigError, DataError
@@ -100,30 +106,26 @@ class _SftData:
         start, end = bounds[1:3] if split == "valid" else bounds[2:4]
         _check_set_names([*([split] if start < end else []), *named, *user_sets])
 
-        eval_sets: dict[str, EvalSet] = {}
+        sets: dict[str, EvalSet] = {}
+        dp = self.parallel.dp
         if start < end:
             paths = dict.fromkeys(self._training_blend().paths)
-            eval_sets[split] = self._indexed_set(
-                split, [self._open(path).slice_fraction(start, end) for path in paths]
-            )
+            held_out = [self._open(path).slice_fraction(start, end) for path in paths]
+            sets[split] = self._indexed_set(split, held_out)
         for name, files in named.items():
             if streaming:
                 for path in files:
                     stat_regular_file(path)  # fail now, not after hours of training
-                eval_sets[name] = self._streamed_set(
-                    name, StreamedSet.from_files(files, self.encoder, self.packer)
-                )
+                sets[name] = self._streamed_set(name, partial(shard_files, files, dp.rank, dp.size))
             else:
-                eval_sets[name] = self._indexed_set(name, [self._open(path) for path in files])
+                sets[name] = self._indexed_set(name, [self._open(path) for path in files])
         for name, rows in user_sets.items():
-            if isinstance(rows, str | Mapping) or not (
-                isinstance(rows, Iterable) or callable(rows)
-            ):
+            is_rows = isinstance(rows, Iterable) and not isinstance(rows, str | Mapping)
+            if not (is_rows or callable(rows)):
                 raise ConfigError(f"valid_sets[{name!r}] must be an iterable of rows or batches.")
-            eval_sets[name] = self._streamed_set(
-                name, StreamedSet.from_user(name, rows, self.encoder, self.packer)
-            )
-        return eval_sets
+            shard = partial(shard_user_set, name, rows, dp.rank, dp.size)
+            sets[name] = self._streamed_set(name, shard, one_shot=isinstance(rows, Iterator))
+        return sets
 
     def _training_blend(self) -> Blend:
         given = self.config.data.data_path or self.config.data.train_data_path
@@ -151,7 +153,7 @@ class _SftData:
         self.notes.append(f"set {name}: {size:,} conversations{scored}")
         return partial(self.packer.evaluation, files)
 
-    def _streamed_set(self, name: str, stream: StreamedSet) -> EvalSet:
+    def _streamed_set(self, name: str, rows: RowReader, one_shot: bool = False) -> EvalSet:
         note = f"set {name}: streamed"
         if cap := eval_sample_limit(self.config):
             note += (
@@ -159,29 +161,22 @@ class _SftData:
                 "same data-parallel size"
             )
         self.notes.append(note)
-        return _LockstepEvalSet(name, stream, self.config, self.parallel, self.encoder.limit)
+        stream = StreamedSet(rows, self.encoder, self.packer, one_shot)
+        filler, dp = MicroBatch.pack([], self.config.token_multiple), self.parallel.dp
+        reported = False
 
+        def rounds() -> Iterator[Sequence[MicroBatch]]:
+            nonlocal reported
+            yield from in_lockstep(stream.rounds(), dp, filler)
+            if not reported:  # a stream's row counts are known only after its first pass
+                reported = True
+                per_rank = dp.gather_object(stream.row_counts) or []
+                row_counts = dp.broadcast_object(sum(per_rank, RowCounts()))
+                _check_targets(f"the validation set {name!r}", row_counts, self.encoder.limit)
+                if self.parallel.rank == 0:
+                    print(f"set {name}: {row_counts.describe(self.encoder.limit)}", flush=True)
 
-@dataclass
-class _LockstepEvalSet:
-    name: str
-    stream: StreamedSet
-    config: Config
-    parallel: ParallelContext
-    limit: int
-    reported: bool = False
-
-    def __call__(self) -> Iterator[Sequence[MicroBatch]]:
-        group, filler = self.parallel.dp, MicroBatch.pack([], self.config.token_multiple)
-        yield from in_lockstep(self.stream.rounds(), group, filler)
-        if not self.reported:  # a stream's row counts are known only after its first pass
-            self.reported = True
-            row_counts = group.broadcast_object(
-                sum(group.gather_object(self.stream.row_counts) or [], RowCounts())
-            )
-            _check_targets(f"the validation set {self.name!r}", row_counts, self.limit)
-            if self.parallel.rank == 0:
-                print(f"set {self.name}: {row_counts.describe(self.limit)}", flush=True)
+        return rounds
 
 
 def _split_bounds(config: Config, has_user_sets: bool) -> list[float]:

@@ -8,9 +8,7 @@ from hypothesis import strategies as st
 
 from megatron_lite.arguments.compat import IGNORED_FLAGS, REFUSED
 from megatron_lite.arguments.parse import parse
-from megatron_lite.arguments.parser import Parser
 from megatron_lite.arguments.table import FLAGS, GROUPS
-from megatron_lite.arguments.tokenizer import add_tokenizer_flags, tokenizer_config
 from megatron_lite.arguments.values import Choice, Float, Integer
 from megatron_lite.config import (
     Blend,
@@ -21,7 +19,7 @@ from megatron_lite.config import (
     TokenizerConfig,
     TrainingConfig,
 )
-from megatron_lite.errors import ConfigError, UserError
+from megatron_lite.errors import UserError
 from tests.arguments.support import (
     PRETRAIN,
     SFT,
@@ -336,14 +334,10 @@ def test_a_bad_blend_file_is_named(tmp_path, text, expected):
     assert expected in refusal(NO_DATA, "--per-split-data-args-path", tmp_path / "blend.json")
 
 
-def test_other_commands_share_the_tokenizer_flags():
-    parser = Parser()
-    parser.add_argument("--input")
-    add_tokenizer_flags(parser)
-    config = tokenizer_config(parser.parse_args(words("--input x --tokenizer-model sp.model")))
-    assert config == TokenizerConfig("GPTSentencePieceTokenizer", tokenizer_model="sp.model")
-    with pytest.raises(ConfigError, match="--vocab-size"):
-        tokenizer_config(parser.parse_args(words("--tokenizer-type NullTokenizer")))
+def test_the_tokenizer_type_is_inferred_from_its_file():
+    flags = PRETRAIN.replace(TOKENIZER, "--tokenizer-model sp.model")
+    expected = TokenizerConfig("GPTSentencePieceTokenizer", tokenizer_model="sp.model")
+    assert parsed(flags).config.tokenizer == expected
 
 
 @pytest.mark.parametrize(

@@ -97,6 +97,14 @@ def test_bad_input_is_named_and_nothing_is_written(line, message, tmp_path, caps
     assert list(tmp_path.iterdir()) == [tmp_path / "in"]
 
 
+def test_tokenizer_flags_that_are_missing_or_unused_are_named(tmp_path, capsys):
+    source = write_lines(tmp_path / "in.jsonl", [{"text": "1 2"}])
+    assert preprocess(tmp_path, source, "--tokenizer-type GPT2BPETokenizer") == 2
+    assert "required: --vocab-file and --merge-file" in capsys.readouterr().err
+    assert preprocess(tmp_path, source, "--merge-file merges.txt") == 0
+    assert "NullTokenizer does not read --merge-file" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("flag", ["--split-sentences", "--keep-newlines", "--lang=english"])
 def test_sentence_splitting_is_refused_by_name(flag, tmp_path, capsys):
     assert preprocess(tmp_path, GOLDEN / "data" / "corpus.jsonl", flag) == 2

@@ -23,7 +23,7 @@ class BatchPacker:
         training = self.config.training
         while True:
             size = batch_size_at(training, consumed)
-            microbatches, targets = self._pack_step(order.take(size), training.micro_batch_size)
+            microbatches, targets = self._pack(order.take(size), training.micro_batch_size)
             yield StepBatch(microbatches, size, targets, order.state(), order.epoch)
             consumed += size
 
@@ -37,9 +37,9 @@ class BatchPacker:
             numbers = np.arange(start, min(start + per_round, starts[-1]))
             owners = np.searchsorted(starts, numbers, side="right") - 1
             refs = [(files[f], n - starts[f]) for f, n in zip(owners, numbers, strict=True)]
-            yield self._pack_step(refs, settings.micro_batch_size)[0]
+            yield self._pack(refs, settings.micro_batch_size)[0]
 
-    def _pack_step(
+    def _pack(
         self, refs: Sequence[SampleRef], micro_batch_size: int
     ) -> tuple[list[MicroBatch], int]:
         """This rank's microbatches, and the global target count. Reads only this rank's tokens."""

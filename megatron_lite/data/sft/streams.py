@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain, islice
 from typing import Any
 
@@ -19,6 +19,7 @@ from megatron_lite.data.sft.encoding import (
 )
 from megatron_lite.errors import DataError
 
+RowReader = Callable[[], Iterator[UnparsedRow]]
 UserSet = Iterable[Any] | Callable[[int, int], Iterable[Any]]
 """The whole set, the same on every rank; or a function from DP rank and size to a rank's shard."""
 
@@ -42,37 +43,16 @@ def _to_jsonable(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
+@dataclass
 class StreamedSet:
     """One data-parallel rank's shard of a set, tokenized again on each pass."""
 
-    def __init__(
-        self,
-        rows: Callable[[], Iterator[UnparsedRow]],
-        one_shot: bool,
-        encoder: ConversationEncoder,
-        packer: BatchPacker,
-    ) -> None:
-        """A `one_shot` iterator's batches are cached, so that every pass scores the same rows."""
-        self._rows, self._one_shot, self._encoder, self._packer = rows, one_shot, encoder, packer
-        self._cached: list[list[MicroBatch]] | None = None
-        self.row_counts = RowCounts()  # of the last pass
-
-    @classmethod
-    def from_files(
-        cls, paths: Sequence[str], encoder: ConversationEncoder, packer: BatchPacker
-    ) -> "StreamedSet":
-        return cls(lambda: shard_files(paths, packer.rank, packer.dp), False, encoder, packer)
-
-    @classmethod
-    def from_user(
-        cls, name: str, given: UserSet, encoder: ConversationEncoder, packer: BatchPacker
-    ) -> "StreamedSet":
-        def rows() -> Iterator[UnparsedRow]:
-            if isinstance(given, Iterable):
-                return islice(_one_epoch(name, given), packer.rank, None, packer.dp)
-            return _one_epoch(name, given(packer.rank, packer.dp))
-
-        return cls(rows, isinstance(given, Iterator), encoder, packer)
+    read_rows: RowReader
+    encoder: ConversationEncoder
+    packer: BatchPacker
+    one_shot: bool = False  # the rows can be read only once, so their batches are cached
+    row_counts: RowCounts = field(default_factory=RowCounts)  # of the last pass
+    _cached: list[list[MicroBatch]] | None = None
 
     def rounds(self) -> Iterator[list[MicroBatch]]:
         if self._cached is not None:
@@ -80,17 +60,17 @@ class StreamedSet:
             return
         cached = []
         for microbatches in self._read():
-            if self._one_shot:
+            if self.one_shot:
                 cached.append(microbatches)
             yield microbatches
-        self._cached = cached if self._one_shot else None
+        self._cached = cached if self.one_shot else None
 
     def _read(self) -> Iterator[list[MicroBatch]]:
-        config, rank, dp = self._packer.config, self._packer.rank, self._packer.dp
+        config, rank, dp = self.packer.config, self.packer.rank, self.packer.dp
         cap, pp = eval_sample_limit(config), config.layout.pp
         quota = None if cap is None else len(range(rank, cap, dp))
         self.row_counts = RowCounts()
-        encoded = map(self._encode, self._rows())
+        encoded = map(self._encode, self.read_rows())
         samples = islice((as_sample(r.tokens) for r in encoded if r.tokens is not None), quota)
         per_round = max(-(-config.evaluation.global_batch_size // dp), pp)
         capacity = config.evaluation.micro_batch_size * config.training.seq_length
@@ -99,7 +79,7 @@ class StreamedSet:
             yield [MicroBatch.pack([batch[i] for i in g], config.token_multiple) for g in groups]
 
     def _encode(self, row: UnparsedRow) -> EncodedRow:
-        encoded = self._encoder.encode(row)
+        encoded = self.encoder.encode(row)
         self.row_counts += encoded.counts
         return encoded
 
@@ -110,6 +90,12 @@ def shard_files(paths: Sequence[str], rank: int, dp: int) -> Iterator[UnparsedRo
         return chain.from_iterable(map(read_records, paths[rank::dp]))
     reader, file = divmod(rank, len(paths))
     return islice(read_records(paths[file]), reader, None, len(range(file, dp, len(paths))))
+
+
+def shard_user_set(name: str, given: UserSet, rank: int, dp: int) -> Iterator[UnparsedRow]:
+    if isinstance(given, Iterable):
+        return islice(_one_epoch(name, given), rank, None, dp)
+    return _one_epoch(name, given(rank, dp))
 
 
 def _has_length(items: Any) -> bool:
