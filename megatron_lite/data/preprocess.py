@@ -16,8 +16,8 @@ from megatron_lite.errors import DataError
 
 _Texts = list[str]  # the sequences of one document
 
-_TASK_CHARACTERS = 2**18
-_TASK_RECORDS = 2048
+TASK_CHARACTERS = 2**18
+TASK_RECORDS = 2048
 
 
 class EncodedDocuments(NamedTuple):
@@ -108,7 +108,7 @@ def preprocess(
     """Write one dataset for each key. `on_progress` gets the number of documents written."""
     totals = [DatasetTotals(f"{output_prefix}_{key}_document") for key in encoder.keys]
     dtype = token_dtype(encoder.tokenizer.vocab_size)
-    tasks = batch_records(records, _TASK_RECORDS, _TASK_CHARACTERS)
+    tasks = batch_records(records, TASK_RECORDS, TASK_CHARACTERS)
     with ExitStack() as stack:
         writers = [stack.enter_context(write_dataset(total.prefix, dtype)) for total in totals]
         results = stack.enter_context(closing(parallel_map(encoder, tasks, workers)))

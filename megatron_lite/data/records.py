@@ -21,7 +21,7 @@ from megatron_lite.errors import DataError
 MAX_RECORD_CHARACTERS = 2**26
 MAX_NESTING = 100
 
-_READ_SIZE = 2**16
+READ_SIZE = 2**16
 _BLANKS = " \t\n\ufeff\x1a"  # concatenated files contain BOMs, and DOS files end with ^Z
 _BETWEEN_VALUES = re.compile(f"[{_BLANKS},]*")
 _ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
@@ -63,7 +63,7 @@ def read_records(path: str | Path, on_read: Callable[[int], object] = int) -> It
     """
     name, line = str(path), 0
     try:
-        with io.BufferedReader(_ProgressFile(name, on_read), _READ_SIZE) as file:
+        with io.BufferedReader(_ProgressFile(name, on_read), READ_SIZE) as file:
             for record in _records_by_format(name, file, on_read):
                 line = record.line
                 yield record
@@ -214,12 +214,12 @@ def _json_values(path: str, file: TextIO, line: int, buffer: str, closing: str) 
                 raise DataError(f"{path}:{line}: not valid JSON: {message}.") from None
             if (buffered := len(buffer) - at) >= MAX_RECORD_CHARACTERS:
                 raise _too_long(path, line) from None
-            more = file.read(min(max(buffered, _READ_SIZE), MAX_RECORD_CHARACTERS - buffered))
+            more = file.read(min(max(buffered, READ_SIZE), MAX_RECORD_CHARACTERS - buffered))
             buffer, at, ended = buffer[at:] + more, 0, not more
         else:
             yield Record(path, line, buffer[at:end])
             line, at = line + buffer.count("\n", at, end), end
-    rest = itertools.chain([buffer[at + 1 :]], iter(lambda: file.read(_READ_SIZE), ""))
+    rest = itertools.chain([buffer[at + 1 :]], iter(lambda: file.read(READ_SIZE), ""))
     if any(chunk.strip(_BLANKS) for chunk in rest):
         raise DataError(
             f"{path}:{line}: the file goes on after its JSON array; give one array of objects, or "

@@ -1,5 +1,6 @@
 """Tiny jobs that save, and reading their checkpoints with the safetensors library alone."""
 
+import json
 import shutil
 
 import torch
@@ -33,6 +34,17 @@ def saved(folder):
 
 def copied(source, parent):
     return shutil.copytree(source, parent / source.name)
+
+
+def hf_config_of(folder):
+    return json.loads((folder / "config.json").read_text())
+
+
+def edited(source, parent, **changes):
+    """A copy of a Hugging Face model, with changes to its config.json."""
+    folder = copied(source, parent)
+    (folder / "config.json").write_text(json.dumps(hf_config_of(folder) | changes))
+    return folder
 
 
 def contents(folder):

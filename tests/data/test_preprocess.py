@@ -54,7 +54,7 @@ def test_the_tool_writes_megatrons_bytes_without_torch(tmp_path):
 
 
 def test_the_output_is_the_same_for_several_workers(tmp_path, monkeypatch):
-    monkeypatch.setattr(preprocessing, "_TASK_RECORDS", 1)
+    monkeypatch.setattr(preprocessing, "TASK_RECORDS", 1)
     assert preprocess(tmp_path, GOLDEN / "data" / "corpus.jsonl", "--append-eod --workers 3") == 0
     assert_golden(tmp_path / "out")
 

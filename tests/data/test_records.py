@@ -140,7 +140,7 @@ VALUES = st.recursive(
     chunk=st.integers(8, 40),
 )
 def test_an_array_is_streamed_wherever_its_chunks_end(rows, chunk, tmp_path, monkeypatch):
-    monkeypatch.setattr(records, "_READ_SIZE", chunk)
+    monkeypatch.setattr(records, "READ_SIZE", chunk)
     assert read(tmp_path, "a.json", json.dumps(rows, indent=1)) == rows
 
 

@@ -19,7 +19,7 @@ from megatron_lite.data.pretrain.splits import DatasetSplit
 from megatron_lite.errors import DataError
 
 _CACHE_FILES = ("sequences.npy", "ends.npy", "shuffle.npy")  # one for each field of GPTIndices
-_MIN_CACHED_ENTRIES = 2**18  # a smaller index is built in milliseconds
+MIN_CACHED_ENTRIES = 2**18  # a smaller index is built in milliseconds
 
 
 class GPTIndices(NamedTuple):
@@ -62,7 +62,7 @@ class GPTDataset:
         self.length = len(self._initial.shuffle_index)  # of Megatron's dataset
         # A split shorter than one sample is repeated until its "epoch" holds a sample.
         self._epoch_length = max(1, split.samples_per_epoch(seq_length))
-        self._large = max(len(split.sequences), self._epoch_length) >= _MIN_CACHED_ENTRIES
+        self._large = max(len(split.sequences), self._epoch_length) >= MIN_CACHED_ENTRIES
         self._latest = (0, self._initial)
 
     def prepare(self, start: int, stop: int) -> None:

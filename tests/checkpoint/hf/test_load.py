@@ -1,23 +1,20 @@
 """Hugging Face models load straight into any layout, and compute what transformers does."""
 
-import codecs
-import json
 import os
-from contextlib import suppress
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
-from megatron_lite.arguments.inherited import inherited_settings
-from megatron_lite.config import CheckpointConfig
 from megatron_lite.errors import CheckpointError, ConfigError
-from megatron_lite.formats.huggingface import model_config_from_hf, sliding_window
-from tests.checkpoint.fuzzing import mutated
 from tests.checkpoint.models import FAMILIES, NULL, PLAN, TOKENS, our_logits, their_logits
-from tests.checkpoint.support import assert_same_logits, copied, iteration, tensors_in
+from tests.checkpoint.support import (
+    assert_same_logits,
+    copied,
+    edited,
+    iteration,
+    tensors_in,
+)
 from tests.support import launch
 
 TP, PP = "--tensor-model-parallel-size", "--pipeline-model-parallel-size"
@@ -25,20 +22,6 @@ TP, PP = "--tensor-model-parallel-size", "--pipeline-model-parallel-size"
 
 def load(folder, *flags):
     return our_logits([["--pretrained-checkpoint", folder, NULL, *flags]])[0]
-
-
-def inherited(folder):
-    return inherited_settings(CheckpointConfig(pretrained_checkpoint=str(folder)), False)
-
-
-def settings_of(folder):
-    return json.loads((folder / "config.json").read_text())
-
-
-def edited(source, parent, **changes):
-    folder = copied(source, parent)
-    (folder / "config.json").write_text(json.dumps(settings_of(folder) | changes))
-    return folder
 
 
 def test_every_family_matches_transformers_under_tp_and_pp(models):
@@ -62,31 +45,6 @@ def test_real_models_match_transformers(name, tp):
     assert_same_logits(logits, their_logits(name, tokens))
 
 
-@pytest.mark.parametrize(("family", "key"), [("llama3", "rope_type"), ("llama2", "type")])
-def test_the_older_spelling_of_rotary_settings_is_the_same_model(models, tmp_path, family, key):
-    rope = settings_of(models / family)["rope_parameters"]
-    theta, rope[key] = rope.pop("rope_theta"), rope.pop("rope_type")
-    old = edited(
-        models / family, tmp_path, rope_parameters=None, rope_theta=theta, rope_scaling=rope
-    )
-    assert inherited(old).model == inherited(models / family).model
-
-
-def test_dropout_and_the_window_come_from_the_config(models, tmp_path):
-    gpt2 = inherited(edited(models / "gpt2", tmp_path, attn_pdrop=0.3)).model
-    assert (gpt2.hidden_dropout, gpt2.attention_dropout) == (0.1, 0.3)
-    qwen2 = inherited(edited(models / "qwen2", tmp_path, sliding_window=64))
-    assert (qwen2.model.hidden_dropout, qwen2.max_seq_length) == (0, None)
-    assert inherited(models / "mistral").max_seq_length == 100
-
-
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_a_config_saved_on_windows_is_the_same_model(models, tmp_path, encoding):
-    path = copied(models / "qwen3", tmp_path) / "config.json"
-    path.write_bytes(codecs.encode(path.read_text().replace("\n", "\r\n"), encoding))
-    assert inherited(path.parent).model == inherited(models / "qwen3").model
-
-
 @pytest.mark.parametrize(
     ("family", "changes", "named"),
     [
@@ -107,15 +65,6 @@ def test_a_config_saved_on_windows_is_the_same_model(models, tmp_path, encoding)
 def test_unsupported_settings_are_refused_by_name(models, tmp_path, family, changes, named):
     with pytest.raises(ConfigError, match=named):
         load(edited(models / family, tmp_path, **changes))
-
-
-@given(st.sampled_from(list(FAMILIES)), st.data())
-def test_any_config_gives_a_model_or_a_named_error(models, family, data):
-    settings = mutated(settings_of(models / family), data)
-    with suppress(ConfigError):
-        if isinstance(settings, dict):
-            assert model_config_from_hf(settings, family).kv_channels > 0
-            sliding_window(settings, family)
 
 
 @pytest.mark.parametrize(

@@ -51,7 +51,7 @@ def test_a_position_can_be_reached_without_a_saved_state(tmp_path):
 @pytest.mark.parametrize("cached", [False, True])
 def test_a_longer_run_finishes_its_index_and_then_takes_new_epochs(cached, tmp_path, monkeypatch):
     if cached:
-        monkeypatch.setattr(gpt_dataset, "_MIN_CACHED_ENTRIES", 1)
+        monkeypatch.setattr(gpt_dataset, "MIN_CACHED_ENTRIES", 1)
     prefix = counting_dataset(tmp_path / "data", 0, documents=13, length=10)  # 8 samples an epoch
     short = data_config(tmp_path / "cache", prefix, training={"train_iters": 3})
     long = replace(short, training=replace(short.training, train_iters=6))
