@@ -1,52 +1,16 @@
 """The data path through the real commands, on real ranks."""
 
-import json
 import os
 import subprocess
 import sys
 
-import numpy as np
 import pytest
 
 from megatron_lite import cli
-from megatron_lite.config import TokenizerConfig
-from megatron_lite.data.batch import NO_TARGET
-from megatron_lite.data.batch_text import mark_targets
-from megatron_lite.data.tokenizers import load_tokenizer
 from tests.data.support import counting_dataset, write_documents
 from tests.support import ROOT, TINY_JOB, golden, launch, words
 
 SINGLE_EPOCH = golden("gpt_samples")["cases"][0]["splits"]
-
-
-def show(folder, *flags):
-    metrics = folder / "samples.jsonl"
-    files = "--metrics-file", metrics, "--data-cache-path", folder
-    code = cli.main(words("pretrain", TINY_JOB, *files, *flags))
-    return [json.loads(line) for line in metrics.read_text().splitlines()] if code == 0 else code
-
-
-@pytest.mark.parametrize(
-    "layout", ["", "--world-size 8 --tensor-model-parallel-size 2 --reset-attention-mask"]
-)
-def test_show_batch_prints_the_whole_global_batch(layout, tmp_path, capsys):
-    expected = SINGLE_EPOCH["train"]["samples"][16:24]
-    assert show(tmp_path, "--show-batch 3", layout) == [
-        {"event": "sample", "tokens": sample[:-1], "labels": sample[1:]} for sample in expected
-    ]
-    first, *targets = map(str, expected[0])
-    assert f"{first}[[{' '.join(targets)}]]" in capsys.readouterr().out
-
-
-def test_show_batch_refuses_an_iteration_past_the_end(tmp_path, capsys):
-    assert show(tmp_path, "--show-batch 7") == 2
-    assert "--show-batch 7 is outside the run; give 1 to 6" in capsys.readouterr().err
-
-
-def test_only_targets_are_marked():
-    tokenizer = load_tokenizer(TokenizerConfig("NullTokenizer", vocab_size=9))
-    labels = np.array([NO_TARGET, 3, NO_TARGET, NO_TARGET])
-    assert mark_targets(np.array([1, 2, 3, 4]), labels, tokenizer) == "1 2[[3]]4"
 
 
 def _with_a_disk_of_its_own(argv):

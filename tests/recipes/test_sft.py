@@ -246,7 +246,7 @@ def test_logged_flops_are_the_operators_count_on_a_masked_packed_batch(jobs, cha
     ],
 )
 def test_megatrons_spelling_reaches_the_recipe(
-    jobs, chat_model, tokenizer, tmp_path, prompt_format, text, trained
+    jobs, chat_model, oracle, tmp_path, prompt_format, text, trained
 ):
     path = write_rows(tmp_path / "a.jsonl", [{"messages": [user("cat?"), assistant("yes</s>")]}])
     argv = jobs.flags(
@@ -256,9 +256,9 @@ def test_megatrons_spelling_reaches_the_recipe(
     )
     assert cli.main(["pretrain", *argv]) == 0
     sample = json.loads(Path(argv[-1]).read_text())
-    assert tokenizer.decode(sample["tokens"]) == text
+    assert oracle.tokenizer.decode(sample["tokens"]) == text
     labels = [label for label in sample["labels"] if label >= 0]
-    assert tokenizer.decode(labels) == (trained or text.removeprefix("<|im_start|>"))
+    assert oracle.tokenizer.decode(labels) == (trained or text.removeprefix("<|im_start|>"))
 
 
 @pytest.mark.parametrize("own_template", [False, True], ids=["plain default", "added tokens"])

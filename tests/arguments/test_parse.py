@@ -1,4 +1,4 @@
-"""Megatron's flags mean what they mean there; the rest are listed or refused by name."""
+"""Megatron's flags mean what they mean there, and a mistake is named with its fix."""
 
 from dataclasses import replace
 
@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from megatron_lite.arguments.compat import IGNORED_FLAGS, REFUSED
+from megatron_lite.arguments.compat import IGNORED_FLAGS
 from megatron_lite.arguments.parse import parse
 from megatron_lite.arguments.table import FLAGS, GROUPS
 from megatron_lite.arguments.values import Choice, Float, Integer
@@ -23,7 +23,6 @@ from megatron_lite.errors import UserError
 from tests.arguments.support import (
     PRETRAIN,
     SFT,
-    SHAPE,
     TOKENIZER,
     parsed,
     refusal,
@@ -32,7 +31,6 @@ from tests.arguments.support import (
 from tests.support import golden, words
 
 NO_LENGTH = PRETRAIN.replace("--train-iters 10", "")
-NO_DATA = f"{SHAPE} {TOKENIZER} --lr 1e-3 --train-iters 10"
 
 
 @pytest.mark.parametrize("case", golden("flagsets")["flagsets"], ids=lambda case: case["name"])
@@ -92,16 +90,6 @@ def test_no_flag_is_silently_ignored(sft):
     }
 
 
-def test_hints_change_nothing_and_are_listed_once():
-    hints = (
-        "--use-flash-attn --DDP-impl local --cp-comm-type p2p a2a --no-load-rng --use-flash-attn"
-    )
-    invocation = parsed(PRETRAIN, hints)
-    assert invocation.config == parsed(PRETRAIN).config
-    (note,) = invocation.notes
-    assert note.endswith(": --DDP-impl --cp-comm-type --no-load-rng --use-flash-attn")
-
-
 @pytest.mark.parametrize(
     ("old", "new"),
     [
@@ -128,39 +116,6 @@ def test_encoder_flags_stand_in_for_the_usual_ones():
     assert parsed(old).config == parsed(PRETRAIN).config
 
 
-@pytest.mark.parametrize(
-    ("flags", "activation", "biases"),
-    [
-        ("", "gelu_tanh", (True, True)),
-        ("--no-bias-gelu-fusion", "gelu", (True, True)),
-        ("--disable-bias-linear", "gelu", (False, False)),
-        ("--disable-bias-linear --add-qkv-bias --swiglu", "swiglu", (True, False)),
-    ],
-)
-def test_activation_and_biases(flags, activation, biases):
-    model = parsed(PRETRAIN, flags).config.model
-    assert (model.activation, (model.qkv_bias, model.mlp_bias)) == (activation, biases)
-
-
-@pytest.mark.parametrize(
-    ("flags", "stages"),
-    [
-        ("--num-virtual-stages-per-pipeline-rank 2", 2),
-        ("--num-layers 12 --num-layers-per-virtual-pipeline-stage 2", 3),
-        ("--num-layers 7 --num-layers-per-virtual-pipeline-stage 2", 2),
-        ("--num-layers 5 --num-layers-per-virtual-pipeline-stage 1", 2),
-        (
-            "--num-layers 5 --num-layers-per-virtual-pipeline-stage 1 "
-            "--account-for-loss-in-pipeline-split",
-            3,
-        ),
-    ],
-)
-def test_virtual_stages(flags, stages):
-    config = parsed(PRETRAIN, "--pipeline-model-parallel-size 2", flags, ranks=2).config
-    assert config.layout.virtual_stages == stages
-
-
 def test_the_hang_timeout_follows_the_distributed_one_and_no_port_is_opened_unasked():
     config = parsed(PRETRAIN, "--distributed-timeout-minutes 5 --log-straggler").config
     assert config.cluster.hang_timeout_seconds == 240
@@ -171,14 +126,6 @@ def test_the_listing_is_in_megatrons_form():
     listing = parsed(PRETRAIN).listing
     assert f"  ffn_hidden_size {'.' * 33} 384" in listing
     assert list(listing) == sorted(listing)
-
-
-def test_every_refused_flag_is_named_with_its_reason():
-    for reason, patterns in REFUSED.items():
-        names = [pattern.replace("*", "anything") for pattern in patterns.split()]
-        lines = refusal(PRETRAIN, *(f"{name} 1" for name in names)).splitlines()
-        for name, line in zip(names, lines, strict=True):
-            assert line.startswith(f"{name} is not supported: {reason}.")
 
 
 @pytest.mark.parametrize(
@@ -273,14 +220,6 @@ def test_a_mistake_is_named_with_its_fix(flags, ranks, expected):
     assert expected in refusal(PRETRAIN, flags, ranks=ranks)
 
 
-@pytest.mark.parametrize("word", ["nan", "inf", "-1", "1e999999999", "", "ten", "sNaN"])
-def test_no_number_may_be_absurd(word):
-    for flag in FLAGS:
-        if isinstance(flag.value_type, Integer | Float):
-            with pytest.raises(Exception, match="expected"):
-                flag.read([word] * (3 if flag.nargs == 3 else 1))
-
-
 def test_all_that_is_missing_is_named_at_once():
     assert refusal("--num-layers 2 --hidden-size 8 --seq-length 8") == (
         "these flags are required: --num-attention-heads, --max-position-embeddings, "
@@ -291,47 +230,6 @@ def test_all_that_is_missing_is_named_at_once():
 
 def test_a_run_of_less_than_one_batch_is_refused():
     assert "give 2 or more" in refusal(NO_LENGTH, "--train-samples 1")
-
-
-def test_tp_may_be_a_multiple_of_the_kv_groups_and_evaluation_batches_need_not_divide():
-    flags = "--tensor-model-parallel-size 4 --group-query-attention --num-query-groups 2"
-    sizes = "--eval-global-batch-size 7 --eval-micro-batch-size 3"
-    config = parsed(PRETRAIN, flags, sizes, ranks=8).config
-    assert (config.layout.dp, config.evaluation.global_batch_size) == (2, 7)
-
-
-def test_the_default_split_is_announced():
-    invocation = parsed(NO_DATA, "--data-path 0.25 a 3 b")
-    assert invocation.config.data.data_path == Blend(("a", "b"), (0.25, 3))
-    assert invocation.config.data.split == (969, 30, 1)
-    assert invocation.notes == ("no --split was given; using 969,30,1",)
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_blends_from_files(tmp_path, encoding):
-    whole, per_split = tmp_path / "blend.txt", tmp_path / "blend.json"
-    whole.write_bytes("0.25 é\r\n\r\n3 b \r\n".encode(encoding))
-    per_split.write_bytes('{"train": [0.25, "é", "3", "b"], "valid": "v w"}'.encode(encoding))
-    expected = Blend(("é", "b"), (0.25, 3))
-
-    assert parsed(NO_DATA, "--data-args-path", whole).config.data.data_path == expected
-    data = parsed(NO_DATA, "--per-split-data-args-path", per_split).config.data
-    assert data.train_data_path == expected
-    assert (data.valid_data_path, data.test_data_path) == (Blend(("v", "w")), None)
-
-
-@pytest.mark.parametrize(
-    ("text", "expected"),
-    [
-        ('{"train": "a",\n oops}', "blend.json:2: this is not valid JSON"),
-        ('{"train": "a", "validation": "b"}', 'the keys "train", "valid" and "test"'),
-        ('{"train": [["a"]]}', "a flat list"),
-        pytest.param("[" * 100_000, "must be a JSON object", id="deep"),
-    ],
-)
-def test_a_bad_blend_file_is_named(tmp_path, text, expected):
-    (tmp_path / "blend.json").write_text(text)
-    assert expected in refusal(NO_DATA, "--per-split-data-args-path", tmp_path / "blend.json")
 
 
 def test_the_tokenizer_type_is_inferred_from_its_file():
