@@ -15,6 +15,8 @@ EXTRAS = {
     "wandb": ["wandb"],
 }
 TOOLS = ["hypothesis", "import-linter", "mypy", "pytest", "pytest-xdist", "ruff"]
+# torch's CUDA builds bring their own. Beside a CPU build, the tests of our kernels need it.
+TOOLS += ["triton; sys_platform == 'linux'"]
 STUBS = ["types-PyYAML", "types-tqdm"]
 
 setup(

@@ -6,6 +6,9 @@ from hypothesis import HealthCheck, settings
 
 # The tests run in several processes, and ranks in more; threads would only fight for the cores.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# With no GPU, Triton's kernels run in its interpreter. It reads this when it is first imported.
+if not any(Path(device).exists() for device in ("/dev/nvidiactl", "/dev/dxg")):
+    os.environ.setdefault("TRITON_INTERPRET", "1")
 
 settings.register_profile(
     "seeded",

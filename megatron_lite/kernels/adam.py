@@ -22,6 +22,18 @@ _CHUNK = 2048 * 32
 _LONGEST_TENSOR = 2**30
 
 
+@dataclass(frozen=True)
+class AdamBuffers:
+    """Flat buffers of one length, and the spans of them that belong to one parameter group."""
+
+    main_params: Tensor
+    grads: Tensor
+    exp_avg: Tensor
+    exp_avg_sq: Tensor
+    model_params: Tensor | None  # the 16-bit copy of `main_params`, where there is one
+    spans: Sequence[slice]
+
+
 def choose_adam(config: OptimizerConfig, device: torch.device) -> Adam:
     # `amp_C` is apex's extension: apex itself imports even where that was never built.
     for name in ("transformer_engine.pytorch.optimizers", "amp_C"):

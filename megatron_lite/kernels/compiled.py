@@ -7,6 +7,8 @@ an autograd function gives gradients of zero and no error.
 from __future__ import annotations
 
 from collections.abc import Callable
+from types import FunctionType
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,22 +17,32 @@ from megatron_lite.kernels.libraries import Unavailable, describe
 
 
 def compile_over_tokens(
-    function: Callable[..., Tensor], backend: str = "inductor"
-) -> Callable[..., Tensor]:
-    """Compile once for any number of tokens, which is every argument's first dimension.
+    function: Callable[..., Any], backend: str = "inductor"
+) -> Callable[..., Any]:
+    """Compile for any number of tokens, which is the first dimension of every tensor argument.
 
-    Left to itself, torch specialises on the first shape that it sees and generalises later. A
-    microbatch could then be recomputed by another graph than the one that first ran it.
+    That takes two graphs, one with gradients and one without. Dynamo allows a function eight, and
+    after that runs it eagerly. Left to itself it would also make one for the first shape that it
+    sees, for a single token, and for each mix of grad mode and `requires_grad`.
     """
     from torch._dynamo import maybe_mark_dynamic
 
-    compiled = torch.compile(function, dynamic=False, backend=backend)
+    # Dynamo counts graphs by code object. A copy keeps other models in this process out of it.
+    own = FunctionType(function.__code__.replace(), function.__globals__)
+    compiled = torch.compile(own, dynamic=False, backend=backend)
 
-    def call(*arguments: object) -> Tensor:
+    def call(*arguments: object) -> Any:
+        tensors = [x for x in arguments if isinstance(x, Tensor)]
+        if len(tensors[0]) < 2:
+            return function(*arguments)
+        needs_grad = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+        if not needs_grad:
+            arguments = tuple(x.detach() if isinstance(x, Tensor) else x for x in arguments)
         for argument in arguments:
             if isinstance(argument, Tensor):
                 maybe_mark_dynamic(argument, 0)
-        return compiled(*arguments)
+        with torch.set_grad_enabled(needs_grad):
+            return compiled(*arguments)
 
     return call
 

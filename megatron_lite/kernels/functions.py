@@ -57,6 +57,13 @@ def apply_rotary_emb(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> 
     return torch.stack([u * cos - v * sin, v * cos + u * sin], dim=axis).flatten(-2).to(x.dtype)
 
 
+def apply_rotary_emb_to_both(
+    q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, interleaved: bool
+) -> tuple[Tensor, Tensor]:
+    """One function for the two, so that their different shapes need one compiled graph."""
+    return apply_rotary_emb(q, cos, sin, interleaved), apply_rotary_emb(k, cos, sin, interleaved)
+
+
 def logsumexp(logits: Tensor) -> Tensor:
     return logits.to(accumulation_dtype(logits.dtype)).logsumexp(dim=-1)
 

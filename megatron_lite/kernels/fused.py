@@ -1,0 +1,186 @@
+"""The operations between matrix products, each of which a GPU runs as one kernel.
+
+`FusedOps` defines them in plain torch. That is what a CPU runs, and what `triton.ops.TritonOps`
+is compared with and falls back on.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from megatron_lite.config import ModelConfig
+from megatron_lite.kernels import functions
+from megatron_lite.kernels.gradients import main_grad
+from megatron_lite.kernels.interface import Norm
+
+LOG2_E = math.log2(math.e)
+# Far below any real logit, yet of moderate size: a rank may hold nothing but padding rows, and the
+# softmax over them must stay finite, in fp16 and when scaled.
+PADDING_LOGIT = -30000.0
+
+Rotary = tuple[Tensor, Tensor]
+"""The cosines and sines of the rotary angles, each [tokens, 1, pairs]."""
+
+Compiler = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+
+class LinearOutput(NamedTuple):
+    """A linear layer's output, and the bias whose gradient is left to the operation after it.
+
+    That operation's backward has the output's gradient at hand, and sums it at no extra cost.
+    """
+
+    values: Tensor
+    bias: Tensor | None = None
+    bias_added: bool = True  # False is Megatron's `skip_bias_add`
+
+
+class Residual(NamedTuple):
+    """The hidden states `stream + dropout(update)`, with the add left for the next norm to do.
+
+    Either term may be missing.
+    """
+
+    stream: Tensor | None
+    update: LinearOutput | None = None
+    dropout: float = 0.0
+    seed: int = 0  # of the dropout's mask
+
+
+class VocabShard(NamedTuple):
+    """The part of the vocabulary that this tensor-parallel rank has logits for."""
+
+    first_id: int
+    real_size: int  # any columns after these are padding
+    all_gather: Callable[[Tensor], Tensor] | None = None  # along dimension 0; None with one rank
+
+
+class FusedOps:
+    """`compiler` wraps the functions of which `torch.compile` makes one kernel each way."""
+
+    def __init__(self, model: ModelConfig, compiler: Compiler = lambda function: function) -> None:
+        self.model = model
+        self._activation: Callable[[Tensor], Tensor] = compiler(
+            getattr(functions, model.activation)
+        )
+        self._apply_rotary_emb = compiler(functions.apply_rotary_emb_to_both)
+        self._logsumexp = compiler(functions.logsumexp)
+        self._softmax_ = compiler(functions.softmax_)
+
+    def add(self, x: Residual) -> Tensor:
+        """Megatron's `bias_dropout_add`: the hidden states that `x` stands for."""
+        if x.update is None:
+            assert x.stream is not None
+            return x.stream
+        update = with_bias(x.update)
+        if x.dropout:
+            with seeded(update.device, x.seed):
+                update = torch.native_dropout(update, x.dropout, True)[0]
+        return update if x.stream is None else x.stream + update
+
+    def add_norm(self, x: Residual, norm: Norm) -> tuple[Tensor, Tensor]:
+        """`add(x)`, and its norm."""
+        total = self.add(x)
+        return total, norm(total)
+
+    def activation(self, x: LinearOutput) -> Tensor:
+        """The MLP's non-linearity. Under SwiGLU, `x` is the gate's columns and then the up's."""
+        return self._activation(with_bias(x))
+
+    def split_qkv(
+        self, qkv: LinearOutput, heads: Sequence[int], rotary: Rotary | None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """q, k and v as [tokens, heads, head size], given each one's number of heads."""
+        q, k, v = with_bias(qkv).unflatten(1, (sum(heads), -1)).split_with_sizes(heads, dim=1)
+        if rotary is None:
+            return q, k, v
+        # As a view, v would keep the unrotated q and k alive.
+        return *self.apply_rotary_emb(q, k, rotary), v.contiguous()
+
+    def apply_rotary_emb(self, q: Tensor, k: Tensor, rotary: Rotary) -> tuple[Tensor, Tensor]:
+        q, k = self._apply_rotary_emb(q, k, *rotary, self.model.rotary_interleaved)
+        return q, k
+
+    def cross_entropy_(
+        self, logits: Tensor, labels: Tensor, losses: Tensor, vocab: VocabShard, gain: float | None
+    ) -> None:
+        """Write each row's loss to `losses`, and `gain` times the loss's gradient over `logits`.
+
+        With no gain there is no gradient, but `logits` may still be overwritten.
+        """
+        logits[:, vocab.real_size :] = PADDING_LOGIT
+        offsets = labels - vocab.first_id
+        columns = offsets.clamp(0, logits.shape[1] - 1)
+        is_here, columns = columns == offsets, columns[:, None]
+        target = torch.where(is_here, logits.gather(1, columns)[:, 0], 0).to(losses.dtype)
+
+        log_sum = own_log_sum = self._own_softmax_(logits, gain)
+        if vocab.all_gather:
+            log_sums, targets = vocab.all_gather(torch.stack([own_log_sum, target])[None]).unbind(1)
+            log_sum, target = log_sums.logsumexp(dim=0), targets.sum(dim=0)
+        torch.sub(log_sum, target, out=losses)
+        if gain is None:
+            return
+
+        if vocab.all_gather:
+            logits.mul_((own_log_sum - log_sum).exp()[:, None])
+        # Probability minus one is taken from the loss: in 16 bits the subtraction would cancel.
+        at_target = (gain * torch.expm1(-losses[:, None])).to(logits.dtype)
+        logits.scatter_(1, columns, at_target.where(is_here[:, None], logits.gather(1, columns)))
+
+    def _own_softmax_(self, logits: Tensor, gain: float | None) -> Tensor:
+        """Each row's log-sum-exp. Given a gain, leaves that times the softmax in `logits`."""
+        if not (logits.is_cpu and logits.dtype.itemsize >= 4):
+            log_sum: Tensor = (
+                self._logsumexp(logits) if gain is None else self._softmax_(logits, gain)
+            )
+            return log_sum
+        largest = logits.amax(dim=-1, keepdim=True)
+        # In base 2, because a CPU's `exp2` is twice as fast as its `exp`.
+        torch.add(largest * -LOG2_E, logits, alpha=LOG2_E, out=logits).exp2_()
+        sums = logits.sum(dim=-1)
+        if gain is not None:
+            logits.mul_((gain / sums)[:, None])
+        return largest[:, 0] + sums.log()
+
+
+def with_bias(x: LinearOutput) -> Tensor:
+    """The output with its bias added, as a tensor whose backward also gives the bias's gradient."""
+    if x.bias is None:
+        return x.values
+    if not x.bias_added:
+        return x.values + x.bias
+    out: Tensor = _BiasGradient.apply(x.values, x.bias) if x.bias.requires_grad else x.values
+    return out
+
+
+class _BiasGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, bias: Tensor) -> Tensor:
+        ctx.bias = bias
+        return x
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        total = main_grad(ctx.bias)
+        total.add_(grad.sum(dim=0, dtype=total.dtype))
+        return grad, None
+
+
+@contextmanager
+def seeded(device: torch.device, seed: int) -> Iterator[None]:
+    """Seed the device's default generator for a block. torch's kernels draw from no other."""
+    is_cuda = device.type == "cuda"
+    generator = torch.cuda.default_generators[device.index] if is_cuda else torch.default_generator
+    state = generator.get_state()
+    generator.manual_seed(seed)
+    try:
+        yield
+    finally:
+        generator.set_state(state)

@@ -1,0 +1,69 @@
+"""The start-up trials pass the real kernels, and catch a fault in any result of any of them."""
+
+import inspect
+from dataclasses import replace
+
+import pytest
+import torch
+
+from megatron_lite.config import KernelConfig
+from tests.support import GPT, LLAMA, tiny_config
+
+pytest.importorskip("triton")
+
+from megatron_lite.kernels.triton import launcher
+from megatron_lite.kernels.triton.trials import TRIALS, find_problem
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+EVERYTHING = replace(GPT, hidden_dropout=0.1, position_embedding_type="rope", rotary_percent=0.5)
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+
+
+def config(model, dtype="float16", **layout):
+    return replace(tiny_config(model, **layout), kernels=KernelConfig(dtype))
+
+
+@pytest.mark.parametrize(
+    "job",
+    [
+        config(EVERYTHING, tp=2),
+        config(LLAMA, "float32"),
+        config(replace(GPT, hidden_dropout=0.9, apply_layernorm_1p=True), "bfloat16"),
+    ],
+)
+def test_the_kernels_pass(job):
+    assert {name: find_problem(name, job, DEVICE) for name in TRIALS} == dict.fromkeys(TRIALS)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("trial", TRIALS)
+def test_a_fault_in_any_buffer_that_a_kernel_writes_is_found(monkeypatch, trial):
+    real, written, spoiled = launcher.launch, set(), None
+
+    def launch(kernel, grid, num_warps, **arguments):
+        real(kernel, grid, num_warps, **arguments)
+        for name, access in inspect.get_annotations(kernel.fn).items():
+            if access in ("Written", "Updated") and arguments[name] is not None:
+                written.add((kernel, name))
+                if (kernel, name) == spoiled:
+                    arguments[name].data.mul_(0.9).add_(0.1)
+
+    monkeypatch.setattr(launcher, "launch", launch)
+    job = config(EVERYTHING, tp=2 if trial == "add-norm" else 1)
+    assert find_problem(trial, job, DEVICE) is None and written
+    for spoiled in list(written):
+        assert find_problem(trial, job, DEVICE), spoiled
+
+
+def test_a_kernel_that_cannot_be_built_is_reported_in_one_line(monkeypatch):
+    def launch(*arguments, **named):
+        raise RuntimeError("Failed to find\nC compiler.")
+
+    monkeypatch.setattr(launcher, "launch", launch)
+    problems = {find_problem(name, config(GPT), DEVICE) for name in TRIALS}
+    assert problems == {"its trial raised RuntimeError: Failed to find C compiler"}
+
+
+def test_rows_that_would_not_fit_in_registers_are_left_to_torch():
+    job = config(replace(GPT, hidden_size=32768))
+    assert "--hidden-size is over its limit" in find_problem("add-norm", job, DEVICE)
