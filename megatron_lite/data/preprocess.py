@@ -26,19 +26,12 @@ class EncodedDocuments(NamedTuple):
     sequences_per_document: IntArray
 
 
-@dataclass(frozen=True)
+@dataclass
 class DatasetTotals:
     prefix: str
     documents: int = 0
     empty: int = 0
     tokens: int = 0
-
-    def add(self, documents: EncodedDocuments) -> "DatasetTotals":
-        sizes = documents.sequences_per_document
-        empty = self.empty + int((sizes == 0).sum())
-        return DatasetTotals(
-            self.prefix, self.documents + len(sizes), empty, self.tokens + len(documents.tokens)
-        )
 
 
 @dataclass(frozen=True)
@@ -113,9 +106,11 @@ def preprocess(
         writers = [stack.enter_context(write_dataset(total.prefix, dtype)) for total in totals]
         results = stack.enter_context(closing(parallel_map(encoder, tasks, workers)))
         for per_key in results:
-            for writer, documents in zip(writers, per_key, strict=True):
+            for writer, total, documents in zip(writers, totals, per_key, strict=True):
                 writer.add(*documents)
-            totals = list(map(DatasetTotals.add, totals, per_key))
+                total.documents = writer.documents
+                total.empty += int((documents.sequences_per_document == 0).sum())
+                total.tokens += len(documents.tokens)
             on_progress(totals[0].documents)
         for key, total in zip(encoder.keys, totals, strict=True):
             if not total.tokens:

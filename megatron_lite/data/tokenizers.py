@@ -134,7 +134,7 @@ class _SentencePieceTokenizer(Tokenizer):
         from sentencepiece import SentencePieceProcessor
 
         super().__init__(config)
-        self._model = _read_file(config, "tokenizer_model")
+        self._model = _read_file(config, "--tokenizer-model")
         self._processor = processor = SentencePieceProcessor()
         try:
             processor.LoadFromSerializedProto(self._model)
@@ -214,8 +214,8 @@ class _GPT2BPETokenizer(_FastTokenizer):
         from tokenizers import decoders, models, pre_tokenizers
 
         super().__init__(config)
-        self._vocab = _read_file(config, "vocab_file")
-        self._merges = _read_file(config, "merge_file")
+        self._vocab = _read_file(config, "--vocab-file")
+        self._merges = _read_file(config, "--merge-file")
         try:
             vocabulary = json.loads(self._vocab)
             lines = self._merges.decode("utf-8-sig").splitlines()
@@ -262,7 +262,7 @@ class _HuggingFaceTokenizer(_FastTokenizer):
             self.pad = tokenizer.pad_token_id
 
     def _to_transformers(self) -> Any:
-        name = _required_flag(self._config, "tokenizer_model")
+        name = _required_flag(self._config, "--tokenizer-model")
         if name.startswith((".", "/")) and not Path(name).is_dir():
             raise ConfigError(
                 f"--tokenizer-model {name} is not a folder; give the one that has tokenizer.json."
@@ -316,26 +316,22 @@ def load_tokenizer(config: TokenizerConfig) -> Tokenizer:
     return _TOKENIZER_TYPES[config.tokenizer_type](config)
 
 
-def _flag_for(field: str) -> str:
-    return "--" + field.replace("_", "-")
-
-
-def _required_flag(config: TokenizerConfig, field: str) -> str:
-    if not (value := getattr(config, field)):
-        raise ConfigError(f"--tokenizer-type {config.tokenizer_type} needs {_flag_for(field)}.")
+def _required_flag(config: TokenizerConfig, flag: str) -> str:
+    if not (value := getattr(config, flag.removeprefix("--").replace("-", "_"))):
+        raise ConfigError(f"--tokenizer-type {config.tokenizer_type} needs {flag}.")
     return str(value)
 
 
-def _read_file(config: TokenizerConfig, field: str) -> bytes:
-    path = _required_flag(config, field)
+def _read_file(config: TokenizerConfig, flag: str) -> bytes:
+    path = _required_flag(config, flag)
     try:
         return Path(path).read_bytes()
     except OSError as error:
-        raise ConfigError(f"{_flag_for(field)} {path} cannot be read: {error.strerror}.") from None
+        raise ConfigError(f"{flag} {path} cannot be read: {error.strerror}.") from None
 
 
 def _read_template(config: TokenizerConfig) -> str:
-    raw = _read_file(config, "chat_template")
+    raw = _read_file(config, "--chat-template")
     try:
         return raw.decode(json.detect_encoding(raw)).replace("\r\n", "\n")
     except UnicodeDecodeError:

@@ -30,9 +30,8 @@ def choose_start(flags: CheckpointConfig, skip_train: bool) -> StartPoint | None
     if flags.save and (flags.finetune or not in_place):
         saved = find_checkpoints(flags.save)
         if saved and not _loads_iteration_of_save(flags):
-            return StartPoint(
-                _check_same_origin(saved, flags, skip_train), resume=True, auto_resume=True
-            )
+            saved = _check_same_origin(saved, flags, skip_train)
+            return StartPoint(saved, resume=True, auto_resume=True)
         if saved and (flags.finetune or saved.kind != "megatron_lite"):
             raise _save_folder_taken(saved)
     elif in_place and not skip_train and (saved := _saved_after_ckpt_step(flags)):
@@ -51,10 +50,8 @@ def choose_start(flags: CheckpointConfig, skip_train: bool) -> StartPoint | None
             )
             found = replace(found, notes=(note,))
         return StartPoint(found, resume=not flags.finetune)
-    if flags.pretrained_checkpoint:
-        return StartPoint(
-            _find_pretrained(flags.pretrained_checkpoint, flags.ckpt_step), resume=False
-        )
+    if pretrained := flags.pretrained_checkpoint:
+        return StartPoint(_find_pretrained(pretrained, flags.ckpt_step), resume=False)
     for flag, given in (
         ("--exit-on-missing-checkpoint", flags.exit_on_missing_checkpoint),
         ("--ckpt-step", flags.ckpt_step is not None),
@@ -137,13 +134,10 @@ def _check_same_origin(
 
 def _saved_after_ckpt_step(flags: CheckpointConfig) -> FoundCheckpoints | None:
     """Checkpoints saved under this --ckpt-step. A requeued job resumes them, to make progress."""
-    if flags.save and flags.ckpt_step is not None:
+    if flags.save and (step := flags.ckpt_step) is not None:
         with suppress(Error):  # the requested step may be valid even if the newest is not
             saved = find_checkpoints(flags.save)
-            if (
-                saved
-                and load_newest_valid(saved, read_manifest).settings.ckpt_step == flags.ckpt_step
-            ):
+            if saved and load_newest_valid(saved, read_manifest).settings.ckpt_step == step:
                 return saved
     return None
 

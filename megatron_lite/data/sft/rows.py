@@ -64,9 +64,13 @@ def read_conversation(row: Mapping[str, Any]) -> Conversation:
         raise BadRow("the conversation has no messages")
     system = _as_text(fields.get("system", ""), '"system"')
     if system and turns[0][0]["role"] != "system":
-        turns.insert(0, _text_turn("system", system))
+        turns.insert(0, (text_message("system", system), True))
     messages, weighted = map(list, zip(*turns, strict=True))
     return Conversation(messages, weighted, _read_tools(fields))
+
+
+def text_message(role: str, content: str) -> Message:
+    return {"role": role, "content": content}
 
 
 def reasoning_of(message: Message) -> list[str]:
@@ -98,12 +102,13 @@ def _alpaca(fields: dict[str, Any], reply: str) -> Iterator[_Turn]:
     for pair in _as_list(fields.get("history") or [], '"history"'):
         if not isinstance(pair, list | tuple) or len(pair) != 2:
             raise BadRow(f'"history" must hold [question, answer] pairs, not {_preview(pair)}')
-        yield _text_turn("user", _as_text(pair[0], '"history"'))
-        yield _text_turn("assistant", _as_text(pair[1], '"history"'))
+        yield text_message("user", _as_text(pair[0], '"history"')), True
+        yield text_message("assistant", _as_text(pair[1], '"history"')), True
     instruction = _as_text(fields["instruction"], '"instruction"')
     context = _as_text(fields.get("input", fields.get("context", "")), '"input"')
-    yield _text_turn("user", "\n\n".join(part for part in (instruction, context) if part.strip()))
-    yield _text_turn("assistant", _as_text(fields[reply], f'"{reply}"'))
+    question = "\n\n".join(part for part in (instruction, context) if part.strip())
+    yield text_message("user", question), True
+    yield text_message("assistant", _as_text(fields[reply], f'"{reply}"')), True
 
 
 def _prompt_and_completion(prompt: Any, completion: Any) -> Iterator[_Turn]:
@@ -114,19 +119,15 @@ def _prompt_and_completion(prompt: Any, completion: Any) -> Iterator[_Turn]:
         for message, weighted in _read_messages(prompt, "prompt"):
             yield message, weighted and message["role"] != "assistant"
     else:
-        yield _text_turn("user", _as_text(prompt, '"prompt"'))
+        yield text_message("user", _as_text(prompt, '"prompt"')), True
     if _holds_messages(completion):
         yield from _read_messages(completion, "completion")
     else:
-        yield _text_turn("assistant", _as_text(completion, '"completion"'))
+        yield text_message("assistant", _as_text(completion, '"completion"')), True
 
 
 def _holds_messages(value: Any) -> bool:
     return isinstance(value, list) and any(isinstance(m, Mapping) and "role" in m for m in value)
-
-
-def _text_turn(role: str, content: str) -> _Turn:
-    return {"role": role, "content": content}, True
 
 
 def _read_messages(value: Any, key: str) -> Iterator[_Turn]:
@@ -157,7 +158,7 @@ def _read_message(raw: Any) -> _Turn:
         raise BadRow('it has no "content"')
     if role == "tool" and isinstance(content, Mapping | list) and not _holds_parts(content):
         content = json.dumps(content, ensure_ascii=False, default=str)
-    message, _ = _text_turn(role, "" if content is None else _as_text(content, '"content"'))
+    message = text_message(role, "" if content is None else _as_text(content, '"content"'))
     message |= {key: _as_text(fields[key], f'"{key}"') for key in _COPIED_KEYS if key in fields}
     if calls:
         message["tool_calls"] = [_read_tool_call(call) for call in calls]

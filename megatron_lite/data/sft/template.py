@@ -16,7 +16,7 @@ from datetime import UTC, datetime
 from functools import cached_property
 from typing import Any
 
-from megatron_lite.data.sft.rows import BadRow, Conversation, Message, reasoning_of
+from megatron_lite.data.sft.rows import BadRow, Conversation, Message, reasoning_of, text_message
 from megatron_lite.errors import ConfigError
 
 CharSpan = tuple[int, int]
@@ -126,7 +126,7 @@ class ChatTemplate:
         # The text between turns is usually one of a few strings, so each is analysed only once.
         self._boundary_cache: dict[tuple[str, str, str], int] = {}
         self._call_style: _ToolCallStyle | None = None
-        question = self._minimal_chat()
+        self._question = question = self._minimal_chat()
         self._has_generation_prompt = self._render(question, prompt=True) != self._render(question)
         self.terminator = self._find_terminator(question)
         self._call_style = self._find_call_style(question)
@@ -154,9 +154,7 @@ class ChatTemplate:
     def unknown_terminator(self) -> str | None:
         """The tag that ends a reply, if it is not a token of the vocabulary."""
         mark = _mark_text(0, 0)
-        ending = _after_mark(
-            mark, self._render([*self._minimal_chat(), _message("assistant", mark)])
-        )
+        ending = _after_mark(mark, self._render([*self._question, text_message("assistant", mark)]))
         tag = None if self.terminator else _TAG.search(ending or "")
         return tag[0] if tag and tag[0] not in self._tokenizer.get_vocab() else None
 
@@ -225,7 +223,8 @@ class ChatTemplate:
             return self._render(messages, tools, prompt=True)
         # With no generation prompt, the header is whatever the template puts before a reply.
         reply = _mark_text(len(messages), 0)
-        return self._render([*messages, _message("assistant", reply)], tools).partition(reply)[0]
+        answered = [*messages, text_message("assistant", reply)]
+        return self._render(answered, tools).partition(reply)[0]
 
     def _render(
         self,
@@ -254,11 +253,11 @@ class ChatTemplate:
 
     def _minimal_chat(self) -> list[Message]:
         """The shortest start of a conversation that the template accepts."""
-        question = [_message("user", "Question")]
-        for opening in (question, [_message("system", "Rules"), *question]):
+        question = [text_message("user", "Question")]
+        for opening in (question, [text_message("system", "Rules"), *question]):
             try:
                 self._render(opening)
-                self._render([*opening, _message("assistant", "Reply"), *question], prompt=True)
+                self._render([*opening, text_message("assistant", "Reply"), *question], prompt=True)
             except BadRow as error:
                 problem = error
             else:
@@ -268,7 +267,7 @@ class ChatTemplate:
     def _find_terminator(self, question: list[Message]) -> str | None:
         """The special token that ends a reply, whether the chat goes on or not."""
         mark = _mark_text(0, 0)
-        answered = [*question, _message("assistant", mark)]
+        answered = [*question, text_message("assistant", mark)]
         last = _after_mark(mark, self._render(answered))
         earlier = _after_mark(mark, self._render([*answered, question[-1]]))
         tokens: list[str] = self._special.findall(_common_prefix(last or "", earlier or ""))
@@ -279,7 +278,7 @@ class ChatTemplate:
         """The first style that renders a call as JSON, or None if none renders arguments."""
         function = {"name": "f", "arguments": {"probed_key": "probed_value"}}
         call = {"id": "123456789", "type": "function", "function": function}
-        turn = _message("assistant", "") | {"tool_calls": [call]}
+        turn = text_message("assistant", "") | {"tool_calls": [call]}
         texts = {}
         for style in _CALL_STYLES:
             with suppress(BadRow):
@@ -308,7 +307,7 @@ class ChatTemplate:
     @cached_property
     def _renders_tools(self) -> bool:
         try:
-            return "probed_tool" in self._render(self._minimal_chat(), _probe_tools())
+            return "probed_tool" in self._render(self._question, _probe_tools())
         except BadRow:
             return True  # a template that rejects tools has read them
 
@@ -333,10 +332,6 @@ def _probe_tools() -> list[dict[str, Any]]:
 
 def _tool_calls(message: Message) -> list[dict[str, Any]]:
     return list(message.get("tool_calls", ()))
-
-
-def _message(role: str, content: str) -> Message:
-    return {"role": role, "content": content}
 
 
 def _edit_call(call: dict[str, Any], **function: str) -> dict[str, Any]:
