@@ -24,6 +24,7 @@ from megatron_lite.kernels.local import LocalKernels
 from megatron_lite.model.gpt import GPTModel
 from megatron_lite.optim.optimizer import Optimizer
 from megatron_lite.parallel.context import ParallelContext
+from megatron_lite.parallel.param_store import ParamStore
 from megatron_lite.spec.model import count_parameters
 from megatron_lite.state import Progress
 
@@ -34,9 +35,9 @@ WIDE = Shape("wide Llama", 22, 2048, 16, 32000, ffn=5632, groups=2)  # 1.0 billi
 def stall(shape: Shape, scratch: Path) -> None:
     """Blocking and background saves of one model with its Adam moments, taking turns."""
     config = _config(shape)
-    optimizer = _optimizer(config)
+    state = _random_state(config)
     savers = {
-        name: _checkpoints(config, optimizer, str(scratch / name), async_save=name == "async")
+        name: _checkpoints(config, state, str(scratch / name), async_save=name == "async")
         for name in ("blocking", "async")
     }
     stalls: dict[str, list[float]] = {name: [] for name in savers}
@@ -68,7 +69,7 @@ def scale(shape: Shape, scratch: Path) -> None:
 def _save_load_export(shape: Shape, folder: Path) -> list[str]:
     config = _config(shape)
     config = replace(config, training=replace(config.training, skip_train=True))
-    checkpoints = _checkpoints(config, _optimizer(config), str(folder / "run"), save_optim=False)
+    checkpoints = _checkpoints(config, _random_state(config), str(folder / "run"), save_optim=False)
     parameters = count_parameters(config.model)
     row = [f"{parameters / 1e6:.0f}"]
     for work in (
@@ -91,25 +92,26 @@ def _parallel() -> ParallelContext:
     return ParallelContext(torch.device("cuda" if torch.cuda.is_available() else "cpu"))
 
 
-def _optimizer(config: Config) -> Optimizer:
+def _random_state(config: Config) -> tuple[ParamStore, Optimizer | None]:
     parallel = _parallel()
     model = GPTModel(config, parallel, LocalKernels(config.model, torch.float32, parallel.device))
-    optimizer = Optimizer(model.blocks, config, parallel)
-    for shard in optimizer.weight_shards() + optimizer.moment_shards():
+    store = ParamStore(model.blocks, config.layout, parallel)
+    optimizer = None if config.training.skip_train else Optimizer(store, config, parallel)
+    for shard in store.sharded_weights() + (optimizer.sharded_moments() if optimizer else []):
         shard.tensor.uniform_()
-    return optimizer
+    return store, optimizer
 
 
 def _checkpoints(
     config: Config,
-    optimizer: Optimizer,
+    state: tuple[ParamStore, Optimizer | None],
     folder: str,
     async_save: bool = False,
     save_optim: bool = True,
 ) -> Checkpoints:
     flags = CheckpointConfig(folder, folder, async_save=async_save, save_optim=save_optim)
     config, tokenizer = replace(config, checkpoint=flags), load_tokenizer(config.tokenizer)
-    return Checkpoints(config, _parallel(), tokenizer, optimizer, _silent)
+    return Checkpoints(config, _parallel(), tokenizer, *state, _silent)
 
 
 def _seconds(work: Callable[[], object]) -> float:

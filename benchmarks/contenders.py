@@ -10,6 +10,7 @@ from typing import Any
 from benchmarks.harness import Contender, Turn
 from megatron_lite.arguments.parse import parse
 from megatron_lite.spec.flops import model_flops
+from megatron_lite.spec.model import model_spec
 from megatron_lite.state import TokenCounts
 
 
@@ -56,7 +57,7 @@ class Shape:
     def flops_per_token(self) -> float:
         config = parse(self.flags.split(), world_size=1).config
         model = config.with_vocabulary(self.vocabulary).model
-        return model_flops(model, TokenCounts.of([self.seq_length])) / self.seq_length
+        return model_flops(model_spec(model), TokenCounts.of([self.seq_length])) / self.seq_length
 
     def transformers_model(self) -> Any:
         from transformers import AutoModelForCausalLM, GPT2Config, LlamaConfig, logging

@@ -14,7 +14,7 @@ from megatron_lite.data.sft.streams import UserSet
 from megatron_lite.errors import ConfigError
 from megatron_lite.hooks import TrainingHooks
 from megatron_lite.recipes import build_workload, sft
-from megatron_lite.run import Recipe
+from megatron_lite.run import WorkloadBuilder
 
 CommandLine = str | Sequence[object]
 
@@ -46,7 +46,7 @@ def run_invocation(
     invocation: Invocation,
     hooks: Sequence[TrainingHooks] = (),
     clock: Clock = time.perf_counter,
-    builder: Recipe | None = None,
+    builder: WorkloadBuilder | None = None,
 ) -> None:
     config, notes = invocation.config, [*invocation.listing, *invocation.notes]
     training.pretrain(config, builder or build_workload, hooks, clock, notes)

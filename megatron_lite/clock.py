@@ -14,6 +14,10 @@ class Recorder:
 
     passes = 0  # calls of `compute`; hang detection counts each as progress
 
+    def suspended(self) -> AbstractContextManager[None]:
+        """Record nothing within a block that is not training, such as an evaluation."""
+        return nullcontext()
+
     def span(self, name: str) -> AbstractContextManager[None]:
         """A part of the step, under the name of Megatron's timer for it."""
         return nullcontext()

@@ -1,4 +1,4 @@
-"""Everything that a run is made of, set up in order and closed in reverse."""
+"""Sets up everything that the training loop uses, and closes it in reverse order."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
@@ -22,6 +22,8 @@ from megatron_lite.model.init import initialize
 from megatron_lite.optim.optimizer import Optimizer
 from megatron_lite.parallel.context import ParallelContext, init_distributed
 from megatron_lite.parallel.launch import choose_device
+from megatron_lite.parallel.param_store import ParamStore
+from megatron_lite.spec.freeze import describe_frozen
 from megatron_lite.spec.model import count_parameters
 from megatron_lite.spec.stages import layers_per_stage
 from megatron_lite.state import Progress, Step, is_due
@@ -33,35 +35,46 @@ from megatron_lite.telemetry.recorder import SpanRecorder
 from megatron_lite.telemetry.stragglers import StragglerDetector
 from megatron_lite.telemetry.timers import Timers
 
-Recipe = Callable[[Config, ParallelContext], Workload]
+WorkloadBuilder = Callable[[Config, ParallelContext], Workload]
 
 
 @dataclass(frozen=True)
+class Telemetry:
+    """What measures and reports a run."""
+
+    log: RunLog
+    timers: Timers
+    stragglers: StragglerDetector
+    profiler: Profiler
+
+
+@dataclass(frozen=True, kw_only=True)
 class Run:
     config: Config
     parallel: ParallelContext
     workload: Workload
     model: GPTModel
-    optimizer: Optimizer
+    store: ParamStore
+    optimizer: Optimizer | None  # None under --skip-train
     start: Progress
     batches: Iterator[StepBatch]
     checkpoints: Checkpoints
     supervisor: Supervisor
     stopwatch: Stopwatch
-    recorder: SpanRecorder
-    log: RunLog
-    timers: Timers
-    stragglers: StragglerDetector
-    profiler: Profiler
+    telemetry: Telemetry
     manual_gc: ManualGC
     hooks: HookSet
+
+    @property
+    def log(self) -> RunLog:
+        return self.telemetry.log
 
     @property
     def last_iteration(self) -> int:
         return self.config.training.train_iters or 0
 
     @property
-    def counts_work(self) -> bool:
+    def counts_tokens(self) -> bool:
         """All ranks of a replica see the same batch. One of them reports it."""
         return self.parallel.tp.rank == self.parallel.cp.rank == self.parallel.pp.rank == 0
 
@@ -71,11 +84,11 @@ class Run:
         return ends or step.iteration % self.config.logging.log_interval == 0
 
     def is_validation_due(self, step: Step) -> bool:
-        """The last weights are scored after they are saved, unless they may be kept as the best."""
-        contends = (
+        """At each interval, and before the last save if that could be kept as the best."""
+        may_be_best = (
             self.config.checkpoint.keep_best_checkpoint and step.iteration == self.last_iteration
         )
-        return contends or is_due(step.iteration, self.config.evaluation.interval)
+        return may_be_best or is_due(step.iteration, self.config.evaluation.interval)
 
     def should_stop_early(self, progress: Progress) -> bool:
         patience = self.config.evaluation.early_stopping_patience
@@ -85,10 +98,10 @@ class Run:
         _synchronize(self.parallel.device)
 
     def untimed_barrier(self) -> AbstractContextManager[None]:
-        """For what may take any time, such as a hook that uploads: it is no hang, and all wait."""
+        """Run a block with hang detection off, then wait for all ranks."""
         return self.parallel.barrier.sync_errors()
 
-    def announce(self, checkpoints: Sequence[Saved]) -> None:
+    def run_checkpoint_hooks(self, checkpoints: Sequence[Saved]) -> None:
         for saved in checkpoints:
             with self.untimed_barrier():
                 self.hooks.on_checkpoint_saved(saved.iteration, saved.path)
@@ -96,16 +109,16 @@ class Run:
     @contextmanager
     def paused(self, phase: str, iteration: int) -> Iterator[None]:
         """Keep a block out of every measurement of training."""
-        self.optimizer.data_parallel.finish_param_sync()  # the end of the step before
+        self.store.finish_param_sync()  # the end of the step before
         self.supervisor.set_phase(phase, iteration)
-        with self.stopwatch.paused(phase), self.recorder.suspended():
+        with self.stopwatch.paused(phase), self.parallel.recorder.suspended():
             yield
 
 
 @contextmanager
 def start_run(
     config: Config,
-    recipe: Recipe,
+    build_workload: WorkloadBuilder,
     hooks: Sequence[TrainingHooks],
     clock: Clock,
     notes: Sequence[str],
@@ -122,7 +135,7 @@ def start_run(
             log.print_rank_0(note)
         hook_set = HookSet(config, hooks, parallel)
 
-        workload = recipe(config, parallel)
+        workload = build_workload(config, parallel)
         config = supervisor.config = workload.config
         model = GPTModel(
             config, parallel, choose_kernels(config, device, parallel.stage.process_group)
@@ -130,15 +143,19 @@ def start_run(
         for note in (*_describe(model), *workload.notes):
             log.print_rank_0(note)
 
-        optimizer = Optimizer(model.blocks, config, parallel)
-        checkpoints = Checkpoints(config, parallel, workload.tokenizer, optimizer, log.print_rank_0)
+        store = ParamStore(model.blocks, config.layout, parallel)
+        model.pre_forward_hook = store.pre_forward_hook
+        optimizer = None if config.training.skip_train else Optimizer(store, config, parallel)
+        checkpoints = Checkpoints(
+            config, parallel, workload.tokenizer, store, optimizer, log.print_rank_0
+        )
         stack.callback(checkpoints.close)
         if restored := checkpoints.restore():
             config, start, data_state = restored.config, restored.progress, restored.data_state
         else:
-            initialize(optimizer.weight_shards(), config.model, config.training.seed)
+            initialize(store.sharded_weights(), model.spec, config.training.seed)
             start, data_state = Progress(), None
-        optimizer.publish_weights()
+        store.publish()
 
         batches: Iterator[StepBatch] = iter(())
         with parallel.barrier.sync_errors():
@@ -149,26 +166,24 @@ def start_run(
             stragglers = stack.enter_context(
                 closing(StragglerDetector(config, parallel, recorder, log))
             )
+        profiler = stack.enter_context(closing(Profiler(config, parallel)))
         yield Run(
-            config,
-            parallel,
-            workload,
-            model,
-            optimizer,
-            start,
-            batches,
-            checkpoints,
-            supervisor,
-            stopwatch,
-            recorder,
-            log,
-            Timers(config, parallel, recorder, log),
-            stragglers,
-            stack.enter_context(closing(Profiler(config, parallel))),
-            stack.enter_context(ManualGC(config)),
-            hook_set,
+            config=config,
+            parallel=parallel,
+            workload=workload,
+            model=model,
+            store=store,
+            optimizer=optimizer,
+            start=start,
+            batches=batches,
+            checkpoints=checkpoints,
+            supervisor=supervisor,
+            stopwatch=stopwatch,
+            telemetry=Telemetry(log, Timers(config, parallel, recorder, log), stragglers, profiler),
+            manual_gc=stack.enter_context(ManualGC(config)),
+            hooks=hook_set,
         )
-        optimizer.data_parallel.finish_param_sync()
+        store.finish_param_sync()
 
 
 def _describe(model: GPTModel) -> list[str]:
@@ -184,7 +199,8 @@ def _describe(model: GPTModel) -> list[str]:
         f"running on {name}, {ranks}, in {config.kernels.dtype}; "
         f"kernels: {model.kernels.description}",
         f"model: {count_parameters(config.model):,} parameters, vocabulary "
-        f"{config.model.vocab_size} (padded to {config.model.padded_vocab_size}){stages}",
+        f"{config.model.vocab_size} (padded to {config.model.padded_vocab_size}){stages}"
+        f"{describe_frozen(config)}",
     ]
 
 

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 
 @dataclass(frozen=True)
 class TokenCounts:
+    """The size of a batch, without padding: all that its FLOPs depend on."""
+
     samples: int = 0
     tokens: int = 0
     loss_tokens: int = 0
@@ -42,6 +44,7 @@ class Step:
     lr: float  # the rate that the next step will use, as in Megatron's log
     loss_scale: float
     updated: bool  # False after an overflow, and for a batch that was passed over
+    metrics: Mapping[str, float] = field(default_factory=dict)  # those that the objective names
     num_zeros: int | None = None
     epoch: float | None = None
     stop_reason: str | None = None  # agreed by all ranks; completes "exiting program ..."

@@ -18,10 +18,10 @@ from megatron_lite.data.batch import StepBatch
 from megatron_lite.errors import DataError
 from megatron_lite.hooks import TrainingHooks
 from megatron_lite.model.forward_step import ForwardStep
-from megatron_lite.optim.health import check_replicas, not_finite
+from megatron_lite.optim.health import check_replicas, non_finite_error
 from megatron_lite.parallel.transfers import all_reduce_scalars
 from megatron_lite.pipeline.executor import run_pipeline
-from megatron_lite.run import Recipe, Run, start_run
+from megatron_lite.run import Run, WorkloadBuilder, start_run
 from megatron_lite.schedules.batch_size import batch_size_at
 from megatron_lite.schedules.learning_rate import rates_at
 from megatron_lite.spec.flops import model_flops
@@ -32,13 +32,13 @@ from megatron_lite.telemetry.window import LogWindow
 
 def pretrain(
     config: Config,
-    recipe: Recipe,
+    build_workload: WorkloadBuilder,
     hooks: Sequence[TrainingHooks] = (),
     clock: Clock = time.perf_counter,
     notes: Sequence[str] = (),
 ) -> None:
     """Train on a recipe's batches, from a checkpoint where there is one, and score the result."""
-    with start_run(config, recipe, hooks, clock, notes) as run:
+    with start_run(config, build_workload, hooks, clock, notes) as run:
         progress, stop_reason = run.start, None
         scores: Sequence[Evaluation] = ()
         with run.untimed_barrier():
@@ -52,7 +52,7 @@ def pretrain(
             progress, scores, stop_reason = train(run, progress)
 
         with run.paused("checkpoint", progress.iteration):
-            run.announce(run.checkpoints.finish())
+            run.run_checkpoint_hooks(run.checkpoints.finish())
         if stop_reason:
             run.log.print_datetime(f"exiting program {stop_reason}")
         else:
@@ -78,8 +78,8 @@ def train(run: Run, progress: Progress) -> tuple[Progress, Sequence[Evaluation],
     scores: Sequence[Evaluation] = ()
     while progress.iteration < run.last_iteration and not run.should_stop_early(progress):
         run.supervisor.set_phase("training", progress.iteration + 1)
-        run.profiler.before_step(progress.iteration)
-        with run.recorder.span("batch-generator"):
+        run.telemetry.profiler.before_step(progress.iteration)
+        with run.parallel.recorder.span("batch-generator"):
             batch = next(run.batches)
         step = train_step(run, progress, batch)
         progress = progress.after(step)
@@ -109,53 +109,54 @@ def train(run: Run, progress: Progress) -> tuple[Progress, Sequence[Evaluation],
 
 
 def train_step(run: Run, progress: Progress, batch: StepBatch) -> Step:
-    """One update. Loss, norm and any stop are agreed in one sum: the step's only device read."""
-    config, parallel, optimizer = run.config, run.parallel, run.optimizer
-    iteration = progress.iteration + 1
+    """One update. One all-reduce sums the loss, norm and stop requests: the only device read."""
+    config, parallel, store, optimizer = run.config, run.parallel, run.store, run.optimizer
+    assert optimizer is not None
+    iteration, objective = progress.iteration + 1, run.workload.objective
     microbatches = () if iteration in config.training.iterations_to_skip else batch.microbatches
     own_work = sum((microbatch.work for microbatch in microbatches), TokenCounts())
 
     scale = optimizer.loss_scale.value / max(batch.expected_targets, 1)
-    stages = ForwardStep(
-        run.model, microbatches, optimizer.data_parallel.pre_forward_hook, iteration, scale
-    )
-    with run.recorder.span("forward-backward"):
-        optimizer.data_parallel.begin_step(len(microbatches))
-        run_pipeline(stages, parallel.pp, config.layout)
-        optimizer.data_parallel.finish_grad_sync()
+    forward_step = ForwardStep(run.model, microbatches, objective, iteration, scale)
+    with parallel.recorder.span("forward-backward"):
+        store.begin_step(len(microbatches))
+        run_pipeline(forward_step, parallel.pp, config.layout)
+        store.finish_grad_sync()
 
-    with run.recorder.span("optimizer"):
-        count_zeros = config.logging.log_num_zeros_in_grad
-        own_zeros = optimizer.count_zero_grads() if count_zeros else torch.zeros_like(stages.loss)
-        (loss_sum, squared_norm, zeros), counts, votes = all_reduce_scalars(
+    with parallel.recorder.span("optimizer"):
+        own_loss, count_zeros = forward_step.loss, config.logging.log_num_zeros_in_grad
+        own_zeros = optimizer.count_zero_grads() if count_zeros else torch.zeros_like(own_loss)
+        (loss_sum, squared_norm, zeros, *metric_sums), counts, votes = all_reduce_scalars(
             parallel.world,
-            [stages.loss, optimizer.squared_grad_norm(), own_zeros],
-            astuple(own_work if run.counts_work else TokenCounts()),
+            [own_loss, optimizer.squared_grad_norm(), own_zeros, *forward_step.metrics.values()],
+            astuple(own_work if run.counts_tokens else TokenCounts()),
             run.supervisor.stop_requests(),
         )
         work = TokenCounts(*map(round, counts))
-        # Divide once, by the targets of the whole global batch: ranks and microbatches hold
-        # different numbers of them, so a mean of means would change with the layout.
-        grad_factor = 1 / (scale * max(work.loss_tokens, 1))
+        normalizer = max(objective.normalizer(work), 1)
+        grad_factor = 1 / (scale * normalizer)
         grad_norm = math.sqrt(squared_norm) * grad_factor
 
         finite = math.isfinite(grad_norm) and math.isfinite(loss_sum)
         if work.loss_tokens:
-            optimizer.record_gradient(finite)
+            optimizer.update_loss_scale(finite)
         checked = config.training.check_for_nan_in_loss_and_grad
         if checked and not finite and not optimizer.loss_scale.can_recover:
-            raise not_finite(optimizer, parallel, iteration, stages.loss.item())
+            raise non_finite_error(
+                store, optimizer.loss_scale, parallel, iteration, own_loss.item()
+            )
         if updated := finite and work.loss_tokens > 0:
-            optimizer.update(rates_at(config, progress.schedule_samples), grad_factor, grad_norm)
+            optimizer.step(rates_at(config, progress.schedule_samples), grad_factor, grad_norm)
 
     ends = iteration == run.last_iteration
     return Step(
         iteration=iteration,
         consumed_samples=progress.consumed_samples + batch.global_batch_size,
         work=work,
-        flops=model_flops(config.model, work),
+        flops=model_flops(run.model.spec, work),
         own_flops=rank_flops(config, parallel.pp.rank, own_work),
-        loss=loss_sum / work.loss_tokens if work.loss_tokens else None,
+        loss=loss_sum / normalizer if work.loss_tokens else None,
+        metrics={k: v / normalizer for k, v in zip(forward_step.metrics, metric_sums, strict=True)},
         grad_norm=(grad_norm if config.optimizer.clip_grad else 0.0) if updated else None,
         lr=rates_at(config, progress.schedule_samples + updated * batch.global_batch_size).lr,
         loss_scale=optimizer.loss_scale.value,
@@ -169,12 +170,13 @@ def train_step(run: Run, progress: Progress, batch: StepBatch) -> Step:
 def training_log(run: Run, step: Step, window: LogWindow, report: bool) -> None:
     """Write the step's scalars and, at a log event, the window's line, record and timers."""
     params_norm = None
-    if run.config.logging.log_params_norm and (report or run.log.is_scalar_step(step.iteration)):
+    is_logged = report or run.log.is_scalar_step(step.iteration)
+    if run.config.logging.log_params_norm and is_logged and run.optimizer:
         params_norm = run.optimizer.params_norm()
     run.log.log_step(step, params_norm)
     if report:
         run.log.log_window(step, window, params_norm)
-        run.timers.report(step.iteration, window)
+        run.telemetry.timers.report(step.iteration, window)
 
 
 def evaluate(run: Run, progress: Progress, split: str, final: bool = False) -> list[Evaluation]:
@@ -182,7 +184,7 @@ def evaluate(run: Run, progress: Progress, split: str, final: bool = False) -> l
     sets = run.workload.valid if split == "valid" else run.workload.test
     if not sets or not run.config.evaluation.enabled:
         return []
-    parallel, results = run.parallel, []
+    parallel, objective, results = run.parallel, run.workload.objective, []
     with run.paused("eval", progress.iteration), run.manual_gc.around_evaluation():
         with run.untimed_barrier():
             run.hooks.on_evaluation_start(progress.iteration)
@@ -192,10 +194,10 @@ def evaluate(run: Run, progress: Progress, split: str, final: bool = False) -> l
             own_work = TokenCounts()
             for microbatches in rounds():
                 run.supervisor.set_phase("eval", progress.iteration)
-                stages = ForwardStep(run.model, microbatches)
-                run_pipeline(stages, parallel.pp, run.config.layout)
-                own_loss += stages.loss
-                if run.counts_work:
+                forward_step = ForwardStep(run.model, microbatches, objective)
+                run_pipeline(forward_step, parallel.pp, run.config.layout)
+                own_loss += forward_step.loss
+                if run.counts_tokens:
                     own_work = sum((microbatch.work for microbatch in microbatches), own_work)
             # Replicas may finish far apart, and a collective would time out on the first.
             with run.untimed_barrier():
@@ -207,14 +209,14 @@ def evaluate(run: Run, progress: Progress, split: str, final: bool = False) -> l
                     f"the {split} set {name!r} has no target tokens in its {work.samples} samples; "
                     "give it more data, or turn evaluation off with --eval-iters 0."
                 )
-            loss, seconds = loss_sum / work.loss_tokens, run.stopwatch.elapsed - started
+            loss, seconds = loss_sum / objective.normalizer(work), run.stopwatch.elapsed - started
             counted = (work.samples, work.loss_tokens)
             results.append(Evaluation(progress.iteration, split, name, loss, *counted, seconds))
 
         if len(results) > 1:
             results.append(Evaluation.of_all(results))
         run.log.log_evaluations(results, progress.consumed_samples, final=final, repeated=False)
-        run.timers.report_once("evaluate", results[-1].seconds)
+        run.telemetry.timers.report_once("evaluate", results[-1].seconds)
         with run.untimed_barrier():
             run.hooks.on_evaluation_end(progress.iteration, [asdict(result) for result in results])
     return results
@@ -228,14 +230,14 @@ def post_training_step_callbacks(
     if is_due(step.iteration, training.train_sync_interval):
         run.synchronize()
     if report:
-        run.stragglers.report(step.iteration, window)
+        run.telemetry.stragglers.report(step.iteration, window)
         window = LogWindow()
     if is_due(step.iteration, training.check_weight_hash_across_dp_replicas_interval):
-        check_replicas(run.optimizer, run.parallel, step.iteration)
+        check_replicas(run.store, run.parallel, step.iteration)
         run.log.print_rank_0(
             f"weight hashes match across replicas after iteration {step.iteration}"
         )
-    run.profiler.after_step(step.iteration)
+    run.telemetry.profiler.after_step(step.iteration)
     run.manual_gc.after_step(step.iteration)
     return window
 
@@ -257,9 +259,9 @@ def checkpoint_and_decide_exit(
         with run.paused("checkpoint", step.iteration):
             started = run.stopwatch.elapsed
             loss = scores[-1].loss if scores else None
-            run.announce(run.checkpoints.save(progress, batch.data_state, loss))
-            run.timers.report_once("save-checkpoint", run.stopwatch.elapsed - started)
+            run.run_checkpoint_hooks(run.checkpoints.save(progress, batch.data_state, loss))
+            run.telemetry.timers.report_once("save-checkpoint", run.stopwatch.elapsed - started)
     elif published := run.checkpoints.poll():
         with run.paused("checkpoint", step.iteration):
-            run.announce(published)
+            run.run_checkpoint_hooks(published)
     return stop

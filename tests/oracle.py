@@ -2,19 +2,15 @@
 
 import math
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 
-from megatron_lite.data.batch import MicroBatch, Sample
 from megatron_lite.kernels.local import LocalKernels
-from megatron_lite.model.forward_step import ForwardStep
 from megatron_lite.model.gpt import GPTModel
 from megatron_lite.model.init import initialize
-from megatron_lite.optim.optimizer import Optimizer
+from megatron_lite.parallel.param_store import ParamStore
 from megatron_lite.parallel.sharded_tensor import ShardedTensor
-from megatron_lite.pipeline.executor import run_pipeline
-from megatron_lite.spec.model import logical_shapes
+from megatron_lite.spec.model import logical_shapes, model_spec
 
 
 def initial_weights(config):
@@ -22,7 +18,7 @@ def initial_weights(config):
         n: torch.empty(s, dtype=torch.float64) for n, s in logical_shapes(config.model).items()
     }
     shards = [ShardedTensor(name, tuple(w.shape), (0,) * w.ndim, w) for name, w in weights.items()]
-    initialize(shards, config.model, config.training.seed)
+    initialize(shards, model_spec(config.model), config.training.seed)
     return {name: weight.requires_grad_() for name, weight in weights.items()}
 
 
@@ -87,7 +83,13 @@ def plain_logits(model, weights, tokens, positions):
 
 
 def plain_loss(model, weights, samples):
-    """The mean over all targets, with each segment of each sample run by itself."""
+    """The mean over all targets."""
+    losses, labels = plain_token_losses(model, weights, samples)
+    return losses.sum() / (labels >= 0).sum()
+
+
+def plain_token_losses(model, weights, samples):
+    """Each position's loss and label, with each segment of each sample run by itself."""
     logits, labels = [], []
     for sample in samples:
         arrays = (sample.tokens, sample.positions, sample.labels)
@@ -95,37 +97,38 @@ def plain_loss(model, weights, samples):
         for tokens, positions, targets in zip(*columns, strict=True):
             logits.append(plain_logits(model, weights, tokens, positions))
             labels.append(targets)
-    return F.cross_entropy(torch.cat(logits), torch.cat(labels))
+    return F.cross_entropy(torch.cat(logits), torch.cat(labels), reduction="none"), torch.cat(
+        labels
+    )
 
 
 def build(config, parallel, fill=None):
-    """Our model and its optimizer. `fill(shards)` gives it weights other than the initial ones."""
+    """Our model and its parameter store. `fill(store)` replaces the initial weights."""
     kernels = LocalKernels(config.model, getattr(torch, config.kernels.dtype), parallel.device)
     model = GPTModel(config, parallel, kernels)
-    optimizer = Optimizer(model.blocks, config, parallel)
+    store = ParamStore(model.blocks, config.layout, parallel)
     if fill:
-        fill(optimizer.weight_shards())
+        fill(store)
     else:
-        initialize(optimizer.weight_shards(), config.model, config.training.seed)
-    optimizer.publish_weights()
-    optimizer.data_parallel.finish_param_sync()
-    return model, optimizer
+        initialize(store.sharded_weights(), model.spec, config.training.seed)
+    store.publish()
+    store.finish_param_sync()
+    return model, store
 
 
+@torch.no_grad()
 def logits_of(config, parallel, fill, tokens):
     """Our model's logits for [rows, length] tokens; None on all but the last pipeline stage."""
-    model, _ = build(config, parallel, fill)
-    rows = np.asarray(tokens, dtype=np.int64)
-    hidden = []
-
-    class KeepingOutputs(ForwardStep):
-        def _score(self, x, batch):
-            hidden.append(parallel.cp.all_gather(x)[: rows.shape[1]])
-            return x, None
-
-    batches = [MicroBatch.pack([Sample.whole(row, row)], config.token_multiple) for row in rows]
-    run_pipeline(KeepingOutputs(model, batches), parallel.pp, config.layout)
-    if not hidden:
-        return None
-    output = parallel.tp.all_gather(model.output.weight.detach())[: config.model.vocab_size]
-    return (torch.stack(hidden) @ output.T).cpu()
+    model, pp = build(config, parallel, fill)[0].eval(), parallel.pp
+    ids = torch.as_tensor(tokens, dtype=torch.int64, device=parallel.device)
+    length, hidden = ids.shape[1], None
+    ids = F.pad(ids, (0, -length % config.token_multiple))
+    if pp.rank > 0:
+        shape = (ids.numel() // config.token_multiple, config.model.hidden_size)
+        hidden = torch.empty(shape, dtype=model.dtype, device=parallel.device)
+        pp.batch_isend_irecv([], [(pp.rank - 1, hidden)]).wait()
+    output = model(ids, hidden_states=hidden)
+    if pp.rank == pp.size - 1:
+        return output[:, :length].cpu()
+    pp.batch_isend_irecv([(pp.rank + 1, output)], []).wait()
+    return None

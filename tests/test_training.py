@@ -192,41 +192,41 @@ def test_master_weights_keep_updates_that_bf16_cannot():
     assert job.losses == pytest.approx(launch(TINY_JOB, flags).losses, rel=1e-3)
 
 
-def with_optimizer(change, argv):
-    """Run the command, calling `change(optimizer, count)` once each step's gradients are whole."""
-    from megatron_lite.optim.optimizer import Optimizer
+def with_store(change, argv):
+    """Run the command, calling `change(store, count)` once each step's gradients are whole."""
+    from megatron_lite.parallel.param_store import ParamStore
 
-    measure, calls = Optimizer.squared_grad_norm, []
+    finish, calls = ParamStore.finish_grad_sync, []
 
-    def changed(optimizer):
+    def changed(store):
+        finish(store)
         calls.append(None)
-        change(optimizer, len(calls))
-        return measure(optimizer)
+        change(store, len(calls))
 
-    Optimizer.squared_grad_norm = changed
+    ParamStore.finish_grad_sync = changed
     return cli.main(argv)
 
 
-def print_a_gain(optimizer, step):
+def print_a_gain(store, step):
     if step == 3:
-        (gain,) = (s.tensor for s in optimizer.weight_shards() if s.name == "final_norm.weight")
+        (gain,) = (s.tensor for s in store.sharded_weights() if s.name == "final_norm.weight")
         print(f"gain moved by {(gain - 1).abs().max().item()}")
 
 
-def overflow_on_the_last_rank(optimizer, step):
+def overflow_on_the_last_rank(store, step):
     if step in (2, 3, 4) and torch.distributed.get_rank() == 3:
-        bucket = optimizer.buckets[-1]
-        bucket.grads[next(bucket.unique_pieces()).span] = math.inf
+        bucket = store.trained[-1]
+        bucket.grads[next(bucket.slices(unique=True)).in_bucket] = math.inf
 
 
-def flip_a_bit_on_rank_1(optimizer, step):
+def flip_a_bit_on_rank_1(store, step):
     if step == 3 and torch.distributed.get_rank() == 1:
-        (bias,) = (s.tensor for s in optimizer.weight_shards() if s.name == "layers.1.mlp.up.bias")
+        (bias,) = (s.tensor for s in store.sharded_weights() if s.name == "layers.1.mlp.up.bias")
         bias.view(torch.int32)[0] ^= 64
 
 
-printing_a_gain = partial(with_optimizer, print_a_gain)
-overflowing = partial(with_optimizer, overflow_on_the_last_rank)
+printing_a_gain = partial(with_store, print_a_gain)
+overflowing = partial(with_store, overflow_on_the_last_rank)
 
 
 def test_an_overflow_on_one_rank_skips_the_step_and_the_schedule_everywhere():
@@ -312,7 +312,7 @@ def test_fp16_follows_fp32_with_every_other_feature(ranks, layout):
 def test_the_hash_check_names_the_replica_and_the_tensor_that_drifted():
     flags = "--global-batch-size 6 --lr 0 --check-weight-hash-across-dp-replicas-interval 2"
     job = launch(
-        TINY_JOB, flags, ranks=3, main=partial(with_optimizer, flip_a_bit_on_rank_1), check=False
+        TINY_JOB, flags, ranks=3, main=partial(with_store, flip_a_bit_on_rank_1), check=False
     )
     assert job.exit_codes == [1, 1, 1]
     assert "match across replicas after iteration 2" in job.output

@@ -32,6 +32,7 @@ from megatron_lite.config import (
 from megatron_lite.errors import ConfigError
 from megatron_lite.schedules.batch_size import all_batch_sizes
 from megatron_lite.schedules.learning_rate import check_schedule
+from megatron_lite.spec.freeze import check_freeze
 from megatron_lite.spec.layout_checks import check_layout
 
 
@@ -75,6 +76,7 @@ def parse(
             f"no --world-size was given; assuming {ranks}, the least for this layout"
         )
     check_layout(config, all_batch_sizes(config.training))
+    check_freeze(config)
     check_schedule(config)
     resolved = _resolved_values(flags, config)
     return Invocation(

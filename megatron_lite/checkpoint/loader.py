@@ -21,7 +21,8 @@ from megatron_lite.formats.manifest import (
     stored_tokenizer,
 )
 from megatron_lite.optim.optimizer import Optimizer
-from megatron_lite.spec.model import OUTPUT, WORD_EMBEDDING
+from megatron_lite.parallel.param_store import ParamStore
+from megatron_lite.spec.model import model_spec
 from megatron_lite.state import Progress
 
 
@@ -37,26 +38,29 @@ class Restored:
 
 @dataclass(frozen=True)
 class Loader:
-    """No method communicates. Damage is a CheckpointError, and a misfit a ConfigError."""
+    """Runs no collective. Raises CheckpointError for damage, and ConfigError for other settings."""
 
     config: Config
     tokenizer: Tokenizer
-    optimizer: Optimizer
+    store: ParamStore
+    optimizer: Optimizer | None  # None under --skip-train
     say: Callable[[str], None]
 
     def resume(self, folder: Path, auto_resume: bool) -> Restored:
         manifest, config = read_manifest(folder), self.config
-        if auto_resume and not config.training.skip_train:
+        if auto_resume and self.optimizer:
             settings.check_same_command(manifest.settings, config)
         self._check_fit(folder, manifest, resume=True)
-        progress, shards = manifest.progress, self.optimizer.weight_shards()
-        if not config.training.skip_train:
+        progress, shards = manifest.progress, self.store.sharded_weights()
+        if self.optimizer:
             settings.check_resumable(manifest, config, folder)
+            for difference in settings.freeze_differences(manifest.settings, config):
+                self.say(f"this run differs from {folder}: {difference}")
             wanted = settings.takes_optimizer(manifest.settings, config, auto_resume)
             if manifest.optimizer is not None and wanted:
                 config = settings.with_resumed_schedule(manifest.settings, config, folder)
-                self.optimizer.load_scalars(manifest.optimizer)
-                shards += self.optimizer.moment_shards()
+                self.optimizer.load_state_dict(manifest.optimizer)
+                shards += self.optimizer.sharded_moments()
                 if not config.checkpoint.load_optim:
                     self.say(f"--no-load-optim has acted already; {folder} keeps its optimizer")
             else:  # as in Megatron, a new optimizer warms up anew
@@ -130,9 +134,11 @@ class Loader:
                 "row starts as the mean of the old ones"
             )
             shape = (stored_rows, model.hidden_size)
-            names = chunks.keys() & {WORD_EMBEDDING, OUTPUT}
+            names = [
+                p.name for p in model_spec(model).parameters.values() if p.role == "vocabulary"
+            ]
             grown = {
                 name: pad_with_mean_rows(chunks[name], shape, model.vocab_size) for name in names
             }
             chunks = {**chunks, **grown}
-        load_shards(self.optimizer.weight_shards(), chunks)
+        load_shards(self.store.sharded_weights(), chunks)

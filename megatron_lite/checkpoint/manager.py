@@ -28,6 +28,7 @@ from megatron_lite.formats.resume import (
 )
 from megatron_lite.optim.optimizer import Optimizer
 from megatron_lite.parallel.context import ParallelContext
+from megatron_lite.parallel.param_store import ParamStore
 from megatron_lite.state import Progress
 
 __all__ = ["Checkpoints", "Restored", "Saved"]
@@ -39,11 +40,12 @@ class Checkpoints:
         config: Config,
         parallel: ParallelContext,
         tokenizer: Tokenizer,
-        optimizer: Optimizer,
+        store: ParamStore,
+        optimizer: Optimizer | None,
         say: Callable[[str], None],
     ) -> None:
         self._config, self._parallel, self._say = config, parallel, say
-        self._tokenizer, self._optimizer = tokenizer, optimizer
+        self._tokenizer, self._store, self._optimizer = tokenizer, store, optimizer
         root = config.checkpoint.save
         self._writer = Writer(Path(root), config, parallel, say) if root else None
         self._run_id = uuid.uuid4().hex  # only rank 0's is written
@@ -54,7 +56,7 @@ class Checkpoints:
         self._claim = ExitStack()
 
     def restore(self) -> Restored | None:
-        """Fill the optimizer's shards. None: there is nothing to load, and they are untouched."""
+        """Load the weights and the optimizer's state. Returns None if there is nothing to load."""
         flags, parallel = self._config.checkpoint, self._parallel
         skip_train = self._config.training.skip_train
         # One rank looks, since nodes may see a shared folder change at different times.
@@ -81,7 +83,7 @@ class Checkpoints:
         flags = self._config.checkpoint
         if self._writer is None or progress.iteration == self._last_saved:
             return []
-        published = self.finish()
+        published, optimizer = self.finish(), self._optimizer if flags.save_optim else None
         self._say(
             f"saving checkpoint at iteration {progress.iteration:7d} to {flags.save} "
             "in megatron_lite format"
@@ -94,16 +96,16 @@ class Checkpoints:
             settings_of(self._config),
             tokenizer,
             fingerprint,
-            optimizer=self._optimizer.scalars() if flags.save_optim else None,
+            optimizer=optimizer.state_dict() if optimizer else None,
             data_state=copy.deepcopy(data_state),
             validation_loss=validation_loss,
             huggingface=self._huggingface,
             origin=self._origin,
             first_weights=self._first_weights,
         )
-        shards = self._optimizer.weight_shards(unique=True)
-        if flags.save_optim:
-            shards += self._optimizer.moment_shards(unique=True)
+        shards = self._store.sharded_weights(unique=True)
+        if optimizer:
+            shards += optimizer.sharded_moments(unique=True)
         if flags.async_save:
             shards = self._writer.snapshot(shards)
         self._writer.start(shards, manifest, tokenizer_files, self._last_saved or 0)
@@ -123,7 +125,7 @@ class Checkpoints:
         self._claim.close()
 
     def _load(self, start: StartPoint) -> Restored:
-        loader = Loader(self._config, self._tokenizer, self._optimizer, self._say)
+        loader = Loader(self._config, self._tokenizer, self._store, self._optimizer, self._say)
         found = start.found
 
         def attempt(folder: Path) -> Restored:

@@ -11,7 +11,7 @@ from megatron_lite.formats.manifest import Manifest, Settings
 from megatron_lite.formats.resume import same_folder, start_over_advice
 from megatron_lite.optim.optimizer import MOMENTS
 from megatron_lite.schedules.learning_rate import schedule_lengths
-from megatron_lite.spec.model import Shape, logical_shapes
+from megatron_lite.spec.model import Shape, logical_shapes, spec_of
 
 # A fine-tune may add tokens, and stretch the rotary positions to a longer context.
 _FREE_IN_A_FINETUNE = {
@@ -49,13 +49,16 @@ def settings_of(config: Config) -> Settings:
         _purpose(config),
         config.checkpoint.ckpt_step,
         config.checkpoint.load_optim,
+        spec_of(config).frozen,
     )
 
 
 def stored_shapes(manifest: Manifest) -> dict[str, Shape]:
     weights = logical_shapes(manifest.settings.model)
     moments = () if manifest.optimizer is None else MOMENTS[manifest.settings.optimizer]
-    return weights | {f"{m}.{name}": shape for m in moments for name, shape in weights.items()}
+    frozen = set(manifest.settings.frozen)
+    trained = {name: shape for name, shape in weights.items() if name not in frozen}
+    return weights | {f"{m}.{name}": shape for m in moments for name, shape in trained.items()}
 
 
 def check_architecture(saved: ModelConfig, model: ModelConfig, source: str, resume: bool) -> None:
@@ -74,7 +77,8 @@ def check_same_command(saved: Settings, config: Config) -> None:
     """A --save that no flag asks to load is resumed only by a command that trains the same."""
     flags = config.checkpoint
     theirs, ours = (asdict(each.model) | each.purpose for each in (saved, settings_of(config)))
-    if differences := "; ".join(_differences(ours | theirs, ours)):
+    found = [*_differences(ours | theirs, ours), *freeze_differences(saved, config)]
+    if differences := "; ".join(found):
         raise ConfigError(
             f"--save {flags.save} holds the checkpoints of a run with other settings: "
             f"{differences}. Give {start_over_advice(flags)}, or go on with that run by --load "
@@ -102,6 +106,18 @@ def check_resumable(manifest: Manifest, config: Config, folder: Path) -> None:
             f"{folder} holds the state of --optimizer {saved.optimizer}, not "
             f"{config.optimizer.optimizer}; add --no-load-optim to go on with a new optimizer."
         )
+    if thawed := set(saved.frozen) - set(spec_of(config).frozen):
+        raise ConfigError(
+            f"{folder} was saved under --freeze, and has no optimizer state for {min(thawed)}; "
+            "give the same --freeze, or add --no-load-optim to go on with a new optimizer."
+        )
+
+
+def freeze_differences(saved: Settings, config: Config) -> Iterator[str]:
+    there, here = set(saved.frozen), set(spec_of(config).frozen)
+    for names, where in ((there - here, "there"), (here - there, "here")):
+        if names:
+            yield f"--freeze covers {min(names)}{' and others' * (len(names) > 1)} only {where}"
 
 
 def takes_optimizer(saved: Settings, config: Config, auto_resume: bool) -> bool:
@@ -112,6 +128,7 @@ def takes_optimizer(saved: Settings, config: Config, auto_resume: bool) -> bool:
         and flags.ckpt_step is None
         and not saved.load_optim
         and saved.optimizer == config.optimizer.optimizer
+        and saved.frozen == spec_of(config).frozen
     )
     return flags.load_optim or auto_resume or requeued
 

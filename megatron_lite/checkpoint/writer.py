@@ -49,21 +49,23 @@ class Writer:
         self._worker = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
         self._stages: Iterator[Future[Any] | Saved] = iter(())
         self._running: Future[Any] | None = None
-        self._buffer: Tensor | None = None
+        self._snapshot: list[Tensor] = []
 
     def snapshot(self, shards: Sequence[ShardedTensor]) -> list[ShardedTensor]:
-        """Copies in host memory, which is kept: fresh pages cost more than the copy itself."""
-        sizes = [shard.tensor.numel() for shard in shards]
+        """Copy the shards to host memory, which is reused: fresh pages cost more than the copy."""
         device = self._parallel.device
-        if not shards:
-            return []
-        if self._buffer is None:
-            pinned = device.type == "cuda"
-            self._buffer = torch.empty(sum(sizes), dtype=shards[0].tensor.dtype, pin_memory=pinned)
-        copies = []
-        for shard, part in zip(shards, self._buffer.split(sizes), strict=True):
-            copy = part.view(shard.tensor.shape).copy_(shard.tensor.detach(), non_blocking=True)
-            copies.append(replace(shard, tensor=copy))
+        if not self._snapshot:
+            # One allocation, since torch rounds each pinned one up to a power of two.
+            sizes = [-(-shard.tensor.nbytes // 8) * 8 for shard in shards]
+            memory = torch.empty(sum(sizes), dtype=torch.uint8, pin_memory=device.type == "cuda")
+            self._snapshot = [
+                part[: shard.tensor.nbytes].view(shard.tensor.dtype).view(shard.tensor.shape)
+                for shard, part in zip(shards, memory.split(sizes) if sizes else (), strict=True)
+            ]
+        copies = [
+            replace(shard, tensor=copy.copy_(shard.tensor.detach(), non_blocking=True))
+            for shard, copy in zip(shards, self._snapshot, strict=True)
+        ]
         if device.type == "cuda":
             torch.cuda.current_stream(device).synchronize()
         return copies

@@ -10,15 +10,16 @@ from collections.abc import Sequence
 
 from megatron_lite.config import ModelConfig
 from megatron_lite.spec.flops import model_flops
+from megatron_lite.spec.model import model_spec
 from megatron_lite.state import TokenCounts
 
 
 def conversation_flops(
     model: ModelConfig, lengths: Sequence[int], targets: Sequence[int]
 ) -> list[int]:
-    per_token = model_flops(model, TokenCounts(tokens=1))
-    per_pair = model_flops(model, TokenCounts(squared_lengths=1))
-    per_target = model_flops(model, TokenCounts(loss_tokens=1))
+    per_token = model_flops(model_spec(model), TokenCounts(tokens=1))
+    per_pair = model_flops(model_spec(model), TokenCounts(squared_lengths=1))
+    per_target = model_flops(model_spec(model), TokenCounts(loss_tokens=1))
     return [
         length * (per_token + length * per_pair) + count * per_target
         for length, count in zip(lengths, targets, strict=True)

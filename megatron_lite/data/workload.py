@@ -6,6 +6,7 @@ from typing import Any
 
 from megatron_lite.config import Config
 from megatron_lite.data.batch import MicroBatch, StepBatch
+from megatron_lite.data.objective import MEAN_CROSS_ENTROPY, Objective
 from megatron_lite.data.tokenizers import Tokenizer
 
 TrainBatches = Callable[[int, dict[str, Any] | None], Iterator[StepBatch]]
@@ -31,3 +32,4 @@ class Workload:
     valid: Mapping[str, EvalSet] = field(default_factory=dict)
     test: Mapping[str, EvalSet] = field(default_factory=dict)
     notes: Sequence[str] = ()  # printed once at start-up
+    objective: Objective = MEAN_CROSS_ENTROPY

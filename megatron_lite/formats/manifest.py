@@ -1,4 +1,4 @@
-"""`checkpoint.json`: all that a checkpoint holds besides tensors, and the root of its checksums."""
+"""The manifest, `checkpoint.json`: a checkpoint's settings and state, and its files' checksums."""
 
 import hashlib
 import json
@@ -11,7 +11,9 @@ from megatron_lite.errors import CheckpointError, ConfigError
 from megatron_lite.formats.checked_json import decode_json, decode_value, read_bytes
 from megatron_lite.state import Progress
 
-FORMAT_VERSION = 1
+# Version 2 adds `Settings.frozen`. A checkpoint gets the oldest version that can describe it, so
+# that older releases still read what they can, and refuse the rest.
+FORMAT_VERSIONS = (1, 2)
 MANIFEST = "checkpoint.json"
 TOKENIZER_FOLDER = "tokenizer"
 
@@ -49,6 +51,7 @@ class Settings:
     # Flags that act once, and so not on a checkpoint that was saved under them.
     ckpt_step: int | None = None
     load_optim: bool = True
+    frozen: tuple[str, ...] = ()  # the tensors under --freeze, which have no optimizer state
 
 
 @dataclass(frozen=True)
@@ -67,10 +70,14 @@ class Manifest:
     origin: Origin = Origin()
     first_weights: str | None = None  # where the run took them from; None: they were random
 
+    @property
+    def format_version(self) -> int:
+        return 2 if self.settings.frozen else 1
+
 
 def encode_manifest(manifest: Manifest) -> bytes:
     """JSON whose first line holds the checksum of all its other lines."""
-    text = json.dumps({"format_version": FORMAT_VERSION, **asdict(manifest)}, indent=1)
+    text = json.dumps({"format_version": manifest.format_version, **asdict(manifest)}, indent=1)
     body = text.removeprefix("{\n").encode() + b"\n"
     return _first_line(body) + body
 
@@ -90,8 +97,10 @@ def read_manifest(folder: Path) -> Manifest:
 
 def _understand(text: bytes, path: Path) -> Manifest:
     value = decode_json(dict[str, Any], text, path)
-    if (version := value.get("format_version")) != FORMAT_VERSION:
-        raise CheckpointError(f"{path} has format version {version}, not {FORMAT_VERSION}")
+    if (version := value.get("format_version")) not in FORMAT_VERSIONS:
+        raise CheckpointError(
+            f"{path} has format version {version}, and the newest known is {FORMAT_VERSIONS[-1]}"
+        )
     manifest = decode_value(Manifest, value, path)
     # Elsewhere an unknown setting is harmless. Here it would mean computing another model.
     if unknown := value["settings"]["model"].keys() - {known.name for known in fields(ModelConfig)}:

@@ -1,106 +1,156 @@
-"""This rank's share of a GPT: one chunk of consecutive blocks for each of its pipeline stages."""
+"""The GPT model: this rank's part of it, built from the spec. Shapes are in the names."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 
+import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from megatron_lite.config import Config, ParallelConfig
+from megatron_lite.config import Config
 from megatron_lite.kernels.functions import accumulation_dtype
-from megatron_lite.kernels.interface import Kernels
-from megatron_lite.model.rotary import rotary_frequencies
-from megatron_lite.model.transformer_layer import (
-    ForwardContext,
-    LanguageModelEmbedding,
-    LayerBuildContext,
-    TransformerLayer,
-)
+from megatron_lite.kernels.interface import Kernels, PackedSeqParams
+from megatron_lite.model.rotary import rotary_frequencies, rotary_table
+from megatron_lite.model.seeds import NO_DROPOUT, Dropout
+from megatron_lite.model.transformer_layer import ForwardContext, RecomputeBlock, TransformerLayer
 from megatron_lite.parallel.context import ParallelContext
-from megatron_lite.parallel.layers import VocabParallelEmbedding
-from megatron_lite.parallel.mappings import TPRegion
-from megatron_lite.parallel.sharded_module import ShardedModule
-from megatron_lite.spec.model import OUTPUT, WORD_EMBEDDING
-from megatron_lite.spec.stages import layers_of_rank
+from megatron_lite.parallel.layers import ReplicatedNorm, VocabParallelEmbedding, embedding_lookup
+from megatron_lite.parallel.mappings import gather_from_group
+from megatron_lite.parallel.sharded_module import LayerBuildContext, ShardedModule
+from megatron_lite.parallel.transfers import to_device
+from megatron_lite.spec.model import ModelSpec, spec_of
+from megatron_lite.spec.stages import layers_of_rank, recompute_blocks
 
-
-@dataclass(frozen=True)
-class RecomputeBlock:
-    """Consecutive layers that keep their activations, or are recomputed together."""
-
-    layers: Sequence[TransformerLayer]
-    recomputed: bool
-
-    def __call__(self, x_tH: Tensor, ctx: ForwardContext) -> Tensor:
-        for layer in self.layers:
-            x_tH = layer(x_tH, ctx)
-        return x_tH
-
-
-class Head(ShardedModule):
-    """The final norm, and the output matrix unless this rank's embedding serves as one."""
-
-    def __init__(self, output: VocabParallelEmbedding | None, build: LayerBuildContext) -> None:
-        super().__init__()
-        self.norm, self.output = build.norm("final_norm"), output
+PreForwardHook = Callable[[Sequence[ShardedModule], Tensor], Tensor]
+"""Called with the blocks that are about to run and their input. Returns the input to use."""
 
 
 class GPTModel(nn.Module):
+    """`model(input_ids)` takes [batch, sequence] ids and returns [batch, sequence, vocab] logits.
+
+    Under pipeline parallelism a rank holds one chunk of layers for each of its virtual stages.
+    The weights are uninitialised until a `ParamStore` over `blocks` has been filled.
+    """
+
     def __init__(self, config: Config, parallel: ParallelContext, kernels: Kernels) -> None:
         super().__init__()
-        model, layout, pp = config.model, config.layout, parallel.pp
         self.config, self.parallel, self.kernels = config, parallel, kernels
+        self.spec = spec = spec_of(config)
         self.dtype: torch.dtype = getattr(torch, config.kernels.dtype)
-        self.region = TPRegion(parallel.tp, layout.sequence_parallel)
-        selective = layout.recompute_granularity == "selective"
-        build = LayerBuildContext(model, parallel, self.region, kernels, selective)
+        build, pp = LayerBuildContext(config, parallel, kernels), parallel.pp
+        self.tp_region = build.tp_region
+        self.pre_forward_hook: PreForwardHook = lambda blocks, x: x
 
-        self.embedding = self.head = None
-        if pp.rank == 0:
-            self.embedding = LanguageModelEmbedding(self._vocabulary(WORD_EMBEDDING), build)
-        chunks = [
-            [TransformerLayer(n, build) for n in ns] for ns in layers_of_rank(config, pp.rank)
-        ]
+        self.embedding = LanguageModelEmbedding(spec, build) if pp.rank == 0 else None
+        numbers = layers_of_rank(config, pp.rank)
+        chunks = [[TransformerLayer(spec.layers[n], build) for n in chunk] for chunk in numbers]
         self.layers = nn.ModuleList(layer for chunk in chunks for layer in chunk)
-        self.chunks = [_recompute_blocks(chunk, layout) for chunk in chunks]
-        if pp.rank == pp.size - 1:
-            name = WORD_EMBEDDING if model.tied_embeddings else OUTPUT
-            shared = model.tied_embeddings and pp.size == 1
-            self.head = Head(None if shared else self._vocabulary(name), build)
+        self.chunks = [
+            [
+                RecomputeBlock(chunk[within], again)
+                for within, again in recompute_blocks(len(chunk), config.layout)
+            ]
+            for chunk in chunks
+        ]
+        # For each chunk, whether anything before it trains.
+        self.input_needs_grad = [spec.trains_before(chunk.start) for chunk in numbers]
+        self.head = OutputHead(spec, build) if pp.rank == pp.size - 1 else None
 
         self.frequencies = None
-        if model.position_embedding_type == "rope":
-            self.frequencies = rotary_frequencies(model).to(
-                parallel.device, accumulation_dtype(self.dtype)
-            )
+        if config.model.position_embedding_type == "rope":
+            dtype = accumulation_dtype(self.dtype)
+            self.frequencies = rotary_frequencies(config.model).to(parallel.device, dtype)
 
     @property
     def blocks(self) -> list[ShardedModule]:
-        """In the order of the forward pass."""
+        """The embedding, the layers and the head, in the order of the forward pass."""
         blocks = (self.embedding, *self.layers, self.head)
         return [block for block in blocks if isinstance(block, ShardedModule)]
 
     @property
-    def output(self) -> VocabParallelEmbedding:
+    def output_layer(self) -> VocabParallelEmbedding:
         assert self.head is not None
-        if self.head.output is not None:
-            return self.head.output
+        if self.head.output_layer is not None:
+            return self.head.output_layer
         assert self.embedding is not None
         return self.embedding.words
 
-    def _vocabulary(self, name: str) -> VocabParallelEmbedding:
-        model, parallel = self.config.model, self.parallel
-        shape = (model.padded_vocab_size // parallel.tp.size, model.hidden_size)
-        weight = torch.empty(shape, dtype=self.dtype, device=parallel.device)
-        return VocabParallelEmbedding(
-            name, weight, model.vocab_size, parallel.tp, parallel.embedding
+    def is_last_stage(self, chunk: int) -> bool:
+        return self.head is not None and chunk == len(self.chunks) - 1
+
+    def forward(
+        self,
+        input_ids: Tensor,
+        position_ids: Tensor | None = None,
+        seq_lengths: Sequence[int] | None = None,
+        *,
+        hidden_states: Tensor | None = None,
+        chunk: int = 0,
+        dropout: Dropout = NO_DROPOUT,
+        return_logits: bool = True,
+    ) -> Tensor:
+        """Run one chunk. Every TP and CP rank passes all the ids, and gets all the logits.
+
+        A packed batch is flat, and `seq_lengths` gives the sequences that attention stays within.
+        A stage before the last returns its hidden states, which the next takes as `hidden_states`.
+        Without `return_logits` the last returns the output layer's input, for the fused loss.
+        """
+        cp, length = self.parallel.cp, input_ids.shape[-1]
+        lengths = tuple(seq_lengths or [length] * (input_ids.numel() // length))
+        if position_ids is None:
+            positions = np.concatenate([np.arange(n) for n in lengths])
+            position_ids = to_device(positions, input_ids.device)
+        positions_T = cp.local_chunk(position_ids.flatten())
+        cu_seqlens = to_device(np.cumsum((0, *lengths), dtype=np.int32), input_ids.device)
+        ctx = ForwardContext(
+            PackedSeqParams(lengths, max(lengths), cu_seqlens),
+            None if self.frequencies is None else rotary_table(positions_T, self.frequencies),
+            dropout,
         )
 
+        if (x_tH := hidden_states) is None:
+            assert self.embedding is not None, "a later pipeline stage needs `hidden_states`"
+            ids_T = self.pre_forward_hook([self.embedding], cp.local_chunk(input_ids.flatten()))
+            x_tH = self.embedding(ids_T, positions_T, dropout)
+        for block in self.chunks[chunk]:
+            x_tH = block(self.pre_forward_hook(block.layers, x_tH), ctx, self.kernels)
+        if self.head is None or not self.is_last_stage(chunk):
+            return x_tH
 
-def _recompute_blocks(
-    layers: Sequence[TransformerLayer], layout: ParallelConfig
-) -> list[RecomputeBlock]:
-    count = layout.recompute_num_layers if layout.recompute_granularity == "full" else 0
-    if count and layout.recompute_method == "uniform":
-        return [RecomputeBlock(layers[i : i + count], True) for i in range(0, len(layers), count)]
-    return [RecomputeBlock([layer], i < count) for i, layer in enumerate(layers)]
+        x_tH = self.head.norm(self.pre_forward_hook([self.head], x_tH))
+        x_TH = self.tp_region.copy_to_tp_region(x_tH)
+        if not return_logits:
+            return x_TH
+        logits_VT = gather_from_group(F.linear(self.output_layer.weight, x_TH), self.parallel.tp)
+        logits_TV = gather_from_group(logits_VT[: self.config.model.vocab_size].T, cp)
+        return logits_TV.unflatten(0, input_ids.shape)
+
+
+class LanguageModelEmbedding(ShardedModule):
+    """The word embeddings, plus learned positions where the model has them."""
+
+    def __init__(self, spec: ModelSpec, build: LayerBuildContext) -> None:
+        super().__init__(build)
+        self.tp_region, self.dropout = build.tp_region, build.config.model.hidden_dropout
+        self.words = VocabParallelEmbedding(spec.word_embedding, build)
+        positions = spec.position_embedding
+        self.positions = build.new_parameter(positions) if positions else None
+        self.register_shard(positions, self.positions)
+
+    def forward(self, ids_T: Tensor, positions_T: Tensor, dropout: Dropout) -> Tensor:
+        x_tH = self.tp_region.reduce_from_tp_region(self.words(ids_T))
+        if self.positions is not None:
+            sp_group = self.tp_region.sp_group
+            positions_t = sp_group.local_chunk(positions_T) if sp_group else positions_T
+            x_tH = x_tH + embedding_lookup(self.positions, positions_t)
+        return dropout.hidden(x_tH, self.dropout, "embedding")
+
+
+class OutputHead(ShardedModule):
+    """The final norm, and the output layer unless this rank's tied embedding serves as one."""
+
+    def __init__(self, spec: ModelSpec, build: LayerBuildContext) -> None:
+        super().__init__(build)
+        self.norm, weight = ReplicatedNorm(spec.final_norm, build), spec.output.weight
+        is_here_already = weight is spec.word_embedding and build.parallel.pp.size == 1
+        self.output_layer = None if is_here_already else VocabParallelEmbedding(weight, build)

@@ -1,8 +1,8 @@
-"""The output projection and the cross-entropy, fused, chunked and split over the vocabulary.
+"""The output layer fused with the vocab-parallel cross-entropy, a chunk of tokens at a time.
 
 The logits of a whole microbatch would dominate both time and memory. Here only one chunk of them
-exists at a time: it is turned into its own gradient in place and used at once, which is possible
-because the factor on the loss is known before the forward pass starts.
+exists at a time, and it is turned into its own gradient in place and used at once. That is possible
+because the factor on each token's loss is known before the forward pass starts.
 """
 
 import torch
@@ -28,16 +28,20 @@ def fused_linear_cross_entropy(
     output: VocabParallelEmbedding,
     kernels: Kernels,
     scale: float | None,
+    weights_N: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None]:
-    """Each target's loss, and this rank's share of the gradient of `scale` times their sum.
+    """Each target's loss, and this TP rank's term of the gradient for `x_NH`, if it needs one.
 
-    The gradient of the output matrix is added to its buffer. With no scale there are no gradients.
+    The gradients are those of `scale * (weights_N * losses).sum()`. The output layer's is added to
+    its `main_grad`, unless it is frozen. With no scale there are no gradients.
     """
     weight_vH, tp = output.weight, output.tp
     gain = FP16_GAIN if x_NH.dtype == torch.float16 else 1.0
     losses_N = x_NH.new_empty(len(x_NH), dtype=accumulation_dtype(x_NH.dtype))
-    grad_NH = None if scale is None else torch.empty_like(x_NH)
-    columns_N, here_N = output.find(labels_N)
+    if not (x_NH.requires_grad or weight_vH.requires_grad):
+        scale = None
+    grad_NH = torch.empty_like(x_NH) if scale is not None and x_NH.requires_grad else None
+    columns_N, here_N = output.local_rows(labels_N)
     rows = loss_chunk_rows(len(x_NH), len(weight_vH), on_gpu=x_NH.is_cuda)
     buffer = x_NH.new_empty(rows * len(weight_vH))
 
@@ -56,7 +60,7 @@ def fused_linear_cross_entropy(
             owns_Rn, targets_Rn = tp.all_gather(torch.stack([own_n, target_n])[None]).unbind(1)
             total_n, target_n = owns_Rn.logsumexp(dim=0), targets_Rn.sum(dim=0)
         losses_N[chunk] = total_n - target_n
-        if scale is None or grad_NH is None:
+        if scale is None:
             continue
 
         grad_nv = logits_nv  # the softmax over this rank's rows, so far
@@ -67,8 +71,14 @@ def fused_linear_cross_entropy(
         grad_nv.scatter_(
             1, column_n1, at_target_n1.where(here_n[:, None], grad_nv.gather(1, column_n1))
         )
-        grad_NH[chunk].addmm_(grad_nv, weight_vH, beta=0, alpha=scale / gain)
-        accumulate_wgrad_(main_grad(weight_vH), grad_nv.T, x_nH, alpha=scale / gain)
+        # A token's weight scales its row of either product, which is cheaper than its logits.
+        if grad_NH is not None:
+            grad_NH[chunk].addmm_(grad_nv, weight_vH, beta=0, alpha=scale / gain)
+        if weight_vH.requires_grad:
+            x_nH = x_nH if weights_N is None else (x_nH * weights_N[chunk, None]).to(x_nH.dtype)
+            accumulate_wgrad_(main_grad(weight_vH), grad_nv.T, x_nH, alpha=scale / gain)
+    if grad_NH is not None and weights_N is not None:
+        grad_NH.mul_(weights_N[:, None])
     return losses_N, grad_NH
 
 

@@ -1,4 +1,4 @@
-"""Randomness derived from names and counters, so that there is no random state to save."""
+"""Seeds derived from names and counters, so that there is no RNG state to save or reshard."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ def derive_seed(*parts: object) -> int:
 
 @dataclass(frozen=True)
 class Dropout:
-    """The dropout of one microbatch. Asked twice for one site, it gives the same mask."""
+    """One microbatch's dropout. Each named site has its own seed, so recomputation repeats it."""
 
     key: tuple[int, ...] | None  # None outside training
     tp_rank: int = 0
@@ -42,3 +42,6 @@ class Dropout:
             yield
         finally:
             generator.set_state(state)
+
+
+NO_DROPOUT = Dropout(None)

@@ -1,1 +1,1 @@
-"""Gradient buckets, their reduction, and the update of the weights."""
+"""The optimizer, the fp16 loss scale, and checks on the numbers that they produce."""

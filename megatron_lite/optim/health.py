@@ -7,37 +7,38 @@ import torch
 from torch import Tensor
 
 from megatron_lite.errors import TrainingError
-from megatron_lite.optim.optimizer import Optimizer
+from megatron_lite.optim.loss_scale import LossScale
 from megatron_lite.parallel.context import ParallelContext
+from megatron_lite.parallel.param_store import ParamStore
 
 
-def check_replicas(optimizer: Optimizer, parallel: ParallelContext, iteration: int) -> None:
+def check_replicas(store: ParamStore, parallel: ParallelContext, iteration: int) -> None:
     """Fail on all ranks unless every data-parallel replica has the same weights, bit for bit."""
-    optimizer.data_parallel.finish_param_sync()
+    store.finish_param_sync()
     replicas = parallel.dp_cp
-    parts = [part for bucket in optimizer.buckets for part in bucket.parts]
-    hashes = [_hash(part.parameter.detach()[part.rows.start : part.rows.stop]) for part in parts]
+    shards = [shard for bucket in store.buckets for shard in bucket.shards]
+    hashes = [_hash(s.parameter.detach()[s.rows.start : s.rows.stop]) for s in shards]
     table = replicas.all_gather(torch.tensor([hashes], device=parallel.device)).cpu()
     usual = table.mode(dim=0).values
     with parallel.barrier.sync_errors():
-        for replica, part in (table != usual).nonzero().tolist():
-            other = table[:, part].tolist().index(usual[part])
+        for replica, index in (table != usual).nonzero().tolist():
+            other = table[:, index].tolist().index(usual[index])
             raise TrainingError(
-                f"after iteration {iteration}, {parts[part].name} on rank "
+                f"after iteration {iteration}, {shards[index].spec.name} on rank "
                 f"{replicas.ranks[replica]} differs from its replica on rank "
                 f"{replicas.ranks[other]}. Check those devices, and resume from a checkpoint."
             )
 
 
-def not_finite(
-    optimizer: Optimizer, parallel: ParallelContext, iteration: int, own_loss: float
+def non_finite_error(
+    store: ParamStore, scale: LossScale, parallel: ParallelContext, iteration: int, own_loss: float
 ) -> TrainingError:
     """Find where a step went wrong. All ranks call this, and all get the same error."""
     tensors = (
-        piece.part.name
-        for bucket in optimizer.buckets
-        for piece in bucket.unique_pieces()
-        if not bucket.grads[piece.span].isfinite().all()
+        part.shard.spec.name
+        for bucket in store.trained
+        for part in bucket.slices(unique=True)
+        if not bucket.grads[part.in_bucket].isfinite().all()
     )
     # A bad loss points to the batch. A bad gradient has already been summed over the replicas.
     own = "the loss" if not math.isfinite(own_loss) else next(tensors, None)
@@ -46,7 +47,6 @@ def not_finite(
         found = [(what != "the loss", rank, what) for rank, what in enumerate(findings) if what]
         is_gradient, rank, what = min(found, default=(False, 0, "the gradient norm"))
         place = f"{'the gradient of ' * is_gradient}{what} is not finite on rank {rank}"
-    scale = optimizer.loss_scale
     advice = (
         f"Look at the batch with --show-batch {iteration}; --iterations-to-skip {iteration} passes "
         "over it."

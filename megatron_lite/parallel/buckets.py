@@ -1,6 +1,4 @@
-"""Flat buffers for weights and gradients: the units in which data-parallel ranks communicate."""
-
-from __future__ import annotations
+"""Buckets: flat buffers of weights and gradients, each the unit of a data-parallel collective."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -12,7 +10,7 @@ from torch import Tensor, nn
 from megatron_lite.kernels.functions import accumulation_dtype
 from megatron_lite.kernels.gradients import attach_main_grad
 from megatron_lite.parallel.group import Group
-from megatron_lite.parallel.sharded_module import ParamShardSpec, ShardedModule
+from megatron_lite.parallel.sharded_module import ParamShardSpec
 from megatron_lite.parallel.sharded_tensor import ShardedTensor
 
 ALIGNMENT = 64  # in elements; matrix kernels and NCCL are slower on misaligned addresses
@@ -20,98 +18,102 @@ ALIGNMENT = 64  # in elements; matrix kernels and NCCL are slower on misaligned 
 
 @dataclass(frozen=True)
 class BucketSlice:
-    """The stretch of one part that lies within some range of a bucket."""
+    """The overlap of one parameter shard with a range of the flat buffer."""
 
-    part: ParamShardSpec
-    span: slice  # in the bucket
-    skipped: int  # elements of the part that come before it
+    shard: ParamShardSpec
+    in_bucket: slice
+    start_in_shard: int
 
 
-class Bucket:
-    """Some parameters laid end to end. They become views of `weights`.
+class ParamBucket:
+    """Parameters laid end to end in `weights`, of which they become views. Enough for frozen ones.
 
-    `dp_shard` is this rank's equal slice among the ranks that hold the same weights. It is what the
-    rank counts and saves, and under the distributed optimizer all that it updates
-    (`optimizer_range`).
+    `dp_shard` is this rank's equal slice among the data-parallel replicas: the part that it counts
+    and saves. `main_params` holds the authoritative values of the range `optimizer_range`.
     """
 
-    def __init__(self, parts: Sequence[ParamShardSpec], replicas: Group, sharded: bool) -> None:
-        self.parts = parts
-        self._starts: dict[nn.Parameter, int] = {}
+    def __init__(self, shards: Sequence[ParamShardSpec], replicas: Group) -> None:
+        self.shards = shards
+        self._ranges: dict[nn.Parameter, slice] = {}
         length = 0
-        for parameter in dict.fromkeys(part.parameter for part in parts):
-            self._starts[parameter] = length
+        for parameter in dict.fromkeys(shard.parameter for shard in shards):
+            self._ranges[parameter] = slice(length, length + parameter.numel())
             length += _round_up(parameter.numel(), ALIGNMENT)
         each = _round_up(math.ceil(length / replicas.size), ALIGNMENT)
         self.dp_shard = slice(replicas.rank * each, (replicas.rank + 1) * each)
-        self.optimizer_range = self.dp_shard if sharded else slice(0, each * replicas.size)
+        self.optimizer_range = slice(0, each * replicas.size)
+        self.weights = self.main_params = shards[0].parameter.new_zeros(each * replicas.size)
+        for parameter, within in self._ranges.items():
+            parameter.data = self.weights[within].view_as(parameter)
 
-        self.weights = parts[0].parameter.new_zeros(each * replicas.size)
-        self.grads = torch.zeros_like(self.weights, dtype=accumulation_dtype(self.weights.dtype))
-        for parameter, start in self._starts.items():
-            span = slice(start, start + parameter.numel())
-            parameter.data = self.weights[span].view_as(parameter)
-            attach_main_grad(parameter, self.grads[span].view_as(parameter))
+    def slices(self, unique: bool = False) -> Iterator[BucketSlice]:
+        """Those of the optimizer's range. All ranks' `unique` ones cover the model once."""
+        within = self.dp_shard if unique else self.optimizer_range
+        for shard in self.shards:
+            width = math.prod(shard.parameter.shape[1:])
+            first = self._ranges[shard.parameter].start + shard.rows.start * width
+            start, stop = (
+                max(first, within.start),
+                min(first + len(shard.rows) * width, within.stop),
+            )
+            if start < stop and (shard.is_main_replica or not unique):
+                yield BucketSlice(shard, slice(start, stop), start - first)
 
-        self.has_master = self.weights.dtype != self.grads.dtype
-        # What the optimizer keeps for the owned range. The weights are named by "".
-        self.state = {
-            "": self.owned_zeros() if self.has_master else self.weights[self.optimizer_range]
-        }
-
-    def owned_zeros(self) -> Tensor:
-        return torch.zeros_like(self.grads[self.optimizer_range])
-
-    def pieces(self, within: slice) -> Iterator[BucketSlice]:
-        for part in self.parts:
-            width = math.prod(part.parameter.shape[1:])
-            first = self._starts[part.parameter] + part.rows.start * width
-            start, stop = max(first, within.start), min(first + len(part.rows) * width, within.stop)
-            if start < stop:
-                yield BucketSlice(part, slice(start, stop), start - first)
-
-    def unique_pieces(self) -> Iterator[BucketSlice]:
-        """Over all ranks, these hold each element of the model exactly once."""
-        return (piece for piece in self.pieces(self.dp_shard) if piece.part.is_main_replica)
-
-    def view(self, state: str, piece: BucketSlice) -> Tensor:
+    def view(self, state: Tensor, part: BucketSlice) -> Tensor:
+        """One slice of `state`, a buffer over the optimizer's range such as `main_params`."""
         origin = self.optimizer_range.start
-        return self.state[state][piece.span.start - origin : piece.span.stop - origin]
+        return state[part.in_bucket.start - origin : part.in_bucket.stop - origin]
 
-    def shards(self, state: str, unique: bool) -> Iterator[ShardedTensor]:
-        for piece in self.unique_pieces() if unique else self.pieces(self.optimizer_range):
-            yield from boxes(piece, self.view(state, piece), f"{state}." if state else "")
-
-
-def boxes(piece: BucketSlice, values: Tensor, prefix: str = "") -> Iterator[ShardedTensor]:
-    """Describe one value for each element of a piece as boxes of the logical tensor."""
-    part = piece.part
-    rows = part.parameter.detach()[part.rows.start : part.rows.stop]
-    return ShardedTensor(prefix + part.name, part.shape, part.offset, rows).flat_range(
-        piece.skipped, values
-    )
+    def sharded_tensors(
+        self, state: Tensor, unique: bool, prefix: str = ""
+    ) -> Iterator[ShardedTensor]:
+        """Such a buffer as shards of the logical tensors, whose names get a prefix."""
+        for part in self.slices(unique):
+            shard = part.shard
+            rows = shard.parameter.detach()[shard.rows.start : shard.rows.stop]
+            whole = ShardedTensor(prefix + shard.spec.name, shard.spec.shape, shard.offset, rows)
+            yield from whole.flat_range(part.start_in_shard, self.view(state, part))
 
 
-def fill_buckets(
-    blocks: Sequence[ShardedModule], size: int, ends: Group
+class ParamAndGradBucket(ParamBucket):
+    """Trained parameters: adds their gradients, and an fp32 master copy of 16-bit weights.
+
+    Under the distributed optimizer (ZeRO-1) the optimizer's range is only this rank's `dp_shard`.
+    """
+
+    def __init__(self, shards: Sequence[ParamShardSpec], replicas: Group, zero1: bool) -> None:
+        super().__init__(shards, replicas)
+        if zero1:
+            self.optimizer_range = self.dp_shard
+        main_dtype = accumulation_dtype(self.weights.dtype)
+        self.has_master = main_dtype != self.weights.dtype
+        self.main_params = self.weights[self.optimizer_range].to(main_dtype)  # else only a view
+        self.grads = torch.zeros_like(self.weights, dtype=main_dtype)
+        for parameter, within in self._ranges.items():
+            attach_main_grad(parameter, self.grads[within].view_as(parameter))
+
+
+def assign_buckets(
+    blocks: Sequence[Sequence[ParamShardSpec]], size: int, embedding_group: Group
 ) -> list[list[ParamShardSpec]]:
-    """Group parts in the order in which backward completes them, about `size` elements each.
+    """Group whole blocks into buckets of about `size` elements, in the order of backward.
 
-    An embedding that is tied across the pipeline's `ends` gets a bucket to itself, so that both
-    ends cut it into the same shares.
+    An embedding that is tied across the pipeline's ends gets a bucket to itself, so that both ends
+    cut it into the same data-parallel shards.
     """
     buckets: list[list[ParamShardSpec]] = []
     room = 0
-    for block in reversed(blocks):
-        parts = block.shard_specs()
-        if tied := [part for part in parts if part.grad_reduce_group is ends and ends.size > 1]:
+    for shards in reversed(blocks):
+        tied = [shard for shard in shards if shard.grad_reduce_group is embedding_group]
+        if tied and embedding_group.size > 1:
             buckets.append(tied)
-            parts, room = [part for part in parts if part not in tied], 0
-        if parts and room <= 0:
-            buckets.append([])
-            room = size
-        buckets[-1] += parts
-        room -= sum(parameter.numel() for parameter in {part.parameter for part in parts})
+            shards, room = [shard for shard in shards if shard not in tied], 0
+        if shards:
+            if room <= 0:
+                buckets.append([])
+                room = size
+            buckets[-1] += shards
+            room -= sum(parameter.numel() for parameter in {shard.parameter for shard in shards})
     return buckets
 
 

@@ -1,107 +1,69 @@
-"""Layers that hold plain local shards of their weights, split over tensor-parallel ranks."""
+"""Megatron's tensor-parallel layers. Each holds plain local shards of the tensors in its spec."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from itertools import groupby
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from megatron_lite.kernels.gradients import accumulate_embedding_grad_, main_grad
-from megatron_lite.kernels.interface import Kernels
-from megatron_lite.parallel.group import Group
-from megatron_lite.parallel.mappings import TPRegion
-from megatron_lite.parallel.sharded_module import ParamShardSpec, ShardedModule
-
-
-@dataclass(frozen=True)
-class Rows:
-    """One of the logical matrices that a column-parallel layer stacks into one product."""
-
-    name: str
-    count: int
-    kv_replica_group: Group | None = None  # neighbouring ranks that hold the same slice of it
+from megatron_lite.parallel.sharded_module import LayerBuildContext, ShardedModule
+from megatron_lite.spec.model import LinearSpec, NormSpec, ParamSpec
 
 
 class ColumnParallelLinear(ShardedModule):
-    """Splits the outputs. Its input enters the tensor-parallel region."""
+    """Splits the output features over TP ranks. Several matrices, as in QKV, run as one product.
 
-    def __init__(
-        self,
-        matrices: Sequence[Rows],
-        inputs: int,
-        bias: bool,
-        region: TPRegion,
-        kernels: Kernels,
-    ) -> None:
-        super().__init__()
-        tp = region.group
-        replica_groups = [rows.kv_replica_group or Group("alone") for rows in matrices]
-        sizes = [
-            rows.count * g.size // tp.size for rows, g in zip(matrices, replica_groups, strict=True)
-        ]
-        self.tp_comm = region if tp.size > 1 else None
-        self.linear = kernels.linear(inputs, sum(sizes), bias)
+    A parameter is trained or frozen as a whole, so --freeze can split the product in several.
+    """
 
-        parameters = {"weight": self.linear.weight, "bias": self.linear.bias if bias else None}
-        self.own_shard_specs, start = [], 0
-        for rows, group, size in zip(matrices, replica_groups, sizes, strict=True):
-            self.own_shard_specs += [
-                ParamShardSpec(
-                    parameter,
-                    range(start, start + size),
-                    f"{rows.name}.{kind}",
-                    shape=(rows.count, inputs)[: parameter.ndim],
-                    offset=(tp.rank // group.size * size, 0)[: parameter.ndim],
-                    is_main_replica=group.rank == 0,
-                    grad_reduce_group=group,
-                )
-                for kind, parameter in parameters.items()
-                if parameter is not None
-            ]
-            start += size
+    def __init__(self, specs: Sequence[LinearSpec], build: LayerBuildContext) -> None:
+        super().__init__(build)
+        tp = build.parallel.tp.size
+        self.tp_comm = build.tp_region if tp > 1 else None
+        self.linears = nn.ModuleList()
+        for _, alike in groupby(specs, lambda s: (s.weight.trains, s.bias and s.bias.trains)):
+            fused = list(alike)
+            rows = [spec.weight.local_shape(tp)[0] for spec in fused]
+            inputs, has_bias = fused[0].weight.shape[1], fused[0].bias is not None
+            linear: Any = build.kernels.linear(inputs, sum(rows), has_bias)
+            self.linears.append(linear)
+            for index, spec in enumerate(fused):
+                self.register_shard(spec.weight, linear.weight, sum(rows[:index]))
+                self.register_shard(spec.bias, linear.bias, sum(rows[:index]))
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.linear(x, self.tp_comm)
+        outputs: list[Tensor] = [linear(x, self.tp_comm) for linear in self.linears]
+        return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=-1)
 
 
 class RowParallelLinear(ShardedModule):
-    """Splits the inputs. Its output leaves the tensor-parallel region."""
+    """Splits the input features over TP ranks, and sums their partial outputs."""
 
-    def __init__(
-        self, name: str, shape: tuple[int, int], bias: bool, region: TPRegion, kernels: Kernels
-    ) -> None:
-        super().__init__()
-        tp, (outputs, inputs) = region.group, shape
-        self.region = region
-        self.linear = kernels.linear(inputs // tp.size, outputs, bias and tp.size == 1)
-        weight, offset = self.linear.weight, (0, tp.rank * inputs // tp.size)
-        self.own_shard_specs = [
-            ParamShardSpec(weight, range(outputs), f"{name}.weight", shape, offset)
-        ]
-        # Inside the sum over ranks, the bias would be added once for each of them.
-        self.late_bias = nn.Parameter(weight.new_empty(outputs)) if bias and tp.size > 1 else None
-        if bias:
-            parameter = self.linear.bias if self.late_bias is None else self.late_bias
-            assert parameter is not None
-            self.own_shard_specs += [replicated(parameter, f"{name}.bias", tp, region.sp_group)]
+    def __init__(self, spec: LinearSpec, build: LayerBuildContext) -> None:
+        super().__init__(build)
+        tp, self.tp_region = build.parallel.tp.size, build.tp_region
+        outputs, inputs = spec.weight.local_shape(tp)
+        # Under TP the bias is added after the sum over ranks, or it would count once for each.
+        self.linear = build.kernels.linear(inputs, outputs, spec.bias is not None and tp == 1)
+        self.late_bias = build.new_parameter(spec.bias) if spec.bias and tp > 1 else None
+        self.register_shard(spec.weight, self.linear.weight)
+        self.register_shard(spec.bias, self.linear.bias if tp == 1 else self.late_bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        out = self.region.reduce_from_tp_region(self.linear(x))
+        out = self.tp_region.reduce_from_tp_region(self.linear(x))
         return out if self.late_bias is None else out + self.late_bias
 
 
 class ReplicatedNorm(ShardedModule):
-    def __init__(
-        self, name: str, size: int, tp: Group, grad_reduce_group: Group | None, kernels: Kernels
-    ) -> None:
-        super().__init__()
-        self.norm = kernels.norm(size)
-        self.own_shard_specs = [
-            replicated(parameter, f"{name}.{kind}", tp, grad_reduce_group)
-            for kind, parameter in (("weight", self.norm.weight), ("bias", self.norm.bias))
-            if parameter is not None
-        ]
+    """A LayerNorm or RMSNorm that every TP rank holds whole."""
+
+    def __init__(self, spec: NormSpec, build: LayerBuildContext) -> None:
+        super().__init__(build)
+        self.norm = build.kernels.norm(*spec.weight.shape)
+        self.register_shard(spec.weight, self.norm.weight)
+        self.register_shard(spec.bias, self.norm.bias)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.norm(x)
@@ -110,52 +72,35 @@ class ReplicatedNorm(ShardedModule):
 class VocabParallelEmbedding(ShardedModule):
     """This rank's rows of an embedding or output matrix. `weight` includes any padding rows."""
 
-    def __init__(self, name: str, weight: Tensor, vocab_size: int, tp: Group, ends: Group) -> None:
-        super().__init__()
-        self.tp = tp
-        self.weight = nn.Parameter(weight)
-        self.first_id = tp.rank * len(weight)
-        self.real_rows = min(max(vocab_size - self.first_id, 0), len(weight))
-        shape, offset = (vocab_size, weight.shape[1]), (self.first_id, 0)
-        self.own_shard_specs = [
-            ParamShardSpec(
-                self.weight, range(self.real_rows), name, shape, offset, ends.rank == 0, ends
-            )
-        ]
+    def __init__(self, spec: ParamSpec, build: LayerBuildContext) -> None:
+        super().__init__(build)
+        self.tp, self.weight = build.parallel.tp, build.new_parameter(spec)
+        self.register_shard(spec, self.weight)
+        (shard,) = self.shard_specs()
+        self.first_id, self.real_rows = shard.offset[0], len(shard.rows)
 
-    def find(self, ids: Tensor) -> tuple[Tensor, Tensor]:
-        """The local row of each id (any row, for another rank's), and whether it is this rank's."""
+    def local_rows(self, ids: Tensor) -> tuple[Tensor, Tensor]:
+        """Each id's row on this rank, and a mask that is False where another rank holds the id."""
         rows = ids - self.first_id
-        # Spread over all rows: a GPU adds the gradients of one row one after the other.
+        # Other ranks' ids are spread over all rows: a GPU adds to one row's gradient serially.
         wrapped = rows % len(self.weight)
         return wrapped, wrapped == rows
 
     def forward(self, ids: Tensor) -> Tensor:
-        """This rank's share of the embeddings: zero for the ids that others hold."""
+        """This rank's part of the embeddings: zero for the ids that other ranks hold."""
         if self.tp.size == 1:
             return embedding_lookup(self.weight, ids)
-        rows, here = self.find(ids)
-        return embedding_lookup(self.weight, rows) * here[:, None]
-
-
-def replicated(
-    parameter: nn.Parameter, name: str, tp: Group, grad_reduce_group: Group | None
-) -> ParamShardSpec:
-    """The part for a parameter that every tensor-parallel rank holds whole."""
-    shape, offset = tuple(parameter.shape), (0,) * parameter.ndim
-    return ParamShardSpec(
-        parameter, range(len(parameter)), name, shape, offset, tp.rank == 0, grad_reduce_group
-    )
+        rows, is_local = self.local_rows(ids)
+        return embedding_lookup(self.weight, rows) * is_local[:, None]
 
 
 def embedding_lookup(table: nn.Parameter, rows: Tensor) -> Tensor:
+    """`F.embedding`, without a dense gradient the size of the table for every microbatch."""
     found: Tensor = _EmbeddingLookup.apply(table, rows)
     return found
 
 
 class _EmbeddingLookup(torch.autograd.Function):
-    """`F.embedding`, without a dense gradient the size of the table for every microbatch."""
-
     @staticmethod
     def forward(ctx: Any, table: Tensor, rows: Tensor) -> Tensor:
         ctx.table, ctx.rows = table, rows

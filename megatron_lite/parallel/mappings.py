@@ -86,6 +86,11 @@ def _result_of(pending: AsyncHandle, result: Tensor) -> Callable[[], Tensor]:
     return wait
 
 
+def gather_from_group(x: Tensor, group: Group) -> Tensor:
+    """All-gather along dimension 0, for a result that every rank then uses alike."""
+    return _communicate(group, x, group.all_gather, group.local_chunk)
+
+
 def groups_for_context(groups: int, cp: int) -> int:
     """The number of key and value heads, after repeating them, that divides among the CP ranks."""
     return math.lcm(groups, cp)

@@ -1,4 +1,9 @@
-"""Keeping replicas in step: summing their gradients, and sharing out updated weights."""
+"""The parameter store: owns this rank's weights, gradients and master copies.
+
+It is also Megatron's DistributedDataParallel: it sums gradients over the replicas, and all-gathers
+updated weights under the distributed optimizer (ZeRO-1). The optimizer is an optional client.
+A parameter that does not train, as none does under --skip-train, costs only its own bytes.
+"""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -7,110 +12,142 @@ import torch
 from torch import Tensor
 
 from megatron_lite.config import ParallelConfig
-from megatron_lite.parallel.buckets import Bucket, fill_buckets
+from megatron_lite.parallel.buckets import ParamAndGradBucket, ParamBucket, assign_buckets
 from megatron_lite.parallel.context import ParallelContext
 from megatron_lite.parallel.group import AsyncHandle, Group
-from megatron_lite.parallel.sharded_module import ShardedModule
+from megatron_lite.parallel.sharded_module import ParamShardSpec, ShardedModule
+from megatron_lite.parallel.sharded_tensor import ShardedTensor
 
 
-class DataParallel:
+class ParamStore:
+    """`blocks` are the embedding, the layers and the head, in the order of the forward pass."""
+
     def __init__(
         self, blocks: Sequence[ShardedModule], layout: ParallelConfig, parallel: ParallelContext
     ) -> None:
         self._layout, self._parallel, self._replicas = layout, parallel, parallel.dp_cp
         # Megatron's default: large enough that NCCL's rings are bound by bandwidth, not latency.
         size = layout.ddp_bucket_size or max(40_000_000, 1_000_000 * self._replicas.size)
-        self.buckets = [
-            Bucket(parts, self._replicas, layout.use_distributed_optimizer)
-            for parts in fill_buckets(blocks, size, parallel.embedding)
+
+        def bucketed(trains: bool) -> list[list[ParamShardSpec]]:
+            shards = [
+                [s for s in b.shard_specs() if s.parameter.requires_grad == trains] for b in blocks
+            ]
+            return assign_buckets(shards, size, parallel.embedding)
+
+        zero1 = layout.use_distributed_optimizer
+        self.trained = [
+            ParamAndGradBucket(shards, self._replicas, zero1) for shards in bucketed(True)
         ]
-        block_of = {part: block for block in blocks for part in block.shard_specs()}
-        self._blocks_in = [{block_of[part] for part in bucket.parts} for bucket in self.buckets]
-        self._partial = {
+        frozen = [ParamBucket(shards, self._replicas) for shards in bucketed(False)]
+        self.buckets: list[ParamBucket] = [*self.trained, *frozen]
+
+        block_of = {shard: block for block in blocks for shard in block.shard_specs()}
+        self._blocks_in = [{block_of[shard] for shard in bucket.shards} for bucket in self.trained]
+        self._partial_grads = {
             group: [
-                bucket.grads[piece.span]
-                for bucket in self.buckets
-                for piece in bucket.pieces(bucket.optimizer_range)
-                if piece.part.grad_reduce_group is group
+                bucket.grads[part.in_bucket]
+                for bucket in self.trained
+                for part in bucket.slices()
+                if part.shard.grad_reduce_group is group
             ]
             for group in (parallel.tp, parallel.kv, parallel.embedding)
             if group.size > 1
         }
         self._microbatches = 0
         self._backward_passes: Counter[ShardedModule] = Counter()
-        self._reductions: list[AsyncHandle] = []
-        self._gathers: list[tuple[set[ShardedModule], AsyncHandle]] = []
+        self._grad_syncs: list[AsyncHandle] = []
+        self._param_syncs: list[tuple[set[ShardedModule], AsyncHandle]] = []
+
+    def sharded_weights(self, unique: bool = False) -> list[ShardedTensor]:
+        """The weights to fill or save: master copies where they exist. Fill, then `publish`.
+
+        With `unique`, only this rank's part of a cover in which each element appears once.
+        """
+        self.finish_param_sync()
+        return [s for b in self.buckets for s in b.sharded_tensors(b.main_params, unique)]
+
+    def publish(self) -> None:
+        """Make the master weights the model's, on every replica."""
+        with self._parallel.recorder.span("optimizer-copy-main-to-model-params"):
+            for bucket in self.trained:
+                if bucket.has_master:
+                    bucket.weights[bucket.optimizer_range].copy_(bucket.main_params)
+        self.start_param_sync()
 
     def begin_step(self, microbatches: int) -> None:
         self._microbatches, self._backward_passes = microbatches, Counter()
-        for bucket in self.buckets:
+        for bucket in self.trained:
             bucket.grads.zero_()
 
     def pre_forward_hook(self, blocks: Sequence[ShardedModule], x: Tensor) -> Tensor:
-        """Before blocks run on `x`: wait for their weights, and watch for their gradients."""
-        for waiting, gather in self._gathers:
-            if not waiting.isdisjoint(blocks):
-                gather.wait()
+        """Wait for the blocks' parameter all-gather, and hook gradient reduction onto their input.
+
+        An input that needs no gradient gets no hook. It is that of the first trained block, whose
+        bucket is the last anyway, and `finish_grad_sync` reduces it.
+        """
+        for members, all_gather in self._param_syncs:
+            if not members.isdisjoint(blocks):
+                all_gather.wait()
         if self._layout.overlap_grad_reduce and self._replicas.size > 1 and x.requires_grad:
             # Autograd runs later nodes first, so it reaches this view after all of the blocks'
             # own nodes. A hook on `x` itself could run before theirs, where `x` is a leaf.
             x = x.view_as(x)
-            x.register_hook(lambda _: self._after_backward(blocks))
+            x.register_hook(lambda _: self._register_grad_ready(blocks))
         return x
 
     def finish_grad_sync(self) -> None:
-        """Leave the whole job's gradient in the owned range of every bucket."""
+        """Finish summing gradients, so that each bucket's optimizer range has the whole job's."""
         recorder = self._parallel.recorder
         with recorder.span("all-grads-sync"):
-            while len(self._reductions) < len(self.buckets):
-                self._reduce_next_bucket()
-            while self._reductions:
-                self._reductions.pop(0).wait()
-        for group, shares in self._partial.items():
+            while len(self._grad_syncs) < len(self.trained):
+                self._start_next_grad_sync()
+            while self._grad_syncs:
+                self._grad_syncs.pop(0).wait()
+        for group, grads in self._partial_grads.items():
             kind = "embedding" if group is self._parallel.embedding else "layernorm"
-            if shares:
+            if grads:
                 with recorder.span(f"{kind}-grads-all-reduce"):
-                    _sum_together_(shares, group)
+                    _all_reduce_coalesced_(grads, group)
 
     def start_param_sync(self) -> None:
-        """Give every replica the ranges that the others have updated."""
+        """Under ZeRO-1, all-gather the shards that the replicas have updated."""
         if not self._layout.use_distributed_optimizer:
             return
         with self._parallel.recorder.span("params-all-gather"):
             # In the order of the forward pass, which can then start when the first has arrived.
-            for bucket, blocks in zip(self.buckets[::-1], self._blocks_in[::-1], strict=True):
-                gather = self._replicas.all_gather_async(
+            for bucket, blocks in zip(self.trained[::-1], self._blocks_in[::-1], strict=True):
+                handle = self._replicas.all_gather_async(
                     bucket.weights, bucket.weights[bucket.dp_shard]
                 )
-                self._gathers.append((blocks, gather))
+                self._param_syncs.append((blocks, handle))
             if not self._layout.overlap_param_gather:
                 self.finish_param_sync()
 
     def finish_param_sync(self) -> None:
-        while self._gathers:
-            self._gathers.pop(0)[1].wait()
+        while self._param_syncs:
+            self._param_syncs.pop(0)[1].wait()
 
-    def _after_backward(self, blocks: Sequence[ShardedModule]) -> None:
+    def _register_grad_ready(self, blocks: Sequence[ShardedModule]) -> None:
         self._backward_passes.update(blocks)
         # Always in the buckets' own order, so that all ranks issue the same collectives.
-        for members in self._blocks_in[len(self._reductions) :]:
+        for members in self._blocks_in[len(self._grad_syncs) :]:
             if any(self._backward_passes[block] < self._microbatches for block in members):
                 return
-            self._reduce_next_bucket()
+            self._start_next_grad_sync()
 
-    def _reduce_next_bucket(self) -> None:
-        bucket = self.buckets[len(self._reductions)]
+    def _start_next_grad_sync(self) -> None:
+        bucket = self.trained[len(self._grad_syncs)]
         if self._layout.use_distributed_optimizer:
-            pending = self._replicas.reduce_scatter_async(
+            handle = self._replicas.reduce_scatter_async(
                 bucket.grads[bucket.dp_shard], bucket.grads
             )
         else:
-            pending = self._replicas.all_reduce_async(bucket.grads)
-        self._reductions.append(pending)
+            handle = self._replicas.all_reduce_async(bucket.grads)
+        self._grad_syncs.append(handle)
 
 
-def _sum_together_(tensors: Sequence[Tensor], group: Group) -> None:
-    """One collective for many small tensors."""
+def _all_reduce_coalesced_(tensors: Sequence[Tensor], group: Group) -> None:
     if len(tensors) == 1:
         group.all_reduce_(tensors[0])
     else:

@@ -1,45 +1,84 @@
-"""How a rank's parameters map onto the model's logical tensors.
+"""Modules that know which shard of which logical tensor each of their parameters holds.
 
-This is all that the optimizer knows about the model.
+This is all that the parameter store, the optimizer and checkpoints know about the model.
 """
 
-from __future__ import annotations
-
-from collections.abc import Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import nn
 
+from megatron_lite.config import Config
+from megatron_lite.kernels.interface import Kernels
+from megatron_lite.parallel.context import ParallelContext
 from megatron_lite.parallel.group import Group
-from megatron_lite.spec.model import Shape
+from megatron_lite.parallel.mappings import TPRegion
+from megatron_lite.spec.model import ParamSpec, Shape
+
+
+@dataclass(frozen=True)
+class LayerBuildContext:
+    """What every module is built from, besides its own spec."""
+
+    config: Config
+    parallel: ParallelContext
+    kernels: Kernels
+
+    @property
+    def tp_region(self) -> TPRegion:
+        return TPRegion(self.parallel.tp, self.config.layout.sequence_parallel)
+
+    def new_parameter(self, spec: ParamSpec) -> nn.Parameter:
+        """This rank's shard of a logical tensor, not yet initialised."""
+        shape = spec.local_shape(self.parallel.tp.size)
+        dtype = getattr(torch, self.config.kernels.dtype)
+        return nn.Parameter(torch.empty(shape, dtype=dtype, device=self.parallel.device))
 
 
 @dataclass(frozen=True, eq=False)
 class ParamShardSpec:
-    """A run of a parameter's rows that is one box of one logical tensor.
+    """The rows of a parameter that hold this rank's shard of one logical tensor.
 
-    A fused matrix has several parts. The padding rows of a vocabulary are in none, and so are
+    A fused matrix such as QKV has several. A vocabulary's padding rows are in none, and so are
     never initialised, updated, counted or saved.
     """
 
     parameter: nn.Parameter
     rows: range
-    name: str
-    shape: Shape  # of the logical tensor
-    offset: Shape  # of this box in it
-    is_main_replica: bool = (
-        True  # False for a copy, within one model replica, of another rank's box
-    )
-    grad_reduce_group: Group | None = (
-        None  # ranks that each hold only a share of this box's gradient
-    )
+    spec: ParamSpec
+    offset: Shape  # of the shard in the logical tensor
+    is_main_replica: bool  # False where another rank of this model replica counts and saves it
+    grad_reduce_group: Group | None  # ranks that each compute only a part of its gradient
 
 
 class ShardedModule(nn.Module):
-    """A module that can say which parts it holds."""
+    def __init__(self, build: LayerBuildContext) -> None:
+        super().__init__()
+        self.build = build
+        self._shard_specs: list[ParamShardSpec] = []
 
-    own_shard_specs: Sequence[ParamShardSpec] = ()
+    def register_shard(
+        self, spec: ParamSpec | None, parameter: nn.Parameter | None, first_row: int = 0
+    ) -> None:
+        """Declare that `parameter` holds this rank's shard of `spec`, from `first_row` on."""
+        if spec is None or parameter is None:
+            return
+        parallel, tp = self.build.parallel, self.build.parallel.tp
+        shape = spec.local_shape(tp.size)
+        shard, copy = divmod(tp.rank, tp.size // spec.tp_shards(tp.size))
+        offset = tuple(shard * n if axis == spec.tp_axis else 0 for axis, n in enumerate(shape))
+        rows = range(first_row, first_row + min(shape[0], max(spec.shape[0] - offset[0], 0)))
+        groups = {"tp": tp, "kv": parallel.kv, "embedding": parallel.embedding}
+        group = (
+            self.build.tp_region.sp_group
+            if spec.replica_group == "sp"
+            else groups.get(spec.replica_group or "")
+        )
+        is_main = copy == 0 and (group is None or group.rank == 0)
+        parameter.requires_grad_(spec.trains and not self.build.config.training.skip_train)
+        self._shard_specs.append(ParamShardSpec(parameter, rows, spec, offset, is_main, group))
 
     def shard_specs(self) -> list[ParamShardSpec]:
+        """Those of this module and of all its submodules."""
         modules = (module for module in self.modules() if isinstance(module, ShardedModule))
-        return [part for module in modules for part in module.own_shard_specs]
+        return [shard for module in modules for shard in module._shard_specs]

@@ -1,7 +1,6 @@
-"""Shards: the boxes of a logical tensor that one rank holds.
+"""A rank's shard of a logical tensor, as in Megatron's distributed checkpoints.
 
-Initial weights, checkpoints and imports all do one thing: they fill, or read, a list of shards.
-None of them knows about layouts.
+Initialisation, checkpoints and imports all fill or read a list of these, and never see a layout.
 """
 
 from __future__ import annotations
@@ -22,7 +21,7 @@ class ShardedTensor:
     tensor: Tensor  # a contiguous view of live memory: writing to it changes the run
 
     def flat_range(self, start: int, values: Tensor) -> Iterator[ShardedTensor]:
-        """Describe `values`, which stand for this shard's elements from `start` on, as boxes.
+        """Split `values`, this shard's flattened elements from `start` on, into rectangles.
 
         A flat range of a matrix is at most three: part of a row, whole rows, part of a row.
         """

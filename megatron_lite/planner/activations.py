@@ -1,7 +1,7 @@
-"""The bytes that one microbatch needs on one rank, counted from what the model's blocks keep.
+"""The activation memory of one microbatch on one rank.
 
-Each term is a tensor of `model.blocks`, `model.loss` or the local kernels. Where a GPU and a CPU
-differ it is because torch has a fused kernel on one and composes smaller ones on the other.
+Each term is a tensor that the model's layers, the fused loss or the local kernels allocate. A GPU
+and a CPU differ where torch has a fused kernel on one and composes smaller ones on the other.
 """
 
 import math
@@ -9,6 +9,8 @@ from collections.abc import Sequence
 
 from megatron_lite.config import Config
 from megatron_lite.spec.loss_chunks import loss_chunk_rows
+from megatron_lite.spec.model import LayerSpec
+from megatron_lite.spec.stages import recompute_blocks
 
 BYTES = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
 
@@ -29,43 +31,52 @@ class Activations:
         self.query = self.tokens * model.num_attention_heads // layout.tp * model.kv_channels
         self.key = self.tokens * self.groups * model.kv_channels
         self.ffn = self.tokens * model.ffn_hidden_size // layout.tp
+        self.hidden_bytes = self.hidden * self.size  # also the size of a message between stages
+        self._trained_layer = self._saved_by_trained_layer()
 
-    @property
-    def message(self) -> int:
-        """What passes between two stages."""
-        return self.hidden * self.size
-
-    def kept(self, layers: int, embedding: bool) -> int:
-        """What a chunk keeps from its forward pass until its backward pass."""
-        spans = self._recomputed_spans(layers)
-        total = len(spans) * self.message + (layers - sum(spans)) * self._layer()
+    def saved(self, layers: Sequence[LayerSpec], embedding: bool) -> int:
+        """What a model chunk saves in its forward pass for its backward pass."""
+        total = sum(self.hidden_bytes if again else size for size, again in self._blocks(layers))
         if self.model.position_embedding_type == "rope":  # cosines and sines
             total += (
                 int(self.tokens * self.model.kv_channels * self.model.rotary_percent) * self.wide
             )
         return total + (self._dropout_mask() if embedding else 0)
 
-    def passing(self, layers: int, head: bool) -> int:
-        """The most that a chunk needs, for a moment, beyond what is kept."""
-        spans = self._recomputed_spans(layers)
-        backward = self._layer_backward() if layers else 0
-        if spans:
-            # A recomputed span comes back whole, but only once the layers after it are freed.
-            backward += max(0, max(spans) - (layers - sum(spans))) * self._layer()
-        return max(backward, self._loss() if head else 0)
+    def transient(self, layers: Sequence[LayerSpec], head: bool) -> int:
+        """The most that a chunk needs, for a moment, beyond what is saved."""
+        blocks = [] if self.config.training.skip_train else self._blocks(layers)
+        peak = self._layer_backward() if blocks else self._layer_forward() if layers else 0
+        # A recomputed block comes back whole, but only once the layers after it are freed.
+        recomputed = max((size for size, again in blocks if again), default=0)
+        peak += max(0, recomputed - sum(size for size, again in blocks if not again))
+        return max(peak, self._loss() if head else 0)
 
-    def _recomputed_spans(self, layers: int) -> Sequence[int]:
-        count = self.layout.recompute_num_layers
-        if self.layout.recompute_granularity != "full":
-            return ()
-        if self.layout.recompute_method == "block":
-            return [1] * min(count, layers)
-        return [min(count, layers - first) for first in range(0, layers, count)]
+    def _blocks(self, layers: Sequence[LayerSpec]) -> list[tuple[int, bool]]:
+        """For each block that has a backward pass: what it saves, and whether it is recomputed."""
+        sizes = [self._saved_by(layer) for layer in layers]
+        blocks = recompute_blocks(len(layers), self.layout)
+        return [(size, again) for within, again in blocks if (size := sum(sizes[within]))]
 
-    def _layer(self) -> int:
+    def _saved_by(self, layer: LayerSpec) -> int:
+        if not self.config.training.freeze:
+            return self._trained_layer
+        if not (layer.needs_dgrad or layer.trains):
+            return 0
+        # A linear layer saves its input only for its weight's gradient.
+        attention, mlp = layer.attention, layer.mlp
+        inputs = {
+            (attention.q, attention.k, attention.v): self.hidden_bytes,
+            mlp.fc1: self.hidden_bytes,
+            (mlp.down,): 0 if self.selective else self.ffn * self.size,
+        }
+        unsaved = (n for linears, n in inputs.items() if not any(s.weight.trains for s in linears))
+        return self._trained_layer - sum(unsaved)
+
+    def _saved_by_trained_layer(self) -> int:
         # In each sublayer the norm keeps its input, the first linear the norm's output, and the
         # dropout its mask.
-        residual = 2 * (2 * self.message + self._dropout_mask())
+        residual = 2 * (2 * self.hidden_bytes + self._dropout_mask())
         gated = self.model.activation == "swiglu"
         mlp = (1 + gated + (not self.selective)) * self.ffn * self.size
         return residual + self._attention() + mlp
@@ -104,6 +115,11 @@ class Activations:
     def _dropout_mask(self) -> int:
         return self.hidden if self.model.hidden_dropout else 0
 
+    def _layer_forward(self) -> int:
+        """With no backward pass: the residual stream, the last update, and the MLP's tensors."""
+        tensors = 4 if self.model.activation == "swiglu" else 2
+        return tensors * self.ffn * self.size + 4 * self.hidden_bytes
+
     def _layer_backward(self) -> int:
         """The MLP's gradients, which come first, while all that the layer kept is still there."""
         # SwiGLU has the incoming gradient, one for each half, and the two joined.
@@ -126,5 +142,6 @@ class Activations:
         in_place = not self.on_gpu and self.size == self.wide
         widened = 0 if compiled or in_place else 2 * logits * self.wide
         # The last layer's output, as the final norm keeps it; the loss's input, and its gradient.
-        states = (self.hidden + 2 * self.gathered) * self.size
+        trains = not self.config.training.skip_train
+        states = (self.gathered + trains * (self.hidden + self.gathered)) * self.size
         return logits * self.size + widened + states

@@ -19,7 +19,7 @@ from megatron_lite.planner.memory import memory_per_stage, microbatches_per_step
 from megatron_lite.schedules.batch_size import all_batch_sizes
 from megatron_lite.spec.flops import layer_flops, output_flops
 from megatron_lite.spec.layout_checks import check_layout, divisors, tensor_parallel_sizes
-from megatron_lite.spec.model import layer_shapes
+from megatron_lite.spec.model import model_spec
 from megatron_lite.spec.stages import layers_per_stage
 from megatron_lite.state import TokenCounts
 
@@ -161,12 +161,15 @@ def _micro_batch_sizes(config: Config) -> list[int]:
 def _step_seconds(config: Config, most_layers: int, last_layers: int) -> float:
     model, layout, training = config.model, config.layout, config.training
     size, tp_cp_size = BYTES[config.kernels.dtype], layout.tp * layout.cp
+    spec = model_spec(model)
+    typical = spec.layers[0]
     length, samples = training.seq_length, training.micro_batch_size
     work = TokenCounts(samples, samples * length, samples * length, samples * length**2)
     # Recomputation repeats a forward pass, which is a third of the work: all of it, or attention's.
     repeated = {None: TokenCounts(), "selective": replace(work, tokens=0), "full": work}
     flops = (
-        layer_flops(model, work) + layer_flops(model, repeated[layout.recompute_granularity]) / 3
+        layer_flops(typical, work)
+        + layer_flops(typical, repeated[layout.recompute_granularity]) / 3
     )
     passes = 3 if layout.recompute_granularity == "full" else 2
 
@@ -176,14 +179,14 @@ def _step_seconds(config: Config, most_layers: int, last_layers: int) -> float:
     layer = flops / tp_cp_size / FLOPS + LAYER_OVERHEAD * passes / 2
     layer += passes * 4 * _transfer_seconds(hidden, layout.tp, layout.tp)  # two all-reduces a pass
     layer += passes * _transfer_seconds(heads, layout.cp, tp_cp_size)
-    output = output_flops(model, work) / tp_cp_size / FLOPS
+    output = output_flops(spec, work) / tp_cp_size / FLOPS
     microbatch = max(most_layers * layer, last_layers * layer + output)
     if layout.pp > 1:
         message = hidden / (layout.tp if layout.sequence_parallel else 1)
         microbatch += 2 * layout.virtual_stages * message / _bandwidth(layout.world_size)
 
     microbatches, replicas = microbatches_per_step(config), layout.dp * layout.cp
-    parameters = most_layers * sum(map(math.prod, layer_shapes(model).values())) / layout.tp
+    parameters = most_layers * sum(math.prod(p.shape) for p in typical.parameters) / layout.tp
     sync = _transfer_seconds(parameters * (4 + size), replicas, replicas * layout.tp)
     # The replicas' traffic hides behind one microbatch.
     exposed = max(0.0, sync - microbatch)

@@ -5,24 +5,26 @@ context, NCCL's buffers, kernels' workspaces and the allocator's slack.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import astuple, dataclass, replace
+from functools import lru_cache
 from itertools import groupby
 
 from megatron_lite.config import Config, ParallelConfig
 from megatron_lite.planner.activations import BYTES, Activations
 from megatron_lite.schedules.batch_size import all_batch_sizes
 from megatron_lite.schedules.pipeline import peak_in_flight, task_order
-from megatron_lite.spec.flops import layer_flops, model_flops, output_flops
-from megatron_lite.spec.model import count_parameters, layer_shapes
-from megatron_lite.spec.stages import layers_per_stage
+from megatron_lite.spec.flops import model_flops
+from megatron_lite.spec.freeze import describe_frozen
+from megatron_lite.spec.model import LayerSpec, ParamSpec, count_parameters, spec_of
+from megatron_lite.spec.stages import layers_of_stages, layers_per_stage, rank_flops
 from megatron_lite.state import TokenCounts
 
 GIB = 2**30
 GPT2_VOCABULARY = 50257
 LLAMA2_VOCABULARY = 32000
 # A pipeline rank holds a message that it has received, and two that are being sent.
-MESSAGES_UNDER_WAY = 3
+MESSAGES_IN_FLIGHT = 3
 
 
 @dataclass(frozen=True)
@@ -41,26 +43,28 @@ class MemoryEstimate:
 
 def memory_per_stage(config: Config) -> Iterator[MemoryEstimate]:
     """For each pipeline rank in turn. The config must have its vocabulary."""
-    layout, counts = config.layout, layers_per_stage(config)
+    layout, spec, stages = config.layout, spec_of(config), layers_of_stages(config)
     activations = Activations(config, on_gpu=config.cluster.distributed_backend == "nccl")
     size = BYTES[config.kernels.dtype]
-    wide = max(4, size)
-    moments = 0 if config.training.skip_train else 2 if config.optimizer.optimizer == "adam" else 1
-    state = (moments + (size < wide)) * wide  # with the master copy, if weights are narrower
+    main_size = max(4, size)
+    moments = 2 if config.optimizer.optimizer == "adam" else 1
+    state = (moments + (size < main_size)) * main_size  # with the master copy of 16-bit weights
     dp_cp_size = layout.dp * layout.cp if layout.use_distributed_optimizer else 1
-    per_layer, microbatches = _layer_parameters(config), microbatches_per_step(config)
     for rank in range(layout.pp):
-        chunks = counts[rank :: layout.pp]
-        parameters = sum(chunks) * per_layer + _end_parameters(config, rank)
-        working = _peak_activations(config, activations, rank, chunks, microbatches)
-        if (
-            dp_cp_size > 1 and not activations.on_gpu
-        ):  # gloo reduce-scatters a copy of the gradients
-            working = max(working, parameters * wide)
+        chunks = [
+            spec.layers[numbers.start : numbers.stop] for numbers in stages[rank :: layout.pp]
+        ]
+        ends = spec.end_parameters(first=rank == 0, last=rank == layout.pp - 1)
+        counts = [_layer_elements(layer, layout.tp) for chunk in chunks for layer in chunk]
+        held, trained = map(sum, zip(_elements(ends, layout.tp), *counts, strict=True))
+        trained *= not config.training.skip_train
+        working = _peak_activations(config, activations, rank, chunks)
+        if dp_cp_size > 1 and not activations.on_gpu:
+            working = max(working, trained * main_size)  # gloo reduce-scatters a copy of them
         yield MemoryEstimate(
-            weights=parameters * size,
-            gradients=parameters * wide,
-            optimizer=parameters * state // dp_cp_size,
+            weights=held * size,
+            gradients=trained * main_size,
+            optimizer=trained * state // dp_cp_size,
             activations=working,
         )
 
@@ -80,9 +84,8 @@ def largest_batch(config: Config) -> int:
 
 
 def flops_per_step(config: Config) -> int:
-    return largest_batch(config) * model_flops(
-        config.model, TokenCounts.of([config.training.seq_length])
-    )
+    sample = TokenCounts.of([config.training.seq_length])
+    return largest_batch(config) * model_flops(spec_of(config), sample)
 
 
 def pipeline_bubble(layout: ParallelConfig, microbatches: int) -> float:
@@ -108,7 +111,8 @@ def describe_plan(config: Config) -> str:
     at_most = "at most " if config.recipe.packs_samples else ""
     padding = f"padded to {model.padded_vocab_size}"
     facts = {
-        "parameters": f"{count_parameters(model):,} (vocabulary {model.vocab_size}, {padding})",
+        "parameters": f"{count_parameters(model):,} (vocabulary {model.vocab_size}, {padding})"
+        + describe_frozen(config),
         "ranks": f"{layout.world_size} = TP {layout.tp} x CP {layout.cp} x DP {layout.dp} x PP "
         f"{layout.pp}",
         "batch": f"{largest_batch(config)} x {at_most}{training.seq_length} tokens; microbatches "
@@ -142,54 +146,37 @@ def format_bytes(count: float) -> str:
     return f"{count / GIB:.2f} GiB" if count >= GIB else f"{count / 2**20:.1f} MiB"
 
 
-def _layer_parameters(config: Config) -> int:
-    model, tp = config.model, config.layout.tp
-    total = 0
-    for name, shape in layer_shapes(model).items():
-        if "norm" in name or name in ("attention.proj.bias", "mlp.down.bias"):
-            shards = 1
-        elif name.startswith(("attention.k.", "attention.v.")):
-            shards = min(tp, model.num_query_groups)
-        else:
-            shards = tp
-        total += math.prod(shape) // shards
-    return total
+def _elements(parameters: Iterable[ParamSpec], tp: int) -> tuple[int, int]:
+    """How many elements one TP rank holds, and how many of those train."""
+    sizes = [(math.prod(parameter.local_shape(tp)), parameter.trains) for parameter in parameters]
+    return sum(size for size, _ in sizes), sum(size for size, trains in sizes if trains)
 
 
-def _end_parameters(config: Config, rank: int) -> int:
-    model, layout = config.model, config.layout
-    first, last = rank == 0, rank == layout.pp - 1
-    tables = (first or last) if model.tied_embeddings else first + last
-    rows = tables * model.padded_vocab_size // layout.tp
-    if first and model.position_embedding_type == "learned_absolute":
-        rows += model.max_position_embeddings
-    if last:
-        rows += 2 if model.normalization == "LayerNorm" else 1
-    return rows * model.hidden_size
+@lru_cache(maxsize=4096)  # the layout search asks again for each candidate
+def _layer_elements(layer: LayerSpec, tp: int) -> tuple[int, int]:
+    return _elements(layer.parameters, tp)
 
 
 def _peak_activations(
-    config: Config, activations: Activations, rank: int, chunks: Sequence[int], microbatches: int
+    config: Config, activations: Activations, rank: int, chunks: Sequence[Sequence[LayerSpec]]
 ) -> int:
-    layout = config.layout
-    passing = activations.passing(max(chunks), head=rank == layout.pp - 1)
-    passing += MESSAGES_UNDER_WAY * activations.message if layout.pp > 1 else 0
+    layout, microbatches = config.layout, microbatches_per_step(config)
+    transient = activations.transient(max(chunks, key=len), head=rank == layout.pp - 1)
+    transient += MESSAGES_IN_FLIGHT * activations.hidden_bytes if layout.pp > 1 else 0
     if config.training.skip_train:
-        return passing
-    kept = [activations.kept(n, embedding=rank == chunk == 0) for chunk, n in enumerate(chunks)]
+        return transient
+    kept = [activations.saved(layers, embedding=rank == i == 0) for i, layers in enumerate(chunks)]
     if len(chunks) == 1:
-        return min(microbatches, layout.pp - rank) * kept[0] + passing
+        return min(microbatches, layout.pp - rank) * kept[0] + transient
     # The schedule repeats itself from the third group of microbatches on.
     group = layout.microbatch_group_size or layout.pp
     order = task_order(rank, layout.pp, len(chunks), min(microbatches, 3 * group), group)
-    return int(peak_in_flight(order, kept)) + passing
+    return int(peak_in_flight(order, kept)) + transient
 
 
 def _heaviest_stage(config: Config) -> float:
-    pp, counts = config.layout.pp, layers_per_stage(config)
-    work = TokenCounts.of([config.training.seq_length])
-    flops = [sum(counts[rank::pp]) * layer_flops(config.model, work) for rank in range(pp)]
-    flops[-1] += output_flops(config.model, work)
+    pp, sample = config.layout.pp, TokenCounts.of([config.training.seq_length])
+    flops = [rank_flops(config, rank, sample) for rank in range(pp)]
     return max(flops) * pp / sum(flops)
 
 

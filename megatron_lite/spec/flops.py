@@ -1,29 +1,40 @@
-"""The work in a batch, and what it costs in FLOPs.
+"""The FLOPs of a training step, counted from the model's spec.
 
 The count is Megatron's: the matrix products of the forward and backward passes, with attention
 halved for causality. Recomputation, norms, biases, embedding look-ups and padding tokens are not
-work; the vocabulary's padding rows, which TP can add to, are multiplied and count as in Megatron.
-The output layer counts at target positions only, since it runs nowhere else.
+counted; the vocabulary's padding rows are, as in Megatron. Two things differ from Megatron's count,
+because that work is never done: the output layer runs at target positions only, and --freeze
+removes the frozen weights' gradients and all of backward before the first trained tensor.
 """
 
-from __future__ import annotations
+import math
+from functools import lru_cache
 
-from megatron_lite.config import ModelConfig
+from megatron_lite.spec.model import LayerSpec, LinearSpec, ModelSpec
 from megatron_lite.state import TokenCounts
 
 
-def layer_flops(model: ModelConfig, work: TokenCounts) -> int:
-    """One transformer layer, forward and backward."""
-    query = model.num_attention_heads * model.kv_channels
-    key = model.num_query_groups * model.kv_channels
-    mlp = (3 if model.activation == "swiglu" else 2) * model.ffn_hidden_size
-    weights = model.hidden_size * (2 * query + 2 * key + mlp)
-    return 6 * (work.tokens * weights + query * work.squared_lengths)
+def layer_flops(layer: LayerSpec, counts: TokenCounts) -> int:
+    attention = layer.attention
+    passes = 3 if attention.proj.needs_dgrad else 1  # backward is twice the forward pass
+    per_pair = 2 * passes * attention.num_heads * attention.head_dim
+    return counts.tokens * _flops_per_token(layer) + counts.squared_lengths * per_pair
 
 
-def output_flops(model: ModelConfig, work: TokenCounts) -> int:
-    return 6 * work.loss_tokens * model.hidden_size * model.padded_vocab_size
+def output_flops(spec: ModelSpec, counts: TokenCounts) -> int:
+    return counts.loss_tokens * _linear_flops(spec.output)
 
 
-def model_flops(model: ModelConfig, work: TokenCounts) -> int:
-    return model.num_layers * layer_flops(model, work) + output_flops(model, work)
+def model_flops(spec: ModelSpec, counts: TokenCounts) -> int:
+    return sum(layer_flops(layer, counts) for layer in spec.layers) + output_flops(spec, counts)
+
+
+@lru_cache(maxsize=4096)
+def _flops_per_token(layer: LayerSpec) -> int:
+    return sum(map(_linear_flops, layer.linears))
+
+
+def _linear_flops(linear: LinearSpec) -> int:
+    """For one token: the forward product, the input gradient and the weight gradient."""
+    products = 1 + linear.needs_dgrad + linear.weight.trains
+    return 2 * products * math.prod(linear.weight.local_shape(tp=1))

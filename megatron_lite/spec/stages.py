@@ -4,11 +4,12 @@ With V virtual stages there are PP x V stages in all, and stage s lives on pipel
 """
 
 import heapq
-from itertools import accumulate, pairwise
+from itertools import accumulate, chain, pairwise
 
 from megatron_lite.config import Config, ParallelConfig
 from megatron_lite.errors import ConfigError
 from megatron_lite.spec.flops import layer_flops, output_flops
+from megatron_lite.spec.model import model_spec, spec_of
 from megatron_lite.state import TokenCounts
 
 
@@ -34,7 +35,8 @@ def layers_per_stage(config: Config) -> list[int]:
         )
     if layout.balance_pipeline_stages or units % stages:
         work = TokenCounts.of([config.training.seq_length])
-        output_cost = output_flops(config.model, work) / layer_flops(config.model, work)
+        spec = model_spec(config.model)  # with nothing frozen
+        output_cost = output_flops(spec, work) / layer_flops(spec.layers[0], work)
         return balanced_split(layers, layout.pp, layout.virtual_stages, output_cost)
     counts = [units // stages] * stages
     counts[0] -= embedding
@@ -42,23 +44,36 @@ def layers_per_stage(config: Config) -> list[int]:
     return counts
 
 
+def layers_of_stages(config: Config) -> list[range]:
+    """The layer numbers of every stage."""
+    return [range(*edge) for edge in pairwise(accumulate(layers_per_stage(config), initial=0))]
+
+
 def layers_of_rank(config: Config, pp_rank: int) -> list[range]:
-    """The layer numbers of each chunk that one pipeline rank holds."""
-    edges = pairwise(accumulate(layers_per_stage(config), initial=0))
-    return [range(*edge) for edge in edges][pp_rank :: config.layout.pp]
+    """The layer numbers of each model chunk that one pipeline rank holds."""
+    return layers_of_stages(config)[pp_rank :: config.layout.pp]
 
 
 def rank_flops(config: Config, pp_rank: int, work: TokenCounts) -> float:
     """One rank's own share of the FLOPs of `work`, the batch of its data-parallel replica."""
-    layout = config.layout
-    flops = sum(layers_per_stage(config)[pp_rank :: layout.pp]) * layer_flops(config.model, work)
+    layout, spec = config.layout, spec_of(config)
+    numbers = chain.from_iterable(layers_of_rank(config, pp_rank))
+    flops = sum(layer_flops(spec.layers[number], work) for number in numbers)
     if pp_rank == layout.pp - 1:
-        flops += output_flops(config.model, work)
+        flops += output_flops(spec, work)
     return flops / (layout.tp * layout.cp)
 
 
+def recompute_blocks(layers: int, layout: ParallelConfig) -> list[tuple[slice, bool]]:
+    """Split a chunk's layers by --recompute-method: each block, and whether it is recomputed."""
+    count = layout.recompute_num_layers if layout.recompute_granularity == "full" else 0
+    if count and layout.recompute_method == "uniform":
+        return [(slice(i, i + count), True) for i in range(0, layers, count)]
+    return [(slice(i, i + 1), i < count) for i in range(layers)]
+
+
 def balanced_split(layers: int, pp: int, chunks: int, output_cost: float) -> list[int]:
-    """Make the busiest rank as idle as can be, where the output layer costs so many layers."""
+    """Minimise the busiest rank's load, counting the output layer as `output_cost` layers."""
     # Ties go to the later rank, which keeps fewer microbatches in flight and so has more room.
     loads = [(output_cost if rank == pp - 1 else 0.0, -rank) for rank in range(pp)]
     heapq.heapify(loads)
@@ -67,7 +82,7 @@ def balanced_split(layers: int, pp: int, chunks: int, output_cost: float) -> lis
         load, negated_rank = loads[0]
         per_rank[-negated_rank] += 1
         heapq.heapreplace(loads, (load + 1, negated_rank))
-    return _deal_to_chunks(per_rank, chunks, output_cost)
+    return _split_over_chunks(per_rank, chunks, output_cost)
 
 
 def _with_given_ends(layout: ParallelConfig, layers: int) -> list[int]:
@@ -84,10 +99,10 @@ def _with_given_ends(layout: ParallelConfig, layers: int) -> list[int]:
         )
     middle = _spread(rest, others)[::-1] if others else []
     per_rank = [count for count in (first, *middle, last) if count is not None]
-    return _deal_to_chunks(per_rank, layout.virtual_stages, output_cost=0.0)
+    return _split_over_chunks(per_rank, layout.virtual_stages, output_cost=0.0)
 
 
-def _deal_to_chunks(per_rank: list[int], chunks: int, output_cost: float) -> list[int]:
+def _split_over_chunks(per_rank: list[int], chunks: int, output_cost: float) -> list[int]:
     """Even out each rank's layers over its chunks; the very last also holds the output layer."""
     counts = [_spread(layers, chunks) for layers in per_rank]
     if chunks > 1:

@@ -151,6 +151,7 @@ class RunLog:
                 "tokens_per_s": window.tokens_per_s,
                 "tflops_per_gpu": tflops,
                 "mfu": mfu,
+                **window.metrics,
                 **({} if step.epoch is None else {"epoch": step.epoch}),
             }
         )

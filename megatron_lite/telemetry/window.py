@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from megatron_lite.state import Step, TokenCounts
@@ -31,6 +32,7 @@ class LogWindow:
     own_flops: float = 0.0  # of this rank
     loss_sum: float = 0.0
     loss_count: int = 0
+    metric_sums: Mapping[str, float] = field(default_factory=dict)  # over the same steps
     skipped: int = 0
     nan_steps: int = 0  # skipped steps whose loss was NaN or infinite
     recent: tuple[tuple[float, float], ...] = ()  # (own FLOPs, seconds) of the latest steps
@@ -46,6 +48,10 @@ class LogWindow:
             own_flops=self.own_flops + step.own_flops,
             loss_sum=self.loss_sum + (loss or 0.0),
             loss_count=self.loss_count + (loss is not None),
+            metric_sums={
+                name: self.metric_sums.get(name, 0.0) + (value if step.updated else 0.0)
+                for name, value in step.metrics.items()
+            },
             skipped=self.skipped + (not step.updated),
             nan_steps=self.nan_steps + overflowed,
             recent=(*self.recent, (step.own_flops, seconds))[-RECENT_STEPS:],
@@ -55,6 +61,13 @@ class LogWindow:
     def loss(self) -> float | None:
         """The mean over the steps that made an update."""
         return self.loss_sum / self.loss_count if self.loss_count else None
+
+    @property
+    def metrics(self) -> dict[str, float | None]:
+        """The objective's metrics, averaged as the loss is."""
+        return {
+            k: v / self.loss_count if self.loss_count else None for k, v in self.metric_sums.items()
+        }
 
     @property
     def tokens_per_s(self) -> float | None:

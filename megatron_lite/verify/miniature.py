@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import replace
-from itertools import count
+from itertools import count, groupby
 
 from megatron_lite.config import (
     Config,
@@ -13,6 +13,7 @@ from megatron_lite.config import (
     TokenizerConfig,
     TrainingConfig,
 )
+from megatron_lite.spec.model import spec_of
 
 MAX_RANKS = 16
 VOCABULARY = 257  # a prime: some ranks get padding rows, and some may get nothing else
@@ -31,10 +32,16 @@ def miniature(config: Config) -> Config:
     else:
         microbatches = min(microbatches, 2 * layout.pp + (microbatches % big.pp > 0))
     rows = min(training.micro_batch_size, 2)
+    batch = rows * microbatches * layout.dp
     return Config(
         _shrink_model(config.model, big.tp, layout, layers),
         TrainingConfig(
-            SEQ_LENGTH, rows, rows * microbatches * layout.dp, STEPS, seed=training.seed
+            SEQ_LENGTH,
+            rows,
+            batch,
+            STEPS,
+            seed=training.seed,
+            freeze=_shrink_freeze(config, layers),
         ),
         layout,
         KernelConfig("float64", "local"),
@@ -114,3 +121,22 @@ def _shrink_model(model: ModelConfig, tp: int, layout: ParallelConfig, layers: i
         init_method_std=0.1,  # large enough for attention to be far from uniform
         embedding_init_method_std=0.1,
     )
+
+
+def _shrink_freeze(config: Config, layers: int) -> tuple[str, ...]:
+    """The frozen tensors' names. Each run of layers that are frozen alike keeps a share of them."""
+    spec = spec_of(config)
+    if config.training.skip_train:
+        return ()
+    frozen_in = (
+        tuple(p.name.removeprefix(layer.name) for p in layer.parameters if not p.trains)
+        for layer in spec.layers
+    )
+    runs = [suffixes for suffixes, _ in groupby(frozen_in)]
+    if (
+        len(runs) > layers
+    ):  # as where every other layer is frozen: keep each kind, fewest frozen last
+        runs = sorted(set(runs), key=lambda suffixes: (-len(suffixes), suffixes))[-layers:]
+    ends = sorted(p.name for p in spec.end_parameters(first=True, last=True) if not p.trains)
+    inside = (f"layers.{n}{end}" for n in range(layers) for end in runs[n * len(runs) // layers])
+    return (*ends, *inside)

@@ -54,14 +54,14 @@ def trace_rank(config: Config) -> list[TracedTensor]:
             boxes.append(
                 TracedTensor("loss", iteration, "training loss", (), np.array(step.loss, float))
             )
-            moments = run.optimizer.moment_shards()
+            moments = run.optimizer.sharded_moments() if run.optimizer else []
             boxes += _boxes("gradients", iteration, (s for s in moments if "_sq." not in s.name))
             boxes.append(
                 TracedTensor(
                     "norm", iteration, "gradient norm", (), np.array(step.grad_norm, float)
                 )
             )
-            boxes += _boxes("weights", iteration, run.optimizer.weight_shards())
+            boxes += _boxes("weights", iteration, run.store.sharded_weights())
         (score,) = training.evaluate(run, progress, "valid")
         boxes.append(
             TracedTensor("loss", progress.iteration, "validation loss", (), np.array(score.loss))

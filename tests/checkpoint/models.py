@@ -1,6 +1,6 @@
 """Small random transformers models, and our logits for whatever a command line loads."""
 
-from types import SimpleNamespace
+from dataclasses import replace
 
 import torch
 
@@ -99,10 +99,11 @@ def _logits(config, parallel, tokens):
     tokenizer = load_tokenizer(config.tokenizer)
     config = config.with_vocabulary(tokenizer.vocab_size)
 
-    def restore(shards):
-        for shard in shards:
+    config = replace(config, training=replace(config.training, skip_train=True))
+
+    def restore(store):
+        for shard in store.sharded_weights():
             shard.tensor.fill_(torch.nan)
-        optimizer = SimpleNamespace(weight_shards=lambda: shards)
-        assert Checkpoints(config, parallel, tokenizer, optimizer, print).restore()
+        assert Checkpoints(config, parallel, tokenizer, store, None, print).restore()
 
     return logits_of(config, parallel, restore, tokens)

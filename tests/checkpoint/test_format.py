@@ -178,7 +178,7 @@ def test_settings_can_be_gained_and_lost_between_versions(tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "named"),
     [
-        ('"format_version": 1', '"format_version": 2', "format version 2"),
+        ('"format_version": 1', '"format_version": 99', "format version 99"),
         ('"num_layers": 2', '"num_layers": 2, "num_experts": 8', "num_experts"),
         ('"LayerNorm"', '"DyT"', "normalization"),
         ('"run_id"', '"identity"', "run_id"),

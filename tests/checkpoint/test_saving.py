@@ -13,6 +13,7 @@ from megatron_lite.checkpoint.manager import Checkpoints, Saved
 from megatron_lite.checkpoint.save_folder import iterations_to_delete
 from megatron_lite.config import CheckpointConfig
 from megatron_lite.data.tokenizers import load_tokenizer
+from megatron_lite.optim.optimizer import Optimizer
 from megatron_lite.parallel.context import ParallelContext
 from megatron_lite.state import Evaluation, Progress
 from tests.checkpoint.support import iteration, refusal, saved, tensors_in, train
@@ -23,21 +24,23 @@ from tests.support import tiny_config
 def checkpoints_in(folder, **flags):
     config = replace(tiny_config(), checkpoint=CheckpointConfig(str(folder), str(folder), **flags))
     parallel = ParallelContext()
-    optimizer = build(config, parallel)[1]
+    store = build(config, parallel)[1]
+    optimizer = Optimizer(store, config, parallel)
     tokenizer = load_tokenizer(config.tokenizer)
-    return Checkpoints(config, parallel, tokenizer, optimizer, print), optimizer
+    shards = store.sharded_weights() + optimizer.sharded_moments()
+    return Checkpoints(config, parallel, tokenizer, store, optimizer, print), shards
 
 
 def test_a_background_save_returns_at_once_and_holds_one_steps_state(tmp_path, monkeypatch):
     disk, write = threading.Event(), writer.write_rank_file
     monkeypatch.setattr(writer, "write_rank_file", lambda *args: disk.wait(60) and write(*args))
-    checkpoints, optimizer = checkpoints_in(tmp_path, async_save=True)
+    checkpoints, shards = checkpoints_in(tmp_path, async_save=True)
     state = {"cursors": [1]}
-    for shard in optimizer.weight_shards() + optimizer.moment_shards():
+    for shard in shards:
         shard.tensor.fill_(1)
 
     assert checkpoints.save(Progress(iteration=1), state, None) == []
-    for shard in optimizer.weight_shards() + optimizer.moment_shards():
+    for shard in shards:
         shard.tensor.fill_(2)
     state["cursors"][0] = 2
     assert checkpoints.poll() == []

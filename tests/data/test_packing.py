@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 
 from megatron_lite.data.packing import assign_to_ranks, conversation_flops, pack, plan_step
 from megatron_lite.spec.flops import model_flops
+from megatron_lite.spec.model import model_spec
 from megatron_lite.state import TokenCounts
 from tests.support import tiny_config
 
@@ -46,7 +47,9 @@ def test_microbatches_are_few_and_even():
 
 def test_a_conversation_costs_what_the_log_will_count():
     model = tiny_config().model
-    assert conversation_flops(model, [9], [4]) == [model_flops(model, TokenCounts(1, 9, 4, 81))]
+    assert conversation_flops(model, [9], [4]) == [
+        model_flops(model_spec(model), TokenCounts(1, 9, 4, 81))
+    ]
 
 
 def test_thousands_of_ranks_are_balanced():

@@ -1,5 +1,6 @@
 """When a rank raises, dies or freezes, the job ends with one message that names that rank."""
 
+import math
 import re
 import signal
 import socket
@@ -209,13 +210,16 @@ def poisoned(rank, argv):
     """Iteration 3's batch overflows, on one rank."""
     from megatron_lite.model.forward_step import ForwardStep
 
-    original = ForwardStep.hidden_states
+    forward = ForwardStep.forward
 
-    def hidden_states(self, *args):
+    def overflowing(self, *args):
         bad = self.iteration == ITERATION and self.model.parallel.rank == rank
-        return original(self, *args) * (float("inf") if bad else 1)
+        with self.model.head.norm.register_forward_hook(
+            lambda *a: a[-1] * (math.inf if bad else 1)
+        ):
+            return forward(self, *args)
 
-    ForwardStep.hidden_states = hidden_states
+    ForwardStep.forward = overflowing
     return cli.main(argv)
 
 

@@ -1,4 +1,4 @@
-"""Real ranks against one process, in fp64. `test_model` ties that process to plain torch."""
+"""Real ranks against one process, in fp64. `test_gpt` ties that process to plain torch."""
 
 import random
 from dataclasses import replace
@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from megatron_lite.commands import verify
 from megatron_lite.commands.local_ranks import run_on_ranks
-from megatron_lite.config import KernelConfig, OptimizerConfig, ParallelConfig, ScheduleConfig
+from megatron_lite.config import KernelConfig, OptimizerConfig, ScheduleConfig
 from megatron_lite.verify import verdict
 from megatron_lite.verify.miniature import in_one_process, miniature
 from megatron_lite.verify.traces import differences, trace_rank
@@ -28,12 +28,12 @@ OVERLAPPED = {
 RECOMPUTED_IN_PAIRS = {"recompute_granularity": "full", "recompute_num_layers": 2}
 
 
-def job(model=GPT, layers=2, rows=2, batch=8, steps=2, **layout):
+def job(model=GPT, layers=2, rows=2, batch=8, steps=2, freeze=(), **layout):
     config = tiny_config(replace(model, num_layers=layers, init_method_std=0.1), **layout)
     sizes = {"micro_batch_size": rows, "global_batch_size": batch, "train_iters": steps}
     return replace(
         config,
-        training=replace(config.training, **sizes),
+        training=replace(config.training, freeze=freeze, **sizes),
         kernels=KernelConfig("float64", "local"),
         schedule=ScheduleConfig(1e-2, lr_decay_style="constant"),
         optimizer=OptimizerConfig(clip_grad=0.05, adam_eps=1e-6),
@@ -125,6 +125,22 @@ def test_awkward_shapes(layout):
     assert_matches_one_process(job(MODELS[1], **layout))
 
 
+@pytest.mark.parametrize(
+    "layout",
+    [
+        # Only the output layer trains, so no stage has a backward pass.
+        {"pp": 2, "dp": 2, "freeze": ("embedding.*", "layers.*", "final_norm.*"), **OVERLAPPED},
+        # Only the embedding trains, through frozen layers and a frozen last stage.
+        {"pp": 2, "tp": 2, "sequence_parallel": True, "freeze": ("layers.*", "[fo]*")},
+        # Fused matrices are split, and weights part from their biases.
+        {"tp": 4, "freeze": ("*.q.weight", "*.v.bias", "*.gate.*"), **RECOMPUTED_IN_PAIRS},
+    ],
+    ids=name_of,
+)
+def test_frozen_tensors(layout):
+    assert_matches_one_process(job(QWEN, **layout))
+
+
 # Each feature, with the least that it needs.
 FEATURES = {
     "sequence parallel": {"tp": 2, "sequence_parallel": True},
@@ -138,6 +154,7 @@ FEATURES = {
     "overlapped gather": {"dp": 2, "use_distributed_optimizer": True, "overlap_param_gather": True},
     "full recomputation": {"recompute_granularity": "full"},
     "selective recomputation": {"recompute_granularity": "selective"},
+    "frozen": {"freeze": ("embedding.*", "layers.[0-3].*", "*.k.weight", "layers.5.mlp*")},
 }
 EXCLUSIVE = [{"given ends", "balanced"}, {"full recomputation", "selective recomputation"}]
 PAIRS = [set(pair) for pair in combinations(FEATURES, 2) if set(pair) not in EXCLUSIVE]
@@ -155,7 +172,7 @@ def sweep(seed=0):
         for feature in draw.sample(list(FEATURES), 7):
             more = {*features, feature}
             clash = any(pair <= more for pair in EXCLUSIVE)
-            if not clash and ParallelConfig(**layout_of(more)).world_size <= 8:
+            if not clash and job(**layout_of(more)).layout.world_size <= 8:
                 features = sorted(more)
         chosen.append(features)
     return chosen
@@ -208,17 +225,15 @@ def test_copies_stay_identical_with_dropout_and_a_layout_repeats_itself(sequence
 
 def forgetting_a_sum(config):
     """The classic fault: under sequence parallelism, a norm's gradient is not summed over TP."""
-    from megatron_lite.model.transformer_layer import LayerBuildContext
-    from megatron_lite.parallel.layers import ReplicatedNorm
+    from megatron_lite.parallel.sharded_module import ShardedModule
 
-    correct = LayerBuildContext.norm
+    register = ShardedModule.register_shard
 
-    def norm(self, name):
-        if name != "layers.1.mlp_norm":
-            return correct(self, name)
-        return ReplicatedNorm(name, self.model.hidden_size, self.region.group, None, self.kernels)
+    def forgetful(self, spec, *args):
+        forgotten = spec and spec.name.startswith("layers.1.mlp_norm")
+        register(self, replace(spec, replica_group=None) if forgotten else spec, *args)
 
-    LayerBuildContext.norm = norm
+    ShardedModule.register_shard = forgetful
     return trace_rank(config)
 
 

@@ -20,6 +20,7 @@ from megatron_lite.model import forward_step, gpt
 from megatron_lite.model.init import initialize
 from megatron_lite.optim.optimizer import Optimizer
 from megatron_lite.parallel.context import ParallelContext
+from megatron_lite.parallel.param_store import ParamStore
 from megatron_lite.pipeline.executor import run_pipeline
 from megatron_lite.schedules.learning_rate import Rates
 from tests.kernels import doubles
@@ -59,18 +60,18 @@ def take_a_step(config, stage=0):
 
     with FakeTensorMode(), OneDevice():
         model = gpt.GPTModel(config, parallel, choose_kernels(config, DEVICE, None))
-        optimizer = Optimizer(model.blocks, config, parallel)
-        initialize(optimizer.weight_shards(), config.model, seed=0)
-        optimizer.publish_weights()
+        store = ParamStore(model.blocks, layout, parallel)
+        model.pre_forward_hook = store.pre_forward_hook
+        optimizer = Optimizer(store, config, parallel)
+        initialize(store.sharded_weights(), model.spec, seed=0)
+        store.publish()
 
-        training = forward_step.ForwardStep(
-            model, microbatches, optimizer.data_parallel.pre_forward_hook, iteration=1
-        )
-        optimizer.data_parallel.begin_step(len(microbatches))
+        training = forward_step.ForwardStep(model, microbatches, iteration=1)
+        store.begin_step(len(microbatches))
         run_pipeline(training, parallel.pp, layout)
-        optimizer.data_parallel.finish_grad_sync()
+        store.finish_grad_sync()
         results = [training.loss, optimizer.squared_grad_norm(), optimizer.count_zero_grads()]
-        optimizer.update(Rates(1e-3, 1e-3, 0.1), grad_factor=0.5, grad_norm=2.0)
+        optimizer.step(Rates(1e-3, 1e-3, 0.1), grad_factor=0.5, grad_norm=2.0)
 
         evaluation = forward_step.ForwardStep(model, microbatches[:2])
         run_pipeline(evaluation, parallel.pp, layout)

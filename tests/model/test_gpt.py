@@ -22,9 +22,10 @@ from megatron_lite.parallel.context import ParallelContext
 from megatron_lite.pipeline.executor import run_pipeline
 from megatron_lite.spec import loss_chunks
 from megatron_lite.spec.flops import model_flops
+from megatron_lite.spec.model import spec_of
 from megatron_lite.verify.probe import probe_samples
 from megatron_lite.verify.traces import trace_rank, whole_tensors
-from tests.oracle import build, initial_weights, logits_of, plain_loss
+from tests.oracle import build, initial_weights, logits_of, plain_logits, plain_loss
 from tests.support import GPT, LLAMA, golden, tiny_config
 
 ALONE = ParallelContext()
@@ -49,10 +50,10 @@ MODELS = {
 
 
 def gradients(config, microbatches, scale=1.0):
-    model, optimizer = build(config, ALONE)
-    stages = ForwardStep(model, microbatches, iteration=1, scale=scale)
-    run_pipeline(stages, ALONE.pp, config.layout)
-    return stages.loss.item(), torch.cat([bucket.grads for bucket in optimizer.buckets])
+    model, store = build(config, ALONE)
+    step = ForwardStep(model, microbatches, iteration=1, scale=scale)
+    run_pipeline(step, ALONE.pp, config.layout)
+    return step.loss.item(), torch.cat([bucket.grads for bucket in store.trained])
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -101,6 +102,22 @@ def test_steps_match_plain_torch(name, optimizer, monkeypatch):
     assert ours["loss", 3, "validation loss"] == pytest.approx(held_out, rel=1e-12)
 
 
+@pytest.mark.parametrize("name", MODELS)
+def test_calling_the_model_gives_logits_that_can_be_differentiated(name):
+    config = replace(tiny_config(MODELS[name]), kernels=KernelConfig("float64"))
+    (model, store), weights = build(config, ALONE), initial_weights(config)
+    ids = torch.tensor([[5, 256, 0, 9], [1, 2, 3, 4]])
+    logits = model(ids)
+    plain = torch.stack([plain_logits(config.model, weights, row, torch.arange(4)) for row in ids])
+    torch.testing.assert_close(logits, plain, rtol=0, atol=1e-13)
+
+    logits.square().sum().backward()
+    plain.square().sum().backward()
+    for bucket in store.trained:
+        for grad in bucket.sharded_tensors(bucket.grads, unique=True):
+            torch.testing.assert_close(grad.tensor, weights[grad.name].grad, rtol=0, atol=1e-10)
+
+
 def logical_weights(model, stored):
     """Megatron's tensors under our names. Its QKV rows go group by group."""
     named = {
@@ -142,25 +159,38 @@ def test_logits_loss_and_gradient_norm_are_megatrons(case, reference_dir):
     config = parse(flags, world_size=1, planning=True).config.with_vocabulary(128)
     named = logical_weights(config.model, stored)
 
-    def fill(shards):
-        for shard in shards:
+    def fill(store):
+        for shard in store.sharded_weights():
             shard.tensor.copy_(named[shard.name])
 
     rows = stored["io.tokens"].long().numpy()
     logits = logits_of(config, ALONE, fill, rows[:, :-1])
     torch.testing.assert_close(logits, stored["io.logits"], atol=2e-5, rtol=0)
 
-    model, optimizer = build(config, ALONE, fill)
+    model, store = build(config, ALONE, fill)
     batch = MicroBatch.pack([Sample.whole(row[:-1], row[1:]) for row in rows])
-    stages = ForwardStep(model, [batch], iteration=1, scale=1 / batch.work.tokens)
-    run_pipeline(stages, ALONE.pp, config.layout)
-    assert stages.loss.item() / batch.work.tokens == pytest.approx(case["mean_loss"], rel=1e-6)
-    assert optimizer.squared_grad_norm().sqrt().item() == pytest.approx(case["grad_norm"], rel=1e-6)
+    step = ForwardStep(model, [batch], iteration=1, scale=1 / batch.work.tokens)
+    run_pipeline(step, ALONE.pp, config.layout)
+    assert step.loss.item() / batch.work.tokens == pytest.approx(case["mean_loss"], rel=1e-6)
+    grad_norm = torch.cat([bucket.grads for bucket in store.trained]).double().norm()
+    assert grad_norm.item() == pytest.approx(case["grad_norm"], rel=1e-6)
 
 
+@pytest.mark.parametrize(
+    "freeze",
+    [
+        (),
+        ("layers.1.*",),
+        ("embedding.*", "layers.0.*"),
+        ("embedding.*", "layers.0.attention*", "layers.0.mlp_norm.*", "*.k.*", "*.up.weight"),
+        ("embedding.*", "layers.*"),
+    ],
+    ids=str,
+)
 @pytest.mark.parametrize("name", ["gpt2", "llama3", "qwen"])
-def test_flops_are_those_that_the_operators_perform(name):
+def test_flops_are_those_that_the_operators_perform(name, freeze):
     config = tiny_config(MODELS[name])
+    config = replace(config, training=replace(config.training, freeze=freeze))
     batch = MicroBatch.pack(probe_samples(config, 1))
 
     def causal_attention(query, *args, **kwargs):
@@ -178,7 +208,7 @@ def test_flops_are_those_that_the_operators_perform(name):
     with FlopCounterMode(display=False, custom_mapping=uncounted) as counter:
         gradients(config, [batch])
     assert 0 < batch.work.loss_tokens < batch.work.tokens
-    assert counter.get_total_flops() == model_flops(config.model, batch.work)
+    assert counter.get_total_flops() == model_flops(spec_of(config), batch.work)
 
 
 def test_initial_weights_have_megatrons_deviations_and_are_no_copies():
@@ -231,8 +261,10 @@ def test_dropout_differs_between_samples_microbatches_and_iterations_and_is_off_
     batch = MicroBatch.pack([Sample.whole(tokens, tokens)] * 2)
 
     def rows(iteration, microbatch):
-        stages = ForwardStep(model, [batch, batch], iteration=iteration)
-        return [row.sum().item() for row in stages.hidden_states(0, microbatch, None).chunk(2)]
+        hidden, _ = ForwardStep(model, [batch, batch], iteration=iteration).forward(
+            0, microbatch, None
+        )
+        return [row.square().mul(torch.arange(32)).sum().item() for row in hidden.chunk(2)]
 
     assert len({*rows(1, 0), *rows(1, 1), *rows(2, 0)}) == 6
     assert rows(1, 0) == rows(1, 0)
@@ -242,12 +274,11 @@ def test_dropout_differs_between_samples_microbatches_and_iterations_and_is_off_
 def test_editing_one_packed_document_leaves_its_neighbours_alone():
     model, _ = build(tiny_config(LLAMA), ALONE)
 
-    def hidden(middle):
-        documents = [np.arange(5), np.array(middle), np.arange(7)]
-        batch = MicroBatch.pack([Sample.whole(tokens, tokens) for tokens in documents])
-        return ForwardStep(model, [batch]).hidden_states(0, 0, None).split([5, 3, 7])
+    def logits(middle):
+        ids = torch.tensor([*range(5), *middle, *range(7)])
+        return model(ids, seq_lengths=[5, 3, 7]).split([5, 3, 7])
 
-    before, after = hidden([1, 2, 3]), hidden([9, 8, 7])
+    before, after = logits([1, 2, 3]), logits([9, 8, 7])
     assert [torch.equal(a, b) for a, b in zip(before, after, strict=True)] == [True, False, True]
 
 

@@ -1,5 +1,6 @@
 """The memory flags, by the bytes of tensors that are really alive."""
 
+import time
 import weakref
 from dataclasses import replace
 
@@ -14,9 +15,13 @@ from megatron_lite.clock import Recorder
 from megatron_lite.commands.local_ranks import run_on_ranks
 from megatron_lite.data.batch import MicroBatch, Sample
 from megatron_lite.model.forward_step import ForwardStep
+from megatron_lite.optim.optimizer import Optimizer
 from megatron_lite.parallel.context import init_distributed
 from megatron_lite.parallel.launch import choose_device
 from megatron_lite.pipeline.executor import run_pipeline
+from megatron_lite.run import start_run
+from megatron_lite.spec.model import count_parameters
+from megatron_lite.verify.probe import probe_recipe
 from tests.oracle import build
 from tests.support import LLAMA, tiny_config
 
@@ -54,7 +59,8 @@ def measure(config, counts):
     launch = read_launch()
     with init_distributed(config, launch, choose_device(config, launch), Recorder()) as parallel:
         with LiveBytes() as setup:
-            model, optimizer = build(config, parallel)
+            model, store = build(config, parallel)
+            optimizer = None if config.training.skip_train else Optimizer(store, config, parallel)
         batch = MicroBatch.pack([Sample.whole(np.arange(32), np.arange(32))] * 2)
         peaks = []
         for count in counts:
@@ -63,8 +69,10 @@ def measure(config, counts):
                     ForwardStep(model, [batch] * count, iteration=1), parallel.pp, config.layout
                 )
             peaks.append(step.peak)
-        buffers = sum(bucket.weights.nbytes + bucket.grads.nbytes for bucket in optimizer.buckets)
-        return setup.now - buffers, peaks
+        buffers = sum(bucket.weights.nbytes + bucket.grads.nbytes for bucket in store.trained)
+        held = setup.now - buffers
+        del optimizer
+        return held, peaks
 
 
 def on_ranks(counts=(1,), dtype="float32", **layout):
@@ -97,3 +105,22 @@ def test_the_distributed_optimizers_memory_falls_with_the_replicas():
     for dp in (2, 4):
         for held, _ in on_ranks((), "bfloat16", dp=dp, use_distributed_optimizer=True):
             assert held == pytest.approx(whole / dp, rel=0.01)
+
+
+def bytes_per_parameter(**training):
+    """What a bf16 run holds once it is set up, whatever allocated it."""
+    config = tiny_config(replace(MODEL, hidden_size=64, kv_channels=16), vocabulary=256)
+    config = replace(
+        config,
+        kernels=replace(config.kernels, dtype="bfloat16"),
+        training=replace(config.training, **training),
+    )
+    with LiveBytes() as live, start_run(config, probe_recipe, (), time.perf_counter, ()):
+        return live.now / count_parameters(config.model)
+
+
+def test_a_weight_that_does_not_train_costs_only_its_own_two_bytes():
+    assert bytes_per_parameter() == pytest.approx(2 + 4 + 4 + 8, rel=0.001)
+    assert bytes_per_parameter(skip_train=True) == pytest.approx(2, rel=0.001)
+    only_a_norm_trains = ("embedding.*", "layers.*", "output.weight")
+    assert bytes_per_parameter(freeze=only_a_norm_trains) == pytest.approx(2, rel=0.002)

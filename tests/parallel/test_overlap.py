@@ -28,7 +28,7 @@ def narrating(argv):
 
     announce(Group, "_start", lambda group, *_: letter_of(group))
     announce(AsyncHandle, "wait", lambda p: letter_of(p._group).lower().strip("|") * bool(p._works))
-    announce(local, "add_product_", lambda *_: "w")
+    announce(local, "accumulate_wgrad_", lambda *_: "w")
     announce(TransformerLayer, "forward", lambda *_: "f")
     code = cli.main(argv)
     if dist.get_rank() == 0:

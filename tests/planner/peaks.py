@@ -18,6 +18,7 @@ from megatron_lite.model.gpt import GPTModel
 from megatron_lite.optim.optimizer import Optimizer
 from megatron_lite.parallel.context import ParallelContext
 from megatron_lite.parallel.group import Group
+from megatron_lite.parallel.param_store import ParamStore
 from megatron_lite.pipeline.executor import run_pipeline
 from megatron_lite.planner.memory import microbatches_per_step
 from megatron_lite.schedules.learning_rate import rates_at
@@ -79,14 +80,14 @@ def report_fake_peak(rank, world_size, argv):
         model = GPTModel(
             config, parallel, LocalKernels(config.model, torch.bfloat16, parallel.device)
         )
-        optimizer = Optimizer(model.blocks, config, parallel)
-        replicas = optimizer.data_parallel
-        replicas.begin_step(len(batches))
+        store = ParamStore(model.blocks, config.layout, parallel)
+        optimizer = Optimizer(store, config, parallel)
+        store.begin_step(len(batches))
         run_pipeline(
-            ForwardStep(model, batches, replicas.pre_forward_hook, iteration=1),
+            ForwardStep(model, batches, iteration=1),
             parallel.pp,
             config.layout,
         )
-        replicas.finish_grad_sync()
-        optimizer.update(rates_at(config, 0), grad_factor=1.0, grad_norm=1.0)
+        store.finish_grad_sync()
+        optimizer.step(rates_at(config, 0), grad_factor=1.0, grad_norm=1.0)
     print(f"rank {rank} peak {tensors.peak}")

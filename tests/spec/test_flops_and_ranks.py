@@ -6,6 +6,7 @@ from megatron_lite.arguments.parse import parse
 from megatron_lite.config import ParallelConfig
 from megatron_lite.planner.memory import flops_per_step
 from megatron_lite.spec.flops import model_flops
+from megatron_lite.spec.model import model_spec
 from megatron_lite.spec.ranks import coordinates, rank_groups
 from megatron_lite.state import TokenCounts
 from tests.support import golden
@@ -20,7 +21,7 @@ def test_sizes_and_flops_are_megatrons(case):
     for size in ("padded_vocab_size", "ffn_hidden_size", "kv_channels"):
         assert getattr(config.model, size) == case[size]
     assert flops_per_step(config) == pytest.approx(case["flops"], rel=1e-12)
-    packed = model_flops(config.model, TokenCounts.of(case["packed"]["lengths"]))
+    packed = model_flops(model_spec(config.model), TokenCounts.of(case["packed"]["lengths"]))
     assert packed == pytest.approx(case["packed"]["flops"], rel=1e-12)
 
 

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from megatron_lite.errors import ConfigError
 from megatron_lite.spec.flops import model_flops
+from megatron_lite.spec.model import model_spec
 from megatron_lite.spec.stages import (
     balanced_split,
     layers_of_rank,
@@ -77,4 +78,4 @@ def test_ranks_share_out_each_layer_and_each_flop_once(tp, pp, chunks, spare):
     assert sorted(held) == list(range(config.model.num_layers))
     work = TokenCounts(3, 40, 11, 600)
     own = [rank_flops(config, rank, work) for rank in range(pp)]
-    assert tp * sum(own) == pytest.approx(model_flops(config.model, work))
+    assert tp * sum(own) == pytest.approx(model_flops(model_spec(config.model), work))

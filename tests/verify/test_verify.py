@@ -4,6 +4,7 @@ from megatron_lite import cli
 from megatron_lite.arguments.parse import parse
 from megatron_lite.schedules.batch_size import all_batch_sizes
 from megatron_lite.spec.layout_checks import check_layout
+from megatron_lite.spec.model import spec_of
 from megatron_lite.spec.stages import layers_per_stage
 from megatron_lite.verify.miniature import MAX_RANKS, miniature
 from tests.support import golden, words
@@ -47,6 +48,16 @@ def test_awkward_structure_survives():
     starved = shrunk(LLAMA_70B, ends, "--global-batch-size 4", world_size=8)
     assert layers_per_stage(starved) == [1, 2, 2]
     assert starved.training.global_batch_size < starved.layout.pp
+
+
+@pytest.mark.parametrize(
+    ("patterns", "frozen_layers"),
+    [("layers.[0-9].* layers.[1-6]?.*", [0]), ("layers.79.*", [1]), ("layers.*[13579].*", [0])],
+)
+def test_frozen_and_trained_layers_both_survive(patterns, frozen_layers):
+    spec = spec_of(shrunk(LLAMA_70B, "--freeze embedding.*", patterns, world_size=1))
+    assert [n for n, layer in enumerate(spec.layers) if not layer.trains] == frozen_layers
+    assert not spec.word_embedding.trains
 
 
 def test_the_command_proves_a_large_layout(capsys):

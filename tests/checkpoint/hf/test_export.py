@@ -44,11 +44,11 @@ def save_random(model, folder, tokenizer=None):
     config, parallel = replace(config, checkpoint=CheckpointConfig(str(folder))), ParallelContext()
     if tokenizer:
         config = replace(config, tokenizer=tokenizer).with_vocabulary(400)
-    optimizer, generator = build(config, parallel)[1], torch.Generator().manual_seed(0)
-    for shard in optimizer.weight_shards():
+    store, generator = build(config, parallel)[1], torch.Generator().manual_seed(0)
+    for shard in store.sharded_weights():
         shard.tensor.add_(0.2 * torch.randn(shard.tensor.shape, generator=generator))
     tokenizer = load_tokenizer(config.tokenizer)
-    Checkpoints(config, parallel, tokenizer, optimizer, print).save(Progress(1), None, None)
+    Checkpoints(config, parallel, tokenizer, store, None, print).save(Progress(1), None, None)
     return config.model
 
 
