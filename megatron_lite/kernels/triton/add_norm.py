@@ -24,6 +24,7 @@ from megatron_lite.kernels.triton.partial_sums import partial_sums
 _TILE = 2048  # elements that a program takes at a time, or one row if that is more
 _RESIDENT = 8192  # elements of backward's tiles that the registers of one multiprocessor hold
 _RANDOM_BITS = tl.constexpr(24)
+_ANY_POLICY = tl.constexpr("")  # of eviction from the cache
 
 
 def max_width(model: ModelConfig, dtype: torch.dtype) -> int:
@@ -228,11 +229,14 @@ def _add_norm_backward(
 ) -> None:
     # The sums over a row end in a barrier. Narrow rows load everything before it, so that the loads
     # overlap. Wide ones lack the registers to hold anything across it, and read the cache again.
-    WIDE: tl.constexpr = BLOCK >= 8192
+    # They also keep the bias's sum there, in this program's own row of `bias_sums`.
+    WIDE: tl.constexpr = BLOCK >= 8192 and grad_normed is not None
     column = tl.arange(0, BLOCK)[None, :]
     bias_sum = tl.zeros((ROWS, BLOCK), tl.float32)
     gain_sum = tl.zeros((ROWS, BLOCK), tl.float32)
     shift_sum = tl.zeros((ROWS, BLOCK), tl.float32)
+    if WIDE:
+        _store_sum(bias_sums, bias_sum, WIDTH)
 
     first, stride = tl.program_id(0) * ROWS, tl.num_programs(0) * ROWS
     for start in tl.range(first, rows, stride, disable_licm=WIDE):
@@ -267,15 +271,19 @@ def _add_norm_backward(
             grad = _dropout(grad, seed, row, DROP_BELOW, KEPT_SCALE)
         if grad_update is not None:
             tl.store(grad_update + cell, grad, inside)
+        if WIDE and bias_sums is not None:
+            own_sums = bias_sums + tl.program_id(0) * WIDTH + column
+            tl.store(own_sums, tl.load(own_sums, column < WIDTH) + grad, column < WIDTH)
         bias_sum += grad
 
-    _store_sum(bias_sums, bias_sum, WIDTH)
+    if not WIDE:
+        _store_sum(bias_sums, bias_sum, WIDTH)
     _store_sum(gain_sums, gain_sum, WIDTH)
     _store_sum(shift_sums, shift_sum, WIDTH)
 
 
 @triton.jit
-def _load(pointers: tl.tensor, mask: tl.tensor, POLICY: tl.constexpr = "") -> tl.tensor:
+def _load(pointers: tl.tensor, mask: tl.tensor, POLICY: tl.constexpr = _ANY_POLICY) -> tl.tensor:
     return tl.load(pointers, mask, other=0.0, eviction_policy=POLICY).to(tl.float32)
 
 

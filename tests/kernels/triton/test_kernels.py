@@ -102,7 +102,7 @@ ADD_NORM = {
     "only the bias trains": {"frozen": ["stream", "update", "gain", "shift"]},
     "one token": {"shape": (1, 7)},
     "no tokens": {"shape": (0, 32)},
-    "wide": {"shape": (3, 4100), "frozen": ["bias", "gain", "shift"]},
+    "wide": {"shape": (3, 4100), "frozen": ["gain", "shift"]},
 }
 
 
