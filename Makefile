@@ -38,7 +38,7 @@ bench-scale: $(VENV)/installed
 
 # On the Python that is there, installing nothing: GPU nodes often have no network.
 gpu-check:
-	$(PYTHON) -m benchmarks.gpu_check
+	$(PYTHON) -m benchmarks.gpu_check $(PARTS)
 
 clean:
 	rm -rf $(VENV) build dist demo-output *.egg-info
