@@ -11,13 +11,13 @@ from benchmarks.harness import hardware
 SPEED = ("pretrain", "sft", "parallel", "data", "checkpoint", "stragglers", "startup", "planning")
 COUNTS = ("kernel_counts",)
 SCALE = ("data", "sft", "checkpoint", "long_run", "supervision")
-TAKE_SCALE = ("data", "sft", "checkpoint")
+HAVE_SCALE_FLAG = ("data", "sft", "checkpoint")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--chats", type=Path, help="conversations, for the SFT benchmark")
-    parser.add_argument("--scale", action="store_true", help="cost at ten times the usual size")
+    parser.add_argument("--scale", action="store_true", help="measure how costs grow with size")
     args = parser.parse_args()
 
     print(f"{hardware()}\n\nEach contender is a process of its own, and they take turns at a step.")
@@ -25,7 +25,7 @@ def main() -> None:
     for name in SCALE if args.scale else (*SPEED, *COUNTS):
         module = f"benchmarks.{name}"
         print(f"## {str(import_module(module).__doc__).splitlines()[0]}\n", flush=True)
-        flags = ["--scale"] if args.scale and name in TAKE_SCALE else []
+        flags = ["--scale"] if args.scale and name in HAVE_SCALE_FLAG else []
         if name == "sft":
             if not (args.chats and args.chats.is_file()):
                 print("Skipped: give a file of conversations, as in `make bench CHATS=FILE`.\n")

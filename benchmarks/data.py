@@ -29,7 +29,7 @@ from megatron_lite.data.tokenizers import load_tokenizer
 
 MB = 10**6
 
-# A child's peak memory starts at its parent's, so a small process stands in between.
+# A child's peak memory starts at its parent's, so the command is started from a small process.
 _MEASURE = """
 import resource, subprocess, sys, time
 started = time.perf_counter()
@@ -62,10 +62,10 @@ def main() -> None:
 
 def report_index(folder: Path, samples: int) -> None:
     dataset = MockDataset(50257, 50256)
-    part = DatasetSplit(dataset, range(len(dataset.lengths)), folder)
+    split = DatasetSplit(dataset, range(len(dataset.lengths)), folder)
     for what in ("built and cached", "from the cache"):
         started = time.perf_counter()
-        GPTDataset(part, 4096, samples, 1234).read(0, 50257)
+        GPTDataset(split, 4096, samples, 1234).read(0, 50257)
         seconds = time.perf_counter() - started
         print(f"| Index of {samples:,} samples of 4,096 tokens, {what} | {seconds:.2f} s |")
     started = time.perf_counter()
@@ -78,18 +78,16 @@ def report_preprocessing(folder: Path, size: int) -> None:
     texts = [json.loads(line)["text"] for line in corpus.read_text().splitlines()]
     files = str(folder / "vocab.json"), str(folder / "merges.txt")
     tokenizer = load_tokenizer(TokenizerConfig("GPT2BPETokenizer", *files))
-    bare, ours = [], []
+    tokenizing, preprocessing = [], []
     for _ in range(2):
         started = time.perf_counter()
         for start in range(0, len(texts), 1000):
             tokenizer.encode_batch(texts[start : start + 1000])
-        bare.append(time.perf_counter() - started)
-        ours.append(preprocess(folder, corpus)[0])
-    print(f"| The tokenizer's batch call on {size / MB:g} MB | {size / MB / min(bare):.1f} MB/s |")
-    print(
-        f"| Preprocessing the same | {size / MB / min(ours):.1f} MB/s, "
-        f"{min(bare) / min(ours):.0%} of that |"
-    )
+        tokenizing.append(time.perf_counter() - started)
+        preprocessing.append(preprocess(folder, corpus)[0])
+    ceiling, rate = (size / MB / min(seconds) for seconds in (tokenizing, preprocessing))
+    print(f"| The tokenizer's batch call on {size / MB:g} MB | {ceiling:.1f} MB/s |")
+    print(f"| Preprocessing the same | {rate:.1f} MB/s, {rate / ceiling:.0%} of that |")
 
 
 def report_scale(folder: Path, sizes: list[int]) -> None:
@@ -101,12 +99,12 @@ def report_scale(folder: Path, sizes: list[int]) -> None:
 
 
 def write_corpus(folder: Path, size: int) -> Path:
-    words, draw = " ".join(topics.values()).split(), random.Random(0)
-    texts = (" ".join(draw.choices(words, k=draw.randint(50, 1000))) for _ in range(2000))
+    words, rng = " ".join(topics.values()).split(), random.Random(0)
+    texts = (" ".join(rng.choices(words, k=rng.randint(50, 1000))) for _ in range(2000))
     lines = [json.dumps({"text": text}).encode() + b"\n" for text in texts]
     with (path := folder / "corpus.jsonl").open("wb") as file:
         while size > 0:
-            size -= file.write(draw.choice(lines))
+            size -= file.write(rng.choice(lines))
     return path
 
 

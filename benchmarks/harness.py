@@ -1,7 +1,7 @@
-"""Timing contenders fairly: each in its own process, taking turns at one step each.
+"""Interleaved timing: each contender runs in its own process, and they take turns at one step.
 
-A machine's speed drifts from one second to the next. Only the ratio of two steps that ran side by
-side means anything, so results are medians of such ratios.
+A machine's speed drifts from one second to the next, so two contenders are compared within each
+round, and the result is the median of those ratios.
 """
 
 from __future__ import annotations
@@ -25,13 +25,13 @@ from megatron_lite.commands.process import tune_allocator
 ROOT = Path(__file__).resolve().parents[1]
 
 Turn = Callable[[float], None]
-"""Call it with the amount of work after each step. It returns at the contender's next turn."""
+"""A contender calls this after each step, with the work done. It blocks until the next turn."""
 
 
 @dataclass(frozen=True)
 class Contender:
     name: str
-    run: Callable[[Turn], None]  # picklable; steps until it is ended from outside
+    run: Callable[[Turn], None]  # picklable; runs steps until its process is killed
     ranks: int = 1
     threads: int = 2  # of each rank
     tuned_allocator: bool = False
@@ -39,18 +39,20 @@ class Contender:
 
 @dataclass
 class Result:
-    rates: list[float] = field(default_factory=list)  # work a second, in each round
-    peak_bytes: int = 0  # of the whole process on a CPU, and of the tensors on a GPU
+    rates: list[float] = field(default_factory=list)  # work per second, for each round
+    peak_bytes: int = 0  # resident memory on a CPU, and allocated memory on a GPU
 
     @property
     def rate(self) -> float:
         return statistics.median(self.rates)
 
     def over(self, other: Result) -> float:
+        """The speed-up over `other`: the median of each round's ratio."""
         return statistics.median(a / b for a, b in zip(self.rates, other.rates, strict=True))
 
 
 def interleave(contenders: Sequence[Contender], rounds: int, warmup: int = 2) -> dict[str, Result]:
+    """Time one step of each contender in each round. The warm-up rounds are not counted."""
     context = multiprocessing.get_context("spawn")
     results = {contender.name: Result() for contender in contenders}
     pipes: dict[str, list[Connection]] = {name: [] for name in results}
@@ -60,12 +62,14 @@ def interleave(contenders: Sequence[Contender], rounds: int, warmup: int = 2) ->
             for contender in contenders:
                 folder = Path(tempfile.mkdtemp(dir=scratch))
                 for rank in range(contender.ranks):
-                    ours, theirs = context.Pipe()
-                    process = context.Process(target=_main, args=(contender, rank, folder, theirs))
+                    parent_end, child_end = context.Pipe()
+                    process = context.Process(
+                        target=_run_rank, args=(contender, rank, folder, child_end)
+                    )
                     process.start()
-                    theirs.close()  # so that a contender's death ends our wait
+                    child_end.close()  # so that `recv` fails if the contender dies
                     processes.append(process)
-                    pipes[contender.name].append(ours)
+                    pipes[contender.name].append(parent_end)
             for number in range(warmup + rounds):
                 for name, ranks in pipes.items():
                     for pipe in ranks:
@@ -98,10 +102,10 @@ def hardware() -> str:
     return f"{device}; Python {platform.python_version()}, torch {torch.__version__}"
 
 
-def _main(contender: Contender, rank: int, folder: Path, pipe: Connection) -> None:
+def _run_rank(contender: Contender, rank: int, folder: Path, pipe: Connection) -> None:
     if contender.tuned_allocator:
         tune_allocator()
-    os.chdir(folder)  # whatever a contender writes is thrown away with it
+    os.chdir(folder)  # a temporary folder, for any files that the contender writes
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     join_local_job(rank, contender.ranks, folder, dict(os.environ))
     import torch

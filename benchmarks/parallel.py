@@ -1,4 +1,4 @@
-"""Two one-thread ranks against one, at 8 microbatches a step, and what balancing stages gains."""
+"""The speed-up of two single-threaded ranks over one, and of balanced pipeline stages."""
 
 import argparse
 from dataclasses import replace
@@ -12,8 +12,8 @@ PP = "--pipeline-model-parallel-size 2"
 BALANCED = f"{PP} --balance-pipeline-stages"
 TP = "--tensor-model-parallel-size 2"
 
-# In each, the output layer has the FLOPs of four layers. Narrow layers run further below the
-# machine's ceiling than it does, so in time it costs fewer of them.
+# In both models the output layer has the FLOPs of four transformer layers. Narrow layers run less
+# efficiently than the output layer, so in the second model it takes the time of fewer than four.
 HEAVY_OUTPUT = [
     Shape("Llama, 4 wide layers", 4, 768, 12, 33792, ffn=2048, groups=4),
     replace(SMALL_LLAMA, name="Llama, 8 narrow layers", layers=8, vocabulary=17408),

@@ -54,12 +54,12 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         if arguments.scale:
             sizes = (500, 1000) if arguments.tiny else (31_250, 125_000, 500_000)
-            scale(shape, arguments.chats, sizes, Path(folder))
+            measure_scaling(shape, arguments.chats, sizes, Path(folder))
         else:
-            speed(shape, _flags(shape, arguments.chats, Path(folder)), arguments.rounds)
+            measure_speed(shape, _flags(shape, arguments.chats, Path(folder)), arguments.rounds)
 
 
-def speed(shape: Shape, flags: list[str], rounds: int) -> None:
+def measure_speed(shape: Shape, flags: list[str], rounds: int) -> None:
     steps = _steps(flags, WARMUP + rounds + 1)
     contenders = [
         Contender("megatron_lite", partial(_train_ours, flags, steps), tuned_allocator=True),
@@ -89,7 +89,7 @@ def speed(shape: Shape, flags: list[str], rounds: int) -> None:
     )
 
 
-def scale(shape: Shape, chats: Path, sizes: tuple[int, ...], folder: Path) -> None:
+def measure_scaling(shape: Shape, chats: Path, sizes: tuple[int, ...], folder: Path) -> None:
     lines = [json.dumps(record.parse()) + "\n" for record in read_records(chats)]
     rows = []
     for size in sizes:
@@ -98,7 +98,7 @@ def scale(shape: Shape, chats: Path, sizes: tuple[int, ...], folder: Path) -> No
             file.writelines(itertools.islice(itertools.cycle(lines), size))
         # A new process for each size, since a peak of memory cannot be reset.
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            cold, warm, peak = pool.submit(_start_up, _flags(shape, path, folder)).result()
+            cold, warm, peak = pool.submit(_time_start_up, _flags(shape, path, folder)).result()
         times = (f"{cold:.1f} s", f"{cold / size * 1e3:.2f} ms", f"{warm:.2f} s")
         rows.append([f"{size:,}", *times, f"{peak:,} MiB"])
     header = ["Conversations", "First start", "Each", "Later start", "Peak memory of any process"]
@@ -124,7 +124,7 @@ def _workload(flags: list[str]) -> Workload:
 
 
 def _steps(flags: list[str], count: int) -> list[Step]:
-    """The batches that our own run will see, for the others to train on."""
+    """The batches of our own run, so that the peers can train on the same ones."""
     steps = []
     for batch in itertools.islice(_workload(flags).batches(0, None), count):
         step = []
@@ -140,8 +140,8 @@ def _tokens(step: Step) -> int:
     return sum(len(chat["input_ids"]) for chat in step)
 
 
-def _start_up(flags: list[str]) -> tuple[float, float, int]:
-    """Seconds to the first batch without a cache and with it; the largest process's MiB."""
+def _time_start_up(flags: list[str]) -> tuple[float, float, int]:
+    """Seconds to the first batch with a cold and a warm cache, and the peak MiB of any process."""
     from transformers import AutoTokenizer
 
     AutoTokenizer.from_pretrained(TOKENIZER)  # imports and downloads are not what is timed

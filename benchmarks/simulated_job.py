@@ -1,7 +1,7 @@
-"""The timings of a job of any size, with chosen faults: input for the straggler diagnosis.
+"""Simulated timings of a job of any size, with injected faults, for the straggler diagnosis.
 
-A healthy rank computes for one second a step. Then its groups meet, from the innermost out: each
-member waits for the last to arrive, and all of them for the transfer.
+A healthy rank computes for one second a step, and then runs one collective in each of its groups:
+TP, CP, PP and DP. A collective ends when its last member has arrived and the transfer is done.
 """
 
 from collections.abc import Callable, Mapping
@@ -21,11 +21,11 @@ RANKS_PER_HOST = 8
 @dataclass(frozen=True)
 class SimulatedJob:
     layout: ParallelConfig
-    noise: float = 0.03  # from step to step
-    spread: float = 0.01  # between ranks, for good
+    noise: float = 0.03  # relative variation from step to step
+    spread: float = 0.01  # lasting variation between ranks
     slow_devices: Mapping[int, float] = field(default_factory=dict)  # rank: factor
     slow_data: Mapping[int, float] = field(default_factory=dict)  # rank: seconds
-    slow_links: Mapping[tuple[Axis, int], float] = field(default_factory=dict)  # a member: seconds
+    slow_links: Mapping[tuple[Axis, int], float] = field(default_factory=dict)  # axis, rank: s
     stage_work: Mapping[int, float] = field(default_factory=dict)  # stage: factor
     replica_work: Callable[[int], Mapping[int, float]] = lambda step: {}  # replica: factor
 
@@ -36,17 +36,23 @@ class SimulatedJob:
     def run(self, steps: int, random: np.random.Generator) -> JobTimings:
         shape = (steps, self.layout.world_size)
         work, data = self._work(steps), np.zeros(shape)
-        pace = random.normal(1, self.spread, shape[1]) * random.lognormal(0, self.noise, shape)
+        slowdown = random.normal(1, self.spread, shape[1]) * random.lognormal(0, self.noise, shape)
         for rank, factor in self.slow_devices.items():
-            pace[:, rank] *= factor
+            slowdown[:, rank] *= factor
         for rank, seconds in self.slow_data.items():
             data[:, rank] = seconds
-        now, waits = data + work * pace, {}
+        now, waits = data + work * slowdown, {}
         for axis in ("tp", "cp", "pp", "dp"):
-            after = self._meet(axis, now)
+            after = self._collective(axis, now)
             now, waits[axis] = after, after - now
         lengths = np.broadcast_to(now.max(axis=1, keepdims=True), shape)
-        columns = [FLOPS * work, lengths, work * pace, data, *(waits[axis] for axis in AXIS_GROUPS)]
+        columns = [
+            FLOPS * work,
+            lengths,
+            work * slowdown,
+            data,
+            *(waits[axis] for axis in AXIS_GROUPS),
+        ]
         return JobTimings(np.array(columns, dtype=np.float32))
 
     def _work(self, steps: int) -> np.ndarray:
@@ -58,7 +64,7 @@ class SimulatedJob:
                 work[step, rank_groups(self.layout, "tp", "cp", "pp")[replica]] *= factor
         return work
 
-    def _meet(self, axis: Axis, arrivals: np.ndarray) -> np.ndarray:
+    def _collective(self, axis: Axis, arrivals: np.ndarray) -> np.ndarray:
         if getattr(self.layout, axis) == 1:
             return arrivals
         groups = np.array(rank_groups(self.layout, axis))

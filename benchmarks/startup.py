@@ -1,17 +1,16 @@
-"""From the command to the first step of a tiny model, against importing torch for an optimizer."""
+"""Start-up time to the first step of a tiny model, beside that of a minimal torch program."""
 
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from pathlib import Path
 
 from benchmarks.contenders import TINY
-from benchmarks.harness import print_table
+from benchmarks.harness import ROOT, print_table
 
 ROUNDS = 5
-PRETRAIN = [str(Path(__file__).resolve().parents[1] / "pretrain_gpt.py")]
+PRETRAIN = [str(ROOT / "pretrain_gpt.py")]
 BASELINE = "import torch; torch.optim.AdamW([torch.zeros(1, requires_grad=True)]); print('built')"
 
 # Each command, and the text in its output at which the clock stops.

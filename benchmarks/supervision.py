@@ -15,14 +15,16 @@ STEPS = 10_000
 
 
 def detection_seconds(ranks: int) -> float:
-    """From the heartbeats as the store holds them to the finding, with the last rank stuck."""
-    texts = []
+    """The time to parse every rank's heartbeat and find that the last rank is stuck."""
+    heartbeats = []
     for rank in range(ranks):
         counts = {f"tp {rank // 8}": 8 if rank == ranks - 1 else 9, f"dp {rank % 8}": 3, "world": 1}
-        texts.append(json.dumps(asdict(RankStatus(rank, counts=counts, idle=500, roll_call=1))))
+        heartbeats.append(
+            json.dumps(asdict(RankStatus(rank, counts=counts, idle=500, roll_call=1)))
+        )
 
     def detect() -> None:
-        statuses = [RankStatus(**json.loads(text)) for text in texts]
+        statuses = [RankStatus(**json.loads(text)) for text in heartbeats]
         assert detect_hang(statuses, 1, max_stall=470, max_silence=235) == Hang(
             "stuck", (ranks - 1,)
         )
