@@ -18,7 +18,14 @@ class Suite:
 
 
 SUITES = {
-    "kernels": Suite(["kernels/test_compiled.py"], compiles=True),
+    "kernels": Suite(
+        [
+            "kernels/triton/test_trials.py",
+            "kernels/triton/test_kernels.py",
+            "kernels/test_compiled.py",
+        ],
+        compiles=True,
+    ),
     "jobs": Suite(["integration/test_nccl.py", "integration/test_on_a_gpu.py"], compiles=True),
     "layouts": Suite(["integration/test_layouts.py"]),
     "resumes": Suite(["checkpoint/test_resume.py"], needs=["transformers"]),
