@@ -32,8 +32,8 @@ ROUNDS = 7
 WIDE = Shape("wide Llama", 22, 2048, 16, 32000, ffn=5632, groups=2)  # 1.0 billion parameters
 
 
-def stall(shape: Shape, scratch: Path) -> None:
-    """Blocking and background saves of one model with its Adam moments, taking turns."""
+def measure_stall(shape: Shape, scratch: Path) -> None:
+    """Time blocking and asynchronous saves of a model and its Adam moments, alternately."""
     config = _config(shape)
     state = _random_state(config)
     savers = {
@@ -55,12 +55,12 @@ def stall(shape: Shape, scratch: Path) -> None:
     print_table(["save", "blocking (ms)", "--async-save stall (ms)", "ratio"], rows)
 
 
-def scale(shape: Shape, scratch: Path) -> None:
-    """Weights alone, so that the largest model fits a small machine. A fresh process each."""
+def measure_scaling(shape: Shape, scratch: Path) -> None:
+    """Save, load and export ever larger models, without moments so that they fit in memory."""
     rows = []
-    for share in (8, 4, 2, 1):
+    for divisor in (8, 4, 2, 1):
         with tempfile.TemporaryDirectory(dir=scratch) as folder:
-            smaller = replace(shape, layers=max(1, shape.layers // share))
+            smaller = replace(shape, layers=max(1, shape.layers // divisor))
             rows += run_on_ranks(1, _save_load_export, smaller, Path(folder), timeout=900)
     costs = [f"{verb} ({unit})" for verb in ("save", "load", "export") for unit in ("s/GB", "+MB")]
     print_table(["parameters (M)", *costs], rows)
@@ -77,7 +77,7 @@ def _save_load_export(shape: Shape, folder: Path) -> list[str]:
         checkpoints.restore,
         partial(export_huggingface, folder / "run" / "iter_0000001", folder / "out", _silent),
     ):
-        Path("/proc/self/clear_refs").write_text("5")  # Linux forgets the peak so far
+        Path("/proc/self/clear_refs").write_text("5")  # resets the process's peak memory
         before = _peak_megabytes()
         row += [f"{_seconds(work) / (4 * parameters / 1e9):.2f}", f"{_peak_megabytes() - before}"]
     return row
@@ -136,7 +136,7 @@ def main() -> None:
     flags = parser.parse_args()
     print(hardware())
     with tempfile.TemporaryDirectory(dir=flags.folder) as scratch:
-        measure, shape = (scale, WIDE) if flags.scale else (stall, SMALL_LLAMA)
+        measure, shape = (measure_scaling, WIDE) if flags.scale else (measure_stall, SMALL_LLAMA)
         measure(TINY if flags.tiny else shape, Path(scratch).resolve())
 
 
