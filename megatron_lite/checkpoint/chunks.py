@@ -4,14 +4,14 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from itertools import product
 
 import torch
 from torch import Tensor
 
 from megatron_lite.parallel.sharded_tensor import ShardedTensor
-from megatron_lite.spec.model import Shape
+from megatron_lite.spec.model import ParamSpec, Shape
 
 Slices = tuple[slice, ...]
 
@@ -30,6 +30,30 @@ class StoredChunk:
 StoredChunks = Mapping[str, Sequence[StoredChunk]]  # by logical tensor name
 
 
+@dataclass(frozen=True)
+class FusedTensor:
+    """A tensor of another format, which holds logical tensors concatenated along their rows."""
+
+    parts: list[ParamSpec]
+    groups: int = 1  # its rows hold the first 1/groups of every part, then the second, and so on
+    transposed: bool = False
+
+    @property
+    def shape(self) -> Shape:
+        joined = (sum(part.shape[0] for part in self.parts), *self.parts[0].shape[1:])
+        return joined[::-1] if self.transposed else joined
+
+    def split(self, chunks: Sequence[StoredChunk]) -> dict[str, list[StoredChunk]]:
+        """Turn this tensor's chunks, given untransposed, into the chunks of its parts."""
+        by_name: dict[str, list[StoredChunk]] = {part.name: [] for part in self.parts}
+        start = 0
+        for group, part in product(range(self.groups), self.parts):
+            count = part.shape[0] // self.groups
+            by_name[part.name] += _slice_rows(chunks, start, count, group * count)
+            start += count
+        return by_name
+
+
 def load_shards(shards: Iterable[ShardedTensor], chunks: StoredChunks) -> None:
     """Fill each shard from the chunks that overlap it, reading only the overlap."""
     for shard in shards:
@@ -44,21 +68,6 @@ def read_rows(chunks: Sequence[StoredChunk], shape: Shape, rows: range | None = 
     values = torch.empty(len(rows), *shape[1:])
     load_shards([ShardedTensor("", shape, (rows.start, 0)[: len(shape)], values)], {"": chunks})
     return values
-
-
-def slice_rows(
-    chunks: Iterable[StoredChunk], start: int, count: int, new_start: int = 0
-) -> list[StoredChunk]:
-    """Chunks for `count` rows from `start`, placed at row `new_start` of another tensor."""
-    sliced = []
-    for chunk in chunks:
-        first = max(start, chunk.offset[0])
-        stop = min(start + count, chunk.offset[0] + chunk.size[0])
-        if first < stop:
-            offset = (first - start + new_start, *chunk.offset[1:])
-            read = _reader_from_row(chunk, first - chunk.offset[0])
-            sliced.append(StoredChunk(offset, (stop - first, *chunk.size[1:]), read))
-    return sliced
 
 
 def pad_with_mean_rows(chunks: Sequence[StoredChunk], shape: Shape, rows: int) -> list[StoredChunk]:
@@ -120,8 +129,21 @@ def _relative(block: Sequence[range], corner: Shape) -> Slices:
     return tuple(slice(r.start - at, r.stop - at) for r, at in zip(block, corner, strict=True))
 
 
-def _reader_from_row(chunk: StoredChunk, rows: int) -> Callable[[Slices], Tensor]:
-    return lambda at: chunk.read((slice(at[0].start + rows, at[0].stop + rows), *at[1:]))
+def _slice_rows(
+    chunks: Iterable[StoredChunk], start: int, count: int, new_start: int
+) -> Iterator[StoredChunk]:
+    """Chunks for `count` rows from `start`, placed at row `new_start` of another tensor."""
+    for chunk in chunks:
+        first = max(start, chunk.offset[0])
+        stop = min(start + count, chunk.offset[0] + chunk.size[0])
+        if first < stop:
+            offset = (first - start + new_start, *chunk.offset[1:])
+            read = partial(_read_from_row, chunk, first - chunk.offset[0])
+            yield StoredChunk(offset, (stop - first, *chunk.size[1:]), read)
+
+
+def _read_from_row(chunk: StoredChunk, row: int, slices: Slices) -> Tensor:
+    return chunk.read((slice(slices[0].start + row, slices[0].stop + row), *slices[1:]))
 
 
 def _and_more(names: Sequence[str]) -> str:

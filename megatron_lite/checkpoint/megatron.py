@@ -6,8 +6,9 @@ import re
 import zipfile
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -15,19 +16,19 @@ import torch
 from torch import Tensor
 
 from megatron_lite.checkpoint.chunks import (
+    FusedTensor,
     Slices,
     StoredChunk,
     StoredChunks,
     covers_once,
     shape_difference,
-    slice_rows,
 )
 from megatron_lite.config import ModelConfig
 from megatron_lite.errors import CheckpointError, ConfigError
 from megatron_lite.formats.checked_json import read_bytes
 from megatron_lite.formats.huggingface import MAX_LAYERS
 from megatron_lite.formats.manifest import inside
-from megatron_lite.spec.model import Shape, logical_shapes
+from megatron_lite.spec.model import ModelSpec, Shape, model_spec
 
 _ALLOWED_GLOBALS = re.compile(
     r"torch\.distributed\.checkpoint\.(metadata|planner|filesystem)\.\w+"
@@ -37,16 +38,13 @@ _ALLOWED_GLOBALS = re.compile(
 )
 _NOT_WEIGHTS = re.compile(r"^(chained_\d+\.)?optimizer\.|_extra_state")
 _STACKED_LAYERS = re.compile(r"decoder\.layers\.\D")
-_EMBEDDING, _OUTPUT = "embedding.word_embeddings.weight", "output_layer.weight"
 _PREFIXES = {
     "embedding.word.": "embedding.word_embeddings.",
     "embedding.position.": "embedding.position_embeddings.",
     "final_norm.": "decoder.final_layernorm.",
     "output.": "output_layer.",
     "attention_norm.": "self_attention.linear_qkv.layer_norm_",
-    "attention.q.": "self_attention.linear_qkv.",
-    "attention.k.": "self_attention.linear_qkv.",
-    "attention.v.": "self_attention.linear_qkv.",
+    **{f"attention.{name}.": "self_attention.linear_qkv." for name in "qkv"},
     "attention.q_norm.": "self_attention.q_layernorm.",
     "attention.k_norm.": "self_attention.k_layernorm.",
     "attention.proj.": "self_attention.linear_proj.",
@@ -68,49 +66,37 @@ class _SavedChunk:
     length: int
 
 
+_SavedTensor = tuple[Shape, list[_SavedChunk]]
+
+
 def open_megatron(folder: Path, model: ModelConfig) -> tuple[StoredChunks, int]:
     """Return the logical tensors' chunks, and the number of rows in the stored embeddings."""
     shapes, stored = _unstack_layers(_read_metadata(folder))
-    rows = shapes.get(_EMBEDDING, (model.vocab_size,))[0]
-    logical = logical_shapes(model)
-    expected: dict[str, Shape] = {}
-    for name, shape in logical.items():
-        key = _megatron_key(name)
-        height = rows if key in (_EMBEDDING, _OUTPUT) else expected.get(key, (0,))[0] + shape[0]
-        expected[key] = (height, *shape[1:])
+    rows = shapes.get("embedding.word_embeddings.weight", (model.vocab_size,))[0]
+    fused = _megatron_tensors(model_spec(replace(model, vocab_size=rows)))
+    expected = {key: tensor.shape for key, tensor in fused.items()}
     if difference := shape_difference(shapes, expected):
         raise ConfigError(
             f"{folder} is not the model that the flags describe: {difference}. Give the "
             "architecture flags that it was trained with."
         )
-    return {name: _unfuse(name, stored[_megatron_key(name)], model) for name in logical}, rows
+    parts = (tensor.split(stored[key]).items() for key, tensor in fused.items())
+    return dict(chain.from_iterable(parts)), rows
 
 
-def _megatron_key(name: str) -> str:
-    layer, module, kind = re.split(r"^(layers\.\d+\.)?(.*\.)", name)[1:]
-    return (f"decoder.{layer}" if layer else "") + _PREFIXES[module] + kind
-
-
-def _unfuse(name: str, fused: list[StoredChunk], model: ModelConfig) -> list[StoredChunk]:
-    module, ffn = name.split(".")[-2], model.ffn_hidden_size
-    if module in ("gate", "up"):
-        return slice_rows(fused, ffn if (module, model.activation) == ("up", "swiglu") else 0, ffn)
-    if module not in ("q", "k", "v"):
-        return fused
+def _megatron_tensors(spec: ModelSpec) -> dict[str, FusedTensor]:
     # Megatron orders QKV rows by query group: its query heads, its key head, its value head.
-    head = model.kv_channels
-    queries = model.num_attention_heads // model.num_query_groups * head
-    start, count = {"q": (0, queries), "k": (queries, head), "v": (queries + head, head)}[module]
-    return [
-        chunk
-        for group in range(model.num_query_groups)
-        for chunk in slice_rows(fused, group * (queries + 2 * head) + start, count, group * count)
-    ]
+    attentions = [layer.attention for layer in spec.layers]
+    groups = {param: a.num_query_groups for a in attentions for param in (a.q.weight, a.q.bias)}
+    fused: dict[str, FusedTensor] = {}
+    for name, param in spec.parameters.items():
+        layer, module, kind = re.split(r"^(layers\.\d+\.)?(.*\.)", name)[1:]
+        key = (f"decoder.{layer}" if layer else "") + _PREFIXES[module] + kind
+        fused.setdefault(key, FusedTensor([], groups.get(param, 1))).parts.append(param)
+    return fused
 
 
-def _unstack_layers(
-    stored: dict[str, tuple[Shape, list[_SavedChunk]]],
-) -> tuple[dict[str, Shape], dict[str, list[StoredChunk]]]:
+def _unstack_layers(stored: dict[str, _SavedTensor]) -> tuple[dict[str, Shape], StoredChunks]:
     """Split tensors that Megatron stacks over layers into one key for each layer."""
     load = lru_cache(maxsize=1)(_load_chunk)
     shapes, by_key = {}, defaultdict(list)
@@ -152,7 +138,7 @@ def _load_chunk(chunk: _SavedChunk) -> Tensor:
         ) from error
 
 
-def _read_metadata(folder: Path) -> dict[str, tuple[Shape, list[_SavedChunk]]]:
+def _read_metadata(folder: Path) -> dict[str, _SavedTensor]:
     if any(folder.glob("mp_rank_*")):
         raise ConfigError(
             f"{folder} is in Megatron's older `torch` format; have Megatron save it again with "
@@ -168,23 +154,16 @@ def _read_metadata(folder: Path) -> dict[str, tuple[Shape, list[_SavedChunk]]]:
         ) from error
 
 
-def _weight_entries(
-    metadata: Any, folder: Path
-) -> Iterator[tuple[str, tuple[Shape, list[_SavedChunk]]]]:
-    storage = {
-        (index.fqn, getattr(index, "offset", None)): stored
-        for index, stored in metadata.storage_data.items()
-    }
+def _weight_entries(metadata: Any, folder: Path) -> Iterator[tuple[str, _SavedTensor]]:
+    storage = {(i.fqn, getattr(i, "offset", None)): v for i, v in metadata.storage_data.items()}
     for key, entry in metadata.state_dict_metadata.items():
         if _NOT_WEIGHTS.search(key) or not hasattr(entry, "chunks"):
             continue
         chunks = []
         for chunk in entry.chunks:
-            stored = storage[key, chunk.offsets]
-            path = inside(folder, stored.relative_path)
-            chunks.append(
-                _SavedChunk(chunk.offsets, chunk.sizes, path, stored.offset, stored.length)
-            )
+            info = storage[key, chunk.offsets]
+            path = inside(folder, info.relative_path)
+            chunks.append(_SavedChunk(chunk.offsets, chunk.sizes, path, info.offset, info.length))
         if len(entry.size) > 3 or not covers_once(entry.size, ((c.offset, c.size) for c in chunks)):
             raise ValueError(f"the chunks of {key} do not cover it exactly once")
         if _STACKED_LAYERS.match(key) and entry.size[0] > MAX_LAYERS:

@@ -64,7 +64,7 @@ def find_checkpoints(location: str, step: int | None = None) -> FoundCheckpoints
         if (root / TRACKER).exists():
             raise CheckpointError(
                 f"{root / TRACKER} names a checkpoint that is not there, and {root} has no other; "
-                "restore it, or remove that file to start anew."
+                "restore it, or remove that file to start a new run."
             )
         return None
     if step is not None:

@@ -140,11 +140,11 @@ def test_a_checkpoint_saved_in_parallel_with_its_optimizer_loads(tmp_path):
     tensors["embedding.word_embeddings.weight"] = (numbered(16, 32), 0)
     tensors["decoder.final_layernorm.weight"] = (numbered(32), 0)
     run_on_ranks(2, save_in_halves, tmp_path, tensors)
-    pieces, rows = open_megatron(tmp_path, replace(LLAMA, vocab_size=10, tied_embeddings=True))
+    chunks, rows = open_megatron(tmp_path, replace(LLAMA, vocab_size=10, tied_embeddings=True))
     assert rows == 16
     for name, expected in {
         "attention.k": torch.cat([qkv[1, 16:24], qkv[1, 48:56]]),
         "mlp.up": fc1[1, 64:],
         "mlp.down": fc2[1].float(),
     }.items():
-        assert torch.equal(read_rows(pieces[f"layers.1.{name}.weight"], expected.shape), expected)
+        assert torch.equal(read_rows(chunks[f"layers.1.{name}.weight"], expected.shape), expected)

@@ -11,8 +11,8 @@ from megatron_lite.formats.hf_families import BIAS_FIELDS, MODEL_FAMILIES, ROPE_
 # Fields that do not change what a trained model computes, so that a family may lack them.
 _INERT = {"padded_vocab_size", "hidden_dropout", "init_method_std", "embedding_init_method_std"}
 _INERT_WITHOUT_ROPE = {"rotary_base", "rotary_percent", *ROPE_SCALING_FIELDS}
-_OPTION_NAMES = dict.fromkeys(BIAS_FIELDS, "biases (see --disable-bias-linear and --add-qkv-bias)")
-_OPTION_NAMES["rope_scaling"] = "--use-rope-scaling"
+_BIASES = "biases (see --disable-bias-linear and --add-qkv-bias)"
+_OPTION_NAMES = dict.fromkeys(BIAS_FIELDS, _BIASES) | {"rope_scaling": "--use-rope-scaling"}
 # Keys of the original config that would contradict ours, or that name code we do not export.
 _STALE_KEYS = {"rope_parameters", "auto_map", "transformers_version", "_name_or_path"}
 

@@ -14,8 +14,7 @@ from torch import Tensor
 from megatron_lite.checkpoint import durable_io
 from megatron_lite.checkpoint.chunks import StoredChunks, read_rows
 from megatron_lite.checkpoint.hf.architectures import ExportTarget, choose_target, config_json
-from megatron_lite.checkpoint.hf.load import WEIGHTS, WEIGHTS_INDEX
-from megatron_lite.checkpoint.hf.tensor_names import FusedTensor, hf_tensors
+from megatron_lite.checkpoint.hf.load import WEIGHTS, WEIGHTS_INDEX, hf_tensors
 from megatron_lite.checkpoint.save_folder import staging_path
 from megatron_lite.checkpoint.settings import stored_shapes
 from megatron_lite.checkpoint.shard_files import open_chunks
@@ -23,12 +22,10 @@ from megatron_lite.config import ModelConfig, TokenizerConfig
 from megatron_lite.data.sft.template import ChatTemplate
 from megatron_lite.data.tokenizers import load_tokenizer
 from megatron_lite.errors import ConfigError
-from megatron_lite.formats.manifest import (
-    HuggingFaceOrigin,
-    read_manifest,
-    stored_tokenizer,
-)
-from megatron_lite.spec.model import Shape, logical_shapes
+from megatron_lite.formats.manifest import HuggingFaceOrigin, read_manifest, stored_tokenizer
+from megatron_lite.spec.model import ParamSpec, model_spec
+
+_Reader = Callable[[ParamSpec], Tensor]
 
 FILE_BYTES = 5 * 10**9
 _TEST_TEXT = "It's 2048 tokens:  don't\n\n  SPLIT(x[0]), s'il vous pla\u00eet."
@@ -51,12 +48,12 @@ def export_huggingface(
     staging = staging_path(output)
     shutil.rmtree(staging, ignore_errors=True)
     try:
-        _write_weights(staging, chunks, model, target, getattr(torch, dtype), file_bytes)
+        read = _converting_reader(chunks, model, target.model)
+        _write_weights(staging, read, target, getattr(torch, dtype), file_bytes)
         tokens = _write_tokenizer(staging, tokenizer, origin, say)
-        config = (
-            config_json(target, origin.config) | tokens | {"dtype": dtype, "torch_dtype": dtype}
-        )
-        _write_json(staging / "config.json", config | {"eos_token_id": tokens["eos_token_id"][0]})
+        config = config_json(target, origin.config) | {"dtype": dtype, "torch_dtype": dtype}
+        config |= tokens | {"eos_token_id": tokens["eos_token_id"][0]}
+        _write_json(staging / "config.json", config)
         # With `_from_model_config` set, transformers would rebuild it and lose the stop tokens.
         generation = origin.generation_config | tokens | {"_from_model_config": False}
         _write_json(staging / "generation_config.json", generation)
@@ -70,60 +67,55 @@ def export_huggingface(
 
 
 def _write_weights(
-    folder: Path,
-    chunks: StoredChunks,
-    model: ModelConfig,
-    target: ExportTarget,
-    dtype: torch.dtype,
-    file_bytes: int,
+    folder: Path, read: _Reader, target: ExportTarget, dtype: torch.dtype, file_bytes: int
 ) -> None:
-    tensors, stored = hf_tensors(target.model_type, target.model), logical_shapes(model)
-
-    def part(name: str, shape: Shape) -> Tensor:
-        if name not in stored:
-            return torch.zeros(shape)
-        return _convert_for_target(name, read_rows(chunks[name], stored[name]), model, target.model)
-
-    def content(fused: FusedTensor) -> memoryview:
-        parts = [part(name, shape).to(dtype) for name, shape in fused.parts.items()]
+    def content(key: str) -> memoryview:
+        parts = [read(param).to(dtype) for param in tensors[key].parts]
         joined = torch.cat(parts) if len(parts) > 1 else parts[0]
-        return durable_io.bytes_of(joined.T if fused.transposed else joined)
+        return durable_io.bytes_of(joined.T if tensors[key].transposed else joined)
 
+    tensors = hf_tensors(target.model_type, target.model)
     sizes = {key: math.prod(fused.shape) * dtype.itemsize for key, fused in tensors.items()}
-    groups = list(_grouped(sizes, file_bytes))
+    groups = list(_split_into_files(sizes, file_bytes))
     weight_map: dict[str, str] = {}
     for number, keys in enumerate(groups, 1):
         name = f"model-{number:05d}-of-{len(groups):05d}.safetensors" if groups[1:] else WEIGHTS
         header = durable_io.safetensors_header({key: (dtype, tensors[key].shape) for key in keys})
-        durable_io.write_file(
-            folder / name, chain([header], (content(tensors[key]) for key in keys))
-        )
+        durable_io.write_file(folder / name, chain([header], map(content, keys)))
         weight_map |= dict.fromkeys(keys, name)
     if groups[1:]:
         index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": weight_map}
         _write_json(folder / WEIGHTS_INDEX, index)
 
 
-def _convert_for_target(
-    name: str, values: Tensor, model: ModelConfig, target: ModelConfig
-) -> Tensor:
-    """Convert a tensor of `model` so that it computes the same thing in `target`."""
-    module, kind = name.split(".")[-2:]
-    head = model.kv_channels
-    if module.endswith("norm") and kind == "weight":
-        values += int(model.apply_layernorm_1p) - int(target.apply_layernorm_1p)
-    rotated = model.position_embedding_type == "rope" and module in ("q", "k", "q_norm", "k_norm")
-    if rotated and model.rotary_interleaved:
-        # De-interleave the channels. Permuting queries and keys alike leaves the scores unchanged.
-        rotary_dim = int(head * model.rotary_percent)
-        order = [*range(0, rotary_dim, 2), *range(1, rotary_dim, 2), *range(rotary_dim, head)]
-        values = values.unflatten(0, (-1, head))[:, order].flatten(0, 1)
-    if module in ("k", "v") and (copies := target.num_query_groups // model.num_query_groups) > 1:
-        values = values.unflatten(0, (-1, head)).repeat_interleave(copies, 0).flatten(0, 1)
-    return values
+def _converting_reader(chunks: StoredChunks, model: ModelConfig, target: ModelConfig) -> _Reader:
+    """A function that gives each parameter of `target` the values that make it equal `model`."""
+    spec, head = model_spec(model), model.kv_channels
+    attentions = [layer.attention for layer in spec.layers]
+    rotated = [module for a in attentions for module in (a.q, a.k, a.q_norm, a.k_norm) if module]
+    rotated_params = {param for module in rotated for param in (module.weight, module.bias)}
+    # De-interleave the channels. Permuting queries and keys alike leaves the scores unchanged.
+    interleaved = model.position_embedding_type == "rope" and model.rotary_interleaved
+    rotary_dim = int(head * model.rotary_percent)
+    order = [*range(0, rotary_dim, 2), *range(1, rotary_dim, 2), *range(rotary_dim, head)]
+    copies = target.num_query_groups // model.num_query_groups
+
+    def read(wanted: ParamSpec) -> Tensor:
+        if (param := spec.parameters.get(wanted.name)) is None:
+            return torch.zeros(wanted.shape)
+        values = read_rows(chunks[param.name], param.shape)
+        if param.role == "gain":
+            values += int(model.apply_layernorm_1p) - int(target.apply_layernorm_1p)
+        if interleaved and param in rotated_params:
+            values = values.unflatten(0, (-1, head))[:, order].flatten(0, 1)
+        if copies > 1 and param.replica_group == "kv":
+            values = values.unflatten(0, (-1, head)).repeat_interleave(copies, 0).flatten(0, 1)
+        return values
+
+    return read
 
 
-def _grouped(sizes: dict[str, int], limit: int) -> Iterator[list[str]]:
+def _split_into_files(sizes: dict[str, int], limit: int) -> Iterator[list[str]]:
     group: list[str] = []
     total = 0
     for key, size in sizes.items():

@@ -13,23 +13,23 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from megatron_lite.checkpoint.chunks import (
+    FusedTensor,
     Slices,
     StoredChunk,
     StoredChunks,
     shape_difference,
-    slice_rows,
 )
 from megatron_lite.checkpoint.durable_io import DTYPES
-from megatron_lite.checkpoint.hf.tensor_names import LM_HEAD, hf_tensors
 from megatron_lite.config import ModelConfig
 from megatron_lite.errors import CheckpointError, ConfigError
 from megatron_lite.formats.checked_json import decode_json, read_bytes
 from megatron_lite.formats.hf_families import MODEL_FAMILIES
 from megatron_lite.formats.huggingface import MAX_CONFIG_BYTES, fetch_file
-from megatron_lite.spec.model import Shape
+from megatron_lite.spec.model import OUTPUT, Shape, model_spec
 
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = f"{WEIGHTS}.index.json"
+_LM_HEAD = "lm_head.weight"
 _BUFFERS = re.compile(r"\.attn\.(masked_)?bias$|\.rotary_emb\.inv_freq$")
 
 
@@ -52,25 +52,36 @@ class _StoredTensor:
         return values
 
 
+def hf_tensors(model_type: str, model: ModelConfig) -> dict[str, FusedTensor]:
+    """The tensors of a transformers model, by their keys. Import and export both use this."""
+    family, spec = MODEL_FAMILIES[model_type], model_spec(model)
+    linears = {linear.weight for layer in spec.layers for linear in layer.linears}
+    fused: dict[str, FusedTensor] = {}
+    for name, param in spec.parameters.items():
+        layer, module, kind = re.split(r"^(?:layers\.(\d+)\.)?(.*)\.", name)[1:]
+        prefix = family.prefix + (f"{family.layers}.{layer}." if layer else "")
+        key = _LM_HEAD if name == OUTPUT else f"{prefix}{family.modules[module]}.{kind}"
+        transposed = family.transposed and param in linears
+        fused.setdefault(key, FusedTensor([], transposed=transposed)).parts.append(param)
+    return fused
+
+
 def open_huggingface(location: str, model_type: str, model: ModelConfig) -> StoredChunks:
     """Return the logical tensors' chunks. `model` is what the config.json describes."""
     stored = _list_tensors(location, MODEL_FAMILIES[model_type].prefix)
     expected = hf_tensors(model_type, model)
-    if model.tied_embeddings and (head := stored.pop(LM_HEAD, None)):
+    if model.tied_embeddings and (head := stored.pop(_LM_HEAD, None)):
         _check_tied(stored.setdefault(next(iter(expected)), head), head, location)
     if difference := shape_difference(
         {key: tensor.shape for key, tensor in stored.items()},
         {key: fused.shape for key, fused in expected.items()},
     ):
         raise CheckpointError(f"{location} does not match its own config.json: {difference}")
-    chunks = {}
+    chunks: dict[str, list[StoredChunk]] = {}
     for key, fused in expected.items():
         size = fused.shape[::-1] if fused.transposed else fused.shape
         whole = StoredChunk((0,) * len(size), size, partial(stored[key].read, fused.transposed))
-        start = 0
-        for name, shape in fused.parts.items():
-            chunks[name] = slice_rows([whole], start, shape[0])
-            start += shape[0]
+        chunks |= fused.split([whole])
     return chunks
 
 
@@ -86,7 +97,7 @@ def _list_tensors(location: str, prefix: str) -> dict[str, _StoredTensor]:
                         "not quantized."
                     )
                 # A model that was saved without its head has no prefix.
-                name = key if key == LM_HEAD or key.startswith(prefix) else prefix + key
+                name = key if key == _LM_HEAD or key.startswith(prefix) else prefix + key
                 stored[name] = _StoredTensor(path, key, tuple(tensor.get_shape()))
     return stored
 
@@ -115,8 +126,8 @@ def _check_tied(embedding: _StoredTensor, head: _StoredTensor, location: str) ->
     rows = (slice(0, 64),)
     if not torch.equal(embedding.read(False, rows).float(), head.read(False, rows).float()):
         raise ConfigError(
-            f"config.json of {location} has tie_word_embeddings = true, but {LM_HEAD} differs from "
-            "the embeddings; set it to false."
+            f"config.json of {location} has tie_word_embeddings = true, but {_LM_HEAD} differs "
+            "from the embeddings; set it to false."
         )
 
 

@@ -62,7 +62,7 @@ class TrainingStream:
             for dataset, entry in zip(split.datasets, active, strict=True)
         ]
         self._cyclic = state.cyclic and CyclicSampler(state.cyclic)
-        if state.cyclic:  # it permutes one fixed stretch of the blend, and moves no cursor
+        if state.cyclic:  # it permutes a fixed prefix of the blend, and moves no cursor
             _check_cyclic_length(state.cyclic)
             self._cyclic_indices = BlendSampler(self._blend.weights).take(state.cyclic.length)
             return
