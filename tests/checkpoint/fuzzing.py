@@ -1,4 +1,4 @@
-"""JSON documents that are almost right."""
+"""Strategies: JSON documents that are almost right, and slices."""
 
 from hypothesis import strategies as st
 
@@ -20,3 +20,8 @@ def mutated(value, data):
     else:
         value[key] = mutated(value[key], data)
     return value
+
+
+def spans(length):
+    ends = st.lists(st.integers(0, length), min_size=2, max_size=2, unique=True)
+    return ends.map(lambda pair: slice(*sorted(pair)))

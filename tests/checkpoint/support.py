@@ -1,5 +1,6 @@
 """Tiny jobs that save, and reading their checkpoints with the safetensors library alone."""
 
+import hashlib
 import json
 import shutil
 
@@ -82,3 +83,9 @@ def assert_identical(first, second):
 def assert_same_logits(ours, theirs):
     assert ours.shape == theirs.shape
     assert (ours - theirs).abs().max() <= 1e-4 * theirs.abs().max()
+
+
+def write_manifest(folder, value):
+    body = json.dumps(value, indent=1)[2:].encode()
+    digest = hashlib.sha256(body).hexdigest()
+    (folder / "checkpoint.json").write_bytes(f'{{"sha256": "{digest}",\n'.encode() + body)

@@ -1,5 +1,6 @@
 """Kills, full disks and damaged files: the newest whole checkpoint is used, or the run stops."""
 
+import json
 import os
 import shutil
 import signal
@@ -24,6 +25,7 @@ from tests.checkpoint.support import (
     refusal,
     saved,
     train,
+    write_manifest,
 )
 from tests.support import launch
 
@@ -196,3 +198,23 @@ def test_a_damaged_tokenizer_file_is_named(tmp_path):
     flip_byte(iteration(folder, 3) / "tokenizer" / "vocab.json")
     job = launch("--pretrained-checkpoint", folder, PLAN, check=False)
     assert "vocab.json is damaged" in refusal(job, code=1)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "named"),
+    [
+        ('"format_version": 1', '"format_version": 99', "format version 99"),
+        ('"num_layers": 2', '"num_layers": 2, "num_experts": 8', "num_experts"),
+        ('"LayerNorm"', '"DyT"', "normalization"),
+        ('"run_id"', '"identity"', "run_id"),
+    ],
+)
+def test_a_whole_manifest_that_is_not_understood_has_no_fallback(folder, old, new, named):
+    newest = iteration(folder, 6)
+    value = json.loads((newest / "checkpoint.json").read_text().replace(old, new))
+    del value["sha256"]
+    write_manifest(newest, value)
+    job = train(folder, check=False)
+    assert named in refusal(job)
+    assert "written by a newer version of megatron_lite; upgrade" in refusal(job)
+    assert "falling back" not in job.output
