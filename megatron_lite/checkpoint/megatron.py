@@ -5,7 +5,7 @@ import pickle
 import re
 import zipfile
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from itertools import chain
@@ -99,6 +99,10 @@ def _megatron_tensors(spec: ModelSpec) -> dict[str, FusedTensor]:
 def _unstack_layers(stored: dict[str, _SavedTensor]) -> tuple[dict[str, Shape], StoredChunks]:
     """Split tensors that Megatron stacks over layers into one key for each layer."""
     load = lru_cache(maxsize=1)(_load_chunk)
+
+    def read(chunk: _SavedChunk, layer: int | None, slices: Slices) -> Tensor:
+        return (load(chunk) if layer is None else load(chunk)[layer])[slices]
+
     shapes, by_key = {}, defaultdict(list)
     for key, (shape, chunks) in stored.items():
         for chunk in chunks:
@@ -106,16 +110,10 @@ def _unstack_layers(stored: dict[str, _SavedTensor]) -> tuple[dict[str, Shape], 
                 name, axis = key, 0
                 if layer is not None:
                     name, axis = key.replace("layers.", f"layers.{chunk.offset[0] + layer}.", 1), 1
-                read = partial(_read_slices, load, chunk, layer)
+                reader = partial(read, chunk, layer)
                 shapes[name] = shape[axis:]
-                by_key[name].append(StoredChunk(chunk.offset[axis:], chunk.size[axis:], read))
+                by_key[name].append(StoredChunk(chunk.offset[axis:], chunk.size[axis:], reader))
     return shapes, by_key
-
-
-def _read_slices(
-    load: Callable[[_SavedChunk], Tensor], chunk: _SavedChunk, layer: int | None, slices: Slices
-) -> Tensor:
-    return (load(chunk) if layer is None else load(chunk)[layer])[slices]
 
 
 def _load_chunk(chunk: _SavedChunk) -> Tensor:

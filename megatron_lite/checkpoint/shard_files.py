@@ -36,6 +36,8 @@ _CRC_DIGITS = 8  # hexadecimal digits in one block's checksum
 
 @dataclass(frozen=True)
 class ChunkEntry:
+    """One chunk's place in its logical tensor and in its rank's file."""
+
     name: str  # of the logical tensor
     offset: Shape
     size: Shape
@@ -55,6 +57,8 @@ class RankFile:
 
 @dataclass(frozen=True)
 class ChunkIndex:
+    """The contents of `index.json`: every logical tensor's shape, and every rank's chunks."""
+
     block_bytes: int
     shapes: dict[str, Shape]
     files: tuple[RankFile, ...]

@@ -13,6 +13,7 @@ import json
 import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
@@ -160,19 +161,15 @@ def _text_lines(path: str, file: TextIO) -> Iterator[Record]:
     is_json = None  # Megatron reads JSON lines under any name, so the first line decides
     for number, line in _numbered_lines(path, file):
         if stripped := line.strip(_BLANKS):
-            is_json = _is_object(stripped) if is_json is None else is_json
+            if is_json is None:
+                is_json = False
+                with suppress(ValueError):
+                    is_json = bool(parse_object(stripped))
             if is_json:
                 yield Record(path, number, stripped)
             else:
                 text = line.removesuffix("\n").removeprefix("\ufeff")
                 yield Record(path, number, {"text": text}, _encoding_problem(text))
-
-
-def _is_object(text: str) -> bool:
-    try:
-        return bool(parse_object(text))
-    except ValueError:
-        return False
 
 
 def _json_records(path: str, file: TextIO) -> Iterator[Record]:

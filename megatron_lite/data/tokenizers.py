@@ -23,6 +23,8 @@ _PROBE = "It's 1999.25:  na\u00efve \ufb01sh,\tCAPITALS\n\n  x[i] += f(\u65e5\u6
 
 
 class Tokenizer(ABC):
+    """Encodes and decodes text, saves itself in checkpoints, and converts to transformers."""
+
     vocab_size: int  # added tokens included
     eod: int
     pad: int | None = None  # None also where the pad token doubles as another special token
@@ -81,8 +83,8 @@ class Tokenizer(ABC):
     @abstractmethod
     def _fingerprint_data(self) -> object: ...
 
-    @abstractmethod
-    def _write_files(self, folder: Path, config: TokenizerConfig) -> TokenizerConfig: ...
+    def _write_files(self, folder: Path, config: TokenizerConfig) -> TokenizerConfig:
+        return config
 
 
 class _NullTokenizer(Tokenizer):
@@ -124,9 +126,6 @@ class _NullTokenizer(Tokenizer):
 
     def _fingerprint_data(self) -> object:
         return self.vocab_size
-
-    def _write_files(self, folder: Path, config: TokenizerConfig) -> TokenizerConfig:
-        return config
 
 
 class _SentencePieceTokenizer(Tokenizer):

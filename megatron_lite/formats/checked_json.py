@@ -60,11 +60,6 @@ def _decoder(kind: Any) -> _Decoder:
     if origin is tuple and arguments[-1] is ...:
         item = _decoder(arguments[0])
         return lambda value: tuple(map(item, _of_type(list, value)))
-    if origin is tuple:
-        items = [_decoder(argument) for argument in arguments]
-        return lambda value: tuple(
-            item(each) for item, each in zip(items, _of_type(list, value), strict=True)
-        )
     if kind is float:
         return lambda value: _require(type(value) in (int, float), value, "a number")
     return lambda value: _of_type(kind, value)

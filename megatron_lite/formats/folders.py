@@ -19,6 +19,8 @@ CheckpointKind = Literal["megatron_lite", "megatron", "huggingface"]
 
 @dataclass(frozen=True)
 class FoundCheckpoints:
+    """The checkpoints at one location, and the notes to print when loading from there."""
+
     kind: CheckpointKind
     location: str  # as given: a folder, or a name on the Hugging Face Hub
     candidates: tuple[Path, ...] = ()  # the checkpoint to load, then those to fall back on

@@ -10,6 +10,8 @@ from typing import Any
 
 @dataclass(frozen=True)
 class ModelFamily:
+    """How one `model_type` spells our model options and tensor names."""
+
     architecture: str  # the transformers class
     keys: dict[str, str]  # ModelConfig field -> config.json key
     fixed: dict[str, Any]  # ModelConfig field -> the architecture's value, where it has no key

@@ -19,6 +19,8 @@ _KIND_NAMES = {"megatron": "a checkpoint of Megatron's", "huggingface": "a Huggi
 
 @dataclass(frozen=True)
 class StartPoint:
+    """What a run loads at its start, and how much of it."""
+
     found: FoundCheckpoints
     resume: bool  # False: load only the weights, and start at iteration 0
     auto_resume: bool = False  # resumed from --save, which requires the same command

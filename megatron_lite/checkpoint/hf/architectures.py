@@ -19,6 +19,8 @@ _STALE_KEYS = {"rope_parameters", "auto_map", "transformers_version", "_name_or_
 
 @dataclass(frozen=True)
 class ExportTarget:
+    """The family to export as, and the model as that family must hold it."""
+
     model_type: str
     model: ModelConfig  # computes the same, but may add zero biases or positions, or repeat heads
 

@@ -3,7 +3,7 @@
 import json
 import math
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -76,7 +76,11 @@ def _write_weights(
 
     tensors = hf_tensors(target.model_type, target.model)
     sizes = {key: math.prod(fused.shape) * dtype.itemsize for key, fused in tensors.items()}
-    groups = list(_split_into_files(sizes, file_bytes))
+    groups: list[list[str]] = []  # the keys in each file
+    for key, size in sizes.items():
+        if not groups or sum(sizes[other] for other in groups[-1]) + size > file_bytes:
+            groups.append([])
+        groups[-1].append(key)
     weight_map: dict[str, str] = {}
     for number, keys in enumerate(groups, 1):
         name = f"model-{number:05d}-of-{len(groups):05d}.safetensors" if groups[1:] else WEIGHTS
@@ -113,18 +117,6 @@ def _converting_reader(chunks: StoredChunks, model: ModelConfig, target: ModelCo
         return values
 
     return read
-
-
-def _split_into_files(sizes: dict[str, int], limit: int) -> Iterator[list[str]]:
-    group: list[str] = []
-    total = 0
-    for key, size in sizes.items():
-        if group and total + size > limit:
-            yield group
-            group, total = [], 0
-        group.append(key)
-        total += size
-    yield group
 
 
 def _write_tokenizer(

@@ -31,6 +31,8 @@ class DatasetState:
 
 @dataclass(frozen=True)
 class DataState:
+    """The position in the whole blend, and the settings that its order depends on."""
+
     seq_length: int
     seed: int
     sources: tuple[DatasetState, ...]  # the blend's datasets in order, then removed ones

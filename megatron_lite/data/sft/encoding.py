@@ -1,14 +1,12 @@
 """Encodes an SFT row as token ids and a loss mask, and counts the rows cut, dropped or skipped."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -33,6 +31,8 @@ _CHARACTERS_PER_TOKEN = 32  # far more than in any real text
 
 
 class UnparsedRow(Protocol):
+    """A file's `Record`, or an item of a user's validation set."""
+
     @property
     def where(self) -> str: ...
 
@@ -41,6 +41,8 @@ class UnparsedRow(Protocol):
 
 @dataclass(frozen=True)
 class RowCounts:
+    """Statistics of encoded rows, which add up over a file or a set."""
+
     rows: int = 0
     tokens: int = 0
     targets: int = 0
@@ -51,10 +53,10 @@ class RowCounts:
     bad: int = 0
     first_bad: str = ""
 
-    def __add__(self, other: RowCounts) -> RowCounts:
+    def __add__(self, other: Self) -> Self:
         sums = {name: value + getattr(other, name) for name, value in vars(self).items()}
         sums["first_bad"] = self.first_bad or other.first_bad
-        return RowCounts(**sums)
+        return replace(self, **sums)
 
     def describe(self, limit: int) -> str:
         text = (
@@ -91,7 +93,7 @@ class ConversationEncoder:
     settings: SftConfig
 
     @classmethod
-    def of(cls, config: Config, tokenizer: Tokenizer) -> ConversationEncoder:
+    def of(cls, config: Config, tokenizer: Tokenizer) -> Self:
         assert isinstance(config.recipe, SftConfig)
         return cls(tokenizer.huggingface(), config.training.seq_length, config.recipe)
 

@@ -24,6 +24,8 @@ _OR_NEW_RUN = "or start a new run from these weights with --finetune"
 
 
 class TrainingOrder:
+    """An endless blend of SFT files. With no weights, an epoch holds each conversation once."""
+
     def __init__(
         self,
         datasets: Sequence[SFTDataset],
@@ -31,7 +33,6 @@ class TrainingOrder:
         seed: int,
         encoding: dict[str, Any],
     ) -> None:
-        """Without weights, an epoch holds every conversation of every file exactly once."""
         self._datasets, self._seed = datasets, seed
         self._blend = BlendSampler(normalize_weights(weights or list(map(len, datasets))))
         self._settings = {**encoding, "--seed": seed}
