@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from megatron_lite.arguments.environment import read_launch
+from megatron_lite.checkpoint.fp8_scales import Fp8Scales
 from megatron_lite.checkpoint.manager import Checkpoints, Saved
 from megatron_lite.clock import Clock, Stopwatch
 from megatron_lite.config import Config
@@ -147,7 +148,13 @@ def start_run(
         model.pre_forward_hook = store.pre_forward_hook
         optimizer = None if config.training.skip_train else Optimizer(store, config, parallel)
         checkpoints = Checkpoints(
-            config, parallel, workload.tokenizer, store, optimizer, log.print_rank_0
+            config,
+            parallel,
+            workload.tokenizer,
+            store,
+            optimizer,
+            log.print_rank_0,
+            Fp8Scales.of(model),
         )
         stack.callback(checkpoints.close)
         if restored := checkpoints.restore():

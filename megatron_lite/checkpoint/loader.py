@@ -7,6 +7,7 @@ from typing import Any
 
 from megatron_lite.checkpoint import settings
 from megatron_lite.checkpoint.chunks import StoredChunks, load_shards, pad_with_mean_rows
+from megatron_lite.checkpoint.fp8_scales import Fp8Scales
 from megatron_lite.checkpoint.hf.load import open_huggingface
 from megatron_lite.checkpoint.megatron import open_megatron
 from megatron_lite.checkpoint.shard_files import open_chunks
@@ -45,6 +46,7 @@ class Loader:
     store: ParamStore
     optimizer: Optimizer | None  # None under --skip-train
     say: Callable[[str], None]
+    fp8_scales: Fp8Scales | None
 
     def resume(self, folder: Path, auto_resume: bool) -> Restored:
         manifest, config = read_manifest(folder), self.config
@@ -66,7 +68,9 @@ class Loader:
             else:  # as in Megatron, a new optimizer warms up anew
                 progress = replace(progress, schedule_samples=0)
                 self.say("--no-load-optim: the optimizer's moments and the schedule start anew")
-        load_shards(shards, open_chunks(folder, manifest, settings.stored_shapes(manifest)))
+        chunks = open_chunks(folder, manifest, settings.stored_shapes(manifest))
+        load_shards(shards, chunks)
+        self._load_fp8_scales(folder, manifest, chunks)
         return Restored(
             config, str(folder), progress, manifest.data_state, manifest, manifest.huggingface
         )
@@ -99,6 +103,18 @@ class Loader:
         chunks = open_huggingface(location, origin.config["model_type"], model)
         self._fill_weights(chunks, model.vocab_size)
         return Restored(self.config, location, huggingface=origin)
+
+    def _load_fp8_scales(self, folder: Path, manifest: Manifest, chunks: StoredChunks) -> None:
+        if self.fp8_scales and manifest.fp8_scales:
+            self.fp8_scales.load(chunks, manifest.fp8_scales)
+        elif self.fp8_scales:
+            self.fp8_scales.reset()  # this rank may have loaded a newer checkpoint that was damaged
+            self.say(
+                f"{folder} holds no FP8 scales; they start at 1, as in a new run, so the first "
+                "microbatches' gradients may underflow"
+            )
+        elif manifest.fp8_scales and self.optimizer:
+            self.say(f"{folder}'s FP8 scales are not used: this run has no --fp8-recipe delayed")
 
     def _check_fit(self, folder: Path, manifest: Manifest, resume: bool) -> None:
         self._check_tokenizer(folder, manifest, resume)

@@ -12,6 +12,7 @@ from typing import Any
 
 from megatron_lite.checkpoint import save_folder
 from megatron_lite.checkpoint.durable_io import wrap_os_errors
+from megatron_lite.checkpoint.fp8_scales import Fp8Scales
 from megatron_lite.checkpoint.loader import Loader, Restored
 from megatron_lite.checkpoint.settings import settings_of
 from megatron_lite.checkpoint.writer import Saved, Writer
@@ -43,9 +44,11 @@ class Checkpoints:
         store: ParamStore,
         optimizer: Optimizer | None,
         say: Callable[[str], None],
+        fp8_scales: Fp8Scales | None = None,
     ) -> None:
         self._config, self._parallel, self._say = config, parallel, say
         self._tokenizer, self._store, self._optimizer = tokenizer, store, optimizer
+        self._fp8_scales = fp8_scales
         root = config.checkpoint.save
         self._writer = Writer(Path(root), config, parallel, say) if root else None
         self._run_id = uuid.uuid4().hex  # only rank 0's is written
@@ -102,10 +105,13 @@ class Checkpoints:
             huggingface=self._huggingface,
             origin=self._origin,
             first_weights=self._first_weights,
+            fp8_scales=self._fp8_scales.recipe if self._fp8_scales else None,
         )
         shards = self._store.sharded_weights(unique=True)
         if optimizer:
             shards += optimizer.sharded_moments(unique=True)
+        if self._fp8_scales:
+            shards += self._fp8_scales.sharded_tensors()
         if flags.async_save:
             shards = self._writer.snapshot(shards)
         self._writer.start(shards, manifest, tokenizer_files, self._last_saved or 0)
@@ -125,7 +131,9 @@ class Checkpoints:
         self._claim.close()
 
     def _load(self, start: StartPoint) -> Restored:
-        loader = Loader(self._config, self._tokenizer, self._store, self._optimizer, self._say)
+        loader = Loader(
+            self._config, self._tokenizer, self._store, self._optimizer, self._say, self._fp8_scales
+        )
         found = start.found
 
         def attempt(folder: Path) -> Restored:

@@ -5,6 +5,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from megatron_lite.checkpoint.fp8_scales import fp8_shapes
 from megatron_lite.config import RECIPES, TRAINING_ONLY_FIELDS, Config, ModelConfig, ScheduleConfig
 from megatron_lite.errors import ConfigError
 from megatron_lite.formats.manifest import Manifest, Settings
@@ -58,7 +59,10 @@ def stored_shapes(manifest: Manifest) -> dict[str, Shape]:
     moments = () if manifest.optimizer is None else MOMENTS[manifest.settings.optimizer]
     frozen = set(manifest.settings.frozen)
     trained = {name: shape for name, shape in weights.items() if name not in frozen}
-    return weights | {f"{m}.{name}": shape for m in moments for name, shape in trained.items()}
+    shapes = weights | {f"{m}.{name}": shape for m in moments for name, shape in trained.items()}
+    if manifest.fp8_scales:
+        shapes |= fp8_shapes(manifest.settings.model, manifest.fp8_scales)
+    return shapes
 
 
 def check_architecture(saved: ModelConfig, model: ModelConfig, source: str, resume: bool) -> None:

@@ -11,8 +11,8 @@ from megatron_lite.errors import CheckpointError, ConfigError
 from megatron_lite.formats.checked_json import decode_json, decode_value, read_bytes
 from megatron_lite.state import Progress
 
-# Version 2 adds `Settings.frozen`. A checkpoint gets the oldest version that can describe it, so
-# that older releases still read what they can, and refuse the rest.
+# Version 2 adds `Settings.frozen` and `Manifest.fp8_scales`. A checkpoint gets the oldest version
+# that can describe it, so that older releases still read what they can, and refuse the rest.
 FORMAT_VERSIONS = (1, 2)
 MANIFEST = "checkpoint.json"
 TOKENIZER_FOLDER = "tokenizer"
@@ -55,6 +55,15 @@ class Settings:
 
 
 @dataclass(frozen=True)
+class DelayedScaling:
+    """The FP8 flags under which a checkpoint's scales were found."""
+
+    format: Literal["e4m3", "hybrid"]
+    margin: int
+    amax_history_len: int
+
+
+@dataclass(frozen=True)
 class Manifest:
     run_id: str  # drawn when a run starts, and kept when it resumes
     progress: Progress
@@ -69,10 +78,11 @@ class Manifest:
     huggingface: HuggingFaceOrigin | None = None
     origin: Origin = Origin()
     first_weights: str | None = None  # where the run took them from; None: they were random
+    fp8_scales: DelayedScaling | None = None  # None: it holds none
 
     @property
     def format_version(self) -> int:
-        return 2 if self.settings.frozen else 1
+        return 2 if self.settings.frozen or self.fp8_scales else 1
 
 
 def encode_manifest(manifest: Manifest) -> bytes:

@@ -69,6 +69,27 @@ class TEFp8Linear(TELinear):
             out.grad_fn.register_hook(lambda *grads: wgrad())
         return out
 
+    def delayed_scales(self) -> tuple[Tensor, Tensor]:
+        """Copies of the scales [3] and the amax history [length, 3] under delayed scaling.
+
+        The columns are the input, the weight and the output's gradient. The module also has
+        entries for its output and its input's gradient, which are never quantised here.
+        """
+        state = self.module.get_fp8_meta_tensors()
+        scale, amax_history = (
+            torch.cat([forward[..., :2], backward[..., :1]], dim=-1)
+            for forward, backward in zip(state["scaling_fwd"], state["scaling_bwd"], strict=True)
+        )
+        return scale, amax_history
+
+    def load_delayed_scales(self, scale: Tensor, amax_history: Tensor) -> None:
+        state = self.module.get_fp8_meta_tensors()
+        for values, forward, backward in zip(
+            (scale, amax_history), state["scaling_fwd"], state["scaling_bwd"], strict=True
+        ):
+            forward[..., :2], backward[..., :1] = values.to(forward).split([2, 1], dim=-1)
+        self.module.reset_fp8_meta_tensors(state)
+
     def _run_wgrad(self) -> None:
         # Not `backward_dw`, which in release 2.9 fails on a bias whose `.grad` we have moved away.
         (_, bias_grad), _ = self.module.wgrad_store.pop()

@@ -8,7 +8,7 @@ differ between releases.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from importlib import import_module
 from types import ModuleType
 from typing import Any
@@ -76,9 +76,15 @@ class TransformerEngineKernels(LocalKernels):
             params_dtype=self.dtype,
             device=self.device,
         )
-        if self._fp8:
-            return TEFp8Linear(module, bias, self._weight_cache, self._delays_wgrad)
-        return TELinear(module, bias)
+        if not self._fp8:
+            return TELinear(module, bias)
+        if self._fp8.recipe == "delayed":
+            # A module allocates its scales, and joins their updates, in its first forward pass.
+            # A checkpoint is loaded before that would come. Without gradients nothing is reduced.
+            with torch.no_grad(), self._autocast():
+                module(module.weight.new_zeros(16, inputs))
+            module.reset_fp8_meta_tensors()
+        return TEFp8Linear(module, bias, self._weight_cache, self._delays_wgrad)
 
     def norm(self, size: int) -> Norm:
         has_bias = self.model.normalization == "LayerNorm"
@@ -116,12 +122,16 @@ class TransformerEngineKernels(LocalKernels):
             return
         self._weight_cache.refresh = is_first_microbatch
         try:
-            with self._te.autocast(
-                enabled=True, recipe=self._recipe, amax_reduction_group=self._amax_group
-            ):
+            with self._autocast():
                 yield
         finally:
             self._weight_cache.refresh = False  # recomputation reuses the quantised weights
+
+    def _autocast(self) -> AbstractContextManager[None]:
+        region: AbstractContextManager[None] = self._te.autocast(
+            enabled=True, recipe=self._recipe, amax_reduction_group=self._amax_group
+        )
+        return region
 
 
 class TENorm(nn.Module):

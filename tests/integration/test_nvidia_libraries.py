@@ -1,8 +1,6 @@
 """Whole jobs on real ranks, with the doubles in the libraries' place, against `local`."""
 
 import json
-import os
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -10,11 +8,11 @@ import pytest
 import torch
 
 from megatron_lite import cli
-from megatron_lite.kernels import choose, te_attention
+from megatron_lite.kernels import choose
 from megatron_lite.kernels.compiled import compile_over_tokens
 from tests.checkpoint.support import tensors_in
 from tests.kernels import doubles
-from tests.kernels.doubles import APEX, TRANSFORMER_ENGINE
+from tests.kernels.doubles import APEX, TRANSFORMER_ENGINE, With
 from tests.support import TINY_JOB, launch
 
 # A large epsilon keeps Adam from magnifying the rounding of gradients that are nearly zero.
@@ -25,22 +23,6 @@ LLAMA = """--swiglu --ffn-hidden-size 64 --normalization RMSNorm --position-embe
 PACKED = "--reset-attention-mask --reset-position-ids"
 RECOMPUTE = "--recompute-granularity full --recompute-method uniform --recompute-num-layers 1"
 FP8 = "--bf16 --fp8-format hybrid"
-
-
-@dataclass(frozen=True)
-class With:
-    """A `main` for `launch` that prints what the doubles saw."""
-
-    libraries: list
-
-    def __call__(self, argv):
-        doubles.install(pytest.MonkeyPatch(), *self.libraries)
-        # The double does take float32, in which it can be held closely to `local`.
-        te_attention.ATTENTION_DTYPES += ("float32",)
-        code = cli.main(argv)
-        doubles.state.seen |= {f"{count} {what}" for what, count in doubles.state.counts.items()}
-        os.write(1, f"\nseen: {json.dumps(sorted(doubles.state.seen))}\n".encode())
-        return code
 
 
 def run(folder: Path, libraries, *flags, ranks=1):
@@ -97,6 +79,12 @@ def case(library, ranks, flags, *expected, slow=False):
             "checkpoint",
             slow=True,
         ),
+        case(
+            TRANSFORMER_ENGINE,
+            1,
+            f"{RECOMPUTE} --freeze embedding.* *.0.*norm.* *.k.* *.proj.bias *.up.weight",
+            "checkpoint",
+        ),
         case(APEX, 1, "--apply-layernorm-1p", "apex LayerNorm"),
         case(APEX, 1, f"{LLAMA} --qk-layernorm", "apex RMSNorm", slow=True),
     ],
@@ -107,6 +95,14 @@ def test_losses_and_checkpoints_are_those_of_local(tmp_path, library, ranks, fla
     assert not seen(local) and seen(other) >= {"adam", *expected}
     assert all_losses(other) == pytest.approx(all_losses(local), rel=1e-6)
     assert_same_checkpoints(tmp_path / "local", tmp_path / "other")
+
+
+@pytest.mark.slow
+def test_scoring_under_fp8_flags_is_that_of_local(tmp_path):
+    flags = "--skip-train --fp8-format hybrid --tensor-model-parallel-size 2"
+    local = launch(JOB, "--skip-train")
+    other = launch(JOB, flags, ranks=2, main=With([TRANSFORMER_ENGINE]))
+    assert all_losses(local) and all_losses(other) == pytest.approx(all_losses(local), rel=1e-6)
 
 
 def with_compiled_functions(argv):

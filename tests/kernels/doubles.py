@@ -7,6 +7,7 @@ and round through torch's own FP8 types.
 
 import enum
 import importlib.machinery
+import json
 import os
 import sys
 from collections import Counter, deque
@@ -16,12 +17,14 @@ from functools import cache
 from itertools import pairwise
 from types import ModuleType
 
+import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 
-from megatron_lite.kernels import libraries
+from megatron_lite import cli
+from megatron_lite.kernels import libraries, te_attention
 
 
 @dataclass
@@ -185,26 +188,30 @@ class Linear(nn.Module):
         self.fp8_meta = {}
         self.cached_weight, self.stashed_scales = None, deque()
 
-    def init_fp8_meta_tensors(self, recipe):
-        if isinstance(recipe, DelayedScaling) and "scaling_fwd" not in self.fp8_meta:
-            for key, count in (("scaling_fwd", 3), ("scaling_bwd", 2)):
-                shape = (recipe.amax_history_len, count * self.fp8_meta["num_gemms"])
-                history = torch.zeros(shape, device=self.weight.device)
-                self.fp8_meta[key] = DelayedScalingRecipeState(history[0] + 1, history)
+    def get_fp8_meta_tensors(self):
+        states = self.fp8_meta.items()
+        return {key: [s.scale.clone(), s.amax_history.clone()] for key, s in states} or None
+
+    def reset_fp8_meta_tensors(self, fp8_meta_tensors=None):
+        for key, meta in self.fp8_meta.items():
+            scale, amax_history = fp8_meta_tensors[key] if fp8_meta_tensors else (1, 0)
+            meta.scale[:], meta.amax_history[:] = scale, amax_history
 
     def forward(self, inp, is_first_microbatch=None):
         assert inp.dtype == self.weight.dtype
-        state.seen.add(f"linear in {'training' if self.training else 'eval'}: {state.recipe}")
+        if inp.any():  # not the pass that allocates the scales
+            state.seen.add(f"linear in {'training' if self.training else 'eval'}: {state.recipe}")
         bias = self.bias if self.bias.numel() else None
         if not state.recipe:
             return _Linear.apply(self.weight, inp, bias, self, is_first_microbatch)
 
         assert all(size % 16 == 0 for size in (*inp.shape, *self.weight.shape))
-        self.fp8_meta["num_gemms"] = 1
-        self.init_fp8_meta_tensors(state.recipe)
-        meta = self.fp8_meta.get("scaling_fwd")
-        if meta and self not in state.delayed_modules:
+        if isinstance(state.recipe, DelayedScaling) and not self.fp8_meta:
             state.delayed_modules.append(self)
+            for key, count in (("scaling_fwd", 3), ("scaling_bwd", 2)):
+                history = torch.zeros(state.recipe.amax_history_len, count, device=inp.device)
+                self.fp8_meta[key] = DelayedScalingRecipeState(history[0] + 1, history)
+        meta = self.fp8_meta.get("scaling_fwd")
         if meta and state.checkpoint_phase == "first":
             self.stashed_scales.append(
                 DelayedScalingRecipeState(*map(torch.clone, vars(meta).values()))
@@ -536,3 +543,19 @@ def install_gpu_attention(monkeypatch, capability=(9, 0), flash=True, cudnn=True
     monkeypatch.setattr(libraries, "compute_capability", lambda device: capability)
     monkeypatch.setattr(torch.backends.cuda, "can_use_flash_attention", lambda params: flash)
     monkeypatch.setattr(torch.backends.cuda, "can_use_cudnn_attention", lambda params: cudnn)
+
+
+@dataclass(frozen=True)
+class With:
+    """A `main` for `launch` that installs these libraries' doubles, and prints what they saw."""
+
+    libraries: list
+
+    def __call__(self, argv):
+        install(pytest.MonkeyPatch(), *self.libraries)
+        # The double does take float32, in which it can be held closely to `local`.
+        te_attention.ATTENTION_DTYPES += ("float32",)
+        code = cli.main(argv)
+        seen = state.seen | {f"{count} {what}" for what, count in state.counts.items()}
+        os.write(1, f"\nseen: {json.dumps(sorted(seen))}\n".encode())
+        return code

@@ -139,6 +139,24 @@ def test_a_delayed_weight_gradient_is_run_as_its_own_backward_dw_runs_it(source)
     assert calls(source("pytorch/module/linear"), "bwd_args.wgrad_store.put")
 
 
+def test_the_delayed_scales_lie_where_we_read_and_write_them(source):
+    module = "TransformerEngineBaseModule"
+    get = source("pytorch/module/base", f"{module}.get_fp8_meta_tensors")
+    appended = [ast.unparse(call.args[0]) for call in calls(get, "fp8_meta_tensors[key].append")]
+    assert appended == [f"self.fp8_meta[key].{name}.clone()" for name in ("scale", "amax_history")]
+    assert "('scaling_fwd', 'scaling_bwd')" in ast.unparse(get)
+    reset = source("pytorch/module/base", f"{module}.reset_fp8_meta_tensors")
+    assert parameters(reset) == {"fp8_meta_tensors": "None"}
+
+    roles = calls(source("pytorch/module/linear", "Linear.get_quantizer_roles"), "QuantizerRole")
+    columns = [
+        key.value.value for role in roles for key in role.keywords if key.arg == "tensor_type"
+    ]
+    assert columns == ["input", "weight", "grad_output"]
+    leaving = source("pytorch/quantization", "FP8GlobalStateManager.autocast_exit")
+    assert "torch.is_grad_enabled()" in ast.unparse(leaving)
+
+
 @pytest.mark.parametrize("backend", ["FLASH", "FUSED", "UNFUSED"])
 def test_the_attention_backends_are_read_from_the_environment_at_each_choice(source, backend):
     choice = source("pytorch/attention/dot_product_attention/utils", "get_attention_backend")
