@@ -17,7 +17,7 @@ from megatron_lite.commands.local_ranks import run_on_ranks
 from megatron_lite.errors import CheckpointError, ConfigError
 from tests.checkpoint.models import PLAN, our_logits
 from tests.checkpoint.support import TRACKER, assert_same_logits, contents, flip_byte, refusal
-from tests.support import LLAMA, golden, launch
+from tests.support import GOLDEN, LLAMA, golden, launch
 
 FOLDERS = {"gpt": "gpt_torch_dist_0.20", "llama": "llama_torch_dist_0.16"}
 FLAGS = {
@@ -44,7 +44,7 @@ def load(*flags):
 @pytest.mark.parametrize("name", FOLDERS)
 def test_logits_are_megatrons_under_tp_and_pp(reference_dir, name):
     root = reference_dir / "golden" / "model"
-    reference = np.load(root / f"{name}.npz")
+    reference = np.load(GOLDEN / "model" / f"{name}.npz")
     layout = "--tensor-model-parallel-size 2 --pipeline-model-parallel-size 2"
     flags = [FLAGS[name], layout, "--pretrained-checkpoint", root / FOLDERS[name]]
     (logits,) = our_logits([flags], torch.from_numpy(reference["io.tokens"][:, :-1]), ranks=4)

@@ -26,7 +26,7 @@ from megatron_lite.spec.model import spec_of
 from megatron_lite.verify.probe import probe_samples
 from megatron_lite.verify.traces import trace_rank, whole_tensors
 from tests.oracle import build, initial_weights, logits_of, plain_logits, plain_loss
-from tests.support import GPT, LLAMA, golden, tiny_config
+from tests.support import GOLDEN, GPT, LLAMA, golden, tiny_config
 
 ALONE = ParallelContext()
 MODELS = {
@@ -151,10 +151,8 @@ def logical_weights(model, stored):
 
 
 @pytest.mark.parametrize("case", golden("models")["cases"], ids=lambda case: case["name"])
-def test_logits_loss_and_gradient_norm_are_megatrons(case, reference_dir):
-    stored = {
-        k: torch.from_numpy(v) for k, v in np.load(reference_dir / "golden" / case["file"]).items()
-    }
+def test_logits_loss_and_gradient_norm_are_megatrons(case):
+    stored = {k: torch.from_numpy(v) for k, v in np.load(GOLDEN / case["file"]).items()}
     flags = [*case["flags"], "--micro-batch-size", "2"]
     config = parse(flags, world_size=1, planning=True).config.with_vocabulary(128)
     named = logical_weights(config.model, stored)
