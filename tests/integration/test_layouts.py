@@ -15,6 +15,7 @@ from megatron_lite.config import KernelConfig, OptimizerConfig, ScheduleConfig
 from megatron_lite.verify import verdict
 from megatron_lite.verify.miniature import in_one_process, miniature
 from megatron_lite.verify.traces import differences, trace_rank
+from tests.collectives import find_deadlock, record_communication
 from tests.support import GPT, LLAMA, tiny_config
 
 QWEN = replace(LLAMA, qkv_bias=True, qk_layernorm=True, kv_channels=12)
@@ -40,19 +41,9 @@ def job(model=GPT, layers=2, rows=2, batch=8, steps=2, freeze=(), **layout):
     )
 
 
-def traced_with_its_collectives(config):
-    """Also what this rank asked of each group, for NCCL needs all members to ask the same."""
-    from megatron_lite.parallel.group import Group
-
-    calls, start = {}, Group._start
-
-    def recording(group, collective, *tensors):
-        call = (collective.__name__, [(t.numel(), t.dtype) for t in tensors])
-        calls.setdefault((group.name, group.ranks), []).append(call)
-        return start(group, collective, *tensors)
-
-    Group._start = recording
-    return trace_rank(config), calls
+def traced_with_its_communication(config):
+    log = record_communication()
+    return trace_rank(config), log
 
 
 @cache
@@ -61,14 +52,11 @@ def reference(config):
 
 
 def assert_matches_one_process(config):
-    results = run_on_ranks(config.layout.world_size, traced_with_its_collectives, config)
+    results = run_on_ranks(config.layout.world_size, traced_with_its_communication, config)
     found = differences(config, reference(in_one_process(config)), [trace for trace, _ in results])
     assert {difference.kind for difference in found} == {"loss", "gradients", "norm", "weights"}
     assert [difference for difference in found if difference.relative > 1e-11] == []
-    for _, calls in results:
-        for (name, members), sequence in calls.items():
-            if len(members) > 1:
-                assert all(results[rank][1][name, members] == sequence for rank in members)
+    assert find_deadlock([log for _, log in results]) == {}
 
 
 def name_of(layout):

@@ -1,6 +1,5 @@
 """A warning ends in one whole checkpoint, at a step that all ranks agree on."""
 
-import itertools
 import signal
 import threading
 from functools import partial
@@ -8,7 +7,7 @@ from functools import partial
 import pytest
 
 import megatron_lite
-from megatron_lite import cli
+from tests.collectives import Collective, communication_of
 from tests.integration.faults import ITERATION, Fault, free_port, with_sigterm
 from tests.support import TINY_JOB, launch
 
@@ -138,22 +137,12 @@ def test_one_ranks_clock_stops_all_when_the_time_is_up(tmp_path):
     assert saved(tmp_path) == [4]
 
 
-def count_collectives(folder, argv):
-    from megatron_lite.parallel.group import Group
+def test_agreeing_to_stop_adds_no_collective():
+    def collectives(flags):
+        log, _ = communication_of(TINY_JOB, flags, ranks=2)
+        return [(event.group, event.kind) for event in log if isinstance(event, Collective)]
 
-    calls, start = itertools.count(), Group._start
-    Group._start = lambda *args: (next(calls), start(*args))[1]
-    code = cli.main(argv)
-    with (folder / "counts").open("a") as file:
-        print(next(calls), file=file)
-    return code
-
-
-def test_agreeing_to_stop_adds_no_collective(tmp_path):
-    for flags in ("", "--exit-signal-handler --exit-duration-in-mins 60"):
-        launch(TINY_JOB, flags, ranks=2, main=partial(count_collectives, tmp_path))
-    counts = (tmp_path / "counts").read_text().split()
-    assert len(counts) == 4 and len(set(counts)) == 1
+    assert collectives("--exit-signal-handler --exit-duration-in-mins 60") == collectives("") != []
 
 
 class Warn:

@@ -1,39 +1,44 @@
 """Communication really starts before the computation that it is meant to hide behind."""
 
-from megatron_lite import cli
+import torch.distributed as dist
+
+import megatron_lite
+from megatron_lite.kernels import linear
+from megatron_lite.model.transformer_layer import TransformerLayer
+from tests.collectives import Wait, record_communication
 from tests.support import TINY_JOB, launch
 
 
 def narrating(argv):
-    """Rank 0 prints a letter for each event: starts in upper case, and waits in lower case."""
-    import torch.distributed as dist
+    """Rank 0 prints a letter for each event.
 
-    from megatron_lite.kernels import local
-    from megatron_lite.model.transformer_layer import TransformerLayer
-    from megatron_lite.parallel.group import AsyncHandle, Group
+    C is the start of a collective, and c the wait for one; f is a layer's forward pass, and w a
+    weight-gradient product. | is the all-reduce over all ranks that comes before each update.
+    """
+    log = record_communication()
 
-    events = []
-
-    def announce(owner, name, letter):
+    def note_calls(owner, name, letter):
         original = getattr(owner, name)
 
-        def announced(*args, **kwargs):
-            events.append(letter(*args))
+        def noted(*args, **kwargs):
+            log.append(letter)
             return original(*args, **kwargs)
 
-        setattr(owner, name, announced)
+        setattr(owner, name, noted)
 
-    def letter_of(group):
-        return {"tp": "T", "dp-cp": "D", "world": "|"}.get(group.name, "") * (group.size > 1)
+    def letter_of(event):
+        if isinstance(event, str):
+            return event
+        waits = isinstance(event, Wait)
+        if (event.operation if waits else event).group == dist.group.WORLD.group_name:
+            return "" if waits else "|"
+        return "c" if waits else "C"
 
-    announce(Group, "_start", lambda group, *_: letter_of(group))
-    announce(AsyncHandle, "wait", lambda p: letter_of(p._group).lower().strip("|") * bool(p._works))
-    announce(local, "accumulate_wgrad_", lambda *_: "w")
-    announce(TransformerLayer, "forward", lambda *_: "f")
-    code = cli.main(argv)
+    note_calls(linear, "accumulate_wgrad_", "w")
+    note_calls(TransformerLayer, "forward", "f")
+    megatron_lite.pretrain(argv[1:])
     if dist.get_rank() == 0:
-        print("events:", "".join(events))
-    return code
+        print("events:", "".join(map(letter_of, log)))
 
 
 def second_step(*flags):
@@ -44,18 +49,18 @@ def second_step(*flags):
 
 def test_gradient_buckets_leave_during_the_last_backward_pass():
     microbatch = "ff" + "w" * 8
-    assert second_step() == 2 * microbatch + "DDDDdddd"
-    assert second_step("--overlap-grad-reduce") == microbatch + "ffDwwwwDwwwwDDdddd"
+    assert second_step() == 2 * microbatch + "CCCCcccc"
+    assert second_step("--overlap-grad-reduce") == microbatch + "ffCwwwwCwwwwCCcccc"
 
 
 def test_weights_are_waited_for_block_by_block():
-    assert second_step("--use-distributed-optimizer").startswith("DDDDddddff")
+    assert second_step("--use-distributed-optimizer").startswith("CCCCccccff")
     assert second_step("--use-distributed-optimizer --overlap-param-gather").startswith(
-        "DDDDddfdfd"
+        "CCCCccfcfc"
     )
 
 
 def test_the_backward_collective_is_under_way_during_the_weight_gradient():
     for flags in ("", "--sequence-parallel"):
         step = second_step("--tensor-model-parallel-size 2 --micro-batch-size 8", flags)
-        assert step.count("Twt") == 4  # two column-parallel layers in each of two blocks
+        assert step.count("Cwc") == 4  # two column-parallel layers in each of two blocks
