@@ -16,7 +16,7 @@ import torch
 
 from benchmarks.contenders import GPT2, LLAMA, TINY, Shape
 from benchmarks.gpu_check import kernel_profile, nccl, speed, suites
-from benchmarks.gpu_check.verdicts import Verdicts, exit_code
+from benchmarks.gpu_check.verdicts import PASSED, Verdicts, exit_code
 from benchmarks.harness import hardware, print_table
 
 SECONDS_PER_PART = 450
@@ -51,7 +51,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     rows = [(name, *entry) for name, verdicts in results.items() for entry in verdicts.items()]
     print_table(("Part", "Check", "Result"), rows)
     # A peer that fails, or does not finish compiling, is no fault of this project.
-    return exit_code(verdict for _, check, verdict in rows if speed.PEER not in check)
+    return exit_code(
+        verdict for _, check, verdict in rows if verdict == PASSED or speed.PEER not in check
+    )
 
 
 def parts_for(shapes: Sequence[Shape]) -> dict[str, Callable[[float], Verdicts]]:

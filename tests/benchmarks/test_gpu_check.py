@@ -97,6 +97,14 @@ def test_the_exit_code_is_zero_only_if_something_passed_and_nothing_went_wrong(v
     assert exit_code(verdicts) == code
 
 
+def test_peers_alone_pass_without_transformer_engine(monkeypatch):
+    def measure(trial, deadline):
+        return "skipped: not installed" if "transformer_engine" in trial.needs else Result([1.0])
+
+    monkeypatch.setattr(speed, "measure", measure)
+    assert command.main(["--tiny", "peers"]) == 0
+
+
 def test_targets_are_judged_on_an_h100_alone():
     gpt2, llama, _, packed, dropout = speed.local_trials([GPT2, LLAMA])
     assert speed.row(gpt2, Result([530e3], 2**34), H100)[2:] == (
