@@ -16,30 +16,30 @@ def main() -> None:
         "shapes", nargs="*", default=["llama", "gpt2", "smollm2"], help=str([*SHAPES])
     )
     parser.add_argument("--rounds", type=int, default=9)
-    parser.add_argument("--no-compile", action="store_true", help="leave out the compiled peer")
+    parser.add_argument(
+        "--no-compile", action="store_true", help="leave out the slowly compiled peer"
+    )
     args = parser.parse_args()
     for name in args.shapes:
-        # Compiling thirty layers for a CPU takes many minutes.
-        measure(SHAPES[name], args.rounds, compiled=not args.no_compile and name != "smollm2")
+        measure(SHAPES[name], args.rounds, compiled=not args.no_compile)
 
 
 def measure(shape: Shape, rounds: int, compiled: bool) -> None:
-    peers = [
-        contenders.transformers("transformers", shape),
-        contenders.transformers("transformers, our allocator setting", shape, tuned=True),
-    ]
+    fair = [contenders.transformers("transformers, eager", shape, tuned=True)]
     if compiled:
-        peers += [
-            contenders.transformers("transformers, compiled", shape, compiled=True),
-            contenders.transformers("transformers, both", shape, compiled=True, tuned=True),
+        fair += [
+            contenders.transformers("transformers, compiled", shape, compiled=True, tuned=True)
         ]
+    peers = [*fair, contenders.transformers("transformers, eager, default allocator", shape)]
     trainers = [contenders.ours("megatron_lite", shape.flags, shape.tokens), *peers]
     evaluation = Contender("evaluation", partial(_evaluate, shape), tuned_allocator=True)
     results = interleave([evaluation, contenders.matmul_ceiling("ceiling"), *trainers], rounds)
 
     ours, ceiling = results["megatron_lite"], results["ceiling"]
     print(
-        f"{shape.name}: matmul ceiling {ceiling.rate / 1e9:.0f} GFLOP/s; our evaluation runs at "
+        f"{shape.name}: {min(ours.over(results[peer.name]) for peer in fair):.2f}x the faster peer "
+        "that has our allocator setting\n"
+        f"matmul ceiling {ceiling.rate / 1e9:.0f} GFLOP/s; our evaluation runs at "
         f"{results['evaluation'].over(ours):.2f}x our training tokens/s\n"
     )
     rows = []
