@@ -376,6 +376,11 @@ class Config:
         return replace(self, model=replace(self.model, vocab_size=size, padded_vocab_size=padded))
 
     @property
+    def micro_batch_size(self) -> int:
+        """That of training, or under --skip-train that of evaluation."""
+        return (self.evaluation if self.training.skip_train else self.training).micro_batch_size
+
+    @property
     def token_multiple(self) -> int:
         """Microbatch lengths are multiples of this, as CP, sequence parallelism and FP8 need."""
         multiple = self.layout.cp * (self.layout.tp if self.layout.sequence_parallel else 1)

@@ -100,15 +100,15 @@ class Evaluation:
     seconds: float
 
     @classmethod
-    def of_all(cls, sets: Sequence[Evaluation]) -> Evaluation:
-        """Several sets as one, in which every target token weighs the same."""
-        tokens = sum(one.loss_tokens for one in sets)
+    def of_all(cls, sets: Sequence[Evaluation], normalizers: Sequence[int]) -> Evaluation:
+        """Several sets as one. `normalizers` are what each set's summed loss was divided by."""
+        loss_sum = sum(one.loss * n for one, n in zip(sets, normalizers, strict=True))
         return replace(
             sets[0],
             dataset="all",
-            loss=sum(one.loss * one.loss_tokens for one in sets) / tokens,
+            loss=loss_sum / sum(normalizers),
             samples=sum(one.samples for one in sets),
-            loss_tokens=tokens,
+            loss_tokens=sum(one.loss_tokens for one in sets),
             seconds=sum(one.seconds for one in sets),
         )
 

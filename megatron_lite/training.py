@@ -184,7 +184,8 @@ def evaluate(run: Run, progress: Progress, split: str, final: bool = False) -> l
     sets = run.workload.valid if split == "valid" else run.workload.test
     if not sets or not run.config.evaluation.enabled:
         return []
-    parallel, objective, results = run.parallel, run.workload.objective, []
+    parallel, objective = run.parallel, run.workload.objective
+    results, normalizers = [], []
     with run.paused("eval", progress.iteration), run.manual_gc.around_evaluation():
         with run.untimed_barrier():
             run.hooks.on_evaluation_start(progress.iteration)
@@ -209,12 +210,13 @@ def evaluate(run: Run, progress: Progress, split: str, final: bool = False) -> l
                     f"the {split} set {name!r} has no target tokens in its {work.samples} samples; "
                     "give it more data, or turn evaluation off with --eval-iters 0."
                 )
-            loss, seconds = loss_sum / objective.normalizer(work), run.stopwatch.elapsed - started
+            normalizers.append(objective.normalizer(work))
+            loss, seconds = loss_sum / normalizers[-1], run.stopwatch.elapsed - started
             counted = (work.samples, work.loss_tokens)
             results.append(Evaluation(progress.iteration, split, name, loss, *counted, seconds))
 
         if len(results) > 1:
-            results.append(Evaluation.of_all(results))
+            results.append(Evaluation.of_all(results, normalizers))
         run.log.log_evaluations(results, progress.consumed_samples, final=final, repeated=False)
         run.telemetry.timers.report_once("evaluate", results[-1].seconds)
         with run.untimed_barrier():

@@ -72,6 +72,7 @@ def _load_yaml_nodes(path: str) -> Node | None:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         problem = ", ".join(filter(None, (error.context, error.problem)))
         advice = "; indent with spaces, not tabs" if "'\\t'" in problem else ""
+        advice += "; quote a value that starts with *" * ("alias" in problem)
         raise ConfigError(f"{path}:{line}: this is not valid YAML: {problem}{advice}.") from None
     except (yaml.YAMLError, ValueError, OverflowError) as error:  # a bad character or escape
         raise ConfigError(f"{path} is not valid YAML: {str(error).splitlines()[0]}.") from None

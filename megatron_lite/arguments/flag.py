@@ -24,6 +24,7 @@ class Flag:
     default: object = ...  # if left out, the default of the config field that it fills
     _: KW_ONLY
     nargs: Literal["+", "*", 3] | None = None  # as in argparse; None is one value
+    accumulates: bool = False  # if given twice; otherwise the last mention wins
     alt_name: str | None = None  # a second spelling, passed to argparse
     alias_for: str | None = None  # "--flag" or "--flag value", which this one stands for
     needs: str | None = None  # "--flag" or "--flag value", without which this one has no effect
@@ -135,8 +136,12 @@ class _StoreFlag(argparse.Action):
         self.flag = flag
 
     def __call__(self, parser: Any, namespace: Any, values: Any, option: Any = None) -> None:
-        vars(namespace).pop(self.dest, None)  # so that the order is that of last mention
+        earlier = vars(namespace).pop(self.dest, ())  # so that the order is that of last mention
         try:
-            setattr(namespace, self.dest, self.flag.read(values))
+            setattr(
+                namespace,
+                self.dest,
+                self.flag.read([*earlier, *values] if self.flag.accumulates else values),
+            )
         except argparse.ArgumentTypeError as error:
             raise argparse.ArgumentError(self, str(error)) from None

@@ -86,7 +86,7 @@ TRAINING = (
     Flag("--iterations-to-skip", POSITIVE, "skip these iterations' batches", nargs="*"),
     Flag("--freeze", Text("PATTERN"),
          "do not train the tensors whose names match, as in 'embedding.*' 'layers.[0-3].*'",
-         nargs="+", ours=True),
+         nargs="+", accumulates=True, ours=True),
     Flag("--no-check-for-nan-in-loss-and-grad", None, "continue after a loss that is not finite"),
     Flag("--check-weight-hash-across-dp-replicas-interval", POSITIVE,
          "check this often that the replicas are identical"),

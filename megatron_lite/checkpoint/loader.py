@@ -23,7 +23,7 @@ from megatron_lite.formats.manifest import (
 )
 from megatron_lite.optim.optimizer import Optimizer
 from megatron_lite.parallel.param_store import ParamStore
-from megatron_lite.spec.model import model_spec
+from megatron_lite.spec.model import model_spec, spec_of
 from megatron_lite.state import Progress
 
 
@@ -149,10 +149,17 @@ class Loader:
                 f"the vocabulary grows from {stored_rows} to {model.vocab_size} tokens; each new "
                 "row starts as the mean of the old ones"
             )
-            shape = (stored_rows, model.hidden_size)
             names = [
                 p.name for p in model_spec(model).parameters.values() if p.role == "vocabulary"
             ]
+            if self.optimizer and (
+                frozen := [n for n in names if n in spec_of(self.config).frozen]
+            ):
+                self.say(
+                    f"WARNING: --freeze covers {frozen[0]}, so the new tokens' rows stay equal and "
+                    "the model cannot tell those tokens apart; leave it out of --freeze"
+                )
+            shape = (stored_rows, model.hidden_size)
             grown = {
                 name: pad_with_mean_rows(chunks[name], shape, model.vocab_size) for name in names
             }

@@ -8,7 +8,7 @@ from typing import Any
 from megatron_lite.checkpoint.fp8_scales import fp8_shapes
 from megatron_lite.config import RECIPES, TRAINING_ONLY_FIELDS, Config, ModelConfig, ScheduleConfig
 from megatron_lite.errors import ConfigError
-from megatron_lite.formats.manifest import Manifest, Settings
+from megatron_lite.formats.manifest import MANIFEST, Manifest, Settings
 from megatron_lite.formats.resume import same_folder, start_over_advice
 from megatron_lite.optim.optimizer import MOMENTS
 from megatron_lite.schedules.learning_rate import schedule_lengths
@@ -113,7 +113,8 @@ def check_resumable(manifest: Manifest, config: Config, folder: Path) -> None:
     if thawed := set(saved.frozen) - set(spec_of(config).frozen):
         raise ConfigError(
             f"{folder} was saved under --freeze, and has no optimizer state for {min(thawed)}; "
-            "give the same --freeze, or add --no-load-optim to go on with a new optimizer."
+            f"give a --freeze that covers `settings.frozen` in its {MANIFEST}, or add "
+            "--no-load-optim to go on with a new optimizer."
         )
 
 

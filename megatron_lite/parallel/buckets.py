@@ -26,7 +26,7 @@ class BucketSlice:
 
 
 class ParamBucket:
-    """Parameters laid end to end in `weights`, of which they become views. Enough for frozen ones.
+    """Parameters laid end to end in `weights`, of which they become views. It has no gradients.
 
     `dp_shard` is this rank's equal slice among the data-parallel replicas: the part that it counts
     and saves. `main_params` holds the authoritative values of the range `optimizer_range`.

@@ -75,7 +75,7 @@ class ShardedModule(nn.Module):
             else groups.get(spec.replica_group or "")
         )
         is_main = copy == 0 and (group is None or group.rank == 0)
-        parameter.requires_grad_(spec.trains and not self.build.config.training.skip_train)
+        parameter.requires_grad_(spec.trains)
         self._shard_specs.append(ParamShardSpec(parameter, rows, spec, offset, is_main, group))
 
     def shard_specs(self) -> list[ParamShardSpec]:

@@ -21,7 +21,7 @@ class Activations:
         self.model, self.layout = model, layout = config.model, config.layout
         self.size = BYTES[config.kernels.dtype]
         self.wide = max(4, self.size)
-        self.tokens = config.training.micro_batch_size * config.training.seq_length // layout.cp
+        self.tokens = config.micro_batch_size * config.training.seq_length // layout.cp
         self.groups = max(1, model.num_query_groups // layout.tp)
         self.selective = layout.recompute_granularity == "selective"
 

@@ -8,6 +8,7 @@ import math
 from bisect import insort
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from itertools import product
 from operator import attrgetter, itemgetter
 from typing import Literal
@@ -19,7 +20,7 @@ from megatron_lite.planner.memory import memory_per_stage, microbatches_per_step
 from megatron_lite.schedules.batch_size import all_batch_sizes
 from megatron_lite.spec.flops import layer_flops, output_flops
 from megatron_lite.spec.layout_checks import check_layout, divisors, tensor_parallel_sizes
-from megatron_lite.spec.model import model_spec
+from megatron_lite.spec.model import ModelSpec, spec_of
 from megatron_lite.spec.stages import layers_per_stage
 from megatron_lite.state import TokenCounts
 
@@ -93,7 +94,7 @@ def _splits(config: Config) -> Iterator[Config]:
         dp, left_over = divmod(world, tp * cp * pp)
         if left_over or dp > training.global_batch_size:
             continue
-        replicated = dp * cp > 1
+        replicated = dp * cp > 1 and not config.training.skip_train
         layout = ParallelConfig(
             tp,
             cp,
@@ -151,6 +152,8 @@ def _timed_variants(frugal: Config, recomputes: Sequence[Recompute]) -> list[tup
 
 
 def _micro_batch_sizes(config: Config) -> list[int]:
+    if config.training.skip_train:  # --eval-micro-batch-size would overrule another
+        return [config.micro_batch_size]
     if config.layout.cp > 1:  # ranks that could each take a sample are better used as replicas
         return [1]
     per_replica = math.gcd(*all_batch_sizes(config.training)) // config.layout.dp or 1
@@ -161,15 +164,14 @@ def _micro_batch_sizes(config: Config) -> list[int]:
 def _step_seconds(config: Config, most_layers: int, last_layers: int) -> float:
     model, layout, training = config.model, config.layout, config.training
     size, tp_cp_size = BYTES[config.kernels.dtype], layout.tp * layout.cp
-    spec = model_spec(model)
-    typical = spec.layers[0]
+    spec = spec_of(config)
     length, samples = training.seq_length, training.micro_batch_size
     work = TokenCounts(samples, samples * length, samples * length, samples * length**2)
     # Recomputation repeats a forward pass, which is a third of the work: all of it, or attention's.
     repeated = {None: TokenCounts(), "selective": replace(work, tokens=0), "full": work}
     flops = (
-        layer_flops(typical, work)
-        + layer_flops(typical, repeated[layout.recompute_granularity]) / 3
+        _mean_layer_flops(spec, work)
+        + _mean_layer_flops(spec, repeated[layout.recompute_granularity]) / 3
     )
     passes = 3 if layout.recompute_granularity == "full" else 2
 
@@ -186,11 +188,22 @@ def _step_seconds(config: Config, most_layers: int, last_layers: int) -> float:
         microbatch += 2 * layout.virtual_stages * message / _bandwidth(layout.world_size)
 
     microbatches, replicas = microbatches_per_step(config), layout.dp * layout.cp
-    parameters = most_layers * sum(math.prod(p.shape) for p in typical.parameters) / layout.tp
+    parameters = most_layers * _mean_trained_elements(spec) / layout.tp
     sync = _transfer_seconds(parameters * (4 + size), replicas, replicas * layout.tp)
     # The replicas' traffic hides behind one microbatch.
     exposed = max(0.0, sync - microbatch)
     return microbatches * microbatch / (1 - pipeline_bubble(layout, microbatches)) + exposed
+
+
+@lru_cache(maxsize=256)
+def _mean_layer_flops(spec: ModelSpec, counts: TokenCounts) -> float:
+    return sum(layer_flops(layer, counts) for layer in spec.layers) / len(spec.layers)
+
+
+@lru_cache(maxsize=32)
+def _mean_trained_elements(spec: ModelSpec) -> float:
+    trained = (p for layer in spec.layers for p in layer.parameters if p.trains)
+    return sum(math.prod(p.shape) for p in trained) / len(spec.layers)
 
 
 def _transfer_seconds(size: float, ranks: int, span: int) -> float:

@@ -57,7 +57,6 @@ def memory_per_stage(config: Config) -> Iterator[MemoryEstimate]:
         ends = spec.end_parameters(first=rank == 0, last=rank == layout.pp - 1)
         counts = [_layer_elements(layer, layout.tp) for chunk in chunks for layer in chunk]
         held, trained = map(sum, zip(_elements(ends, layout.tp), *counts, strict=True))
-        trained *= not config.training.skip_train
         working = _peak_activations(config, activations, rank, chunks)
         if dp_cp_size > 1 and not activations.on_gpu:
             working = max(working, trained * main_size)  # gloo reduce-scatters a copy of them
@@ -75,11 +74,12 @@ def peak_memory(config: Config) -> int:
 
 def microbatches_per_step(config: Config) -> int:
     """At the largest batch size; in SFT, if no two conversations could be packed together."""
-    training = config.training
-    return math.ceil(largest_batch(config) / (training.micro_batch_size * config.layout.dp))
+    return math.ceil(largest_batch(config) / (config.micro_batch_size * config.layout.dp))
 
 
 def largest_batch(config: Config) -> int:
+    if config.training.skip_train:
+        return config.evaluation.global_batch_size
     return all_batch_sizes(config.training)[-1]
 
 
@@ -116,7 +116,7 @@ def describe_plan(config: Config) -> str:
         "ranks": f"{layout.world_size} = TP {layout.tp} x CP {layout.cp} x DP {layout.dp} x PP "
         f"{layout.pp}",
         "batch": f"{largest_batch(config)} x {at_most}{training.seq_length} tokens; microbatches "
-        f"of {training.micro_batch_size}, {at_most}{microbatches} a step on each replica",
+        f"of {config.micro_batch_size}, {at_most}{microbatches} a step on each replica",
         "FLOPs per step": f"{at_most}{flops_per_step(config):.4g}",
         "layers per stage": ", ".join(map(str, layers_per_stage(config))),
         "pipeline bubble": f"{pipeline_bubble(layout, microbatches):.1%} of each step",

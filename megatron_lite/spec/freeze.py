@@ -1,30 +1,36 @@
 """Checks and reports --freeze, whose shell patterns are matched against logical tensor names."""
 
 import math
+import re
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
+from itertools import groupby
 
 from megatron_lite.config import Config
 from megatron_lite.errors import ConfigError
-from megatron_lite.spec.model import spec_of
+from megatron_lite.spec.model import OUTPUT, WORD_EMBEDDING, model_spec, spec_of
+
+_NUMERIC_RANGE = re.compile(r"\[(\d{2,9}-\d{1,9}|\d-\d{2,9})\]")
 
 
 def check_freeze(config: Config) -> None:
-    if not config.training.freeze:
-        return
-    spec = spec_of(config)
-    names = list(spec.parameters)
     for pattern in config.training.freeze:
-        if not any(fnmatchcase(name, pattern) for name in names):
-            nearest = get_close_matches(pattern[:100], names, n=3, cutoff=0.3)
-            examples = dict.fromkeys(
-                [*nearest, names[0], spec.layers[-1].mlp.up.weight.name, names[-1]]
-            )
+        names, shown = list(model_spec(config.model).parameters), f"--freeze {pattern[:100]!r}"
+        if mistake := _NUMERIC_RANGE.search(pattern):
             raise ConfigError(
-                f"--freeze {pattern[:100]!r} matches no tensor. A pattern must match a whole name, "
-                f"such as {', '.join(examples)}; quote it for the shell, as in 'layers.0.*'."
+                f"{shown} has {mistake[0]}, which in a shell pattern is one digit and not a range "
+                "of numbers; write layers 0 to 15, for example, as 'layers.?.*' 'layers.1[0-5].*'."
             )
-    if len(spec.frozen) == len(names) and not config.training.skip_train:
+        if any(fnmatchcase(name, pattern) for name in names):
+            continue
+        nearest = get_close_matches(pattern[:100], names, n=3, cutoff=0.3)
+        examples = dict.fromkeys([*nearest, names[0], names[len(names) // 2], names[-1]])
+        tied = f" The output layer is tied to {WORD_EMBEDDING}." * fnmatchcase(OUTPUT, pattern)
+        raise ConfigError(
+            f"{shown} matches no tensor.{tied} A pattern must match a whole name, such as "
+            f"{', '.join(examples)}; quote it for the shell, as in 'layers.0.*'."
+        )
+    if describe_frozen(config) and not any(p.trains for p in spec_of(config).parameters.values()):
         raise ConfigError(
             "--freeze matches every tensor, which leaves nothing to train; narrow the patterns, "
             "or only evaluate with --skip-train."
@@ -32,6 +38,13 @@ def check_freeze(config: Config) -> None:
 
 
 def describe_frozen(config: Config) -> str:
-    """The end of a line that counts the model's parameters. Empty if none is frozen."""
-    frozen = [p.shape for p in spec_of(config).parameters.values() if not p.trains]
-    return f"; {sum(map(math.prod, frozen)):,} frozen, in {len(frozen)} tensors" if frozen else ""
+    """The end of a line that counts the model's parameters. Empty without --freeze."""
+    if not config.training.freeze or config.training.skip_train:
+        return ""
+    spec = spec_of(config)
+    sizes = [math.prod(p.shape) for p in spec.parameters.values() if not p.trains]
+    by_state = groupby(range(len(spec.layers)), lambda number: spec.layers[number].trains)
+    runs = [list(numbers) for trains, numbers in by_state if not trains]
+    layers = ", ".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs)
+    whole = f" (all of layer{'s' * (not layers.isdecimal())} {layers})" if runs else ""
+    return f"; {sum(sizes):,} frozen, in {len(sizes)} tensors{whole}"

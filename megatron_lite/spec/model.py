@@ -27,7 +27,7 @@ class ParamSpec:
     name: str
     shape: Shape
     role: Literal["vocabulary", "matrix", "bias", "gain"]
-    trains: bool  # False under --freeze
+    trains: bool  # False under --freeze or --skip-train
     tp_axis: int | None = None  # the dimension that TP splits; None if every rank holds it all
     max_tp_shards: int | None = None  # under GQA, TP ranks beyond the KV heads hold copies
     padding: int = 0  # rows added to a vocabulary before it is split
@@ -150,7 +150,8 @@ class ModelSpec:
 
 
 def spec_of(config: Config) -> ModelSpec:
-    return model_spec(config.model, config.training.freeze)
+    training = config.training
+    return model_spec(config.model, ("*",) if training.skip_train else training.freeze)
 
 
 @lru_cache(maxsize=32)

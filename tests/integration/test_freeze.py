@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from tests.checkpoint.support import DROPOUT, copied, iteration, refusal, tensors_in, train
+from tests.data.sft.chats import conversations, write_rows
 from tests.support import TINY_JOB, launch
 
 PATTERNS = ["embedding.*", "layers.0.*", "*.k.weight", "*.down.bias"]
@@ -70,3 +71,11 @@ def test_a_resume_with_other_patterns_is_never_silent(frozen_run, tmp_path):
 
     requeued = launch(TINY_JOB, DROPOUT, "--save-interval 2 --save", folder, check=False)
     assert "--freeze covers embedding.position.weight and others only there" in refusal(requeued)
+
+
+def test_new_tokens_in_a_frozen_embedding_draw_a_warning(chat_model, tmp_path):
+    write_rows(tmp_path / "chats.jsonl", conversations(2))
+    flags = ("--pretrained-checkpoint", chat_model, "--data-path", tmp_path / "chats.jsonl")
+    plan = "--seq-length 128 --train-iters 1 --lr 1e-3 --freeze embedding.* --add-special-tokens"
+    job = launch(*flags, plan, *(f"<{n}>" for n in range(200)), command="sft")
+    assert "WARNING: --freeze covers embedding.word.weight" in job.output

@@ -2,7 +2,7 @@
 
 import socket
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 
 import numpy as np
@@ -129,4 +129,7 @@ class StragglerDetector:
         latest = JobTimings.from_rows([report.recent for report in reports])
         joined = self._history.followed_by(latest) if self._history else latest
         self._history = joined[-2 * RECENT_STEPS :]
-        return diagnose(self._history, self._config.layout, [report.host for report in reports])
+        layout = self._config.layout
+        if self._config.training.freeze:  # balancing ignores --freeze, so it must not be advised
+            layout = replace(layout, balance_pipeline_stages=True)
+        return diagnose(self._history, layout, [report.host for report in reports])
