@@ -138,15 +138,17 @@ def start_run(
 
         workload = build_workload(config, parallel)
         config = supervisor.config = workload.config
-        model = GPTModel(
-            config, parallel, choose_kernels(config, device, parallel.stage.process_group)
+        kernels = choose_kernels(
+            config, device, parallel.stage.process_group, parallel.world_gloo.all_gather_object
         )
+        model = GPTModel(config, parallel, kernels)
         for note in (*_describe(model), *workload.notes):
             log.print_rank_0(note)
 
         store = ParamStore(model.blocks, config.layout, parallel)
         model.pre_forward_hook = store.pre_forward_hook
-        optimizer = None if config.training.skip_train else Optimizer(store, config, parallel)
+        trains = not config.training.skip_train
+        optimizer = Optimizer(store, config, parallel, kernels.adam) if trains else None
         checkpoints = Checkpoints(
             config,
             parallel,
@@ -166,7 +168,7 @@ def start_run(
 
         batches: Iterator[StepBatch] = iter(())
         with parallel.barrier.sync_errors():
-            if not config.training.skip_train:
+            if trains:
                 source = workload.batches(start.consumed_samples, data_state)
                 batches = stack.enter_context(closing(Prefetcher(source)))
             log.open(start, config)

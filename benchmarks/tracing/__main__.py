@@ -14,6 +14,7 @@ import torch
 
 from benchmarks.tracing import Kernel, fake_cuda
 from benchmarks.tracing.tracer import tracing
+from benchmarks.tracing.triton_kernels import tracing_triton
 
 
 def trace_step(flags: str) -> list[Kernel]:
@@ -26,7 +27,7 @@ def trace_step(flags: str) -> list[Kernel]:
             step_ends.append(len(tracer.kernels))
 
     torch.compiler.reset()  # as in a process of its own
-    with tracing() as tracer, redirect_stdout(StringIO()) as log:
+    with tracing() as tracer, tracing_triton(tracer), redirect_stdout(StringIO()) as log:
         megatron_lite.pretrain(f"{flags} --exit-interval 2", hooks=[MarkSteps()])
     # A job that fell back to slower kernels would be counted under the wrong name.
     if "is not used" in log.getvalue():

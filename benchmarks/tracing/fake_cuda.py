@@ -46,6 +46,7 @@ def install(tree: Path) -> None:
     sys.modules.update(dict.fromkeys(OPTIONAL_LIBRARIES))  # type: ignore[arg-type]
     vars(torch).update(fake_cuda=_cuda_module(), fake_cuda_generator=lambda *_, **__: _generator())
     mock.patch.object(Tensor, "pin_memory", lambda tensor: tensor).start()
+    mock.patch.object(torch.backends.cuda, "can_use_flash_attention", lambda params: True).start()
     # On `meta` these two would be taken apart into many operators, where CUDA has fused kernels.
     mock.patch.object(F, "scaled_dot_product_attention", _flash_attention).start()
     mock.patch.object(F, "rms_norm", _rms_norm).start()

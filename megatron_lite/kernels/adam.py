@@ -1,11 +1,12 @@
-"""Fused AdamW: from Transformer Engine, else apex, else torch.
+"""Fused AdamW from Transformer Engine, apex or torch. The Triton one is in `triton.adam`.
 
 The kernels are called directly, without the libraries' optimizer classes. The moments and the step
-are then ours alone, so a checkpoint is the same whichever kernel made it.
+count are then ours alone, so a checkpoint is the same whichever kernel made it.
 """
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -13,7 +14,6 @@ import torch
 from torch import Tensor
 
 from megatron_lite.config import OptimizerConfig
-from megatron_lite.kernels.interface import Adam
 from megatron_lite.kernels.libraries import Unavailable, load
 
 # Both libraries hand their kernel chunks of this many elements.
@@ -23,44 +23,57 @@ _LONGEST_TENSOR = 2**30
 
 
 @dataclass(frozen=True)
-class AdamBuffers:
-    """Flat buffers of one length, and the spans of them that belong to one parameter group."""
+class FlatBuffers:
+    """One bucket's buffers, all of one length, and the spans of one parameter group in them."""
 
     main_params: Tensor
     grads: Tensor
-    exp_avg: Tensor
-    exp_avg_sq: Tensor
+    moments: Sequence[Tensor]
     model_params: Tensor | None  # the 16-bit copy of `main_params`, where there is one
-    spans: Sequence[slice]
+    spans: Sequence[slice]  # at least one, and none empty
 
 
-def choose_adam(config: OptimizerConfig, device: torch.device) -> Adam:
+def tensor_lists(buffers: Sequence[FlatBuffers]) -> list[list[Tensor]]:
+    """The spans as views, for a multi-tensor kernel: the weights, the gradients, each moment."""
+    rows = [
+        [tensor[span] for tensor in (each.main_params, each.grads, *each.moments)]
+        for each in buffers
+        for span in each.spans
+    ]
+    return [list(column) for column in zip(*rows, strict=True)]
+
+
+class Adam(ABC):
+    """The AdamW update of one parameter group, in place."""
+
+    is_single_pass = False  # whether it also writes `model_params` and clears the gradients
+
+    def __init__(self, config: OptimizerConfig, buffers: Sequence[FlatBuffers]) -> None:
+        self.config, self.tensors = config, tensor_lists(buffers)
+
+    @abstractmethod
+    def __call__(self, *, step: int, lr: float, weight_decay: float, grad_factor: float) -> None:
+        """`step` counts from 1. The gradients count times `grad_factor`, and may be overwritten."""
+
+
+def choose_library_adam(dtype: torch.dtype, device: torch.device) -> type[Adam]:
+    """Transformer Engine's, else apex's, else torch's, which alone computes in fp64."""
     # `amp_C` is apex's extension: apex itself imports even where that was never built.
-    for name in ("transformer_engine.pytorch.optimizers", "amp_C"):
-        library = load(name, device)
-        if not isinstance(library, Unavailable):
-            return MultiTensorAdam(config, library.multi_tensor_adam)
-    return TorchAdam(config)
+    names = () if dtype == torch.float64 else ("transformer_engine.pytorch.optimizers", "amp_C")
+    for name in names:
+        if not isinstance(library := load(name, device), Unavailable):
+            found = staticmethod(library.multi_tensor_adam)
+
+            class LibraryAdam(MultiTensorAdam):
+                kernel = found
+
+            return LibraryAdam
+    return TorchAdam
 
 
-@dataclass(frozen=True)
-class TorchAdam:
-    config: OptimizerConfig
-
-    def __call__(
-        self,
-        weights: Sequence[Tensor],
-        grads: Sequence[Tensor],
-        exp_avg: Sequence[Tensor],
-        exp_avg_sq: Sequence[Tensor],
-        *,
-        step: int,
-        lr: float,
-        weight_decay: float,
-        grad_factor: float,
-    ) -> None:
-        if not weights:
-            return
+class TorchAdam(Adam):
+    def __call__(self, *, step: int, lr: float, weight_decay: float, grad_factor: float) -> None:
+        weights, grads, exp_avg, exp_avg_sq = self.tensors
 
         def scalar(value: float) -> Tensor:  # a fill, where a copy would wait for the device
             return torch.full((), value, dtype=torch.float32, device=weights[0].device)
@@ -68,14 +81,14 @@ class TorchAdam:
         # The kernel divides the gradients as it reads them, but only by an fp32 number.
         divisor = None
         if weights[0].dtype == torch.float64 or grad_factor < torch.finfo(torch.float32).tiny:
-            torch._foreach_mul_(list(grads), grad_factor)
+            torch._foreach_mul_(grads, grad_factor)
         elif grad_factor != 1:
             divisor = scalar(1 / grad_factor)
         torch._fused_adamw_(
-            list(weights),
-            list(grads),
-            list(exp_avg),
-            list(exp_avg_sq),
+            weights,
+            grads,
+            exp_avg,
+            exp_avg_sq,
             [],
             [scalar(step)] * len(weights),
             lr=lr,
@@ -89,36 +102,24 @@ class TorchAdam:
         )
 
 
-@dataclass(frozen=True)
-class MultiTensorAdam:
+class MultiTensorAdam(Adam):
     """Transformer Engine's kernel descends from apex's, and takes the same arguments."""
 
-    config: OptimizerConfig
     kernel: Callable[..., None]
 
-    def __call__(
-        self,
-        weights: Sequence[Tensor],
-        grads: Sequence[Tensor],
-        exp_avg: Sequence[Tensor],
-        exp_avg_sq: Sequence[Tensor],
-        *,
-        step: int,
-        lr: float,
-        weight_decay: float,
-        grad_factor: float,
-    ) -> None:
-        lists = [_pieces(tensors) for tensors in (grads, weights, exp_avg, exp_avg_sq)]
-        if not lists[0]:
-            return
+    def __call__(self, *, step: int, lr: float, weight_decay: float, grad_factor: float) -> None:
+        weights, grads, exp_avg, exp_avg_sq = (
+            [piece for tensor in tensors for piece in tensor.split(_LONGEST_TENSOR)]
+            for tensors in self.tensors
+        )
         if grad_factor != 1:
-            torch._foreach_mul_(lists[0], grad_factor)
+            torch._foreach_mul_(grads, grad_factor)
         skip_update = torch.zeros(1, dtype=torch.int32, device=weights[0].device)
         decoupled_decay = bias_correction = 1
         self.kernel(
             _CHUNK,
             skip_update,
-            lists,
+            [grads, weights, exp_avg, exp_avg_sq],
             lr,
             self.config.adam_beta1,
             self.config.adam_beta2,
@@ -128,7 +129,3 @@ class MultiTensorAdam:
             bias_correction,
             weight_decay,
         )
-
-
-def _pieces(tensors: Sequence[Tensor]) -> list[Tensor]:
-    return [piece for t in tensors if t.numel() for piece in t.view(-1).split(_LONGEST_TENSOR)]

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from megatron_lite.config import ModelConfig
 from megatron_lite.kernels.interface import Norm
 from megatron_lite.kernels.libraries import Unavailable, load
-from megatron_lite.kernels.local import Fuse, LocalKernels, LocalNorm
+from megatron_lite.kernels.local import LocalKernels, LocalNorm
 
 
 def load_apex_norms(device: torch.device) -> ModuleType | Unavailable:
@@ -25,14 +25,9 @@ class ApexKernels(LocalKernels):
     description = "local, apex norms"
 
     def __init__(
-        self,
-        norms: ModuleType,
-        model: ModelConfig,
-        dtype: torch.dtype,
-        device: torch.device,
-        fuse: Fuse,
+        self, norms: ModuleType, model: ModelConfig, dtype: torch.dtype, device: torch.device
     ) -> None:
-        super().__init__(model, dtype, device, fuse)
+        super().__init__(model, dtype, device)
         self._norms = norms
 
     def norm(self, size: int) -> Norm:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from types import ModuleType
 
 import torch
@@ -9,11 +11,13 @@ from torch.distributed import ProcessGroup
 
 from megatron_lite.config import Config, KernelConfig
 from megatron_lite.errors import ConfigError
+from megatron_lite.kernels.adam import choose_library_adam
 from megatron_lite.kernels.apex import ApexKernels, load_apex_norms
 from megatron_lite.kernels.compiled import check_compiler, compile_over_tokens
+from megatron_lite.kernels.fused import Compiler, FusedOps
 from megatron_lite.kernels.interface import Kernels
-from megatron_lite.kernels.libraries import Unavailable
-from megatron_lite.kernels.local import Fuse, LocalKernels
+from megatron_lite.kernels.libraries import Unavailable, try_import
+from megatron_lite.kernels.local import LocalKernels
 from megatron_lite.kernels.local_attention import choose_attention_backends
 from megatron_lite.kernels.te_attention import TEAttentionSupport, choose_te_attention
 from megatron_lite.kernels.transformer_engine import (
@@ -21,11 +25,22 @@ from megatron_lite.kernels.transformer_engine import (
     load_transformer_engine,
 )
 
+Problems = dict[str, str]
+"""For each Triton kernel that cannot be used, the reason."""
+
+TRITON_KERNELS = ("add-norm", "activation", "qkv", "cross-entropy", "Adam")
+
 
 def choose_kernels(
-    config: Config, device: torch.device, amax_group: ProcessGroup | None
+    config: Config,
+    device: torch.device,
+    amax_group: ProcessGroup | None,
+    all_gather_object: Callable[[Problems], Sequence[Problems]] = lambda own: [own],
 ) -> Kernels:
-    """Transformer Engine where it can run, and otherwise the local kernels, which lack FP8."""
+    """Transformer Engine where it can run, and otherwise the local kernels, which lack FP8.
+
+    Every rank of a job must call this, with an `all_gather_object` over all of them.
+    """
     settings, dtype = config.kernels, getattr(torch, config.kernels.dtype)
     te = _transformer_engine(settings, device)
     if settings.fp8 and isinstance(te, Unavailable):
@@ -33,19 +48,22 @@ def choose_kernels(
             f"--fp8-format {settings.fp8.format} needs Transformer Engine, but {te.reason}. Run "
             "where it works, or leave the --fp8 flags out."
         )
-    fuse, remark = _fusion(settings, device)
 
     kernels: LocalKernels
     te_attention = TEAttentionSupport()
     if not isinstance(te, Unavailable):
         te_attention = choose_te_attention(te, config, device)
-        kernels = TransformerEngineKernels(te, config, device, fuse, amax_group, te_attention)
+        kernels = TransformerEngineKernels(te, config, device, amax_group, te_attention)
     elif dtype != torch.float64 and not isinstance(norms := load_apex_norms(device), Unavailable):
-        kernels = ApexKernels(norms, config.model, dtype, device, fuse)
+        kernels = ApexKernels(norms, config.model, dtype, device)
     else:
-        kernels = LocalKernels(config.model, dtype, device, fuse)
-    kernels.description += remark
-    kernels.description += "".join(f"; {notice}" for notice in te_attention.notices)
+        kernels = LocalKernels(config.model, dtype, device)
+    compiler, notices = _compiler(settings, device)
+    kernels.description += ", torch.compile" * (compiler is compile_over_tokens)
+    kernels.ops, kernels.adam = FusedOps(config.model, compiler), choose_library_adam(dtype, device)
+    if runs_triton(device) and dtype != torch.float64:
+        notices += _use_triton(kernels, compiler, all_gather_object(_try_triton(config, device)))
+    kernels.description += "".join(f"; {notice}" for notice in (*notices, *te_attention.notices))
     if not te_attention.packed:
         backends = kernels.attention_backends = choose_attention_backends(config, device)
         if backends.description and not te_attention.dense:
@@ -67,10 +85,48 @@ def _transformer_engine(settings: KernelConfig, device: torch.device) -> ModuleT
     return load_transformer_engine(device)
 
 
-def _fusion(settings: KernelConfig, device: torch.device) -> tuple[Fuse, str]:
+def _compiler(settings: KernelConfig, device: torch.device) -> tuple[Compiler, list[str]]:
     # The compiler picks kernels by timing them, so two runs could add up in different orders.
     if device.type != "cuda" or settings.dtype == "float64" or settings.deterministic_mode:
-        return lambda function: function, ""
+        return lambda function: function, []
     if problem := check_compiler(device):
-        return lambda function: function, f"; torch.compile is not used, because {problem.reason}"
-    return compile_over_tokens, ", torch.compile"
+        return lambda function: function, [f"torch.compile is not used, because {problem.reason}"]
+    return compile_over_tokens, []
+
+
+def runs_triton(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+def _try_triton(config: Config, device: torch.device) -> Problems:
+    for name in ("triton", "megatron_lite.kernels.triton.trials"):
+        if isinstance(module := try_import(name), Unavailable):
+            return dict.fromkeys(TRITON_KERNELS, module.reason)
+    from megatron_lite.kernels.triton.trials import find_problem
+
+    problems = {name: find_problem(name, config, device) for name in TRITON_KERNELS}
+    return {name: problem for name, problem in problems.items() if problem}
+
+
+def _use_triton(kernels: LocalKernels, compiler: Compiler, ranks: Sequence[Problems]) -> list[str]:
+    """Switch to the Triton kernels that passed their trial on every rank. Returns the notices.
+
+    A rank that fell back alone would draw other dropout masks than the ranks that hold the same
+    tokens, and would round its updates differently from its replicas.
+    """
+    passed, failed = [], defaultdict(list)
+    for name in TRITON_KERNELS:
+        where = [rank for rank, problems in enumerate(ranks) if name in problems]
+        if where:
+            place = f" on rank {where[0]}" * (len(where) < len(ranks))
+            failed[f"because{place} {ranks[where[0]][name]}"].append(name)
+        else:
+            passed.append(name)
+    if passed:
+        from megatron_lite.kernels.triton.adam import TritonAdam
+        from megatron_lite.kernels.triton.ops import TritonOps
+
+        kernels.ops = TritonOps(kernels.model, passed, compiler)
+        kernels.adam = TritonAdam if "Adam" in passed else kernels.adam
+        kernels.description += ", Triton"
+    return [f"Triton is not used for {', '.join(names)}, {why}" for why, names in failed.items()]

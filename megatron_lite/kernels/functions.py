@@ -47,7 +47,7 @@ class _SwiGLU(torch.autograd.Function):
 
 
 def apply_rotary_emb(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
-    """Turn the leading pairs of channels by the given angles, in the angles' precision."""
+    """RoPE: rotate the leading pairs of channels, computing in the angles' precision."""
     pairs = cos.shape[-1]
     if 2 * pairs < x.shape[-1]:
         turned, rest = x.split([2 * pairs, x.shape[-1] - 2 * pairs], dim=-1)

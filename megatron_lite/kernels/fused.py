@@ -17,7 +17,7 @@ from torch import Tensor
 from megatron_lite.config import ModelConfig
 from megatron_lite.kernels import functions
 from megatron_lite.kernels.gradients import main_grad
-from megatron_lite.kernels.interface import Norm
+from megatron_lite.kernels.interface import LinearOutput, Norm
 
 LOG2_E = math.log2(math.e)
 # Far below any real logit, yet of moderate size: a rank may hold nothing but padding rows, and the
@@ -28,17 +28,6 @@ Rotary = tuple[Tensor, Tensor]
 """The cosines and sines of the rotary angles, each [tokens, 1, pairs]."""
 
 Compiler = Callable[[Callable[..., Any]], Callable[..., Any]]
-
-
-class LinearOutput(NamedTuple):
-    """A linear layer's output, and the bias whose gradient is left to the operation after it.
-
-    That operation's backward has the output's gradient at hand, and sums it at no extra cost.
-    """
-
-    values: Tensor
-    bias: Tensor | None = None
-    bias_added: bool = True  # False is Megatron's `skip_bias_add`
 
 
 class Residual(NamedTuple):

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from torch import Tensor, nn
+
+if TYPE_CHECKING:
+    from megatron_lite.kernels.adam import Adam
+    from megatron_lite.kernels.fused import FusedOps
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,18 @@ class TPComm(Protocol):
         """Start summing the input's gradient over ranks. Call the result to wait and get it."""
 
 
+class LinearOutput(NamedTuple):
+    """A linear layer's output, and the bias whose gradient is left to the operation after it.
+
+    That operation's backward has the output's gradient at hand, and sums it at no extra cost.
+    `fused.with_bias` makes an ordinary tensor of it.
+    """
+
+    values: Tensor
+    bias: Tensor | None = None
+    bias_added: bool = True  # False is Megatron's `skip_bias_add`
+
+
 class Linear(Protocol):
     """A linear layer that adds its weight's gradient straight into `weight.main_grad`.
 
@@ -41,7 +57,7 @@ class Linear(Protocol):
     weight: nn.Parameter
     bias: nn.Parameter | None
 
-    def __call__(self, x: Tensor, tp_comm: TPComm | None = None) -> Tensor: ...
+    def __call__(self, x: Tensor, tp_comm: TPComm | None = None) -> LinearOutput: ...
 
 
 class Norm(Protocol):
@@ -66,24 +82,14 @@ class Kernels(Protocol):
     """Builds modules with uninitialised parameters. All sizes are this rank's own."""
 
     description: str  # for the start-up line
+    ops: FusedOps  # the work between the matrix products
+    adam: type[Adam]
 
     def linear(self, inputs: int, outputs: int, bias: bool) -> Linear: ...
 
     def norm(self, size: int) -> Norm: ...
 
     def attention(self, heads: int, groups: int) -> Attention: ...
-
-    def activation(self, x: Tensor) -> Tensor:
-        """The MLP's non-linearity. Under SwiGLU, `x` is the gate's columns and then the up's."""
-
-    def apply_rotary_emb(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        """Apply RoPE to [T, heads, d]. `cos` and `sin` are [T, 1, pairs]."""
-
-    def logsumexp_(self, logits: Tensor) -> Tensor:
-        """Each row's log-sum-exp, in fp32 at least. May destroy `logits`."""
-
-    def softmax_(self, logits: Tensor, gain: float) -> Tensor:
-        """As `logsumexp_`, and leaves `gain` times the softmax in `logits`."""
 
     def recompute(self, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
         """Activation checkpointing: save only the inputs, and run `function` again in backward."""
@@ -93,21 +99,3 @@ class Kernels(Protocol):
 
         In a step's first microbatch, FP8 layers quantise their weights for the rest of the step.
         """
-
-
-class Adam(Protocol):
-    """One AdamW update, in place, of flat fp32 tensors. `step` counts from 1."""
-
-    def __call__(
-        self,
-        weights: Sequence[Tensor],
-        grads: Sequence[Tensor],
-        exp_avg: Sequence[Tensor],
-        exp_avg_sq: Sequence[Tensor],
-        *,
-        step: int,
-        lr: float,
-        weight_decay: float,
-        grad_factor: float,
-    ) -> None:
-        """The gradients count as multiplied by `grad_factor`, and may be overwritten."""

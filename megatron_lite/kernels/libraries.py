@@ -31,6 +31,10 @@ def load(name: str, device: torch.device) -> ModuleType | Unavailable:
     """Import a module whose kernels need a GPU."""
     if not runs_nvidia_kernels(device):
         return needs_cuda(device)
+    return try_import(name)
+
+
+def try_import(name: str) -> ModuleType | Unavailable:
     try:
         return import_module(name)
     except Exception as error:  # without its extension, Transformer Engine raises RuntimeError

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from megatron_lite.kernels.gradients import accumulate_wgrad_, main_grad
-from megatron_lite.kernels.interface import TPComm
+from megatron_lite.kernels.interface import LinearOutput, TPComm
 
 
 class LocalLinear(nn.Module):
@@ -15,14 +15,14 @@ class LocalLinear(nn.Module):
         super().__init__()
         self.weight, self.bias = weight, bias
 
-    def forward(self, x: Tensor, tp_comm: TPComm | None = None) -> Tensor:
+    def forward(self, x: Tensor, tp_comm: TPComm | None = None) -> LinearOutput:
         return linear(x, self.weight, self.bias, tp_comm)
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None, tp_comm: TPComm | None) -> Tensor:
-    """`F.linear`, with the gradients of `weight` and `bias` added to their `main_grad`."""
-    out: Tensor = _Linear.apply(x, weight, bias, tp_comm)
-    return out
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None, tp_comm: TPComm | None) -> LinearOutput:
+    """`F.linear`. The weight's gradient goes to `main_grad`; the bias's is left to the caller."""
+    out = _Linear.apply(x, weight, None if bias is None else bias.detach(), tp_comm)
+    return LinearOutput(out, bias)
 
 
 class _Linear(torch.autograd.Function):
@@ -38,13 +38,13 @@ class _Linear(torch.autograd.Function):
     ) -> Tensor:
         # Only wgrad needs the input. Under sequence parallelism this saves the rank's own slice.
         ctx.save_for_backward(x if weight.requires_grad else None)
-        ctx.weight, ctx.bias, ctx.tp_comm = weight, bias, tp_comm
+        ctx.weight, ctx.tp_comm = weight, tp_comm
         return F.linear(tp_comm.all_gather(x) if tp_comm else x, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None, None, None]:
         (x,), tp_comm = ctx.saved_tensors, ctx.tp_comm
-        needs_dgrad, needs_wgrad, needs_bias_grad, _ = ctx.needs_input_grad
+        needs_dgrad, needs_wgrad = ctx.needs_input_grad[:2]
         finish_gather = tp_comm.all_gather_async(x) if tp_comm and needs_wgrad else None
         grad_x = grad @ ctx.weight if needs_dgrad else None
         if finish_gather:
@@ -52,7 +52,4 @@ class _Linear(torch.autograd.Function):
         finish_reduce = tp_comm.reduce_async(grad_x) if tp_comm and needs_dgrad else None
         if needs_wgrad:
             accumulate_wgrad_(main_grad(ctx.weight), grad.T, x)
-        if needs_bias_grad:
-            total = main_grad(ctx.bias)
-            total.add_(grad.sum(dim=0, dtype=total.dtype))
         return finish_reduce() if finish_reduce else grad_x, None, None, None

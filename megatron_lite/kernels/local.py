@@ -1,6 +1,5 @@
 """The kernels that need nothing but torch, and run on every device."""
 
-import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -12,29 +11,23 @@ from torch.utils.checkpoint import checkpoint
 
 from megatron_lite.config import ModelConfig
 from megatron_lite.kernels import functions
+from megatron_lite.kernels.adam import Adam, TorchAdam
+from megatron_lite.kernels.fused import FusedOps
 from megatron_lite.kernels.interface import Attention, Linear, Norm
 from megatron_lite.kernels.linear import LocalLinear
 from megatron_lite.kernels.local_attention import AttentionBackends, LocalAttention
 
-LOG2_E = math.log2(math.e)
-
-Fuse = Callable[[Callable[..., Tensor]], Callable[..., Tensor]]
-
 
 class LocalKernels:
-    """`fuse` wraps each function of `functions`, for example in `torch.compile`."""
+    """`choose_kernels` replaces `ops`, `adam` and the attention backends with the device's best."""
 
     description = "local"
-    attention_backends = AttentionBackends()  # `choose_kernels` sets those that the device has
+    adam: type[Adam] = TorchAdam
+    attention_backends = AttentionBackends()
 
-    def __init__(
-        self, model: ModelConfig, dtype: torch.dtype, device: torch.device, fuse: Fuse = lambda f: f
-    ) -> None:
+    def __init__(self, model: ModelConfig, dtype: torch.dtype, device: torch.device) -> None:
         self.model, self.dtype, self.device = model, dtype, device
-        self._activation = fuse(getattr(functions, model.activation))
-        self._apply_rotary_emb = fuse(functions.apply_rotary_emb)
-        self._logsumexp = fuse(functions.logsumexp)
-        self._softmax_ = fuse(functions.softmax_)
+        self.ops = FusedOps(model)
 
     def linear(self, inputs: int, outputs: int, bias: bool) -> Linear:
         return LocalLinear(self._empty(outputs, inputs), self._empty(outputs) if bias else None)
@@ -45,22 +38,6 @@ class LocalKernels:
 
     def attention(self, heads: int, groups: int) -> Attention:
         return LocalAttention(self.model.attention_dropout, self.attention_backends)
-
-    def activation(self, x: Tensor) -> Tensor:
-        return self._activation(x)
-
-    def apply_rotary_emb(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        return self._apply_rotary_emb(x, cos, sin, self.model.rotary_interleaved)
-
-    def logsumexp_(self, logits: Tensor) -> Tensor:
-        return _exponentiate_(logits)[1] if _works_in_place(logits) else self._logsumexp(logits)
-
-    def softmax_(self, logits: Tensor, gain: float) -> Tensor:
-        if not _works_in_place(logits):
-            return self._softmax_(logits, gain)
-        sums, total = _exponentiate_(logits)
-        logits.mul_((gain / sums)[:, None])
-        return total
 
     def recompute(self, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
         # Dropout seeds itself, so there is no random state to replay.
@@ -113,16 +90,3 @@ class _RMSNorm(torch.autograd.Function):
         along = products.mul_(gain).mean(dim=-1, keepdim=True)
         grad_x = normed.mul_(-along).addcmul_(grad, gain).mul_(factor)
         return grad_x.to(x.dtype), grad_gain.to(gain.dtype), None
-
-
-def _works_in_place(logits: Tensor) -> bool:
-    return logits.is_cpu and logits.dtype.itemsize >= 4
-
-
-def _exponentiate_(logits: Tensor) -> tuple[Tensor, Tensor]:
-    """Replace logits by `exp(logit - row's largest)`. Returns each row's sum and log-sum-exp."""
-    largest = logits.amax(dim=-1, keepdim=True)
-    # In base 2, because a CPU's `exp2` is twice as fast as its `exp`.
-    torch.add(largest * -LOG2_E, logits, alpha=LOG2_E, out=logits).exp2_()
-    sums = logits.sum(dim=-1)
-    return sums, largest[:, 0] + sums.log()

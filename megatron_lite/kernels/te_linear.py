@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from megatron_lite.kernels.gradients import main_grad
-from megatron_lite.kernels.interface import TPComm
+from megatron_lite.kernels.interface import LinearOutput, TPComm
 from megatron_lite.kernels.linear import linear
 
 
@@ -37,13 +37,12 @@ class TELinear(nn.Module):
         self.weight: nn.Parameter = module.weight
         self.bias: nn.Parameter | None = module.bias if has_bias else None  # else an empty tensor
 
-    def forward(self, x: Tensor, tp_comm: TPComm | None = None) -> Tensor:
+    def forward(self, x: Tensor, tp_comm: TPComm | None = None) -> LinearOutput:
         # Outside FP8 the local layer does the same arithmetic. It can overlap our collectives, and
         # it finds a bias gradient without wgrad, of which Transformer Engine makes it a by-product.
         if tp_comm or not self.weight.requires_grad:
             return linear(x, self.weight, self.bias, tp_comm)
-        out: Tensor = self.module(x)
-        return out
+        return LinearOutput(self.module(x))
 
 
 class TEFp8Linear(TELinear):
@@ -59,7 +58,7 @@ class TEFp8Linear(TELinear):
         super().__init__(module, has_bias)
         self.cache, self.delays_wgrad = cache, delays_wgrad
 
-    def forward(self, x: Tensor, tp_comm: TPComm | None = None) -> Tensor:
+    def forward(self, x: Tensor, tp_comm: TPComm | None = None) -> LinearOutput:
         wgrad = self._run_wgrad if self.delays_wgrad and self.weight.requires_grad else None
         overlapped = tp_comm is not None and x.requires_grad
         if tp_comm:
@@ -67,7 +66,7 @@ class TEFp8Linear(TELinear):
         out: Tensor = self.module(x, is_first_microbatch=self.cache.refresh)
         if wgrad and out.grad_fn and not overlapped:
             out.grad_fn.register_hook(lambda *grads: wgrad())
-        return out
+        return LinearOutput(out)
 
     def delayed_scales(self) -> tuple[Tensor, Tensor]:
         """Copies of the scales [3] and the amax history [length, 3] under delayed scaling.

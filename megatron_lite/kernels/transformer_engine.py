@@ -21,7 +21,7 @@ from megatron_lite.config import Config, Fp8Config
 from megatron_lite.errors import ConfigError
 from megatron_lite.kernels.interface import Attention, Linear, Norm
 from megatron_lite.kernels.libraries import Unavailable, load
-from megatron_lite.kernels.local import Fuse, LocalKernels
+from megatron_lite.kernels.local import LocalKernels
 from megatron_lite.kernels.te_attention import (
     TEAttention,
     TEAttentionSupport,
@@ -47,11 +47,10 @@ class TransformerEngineKernels(LocalKernels):
         te: ModuleType,
         config: Config,
         device: torch.device,
-        fuse: Fuse,
         amax_group: ProcessGroup | None,
         attention_support: TEAttentionSupport,
     ) -> None:
-        super().__init__(config.model, getattr(torch, config.kernels.dtype), device, fuse)
+        super().__init__(config.model, getattr(torch, config.kernels.dtype), device)
         self._te, self._fp8, self._amax_group = te, config.kernels.fp8, amax_group
         self._seq_length, self._attention_support = config.training.seq_length, attention_support
         self._weight_cache = Fp8WeightCache()

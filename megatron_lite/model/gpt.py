@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from megatron_lite.config import Config
 from megatron_lite.kernels.functions import accumulation_dtype
-from megatron_lite.kernels.interface import Kernels, PackedSeqParams
+from megatron_lite.kernels.fused import Residual
+from megatron_lite.kernels.interface import Kernels, LinearOutput, PackedSeqParams
 from megatron_lite.model.rotary import rotary_frequencies, rotary_table
 from megatron_lite.model.seeds import NO_DROPOUT, Dropout
 from megatron_lite.model.transformer_layer import ForwardContext, RecomputeBlock, TransformerLayer
@@ -108,22 +109,32 @@ class GPTModel(nn.Module):
             dropout,
         )
 
-        if (x_tH := hidden_states) is None:
+        if hidden_states is None:
             assert self.embedding is not None, "a later pipeline stage needs `hidden_states`"
             ids_T = self.pre_forward_hook([self.embedding], cp.local_chunk(input_ids.flatten()))
-            x_tH = self.embedding(ids_T, positions_T, dropout)
+            x = self.embedding(ids_T, positions_T, dropout)
+        else:
+            x = Residual(hidden_states)
         for block in self.chunks[chunk]:
-            x_tH = block(self.pre_forward_hook(block.layers, x_tH), ctx, self.kernels)
+            x = block(self._enter(block.layers, x), ctx, self.kernels)
         if self.head is None or not self.is_last_stage(chunk):
-            return x_tH
+            return self.kernels.ops.add(x)
 
-        x_tH = self.head.norm(self.pre_forward_hook([self.head], x_tH))
+        x_tH = self.head.norm.after_add(self._enter([self.head], x))[1]
         x_TH = self.tp_region.copy_to_tp_region(x_tH)
         if not return_logits:
             return x_TH
         logits_VT = gather_from_group(F.linear(self.output_layer.weight, x_TH), self.parallel.tp)
         logits_TV = gather_from_group(logits_VT[: self.config.model.vocab_size].T, cp)
         return logits_TV.unflatten(0, input_ids.shape)
+
+    def _enter(self, blocks: Sequence[ShardedModule], x: Residual) -> Residual:
+        """Call the pre-forward hook, on the newer of the input's two terms."""
+        if x.update is not None:
+            values = self.pre_forward_hook(blocks, x.update.values)
+            return x._replace(update=x.update._replace(values=values))
+        assert x.stream is not None
+        return Residual(self.pre_forward_hook(blocks, x.stream))
 
 
 class LanguageModelEmbedding(ShardedModule):
@@ -137,13 +148,13 @@ class LanguageModelEmbedding(ShardedModule):
         self.positions = build.new_parameter(positions) if positions else None
         self.register_shard(positions, self.positions)
 
-    def forward(self, ids_T: Tensor, positions_T: Tensor, dropout: Dropout) -> Tensor:
+    def forward(self, ids_T: Tensor, positions_T: Tensor, dropout: Dropout) -> Residual:
         x_tH = self.tp_region.reduce_from_tp_region(self.words(ids_T))
         if self.positions is not None:
             sp_group = self.tp_region.sp_group
             positions_t = sp_group.local_chunk(positions_T) if sp_group else positions_T
             x_tH = x_tH + embedding_lookup(self.positions, positions_t)
-        return dropout.hidden(x_tH, self.dropout, "embedding")
+        return dropout.add(None, LinearOutput(x_tH), self.dropout, "embedding")
 
 
 class OutputHead(ShardedModule):

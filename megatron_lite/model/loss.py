@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from megatron_lite.kernels.functions import accumulation_dtype
+from megatron_lite.kernels.fused import VocabShard
 from megatron_lite.kernels.gradients import accumulate_wgrad_, main_grad
 from megatron_lite.kernels.interface import Kernels
 from megatron_lite.parallel.layers import VocabParallelEmbedding
@@ -16,9 +17,6 @@ from megatron_lite.spec.loss_chunks import loss_chunk_rows
 
 # Most probabilities are below fp16's normal range. They are held multiplied by this.
 FP16_GAIN = 2.0**14
-# Far below any real logit, yet of moderate size: a rank may hold nothing but padding rows, and the
-# softmax over them must stay finite, in fp16 and when scaled.
-PADDING_LOGIT = -30000.0
 
 
 @torch.no_grad()
@@ -41,36 +39,21 @@ def fused_linear_cross_entropy(
     if not (x_NH.requires_grad or weight_vH.requires_grad):
         scale = None
     grad_NH = torch.empty_like(x_NH) if scale is not None and x_NH.requires_grad else None
-    columns_N, here_N = output.local_rows(labels_N)
+    vocab = VocabShard(output.first_id, output.real_rows, tp.all_gather if tp.size > 1 else None)
     rows = loss_chunk_rows(len(x_NH), len(weight_vH), on_gpu=x_NH.is_cuda)
     buffer = x_NH.new_empty(rows * len(weight_vH))
 
     for start in range(0, len(x_NH), rows):
         chunk = slice(start, start + rows)
-        x_nH, column_n1, here_n = x_NH[chunk], columns_N[chunk, None], here_N[chunk]
+        x_nH = x_NH[chunk]
         logits_nv = torch.mm(x_nH, weight_vH.T, out=_matrix(buffer, len(x_nH), len(weight_vH)))
-        logits_nv[:, output.real_rows :] = PADDING_LOGIT
-        target_n = torch.where(here_n, logits_nv.gather(1, column_n1)[:, 0], 0).to(losses_N.dtype)
-
-        own_n = (
-            kernels.logsumexp_(logits_nv) if scale is None else kernels.softmax_(logits_nv, gain)
+        kernels.ops.cross_entropy_(
+            logits_nv, labels_N[chunk], losses_N[chunk], vocab, None if scale is None else gain
         )
-        total_n = own_n
-        if tp.size > 1:
-            owns_Rn, targets_Rn = tp.all_gather(torch.stack([own_n, target_n])[None]).unbind(1)
-            total_n, target_n = owns_Rn.logsumexp(dim=0), targets_Rn.sum(dim=0)
-        losses_N[chunk] = total_n - target_n
         if scale is None:
             continue
 
-        grad_nv = logits_nv  # the softmax over this rank's rows, so far
-        if tp.size > 1:
-            grad_nv.mul_((own_n - total_n).exp()[:, None])
-        # Probability minus one is taken from the loss: in 16 bits the subtraction would cancel.
-        at_target_n1 = (gain * torch.expm1(-losses_N[chunk, None])).to(grad_nv.dtype)
-        grad_nv.scatter_(
-            1, column_n1, at_target_n1.where(here_n[:, None], grad_nv.gather(1, column_n1))
-        )
+        grad_nv = logits_nv
         # A token's weight scales its row of either product, which is cheaper than its logits.
         if grad_NH is not None:
             grad_NH[chunk].addmm_(grad_nv, weight_vH, beta=0, alpha=scale / gain)

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+
+from megatron_lite.kernels.fused import Residual, seeded, with_bias
+from megatron_lite.kernels.interface import LinearOutput
 
 
 def derive_seed(*parts: object) -> int:
@@ -24,24 +26,19 @@ class Dropout:
     tp_rank: int = 0
     sequence_parallel: bool = False
 
-    def hidden(self, x: Tensor, probability: float, site: str) -> Tensor:
+    def add(
+        self, stream: Tensor | None, update: LinearOutput, probability: float, site: str
+    ) -> Residual:
+        """`stream + dropout(update)`, left for the next norm to compute."""
         if self.key is None or not probability:
-            return x
+            return Residual(with_bias(update)) if stream is None else Residual(stream, update)
         # Ranks that hold the same tokens must drop the same elements, or they would drift apart.
-        with self.seeded(x.device, site, differs_by_rank=self.sequence_parallel):
-            return torch.native_dropout(x, probability, True)[0]
+        seed = derive_seed(self.key, site, self.tp_rank if self.sequence_parallel else 0)
+        return Residual(stream, update, probability, seed)
 
-    @contextmanager
-    def seeded(self, device: torch.device, site: str, differs_by_rank: bool) -> Iterator[None]:
-        """Seed the default generator, which is the only one that fused kernels draw from."""
-        cuda = device.type == "cuda"
-        generator = torch.cuda.default_generators[device.index] if cuda else torch.default_generator
-        state = generator.get_state()
-        generator.manual_seed(derive_seed(self.key, site, self.tp_rank if differs_by_rank else 0))
-        try:
-            yield
-        finally:
-            generator.set_state(state)
+    def in_attention(self, device: torch.device, site: str) -> AbstractContextManager[None]:
+        """Seed torch's generator for an attention kernel. Each TP rank has heads of its own."""
+        return seeded(device, derive_seed(self.key, site, self.tp_rank))
 
 
 NO_DROPOUT = Dropout(None)

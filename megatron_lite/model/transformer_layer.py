@@ -7,12 +7,12 @@ D head size. Lower case is this rank's shard of a dimension.
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 from torch import Tensor
 
-from megatron_lite.kernels.interface import Kernels, PackedSeqParams
+from megatron_lite.kernels.fused import Residual, Rotary
+from megatron_lite.kernels.interface import Kernels, LinearOutput, PackedSeqParams
 from megatron_lite.model.seeds import Dropout
 from megatron_lite.parallel.layers import ColumnParallelLinear, ReplicatedNorm, RowParallelLinear
 from megatron_lite.parallel.mappings import groups_for_context, heads_to_tokens, tokens_to_heads
@@ -25,11 +25,13 @@ class ForwardContext:
     """What a layer needs to know about a microbatch, besides its hidden states."""
 
     packed: PackedSeqParams
-    rotary: tuple[Tensor, Tensor] | None  # cosines and sines
+    rotary: Rotary | None
     dropout: Dropout
 
 
 class TransformerLayer(ShardedModule):
+    """Each residual add is fused with the next norm, so the layer returns its last one undone."""
+
     def __init__(self, spec: LayerSpec, build: LayerBuildContext) -> None:
         super().__init__(build)
         self.spec = spec
@@ -38,12 +40,13 @@ class TransformerLayer(ShardedModule):
         self.mlp_norm = ReplicatedNorm(spec.mlp_norm, build)
         self.mlp = MLP(spec.mlp, build)
 
-    def forward(self, x_tH: Tensor, ctx: ForwardContext) -> Tensor:
+    def forward(self, x: Residual, ctx: ForwardContext) -> Residual:
         name, dropout = self.spec.name, self.spec.hidden_dropout
-        update_tH = self.attention(self.attention_norm(x_tH), ctx)
-        x_tH = x_tH + ctx.dropout.hidden(update_tH, dropout, f"{name}.attention.proj")
-        update_tH = self.mlp(self.mlp_norm(x_tH))
-        return x_tH + ctx.dropout.hidden(update_tH, dropout, f"{name}.mlp")
+        x_tH, normed_tH = self.attention_norm.after_add(x)
+        x_tH, normed_tH = self.mlp_norm.after_add(
+            ctx.dropout.add(x_tH, self.attention(normed_tH, ctx), dropout, f"{name}.attention.proj")
+        )
+        return ctx.dropout.add(x_tH, self.mlp(normed_tH), dropout, f"{name}.mlp")
 
 
 @dataclass(frozen=True)
@@ -53,19 +56,21 @@ class RecomputeBlock:
     layers: Sequence[TransformerLayer]
     recomputed: bool
 
-    def __call__(self, x_tH: Tensor, ctx: ForwardContext, kernels: Kernels) -> Tensor:
-        trains = x_tH.requires_grad or any(layer.spec.trains for layer in self.layers)
-        if not (self.recomputed and trains and torch.is_grad_enabled()):
-            return self._run(x_tH, ctx)
+    def __call__(self, x: Residual, ctx: ForwardContext, kernels: Kernels) -> Residual:
+        def run(x: Residual) -> Residual:
+            for layer in self.layers:
+                x = layer(x, ctx)
+            return x
+
+        if not (self.recomputed and torch.is_grad_enabled()):
+            return run(x)
+        x_tH = kernels.ops.add(x)  # so that the checkpoint saves one tensor
+        if not (x_tH.requires_grad or any(layer.spec.trains for layer in self.layers)):
+            return run(Residual(x_tH))
         # Behind frozen layers the input needs no gradient, and a reentrant checkpoint (such as
         # Transformer Engine's) would then skip backward for these layers' weights too.
         x_tH = x_tH if x_tH.requires_grad else x_tH.detach().requires_grad_()
-        return kernels.recompute(partial(self._run, ctx=ctx), x_tH)
-
-    def _run(self, x_tH: Tensor, ctx: ForwardContext) -> Tensor:
-        for layer in self.layers:
-            x_tH = layer(x_tH, ctx)
-        return x_tH
+        return Residual(kernels.recompute(lambda x: kernels.ops.add(run(Residual(x))), x_tH))
 
 
 class SelfAttention(ShardedModule):
@@ -86,7 +91,7 @@ class SelfAttention(ShardedModule):
         self.core = self.kernels.attention(self.heads // cp, self.groups * self.kv_repeats // cp)
         self.proj = RowParallelLinear(spec.proj, build)
 
-    def forward(self, x_tH: Tensor, ctx: ForwardContext) -> Tensor:
+    def forward(self, x_tH: Tensor, ctx: ForwardContext) -> LinearOutput:
         q_TaD, k_TgD, v_TgD = self._query_key_value(x_tH, ctx)
         if self.cp.size > 1:
             if self.kv_repeats > 1:
@@ -96,25 +101,26 @@ class SelfAttention(ShardedModule):
         def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             if not self.spec.dropout:
                 return self.core(q, k, v, ctx.packed)
-            with ctx.dropout.seeded(q.device, self.spec.name, differs_by_rank=True):
+            with ctx.dropout.in_attention(q.device, self.spec.name):
                 return self.core(q, k, v, ctx.packed)
 
         if self.recomputes and any(x.requires_grad for x in (q_TaD, k_TgD, v_TgD)):
             out_Tf = self.kernels.recompute(attend, q_TaD, k_TgD, v_TgD)
         else:
             out_Tf = attend(q_TaD, k_TgD, v_TgD)
-        out_tH: Tensor = self.proj(heads_to_tokens(out_Tf, self.cp) if self.cp.size > 1 else out_Tf)
-        return out_tH
+        out: LinearOutput = self.proj(
+            heads_to_tokens(out_Tf, self.cp) if self.cp.size > 1 else out_Tf
+        )
+        return out
 
     def _query_key_value(self, x_tH: Tensor, ctx: ForwardContext) -> tuple[Tensor, Tensor, Tensor]:
-        qkv = self.qkv(x_tH).unflatten(1, (self.heads + 2 * self.groups, -1))
-        q_TaD, k_TgD, v_TgD = qkv.split([self.heads, self.groups, self.groups], dim=1)
-        if self.q_norm and self.k_norm:
-            q_TaD, k_TgD = self.q_norm(q_TaD), self.k_norm(k_TgD)
+        ops, heads = self.kernels.ops, (self.heads, self.groups, self.groups)
+        if not (self.q_norm and self.k_norm):
+            return ops.split_qkv(self.qkv(x_tH), heads, ctx.rotary)
+        q_TaD, k_TgD, v_TgD = ops.split_qkv(self.qkv(x_tH), heads, None)
+        q_TaD, k_TgD = self.q_norm(q_TaD), self.k_norm(k_TgD)
         if ctx.rotary:
-            q_TaD, k_TgD = (self.kernels.apply_rotary_emb(x, *ctx.rotary) for x in (q_TaD, k_TgD))
-            if not self.q_norm:
-                v_TgD = v_TgD.contiguous()  # as a view, it would keep the unrotated q and k alive
+            q_TaD, k_TgD = ops.apply_rotary_emb(q_TaD, k_TgD, ctx.rotary)
         return q_TaD, k_TgD, v_TgD
 
 
@@ -125,22 +131,24 @@ class MLP(ShardedModule):
         self.fc1 = ColumnParallelLinear(spec.fc1, build)
         self.fc2 = RowParallelLinear(spec.down, build)
 
-    def forward(self, x_tH: Tensor) -> Tensor:
-        x_Tf, activation = self.fc1(x_tH), self.build.kernels.activation
+    def forward(self, x_tH: Tensor) -> LinearOutput:
+        x_Tf, activation = self.fc1(x_tH), self.build.kernels.ops.activation
         if self.recomputes and self.training:
             return recompute_activation(activation, x_Tf, self.fc2)
-        out_tH: Tensor = self.fc2(activation(x_Tf))
-        return out_tH
+        out: LinearOutput = self.fc2(activation(x_Tf))
+        return out
 
 
 def recompute_activation(
-    activation: Callable[[Tensor], Tensor], x: Tensor, linear: Callable[[Tensor], Tensor]
-) -> Tensor:
+    activation: Callable[[LinearOutput], Tensor],
+    x: LinearOutput,
+    linear: Callable[[Tensor], LinearOutput],
+) -> LinearOutput:
     """`linear(activation(x))`, whose backward recomputes the activation and not the product."""
     activated = activation(x)
     dropped = weakref.ref(activated)  # the hooks outlive this call, and must not keep it alive
     with torch.autograd.graph.saved_tensors_hooks(
         lambda saved: None if saved is dropped() else saved.detach(),
-        lambda packed: activation(x.detach()) if packed is None else packed,
+        lambda packed: activation(LinearOutput(x.values.detach())) if packed is None else packed,
     ):
         return linear(activated)

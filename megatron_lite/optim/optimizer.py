@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron_lite.config import Config
-from megatron_lite.kernels.adam import choose_adam
+from megatron_lite.config import Config, OptimizerConfig
+from megatron_lite.kernels.adam import Adam, FlatBuffers, TorchAdam, tensor_lists
 from megatron_lite.kernels.functions import accumulation_dtype
 from megatron_lite.optim.loss_scale import LossScale
 from megatron_lite.parallel.context import ParallelContext
@@ -23,9 +23,14 @@ MOMENTS = {"adam": ("exp_avg", "exp_avg_sq"), "sgd": ("momentum",)}
 
 
 class Optimizer:
-    def __init__(self, store: ParamStore, config: Config, parallel: ParallelContext) -> None:
+    def __init__(
+        self,
+        store: ParamStore,
+        config: Config,
+        parallel: ParallelContext,
+        adam: type[Adam] = TorchAdam,
+    ) -> None:
         self._store, self._settings, self._parallel = store, config.optimizer, parallel
-        self._adam = choose_adam(config.optimizer, parallel.device)
         self.loss_scale = LossScale.initial(config)
         self.updates = 0
         self._moments = {
@@ -33,15 +38,11 @@ class Optimizer:
             for name in MOMENTS[config.optimizer.optimizer]
         }
 
-        # Each parameter group is a list of weights, one of gradients, and one for each moment.
-        rows: dict[tuple[bool, bool], list[list[Tensor]]] = defaultdict(list)
-        for bucket in store.trained:
-            for part in bucket.slices():
-                weight, grad = bucket.view(bucket.main_params, part), bucket.grads[part.in_bucket]
-                moments = [bucket.view(moment[bucket], part) for moment in self._moments.values()]
-                spec = part.shard.spec
-                rows[spec.has_weight_decay, spec.has_decoupled_lr].append([weight, grad, *moments])
-        self._param_groups = {key: list(map(list, zip(*r, strict=True))) for key, r in rows.items()}
+        groups = self._param_groups()
+        is_adam = config.optimizer.optimizer == "adam"
+        rule = adam if is_adam else _Sgd
+        self._rules = {key: rule(config.optimizer, buffers) for key, buffers in groups.items()}
+        self._is_single_pass = is_adam and adam.is_single_pass
         self._unique_grads = [
             b.grads[p.in_bucket] for b in store.trained for p in b.slices(unique=True)
         ]
@@ -78,20 +79,14 @@ class Optimizer:
         self.updates += 1
         self._store.finish_param_sync()
         with self._parallel.recorder.span("optimizer-inner-step"):
-            for (has_decay, has_decoupled_lr), operands in self._param_groups.items():
-                lr = rates.embedding_lr if has_decoupled_lr else rates.lr
-                decay = rates.weight_decay if has_decay else 0.0
-                if self._settings.optimizer == "sgd":
-                    self._sgd(operands, lr, decay, grad_factor)
-                else:
-                    self._adam(
-                        *operands,
-                        step=self.updates,
-                        lr=lr,
-                        weight_decay=decay,
-                        grad_factor=grad_factor,
-                    )
-        self._store.publish()
+            for (has_decay, has_decoupled_lr), update in self._rules.items():
+                update(
+                    step=self.updates,
+                    lr=rates.embedding_lr if has_decoupled_lr else rates.lr,
+                    weight_decay=rates.weight_decay if has_decay else 0.0,
+                    grad_factor=grad_factor,
+                )
+        self._store.publish(after_single_pass=self._is_single_pass)
 
     def sharded_moments(self, unique: bool = False) -> list[ShardedTensor]:
         """Named as in `exp_avg.layers.0.mlp.up.weight`. Frozen tensors have none."""
@@ -113,11 +108,37 @@ class Optimizer:
         if self.loss_scale.dynamic and state["loss_scale"]:
             self.loss_scale = replace(self.loss_scale, **state["loss_scale"])
 
-    def _sgd(self, operands: list[list[Tensor]], lr: float, decay: float, factor: float) -> None:
-        weights, grads, momenta = operands
-        torch._foreach_mul_(momenta, self._settings.sgd_momentum)
-        torch._foreach_add_(momenta, grads, alpha=factor)
-        torch._foreach_add_(momenta, weights, alpha=decay)
+    def _param_groups(self) -> dict[tuple[bool, bool], list[FlatBuffers]]:
+        """By whether they have weight decay, and whether they have the decoupled learning rate."""
+        groups = defaultdict(list)
+        for bucket in self._store.trained:
+            own, spans = bucket.optimizer_range, defaultdict(list)
+            for part in bucket.slices():
+                spec, within = part.shard.spec, part.in_bucket
+                span = slice(within.start - own.start, within.stop - own.start)
+                spans[spec.has_weight_decay, spec.has_decoupled_lr].append(span)
+            moments = [moment[bucket] for moment in self._moments.values()]
+            model_params = bucket.weights[own] if bucket.has_master else None
+            for key in spans:
+                groups[key].append(
+                    FlatBuffers(
+                        bucket.main_params, bucket.grads[own], moments, model_params, spans[key]
+                    )
+                )
+        return groups
+
+
+class _Sgd:
+    """SGD with momentum and L2 weight decay, called as an `Adam` is."""
+
+    def __init__(self, config: OptimizerConfig, buffers: Sequence[FlatBuffers]) -> None:
+        self._momentum, self._tensors = config.sgd_momentum, tensor_lists(buffers)
+
+    def __call__(self, *, step: int, lr: float, weight_decay: float, grad_factor: float) -> None:
+        weights, grads, momenta = self._tensors
+        torch._foreach_mul_(momenta, self._momentum)
+        torch._foreach_add_(momenta, grads, alpha=grad_factor)
+        torch._foreach_add_(momenta, weights, alpha=weight_decay)
         torch._foreach_add_(weights, momenta, alpha=-lr)
 
 

@@ -117,6 +117,12 @@ class Group:
         self._blocking(lambda: dist.gather_object(value, values, self.ranks[0], self.process_group))
         return values
 
+    def all_gather_object(self, value: T) -> list[T]:
+        """Gather a small Python value on every rank."""
+        values = self.broadcast_object(self.gather_object(value))
+        assert values is not None
+        return values
+
     def broadcast_object(self, value: T) -> T:
         """Broadcast a small Python value from the group's first rank."""
         if self.size == 1:

@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from megatron_lite.kernels.fused import Residual, with_bias
 from megatron_lite.kernels.gradients import accumulate_embedding_grad_, main_grad
+from megatron_lite.kernels.interface import LinearOutput
 from megatron_lite.parallel.sharded_module import LayerBuildContext, ShardedModule
 from megatron_lite.spec.model import LinearSpec, NormSpec, ParamSpec
 
@@ -33,9 +35,11 @@ class ColumnParallelLinear(ShardedModule):
                 self.register_shard(spec.weight, linear.weight, sum(rows[:index]))
                 self.register_shard(spec.bias, linear.bias, sum(rows[:index]))
 
-    def forward(self, x: Tensor) -> Tensor:
-        outputs: list[Tensor] = [linear(x, self.tp_comm) for linear in self.linears]
-        return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=-1)
+    def forward(self, x: Tensor) -> LinearOutput:
+        outputs: list[LinearOutput] = [linear(x, self.tp_comm) for linear in self.linears]
+        if len(outputs) == 1:
+            return outputs[0]
+        return LinearOutput(torch.cat([with_bias(out) for out in outputs], dim=-1))
 
 
 class RowParallelLinear(ShardedModule):
@@ -51,9 +55,12 @@ class RowParallelLinear(ShardedModule):
         self.register_shard(spec.weight, self.linear.weight)
         self.register_shard(spec.bias, self.linear.bias if tp == 1 else self.late_bias)
 
-    def forward(self, x: Tensor) -> Tensor:
-        out = self.tp_region.reduce_from_tp_region(self.linear(x))
-        return out if self.late_bias is None else out + self.late_bias
+    def forward(self, x: Tensor) -> LinearOutput:
+        out = self.linear(x)
+        total = self.tp_region.reduce_from_tp_region(out.values)
+        if self.late_bias is None:
+            return LinearOutput(total, out.bias)
+        return LinearOutput(total, self.late_bias, bias_added=False)
 
 
 class ReplicatedNorm(ShardedModule):
@@ -67,6 +74,10 @@ class ReplicatedNorm(ShardedModule):
 
     def forward(self, x: Tensor) -> Tensor:
         return self.norm(x)
+
+    def after_add(self, x: Residual) -> tuple[Tensor, Tensor]:
+        """Do the pending residual add, fused with the norm. Returns the sum and its norm."""
+        return self.build.kernels.ops.add_norm(x, self.norm)
 
 
 class VocabParallelEmbedding(ShardedModule):

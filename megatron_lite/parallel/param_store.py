@@ -55,6 +55,7 @@ class ParamStore:
             if group.size > 1
         }
         self._microbatches = 0
+        self._own_grads_are_zero = False
         self._backward_passes: Counter[ShardedModule] = Counter()
         self._grad_syncs: list[AsyncHandle] = []
         self._param_syncs: list[tuple[set[ShardedModule], AsyncHandle]] = []
@@ -67,18 +68,27 @@ class ParamStore:
         self.finish_param_sync()
         return [s for b in self.buckets for s in b.sharded_tensors(b.main_params, unique)]
 
-    def publish(self) -> None:
-        """Make the master weights the model's, on every replica."""
+    def publish(self, after_single_pass: bool = False) -> None:
+        """Make the master weights the model's, on every replica.
+
+        A single-pass update has already cast them, and cleared the gradients that it used.
+        """
+        self._own_grads_are_zero = after_single_pass
         with self._parallel.recorder.span("optimizer-copy-main-to-model-params"):
             for bucket in self.trained:
-                if bucket.has_master:
+                if bucket.has_master and not after_single_pass:
                     bucket.weights[bucket.optimizer_range].copy_(bucket.main_params)
         self.start_param_sync()
 
     def begin_step(self, microbatches: int) -> None:
         self._microbatches, self._backward_passes = microbatches, Counter()
         for bucket in self.trained:
-            bucket.grads.zero_()
+            if self._own_grads_are_zero:  # which leaves, under ZeRO-1, the other replicas' shards
+                bucket.grads[: bucket.optimizer_range.start].zero_()
+                bucket.grads[bucket.optimizer_range.stop :].zero_()
+            else:
+                bucket.grads.zero_()
+        self._own_grads_are_zero = False
 
     def pre_forward_hook(self, blocks: Sequence[ShardedModule], x: Tensor) -> Tensor:
         """Wait for the blocks' parameter all-gather, and hook gradient reduction onto their input.

@@ -1,13 +1,15 @@
 """The activation memory of one microbatch on one rank.
 
 Each term is a tensor that the model's layers, the fused loss or the local kernels allocate. A GPU
-and a CPU differ where torch has a fused kernel on one and composes smaller ones on the other.
+and a CPU differ where one has a fused kernel and the other composes smaller ones. A GPU is taken to
+have Triton and `torch.compile`.
 """
 
 import math
 from collections.abc import Sequence
 
 from megatron_lite.config import Config
+from megatron_lite.spec.kernel_limits import max_add_norm_width
 from megatron_lite.spec.loss_chunks import loss_chunk_rows
 from megatron_lite.spec.model import LayerSpec
 from megatron_lite.spec.stages import recompute_blocks
@@ -75,7 +77,7 @@ class Activations:
 
     def _saved_by_trained_layer(self) -> int:
         # In each sublayer the norm keeps its input, the first linear the norm's output, and the
-        # dropout its mask.
+        # dropout any mask.
         residual = 2 * (2 * self.hidden_bytes + self._dropout_mask())
         gated = self.model.activation == "swiglu"
         mlp = (1 + gated + (not self.selective)) * self.ffn * self.size
@@ -93,7 +95,7 @@ class Activations:
             # The kernel's own output is that input, unless that was reordered or joined from parts.
             packed = self.config.recipe.packs_samples or self.config.data.reset_attention_mask
             flash = self.on_gpu and self.size == 2
-            copied = cp > 1 or (packed and not (flash and self.model.attention_dropout == 0))
+            copied = cp > 1 or (packed and not flash)
             if self.on_gpu and not flash:  # the other fused kernel needs k and v for every head
                 qkv = 3 * query * self.size
             total += qkv + copied * query * self.size
@@ -113,7 +115,9 @@ class Activations:
         return 3 * self._scores() + 3 * self.query * self.wide
 
     def _dropout_mask(self) -> int:
-        return self.hidden if self.model.hidden_dropout else 0
+        """The fused kernel keeps none: its backward draws the mask again."""
+        fused = self.on_gpu and self.model.hidden_size <= max_add_norm_width(self.model, self.size)
+        return self.hidden if self.model.hidden_dropout and not fused else 0
 
     def _layer_forward(self) -> int:
         """With no backward pass: the residual stream, the last update, and the MLP's tensors."""
@@ -122,8 +126,9 @@ class Activations:
 
     def _layer_backward(self) -> int:
         """The MLP's gradients, which come first, while all that the layer kept is still there."""
-        # SwiGLU has the incoming gradient, one for each half, and the two joined.
-        tensors = 5 if self.model.activation == "swiglu" else 2
+        # SwiGLU has the incoming gradient and the two halves' joined. Uncompiled, each half's too.
+        compiled = self.on_gpu and not self.config.kernels.deterministic_mode
+        tensors = (3 if compiled else 5) if self.model.activation == "swiglu" else 2
         # By then the activation's output has been freed, if it was kept.
         mlp = (tensors - (not self.selective)) * self.ffn * self.size
         # A CPU widens both sides of the product that makes a weight's gradient.
@@ -137,10 +142,8 @@ class Activations:
     def _loss(self) -> int:
         vocabulary = self.model.padded_vocab_size // self.layout.tp
         logits = loss_chunk_rows(self.tokens, vocabulary, self.on_gpu) * vocabulary
-        # The softmax needs no temporaries where it is compiled, or where a CPU need not widen it.
-        compiled = self.on_gpu and not self.config.kernels.deterministic_mode
-        in_place = not self.on_gpu and self.size == self.wide
-        widened = 0 if compiled or in_place else 2 * logits * self.wide
+        # Both devices turn the logits into their gradient in place, but a CPU first widens 16 bits.
+        widened = 0 if self.on_gpu or self.size == self.wide else 2 * logits * self.wide
         # The last layer's output, as the final norm keeps it; the loss's input, and its gradient.
         trains = not self.config.training.skip_train
         states = (self.gathered + trains * (self.hidden + self.gathered)) * self.size

@@ -11,7 +11,14 @@ from benchmarks.contenders import TINY
 from benchmarks.kernel_counts import ATTENTION, ELEMENTWISE, LOSS, OPTIMIZER, PRODUCTS, Case
 from benchmarks.tracing import Kernel
 from benchmarks.tracing.tracer import tracing
-from tests.support import ROOT
+from benchmarks.tracing.triton_kernels import tracing_triton
+from megatron_lite.config import OptimizerConfig
+from megatron_lite.kernels.adam import FlatBuffers
+from megatron_lite.kernels.fused import Residual, VocabShard
+from megatron_lite.kernels.gradients import attach_main_grad
+from megatron_lite.kernels.interface import LinearOutput
+from megatron_lite.kernels.local import LocalNorm
+from tests.support import LLAMA, ROOT
 
 ROWS, COLUMNS = 4096, 512
 PASS = ROWS * COLUMNS * 2  # the bytes of one read or write of a bf16 matrix
@@ -48,6 +55,33 @@ def test_an_eager_operator_moves_what_it_touches(operation, expected):
     with tracing() as tracer:
         operation(meta())
     assert moved(tracer) == expected
+
+
+def test_our_triton_kernels_move_all_that_they_touch():
+    pytest.importorskip("triton")
+    from megatron_lite.kernels.triton.adam import BLOCK, TritonAdam
+    from megatron_lite.kernels.triton.ops import TritonOps
+
+    ops, gain = TritonOps(LLAMA, ["add-norm", "cross-entropy"]), torch.nn.Parameter(meta(COLUMNS))
+    attach_main_grad(gain, meta(COLUMNS, dtype=torch.float32))
+    x, norm = Residual(meta(grad=True), LinearOutput(meta(grad=True))), LocalNorm(gain, None, LLAMA)
+    state, labels = meta(8 * BLOCK, dtype=torch.float32), meta(ROWS, dtype=torch.int64)
+    buffers = FlatBuffers(state, state, [state, state], meta(8 * BLOCK), [slice(0, 3 * BLOCK)])
+    adam = TritonAdam(OptimizerConfig(), [buffers])
+    with tracing() as tracer, tracing_triton(tracer):
+        torch.autograd.grad(ops.add_norm(x, norm), [x.stream, x.update.values], [meta(), meta()])
+        ops.cross_entropy_(meta(), labels, meta(ROWS, dtype=torch.float32), VocabShard(0, 500), 1.0)
+        adam(step=1, lr=0.1, weight_decay=0.1, grad_factor=1.0)
+
+    norm_pass = 4 * PASS + 2 * COLUMNS + 4 * ROWS  # with the gain, and each row's scale
+    partial_sums = 4 * 132 * COLUMNS * 4  # a row of fp32 from each resident program
+    assert moved(tracer) == [
+        norm_pass,
+        norm_pass + partial_sums,
+        partial_sums + 2 * 4 * COLUMNS,
+        3 * PASS + (8 + 4) * ROWS,
+        3 * BLOCK * (4 * 2 * 4 + 2) + 3 * 16,
+    ]
 
 
 def test_kernels_are_sorted_into_parts_by_their_place_in_the_step():
@@ -124,6 +158,7 @@ def test_a_layer_has_its_known_products_and_another_tree_is_counted_from_its_own
     expected = sum(3 * 2 * tokens * (n + hidden) + (2 * 2 + 2 * 4) * n * hidden for n in widths)
     assert ours["layer"].total([PRODUCTS]) == (12, expected)
     assert ours["layer"].total([ATTENTION])[0] == 2
+    assert not any(name in ("clone", "sum") for _, name in ours["layer"].launches)  # GQA stays GQA
     assert ours["layer"].total([LOSS, OPTIMIZER]) == (0, 0)
     assert all(ours["step"].total([part])[1] for part in (LOSS, OPTIMIZER))
 

@@ -8,12 +8,16 @@ import pytest
 import torch
 
 from megatron_lite import cli
+from megatron_lite.arguments.parse import parse
+from megatron_lite.commands.local_ranks import run_on_ranks
 from megatron_lite.kernels import choose
 from megatron_lite.kernels.compiled import compile_over_tokens
+from megatron_lite.verify.miniature import miniature
+from megatron_lite.verify.traces import trace_rank
 from tests.checkpoint.support import tensors_in
 from tests.kernels import doubles
 from tests.kernels.doubles import APEX, TRANSFORMER_ENGINE, With
-from tests.support import TINY_JOB, launch
+from tests.support import TINY_JOB, launch, words
 
 # A large epsilon keeps Adam from magnifying the rounding of gradients that are nearly zero.
 JOB = f"""{TINY_JOB} --train-iters 4 --adam-eps 1e-4 --init-method-std 0.1 --weight-decay 0.1
@@ -106,20 +110,34 @@ def test_scoring_under_fp8_flags_is_that_of_local(tmp_path):
 
 
 def with_compiled_functions(argv):
+    """Fails if a function needs more than one graph with gradients and one without."""
     torch._dynamo.config.fail_on_recompile_limit_hit = True
-    fuse = partial(compile_over_tokens, backend="aot_eager")
-    choose._fusion = lambda settings, device: (fuse, ", torch.compile")
+    torch._dynamo.config.recompile_limit = 2
+    choose.compile_over_tokens = partial(compile_over_tokens, backend="aot_eager")
+    choose._compiler = lambda settings, device: (choose.compile_over_tokens, [])
     return cli.main(argv)
 
 
 @pytest.mark.slow
-def test_a_compiled_pipeline_with_recomputation_is_the_eager_one(tmp_path):
+@pytest.mark.parametrize("more", ["", "--qk-layernorm --freeze embedding.* layers.0.*"])
+def test_a_compiled_pipeline_with_recomputation_is_the_eager_one(tmp_path, more):
     flags = f"""{LLAMA} {PACKED} --eod-mask-loss --pipeline-model-parallel-size 2
-        --recompute-granularity selective"""
+        --recompute-granularity selective {more}"""
     run(tmp_path / "eager", [], flags, ranks=2)
     job = launch(JOB, flags, "--save", tmp_path / "compiled", ranks=2, main=with_compiled_functions)
     assert "kernels: local, torch.compile" in job.output
     assert_same_checkpoints(tmp_path / "eager", tmp_path / "compiled")
+
+
+def trace_for_verify(config):
+    doubles.install(pytest.MonkeyPatch(), TRANSFORMER_ENGINE, APEX)
+    return len(trace_rank(config)), doubles.state.seen
+
+
+def test_verify_keeps_its_float64_away_from_the_libraries():
+    config = parse(words(TINY_JOB, "--bf16"), recipe=None, world_size=None, planning=True).config
+    [(traced, seen_by_the_libraries)] = run_on_ranks(1, trace_for_verify, miniature(config))
+    assert traced and not seen_by_the_libraries
 
 
 @pytest.mark.slow

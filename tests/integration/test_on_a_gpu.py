@@ -1,4 +1,4 @@
-"""The kernels that only a GPU can run, against plain fp32 on that GPU."""
+"""The kernels that only a GPU can run, against plain fp32 on the CPU."""
 
 import pytest
 import torch
@@ -21,11 +21,12 @@ def require(load):
 @pytest.fixture(scope="module", params=MODELS)
 def assert_follows_fp32(request):
     job = f"{JOB} {MODELS[request.param]}"
-    reference = launch(job, "--deterministic-mode").events("train")
+    reference = launch(job, "--distributed-backend gloo").events("train")
 
     def check(flags, kernels, rtol):
         run = launch(job, flags)
         assert f"kernels: {kernels}" in run.output
+        assert "Triton is not used" not in run.output
         for key, tolerance in (("loss", rtol), ("grad_norm", 10 * rtol)):
             actual, expected = ([r[key] for r in side] for side in (run.events("train"), reference))
             assert actual == pytest.approx(expected, rel=tolerance)
@@ -34,7 +35,7 @@ def assert_follows_fp32(request):
 
 
 def test_local_in_bf16(assert_follows_fp32):
-    assert_follows_fp32("--bf16", "local", 5e-3)
+    assert_follows_fp32("--bf16", "local, torch.compile, Triton", 5e-3)
 
 
 def test_apex_norms(assert_follows_fp32):

@@ -24,7 +24,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from megatron_lite import cli
-from megatron_lite.kernels import libraries, te_attention
+from megatron_lite.kernels import choose, libraries, te_attention
 
 
 @dataclass
@@ -523,6 +523,7 @@ FLASH_ATTENTION_4 = {"flash_attn.cute.interface": "flash_attn_varlen_func=flash_
 def install(monkeypatch, *wanted):
     """Make these libraries importable and the others not, and let the CPU pass for a GPU."""
     monkeypatch.setattr(libraries, "runs_nvidia_kernels", lambda device: True)
+    monkeypatch.setattr(choose, "runs_triton", lambda device: False)
     monkeypatch.setitem(globals(), "state", State())
     for backend in ("FLASH", "FUSED", "UNFUSED"):
         monkeypatch.setenv(f"NVTE_{backend}_ATTN", "1")

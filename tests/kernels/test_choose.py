@@ -102,6 +102,7 @@ def test_the_fp8_flags_become_a_recipe(monkeypatch, fp8, recipe):
     [
         ([], torch.float64, 1e-14),
         ([], torch.float32, 1e-6),
+        ([TRANSFORMER_ENGINE, APEX], torch.float64, 1e-14),
         ([APEX], torch.float32, 1e-6),
         ([TRANSFORMER_ENGINE], torch.float32, 1e-6),
     ],
@@ -110,25 +111,35 @@ def test_the_fp8_flags_become_a_recipe(monkeypatch, fp8, recipe):
 def test_every_adam_is_torchs_adamw(monkeypatch, installed, dtype, tolerance, factor):
     install(monkeypatch, *installed)
     monkeypatch.setattr(adam, "_LONGEST_TENSOR", 64)
-    update = adam.choose_adam(OptimizerConfig(adam_beta1=0.8, adam_beta2=0.95, adam_eps=0.1), CPU)
     draw = torch.Generator().manual_seed(0)
-    weights = [torch.randn(size, dtype=dtype, generator=draw) for size in (203, 0, 5)]
-    means, squares = ([torch.zeros_like(w) for w in weights] for _ in range(2))
-    twins = [w.clone() for w in weights]
-    oracle = torch.optim.AdamW(twins, lr=0.1, betas=(0.8, 0.95), eps=0.1, weight_decay=0.2)
+    weights = torch.randn(208, dtype=dtype, generator=draw)
+    grads, means, squares = torch.zeros(3, 208, dtype=dtype)
+    buffers = adam.FlatBuffers(
+        weights, grads, [means, squares], None, [slice(0, 203), slice(203, 208)]
+    )
+    config = OptimizerConfig(adam_beta1=0.8, adam_beta2=0.95, adam_eps=0.1)
+    update = choose(dtype=str(dtype).removeprefix("torch.")).adam(config, [buffers])
+    twin = weights.clone()
+    oracle = torch.optim.AdamW([twin], lr=0.1, betas=(0.8, 0.95), eps=0.1, weight_decay=0.2)
 
     for step in (1, 2, 3):
-        for twin in twins:
-            twin.grad = torch.randn(twin.shape, dtype=dtype, generator=draw)
-        grads = [twin.grad / factor for twin in twins]
-        update(
-            weights, grads, means, squares, step=step, lr=0.1, weight_decay=0.2, grad_factor=factor
-        )
+        twin.grad = torch.randn(208, dtype=dtype, generator=draw)
+        grads.copy_(twin.grad / factor)
+        update(step=step, lr=0.1, weight_decay=0.2, grad_factor=factor)
         oracle.step()
 
-    expected = [
-        twins,
-        *([oracle.state[t][key] for t in twins] for key in ("exp_avg", "exp_avg_sq")),
-    ]
+    expected = [twin, *(oracle.state[twin][key] for key in ("exp_avg", "exp_avg_sq"))]
     torch.testing.assert_close([weights, means, squares], expected, rtol=0, atol=tolerance)
-    assert ("adam" in doubles.state.seen) == bool(installed)
+    assert ("adam" in doubles.state.seen) == (bool(installed) and dtype != torch.float64)
+
+
+def test_without_triton_a_gpu_gets_the_plain_operations_and_is_told(monkeypatch):
+    install(monkeypatch)
+    monkeypatch.setattr("megatron_lite.kernels.choose.runs_triton", lambda device: True)
+    monkeypatch.setitem(sys.modules, "triton", None)
+    names = "add-norm, activation, qkv, cross-entropy, Adam"
+    assert (
+        choose().description
+        == f"local; Triton is not used for {names}, because it is not installed"
+    )
+    assert choose(dtype="float64").description == "local"

@@ -2,12 +2,15 @@
 
 from dataclasses import replace
 from functools import partial
+from itertools import product
 
 import pytest
 import torch
 
 from megatron_lite.kernels import functions
 from megatron_lite.kernels.compiled import check_compiler, compile_over_tokens
+from megatron_lite.kernels.fused import FusedOps
+from megatron_lite.kernels.interface import LinearOutput
 from megatron_lite.kernels.local import LocalKernels
 from tests.support import LLAMA
 
@@ -28,8 +31,12 @@ def draw(*shape):
 
 
 def pair(backend, **model):
-    kernels = partial(LocalKernels, replace(LLAMA, **model), torch.float32, DEVICE)
-    return kernels(), kernels(partial(compile_over_tokens, backend=backend))
+    ops = partial(FusedOps, replace(LLAMA, **model))
+    return ops(), ops(partial(compile_over_tokens, backend=backend))
+
+
+def activate(ops, x):
+    return ops.activation(LinearOutput(x))
 
 
 def output_and_gradient(function, x):
@@ -52,15 +59,15 @@ def assert_same_for_any_token_count(eager, compiled, *shape):
 @pytest.mark.parametrize("activation", ["gelu", "gelu_tanh", "squared_relu", "swiglu"])
 def test_activations(backend, activation):
     eager, compiled = pair(backend, activation=activation)
-    assert_same_for_any_token_count(eager.activation, compiled.activation, 32)
+    assert_same_for_any_token_count(partial(activate, eager), partial(activate, compiled), 32)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize(("interleaved", "pairs"), [(False, 4), (True, 2)])
 def test_rotation_of_a_slice_of_the_heads(backend, interleaved, pairs):
-    def rotate(kernels, x):
+    def rotate(ops, x):
         angles = draw(len(x), 1, pairs)
-        return kernels.apply_rotary_emb(x[:, 1:4], angles.cos(), angles.sin())
+        return ops.apply_rotary_emb(x[:, :1], x[:, 1:4], (angles.cos(), angles.sin()))[1]
 
     eager, compiled = pair(backend, rotary_interleaved=interleaved)
     assert_same_for_any_token_count(partial(rotate, eager), partial(rotate, compiled), 5, 8)
@@ -82,14 +89,41 @@ def test_the_losses_softmax_writes_into_its_own_rows_of_the_buffer(backend):
 
 
 def test_microbatches_of_different_lengths_are_recomputed_out_of_order():
-    def gradients(kernels):
+    def gradients(ops):
+        kernels = LocalKernels(LLAMA, torch.float32, DEVICE)
         inputs = [draw(tokens, 32).requires_grad_() for tokens in (8, 12, 5)]
-        outputs = [kernels.recompute(kernels.activation, x) for x in inputs]
+        outputs = [kernels.recompute(partial(activate, ops), x) for x in inputs]
         for out in outputs:
             out.square().sum().backward()
         return [x.grad for x in inputs]
 
     torch.testing.assert_close(*map(gradients, pair("aot_eager")))
+
+
+def test_a_function_takes_two_graphs_over_training_evaluation_and_all_lengths():
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    _, ops = pair(backend)
+    for tokens, trains, grad_mode in product((24, 1, 7, 4, 0, 64), (True, False), (True, False)):
+        qkv, angles = draw(tokens, 64).requires_grad_(trains), draw(tokens, 1, 4)
+        with torch.set_grad_enabled(grad_mode):
+            q, _, _ = ops.split_qkv(LinearOutput(qkv * 2), (4, 2, 2), (angles.cos(), angles.sin()))
+            out = activate(ops, qkv * 2)
+        assert q.requires_grad == out.requires_grad == (trains and grad_mode)
+    assert len(graphs) == 2 * 2  # the rotation's and the activation's
+
+
+def test_other_models_in_the_process_do_not_use_up_the_recompile_limit():
+    with torch._dynamo.config.patch(recompile_limit=2, fail_on_recompile_limit_hit=True):
+        for width in (4, 6, 8):
+            eager, compiled = pair("eager")
+            torch.testing.assert_close(
+                *(activate(ops, draw(5, width)) for ops in (eager, compiled))
+            )
 
 
 def test_a_compiler_that_cannot_work_is_found_at_start_up(monkeypatch):

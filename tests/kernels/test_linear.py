@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from megatron_lite.config import Fp8Config, KernelConfig
 from megatron_lite.kernels.choose import choose_kernels
+from megatron_lite.kernels.fused import with_bias
 from megatron_lite.kernels.gradients import attach_main_grad
 from megatron_lite.parallel.group import Group
 from megatron_lite.parallel.mappings import TPRegion
@@ -86,7 +87,7 @@ def test_the_collectives_of_backward_overlap_its_products(monkeypatch, kind, seq
     kernels, layer = build(monkeypatch, kind, tp=2)
     events, x = Events(), whole_numbers(TOKENS, INPUTS, seed=2).requires_grad_()
     with kernels.forward_region(is_first_microbatch=True):
-        out = layer(x, TPRegion(Twins(events.log), sequence_parallel))
+        out = with_bias(layer(x, TPRegion(Twins(events.log), sequence_parallel)))
     events.log.clear()
     with events:
         out.backward(torch.ones_like(out))
@@ -113,7 +114,7 @@ def test_any_of_input_weight_and_bias_may_need_no_gradient(monkeypatch, kind, ro
         for microbatch in range(2):
             hooks = torch.autograd.graph.saved_tensors_hooks(save, lambda tensor: tensor)
             with kernels.forward_region(microbatch == 0), hooks:
-                out = layer(x, region)
+                out = with_bias(layer(x, region))
             with events:
                 out.backward(grad)
 
@@ -135,7 +136,7 @@ def test_recomputation_trains_a_layer_whose_input_needs_no_gradient(monkeypatch,
     kernels, layer = build(monkeypatch, kind)
     x = whole_numbers(TOKENS, INPUTS, seed=2)
     with kernels.forward_region(is_first_microbatch=True):
-        out = kernels.recompute(layer, x)
+        out = kernels.recompute(lambda x: with_bias(layer(x)), x)
     out.sum().backward()
     assert torch.equal(layer.weight.main_grad, x.sum(dim=0).expand(OUTPUTS, -1))
 

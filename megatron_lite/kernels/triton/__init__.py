@@ -1,1 +1,1 @@
-"""Triton kernels. Triton is optional, so this package is imported only by `libraries.load`."""
+"""Triton kernels. Triton is optional, so this package is imported only where a GPU is found."""

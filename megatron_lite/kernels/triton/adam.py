@@ -10,26 +10,28 @@ import triton
 import triton.language as tl
 
 from megatron_lite.config import OptimizerConfig
-from megatron_lite.kernels.adam import AdamBuffers
+from megatron_lite.kernels.adam import Adam, FlatBuffers
 from megatron_lite.kernels.triton import launcher
 from megatron_lite.kernels.triton.launcher import Read, Updated, Written
 
 BLOCK = 2048
 
 
-class TritonAdam:
+class TritonAdam(Adam):
     """One launch for each set of buffers, however many tensors lie in them."""
 
-    def __init__(self, config: OptimizerConfig, buffers: Sequence[AdamBuffers]) -> None:
+    is_single_pass = True
+
+    def __init__(self, config: OptimizerConfig, buffers: Sequence[FlatBuffers]) -> None:
         assert all(each.main_params.dtype == torch.float32 for each in buffers)
-        self._config = config
+        super().__init__(config, buffers)
         self._buffers = [
             (each, torch.from_numpy(_cut_into_blocks(each.spans)).to(each.main_params.device))
             for each in buffers
         ]
 
     def __call__(self, *, step: int, lr: float, weight_decay: float, grad_factor: float) -> None:
-        beta1, beta2 = self._config.adam_beta1, self._config.adam_beta2
+        beta1, beta2 = self.config.adam_beta1, self.config.adam_beta2
         for each, blocks in self._buffers:
             launcher.launch(
                 _adamw,
@@ -38,8 +40,8 @@ class TritonAdam:
                 blocks=blocks,
                 main_params=each.main_params,
                 grads=each.grads,
-                exp_avg=each.exp_avg,
-                exp_avg_sq=each.exp_avg_sq,
+                exp_avg=each.moments[0],
+                exp_avg_sq=each.moments[1],
                 model_params=each.model_params,
                 # Worked out here in fp64: in fp32, 1 - 0.999 would be right to four digits only.
                 scalars=(
@@ -51,7 +53,7 @@ class TritonAdam:
                     float(lr * weight_decay),
                     lr / (1 - beta1**step),
                     (1 - beta2**step) ** -0.5,
-                    float(self._config.adam_eps),
+                    float(self.config.adam_eps),
                 ),
                 BLOCK=BLOCK,
             )

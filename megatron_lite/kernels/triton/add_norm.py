@@ -27,12 +27,6 @@ _RANDOM_BITS = tl.constexpr(24)
 _ANY_POLICY = tl.constexpr("")  # of eviction from the cache
 
 
-def max_width(model: ModelConfig, dtype: torch.dtype) -> int:
-    """Backward holds a whole row in registers, and a sum over rows for each gain and bias."""
-    has_bias = model.normalization == "LayerNorm" or model.mlp_bias or model.projection_bias
-    return (16384 if has_bias or model.hidden_dropout else 32768) // dtype.itemsize
-
-
 def add_norm(x: Residual, norm: Norm | None, model: ModelConfig) -> tuple[Tensor, Tensor | None]:
     """The sum that `x` stands for, and its norm if there is one."""
     update, bias, bias_added = x.update or (None, None, True)
@@ -97,6 +91,8 @@ class _AddNorm(torch.autograd.Function):
         ctx.save_for_backward(None if gain is None else total, mean, rstd)
         ctx.parameters = bias, gain, shift
         ctx.set_materialize_grads(False)  # after the final norm, nothing uses the sum
+        if not any(ctx.needs_input_grad[:3]):
+            ctx.mark_non_differentiable(total)
         return total, normed
 
     @staticmethod

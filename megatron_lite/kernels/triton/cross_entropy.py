@@ -24,7 +24,7 @@ def cross_entropy_(
 ) -> None:
     """See `FusedOps.cross_entropy_`."""
     rows, width = logits.shape
-    assert logits.stride(1) == 1 and losses.is_contiguous()
+    assert losses.is_contiguous()
     block = min(_MAX_BLOCK, max(512, next_power_of_2(width)))
     shared = {
         "logits": logits,
@@ -32,6 +32,7 @@ def cross_entropy_(
         "row_stride": logits.stride(0),
         "first_id": vocab.first_id,
         "real_width": vocab.real_size,
+        "STRIDE": logits.stride(1),  # 1 on a GPU
         "WIDTH": width,
         "BLOCK": block,
     }
@@ -60,6 +61,7 @@ def _row_statistics(
     row_stride: int,
     first_id: tl.int32,
     real_width: tl.int32,
+    STRIDE: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -67,7 +69,7 @@ def _row_statistics(
     row = tl.program_id(0)
     logits += row.to(tl.int64) * row_stride
     target_column = tl.load(labels + row) - first_id
-    log_sum, target = _first_pass(logits, target_column, real_width, WIDTH, BLOCK)
+    log_sum, target = _first_pass(logits, target_column, real_width, STRIDE, WIDTH, BLOCK)
     tl.store(statistics + row, log_sum)
     tl.store(statistics + tl.num_programs(0) + row, target)
 
@@ -86,6 +88,7 @@ def _cross_entropy(
     real_width: tl.int32,
     GAIN: tl.constexpr,
     RANKS: tl.constexpr,
+    STRIDE: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -94,7 +97,7 @@ def _cross_entropy(
     logits += row.to(tl.int64) * row_stride
     target_column = tl.load(labels + row) - first_id
     if statistics is None:
-        log_sum, target = _first_pass(logits, target_column, real_width, WIDTH, BLOCK)
+        log_sum, target = _first_pass(logits, target_column, real_width, STRIDE, WIDTH, BLOCK)
         tl.debug_barrier()  # every thread has the target's logit before one overwrites it
     else:
         largest = tl.load(statistics + row)
@@ -112,10 +115,10 @@ def _cross_entropy(
         at_target = _expm1(-loss)  # its probability minus one
         for start in range(0, WIDTH, BLOCK):
             column = start + tl.arange(0, BLOCK)
-            x = tl.load(logits + column, column < WIDTH).to(tl.float32)
+            x = tl.load(logits + column * STRIDE, column < WIDTH).to(tl.float32)
             grad = tl.where(column == target_column.to(tl.int32), at_target, tl.exp(x - log_sum))
             grad = tl.where(column < real_width, grad * GAIN, 0.0)
-            tl.store(logits + column, grad, column < WIDTH)
+            tl.store(logits + column * STRIDE, grad, column < WIDTH)
 
 
 @triton.jit
@@ -123,11 +126,12 @@ def _first_pass(
     logits: Read,
     target_column: tl.tensor,
     real_width: tl.tensor,
+    STRIDE: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tl.tuple:
     is_here = (target_column >= 0) & (target_column < real_width)
-    target = tl.load(logits + target_column, is_here, 0.0).to(tl.float32)
+    target = tl.load(logits + target_column * STRIDE, is_here, 0.0).to(tl.float32)
     # A maximum and a sum for each run, so that threads exchange nothing until the loop ends. The
     # maximum starts finite: a run, or a whole rank, may see nothing but padding.
     largest = tl.full((BLOCK // _RUN,), -1e30, tl.float32)
@@ -135,7 +139,7 @@ def _first_pass(
     for start in range(0, WIDTH, BLOCK):
         column = start + tl.arange(0, BLOCK // _RUN)[:, None] * _RUN + tl.arange(0, _RUN)[None, :]
         # Masking the load by the real width, which is seldom a round number, would unvectorize it.
-        x = tl.load(logits + column, column < WIDTH).to(tl.float32)
+        x = tl.load(logits + column * STRIDE, column < WIDTH).to(tl.float32)
         x = tl.where(column < real_width, x, float("-inf"))
         raised = tl.maximum(largest, tl.max(x, axis=1))
         sums = sums * tl.exp(largest - raised) + tl.sum(tl.exp(x - raised[:, None]), axis=1)

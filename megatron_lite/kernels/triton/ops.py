@@ -7,15 +7,8 @@ from collections.abc import Collection, Sequence
 from torch import Tensor
 
 from megatron_lite.config import ModelConfig
-from megatron_lite.kernels.fused import (
-    Compiler,
-    FusedOps,
-    LinearOutput,
-    Residual,
-    Rotary,
-    VocabShard,
-)
-from megatron_lite.kernels.interface import Norm
+from megatron_lite.kernels.fused import Compiler, FusedOps, Residual, Rotary, VocabShard
+from megatron_lite.kernels.interface import LinearOutput, Norm
 from megatron_lite.kernels.triton.activation import activation
 from megatron_lite.kernels.triton.add_norm import add_norm
 from megatron_lite.kernels.triton.cross_entropy import cross_entropy_

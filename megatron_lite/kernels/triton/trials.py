@@ -9,19 +9,20 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from megatron_lite.config import Config
-from megatron_lite.kernels.adam import AdamBuffers, TorchAdam
-from megatron_lite.kernels.fused import FusedOps, LinearOutput, Residual, VocabShard
+from megatron_lite.kernels.adam import FlatBuffers, TorchAdam
+from megatron_lite.kernels.fused import FusedOps, Residual, VocabShard
 from megatron_lite.kernels.gradients import attach_main_grad, main_grad
+from megatron_lite.kernels.interface import LinearOutput
 from megatron_lite.kernels.libraries import describe
 from megatron_lite.kernels.local import LocalNorm
-from megatron_lite.kernels.triton import adam, add_norm
+from megatron_lite.kernels.triton import adam
 from megatron_lite.kernels.triton.ops import TritonOps
+from megatron_lite.spec.kernel_limits import max_add_norm_width
 
 ROWS = 19
 # On the norm of the error over that of the result. A 16-bit type gets a few of its roundings.
@@ -117,14 +118,11 @@ def _try_adam(side: _Side) -> Sequence[Tensor]:
     main_params, grads, exp_avg, exp_avg_sq = (side.draw(size).float() for _ in range(4))
     exp_avg_sq.square_().add_(0.1)
     model_params = main_params.to(side.dtype, copy=True) if side.dtype.itemsize == 2 else None
-    buffers = AdamBuffers(main_params, grads, exp_avg, exp_avg_sq, model_params, spans)
-    settings: dict[str, Any] = {"lr": 0.5, "weight_decay": 0.2, "grad_factor": 0.7}
+    buffers = FlatBuffers(main_params, grads, [exp_avg, exp_avg_sq], model_params, spans)
+    update = (TorchAdam if side.is_reference else adam.TritonAdam)(side.config.optimizer, [buffers])
+    update(step=3, lr=0.5, weight_decay=0.2, grad_factor=0.7)
     if side.is_reference:
-        views = ([x[spans[0]]] for x in (main_params, grads, exp_avg, exp_avg_sq))
-        TorchAdam(side.config.optimizer)(*views, step=3, **settings)
         grads[spans[0]] = 0
-    else:
-        adam.TritonAdam(side.config.optimizer, [buffers])(step=3, **settings)
     written = main_params if side.is_reference or model_params is None else model_params
     return main_params, grads, exp_avg, exp_avg_sq, written
 
@@ -141,7 +139,7 @@ TRIALS: dict[str, Callable[[_Side], Sequence[Tensor]]] = {
 def find_problem(kernel: str, config: Config, device: torch.device) -> str | None:
     """Why a kernel of `TRIALS` cannot be used here, or None if it can."""
     dtype = getattr(torch, config.kernels.dtype)
-    widest = add_norm.max_width(config.model, dtype)
+    widest = max_add_norm_width(config.model, dtype.itemsize)
     if kernel == "add-norm" and config.model.hidden_size > widest:
         return f"--hidden-size is over its limit of {widest}"
     side, tolerance = partial(_Side, config, device), TOLERANCES[dtype]

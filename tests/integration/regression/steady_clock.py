@@ -22,7 +22,8 @@ class SteadyClock:
 
     def before_forward(self, module, inputs):
         if isinstance(module, TransformerLayer):
-            self.tokens += len(inputs[0])
+            stream, update = inputs[0][:2]
+            self.tokens += len(update.values if stream is None else stream)
 
 
 if __name__ == "__main__":

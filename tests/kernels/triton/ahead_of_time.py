@@ -20,9 +20,10 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
 from megatron_lite.config import OptimizerConfig
-from megatron_lite.kernels.adam import AdamBuffers
-from megatron_lite.kernels.fused import LinearOutput, Residual, VocabShard
+from megatron_lite.kernels.adam import FlatBuffers
+from megatron_lite.kernels.fused import Residual, VocabShard
 from megatron_lite.kernels.gradients import attach_main_grad
+from megatron_lite.kernels.interface import LinearOutput
 from megatron_lite.kernels.local import LocalNorm
 from megatron_lite.kernels.triton import launcher
 from megatron_lite.kernels.triton.adam import TritonAdam
@@ -119,8 +120,10 @@ def launch_everything(model, dtype, tp):
     for gain in (None, 1.0):
         ops.cross_entropy_(empty(TOKENS, columns), labels, losses, vocab, gain)
 
-    state = [empty(2**20, dtype=torch.float32)] * 4
-    buffers = AdamBuffers(*state, empty(2**20) if dtype.itemsize == 2 else None, [slice(3, 9999)])
+    state = empty(2**20, dtype=torch.float32)
+    buffers = FlatBuffers(
+        state, state, [state] * 2, empty(2**20) if dtype.itemsize == 2 else None, [slice(3, 9999)]
+    )
     TritonAdam(OptimizerConfig(), [buffers])(step=1, lr=0.1, weight_decay=0.1, grad_factor=1.0)
 
 

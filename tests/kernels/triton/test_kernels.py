@@ -9,9 +9,10 @@ import torch.nn.functional as F
 from torch import nn
 
 from megatron_lite.config import OptimizerConfig
-from megatron_lite.kernels.adam import AdamBuffers
-from megatron_lite.kernels.fused import FusedOps, LinearOutput, Residual, VocabShard
+from megatron_lite.kernels.adam import FlatBuffers
+from megatron_lite.kernels.fused import FusedOps, Residual, VocabShard
 from megatron_lite.kernels.gradients import attach_main_grad, main_grad
+from megatron_lite.kernels.interface import LinearOutput
 from megatron_lite.kernels.local import LocalNorm
 from tests.support import GPT
 
@@ -314,7 +315,7 @@ def test_an_overflow_in_the_logits_reaches_the_loss(value, ranks):
 @pytest.mark.parametrize("factor", [1.0, 2.0**-40])
 def test_adam_is_torchs_adamw_and_touches_only_its_spans(dtype, factor):
     size = 3 * adam.BLOCK + 7
-    spans = [slice(3, 5), slice(9, 9), slice(70, 2 * adam.BLOCK + 1), slice(size - 9, size)]
+    spans = [slice(3, 5), slice(70, 2 * adam.BLOCK + 1), slice(size - 9, size)]
     inside = torch.zeros(size, dtype=torch.bool, device=DEVICE)
     for span in spans:
         inside[span] = True
@@ -322,7 +323,7 @@ def test_adam_is_torchs_adamw_and_touches_only_its_spans(dtype, factor):
     means, squares = torch.zeros(2, size, device=DEVICE)
     copy = torch.full_like(weights, 7, dtype=dtype) if dtype.itemsize == 2 else None
     config = OptimizerConfig(adam_beta1=0.8, adam_beta2=0.999, adam_eps=0.1)
-    update = adam.TritonAdam(config, [AdamBuffers(weights, grads, means, squares, copy, spans)])
+    update = adam.TritonAdam(config, [FlatBuffers(weights, grads, [means, squares], copy, spans)])
     before, other = weights.clone(), weights[inside].double()
     oracle = torch.optim.AdamW([other], lr=0.1, betas=(0.8, 0.999), eps=0.1, weight_decay=0.2)
 

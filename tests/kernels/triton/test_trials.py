@@ -7,6 +7,8 @@ import pytest
 import torch
 
 from megatron_lite.config import KernelConfig
+from megatron_lite.kernels import choose
+from megatron_lite.kernels.adam import TorchAdam
 from tests.support import GPT, LLAMA, tiny_config
 
 pytest.importorskip("triton")
@@ -67,3 +69,18 @@ def test_a_kernel_that_cannot_be_built_is_reported_in_one_line(monkeypatch):
 def test_rows_that_would_not_fit_in_registers_are_left_to_torch():
     job = config(replace(GPT, hidden_size=32768))
     assert "--hidden-size is over its limit" in find_problem("add-norm", job, DEVICE)
+
+
+def test_a_kernel_that_fails_on_any_rank_is_used_on_none(monkeypatch):
+    monkeypatch.setattr(choose, "runs_triton", lambda device: True)
+    monkeypatch.setattr("megatron_lite.kernels.triton.trials.find_problem", lambda *_: None)
+    others = [{"Adam": "its trial raised X"}, {"qkv": "its trial raised Y", "Adam": "Z"}]
+    kernels = choose.choose_kernels(
+        config(GPT), torch.device("cpu"), None, lambda own: [own, *others]
+    )
+    assert kernels.adam is TorchAdam
+    assert kernels.description == (
+        "local, Triton; Triton is not used for qkv, because on rank 2 its trial raised Y; "
+        "Triton is not used for Adam, because on rank 1 its trial raised X"
+    )
+    assert tuple(TRIALS) == choose.TRITON_KERNELS
