@@ -46,10 +46,10 @@ def run_invocation(
     invocation: Invocation,
     hooks: Sequence[TrainingHooks] = (),
     clock: Clock = time.perf_counter,
-    builder: WorkloadBuilder | None = None,
+    builder: WorkloadBuilder = build_workload,
 ) -> None:
     config, notes = invocation.config, [*invocation.listing, *invocation.notes]
-    training.pretrain(config, builder or build_workload, hooks, clock, notes)
+    training.pretrain(config, builder, hooks, clock, notes)
 
 
 def _parse_flags(flags: CommandLine, recipe: type[RecipeConfig]) -> Invocation:

@@ -4,11 +4,9 @@ Values are derived and checked by `arguments`. Two are known only once files hav
 are filled in by the recipe: the size of the vocabulary, and the length of a run given in epochs.
 """
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass, replace
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, Self
 
 from megatron_lite.errors import ConfigError
 
@@ -363,7 +361,7 @@ class Config:
     logging: LoggingConfig = LoggingConfig()
     cluster: ClusterConfig = ClusterConfig()
 
-    def with_vocabulary(self, tokenizer_size: int) -> Config:
+    def with_vocabulary(self, tokenizer_size: int) -> Self:
         """Size the embeddings for a tokenizer. A pretrained model never loses rows."""
         size = max(self.model.vocab_size, tokenizer_size)
         multiple = self.tokenizer.make_vocab_size_divisible_by * self.layout.tp

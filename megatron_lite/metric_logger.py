@@ -61,9 +61,7 @@ class MetricLogger(TrainingHooks):
 
     def on_train_step_end(self, step: int, loss: float | None, step_time: float = 0.0) -> None:
         """If `step_time` is not positive, use the time since the last call, minus evaluation."""
-        value = _finite_float(
-            loss
-        )  # first: reading a tensor waits for the device to finish the step
+        value = _finite_float(loss)  # before the clock: reading a tensor waits for the device
         now, seconds = self._clock(), _valid_seconds(step_time)
         if seconds is None and self._step_started is not None:
             seconds = _valid_seconds(now - self._step_started)

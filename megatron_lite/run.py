@@ -33,7 +33,7 @@ from megatron_lite.telemetry.log import RunLog
 from megatron_lite.telemetry.manual_gc import ManualGC
 from megatron_lite.telemetry.profiler import Profiler
 from megatron_lite.telemetry.recorder import SpanRecorder
-from megatron_lite.telemetry.stragglers import StragglerDetector
+from megatron_lite.telemetry.stragglers.detector import StragglerDetector
 from megatron_lite.telemetry.timers import Timers
 
 WorkloadBuilder = Callable[[Config, ParallelContext], Workload]

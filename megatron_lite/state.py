@@ -77,11 +77,9 @@ class Progress:
         if not scores:
             return self
         loss, tokens = scores[-1].loss, scores[-1].loss_tokens
-        if tokens != self.validation_tokens:
-            anew = replace(
-                self, best_validation_loss=None, evaluations_since_best=0, validation_tokens=tokens
-            )
-            return anew.after_validation(scores)
+        if tokens != self.validation_tokens:  # other data, so the best loss so far means nothing
+            anew = replace(self, best_validation_loss=None, evaluations_since_best=0)
+            return replace(anew, validation_tokens=tokens).after_validation(scores)
         if loss < (math.inf if self.best_validation_loss is None else self.best_validation_loss):
             return replace(self, best_validation_loss=loss, evaluations_since_best=0)
         return replace(self, evaluations_since_best=self.evaluations_since_best + 1)

@@ -21,6 +21,7 @@ def format_junit(checks: Sequence[Check], candidate: str) -> str:
     if exit_code(checks) == 2 and all(check.outcome is not Outcome.NO_DATA for check in checks):
         checks = [*checks, Check("inputs", Outcome.NO_DATA, "nothing to compare")]
     tags = [_JUNIT_TAGS.get(check.outcome) for check in checks]
+    run_name = _printable(candidate)
     root = ElementTree.Element("testsuites")
     suite = ElementTree.SubElement(
         root,
@@ -32,9 +33,7 @@ def format_junit(checks: Sequence[Check], candidate: str) -> str:
         skipped=str(tags.count("skipped")),
     )
     for check, tag in zip(checks, tags, strict=True):
-        case = ElementTree.SubElement(
-            suite, "testcase", classname=_printable(candidate), name=check.name
-        )
+        case = ElementTree.SubElement(suite, "testcase", classname=run_name, name=check.name)
         figures = zip(_HEADINGS[2:-1], _cells(check)[2:-1], strict=True)
         message = _printable("; ".join([check.detail, *(f"{k} {v}" for k, v in figures if v)]))
         if tag:

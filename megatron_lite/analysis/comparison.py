@@ -103,12 +103,10 @@ def check_loss(baseline: History, candidate: History, tolerances: Tolerances) ->
         return Check("loss", Outcome.NO_DATA, detail)
 
     worst = max(pairs, key=lambda pair: pair.error)
-    detail = f"{len(pairs)} compared; the worst is at iteration {worst.iteration}"
+    counted = f"{len(pairs)} compared"
     if misses:
-        detail = (
-            f"{len(misses)} of {len(pairs)} differ, first at iteration {misses[0].iteration}; "
-            f"the worst is at iteration {worst.iteration}"
-        )
+        counted = f"{len(misses)} of {len(pairs)} differ, first at iteration {misses[0].iteration}"
+    detail = f"{counted}; the worst is at iteration {worst.iteration}"
     outcome = Outcome.FAIL if misses else Outcome.PASS
     return Check("loss", outcome, detail, worst.baseline, worst.candidate, rtol)
 

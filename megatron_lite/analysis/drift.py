@@ -45,6 +45,5 @@ def is_runaway(rates: Sequence[float]) -> bool:
     ]
     overall = (levels[-1] - levels[0]) / (middles[-1] - middles[0])
     growth = 1.5 if len(rates) >= 2 * _PARTS else 2  # parts of a single report are noisier
-    return (
-        levels[-1] >= growth * levels[0] and min(slopes) > overall / 5 and slopes[-1] > overall / 2
-    )
+    keeps_rising = min(slopes) > overall / 5 and slopes[-1] > overall / 2
+    return levels[-1] >= growth * levels[0] and keeps_rising

@@ -106,15 +106,10 @@ def _curves(runs: Mapping[str, History]) -> str:
 
 def _breakdown(run: History) -> str:
     wall = {label: run.seconds.get(part, 0.0) for part, label in _WALL_TIME.items()}
-    bars = (
-        _bar("Where the wall time went", wall, with_durations=True),
-        _bar(
-            "Where a step's time goes, over all ranks",
-            step_time_breakdown(run),
-            with_durations=False,
-        ),
-    )
-    return f'<div class="pairs">{"".join(bars)}</div>'
+    step = step_time_breakdown(run)
+    wall_bar = _bar("Where the wall time went", wall, with_durations=True)
+    step_bar = _bar("Where a step's time goes, over all ranks", step, with_durations=False)
+    return f'<div class="pairs">{wall_bar}{step_bar}</div>'
 
 
 def _bar(title: str, seconds: Mapping[str, float], with_durations: bool) -> str:

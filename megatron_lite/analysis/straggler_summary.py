@@ -51,13 +51,14 @@ def heat_map_data(history: History) -> HeatMapData | None:
         merged = reports[start : start + per_column]
         ratios = np.stack([_busy_ratios(report, ranks) for _, report in merged])
         means = ratios.sum(0) / np.maximum(np.count_nonzero(ratios, axis=0), 1)
-        column_labels.append(f"{merged[-1][0]:,}")
+        iteration = merged[-1][0]
+        column_labels.append(f"{iteration:,}")
         for row, members in enumerate(rows):
             slowest = members[means[members].argmax()]
             if ratio := float(means[slowest]):
                 rank = int(ranks[slowest])
                 tooltip = (
-                    f"rank {rank} ({history.hosts[rank]}), iteration {merged[-1][0]}: {ratio:.2f}x"
+                    f"rank {rank} ({history.hosts[rank]}), iteration {iteration}: {ratio:.2f}x"
                 )
                 heat = min(max((ratio - 1) / (MAX_HEAT_RATIO - 1), 0.0), 1.0)
                 cells.append(HeatMapCell(row, column, heat, tooltip))

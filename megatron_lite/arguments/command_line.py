@@ -6,7 +6,6 @@ from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 from megatron_lite.arguments.compat import IGNORED_FLAGS, refusal_reason
-from megatron_lite.arguments.config_file import read_config_file
 from megatron_lite.arguments.flag import Flags, add_flags
 from megatron_lite.arguments.parser import Parser, closest_match
 from megatron_lite.arguments.table import FLAGS, GROUPS, MUTUALLY_EXCLUSIVE
@@ -18,6 +17,8 @@ def read_flags(argv: Sequence[str], recipe: type[RecipeConfig] | None) -> Flags:
     parser = _TrainingParser(_recipe_selected_by(argv) or recipe or PretrainConfig)
     given = vars(parser.parse_args(argv))
     if path := given.get("--config"):
+        from megatron_lite.arguments.config_file import read_config_file  # YAML is slow to import
+
         overridden = {n for group in MUTUALLY_EXCLUSIVE if given.keys() & group for n in group}
         from_file = read_config_file(path, FLAGS + IGNORED_FLAGS, parser.explain_flag)
         kept = from_file.keys() - overridden - given.keys()

@@ -4,20 +4,17 @@ Values are read as strings and converted by the flag's own type. YAML's implicit
 used: it would read `1e-4` as a string, and `0:16` as a base-60 integer.
 """
 
-from __future__ import annotations
-
 import re
 from argparse import ArgumentTypeError
 from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING
+
+import yaml
+from yaml import MappingNode, Node, ScalarNode, SequenceNode
 
 from megatron_lite.arguments.flag import Flag
 from megatron_lite.arguments.parser import shorten
 from megatron_lite.arguments.text_files import read_text
 from megatron_lite.errors import ConfigError
-
-if TYPE_CHECKING:
-    from yaml import Node
 
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 16
@@ -25,9 +22,8 @@ MAX_VALUES = 100_000  # with aliases expanded
 
 _YAML_SPACES = re.compile(r"(?:^|:)[ \xa0]+", re.MULTILINE)
 _NULL = "tag:yaml.org,2002:null"
-_SWITCH_WORDS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(
-    ("false", "no", "off", "0"), False
-)
+_SWITCH_WORDS = dict.fromkeys(("true", "yes", "on", "1"), True)
+_SWITCH_WORDS |= dict.fromkeys(("false", "no", "off", "0"), False)
 
 
 def read_config_file(
@@ -60,8 +56,6 @@ def read_config_file(
 
 
 def _load_yaml_nodes(path: str) -> Node | None:
-    import yaml  # imported late, to keep start-up fast without --config
-
     text = read_text("--config", path, MAX_BYTES)
     # Text copied from a web page has no-break spaces, which YAML does not treat as whitespace.
     text = _YAML_SPACES.sub(lambda match: match[0].replace("\xa0", " "), text)
@@ -81,8 +75,6 @@ def _load_yaml_nodes(path: str) -> Node | None:
 
 def _check_limits(path: str, text: str) -> None:
     """Refuse a YAML bomb: compute the size and depth after alias expansion, without expanding."""
-    import yaml
-
     anchors: dict[str | None, tuple[int, int]] = {}  # anchor -> (size, depth)
     open_nodes: list[tuple[str | None, int]] = []  # anchor, and the values before it
     deepest = [0]  # within each open node
@@ -113,19 +105,20 @@ def _leaf_entries(path: str, group: Node | None) -> Iterator[tuple[Node, Node]]:
     """The (key, value) nodes at the leaves of nested mappings."""
     if group is None or group.tag == _NULL:
         return
-    if _node_kind(group) != "mapping" or any(_node_kind(key) != "scalar" for key, _ in group.value):
+    is_mapping = isinstance(group, MappingNode)
+    if not (is_mapping and all(isinstance(key, ScalarNode) for key, _ in group.value)):
         line = group.start_mark.line + 1
         raise ConfigError(f"{path}:{line}: expected lines of the form `train_iters: 100`.")
     for key, node in group.value:
-        if _node_kind(node) == "mapping":
+        if isinstance(node, MappingNode):
             yield from _leaf_entries(path, node)
         else:
             yield key, node
 
 
 def _node_value(flag: Flag, node: Node) -> object:
-    items = node.value if _node_kind(node) == "sequence" else [node]
-    if any(_node_kind(item) != "scalar" for item in items):
+    items = node.value if isinstance(node, SequenceNode) else [node]
+    if not all(isinstance(item, ScalarNode) for item in items):
         raise ArgumentTypeError("expected a value or a flat list of values")
     words = [item.value.strip() for item in items]
     if flag.value_type is None:
@@ -135,13 +128,9 @@ def _node_value(flag: Flag, node: Node) -> object:
         return flag.read([]) if on else None
     if flag.name == "--split":
         words = [",".join(words)]
-    elif flag.nargs and _node_kind(node) == "scalar":
+    elif flag.nargs and isinstance(node, ScalarNode):
         words = words[0].split()  # as a shell would; a list keeps the spaces in its items
     return flag.read(words)
-
-
-def _node_kind(node: Node) -> str:
-    return str(getattr(node, "id", ""))
 
 
 def _flag_name(key: str) -> str:

@@ -87,12 +87,11 @@ def _per_split_blends(flags: Flags) -> list[Blend | None]:
         lists = {s: (f'"{s}" in {path}', words) for s, words in _read_lists(path).items()}
     else:
         lists = {s: (f"--{s}-data-path", flags.values[f"{s}_data_path"]) for s in SPLITS}
-    return [
-        ((split != "train" and _named_sets(source, words)) or _parse_blend(source, words))
-        if words
-        else None
-        for split, (source, words) in lists.items()
-    ]
+    blends = []
+    for split, (source, words) in lists.items():
+        named = None if split == "train" else _named_sets(source, words)
+        blends.append(named or (_parse_blend(source, words) if words else None))
+    return blends
 
 
 def _read_lists(path: str) -> dict[str, list[str]]:
@@ -140,16 +139,15 @@ def _parse_blend(source: str, words: Sequence[str]) -> Blend:
 def _named_sets(source: str, words: Sequence[str]) -> Blend | None:
     """Parse NAME=PATH words. A path that exists, such as lang=en/a.jsonl, stays a path."""
     matches = [None if _exists(word) else _NAMED.fullmatch(word) for word in words]
-    for word, match in zip(words, matches, strict=True) if any(matches) else ():
+    if not (named := [match for match in matches if match]):
+        return None
+    for word, match in zip(words, matches, strict=True):
         if not match or not match[2]:
             raise ConfigError(
                 f"{source} names its sets, so write {shorten(word)!r} as NAME=PATH too."
             )
         if match[1] == "all":
             raise ConfigError(f"{source}: `all` is reserved for the total; choose another name.")
-    named = [match for match in matches if match]
-    if not named:
-        return None
     return Blend(tuple(match[2] for match in named), names=tuple(match[1] for match in named))
 
 

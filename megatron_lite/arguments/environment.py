@@ -9,7 +9,6 @@ from megatron_lite.errors import ConfigError
 
 # SLURM numbers its batch, extern and interactive steps from here up. They are not tasks of srun.
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0
-_LAST_PORT = 65535
 
 
 @dataclass(frozen=True)
@@ -95,10 +94,8 @@ def _master_port(environ: Mapping[str, str]) -> int | None:
     if not environ.get("MASTER_PORT"):
         return None
     port = _env_int(environ, "MASTER_PORT")
-    if not 0 < port <= _LAST_PORT:
-        raise ConfigError(
-            f"MASTER_PORT={port} is not a port; choose one from 1024 to {_LAST_PORT}."
-        )
+    if not 0 < port <= 65535:
+        raise ConfigError(f"MASTER_PORT={port} is not a port; choose one from 1024 to 65535.")
     return port
 
 

@@ -1,7 +1,5 @@
 """`Flag`, one row of the flag table; `Flags`, a run's parsed values; and the argparse glue."""
 
-from __future__ import annotations
-
 import argparse
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, MISSING, dataclass, fields

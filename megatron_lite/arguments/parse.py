@@ -1,10 +1,9 @@
 """Parses a command line into a validated `Config`, before any process group exists."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 
+from megatron_lite.arguments import runtime
 from megatron_lite.arguments.command_line import no_effect_notes, read_flags
 from megatron_lite.arguments.data import data_from_flags
 from megatron_lite.arguments.evaluation import evaluation_from_flags
@@ -12,13 +11,6 @@ from megatron_lite.arguments.flag import Flags
 from megatron_lite.arguments.inherited import InheritedSettings, inherited_settings
 from megatron_lite.arguments.layout import layout_from_flags
 from megatron_lite.arguments.model import REQUIRED_FLAGS, model_from_flags, model_from_pretrained
-from megatron_lite.arguments.runtime import (
-    checkpoint_from_flags,
-    cluster_from_flags,
-    kernels_from_flags,
-    logging_from_flags,
-    optimizer_from_flags,
-)
 from megatron_lite.arguments.schedules import schedule_from_flags, training_from_flags
 from megatron_lite.arguments.tokenizer import choose_tokenizer, missing_tokenizer_flags
 from megatron_lite.config import (
@@ -79,12 +71,11 @@ def parse(
     check_freeze(config)
     check_schedule(config)
     resolved = _resolved_values(flags, config)
+    listing = (f"  {key} {'.' * max(1, 48 - len(key))} {resolved[key]}" for key in sorted(resolved))
     return Invocation(
         config,
         notes=(*no_effect_notes(flags, resolved), *flags.notes),
-        listing=tuple(
-            f"  {name} {'.' * max(1, 48 - len(name))} {resolved[name]}" for name in sorted(resolved)
-        ),
+        listing=tuple(listing),
         dry_run=flags.dry_run,
         gpu_memory_gb=flags.gpu_memory_gb,
         show_batch=flags.show_batch,
@@ -92,7 +83,7 @@ def parse(
 
 
 def _build_config(flags: Flags, world_size: int | None, planning: bool) -> Config:
-    checkpoint = checkpoint_from_flags(flags)
+    checkpoint = runtime.checkpoint_from_flags(flags)
     inherited = inherited_settings(checkpoint, flags.use_checkpoint_args, flags.skip_train)
     tokenizer = choose_tokenizer(flags, inherited.tokenizer if inherited else None)
     data = data_from_flags(flags)
@@ -103,7 +94,8 @@ def _build_config(flags: Flags, world_size: int | None, planning: bool) -> Confi
     if not (flags.micro_batch_size or flags.recipe.packs_samples):
         missing.append("--micro-batch-size")
     for_a_run = _missing_for_a_run(flags, data, tokenizer)
-    if missing := missing if planning else missing + for_a_run:
+    missing += [] if planning else for_a_run
+    if missing:
         raise ConfigError(_explain_missing(flags, missing))
     if for_a_run:
         flags.notes.append(f"a real run also needs {', '.join(for_a_run)}")
@@ -119,16 +111,16 @@ def _build_config(flags: Flags, world_size: int | None, planning: bool) -> Confi
         model=model,
         training=training,
         layout=layout,
-        kernels=kernels_from_flags(flags),
+        kernels=runtime.kernels_from_flags(flags),
         schedule=schedule_from_flags(flags),
-        optimizer=optimizer_from_flags(flags),
+        optimizer=runtime.optimizer_from_flags(flags),
         tokenizer=tokenizer,
         data=data,
         recipe=_recipe_from_flags(flags),
         evaluation=evaluation_from_flags(flags, training, data),
         checkpoint=checkpoint,
-        logging=logging_from_flags(flags, layout.world_size),
-        cluster=cluster_from_flags(flags),
+        logging=runtime.logging_from_flags(flags, layout.world_size),
+        cluster=runtime.cluster_from_flags(flags),
     )
 
 

@@ -19,7 +19,7 @@ from megatron_lite.analysis.run_files import read_history, refuse_to_overwrite, 
 from megatron_lite.arguments.parser import Parser
 from megatron_lite.errors import ConfigError, DataError
 
-DESCRIPTION = """Check a run's loss and throughput against a baseline. Each side is a metrics file,
+_DESCRIPTION = """Check a run's loss and throughput against a baseline. Each side is a metrics file,
 a printed log (ours or Megatron's), a TensorBoard folder or a file of golden values. Exits 0 on a
 pass, 1 on a regression, and 2 when there is nothing to compare."""
 
@@ -61,7 +61,7 @@ def _write_golden(history: History, path: Path) -> int:
 
 
 def _parser() -> Parser:
-    parser = Parser(prog="megatron-lite compare", description=DESCRIPTION)
+    parser = Parser(prog="megatron-lite compare", description=_DESCRIPTION)
     add = parser.add_argument
     add("baseline", type=Path, metavar="BASELINE")
     add("candidate", type=Path, metavar="CANDIDATE", nargs="?")

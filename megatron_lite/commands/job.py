@@ -34,8 +34,16 @@ def run_job(argv: Sequence[str], recipe: type[RecipeConfig]) -> int:
         if (dist := sys.modules.get("torch.distributed")) and dist.is_initialized():
             atexit.register(exit_now, code)  # destroying a failed job's process groups can block
         return code
-    if launch.rank == 0:
-        _dry_run_or_show_batch(invocation)
+    if launch.rank != 0:
+        return 0
+    if invocation.show_batch is None:
+        from megatron_lite.commands.dry_run import dry_run
+
+        dry_run(invocation)
+    else:
+        from megatron_lite.commands.show_batch import show_batch
+
+        show_batch(invocation.config, invocation.show_batch)
     return 0
 
 
@@ -54,17 +62,6 @@ def _run_training(invocation: Invocation, launch: Launch, signals: SignalHandler
         api.run_invocation(invocation)
     for signum in signums:  # a late signal must not kill a process that is exiting cleanly
         atexit.register(signal.signal, signum, signal.SIG_IGN)
-
-
-def _dry_run_or_show_batch(invocation: Invocation) -> None:
-    if invocation.show_batch is None:
-        from megatron_lite.commands.dry_run import dry_run
-
-        dry_run(invocation)
-    else:
-        from megatron_lite.commands.show_batch import show_batch
-
-        show_batch(invocation.config, invocation.show_batch)
 
 
 def _report_to_all_ranks(launch: Launch, error: UserError) -> None:

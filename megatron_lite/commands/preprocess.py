@@ -17,7 +17,7 @@ from megatron_lite.arguments.parser import Parser
 from megatron_lite.arguments.table import FLAGS, TOKENIZER
 from megatron_lite.arguments.tokenizer import choose_tokenizer, missing_tokenizer_flags
 from megatron_lite.arguments.values import FILE, POSITIVE, Text
-from megatron_lite.data.preprocess import DatasetTotals, DocumentEncoder, preprocess
+from megatron_lite.data.preprocess import DocumentEncoder, preprocess
 from megatron_lite.data.records import Record, read_records
 from megatron_lite.data.tokenizers import load_tokenizer
 from megatron_lite.errors import ConfigError
@@ -65,7 +65,11 @@ def main(argv: Sequence[str]) -> int:
             _progress_lines(flags.log_interval) if bar.disable else int,
         )
     for totals in results:
-        print(_describe_output(totals))
+        empty = f" ({totals.empty:,} empty)" if totals.empty else ""
+        print(
+            f"wrote {totals.documents:,} documents{empty} and {totals.tokens:,} tokens; "
+            f"train with --data-path {totals.prefix}"
+        )
     return 0
 
 
@@ -125,11 +129,3 @@ def _sigterm_interrupts() -> Iterator[None]:
         yield
     finally:
         signal.signal(signal.SIGTERM, previous)
-
-
-def _describe_output(totals: DatasetTotals) -> str:
-    empty = f" ({totals.empty:,} empty)" if totals.empty else ""
-    return (
-        f"wrote {totals.documents:,} documents{empty} and {totals.tokens:,} tokens; "
-        f"train with --data-path {totals.prefix}"
-    )

@@ -8,12 +8,12 @@ from megatron_lite.analysis.html_report import render_report
 from megatron_lite.analysis.run_files import read_history, refuse_to_overwrite, write_text
 from megatron_lite.arguments.parser import Parser
 
-DESCRIPTION = """Write one self-contained page: loss and validation curves, throughput, where the
+_DESCRIPTION = """Write one self-contained page: loss and validation curves, throughput, where the
 time went, a heat map of the ranks, and the straggler detector's findings."""
 
 
 def main(argv: list[str]) -> int:
-    parser = Parser(prog="megatron-lite report", description=DESCRIPTION)
+    parser = Parser(prog="megatron-lite report", description=_DESCRIPTION)
     add = parser.add_argument
     runs_help = "a run's --metrics-file; a log or a TensorBoard folder gives the curves alone"
     add("runs", type=Path, nargs="+", metavar="METRICS", help=runs_help)

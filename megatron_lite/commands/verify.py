@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from megatron_lite.arguments.parse import parse
 from megatron_lite.commands.local_ranks import run_on_ranks
 from megatron_lite.config import Config
-from megatron_lite.verify.miniature import in_one_process, miniature
+from megatron_lite.verify.miniature import describe_miniature, in_one_process, miniature
 
 if TYPE_CHECKING:
     from megatron_lite.verify.traces import Difference, TracedTensor
@@ -29,8 +29,7 @@ def main(argv: Sequence[str]) -> int:
         print(USAGE, end="")
         return 0
     config = miniature(parse(argv, recipe=None, world_size=None, planning=True).config)
-    from megatron_lite.verify.traces import trace_rank
-    from megatron_lite.verify.verdict import describe_miniature, report
+    from megatron_lite.verify.traces import report, trace_rank
 
     print(describe_miniature(config), flush=True)
     return report(compare_with_one_process(config, trace_rank))

@@ -27,9 +27,7 @@ class ParallelContext:
     world: Group = field(default_factory=lambda: Group("world"))
     tp: Group = field(default_factory=lambda: Group("tp"))
     cp: Group = field(default_factory=lambda: Group("cp"))
-    dp: Group = field(
-        default_factory=lambda: Group("dp")
-    )  # over gloo: only the data loader uses it
+    dp: Group = field(default_factory=lambda: Group("dp"))  # over gloo; only for the data loader
     pp: Group = field(default_factory=lambda: Group("pp"))
     dp_cp: Group = field(default_factory=lambda: Group("dp-cp"))  # replicas of the same weights
     stage: Group = field(default_factory=lambda: Group("stage"))  # one stage, for FP8's amax

@@ -11,15 +11,14 @@ from megatron_lite.spec.stages import layers_per_stage
 
 
 def plan_record(config: Config) -> dict[str, object]:
+    microbatches = memory.microbatches_per_step(config)
     return {
         "event": "plan",
         "parameters": count_parameters(config.model),
         "flops_per_step": memory.flops_per_step(config),
         "layers_per_stage": layers_per_stage(config),
         "memory_bytes_per_stage": [stage.total for stage in memory.memory_per_stage(config)],
-        "pipeline_bubble": memory.pipeline_bubble(
-            config.layout, memory.microbatches_per_step(config)
-        ),
+        "pipeline_bubble": memory.pipeline_bubble(config.layout, microbatches),
         "vocab_size": config.model.vocab_size,
     }
 

@@ -62,7 +62,7 @@ def best_layouts(config: Config, gpu_bytes: float, count: int = 5) -> list[Candi
 
 def layout_flags(config: Config) -> str:
     """The flags that turn a command without layout flags into this candidate."""
-    layout, training = config.layout, config.training
+    layout, training, chunks = config.layout, config.training, config.layout.virtual_stages
     flags = {
         f"--tensor-model-parallel-size {layout.tp}": True,
         f"--pipeline-model-parallel-size {layout.pp}": True,
@@ -71,8 +71,7 @@ def layout_flags(config: Config) -> str:
         f"--global-batch-size {training.global_batch_size}": True,
         "--sequence-parallel": layout.sequence_parallel,
         "--balance-pipeline-stages": layout.balance_pipeline_stages,
-        f"--num-virtual-stages-per-pipeline-rank {layout.virtual_stages}": layout.virtual_stages
-        > 1,
+        f"--num-virtual-stages-per-pipeline-rank {chunks}": chunks > 1,
         "--use-distributed-optimizer": layout.use_distributed_optimizer,
         "--overlap-grad-reduce": layout.overlap_grad_reduce,
         "--overlap-param-gather": layout.overlap_param_gather,
@@ -169,10 +168,8 @@ def _step_seconds(config: Config, most_layers: int, last_layers: int) -> float:
     work = TokenCounts(samples, samples * length, samples * length, samples * length**2)
     # Recomputation repeats a forward pass, which is a third of the work: all of it, or attention's.
     repeated = {None: TokenCounts(), "selective": replace(work, tokens=0), "full": work}
-    flops = (
-        _mean_layer_flops(spec, work)
-        + _mean_layer_flops(spec, repeated[layout.recompute_granularity]) / 3
-    )
+    recomputed = _mean_layer_flops(spec, repeated[layout.recompute_granularity]) / 3
+    flops = _mean_layer_flops(spec, work) + recomputed
     passes = 3 if layout.recompute_granularity == "full" else 2
 
     hidden = work.tokens / layout.cp * model.hidden_size * size

@@ -51,9 +51,7 @@ def memory_per_stage(config: Config) -> Iterator[MemoryEstimate]:
     state = (moments + (size < main_size)) * main_size  # with the master copy of 16-bit weights
     dp_cp_size = layout.dp * layout.cp if layout.use_distributed_optimizer else 1
     for rank in range(layout.pp):
-        chunks = [
-            spec.layers[numbers.start : numbers.stop] for numbers in stages[rank :: layout.pp]
-        ]
+        chunks = [spec.layers[own.start : own.stop] for own in stages[rank :: layout.pp]]
         ends = spec.end_parameters(first=rank == 0, last=rank == layout.pp - 1)
         counts = [_layer_elements(layer, layout.tp) for chunk in chunks for layer in chunk]
         held, trained = map(sum, zip(_elements(ends, layout.tp), *counts, strict=True))
@@ -105,7 +103,6 @@ def guess_vocabulary(config: Config) -> int:
 
 
 def describe_plan(config: Config) -> str:
-    config = _with_any_vocabulary(config)
     model, layout, training = config.model, config.layout, config.training
     microbatches = microbatches_per_step(config)
     at_most = "at most " if config.recipe.packs_samples else ""
@@ -129,7 +126,6 @@ def describe_plan(config: Config) -> str:
 
 def memory_advice(config: Config) -> str:
     """The changes of flags that would lower the peak, each with the peak that it gives."""
-    config = _with_any_vocabulary(config)
     now = peak_memory(config)
     peaks = sorted((peak_memory(changed), flags) for flags, changed in _savings(config))
     lines = [f"  {flags}: {format_bytes(peak)}" for peak, flags in peaks if peak < 0.99 * now]
@@ -212,10 +208,3 @@ def _savings(config: Config) -> Iterator[tuple[str, Config]]:
     yield "--micro-batch-size 1", replace(config, training=one_by_one)
     if config.kernels.dtype == "float32":
         yield "--bf16", replace(config, kernels=replace(config.kernels, dtype="bfloat16"))
-
-
-def _with_any_vocabulary(config: Config) -> Config:
-    """A run can fail before its tokenizer has been opened."""
-    if config.model.padded_vocab_size:
-        return config
-    return config.with_vocabulary(guess_vocabulary(config))

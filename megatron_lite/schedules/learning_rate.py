@@ -48,9 +48,8 @@ def check_schedule(config: Config) -> None:
             f"--decoupled-lr {schedule.decoupled_lr:g} is below its minimum of "
             f"{_decoupled_min_lr(schedule):g}; give a lower --decoupled-min-lr."
         )
-    if schedule.lr_decay_style == "WSD" and not (
-        schedule.lr_wsd_decay_iters or schedule.lr_wsd_decay_samples
-    ):
+    wsd_length = schedule.lr_wsd_decay_iters or schedule.lr_wsd_decay_samples
+    if schedule.lr_decay_style == "WSD" and not wsd_length:
         raise ConfigError(
             "--lr-decay-style WSD needs the length of its final decay; add --lr-wsd-decay-iters, "
             "or --lr-wsd-decay-samples in a run given in samples."

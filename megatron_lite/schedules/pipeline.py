@@ -10,6 +10,7 @@ import math
 from collections import deque
 from collections.abc import Sequence
 from functools import lru_cache
+from itertools import accumulate, chain
 from typing import NamedTuple
 
 
@@ -51,27 +52,18 @@ def task_order(
     ]
     order = forwards
     if not forward_only:
-        backwards = [
-            Task(chunks - 1 - chunk, microbatch, True) for chunk, microbatch, _ in forwards
-        ]
+        backwards = [Task(chunks - 1 - task.chunk, task.microbatch, True) for task in forwards]
         later_ranks = pp - 1 - rank
         warmup = later_ranks if chunks == 1 else 2 * later_ranks + (chunks - 1) * group
         steady = list(zip(forwards[warmup:], backwards, strict=False))
-        order = [
-            *forwards[:warmup],
-            *(t for pair in steady for t in pair),
-            *backwards[len(steady) :],
-        ]
+        order = [*forwards[:warmup], *chain.from_iterable(steady), *backwards[len(steady) :]]
     return [task for task in order if task.microbatch < microbatches]
 
 
 def peak_in_flight(order: Sequence[Task], sizes: Sequence[float]) -> float:
     """A rank's peak of saved activations, if a microbatch in chunk c saves `sizes[c]`."""
-    held = peak = 0.0
-    for task in order:
-        held += -sizes[task.chunk] if task.backward else sizes[task.chunk]
-        peak = max(peak, held)
-    return peak
+    changes = (-sizes[task.chunk] if task.backward else sizes[task.chunk] for task in order)
+    return max(accumulate(changes, initial=0.0))
 
 
 @lru_cache(maxsize=16)

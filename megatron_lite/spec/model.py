@@ -185,10 +185,9 @@ class _SpecBuilder:
             )
         layers = tuple(self.layer(f"layers.{number}") for number in range(model.num_layers))
         final_norm, needs_dgrad = self.norm("final_norm", model.hidden_size), self.upstream_trains
-        output = words if model.tied_embeddings else self.vocabulary(OUTPUT, model.init_method_std)
-        return ModelSpec(
-            words, positions, layers, final_norm, LinearSpec(output, None, needs_dgrad)
-        )
+        weight = words if model.tied_embeddings else self.vocabulary(OUTPUT, model.init_method_std)
+        output = LinearSpec(weight, None, needs_dgrad)
+        return ModelSpec(words, positions, layers, final_norm, output)
 
     def layer(self, name: str) -> LayerSpec:
         return LayerSpec(
@@ -251,11 +250,9 @@ class _SpecBuilder:
 
     def vocabulary(self, name: str, std: float) -> ParamSpec:
         model = self.model
-        shape, padding = (
-            (model.vocab_size, model.hidden_size),
-            model.padded_vocab_size - model.vocab_size,
-        )
-        sharding = {"tp_axis": 0, "padding": max(padding, 0), "replica_group": "embedding"}
+        shape = (model.vocab_size, model.hidden_size)
+        padding = max(model.padded_vocab_size - model.vocab_size, 0)
+        sharding = {"tp_axis": 0, "padding": padding, "replica_group": "embedding"}
         return self.param(name, shape, "vocabulary", init_std=std, **sharding)
 
     def param(self, name: str, shape: Shape, role: Any, **details: Any) -> ParamSpec:

@@ -19,10 +19,8 @@ def layers_per_stage(config: Config) -> list[int]:
     stages = layout.pp * layout.virtual_stages
     if stages == 1:
         return [layers]
-    if (layout.decoder_first_pipeline_num_layers, layout.decoder_last_pipeline_num_layers) != (
-        None,
-        None,
-    ):
+    ends = (layout.decoder_first_pipeline_num_layers, layout.decoder_last_pipeline_num_layers)
+    if ends != (None, None):
         return _with_given_ends(layout, layers)
 
     embedding = layout.account_for_embedding_in_pipeline_split

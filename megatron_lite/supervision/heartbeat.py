@@ -167,9 +167,8 @@ class Heartbeat:
             return fallback
         if hang.kind == "unresponsive":
             return self._from_hang(hang, statuses)
-        return (
-            fallback if fallback.is_hang else self._from_hang(replace(hang, kind="stuck"), statuses)
-        )
+        stuck = replace(hang, kind="stuck")  # "busy" too, since the job cannot wait for it
+        return fallback if fallback.is_hang else self._from_hang(stuck, statuses)
 
     def _check_for_dead_rank(self) -> JobFailure | None:
         """Fail only for a process that has exited: a slow one may still save before preemption."""

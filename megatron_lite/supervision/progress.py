@@ -1,12 +1,11 @@
 """Tracks this rank's progress, and derives the timeouts of hang detection."""
 
-from __future__ import annotations
-
 import os
 import socket
 import threading
 import time
 from dataclasses import dataclass
+from typing import Self
 
 from megatron_lite.parallel.context import ParallelContext
 from megatron_lite.supervision.hang_detection import RankStatus
@@ -24,13 +23,13 @@ class Timeouts:
     reply: float  # for every live rank to answer a roll call
     stall: float  # without progress, before the hang check starts
 
-    @staticmethod
-    def derive(hang_timeout: float, world_size: int) -> Timeouts:
+    @classmethod
+    def derive(cls, hang_timeout: float, world_size: int) -> Self:
         heartbeat = min(hang_timeout / 30, max(0.5, world_size / _MAX_HEARTBEATS_PER_SECOND))
         reply = min(hang_timeout / 6, 4 + 3 * heartbeat)
         # Four heartbeats spread the failure. The rest is for dumps and exits on a busy host.
         shutdown = min(4 * hang_timeout / 30, 4 * heartbeat + 8)
-        return Timeouts(heartbeat, reply, hang_timeout - reply - shutdown)
+        return cls(heartbeat, reply, hang_timeout - reply - shutdown)
 
 
 class Uptime:

@@ -1,7 +1,5 @@
 """The training loop's interface to supervision: stop requests, the exit status and failures."""
 
-from __future__ import annotations
-
 import os
 import signal
 import time
@@ -10,7 +8,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from signal import SIGINT, SIGTERM
-from typing import Any
+from typing import Any, Self
 
 import torch
 import torch.distributed as dist
@@ -57,7 +55,7 @@ class Supervisor:
         self._watchdog = Watchdog(self._heartbeat, self._on_signal)
         self._cleanup = ExitStack()
 
-    def __enter__(self) -> Supervisor:
+    def __enter__(self) -> Self:
         caught = list(self._stop_signals)
         # When a rank dies, the launcher sends SIGTERM to the rest. They must survive to name it.
         if not self._single_rank and signal.getsignal(SIGTERM) == signal.SIG_DFL:

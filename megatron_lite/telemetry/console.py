@@ -1,12 +1,9 @@
 """Standard output, with a progress bar on a terminal."""
 
-from __future__ import annotations
-
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from tqdm import tqdm
+from tqdm import tqdm
 
 
 class Console:
@@ -26,8 +23,6 @@ class Console:
     def start_bar(self, done: int, total: int) -> None:
         """Show the bar, but only if stdout and stderr are both a terminal."""
         if done < total and sys.stdout.isatty() and sys.stderr.isatty():
-            from tqdm import tqdm
-
             self._bar = tqdm(
                 total=total,
                 initial=done,

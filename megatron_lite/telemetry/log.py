@@ -9,7 +9,7 @@ from megatron_lite.config import Config
 from megatron_lite.errors import TrainingError
 from megatron_lite.parallel.context import ParallelContext
 from megatron_lite.spec.ranks import rank_groups
-from megatron_lite.state import Evaluation, Progress, Step
+from megatron_lite.state import Evaluation, Progress, Step, is_due
 from megatron_lite.telemetry import lines, metrics_file
 from megatron_lite.telemetry.console import Console
 from megatron_lite.telemetry.device import device_name, read_memory
@@ -40,13 +40,8 @@ class RunLog:
             return
         if logging.metrics_file:
             metrics_file.prepare_file(logging.metrics_file, self._resumed_at)
-        if logging.tensorboard_dir:
-            self._tensorboard = TensorBoardWriter(
-                logging.tensorboard_dir,
-                progress.iteration,
-                progress.consumed_samples,
-                resumed=self._resumed_at > 0,
-            )
+        if folder := logging.tensorboard_dir:
+            self._tensorboard = TensorBoardWriter(folder, progress, resumed=self._resumed_at > 0)
             self._writers.append(self._tensorboard)
         if logging.wandb_project:
             self._writers.append(WandbWriter(config))
@@ -99,7 +94,7 @@ class RunLog:
         self._batch_size = step.consumed_samples - self._consumed_samples
         self._consumed_samples = step.consumed_samples
         self._console.advance(step.loss)
-        if logging.log_memory_interval and step.iteration % logging.log_memory_interval == 0:
+        if is_due(step.iteration, logging.log_memory_interval):
             self._report_memory(step.iteration)
         if not (self._writers and self.is_scalar_step(step.iteration)):
             return
@@ -135,26 +130,25 @@ class RunLog:
         line = lines.iteration_line(config, step, window, self._batch_size, params_norm, now)
         self.print_rank_0(line)
         self.check_against_peak("a throughput", tflops)
-        self.write_record(
-            {
-                "event": "train",
-                "iteration": step.iteration,
-                "loss": window.loss,
-                "grad_norm": step.grad_norm,
-                "lr": step.lr,
-                "consumed_samples": step.consumed_samples,
-                "steps": window.steps,
-                "tokens": window.work.tokens,
-                "loss_tokens": window.work.loss_tokens,
-                "flops": window.flops,
-                "seconds": window.seconds,
-                "tokens_per_s": window.tokens_per_s,
-                "tflops_per_gpu": tflops,
-                "mfu": mfu,
-                **window.metrics,
-                **({} if step.epoch is None else {"epoch": step.epoch}),
-            }
-        )
+        record = {
+            "event": "train",
+            "iteration": step.iteration,
+            "loss": window.loss,
+            "grad_norm": step.grad_norm,
+            "lr": step.lr,
+            "consumed_samples": step.consumed_samples,
+            "steps": window.steps,
+            "tokens": window.work.tokens,
+            "loss_tokens": window.work.loss_tokens,
+            "flops": window.flops,
+            "seconds": window.seconds,
+            "tokens_per_s": window.tokens_per_s,
+            "tflops_per_gpu": tflops,
+            "mfu": mfu,
+            **window.metrics,
+            **({} if step.epoch is None else {"epoch": step.epoch}),
+        }
+        self.write_record(record)
         scalars = {"tokens-per-second": window.tokens_per_s, "mfu": mfu}
         if config.logging.log_timers_to_tensorboard:
             scalars["iteration-time"] = window.seconds / window.steps

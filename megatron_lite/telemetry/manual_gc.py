@@ -3,13 +3,13 @@
 With automatic collection, each rank pauses at a different step, and every pause stalls the job.
 """
 
-from __future__ import annotations
-
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Self
 
 from megatron_lite.config import Config
+from megatron_lite.state import is_due
 
 
 class ManualGC:
@@ -19,7 +19,7 @@ class ManualGC:
         self._training = config.training
         self._turned_off = False
 
-    def __enter__(self) -> ManualGC:
+    def __enter__(self) -> Self:
         if self._training.manual_gc:
             self._turned_off = gc.isenabled()
             gc.disable()
@@ -31,8 +31,7 @@ class ManualGC:
             gc.enable()
 
     def after_step(self, iteration: int) -> None:
-        interval = self._training.manual_gc_interval
-        if self._training.manual_gc and interval and iteration % interval == 0:
+        if self._training.manual_gc and is_due(iteration, self._training.manual_gc_interval):
             gc.collect()
 
     @contextmanager

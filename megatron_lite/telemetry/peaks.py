@@ -33,8 +33,7 @@ def peak_tflops(device_name: str, kernels: KernelConfig) -> float | None:
 
 def describe_peak(device_name: str, kernels: KernelConfig) -> str:
     precision = "fp8" if kernels.fp8 else kernels.dtype
+    basis = f"the dense {precision} peak of {device_name}"
     if peak := peak_tflops(device_name, kernels):
-        return (
-            f"MFU is measured against {peak:g} TFLOP/s, the dense {precision} peak of {device_name}"
-        )
-    return f"MFU is not reported: the dense {precision} peak of {device_name} is not known"
+        return f"MFU is measured against {peak:g} TFLOP/s, {basis}"
+    return f"MFU is not reported: {basis} is not known"

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from megatron_lite.config import Config
 from megatron_lite.errors import ConfigError, TrainingError
+from megatron_lite.state import Progress
 from megatron_lite.telemetry.output_files import explain_os_error, replace_atomically
 
 _TENSORBOARD_FLAG = "--tensorboard-dir"
@@ -23,17 +24,17 @@ class TensorBoardWriter:
     `purge_step` cannot do this: it would also erase the curves whose step is the sample count.
     """
 
-    def __init__(self, folder: str, iteration: int, consumed_samples: int, resumed: bool) -> None:
+    def __init__(self, folder: str, start: Progress, resumed: bool) -> None:
         from tensorboard.compat.proto.event_pb2 import Event
         from tensorboard.summary.writer.record_writer import RecordWriter
 
         self._event = Event
-        self._folder, self._start = Path(folder), (iteration, consumed_samples)
+        self._folder, self._start = Path(folder), start
         seconds, nanoseconds = divmod(time.time_ns(), 10**9)
-        name = f"events.out.tfevents.{seconds}.{nanoseconds:09d}.from-{iteration}"
+        name = f"events.out.tfevents.{seconds}.{nanoseconds:09d}.from-{start.iteration}"
         with explain_os_error(_TENSORBOARD_FLAG, folder, ConfigError):
             self._folder.mkdir(parents=True, exist_ok=True)
-            self._previous_files = _files_since(self._folder, iteration) if resumed else []
+            self._previous_files = _files_since(self._folder, start.iteration) if resumed else []
             self._remove_events(lambda tag, step: step > self._step_at_start(tag))
             self._writer = RecordWriter((self._folder / name).open("xb"))
             header = Event(wall_time=time.time(), file_version="brain.Event:2")
@@ -64,8 +65,7 @@ class TensorBoardWriter:
             self._writer.close()
 
     def _step_at_start(self, tag: str) -> int:
-        iteration, samples = self._start
-        return samples if tag.endswith(_BY_SAMPLES) else iteration
+        return self._start.consumed_samples if tag.endswith(_BY_SAMPLES) else self._start.iteration
 
     def _remove_events(self, stale: Callable[[str, int], bool]) -> None:
         from google.protobuf.message import DecodeError

@@ -65,9 +65,8 @@ class LogWindow:
     @property
     def metrics(self) -> dict[str, float | None]:
         """The objective's metrics, averaged as the loss is."""
-        return {
-            k: v / self.loss_count if self.loss_count else None for k, v in self.metric_sums.items()
-        }
+        count = self.loss_count
+        return {name: total / count if count else None for name, total in self.metric_sums.items()}
 
     @property
     def tokens_per_s(self) -> float | None:

@@ -14,6 +14,7 @@ from megatron_lite.config import (
     TrainingConfig,
 )
 from megatron_lite.spec.model import spec_of
+from megatron_lite.spec.stages import layers_per_stage
 
 MAX_RANKS = 16
 VOCABULARY = 257  # a prime: some ranks get padding rows, and some may get nothing else
@@ -33,16 +34,10 @@ def miniature(config: Config) -> Config:
         microbatches = min(microbatches, 2 * layout.pp + (microbatches % big.pp > 0))
     rows = min(training.micro_batch_size, 2)
     batch = rows * microbatches * layout.dp
+    freeze = _shrink_freeze(config, layers)
     return Config(
         _shrink_model(config.model, big.tp, layout, layers),
-        TrainingConfig(
-            SEQ_LENGTH,
-            rows,
-            batch,
-            STEPS,
-            seed=training.seed,
-            freeze=_shrink_freeze(config, layers),
-        ),
+        TrainingConfig(SEQ_LENGTH, rows, batch, STEPS, seed=training.seed, freeze=freeze),
         layout,
         KernelConfig("float64", "local"),
         ScheduleConfig(lr=1e-3, lr_decay_style="constant"),
@@ -58,6 +53,17 @@ def in_one_process(config: Config) -> Config:
     training = replace(config.training, micro_batch_size=config.training.global_batch_size)
     alone = replace(config, layout=ParallelConfig(), training=training)
     return alone.with_vocabulary(config.model.vocab_size)
+
+
+def describe_miniature(config: Config) -> str:
+    layout, model, training = config.layout, config.model, config.training
+    microbatches = training.global_batch_size // (training.micro_batch_size * layout.dp)
+    return (
+        f"shrunk to {layout.world_size} ranks (TP {layout.tp}, CP {layout.cp}, DP {layout.dp}, "
+        f"PP {layout.pp}); layers per stage {layers_per_stage(config)}, "
+        f"{model.num_attention_heads} heads in {model.num_query_groups} groups, "
+        f"{microbatches} microbatches; fp64, local kernels, dropout off"
+    )
 
 
 def _shrink_sizes(layout: ParallelConfig) -> ParallelConfig:
@@ -133,9 +139,7 @@ def _shrink_freeze(config: Config, layers: int) -> tuple[str, ...]:
         for layer in spec.layers
     )
     runs = [suffixes for suffixes, _ in groupby(frozen_in)]
-    if (
-        len(runs) > layers
-    ):  # as where every other layer is frozen: keep each kind, fewest frozen last
+    if len(runs) > layers:  # as if every other layer is frozen: keep each kind, fewest frozen last
         runs = sorted(set(runs), key=lambda suffixes: (-len(suffixes), suffixes))[-layers:]
     ends = sorted(p.name for p in spec.end_parameters(first=True, last=True) if not p.trains)
     inside = (f"layers.{n}{end}" for n in range(layers) for end in runs[n * len(runs) // layers])

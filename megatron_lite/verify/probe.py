@@ -31,9 +31,8 @@ def probe_recipe(config: Config, parallel: ParallelContext) -> Workload:
             yield StepBatch(own_microbatches(iteration), size, size * training.seq_length, {})
 
     tokenizer = load_tokenizer(TokenizerConfig("NullTokenizer", vocab_size=config.model.vocab_size))
-    return Workload(
-        config, tokenizer, batches, valid={"valid": lambda: iter([own_microbatches(0)])}
-    )
+    valid = {"valid": lambda: iter([own_microbatches(0)])}
+    return Workload(config, tokenizer, batches, valid)
 
 
 def probe_samples(config: Config, iteration: int) -> list[Sample]:

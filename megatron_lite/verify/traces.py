@@ -1,9 +1,9 @@
-"""A trace of a few real steps under one layout, and where two traces differ."""
+"""A trace of a few real steps under one layout, and whether two traces match."""
 
 import contextlib
 import io
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -17,6 +17,9 @@ from megatron_lite.spec.model import Shape, logical_shapes
 from megatron_lite.verify.probe import probe_recipe
 
 Array = NDArray[np.float64]
+
+# Rounding in fp64 gives about 1e-13. A wrong scale or a missing sum gives 1e-4 or more.
+TOLERANCE = 1e-9
 
 
 @dataclass(frozen=True)
@@ -42,31 +45,33 @@ def trace_rank(config: Config) -> list[TracedTensor]:
     """Take the run's steps with the loop's own `train_step`, then evaluate."""
     # With no momentum, the optimizer's first moment is the gradient that the update used.
     config = replace(config, optimizer=replace(config.optimizer, adam_beta1=0.0, sgd_momentum=0.0))
-    boxes: list[TracedTensor] = []
+    trace: list[TracedTensor] = []
+
+    def add_scalar(kind: str, name: str, value: float | None) -> None:
+        trace.append(TracedTensor(kind, progress.iteration, name, (), np.array(value, float)))
+
+    def add_shards(kind: str, shards: Iterable[ShardedTensor]) -> None:
+        for shard in shards:
+            name = shard.name.removeprefix("exp_avg.").removeprefix("momentum.")
+            values = shard.tensor.cpu().numpy().astype(np.float64)
+            trace.append(TracedTensor(kind, progress.iteration, name, shard.offset, values))
+
     with (
         contextlib.redirect_stdout(io.StringIO()),
         start_run(config, probe_recipe, (), time.perf_counter, ()) as run,
     ):
         progress = run.start
-        for iteration in range(1, run.last_iteration + 1):
+        while progress.iteration < run.last_iteration:
             step = training.train_step(run, progress, next(run.batches))
             progress = progress.after(step)
-            boxes.append(
-                TracedTensor("loss", iteration, "training loss", (), np.array(step.loss, float))
-            )
             moments = run.optimizer.sharded_moments() if run.optimizer else []
-            boxes += _boxes("gradients", iteration, (s for s in moments if "_sq." not in s.name))
-            boxes.append(
-                TracedTensor(
-                    "norm", iteration, "gradient norm", (), np.array(step.grad_norm, float)
-                )
-            )
-            boxes += _boxes("weights", iteration, run.store.sharded_weights())
+            add_scalar("loss", "training loss", step.loss)
+            add_shards("gradients", (moment for moment in moments if "_sq." not in moment.name))
+            add_scalar("norm", "gradient norm", step.grad_norm)
+            add_shards("weights", run.store.sharded_weights())
         (score,) = training.evaluate(run, progress, "valid")
-        boxes.append(
-            TracedTensor("loss", progress.iteration, "validation loss", (), np.array(score.loss))
-        )
-    return boxes
+        add_scalar("loss", "validation loss", score.loss)
+    return trace
 
 
 def whole_tensors(
@@ -106,20 +111,26 @@ def differences(
     place = {name: index for index, name in enumerate(reversed(logical_shapes(config.model)))}
     kinds = list(sizes)
     order = sorted(worst, key=lambda k: (k[1], kinds.index(k[0]), place.get(k[2], len(place))))
-    return [
-        Difference(
-            *key, float(np.nan_to_num(worst[key] / sizes[key[0]], nan=np.inf, posinf=np.inf))
-        )
-        for key in order
-    ]
+    relative = (np.nan_to_num(worst[k] / sizes[k[0]], nan=np.inf, posinf=np.inf) for k in order)
+    return [Difference(*key, float(value)) for key, value in zip(order, relative, strict=True)]
 
 
-def _boxes(kind: str, iteration: int, shards: Iterable[ShardedTensor]) -> Iterator[TracedTensor]:
-    for shard in shards:
-        name = shard.name.removeprefix("exp_avg.").removeprefix("momentum.")
-        yield TracedTensor(
-            kind, iteration, name, shard.offset, shard.tensor.cpu().numpy().astype(np.float64)
-        )
+def report(found: Sequence[Difference]) -> int:
+    """Print the verdict, and return the exit code."""
+    print("largest difference from one process, relative to the largest value of its kind:")
+    for kind in dict.fromkeys(difference.kind for difference in found):
+        worst = max((d for d in found if d.kind == kind), key=lambda d: d.relative)
+        print(f"  {kind:<10} {worst.relative:.1e}  ({worst.name}, step {worst.iteration})")
+    wrong = [difference for difference in found if difference.relative > TOLERANCE]
+    if not wrong:
+        print(f"match: everything is within {TOLERANCE:.0e}")
+        return 0
+    first = next((d for d in wrong if d.kind != "loss"), wrong[0])
+    print(
+        f"MISMATCH: the first tensor that differs is {first.name} ({first.kind}, step "
+        f"{first.iteration}), by {first.relative:.1e}; the limit is {TOLERANCE:.0e}"
+    )
+    return 1
 
 
 def _window(box: TracedTensor) -> tuple[slice, ...]:

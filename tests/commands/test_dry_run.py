@@ -2,7 +2,6 @@
 
 import json
 import re
-from dataclasses import replace
 
 import pytest
 from hypothesis import given, settings
@@ -167,11 +166,9 @@ def test_the_bubble_is_that_of_the_real_schedule(pp, chunks, microbatches):
     assert bubble == pytest.approx(expected, abs=1e-9 if exact else 0.03)
 
 
-def test_advice_offers_only_what_helps_also_before_the_tokenizer_is_known():
+def test_advice_offers_only_what_helps():
     config = planned(LLAMA_70B, "--tensor-model-parallel-size 8", ranks=64)
     advice = memory.memory_advice(config)
     offered = re.findall(r"^  (--[\w-]+)", advice, re.MULTILINE)
     assert offered[0] == "--use-distributed-optimizer"
     assert {*offered[1:]} == {"--recompute-granularity", "--sequence-parallel"}
-    unsized = replace(config, model=replace(config.model, vocab_size=0, padded_vocab_size=0))
-    assert memory.memory_advice(unsized) == advice

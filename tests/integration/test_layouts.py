@@ -12,9 +12,8 @@ import torch.distributed as dist
 from megatron_lite.commands import verify
 from megatron_lite.commands.local_ranks import run_on_ranks
 from megatron_lite.config import KernelConfig, OptimizerConfig, ScheduleConfig
-from megatron_lite.verify import verdict
 from megatron_lite.verify.miniature import in_one_process, miniature
-from megatron_lite.verify.traces import differences, trace_rank
+from megatron_lite.verify.traces import differences, report, trace_rank
 from tests.collectives import find_deadlock, record_communication
 from tests.support import GPT, LLAMA, tiny_config
 
@@ -234,9 +233,9 @@ def drifting_on_one_replica(config):
 
 def test_verify_names_a_planted_fault(capsys):
     config = miniature(job(tp=2, sequence_parallel=True))
-    assert verdict.report(verify.compare_with_one_process(config, forgetting_a_sum)) == 1
+    assert report(verify.compare_with_one_process(config, forgetting_a_sum)) == 1
     assert "differs is layers.1.mlp_norm.bias (gradients, step 1)" in capsys.readouterr().out
 
 
 def test_verify_looks_at_every_replica():
-    assert verdict.report(verify.compare_with_one_process(job(dp=2), drifting_on_one_replica)) == 1
+    assert report(verify.compare_with_one_process(job(dp=2), drifting_on_one_replica)) == 1

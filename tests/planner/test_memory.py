@@ -7,7 +7,7 @@ import pytest
 
 from megatron_lite.arguments.parse import parse
 from megatron_lite.planner.memory import memory_per_stage
-from megatron_lite.spec.ranks import coordinates
+from megatron_lite.spec.ranks import rank_groups
 from tests.planner.peaks import report_fake_peak, report_peak
 from tests.support import TINY_JOB, launch, words
 
@@ -102,8 +102,9 @@ def test_the_estimate_is_within_15_percent_on_one_rank_of_a_70b_job():
 def estimated_over_measured(flags, world_size, job):
     config = parse(words(JOB, flags), world_size=world_size).config
     stages = list(memory_per_stage(config.with_vocabulary(config.tokenizer.vocab_size)))
+    stage_of = {r: p.index(r) for p in rank_groups(config.layout, "pp") for r in p}
     ratios = [
-        stages[coordinates(config.layout, int(rank)).pp].total / int(peak)
+        stages[stage_of[int(rank)]].total / int(peak)
         for rank, peak in sorted(re.findall(r"rank (\d+) peak (\d+)", job.output))
     ]
     print("estimate / measured:", *(f"{ratio:.3f}" for ratio in ratios))  # shown by `pytest -s`

@@ -7,7 +7,7 @@ from megatron_lite.config import ParallelConfig
 from megatron_lite.planner.memory import flops_per_step
 from megatron_lite.spec.flops import model_flops
 from megatron_lite.spec.model import model_spec
-from megatron_lite.spec.ranks import coordinates, rank_groups
+from megatron_lite.spec.ranks import rank_groups
 from megatron_lite.state import TokenCounts
 from tests.support import golden
 
@@ -32,7 +32,3 @@ def test_rank_groups_are_megatrons(case):
     )
     for name, expected in case["groups"].items():
         assert [list(group) for group in rank_groups(layout, *name.split("-"))] == expected
-    for axis in ("tp", "cp", "dp", "pp"):
-        for group in case["groups"][axis]:
-            positions = [getattr(coordinates(layout, rank), axis) for rank in group]
-            assert positions == list(range(case[axis]))

@@ -111,17 +111,12 @@ class StragglerDetector:
         for finding in findings:
             self._log.print_rank_0(finding.line)
         keys = ("host", "flops", "compute_s", "wait_s", "data_s", "etpt")
-        self._log.write_record(
-            {
-                "event": "straggler",
-                "iteration": iteration,
-                "ranks": [
-                    {"rank": rank, **{key: getattr(report, key) for key in keys}}
-                    for rank, report in enumerate(reports)
-                ],
-                "findings": [finding.record for finding in findings],
-            }
-        )
+        rows = [
+            {"rank": rank, **{key: getattr(report, key) for key in keys}}
+            for rank, report in enumerate(reports)
+        ]
+        record = {"event": "straggler", "iteration": iteration, "ranks": rows}
+        self._log.write_record(record | {"findings": [finding.record for finding in findings]})
 
     def _diagnose(self, reports: Sequence[RankTimes]) -> list[StragglerFinding]:
         if not len(reports[0].recent):

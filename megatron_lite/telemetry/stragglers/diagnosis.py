@@ -71,9 +71,8 @@ class _Job:
         listed = tuple(sorted(ranks.ravel().tolist()))
         names = {"ranks": name_ranks(listed, self.hosts), "hosts": name_hosts(listed, self.hosts)}
         lost = float(np.clip(np.nan_to_num(lost_seconds / self.timings.step_seconds), 0, 1))
-        return StragglerFinding(
-            cause, listed, lost, evidence.format(**names), advice.format(**names)
-        )
+        evidence, advice = evidence.format(**names), advice.format(**names)
+        return StragglerFinding(cause, listed, lost, evidence, advice)
 
     def slow_device(self, ranks: AnyArray, slowdown: AnyArray, peers: str) -> StragglerFinding:
         """A `slow_device` finding. Its cost is the time saved if `ranks` ran at normal speed."""
@@ -134,10 +133,8 @@ def _heavy_stage(job: _Job, slowdown_S: AnyArray, flops_S: AnyArray) -> Iterator
         return
     time, work = (by_S[stage] / np.delete(by_S, stage).mean() for by_S in (compute_S, flops_S))
     if work**2 >= time:  # its FLOPs explain at least as much as its speed does
-        amount = (
-            f"{_factor(work)} the work of the others" if math.isfinite(work) else "all the work"
-        )
-        evidence, advice = f"has {amount}", "Try --balance-pipeline-stages."
+        share = f"{_factor(work)} the work of the others" if math.isfinite(work) else "all the work"
+        evidence, advice = f"has {share}", "Try --balance-pipeline-stages."
         if job.layout.balance_pipeline_stages:
             advice = _rebalance_advice(job.layout, stage).capitalize()
     elif math.isfinite(time / work):
