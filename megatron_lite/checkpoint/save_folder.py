@@ -80,9 +80,8 @@ def prune(
     root: Path, newest: Manifest, flags: CheckpointConfig, say: Callable[[str], None]
 ) -> None:
     """Delete those of this run's checkpoints that the retention flags do not keep."""
-    if not (
-        flags.keep_last_checkpoints or flags.save_retain_interval or flags.keep_best_checkpoint
-    ):
+    deletes = flags.keep_last_checkpoints or flags.save_retain_interval
+    if not (deletes or flags.keep_best_checkpoint):
         return
     losses = {}
     for iteration in folders.saved_iterations(root):

@@ -4,11 +4,9 @@ Everything that steers a kernel is worked out here on the host, so that a step n
 from the device to learn a shape.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -30,7 +28,7 @@ class Sample:
     segments: tuple[int, ...]  # lengths; attention stays within a segment
 
     @classmethod
-    def whole(cls, tokens: Ids, labels: Ids) -> Sample:
+    def whole(cls, tokens: Ids, labels: Ids) -> Self:
         """A sample that is a single segment."""
         return cls(tokens, labels, np.arange(len(tokens), dtype=np.int64), (len(tokens),))
 
@@ -46,7 +44,7 @@ class MicroBatch:
     work: TokenCounts
 
     @classmethod
-    def pack(cls, samples: Sequence[Sample], multiple: int = 1) -> MicroBatch:
+    def pack(cls, samples: Sequence[Sample], multiple: int = 1) -> Self:
         """Join samples and pad to a multiple. No samples at all give a filler."""
         segments = [length for sample in samples for length in sample.segments]
         length = sum(segments)

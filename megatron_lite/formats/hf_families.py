@@ -81,11 +81,8 @@ _LLAMA_KEYS = {
     "rotary_base": "rope_theta",
     **dict.fromkeys(ROPE_SCALING_FIELDS, "rope_scaling"),
 }
-_LLAMA_FIXED = {
-    "position_embedding_type": "rope",
-    "normalization": "RMSNorm",
-    "hidden_dropout": 0.0,
-}
+_LLAMA_FIXED: dict[str, Any] = {"position_embedding_type": "rope", "normalization": "RMSNorm"}
+_LLAMA_FIXED |= {"hidden_dropout": 0.0, **dict.fromkeys(BIAS_FIELDS, False)}
 _LLAMA_MODULES = {
     "embedding.word": "embed_tokens",
     "attention_norm": "input_layernorm",
@@ -107,7 +104,7 @@ def _like_llama(
     return ModelFamily(
         architecture,
         {field: key for field, key in keys.items() if key},
-        _LLAMA_FIXED | dict.fromkeys(BIAS_FIELDS, False) | changes.get("fixed", {}),
+        _LLAMA_FIXED | changes.get("fixed", {}),
         activations,
         _LLAMA_MODULES | changes.get("modules", {}),
         defaults and {"rms_norm_eps": 1e-6, "attention_dropout": 0.0} | defaults,
@@ -117,6 +114,7 @@ def _like_llama(
 _ATTENTION_BIAS = dict.fromkeys(("qkv_bias", "projection_bias"), "attention_bias")
 _ALL_BIASES = _ATTENTION_BIAS | {"mlp_bias": "mlp_bias"}
 _PARTIAL_ROTARY = {"rotary_percent": "partial_rotary_factor"}
+_MISTRAL = {"max_position_embeddings": 2**17, "num_key_value_heads": 8, "sliding_window": 4096}
 _QWEN = {"max_position_embeddings": 32768, "num_key_value_heads": 32, "sliding_window": 4096}
 
 MODEL_FAMILIES = {
@@ -124,14 +122,7 @@ MODEL_FAMILIES = {
     "llama": _like_llama(
         "LlamaForCausalLM", keys=_ALL_BIASES, defaults={"max_position_embeddings": 2048}
     ),
-    "mistral": _like_llama(
-        "MistralForCausalLM",
-        defaults={
-            "max_position_embeddings": 2**17,
-            "num_key_value_heads": 8,
-            "sliding_window": 4096,
-        },
-    ),
+    "mistral": _like_llama("MistralForCausalLM", defaults=_MISTRAL),
     "qwen2": _like_llama("Qwen2ForCausalLM", fixed={"qkv_bias": True}, defaults=_QWEN),
     "qwen3": _like_llama(
         "Qwen3ForCausalLM",

@@ -75,9 +75,8 @@ def resume_state(saved: DataState, planned: DataState) -> DataState:
             "--dataloader-type cyclic cannot go on with other datasets or weights than the "
             f"checkpoint's; restore them, {_OR_RESTART}."
         )
-    sources = [
-        replace(old, path=new.path, weight=new.weight) if old else new for old, new in pairs
-    ] + [replace(old, weight=0.0) for old in dropped]
+    sources = [replace(old, path=new.path, weight=new.weight) if old else new for old, new in pairs]
+    sources += [replace(old, weight=0.0) for old in dropped]
     if not same_blend:
         sources = [replace(dataset, walked=0) for dataset in sources]
     return replace(saved, sources=tuple(sources))

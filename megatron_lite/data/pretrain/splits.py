@@ -85,17 +85,15 @@ def open_splits(data: DataConfig, tokenizer: Tokenizer) -> Mapping[SplitName, Bl
     ) -> BlendedSplit:
         weights = blend.weights or (1.0,) * len(blend.paths)
         used = [j for j, weight in enumerate(weights) if weight > 0]
-        datasets = tuple(
-            DatasetSplit(
-                d, split_ranges(fractions, len(d.lengths))[name], root or Path(d.name) / "cache"
-            )
-            for d in (open_once(blend.paths[j]) for j in used)
-        )
+        datasets = []
+        for indexed in (open_once(blend.paths[j]) for j in used):
+            sequences = split_ranges(fractions, len(indexed.lengths))[name]
+            datasets.append(DatasetSplit(indexed, sequences, root or Path(indexed.name) / "cache"))
         # Megatron disregards the weight of a lone prefix, except in --data-path.
         weighted = blend.weights and (len(datasets) > 1 or blend is data.data_path)
         names = blend.names and tuple(blend.names[j] for j in used)
         used_weights = tuple(weights[j] for j in used) if weighted else None
-        return BlendedSplit(datasets, used_weights, names, flag)
+        return BlendedSplit(tuple(datasets), used_weights, names, flag)
 
     splits = {}
     for position, (name, split_blend) in enumerate(zip(SPLIT_NAMES, split_blends, strict=True)):

@@ -101,13 +101,12 @@ def _initial_state(split: BlendedSplit, config: Config, num_samples: int) -> Dat
     surplus = data.mid_level_dataset_surplus
     requests, length = plan_dataset_sizes(split, num_samples, seq_length, surplus)
     weights = blend_weights(split, seq_length).tolist()
-    sources = tuple(
-        DatasetState(
-            d.indexed.name, d.indexed.fingerprint, d.sequences.start, len(d.sequences), r, w
-        )
-        for d, r, w in zip(split.datasets, requests, weights, strict=True)
-    )
-    state = DataState(seq_length, training.seed, sources)
+    sources = []
+    for dataset, request, weight in zip(split.datasets, requests, weights, strict=True):
+        path, fingerprint = dataset.indexed.name, dataset.indexed.fingerprint
+        first, count = dataset.sequences.start, len(dataset.sequences)
+        sources.append(DatasetState(path, fingerprint, first, count, request, weight))
+    state = DataState(seq_length, training.seed, tuple(sources))
     if data.dataloader_type == "single":
         return state
     order = CyclicOrder(length, training.micro_batch_size, config.layout.dp, data.data_sharding)

@@ -16,6 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 from tqdm import tqdm
 
+from megatron_lite.arguments.environment import available_cpus
 from megatron_lite.data.batch import Sample
 from megatron_lite.data.cache import cached_folder
 from megatron_lite.data.indexed import mmap_array
@@ -102,8 +103,7 @@ def _default_workers(path: str, size: int) -> int:
     compression = 4 if path.lower().endswith((".gz", ".parquet")) else 1
     if size * compression < _WORKERS_FROM_BYTES:
         return 1
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(cores or 1, _MAX_WORKERS)
+    return min(available_cpus(), _MAX_WORKERS)
 
 
 def _tokenize_file(path: str, encoder: ConversationEncoder, workers: int, folder: Path) -> None:

@@ -158,9 +158,8 @@ class ConversationEncoder:
         starts, ends = np.array(offsets).T
         everything = self.train_on == "all"
         target = np.full(len(ids), everything)
-        for start, end in self.template.spans(
-            rendering, self._span_turns(conversation), ends.max()
-        ):
+        turns = self._span_turns(conversation)
+        for start, end in self.template.spans(rendering, turns, ends.max()):
             first, last = np.searchsorted(ends, start, "right"), np.searchsorted(starts, end)
             # A token that straddles the start counts if it holds more than white space of the turn.
             if first < last and starts[first] < start:

@@ -6,30 +6,21 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from megatron_lite.arguments.parser import shorten
 from megatron_lite.data.records import parse_json
 
 Message = dict[str, Any]
+Tools = list[dict[str, Any]] | None  # the definitions of the functions that the model may call
 _Turn = tuple[Message, bool]  # a message, and whether its weight is 1
 
-_ROLES = {
-    "system": "system",
-    "developer": "system",
-    "user": "user",
-    "human": "user",
-    "assistant": "assistant",
-    "gpt": "assistant",
-    "chatgpt": "assistant",
-    "bot": "assistant",
-    "model": "assistant",
-    "function_call": "assistant",
-    "tool_call": "assistant",
-    "tool": "tool",
-    "function": "tool",
-    "observation": "tool",
-    "function_response": "tool",
-    "tool_response": "tool",
-    "ipython": "tool",
+_CALL_ROLES = ("function_call", "tool_call")  # ShareGPT turns whose text is the call, as JSON
+_ROLE_SPELLINGS = {
+    "system": ("system", "developer"),
+    "user": ("user", "human"),
+    "assistant": ("assistant", "gpt", "chatgpt", "bot", "model", *_CALL_ROLES),
+    "tool": ("tool", "function", "observation", "function_response", "tool_response", "ipython"),
 }
+_ROLES = {spelling: role for role, spellings in _ROLE_SPELLINGS.items() for spelling in spellings}
 _ROW_FORMATS: tuple[tuple[str, ...], ...] = (
     ("messages",),
     ("conversations",),
@@ -39,7 +30,6 @@ _ROW_FORMATS: tuple[tuple[str, ...], ...] = (
     ("prompt", "completion"),
     ("prompt", "response"),
 )
-_CALL_ROLES = ("function_call", "tool_call")  # ShareGPT turns whose text is the call, as JSON
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _COPIED_KEYS = ("name", "tool_call_id", *_REASONING_KEYS)
@@ -53,7 +43,14 @@ class BadRow(Exception):
 class Conversation:
     messages: list[Message]  # `content` is always text, and a call's `arguments` an object
     weighted: list[bool]  # for each message; False keeps it out of the loss
-    tools: list[dict[str, Any]] | None = None
+    tools: Tools = None
+
+    def reasoning(self, turn: int) -> list[str]:
+        """A message's reasoning texts: from its reasoning keys, or before a `</think>`."""
+        message = self.messages[turn]
+        inline = message["content"].rpartition("</think>")[0].rpartition("<think>")[2]
+        texts = [inline, *(message.get(key, "") for key in _REASONING_KEYS)]
+        return [text.strip() for text in texts if text.strip()]
 
 
 def read_conversation(row: Mapping[str, Any]) -> Conversation:
@@ -71,13 +68,6 @@ def read_conversation(row: Mapping[str, Any]) -> Conversation:
 
 def text_message(role: str, content: str) -> Message:
     return {"role": role, "content": content}
-
-
-def reasoning_of(message: Message) -> list[str]:
-    """A message's reasoning texts: from its reasoning keys, or before a `</think>`."""
-    inline = message["content"].rpartition("</think>")[0].rpartition("<think>")[2]
-    texts = [inline, *(message.get(key, "") for key in _REASONING_KEYS)]
-    return [text.strip() for text in texts if text.strip()]
 
 
 def _read_turns(fields: dict[str, Any]) -> Iterator[_Turn]:
@@ -181,7 +171,7 @@ def _read_tool_call(raw: Any) -> dict[str, Any]:
     return call if raw.get("id") is None else {"id": _as_text(raw["id"], '"id"'), **call}
 
 
-def _read_tools(fields: dict[str, Any]) -> list[dict[str, Any]] | None:
+def _read_tools(fields: dict[str, Any]) -> Tools:
     tools = []
     for tool in _as_list(fields.get("tools") or fields.get("functions") or [], '"tools"'):
         tool = _unwrap_json(tool, "a tool")
@@ -229,5 +219,4 @@ def _unwrap_json(value: Any, what: str) -> Any:
 
 
 def _preview(value: Any) -> str:
-    text = "missing" if value is None else repr(value)
-    return text if len(text) <= 80 else f"{text[:77]}..."
+    return shorten("missing" if value is None else repr(value))

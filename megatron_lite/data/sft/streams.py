@@ -6,17 +6,11 @@ from dataclasses import dataclass, field
 from itertools import chain, islice
 from typing import Any
 
-from megatron_lite.data.batch import MicroBatch
+from megatron_lite.data.batch import MicroBatch, Sample
 from megatron_lite.data.packing import pack
 from megatron_lite.data.records import parse_object, read_records
 from megatron_lite.data.sft.batches import BatchPacker, eval_sample_limit
-from megatron_lite.data.sft.encoding import (
-    ConversationEncoder,
-    EncodedRow,
-    RowCounts,
-    UnparsedRow,
-    as_sample,
-)
+from megatron_lite.data.sft.encoding import ConversationEncoder, RowCounts, UnparsedRow, as_sample
 from megatron_lite.errors import DataError
 
 RowReader = Callable[[], Iterator[UnparsedRow]]
@@ -70,18 +64,18 @@ class StreamedSet:
         cap, pp = eval_sample_limit(config), config.layout.pp
         quota = None if cap is None else len(range(rank, cap, dp))
         self.row_counts = RowCounts()
-        encoded = map(self._encode, self.read_rows())
-        samples = islice((as_sample(r.tokens) for r in encoded if r.tokens is not None), quota)
+        samples = islice(self._samples(), quota)
         per_round = max(-(-config.evaluation.global_batch_size // dp), pp)
         capacity = config.evaluation.micro_batch_size * config.training.seq_length
         while batch := list(islice(samples, per_round)):
             groups = pack([len(s.tokens) for s in batch], capacity, min(pp, len(batch)))
             yield [MicroBatch.pack([batch[i] for i in g], config.token_multiple) for g in groups]
 
-    def _encode(self, row: UnparsedRow) -> EncodedRow:
-        encoded = self.encoder.encode(row)
-        self.row_counts += encoded.counts
-        return encoded
+    def _samples(self) -> Iterator[Sample]:
+        for row in map(self.encoder.encode, self.read_rows()):
+            self.row_counts += row.counts
+            if row.tokens is not None:
+                yield as_sample(row.tokens)
 
 
 def shard_files(paths: Sequence[str], rank: int, dp: int) -> Iterator[UnparsedRow]:

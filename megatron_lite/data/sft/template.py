@@ -16,7 +16,7 @@ from datetime import UTC, datetime
 from functools import cached_property
 from typing import Any
 
-from megatron_lite.data.sft.rows import BadRow, Conversation, Message, reasoning_of, text_message
+from megatron_lite.data.sft.rows import BadRow, Conversation, Message, Tools, text_message
 from megatron_lite.errors import ConfigError
 
 CharSpan = tuple[int, int]
@@ -38,6 +38,10 @@ _FIXED_DATE = (
     + "".join(f" | replace('%{c}', '{_TODAY:%{c}}')" for c in _DATE_CODES)
     + " }}{% endmacro %}\n"
 )
+
+_NO_PARAMETERS = {"type": "object", "properties": {}}
+_PROBE_FUNCTION = {"name": "probed_tool", "description": "Probes.", "parameters": _NO_PARAMETERS}
+_PROBE_TOOLS = [{"type": "function", "function": _PROBE_FUNCTION}]
 
 IDENTITY_TEMPLATE = "{% for message in messages %}{{ message.content }}{% endfor %}"
 
@@ -91,7 +95,7 @@ class Rendering:
 
     text: str
     marked: list[Message]
-    tools: list[dict[str, Any]] | None
+    tools: Tools
     markers: list[_Marker]
 
     @cached_property
@@ -218,7 +222,7 @@ class ChatTemplate:
             self._boundary_cache[key] = length
         return length
 
-    def _prompt(self, messages: list[Message], tools: list[dict[str, Any]] | None) -> str:
+    def _prompt(self, messages: list[Message], tools: Tools) -> str:
         if self._has_generation_prompt:
             return self._render(messages, tools, prompt=True)
         # With no generation prompt, the header is whatever the template puts before a reply.
@@ -226,18 +230,11 @@ class ChatTemplate:
         answered = [*messages, text_message("assistant", reply)]
         return self._render(answered, tools).partition(reply)[0]
 
-    def _render(
-        self,
-        messages: list[Message],
-        tools: list[dict[str, Any]] | None = None,
-        prompt: bool = False,
-    ) -> str:
+    def _render(self, messages: list[Message], tools: Tools = None, prompt: bool = False) -> str:
         style = self._call_style or _CALL_STYLES[0]
         return self._apply([style.apply(message) for message in messages], tools, prompt)
 
-    def _apply(
-        self, messages: list[Message], tools: list[dict[str, Any]] | None, prompt: bool
-    ) -> str:
+    def _apply(self, messages: list[Message], tools: Tools, prompt: bool) -> str:
         try:
             template = self._tokenizer.get_chat_template(tools=tools)
             text: str = self._tokenizer.apply_chat_template(
@@ -282,7 +279,7 @@ class ChatTemplate:
         texts = {}
         for style in _CALL_STYLES:
             with suppress(BadRow):
-                texts[style] = self._apply([*question, style.apply(turn)], _probe_tools(), False)
+                texts[style] = self._apply([*question, style.apply(turn)], _PROBE_TOOLS, False)
         shown = [style for style, text in texts.items() if "probed_value" in text]
         if not texts:
             return _CALL_STYLES[0]  # a row with a call will get the template's own error
@@ -307,14 +304,14 @@ class ChatTemplate:
     @cached_property
     def _renders_tools(self) -> bool:
         try:
-            return "probed_tool" in self._render(self._question, _probe_tools())
+            return "probed_tool" in self._render(self._question, _PROBE_TOOLS)
         except BadRow:
             return True  # a template that rejects tools has read them
 
 
 def drops_reasoning(rendering: Rendering, conversation: Conversation, turn: int) -> bool:
     """Whether the template drops a turn's reasoning. That is an error only in the last turn."""
-    thoughts = reasoning_of(conversation.messages[turn])
+    thoughts = conversation.reasoning(turn)
     drops = any(thought not in rendering.text_around(turn) for thought in thoughts)
     if drops and turn == len(conversation.messages) - 1:
         raise BadRow(
@@ -322,12 +319,6 @@ def drops_reasoning(rendering: Rendering, conversation: Conversation, turn: int)
             "--chat-template FILE with one that renders it, or take it out of the row"
         )
     return drops
-
-
-def _probe_tools() -> list[dict[str, Any]]:
-    parameters = {"type": "object", "properties": {}}
-    function = {"name": "probed_tool", "description": "Probes.", "parameters": parameters}
-    return [{"type": "function", "function": function}]
 
 
 def _tool_calls(message: Message) -> list[dict[str, Any]]:
