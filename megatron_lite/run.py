@@ -10,7 +10,8 @@ import torch.distributed as dist
 
 from megatron_lite.arguments.environment import read_launch
 from megatron_lite.checkpoint.fp8_scales import Fp8Scales
-from megatron_lite.checkpoint.manager import Checkpoints, Saved
+from megatron_lite.checkpoint.manager import Checkpoints
+from megatron_lite.checkpoint.writer import Saved
 from megatron_lite.clock import Clock, Stopwatch
 from megatron_lite.config import Config
 from megatron_lite.data.batch import StepBatch

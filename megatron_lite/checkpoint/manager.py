@@ -32,8 +32,6 @@ from megatron_lite.parallel.context import ParallelContext
 from megatron_lite.parallel.param_store import ParamStore
 from megatron_lite.state import Progress
 
-__all__ = ["Checkpoints", "Restored", "Saved"]
-
 
 class Checkpoints:
     def __init__(

@@ -155,14 +155,13 @@ def with_resumed_schedule(saved: Settings, config: Config, folder: Path) -> Conf
 def _in_samples(config: Config) -> ScheduleConfig:
     """The same schedule, no longer tied to the batch size or to the length of the run."""
     lengths = schedule_lengths(config)
+    warmup = round(lengths.warmup) if config.schedule.lr_warmup_fraction is None else 0
     return replace(
         config.schedule,
         lr_decay_iters=None,
         lr_decay_samples=lengths.decay,
         lr_warmup_iters=0,
-        lr_warmup_samples=round(lengths.warmup)
-        if config.schedule.lr_warmup_fraction is None
-        else 0,
+        lr_warmup_samples=warmup,
         lr_wsd_decay_iters=None,
         lr_wsd_decay_samples=lengths.wsd_decay or None,
     )

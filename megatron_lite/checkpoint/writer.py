@@ -97,9 +97,8 @@ class Writer:
         return None
 
     def _done_everywhere(self, stage: Future[Any]) -> bool:
-        return not self._parallel.world_gloo.all_reduce_(
-            torch.tensor([int(not stage.done())])
-        ).item()
+        unfinished = torch.tensor([int(not stage.done())])
+        return not self._parallel.world_gloo.all_reduce_(unfinished).item()
 
     def _save(
         self,
@@ -115,16 +114,9 @@ class Writer:
             yield (writing := self._worker.submit(write_rank_file, partial, parallel.rank, shards))
             with parallel.barrier.sync_errors():
                 written = writing.result()
-            everyone = parallel.world_gloo.gather_object(written)
-            yield (
-                publishing := self._worker.submit(
-                    lambda: (
-                        self._publish(partial, everyone, manifest, tokenizer_files, previous)
-                        if everyone
-                        else []
-                    )
-                )
-            )
+            files = parallel.world_gloo.gather_object(written)  # None except on rank 0
+            arguments = (partial, files, manifest, tokenizer_files, previous)
+            yield (publishing := self._worker.submit(self._publish, *arguments))
             with parallel.barrier.sync_errors():
                 notes = publishing.result()
         except CheckpointError:
@@ -143,12 +135,14 @@ class Writer:
     def _publish(
         self,
         partial: Path,
-        written: Sequence[RankFile],
+        written: Sequence[RankFile] | None,
         manifest: Manifest,
         tokenizer_files: Mapping[str, bytes],
         previous: int,
     ) -> list[str]:
-        """Returns what is to be said, which only the training thread may do."""
+        """Publish on rank 0. Returns notes to print, which only the training thread may do."""
+        if written is None:
+            return []
         index = encode_index(partial, stored_shapes(manifest), written)
         write_file(partial / INDEX, [index])
         paths = [partial / TOKENIZER_FOLDER / name for name in tokenizer_files]

@@ -6,7 +6,8 @@ from dataclasses import replace
 import torch
 
 from megatron_lite.checkpoint import writer
-from megatron_lite.checkpoint.manager import Checkpoints, Saved
+from megatron_lite.checkpoint.manager import Checkpoints
+from megatron_lite.checkpoint.writer import Saved
 from megatron_lite.config import CheckpointConfig
 from megatron_lite.data.tokenizers import load_tokenizer
 from megatron_lite.optim.optimizer import Optimizer
