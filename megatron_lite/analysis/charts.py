@@ -32,6 +32,15 @@ class HeatMapCell:
     tooltip: str
 
 
+@dataclass(frozen=True)
+class HeatMapData:
+    """The cells and axis labels of a heat map."""
+
+    cells: list[HeatMapCell]
+    row_labels: list[str]
+    column_labels: list[str]
+
+
 def format_si(value: float) -> str:
     """Three significant digits, with k, M, G or T for the thousands."""
     for size, suffix in ((1e12, "T"), (1e9, "G"), (1e6, "M"), (1e3, "k")):
@@ -76,13 +85,8 @@ def line_chart(
     return _figure(title, _WIDTH, _HEIGHT, parts, entries)
 
 
-def heat_map(
-    title: str,
-    cells: Sequence[HeatMapCell],
-    row_labels: Sequence[str],
-    column_labels: Sequence[str],
-    legend: Sequence[str],
-) -> str:
+def heat_map(title: str, data: HeatMapData, legend: Sequence[str]) -> str:
+    row_labels, column_labels = data.row_labels, data.column_labels
     width, left = 2 * _WIDTH + 40, 96
     cell_width = (width - left - _RIGHT) / len(column_labels)
     cell_height = min(20.0, 320 / len(row_labels))
@@ -93,7 +97,7 @@ def heat_map(
         f'y="{_TOP + cell.row * cell_height:.1f}" width="{cell_width - gap:.1f}" '
         f'height="{cell_height - gap:.1f}" style="--heat:{cell.heat:.0%}">'
         f"<title>{escape(cell.tooltip)}</title></rect>"
-        for cell in cells
+        for cell in data.cells
     ]
     for row in range(0, len(row_labels), math.ceil(16 / cell_height)):
         middle = _TOP + (row + 0.5) * cell_height

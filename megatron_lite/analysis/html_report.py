@@ -144,7 +144,7 @@ def _heat_map(run: History) -> str:
             "<span>A row shows the slowest of its ranks; point at a cell to see it.</span>"
         )
     title = "Time in compute and data loading per FLOP, by rank and iteration"
-    return heat_map(title, data.cells, data.row_labels, data.column_labels, legend)
+    return heat_map(title, data, legend)
 
 
 def _findings(run: History) -> str:

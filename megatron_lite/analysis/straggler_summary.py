@@ -8,21 +8,12 @@ from itertools import groupby
 import numpy as np
 from numpy.typing import NDArray
 
-from megatron_lite.analysis.charts import HeatMapCell
+from megatron_lite.analysis.charts import HeatMapCell, HeatMapData
 from megatron_lite.analysis.history import History, StragglerReport
 from megatron_lite.telemetry.findings import StragglerFinding
 
 MAX_HEAT_RATIO = 1.5  # times the median rank's busy time per FLOP
 _MAX_ROWS, _MAX_COLUMNS = 64, 80
-
-
-@dataclass(frozen=True)
-class HeatMapData:
-    """The cells and axis labels of the heat map of ranks."""
-
-    cells: list[HeatMapCell]
-    row_labels: list[str]
-    column_labels: list[str]
 
 
 @dataclass(frozen=True)

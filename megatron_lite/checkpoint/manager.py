@@ -54,7 +54,7 @@ class Checkpoints:
         self._first_weights: str | None = None
         self._huggingface: HuggingFaceOrigin | None = None
         self._last_saved: int | None = None
-        self._claim = ExitStack()
+        self._save_lock = ExitStack()
 
     def restore(self) -> Restored | None:
         """Load the weights and the optimizer's state. Returns None if there is nothing to load."""
@@ -74,7 +74,7 @@ class Checkpoints:
         if flags.save and not skip_train:
             with parallel.barrier.sync_errors():
                 if parallel.rank == 0:
-                    self._claim.enter_context(save_folder.lock_for_saving(Path(flags.save)))
+                    self._save_lock.enter_context(save_folder.lock_for_saving(Path(flags.save)))
         return restored
 
     def save(
@@ -126,7 +126,7 @@ class Checkpoints:
 
     def close(self) -> None:
         """Let another job use the --save folder."""
-        self._claim.close()
+        self._save_lock.close()
 
     def _load(self, start: StartPoint) -> Restored:
         loader = Loader(

@@ -144,7 +144,8 @@ def with_resumed_schedule(saved: Settings, config: Config, folder: Path) -> Conf
         return config
     if flags.use_checkpoint_opt_param_scheduler:
         config = replace(config, schedule=saved.schedule)
-    if differences := "; ".join(_differences(_curve(saved), _curve(settings_of(config)))):
+    theirs, ours = _schedule_values(saved), _schedule_values(settings_of(config))
+    if differences := "; ".join(_differences(theirs, ours)):
         advice = "Give --override-opt-param-scheduler to follow the flags"
         if not flags.use_checkpoint_opt_param_scheduler:
             advice += ", or --use-checkpoint-opt-param-scheduler to follow the checkpoint"
@@ -167,7 +168,7 @@ def _in_samples(config: Config) -> ScheduleConfig:
     )
 
 
-def _curve(settings: Settings) -> dict[str, Any]:
+def _schedule_values(settings: Settings) -> dict[str, Any]:
     """All that the rates depend on. A longer run at a constant rate changes none of it."""
     schedule = settings.schedule
     decay, fraction = schedule.lr_decay_samples or 0, schedule.lr_warmup_fraction

@@ -98,14 +98,14 @@ def read_manifest(folder: Path) -> Manifest:
     if not text.startswith(_first_line(text.partition(b"\n")[2])):
         raise CheckpointError(f"{path} is damaged: its checksum does not match")
     try:
-        return _understand(text, path)
+        return _parse_manifest(text, path)
     except CheckpointError as error:  # it is as it was written, so no older one may stand in
         raise ConfigError(
             f"{error}. It was written by a newer version of megatron_lite; upgrade."
         ) from error
 
 
-def _understand(text: bytes, path: Path) -> Manifest:
+def _parse_manifest(text: bytes, path: Path) -> Manifest:
     value = decode_json(dict[str, Any], text, path)
     if (version := value.get("format_version")) not in FORMAT_VERSIONS:
         raise CheckpointError(

@@ -139,7 +139,7 @@ def _shrink_freeze(config: Config, layers: int) -> tuple[str, ...]:
         for layer in spec.layers
     )
     runs = [suffixes for suffixes, _ in groupby(frozen_in)]
-    if len(runs) > layers:  # as if every other layer is frozen: keep each kind, fewest frozen last
+    if len(runs) > layers:  # too many runs to keep: keep one of each kind, the least frozen last
         runs = sorted(set(runs), key=lambda suffixes: (-len(suffixes), suffixes))[-layers:]
     ends = sorted(p.name for p in spec.end_parameters(first=True, last=True) if not p.trains)
     inside = (f"layers.{n}{end}" for n in range(layers) for end in runs[n * len(runs) // layers])

@@ -1,7 +1,7 @@
 """Random batches that are awkward on purpose, for comparing one layout with another.
 
 Samples differ in length, hold several segments, and have from none to all of their targets. A
-global batch depends on the seed and the iteration alone, however it is then dealt out.
+global batch depends on the seed and the iteration alone, however it is then split over ranks.
 """
 
 from collections.abc import Iterator, Sequence
