@@ -10,12 +10,16 @@ from megatron_lite.config import Config
 from megatron_lite.errors import ConfigError
 from megatron_lite.spec.model import OUTPUT, WORD_EMBEDDING, model_spec, spec_of
 
+MAX_PATTERN_LENGTH = 500  # fnmatch takes quadratic time over unclosed brackets
+
 _NUMERIC_RANGE = re.compile(r"\[(\d{2,9}-\d{1,9}|\d-\d{2,9})\]")
 
 
 def check_freeze(config: Config) -> None:
     for pattern in config.training.freeze:
         names, shown = list(model_spec(config.model).parameters), f"--freeze {pattern[:100]!r}"
+        if len(pattern) > MAX_PATTERN_LENGTH:
+            raise ConfigError(f"{shown}... is over {MAX_PATTERN_LENGTH} characters; shorten it.")
         if mistake := _NUMERIC_RANGE.search(pattern):
             raise ConfigError(
                 f"{shown} has {mistake[0]}, which in a shell pattern is one digit and not a range "

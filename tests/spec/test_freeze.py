@@ -22,7 +22,7 @@ def test_patterns_match_whole_names_as_a_shell_would():
         ("*.q_proj.*", "embedding.word.weight"),
         ("layers.1.attn.q.weight", "layers.1.attention.q.weight"),
         ("output.weight", "embedding.word.weight"),  # the embeddings are tied
-        ("[" * 50_000, "final_norm.bias"),
+        ("[" * 500, "final_norm.bias"),
     ],
     ids=lambda text: text[:30],
 )
@@ -30,6 +30,12 @@ def test_a_pattern_that_matches_nothing_shows_real_names(pattern, shown):
     message = refusal(PRETRAIN, "--freeze embedding.*", pattern)
     assert f"--freeze {pattern[:100]!r} matches no tensor" in message
     assert shown in message.partition("such as")[2] and len(message) < 500
+
+
+def test_a_huge_pattern_is_refused_before_it_is_matched():
+    flags = "--pipeline-model-parallel-size 2 --balance-pipeline-stages --dry-run --freeze"
+    message = refusal(PRETRAIN, flags, "[" * 50_000)
+    assert "is over 500 characters" in message and len(message) < 500
 
 
 def test_a_range_of_numbers_is_refused_and_not_read_as_digits():
