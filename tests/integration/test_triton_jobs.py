@@ -11,12 +11,13 @@ import torch
 from megatron_lite import cli
 from megatron_lite.kernels import choose
 from tests.checkpoint.support import tensors_in
+from tests.kernels.triton.support import IS_INTERPRETED, runs_kernels
 from tests.support import TINY_JOB, launch
 
-pytest.importorskip("triton")
 pytestmark = [
+    runs_kernels,
     pytest.mark.slow,
-    pytest.mark.skipif("TRITON_INTERPRET" not in os.environ, reason="needs the interpreter"),
+    pytest.mark.skipif(not IS_INTERPRETED, reason="needs the interpreter"),
 ]
 
 # A large epsilon keeps Adam from magnifying the rounding of gradients that are nearly zero.

@@ -22,7 +22,7 @@ from megatron_lite.kernels.triton.launcher import Read, Written, ceil_div, next_
 from megatron_lite.kernels.triton.partial_sums import partial_sums
 
 _TILE = 2048  # elements that a program takes at a time, or one row if that is more
-_RESIDENT = 8192  # elements of backward's tiles that the registers of one multiprocessor hold
+_RESIDENT = 16384  # bytes of backward's tiles that the registers of one multiprocessor hold
 _RANDOM_BITS = tl.constexpr(24)
 _ANY_POLICY = tl.constexpr("")  # of eviction from the cache
 
@@ -119,7 +119,8 @@ class _AddNorm(torch.autograd.Function):
             # make the partial sums longer.
             tile_rows = max(1, _TILE // ctx.shared["BLOCK"])
             tile = tile_rows * ctx.shared["BLOCK"]
-            resident = launcher.multiprocessors(like.device) * max(1, _RESIDENT // tile)
+            per_multiprocessor = max(1, _RESIDENT // (tile * like.itemsize))
+            resident = per_multiprocessor * launcher.multiprocessors(like.device)
             programs = min(ceil_div(len(like), tile_rows), resident)
             with partial_sums([bias, gain, shift], programs) as (bias_sums, gain_sums, shift_sums):
                 launcher.launch(

@@ -14,6 +14,7 @@ from megatron_lite.kernels.fused import FusedOps, Residual, VocabShard
 from megatron_lite.kernels.gradients import attach_main_grad, main_grad
 from megatron_lite.kernels.interface import LinearOutput
 from megatron_lite.kernels.local import LocalNorm
+from tests.kernels.triton.support import runs_kernels
 from tests.support import GPT
 
 pytest.importorskip("triton")
@@ -27,7 +28,7 @@ DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 DTYPES = [torch.float32, torch.float16, *[torch.bfloat16] * (DEVICE.type == "cuda")]
 every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
 # The interpreter is numpy, which warns of the logarithm of zero and of masked lanes.
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
+pytestmark = [runs_kernels, pytest.mark.slow, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
 
 
 @pytest.fixture(autouse=True)

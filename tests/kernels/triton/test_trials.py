@@ -9,6 +9,7 @@ import torch
 from megatron_lite.config import KernelConfig
 from megatron_lite.kernels import choose
 from megatron_lite.kernels.adam import TorchAdam
+from tests.kernels.triton.support import runs_kernels
 from tests.support import GPT, LLAMA, tiny_config
 
 pytest.importorskip("triton")
@@ -33,12 +34,14 @@ def config(model, dtype="float16", **layout):
         config(replace(GPT, hidden_dropout=0.9, apply_layernorm_1p=True), "bfloat16"),
     ],
 )
+@runs_kernels
 def test_the_kernels_pass(job):
     assert {name: find_problem(name, job, DEVICE) for name in TRIALS} == dict.fromkeys(TRIALS)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("trial", TRIALS)
+@runs_kernels
 def test_a_fault_in_any_buffer_that_a_kernel_writes_is_found(monkeypatch, trial):
     real, written, spoiled = launcher.launch, set(), None
 
