@@ -106,7 +106,8 @@ def _run_rank(contender: Contender, rank: int, folder: Path, pipe: Connection) -
     if contender.tuned_allocator:
         tune_allocator()
     os.chdir(folder)  # a temporary folder, for any files that the contender writes
-    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    log = folder / f"rank_{rank}.log"
+    os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT), sys.stdout.fileno())
     join_local_job(rank, contender.ranks, folder, dict(os.environ))
     import torch
 
@@ -121,7 +122,14 @@ def _run_rank(contender: Contender, rank: int, folder: Path, pipe: Connection) -
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()
             peak = torch.cuda.max_memory_allocated()
-        pipe.send((work, time.perf_counter() - started, peak))
+        seconds = time.perf_counter() - started
+        if log.exists():  # after the first step: a kernel that fell back would explain a low rate
+            sys.stdout.flush()
+            for line in log.read_text().splitlines():
+                if " is not used" in line:
+                    print(f"{contender.name}: {line}", file=sys.stderr)
+            log.unlink()
+        pipe.send((work, seconds, peak))
         pipe.recv()
         started = time.perf_counter()
 

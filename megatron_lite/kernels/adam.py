@@ -19,7 +19,7 @@ from megatron_lite.kernels.libraries import Unavailable, load
 # Both libraries hand their kernel chunks of this many elements.
 _CHUNK = 2048 * 32
 # Some releases index a tensor with 32 bits, and a flat buffer can be longer than that.
-_LONGEST_TENSOR = 2**30
+MAX_TENSOR_ELEMENTS = 2**30
 
 
 @dataclass(frozen=True)
@@ -109,7 +109,7 @@ class MultiTensorAdam(Adam):
 
     def __call__(self, *, step: int, lr: float, weight_decay: float, grad_factor: float) -> None:
         weights, grads, exp_avg, exp_avg_sq = (
-            [piece for tensor in tensors for piece in tensor.split(_LONGEST_TENSOR)]
+            [piece for tensor in tensors for piece in tensor.split(MAX_TENSOR_ELEMENTS)]
             for tensors in self.tensors
         )
         if grad_factor != 1:

@@ -58,7 +58,7 @@ def choose_kernels(
         kernels = ApexKernels(norms, config.model, dtype, device)
     else:
         kernels = LocalKernels(config.model, dtype, device)
-    compiler, notices = _compiler(settings, device)
+    compiler, notices = choose_compiler(settings, device)
     kernels.description += ", torch.compile" * (compiler is compile_over_tokens)
     kernels.ops, kernels.adam = FusedOps(config.model, compiler), choose_library_adam(dtype, device)
     if runs_triton(device) and dtype != torch.float64:
@@ -85,7 +85,7 @@ def _transformer_engine(settings: KernelConfig, device: torch.device) -> ModuleT
     return load_transformer_engine(device)
 
 
-def _compiler(settings: KernelConfig, device: torch.device) -> tuple[Compiler, list[str]]:
+def choose_compiler(settings: KernelConfig, device: torch.device) -> tuple[Compiler, list[str]]:
     # The compiler picks kernels by timing them, so two runs could add up in different orders.
     if device.type != "cuda" or settings.dtype == "float64" or settings.deterministic_mode:
         return lambda function: function, []

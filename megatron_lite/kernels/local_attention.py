@@ -29,7 +29,7 @@ class AttentionBackends:
     """The kernels that `LocalAttention` may call, settled at start-up. By default only SDPA."""
 
     flash: bool = False  # FlashAttention-2 can run
-    flash_only: bool = False  # and takes the batches that would otherwise go to SDPA
+    sdpa_length: int | None = None  # and leaves to SDPA the batches of this one sequence length
     newer_flash: NewerFlashAttention | None = None
     cudnn_length: int | None = None  # batches whose sequences all have this length go to cuDNN
     notices: tuple[str, ...] = ()  # why something that was asked for, or installed, is not used
@@ -44,7 +44,7 @@ class AttentionBackends:
             flash += " (version 2 under dropout)"
         if self.cudnn_length:
             return f"cuDNN, or {flash} for packed batches"
-        if self.flash_only or self.newer_flash:
+        if self.newer_flash or not self.sdpa_length:
             return flash
         return f"SDPA, or {flash} for packed batches"
 
@@ -64,10 +64,7 @@ class LocalAttention(nn.Module):
             return _dense(_cudnn, (q_THD, k_TGD, v_TGD), longest, dropout)
         if backends.newer_flash and not dropout:
             return backends.newer_flash(q_THD, k_TGD, v_TGD, packed).flatten(1)
-        # SDPA may choose cuDNN, which builds a plan for each new length. That pays for the round
-        # length of pretraining, and not for the length of a lone conversation.
-        suits_sdpa = equal_lengths and longest % 128 == 0 and not backends.flash_only
-        if backends.flash and not suits_sdpa:
+        if backends.flash and not (equal_lengths and longest == backends.sdpa_length):
             return flash_attention_2(q_THD, k_TGD, v_TGD, packed, dropout).flatten(1)
 
         if q_THD.is_cuda and not backends.flash:
@@ -123,11 +120,14 @@ def choose_attention_backends(config: Config, device: torch.device) -> Attention
     newer_flash, notices = find_newer_flash_attention(config, device) if flash else (None, [])
     if obstacle := obstacles.get(wanted):
         notices.append(f"--attention-backend {wanted} is not used, because {obstacle}")
+    # SDPA may choose cuDNN, which builds a plan for each new length. That pays for the round length
+    # of pretraining, and not for the length of a lone conversation.
+    length = config.training.seq_length
     return AttentionBackends(
         flash=flash,
-        flash_only=flash and wanted == "flash",
+        sdpa_length=length if length % 128 == 0 and wanted != "flash" else None,
         newer_flash=newer_flash,
-        cudnn_length=config.training.seq_length if wanted == "fused" and not obstacle else None,
+        cudnn_length=length if wanted == "fused" and not obstacle else None,
         notices=tuple(notices),
     )
 

@@ -95,6 +95,10 @@ def choose_te_attention(te: ModuleType, config: Config, device: torch.device) ->
                 "Transformer Engine's attention is not used for packed batches, because a trial "
                 f"raised {error}"
             )
+            # Under delayed FP8 scaling, a module joins the amax all-reduce when it first runs.
+            # Ranks must not differ, by the batches that they get, in whether it ever does.
+            if (fp8 := config.kernels.fp8) and fp8.recipe == "delayed":
+                return TEAttentionSupport(notices=(notice.replace(" for packed batches", ""),))
             return TEAttentionSupport(dense=True, notices=(notice,))
         return TEAttentionSupport(dense=True, packed=True)
     finally:

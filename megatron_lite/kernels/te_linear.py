@@ -39,8 +39,8 @@ class TELinear(nn.Module):
 
     def forward(self, x: Tensor, tp_comm: TPComm | None = None) -> LinearOutput:
         # Outside FP8 the local layer does the same arithmetic. It can overlap our collectives, and
-        # it finds a bias gradient without wgrad, of which Transformer Engine makes it a by-product.
-        if tp_comm or not self.weight.requires_grad:
+        # it leaves the bias's gradient to the fused kernel that follows.
+        if tp_comm or self.bias is not None or not self.weight.requires_grad:
             return linear(x, self.weight, self.bias, tp_comm)
         return LinearOutput(self.module(x))
 

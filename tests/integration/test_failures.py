@@ -214,7 +214,7 @@ def poisoned(rank, argv):
 
     def overflowing(self, *args):
         bad = self.iteration == ITERATION and self.model.parallel.rank == rank
-        with self.model.head.norm.register_forward_hook(
+        with self.model.head.norm.norm.register_forward_hook(
             lambda *a: a[-1] * (math.inf if bad else 1)
         ):
             return forward(self, *args)

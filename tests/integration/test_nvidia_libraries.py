@@ -114,7 +114,7 @@ def with_compiled_functions(argv):
     torch._dynamo.config.fail_on_recompile_limit_hit = True
     torch._dynamo.config.recompile_limit = 2
     choose.compile_over_tokens = partial(compile_over_tokens, backend="aot_eager")
-    choose._compiler = lambda settings, device: (choose.compile_over_tokens, [])
+    choose.choose_compiler = lambda settings, device: (choose.compile_over_tokens, [])
     return cli.main(argv)
 
 

@@ -110,7 +110,7 @@ def test_the_fp8_flags_become_a_recipe(monkeypatch, fp8, recipe):
 @pytest.mark.parametrize("factor", [1.0, 0.3, 2.0**-40])
 def test_every_adam_is_torchs_adamw(monkeypatch, installed, dtype, tolerance, factor):
     install(monkeypatch, *installed)
-    monkeypatch.setattr(adam, "_LONGEST_TENSOR", 64)
+    monkeypatch.setattr(adam, "MAX_TENSOR_ELEMENTS", 64)
     draw = torch.Generator().manual_seed(0)
     weights = torch.randn(208, dtype=dtype, generator=draw)
     grads, means, squares = torch.zeros(3, 208, dtype=dtype)

@@ -6,10 +6,16 @@ class Unconnected(Group):
 
     devices = frozenset()
 
-    def _start(self, collective, *tensors):
+    def note(self, *tensors):
         self.issued += 1
         self.devices |= {tensor.device.type for tensor in tensors}
         return AsyncHandle(self, (), ())
 
+    all_reduce_async = all_gather_async = reduce_scatter_async = note
+
+    def all_to_all(self, tensor):
+        self.note(tensor)
+        return tensor.contiguous().clone()
+
     def batch_isend_irecv(self, sends, receives):
-        return self._start(None, *(tensor for _, tensor in (*sends, *receives)))
+        return self.note(*(tensor for _, tensor in (*sends, *receives)))

@@ -75,7 +75,7 @@ class _AddNorm(torch.autograd.Function):
             _add_norm_forward,
             (ceil_div(rows, tile_rows),),
             num_warps=min(16, tile_rows * block // 512),
-            stream=stream,
+            residual=stream,
             update=update,
             bias=None if bias_added else bias,
             gain=gain,
@@ -151,7 +151,7 @@ def _contiguous(x: Tensor | None) -> Tensor | None:
 
 @triton.jit(do_not_specialize=["rows", "seed"])
 def _add_norm_forward(
-    stream: Read,
+    residual: Read,  # Triton refuses a launch with an argument named `stream`
     update: Read,
     bias: Read,
     gain: Read,
@@ -176,15 +176,15 @@ def _add_norm_forward(
     cell = row.to(tl.int64) * WIDTH + column
 
     if update is None:
-        x = _load(stream + cell, inside)
+        x = _load(residual + cell, inside)
     else:
         x = _load(update + cell, inside)
         if bias is not None:
             x += _load(bias + column, column < WIDTH)
         if DROP_BELOW > 0:
             x = _dropout(x, seed, row, DROP_BELOW, KEPT_SCALE)
-        if stream is not None:
-            x += _load(stream + cell, inside)
+        if residual is not None:
+            x += _load(residual + cell, inside)
         rounded = x.to(total.dtype.element_ty)
         tl.store(total + cell, rounded, inside)
         x = rounded.to(tl.float32)

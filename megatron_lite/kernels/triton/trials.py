@@ -105,7 +105,13 @@ def _try_cross_entropy(side: _Side) -> Sequence[Tensor]:
     """Under tensor parallelism the other ranks are played by copies of this one."""
     tp = side.config.layout.tp
     width = side.config.model.padded_vocab_size // tp
-    vocab = VocabShard(0, max(1, width - 3), (lambda x: x.repeat(tp, 1, 1)) if tp > 1 else None)
+
+    def all_gather(statistics: Tensor) -> Tensor:
+        of_all = statistics.repeat(tp, 1, 1)
+        of_all[1:, 1] = 0  # only one rank has the target's logit
+        return of_all
+
+    vocab = VocabShard(0, max(1, width - 3), all_gather if tp > 1 else None)
     labels = torch.arange(ROWS, device=side.device) * 7919 % vocab.real_size
     logits, losses = side.draw(ROWS, width) * 4, torch.empty(2, ROWS, device=side.device)
     side.ops.cross_entropy_(logits.clone(), labels, losses[0], vocab, None)
@@ -142,13 +148,15 @@ def find_problem(kernel: str, config: Config, device: torch.device) -> str | Non
     widest = max_add_norm_width(config.model, dtype.itemsize)
     if kernel == "add-norm" and config.model.hidden_size > widest:
         return f"--hidden-size is over its limit of {widest}"
-    side, tolerance = partial(_Side, config, device), TOLERANCES[dtype]
+    side = partial(_Side, config, device)
     try:
         with torch.enable_grad():
             actual, expected = TRIALS[kernel](side(False)), TRIALS[kernel](side(True))
         for ours, theirs in zip(actual, expected, strict=True):
             error, size = (ours - theirs).norm().item(), theirs.norm().item()
-            if not error <= tolerance * size:  # also where it is NaN
+            # These two round no intermediate value, so their fp32 results are as exact as torch's.
+            tolerance = TOLERANCES[ours.dtype if kernel in ("Adam", "cross-entropy") else dtype]
+            if not error <= tolerance * size < math.inf:  # also where either is NaN
                 return f"its trial differed from torch by {error:.3g} in a result of {size:.3g}"
     except Exception as error:  # Triton, the C compiler and the driver each have their own
         return f"its trial raised {describe(error)}"

@@ -132,7 +132,8 @@ def compile_launch(kernel, num_warps, arguments):
     backend, options = make_backend(H100), {"num_warps": num_warps}
     bind = create_function_from_signature(kernel.signature, kernel.params, backend)
     bound, specialization, _ = bind(**arguments)
-    _, signature, constants, hints = kernel._pack_args(backend, options, bound, specialization, {})
+    keywords = arguments | options  # which it checks for names that Triton keeps for itself
+    _, signature, constants, hints = kernel._pack_args(backend, keywords, bound, specialization, {})
     return triton.compile(ASTSource(kernel, signature, constants, hints), H100, options)
 
 

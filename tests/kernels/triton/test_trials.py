@@ -31,6 +31,7 @@ def config(model, dtype="float16", **layout):
     [
         config(EVERYTHING, tp=2),
         config(LLAMA, "float32"),
+        config(replace(GPT, num_attention_heads=8, num_query_groups=8), tp=8),
         config(replace(GPT, hidden_dropout=0.9, apply_layernorm_1p=True), "bfloat16"),
     ],
 )
