@@ -59,8 +59,10 @@ def choose_kernels(
     else:
         kernels = LocalKernels(config.model, dtype, device)
     compiler, notices = choose_compiler(settings, device)
-    kernels.description += ", torch.compile" * (compiler is compile_over_tokens)
-    kernels.ops, kernels.adam = FusedOps(config.model, compiler), choose_library_adam(dtype, device)
+    if compiler is compile_over_tokens:
+        kernels.ops = FusedOps(config.model, compiler)
+        kernels.description += ", torch.compile"
+    kernels.adam = choose_library_adam(dtype, device)
     if runs_triton(device) and dtype != torch.float64:
         notices += _use_triton(kernels, compiler, all_gather_object(_try_triton(config, device)))
     kernels.description += "".join(f"; {notice}" for notice in (*notices, *te_attention.notices))

@@ -1,7 +1,7 @@
 """The operations between matrix products, each of which a GPU runs as one kernel.
 
-`FusedOps` defines them in plain torch. That is what a CPU runs, and what `triton.ops.TritonOps`
-is compared with and falls back on.
+`FusedOps` defines them in plain torch. `triton.ops.TritonOps` and `cpu.CpuOps` are faster versions,
+which are compared with it and fall back on it.
 """
 
 from __future__ import annotations
@@ -95,6 +95,31 @@ class FusedOps:
     def apply_rotary_emb(self, q: Tensor, k: Tensor, rotary: Rotary) -> tuple[Tensor, Tensor]:
         q, k = self._apply_rotary_emb(q, k, *rotary, self.model.rotary_interleaved)
         return q, k
+
+    def linear_cross_entropy(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        buffer: Tensor,
+        labels: Tensor,
+        losses: Tensor,
+        vocab: VocabShard,
+        gain: float | None,
+    ) -> tuple[Tensor, Tensor | None]:
+        """`cross_entropy_` of the logits `x @ weight.T`, which are made in `buffer`.
+
+        Returns their gradient, and the factors by which each row must still be multiplied, if any.
+        """
+        logits = self.logits(x, weight, buffer)
+        self.cross_entropy_(logits, labels, losses, vocab, gain)
+        return logits, None
+
+    def logits(self, x: Tensor, weight: Tensor, buffer: Tensor) -> Tensor:
+        """A CPU writes so wide a product up to a third faster by columns. A GPU sums rows best."""
+        cells = buffer[: len(x) * len(weight)]
+        by_columns = x.is_cpu and x.dtype.itemsize >= 4  # in 16 bits its sums would lose precision
+        out = cells.view(len(weight), -1).T if by_columns else cells.view(len(x), -1)
+        return torch.mm(x, weight.T, out=out)
 
     def cross_entropy_(
         self, logits: Tensor, labels: Tensor, losses: Tensor, vocab: VocabShard, gain: float | None

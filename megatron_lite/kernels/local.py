@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from megatron_lite.config import ModelConfig
 from megatron_lite.kernels import functions
 from megatron_lite.kernels.adam import Adam, TorchAdam
+from megatron_lite.kernels.cpu import CpuOps
 from megatron_lite.kernels.fused import FusedOps
 from megatron_lite.kernels.interface import Attention, Linear, Norm
 from megatron_lite.kernels.linear import LocalLinear
@@ -27,7 +28,9 @@ class LocalKernels:
 
     def __init__(self, model: ModelConfig, dtype: torch.dtype, device: torch.device) -> None:
         self.model, self.dtype, self.device = model, dtype, device
-        self.ops = FusedOps(model)
+        self.ops = (
+            CpuOps(model) if device.type == "cpu" and dtype.itemsize >= 4 else FusedOps(model)
+        )
 
     def linear(self, inputs: int, outputs: int, bias: bool) -> Linear:
         return LocalLinear(self._empty(outputs, inputs), self._empty(outputs) if bias else None)

@@ -46,27 +46,26 @@ def fused_linear_cross_entropy(
     for start in range(0, len(x_NH), rows):
         chunk = slice(start, start + rows)
         x_nH = x_NH[chunk]
-        logits_nv = torch.mm(x_nH, weight_vH.T, out=_matrix(buffer, len(x_nH), len(weight_vH)))
-        kernels.ops.cross_entropy_(
-            logits_nv, labels_N[chunk], losses_N[chunk], vocab, None if scale is None else gain
+        grad_nv, factors_n = kernels.ops.linear_cross_entropy(
+            x_nH,
+            weight_vH,
+            buffer,
+            labels_N[chunk],
+            losses_N[chunk],
+            vocab,
+            None if scale is None else gain,
         )
         if scale is None:
             continue
 
-        grad_nv = logits_nv
-        # A token's weight scales its row of either product, which is cheaper than its logits.
+        # A factor on a row of the logits' gradient is applied on the hidden side, which is smaller.
+        if weights_N is not None:
+            factors_n = weights_N[chunk] if factors_n is None else weights_N[chunk] * factors_n
         if grad_NH is not None:
-            grad_NH[chunk].addmm_(grad_nv, weight_vH, beta=0, alpha=scale / gain)
+            grad_nH = grad_NH[chunk].addmm_(grad_nv, weight_vH, beta=0, alpha=scale / gain)
+            if factors_n is not None:
+                grad_nH.mul_(factors_n[:, None])
         if weight_vH.requires_grad:
-            x_nH = x_nH if weights_N is None else (x_nH * weights_N[chunk, None]).to(x_nH.dtype)
+            x_nH = x_nH if factors_n is None else (x_nH * factors_n[:, None]).to(x_nH.dtype)
             accumulate_wgrad_(main_grad(weight_vH), grad_nv.T, x_nH, alpha=scale / gain)
-    if grad_NH is not None and weights_N is not None:
-        grad_NH.mul_(weights_N[:, None])
     return losses_N, grad_NH
-
-
-def _matrix(buffer: Tensor, rows: int, columns: int) -> Tensor:
-    """A CPU writes a very wide product a third faster by columns. A GPU reduces rows best."""
-    cells = buffer[: rows * columns]
-    by_columns = buffer.is_cpu and buffer.dtype.itemsize >= 4  # in 16 bits it would lose precision
-    return cells.view(columns, rows).T if by_columns else cells.view(rows, columns)

@@ -1,0 +1,113 @@
+"""`FusedOps` for a CPU in fp32 or fp64: the same arithmetic in fewer passes over memory.
+
+A CPU launches no kernels, so what counts is how often a tensor that outgrows the cache is read and
+written. These versions write their results in place, or straight where the next product reads them.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from megatron_lite.kernels.fused import LOG2_E, FusedOps, Rotary, VocabShard, with_bias
+from megatron_lite.kernels.interface import LinearOutput
+
+# The sums of exp(logit) for which no term that matters has overflowed or underflowed in fp32.
+SAFE_SUMS = (2.0**-40, 2.0**80)
+
+
+class CpuOps(FusedOps):
+    def activation(self, x: LinearOutput) -> Tensor:
+        if self.model.activation != "swiglu":
+            return super().activation(x)
+        out: Tensor = _SwiGLU.apply(with_bias(x))
+        return out
+
+    def split_qkv(
+        self, qkv: LinearOutput, heads: Sequence[int], rotary: Rotary | None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        if rotary is None or 2 * rotary[0].shape[-1] < self.model.kv_channels:
+            return super().split_qkv(qkv, heads, rotary)
+        x = with_bias(qkv).unflatten(1, (sum(heads), -1))
+        q, k, v = _RotatedQkv.apply(x, *rotary, heads, self.model.rotary_interleaved)
+        return q, k, v
+
+    def linear_cross_entropy(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        buffer: Tensor,
+        labels: Tensor,
+        losses: Tensor,
+        vocab: VocabShard,
+        gain: float | None,
+    ) -> tuple[Tensor, Tensor | None]:
+        """Two passes over the logits in place of five: no maximum is subtracted where the sums show
+        that none was needed, and the division by the sums is left to the caller's factors."""
+        # One logit a row spots a model whose logits are all far from 0, as GPT-2's are.
+        if vocab.all_gather is None and (x @ weight[0]).abs().max() < 25:
+            # In base 2, because a CPU's `exp2` is up to twice as fast as its `exp`.
+            exps = self.logits(x * LOG2_E, weight, buffer)
+            targets = exps.gather(1, labels[:, None])[:, 0] / LOG2_E
+            exps.exp2_()[:, vocab.real_size :] = 0
+            sums = exps.sum(dim=1)
+            if sums.min() > SAFE_SUMS[0] and sums.max() < SAFE_SUMS[1]:
+                torch.sub(sums.log(), targets, out=losses).clamp_(min=0)
+                if gain is None:
+                    return exps, None
+                exps.scatter_(1, labels[:, None], (sums * torch.expm1(-losses))[:, None])
+                return exps, gain / sums
+        return super().linear_cross_entropy(x, weight, buffer, labels, losses, vocab, gain)
+
+
+class _SwiGLU(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        ctx.save_for_backward(x)
+        gate, up = x.chunk(2, dim=-1)
+        return F.silu(gate).mul_(up)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        (x,) = ctx.saved_tensors
+        grad_x = torch.empty_like(x)
+        (gate, up), (grad_gate, grad_up) = x.chunk(2, dim=-1), grad_x.chunk(2, dim=-1)
+        torch.mul(grad, up, out=grad_gate)
+        torch.ops.aten.silu_backward.grad_input(grad_gate, gate, grad_input=grad_gate)
+        torch.ops.aten.silu.out(gate, out=grad_up).mul_(grad)
+        return grad_x
+
+
+class _RotatedQkv(torch.autograd.Function):
+    """Splits q, k and v, and applies RoPE. Backward writes all three gradients into one tensor."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, cos: Tensor, sin: Tensor, heads: Sequence[int], interleaved: bool
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        ctx.save_for_backward(cos, sin)
+        ctx.heads, ctx.interleaved = heads, interleaved
+        q, k, v = x.split_with_sizes(heads, dim=1)
+        q, k = (_rotate(y, cos, sin, interleaved, out=y.new_empty(y.shape)) for y in (q, k))
+        return q, k, v.clone(memory_format=torch.contiguous_format)
+
+    @staticmethod
+    def backward(ctx: Any, dq: Tensor, dk: Tensor, dv: Tensor) -> tuple[Tensor | None, ...]:
+        cos, sin = ctx.saved_tensors
+        grad = dq.new_empty(len(dq), sum(ctx.heads), dq.shape[-1])
+        grad_q, grad_k, grad_v = grad.split_with_sizes(ctx.heads, dim=1)
+        _rotate(dq, cos, -sin, ctx.interleaved, out=grad_q)
+        _rotate(dk, cos, -sin, ctx.interleaved, out=grad_k)
+        grad_v.copy_(dv)
+        return grad, None, None, None, None
+
+
+def _rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, out: Tensor) -> Tensor:
+    axis, shape = (-1, (-1, 2)) if interleaved else (-2, (2, -1))
+    pairs, rotated = x.unflatten(-1, shape), out.unflatten(-1, shape)
+    torch.mul(pairs, cos.unsqueeze(axis), out=rotated)
+    rotated.select(axis, 0).addcmul_(pairs.select(axis, 1), sin, value=-1)
+    rotated.select(axis, 1).addcmul_(pairs.select(axis, 0), sin)
+    return out
