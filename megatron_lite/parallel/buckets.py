@@ -42,9 +42,12 @@ class ParamBucket:
         each = _round_up(math.ceil(length / replicas.size), ALIGNMENT)
         self.dp_shard = slice(replicas.rank * each, (replicas.rank + 1) * each)
         self.optimizer_range = slice(0, each * replicas.size)
+        shapes = {parameter: parameter.shape for parameter in self._ranges}
+        for parameter in shapes:  # freed first, or the weights would be held twice for a moment
+            parameter.data = parameter.new_empty(0)
         self.weights = self.main_params = shards[0].parameter.new_zeros(each * replicas.size)
         for parameter, within in self._ranges.items():
-            parameter.data = self.weights[within].view_as(parameter)
+            parameter.data = self.weights[within].view(shapes[parameter])
 
     def slices(self, unique: bool = False) -> Iterator[BucketSlice]:
         """Those of the optimizer's range. All ranks' `unique` ones cover the model once."""

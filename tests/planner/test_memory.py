@@ -41,7 +41,7 @@ slow = pytest.mark.slow
         pytest.param(1, f"{LLAMA} --freeze embedding.* layers.[01].* *.mlp.*", id="frozen"),
         pytest.param(
             2,
-            f"{PP2} --skip-train --eval-iters 1 --bf16 --hidden-size 256 --seq-length 16",
+            f"{PP2} --skip-train --eval-iters 1 --bf16 --hidden-size 1024 --seq-length 16",
             id="skip-train-mostly-weights",
             marks=slow,
         ),
