@@ -4,6 +4,11 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from megatron_lite.commands import local_ranks
+
+# Or every rank of every job with a Hugging Face tokenizer would spend seconds importing this.
+local_ranks.PRELOADED.append("transformers.models.auto.tokenization_auto")
+
 # The tests run in several processes, and ranks in more; threads would only fight for the cores.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 # With no GPU, Triton's kernels run in its interpreter. It reads this when it is first imported.

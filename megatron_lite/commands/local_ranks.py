@@ -23,10 +23,12 @@ from megatron_lite.errors import TrainingError
 
 T = TypeVar("T")
 
+PRELOADED = ["torch._dynamo", "megatron_lite.api"]  # imported once, by the fork server
+
 
 def fork_server() -> ForkServerContext:
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["torch._dynamo", "megatron_lite.api"])
+    context.set_forkserver_preload(PRELOADED)
     return context
 
 
