@@ -53,6 +53,7 @@ def shakespeare(reference_dir, tmp_path_factory):
     return flags, launch(flags)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("ranks", "layout"), [(2, TP2), (2, PP2), (2, ""), (8, f"{TP2} {PP2}")])
 def test_every_layout_gives_the_same_curve_on_real_text(shakespeare, ranks, layout):
     flags, alone = shakespeare
@@ -282,6 +283,7 @@ def test_without_dynamic_scaling_a_bad_gradient_ends_the_job_by_name():
     assert field("number of skipped iterations", unchecked) == [0, 1, 1, 1, 0, 0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ranks", "layout"),
     [

@@ -15,6 +15,7 @@ class Suite:
     paths: Sequence[str]  # under tests/
     compiles: bool = False
     needs: Sequence[str] = ()
+    marks: str = ""  # for pytest's -m
 
 
 SUITES = {
@@ -28,7 +29,7 @@ SUITES = {
     ),
     "jobs": Suite(["integration/test_nccl.py", "integration/test_on_a_gpu.py"], compiles=True),
     "layouts": Suite(["integration/test_layouts.py"]),
-    "resumes": Suite(["checkpoint/test_resume.py"], needs=["transformers"]),
+    "resumes": Suite(["checkpoint/test_resume.py"], needs=["transformers"], marks="not slow"),
 }
 
 
@@ -36,9 +37,10 @@ def run(suite: Suite, deadline: float) -> Verdicts:
     command = [sys.executable, "-m", "pytest", "-q", *(f"tests/{path}" for path in suite.paths)]
     if find_spec("xdist"):
         command += ["-n", "4"]
+    if suite.marks:
+        command += ["-m", suite.marks]
     environment = {}
     if not suite.compiles:  # each of its many jobs would spend longer compiling than training
-        command += ["-m", "not slow"]
         environment["TORCHDYNAMO_DISABLE"] = "1"
     skipped = missing_packages([*TRAINING_NEEDS, "pytest", "hypothesis", *suite.needs])
     return {", ".join(suite.paths): skipped or run_processes(command, [environment], deadline)}

@@ -113,6 +113,7 @@ def with_full_disk(name, argv):
     return cli.main(argv)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
 @pytest.mark.parametrize(
     ("name", "flags"),

@@ -111,6 +111,7 @@ def test_sentence_splitting_is_refused_by_name(flag, tmp_path, capsys):
     assert f"{flag.partition('=')[0]} is not supported" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
 def test_an_interrupted_run_leaves_no_dataset_and_no_worker(number, tmp_path):
     flags = words("--input /dev/stdin --log-interval 1 --output-prefix", tmp_path / "out", NULL)

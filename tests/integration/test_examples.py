@@ -26,6 +26,7 @@ LLAMA_8B = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("script", "gpus", "billions"),
     [

@@ -72,6 +72,7 @@ def test_the_basic_layouts(model, layout):
     assert_matches_one_process(job(model, **layout))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "layout",
     [
@@ -175,6 +176,7 @@ def sweep_job(number, features, model=None):
     return job(model, layers=7, batch=batch, ddp_bucket_size=10_000, **layout)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("number", "features"), list(enumerate(sweep())), ids=str)
 def test_every_pair_of_features(number, features):
     assert_matches_one_process(sweep_job(number, features))
@@ -190,6 +192,7 @@ def copies(config):
     return found
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sequence_parallel", [False, True])
 def test_copies_stay_identical_with_dropout_and_a_layout_repeats_itself(sequence_parallel):
     model = replace(

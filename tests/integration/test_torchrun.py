@@ -38,6 +38,7 @@ def test_flags_are_refused_without_torch_and_with_the_nearest_name(tmp_path):
     assert "--exit-interval" in output.replace("--exit-intervall", "")
 
 
+@pytest.mark.slow
 def test_a_warning_during_the_import_of_torch_is_kept_and_no_compiler_is_needed(tmp_path):
     flags = "--exit-signal-handler --save-interval 100 --save", tmp_path / "run"
     with started([sys.executable, "pretrain_gpt.py"], tmp_path, *flags, PATH="") as process:

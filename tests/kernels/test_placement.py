@@ -97,6 +97,7 @@ def test_llama_with_flash_attention_over_packed_batches(monkeypatch, dropout):
     take_a_step(bf16(model, recompute_granularity="selective"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stage", [0, 1])
 def test_every_kind_of_parallelism_at_once(stage):
     config = bf16(

@@ -81,12 +81,14 @@ def on_ranks(counts=(1,), dtype="float32", **layout):
     return run_on_ranks(config.layout.world_size, measure, config, counts)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("chunks", [1, 2])
 def test_peak_memory_does_not_grow_with_the_microbatches(chunks):
     for _, (one, few, many) in on_ranks((1, 6, 18), pp=2, virtual_stages=chunks):
         assert many < 1.03 * few < 3 * one
 
 
+@pytest.mark.slow
 def test_each_memory_flag_lowers_the_peak():
     def peak(**layout):
         return max(peaks[0] for _, peaks in on_ranks(**layout))

@@ -105,6 +105,7 @@ def test_workers_write_what_one_process_does(load, tmp_path):
     assert (together.row_counts, together.digest) == (alone.row_counts, alone.digest)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "rows"),
     [

@@ -77,6 +77,7 @@ class Slowed:
         megatron_lite.pretrain(argv[1:])
 
 
+@pytest.mark.slow
 def test_on_the_real_clock_a_slowed_run_is_a_regression(tmp_path):
     baseline, slowed = tmp_path / "baseline.jsonl", tmp_path / "slowed.jsonl"
     job = launch(TINY_JOB, "--metrics-file", baseline)
