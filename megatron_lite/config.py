@@ -99,6 +99,11 @@ class Fp8Config:
     amax_history_len: int = 1
     amax_compute_algo: Literal["most_recent", "max"] = "most_recent"
 
+    @property
+    def size_multiple(self) -> int:
+        """Both sides of each matrix that a rank multiplies must be multiples of this."""
+        return 32 if self.recipe == "mxfp8" else 16
+
 
 @dataclass(frozen=True)
 class KernelConfig:
@@ -383,5 +388,5 @@ class Config:
         """Microbatch lengths are multiples of this, as CP, sequence parallelism and FP8 need."""
         multiple = self.layout.cp * (self.layout.tp if self.layout.sequence_parallel else 1)
         if self.kernels.fp8:
-            multiple *= 32 if self.kernels.fp8.recipe == "mxfp8" else 16
+            multiple *= self.kernels.fp8.size_multiple
         return multiple

@@ -175,7 +175,7 @@ def _recipe(te: ModuleType, fp8: Fp8Config, reduce_amax: bool) -> object:
 
 
 def _check_fp8_shape(fp8: Fp8Config, inputs: int, outputs: int) -> None:
-    multiple = 32 if fp8.recipe == "mxfp8" else 16
+    multiple = fp8.size_multiple
     if inputs % multiple or outputs % multiple:
         raise ConfigError(
             f"--fp8-recipe {fp8.recipe} needs each rank's matrix sizes to be multiples of "

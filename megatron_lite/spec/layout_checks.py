@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from itertools import groupby
 
 from megatron_lite.config import Config, ModelConfig
 from megatron_lite.errors import ConfigError
+from megatron_lite.spec.model import AttentionSpec, spec_of
 from megatron_lite.spec.stages import layers_per_stage
-
-FP8_MULTIPLE = 16  # of both sides of a matrix that FP8 kernels multiply
 
 
 def check_layout(config: Config, batch_sizes: Sequence[int]) -> None:
@@ -73,19 +73,38 @@ def _check_context_parallel(config: Config) -> None:
 
 
 def _check_fp8(config: Config) -> None:
-    if config.kernels.fp8 is None:
+    if (fp8 := config.kernels.fp8) is None:
         return
     model, tp = config.model, config.layout.tp
+    cause = "--fp8-recipe mxfp8" if fp8.recipe == "mxfp8" else "--fp8-format"
     sizes = (
-        ("--hidden-size", model.hidden_size, FP8_MULTIPLE),
-        ("--ffn-hidden-size", model.ffn_hidden_size, FP8_MULTIPLE * tp),
+        ("--hidden-size", model.hidden_size, fp8.size_multiple),
+        ("--ffn-hidden-size", model.ffn_hidden_size, fp8.size_multiple * tp),
     )
     for flag, size, multiple in sizes:
         if size % multiple:
             raise ConfigError(
-                f"--fp8-format needs {flag} to be a multiple of {multiple} in this layout, and it "
+                f"{cause} needs {flag} to be a multiple of {multiple} in this layout, and it "
                 f"is {size}; use {nearest_multiples(size, multiple)}, or train without FP8."
             )
+    for layer in spec_of(config).layers:
+        for width in _attention_widths(layer.attention, tp):
+            if width % fp8.size_multiple:
+                raise ConfigError(
+                    f"{cause} needs each rank's attention projections to be a multiple of "
+                    f"{fp8.size_multiple} wide, and one is {width} with heads of --kv-channels "
+                    f"{model.kv_channels} at --tensor-model-parallel-size {tp}; use --kv-channels "
+                    f"{nearest_multiples(model.kv_channels, fp8.size_multiple)}, or train without "
+                    "FP8."
+                )
+
+
+def _attention_widths(attention: AttentionSpec, tp: int) -> list[int]:
+    """A rank's inputs of the output projection, and its rows of QKV, which --freeze can split."""
+    qkv = (attention.q, attention.k, attention.v)
+    fused = groupby(qkv, lambda linear: (linear.weight.trains, linear.bias and linear.bias.trains))
+    rows = [sum(linear.weight.local_shape(tp)[0] for linear in alike) for _, alike in fused]
+    return [attention.proj.weight.local_shape(tp)[1], *rows]
 
 
 def _check_sequence(config: Config) -> None:
