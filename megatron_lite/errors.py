@@ -19,6 +19,10 @@ class ConfigError(UserError):
     """A bad flag or combination of flags. The message names the flag, its value and the fix."""
 
 
+class InUseError(ConfigError):
+    """A job that is still running has this one's output folder, so none of its files may change."""
+
+
 class DataError(UserError):
     """A bad input file. The message names the file, the line where there is one, and the fix."""
 

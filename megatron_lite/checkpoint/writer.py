@@ -97,8 +97,8 @@ class Writer:
         return None
 
     def _done_everywhere(self, stage: Future[Any]) -> bool:
-        unfinished = torch.tensor([int(not stage.done())])
-        return not self._parallel.world_gloo.all_reduce_(unfinished).item()
+        unfinished = torch.tensor([int(not stage.done())], device=self._parallel.device)
+        return not self._parallel.world.all_reduce_(unfinished).item()
 
     def _save(
         self,

@@ -66,7 +66,7 @@ class StoreBarrier:
             store.set(f"{key}/done", "1")
         self.waiting = True
         try:
-            if not poll(lambda: self._is_complete(store, key), self._size, timeout):
+            if not self.await_count(f"{key}/done", 1, self._size, timeout):
                 raise TimeoutError
         finally:
             self.waiting = False
@@ -87,7 +87,14 @@ class StoreBarrier:
         else:
             store.add("left", 1)
 
-    def _is_complete(self, store: dist.Store, key: str) -> bool:
-        if self.failure:
-            raise self.failure
-        return bool(store.check([f"{key}/done"]))
+    def await_count(self, key: str, count: int, waiters: int, timeout: float) -> bool:
+        """Whether the counter `key` reaches `count` in time. Raises if the job fails meanwhile."""
+        store = self.store
+        assert store is not None
+
+        def reached() -> bool:
+            if self.failure:
+                raise self.failure
+            return store.add(key, 0) >= count
+
+        return poll(reached, waiters, timeout)

@@ -1,5 +1,6 @@
 """This rank's device and process groups: Megatron's `parallel_state`, passed as an argument."""
 
+import secrets
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, fields
@@ -13,6 +14,7 @@ from megatron_lite.clock import Recorder
 from megatron_lite.config import Config
 from megatron_lite.parallel.barrier import StoreBarrier
 from megatron_lite.parallel.group import Group
+from megatron_lite.parallel.host_group import HostGroup
 from megatron_lite.parallel.launch import join_job
 from megatron_lite.spec.ranks import rank_groups
 
@@ -27,22 +29,26 @@ class ParallelContext:
     world: Group = field(default_factory=lambda: Group("world"))
     tp: Group = field(default_factory=lambda: Group("tp"))
     cp: Group = field(default_factory=lambda: Group("cp"))
-    dp: Group = field(default_factory=lambda: Group("dp"))  # over gloo; only for the data loader
     pp: Group = field(default_factory=lambda: Group("pp"))
     dp_cp: Group = field(default_factory=lambda: Group("dp-cp"))  # replicas of the same weights
     stage: Group = field(default_factory=lambda: Group("stage"))  # one stage, for FP8's amax
     kv: Group = field(default_factory=lambda: Group("kv"))  # replicas of a KV head under GQA
     embedding: Group = field(default_factory=lambda: Group("embedding"))  # for tied weights
-    world_gloo: Group = field(default_factory=lambda: Group("world-gloo"))  # for CPU values
+    host: HostGroup = field(default_factory=lambda: HostGroup("host"))  # all ranks
+    dp: HostGroup = field(default_factory=lambda: HostGroup("dp"))  # only for the data loader
+
+    @property
+    def world_gloo(self) -> HostGroup:
+        return self.host
 
     @property
     def rank(self) -> int:
         return self.world.rank
 
     @property
-    def groups(self) -> list[Group]:
+    def groups(self) -> list[Group | HostGroup]:
         values = (getattr(self, member.name) for member in fields(self))
-        return [value for value in values if isinstance(value, Group)]
+        return [value for value in values if isinstance(value, Group | HostGroup)]
 
 
 @contextmanager
@@ -84,17 +90,23 @@ def _create_groups(
 ) -> ParallelContext:
     layout = config.layout
 
-    def create(name: str, groups: Sequence[tuple[int, ...]], backend: str | None = None) -> Group:
+    def create(name: str, groups: Sequence[tuple[int, ...]]) -> Group:
         own = Group(name, (rank,), recorder=recorder)
         # Every rank must call `new_group` for every group, and groups do not inherit the timeout.
         for ranks in groups:
             if len(ranks) > 1:
-                handle = dist.new_group(list(ranks), timeout=timeout, backend=backend)
+                handle = dist.new_group(list(ranks), timeout=timeout)
                 if rank in ranks:
                     own = Group(name, ranks, ranks.index(rank), handle, recorder)
         return own
 
+    def on_host(name: str, groups: Sequence[tuple[int, ...]]) -> HostGroup:
+        ranks = next(ranks for ranks in groups if rank in ranks)
+        return HostGroup(name, ranks, ranks.index(rank), barrier, timeout.total_seconds(), secret)
+
     all_ranks = tuple(range(layout.world_size))
+    world = Group("world", all_ranks, rank, dist.group.WORLD, recorder)
+    secret = _shared_secret(world, device)
     tensor_groups, pipelines = rank_groups(layout, "tp"), rank_groups(layout, "pp")
     copies = max(1, layout.tp // config.model.num_query_groups)
     kv = [ranks[i : i + copies] for ranks in tensor_groups for i in range(0, layout.tp, copies)]
@@ -103,19 +115,23 @@ def _create_groups(
         device,
         recorder,
         barrier,
-        world=Group("world", all_ranks, rank, dist.group.WORLD, recorder),
+        world=world,
         tp=create("tp", tensor_groups),
         cp=create("cp", rank_groups(layout, "cp")),
-        # With NCCL as the default, a rank outside a new gloo group joins a communicator split.
-        # Every rank is outside the same number of these groups, so the splits stay matched.
-        dp=create("dp", rank_groups(layout, "dp"), "gloo"),
         pp=create("pp", pipelines),
         dp_cp=create("dp-cp", rank_groups(layout, "dp", "cp")),
         stage=create("stage", rank_groups(layout, "tp", "cp", "dp") if config.kernels.fp8 else []),
         kv=create("kv", kv),
         embedding=create("embedding", [(p[0], p[-1]) for p in pipelines] if tied else []),
-        world_gloo=create("world-gloo", [all_ranks], "gloo"),
+        host=on_host("host", [all_ranks]),
+        dp=on_host("dp", rank_groups(layout, "dp")),
     )
     # NCCL needs every member in a group's first operation, and a P2P batch involves only some.
     context.pp.all_reduce_(torch.zeros(1, device=device))
     return context
+
+
+def _shared_secret(world: Group, device: torch.device) -> bytes:
+    """Random bytes that only the ranks of this job know."""
+    own = torch.tensor([secrets.randbits(32) for _ in range(8)], device=device)
+    return str(world.all_reduce_(own).tolist()).encode()

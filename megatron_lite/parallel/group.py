@@ -5,15 +5,13 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from megatron_lite.clock import Recorder
-
-T = TypeVar("T")
 
 # torch 2.13 renamed these two, and deprecated the only names that 2.11 has.
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
@@ -109,42 +107,12 @@ class Group:
         length = len(tensor) // self.size
         return tensor[self.rank * length : (self.rank + 1) * length]
 
-    def gather_object(self, value: T) -> list[T] | None:
-        """Gather a small Python value on the group's first rank. The others get None."""
-        if self.size == 1:
-            return [value]
-        values: list[Any] | None = [None] * self.size if self.rank == 0 else None
-        self._blocking(lambda: dist.gather_object(value, values, self.ranks[0], self.process_group))
-        return values
-
-    def all_gather_object(self, value: T) -> list[T]:
-        """Gather a small Python value on every rank."""
-        values = self.broadcast_object(self.gather_object(value))
-        assert values is not None
-        return values
-
-    def broadcast_object(self, value: T) -> T:
-        """Broadcast a small Python value from the group's first rank."""
-        if self.size == 1:
-            return value
-        objects = [value]
-        self._blocking(
-            lambda: dist.broadcast_object_list(objects, self.ranks[0], self.process_group)
-        )
-        return objects[0]
-
     def _start(self, collective: Callable[..., Any], *tensors: Tensor) -> AsyncHandle:
         if self.size == 1:
             return AsyncHandle(self, (), ())
         self.issued += 1
         work = collective(*map(_check_contiguous, tensors), group=self.process_group, async_op=True)
         return AsyncHandle(self, [work], tensors)
-
-    def _blocking(self, call: Callable[[], object]) -> None:
-        self.issued += 1
-        with self.recorder.wait(self.name):
-            call()
-        self.completed += 1
 
 
 def _check_contiguous(tensor: Tensor) -> Tensor:

@@ -61,7 +61,7 @@ class Supervisor:
         if not self._single_rank and signal.getsignal(SIGTERM) == signal.SIG_DFL:
             caught.append(SIGTERM)
         self._fatal_sigterm = SIGTERM in caught and SIGTERM not in self._stop_signals
-        self._heartbeat.start(lambda: self._parallel.world_gloo.all_reduce_(torch.zeros(1)))
+        self._heartbeat.start(lambda: self._parallel.host.all_gather_object(None))
         self._cleanup.callback(self._heartbeat.close)
         self._cleanup.enter_context(self._watchdog.running())
         self._cleanup.enter_context(self._signals.catching(caught))

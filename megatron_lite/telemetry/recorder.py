@@ -22,8 +22,6 @@ MAX_PENDING = 16384
 _NO_OP = nullcontext()
 _FIRST_SPAN = "batch-generator"  # every step begins by fetching its batch
 _LAYER_GROUPS = ("tp", "cp", "kv")  # these communicate in every layer
-# These serve logs, checkpoints and the loader's thread, so their waits are not part of a step.
-_GLOO_GROUPS = ("world-gloo", "dp")
 
 _Accumulator = tuple[defaultdict[str, float], str]  # a dict of totals, and the key to add to
 
@@ -100,7 +98,7 @@ class SpanRecorder(Recorder):
 
     def wait(self, group: str) -> AbstractContextManager[None]:
         step = self._step
-        if step is None or self._suspended or group in _GLOO_GROUPS:
+        if step is None or self._suspended:
             return _NO_OP
         if self._pass is None:
             return self._timed((step.waits, group))

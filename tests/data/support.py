@@ -8,7 +8,7 @@ import numpy as np
 from megatron_lite.config import Blend, DataConfig, EvalConfig
 from megatron_lite.data.indexed import write_dataset
 from megatron_lite.parallel.context import ParallelContext
-from megatron_lite.parallel.group import Group
+from megatron_lite.parallel.host_group import HostGroup
 from megatron_lite.recipes.pretrain import build_workload
 from tests.support import GOLDEN, GPT, tiny_config
 
@@ -48,7 +48,8 @@ def data_config(
 
 def workload_of(config, rank=0):
     """The recipe asks the other ranks nothing, so one of them can be looked at alone."""
-    return build_workload(config, ParallelContext(dp=Group("dp", (0,) * config.layout.dp, rank)))
+    dp = HostGroup("dp", (0,) * config.layout.dp, rank)
+    return build_workload(config, ParallelContext(dp=dp))
 
 
 def rows_of(microbatches, length=16):

@@ -1,15 +1,8 @@
 import time
 
-import torch.distributed as dist
-
 from megatron_lite.commands.local_ranks import run_on_ranks
-from megatron_lite.parallel.group import Group
 from megatron_lite.parallel.lockstep import in_lockstep
-
-
-def everyone():
-    handle = dist.new_group(backend="gloo")
-    return Group("dp", tuple(range(dist.get_world_size())), dist.get_rank(), handle)
+from tests.parallel.groups import everyone
 
 
 def drain(cases):
@@ -43,7 +36,7 @@ def load_only_once_the_peer_is_at_work(flag):
     return seen
 
 
-def test_a_round_runs_while_the_all_reduce_of_the_next_is_pending(tmp_path):
-    # A blocking all-reduce would keep rank 0 from its first batch, and rank 1 waiting for that.
+def test_a_round_runs_while_the_exchange_of_the_next_is_pending(tmp_path):
+    # A blocking exchange would keep rank 0 from its first batch, and rank 1 waiting for that.
     seen = run_on_ranks(2, load_only_once_the_peer_is_at_work, tmp_path / "flag", timeout=120)
     assert seen == [["first", "second"]] * 2

@@ -72,8 +72,6 @@ def run_step(recorder, clock, sizes=(1, 1, 1, 1), late_peer=0.0, layers=5):
                     clock.advance(2 * size)
                     with recorder.wait("tp"):
                         clock.advance(size)
-    with recorder.wait("world-gloo"):
-        clock.advance(100)
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
