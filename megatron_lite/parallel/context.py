@@ -15,7 +15,7 @@ from megatron_lite.config import Config
 from megatron_lite.parallel.barrier import StoreBarrier
 from megatron_lite.parallel.group import Group
 from megatron_lite.parallel.host_group import HostGroup
-from megatron_lite.parallel.launch import join_job
+from megatron_lite.parallel.launch import explain_connection_errors, join_job
 from megatron_lite.spec.ranks import rank_groups
 
 
@@ -53,26 +53,35 @@ class ParallelContext:
 
 @contextmanager
 def init_distributed(
-    config: Config, launch: Launch, device: torch.device, recorder: Recorder
+    config: Config,
+    launch: Launch,
+    device: torch.device,
+    recorder: Recorder,
+    barrier: StoreBarrier | None = None,
 ) -> Iterator[ParallelContext]:
-    """Create the process groups. An existing default group is reused, and left open on exit."""
+    """Create the process groups. An existing default group is reused, and left open on exit.
+
+    `barrier` is that of the job's rendezvous, if the caller has made it.
+    """
     if config.layout.world_size == 1:
         yield ParallelContext(device, recorder, pp=Group("pp", recorder=recorder))
         return
     timeout = timedelta(minutes=config.cluster.distributed_timeout_minutes)
-    barrier = join_job(launch, timeout.total_seconds())
+    barrier = barrier or join_job(launch, timeout.total_seconds())
     owns_default_group = not dist.is_initialized()
-    if owns_default_group:
-        cuda = device.type == "cuda"
-        dist.init_process_group(
-            "nccl" if cuda else "gloo",
-            store=barrier.store,
-            rank=launch.rank,
-            world_size=launch.world_size,
-            timeout=timeout,
-            device_id=device if cuda else None,
-        )
-    yield _create_groups(config, launch.rank, device, recorder, barrier, timeout)
+    with explain_connection_errors(device):
+        if owns_default_group:
+            cuda = device.type == "cuda"
+            dist.init_process_group(
+                "nccl" if cuda else "gloo",
+                store=barrier.store,
+                rank=launch.rank,
+                world_size=launch.world_size,
+                timeout=timeout,
+                device_id=device if cuda else None,
+            )
+        context = _create_groups(config, launch.rank, device, recorder, barrier, timeout)
+    yield context
     # Skipped after a failure: peers may be stuck in a collective, and closing would wait for them.
     if owns_default_group:
         barrier.wait()

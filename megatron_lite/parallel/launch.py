@@ -2,7 +2,8 @@
 
 import os
 import socket
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import cache
 
@@ -82,6 +83,34 @@ def join_job(launch: Launch, timeout: float, own_error: Error | None = None) -> 
         barrier.leave(_EXIT_WAIT_SECONDS)
     mark_reported(failure)
     raise failure
+
+
+def network_advice(device: torch.device) -> str:
+    variable = "NCCL_SOCKET_IFNAME" if device.type == "cuda" else "GLOO_SOCKET_IFNAME"
+    with suppress(OSError):
+        names = ", ".join(name for _, name in socket.if_nameindex()[:12])
+        variable += f" (now {os.environ.get(variable) or 'not set'}; this host has {names})"
+    debug = " NCCL_DEBUG=INFO shows what NCCL tried." if device.type == "cuda" else ""
+    return (
+        f"On every node, set {variable} to the network interface that reaches the other nodes, "
+        f"and let them connect to it on any port.{debug}"
+    )
+
+
+@contextmanager
+def explain_connection_errors(device: torch.device) -> Iterator[None]:
+    """Say what to set when a process group cannot be made."""
+    try:
+        yield
+    except (dist.DistStoreError, torch.OutOfMemoryError):
+        raise  # the first means that a peer did not come, which a roll call will name
+    except RuntimeError as error:
+        cause = " ".join(str(error).split("Exception raised from")[0].split())
+        backend = "NCCL" if device.type == "cuda" else "gloo"
+        kind = ConfigError if "Unable to find" in cause else TrainingError  # no such interface
+        raise kind(
+            f"{backend} cannot connect the ranks: {cause}\n{network_advice(device)}"
+        ) from error
 
 
 def _open_store(launch: Launch, timeout: float) -> dist.Store:
