@@ -129,6 +129,7 @@ class TrainingConfig:
     skip_train: bool = False
     freeze: tuple[str, ...] = ()  # shell patterns over logical tensor names
     iterations_to_skip: tuple[int, ...] = ()
+    skip_grad_spikes: float | None = None  # a multiple of the recent median gradient norm
     check_for_nan_in_loss_and_grad: bool = True
     check_weight_hash_across_dp_replicas_interval: int | None = None
     train_sync_interval: int | None = None

@@ -6,6 +6,8 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+RECENT_GRAD_NORMS = 50  # how many updates --skip-grad-spikes takes its median over
+
 
 @dataclass(frozen=True)
 class TokenCounts:
@@ -48,6 +50,9 @@ class Step:
     num_zeros: int | None = None
     epoch: float | None = None
     stop_reason: str | None = None  # agreed by all ranks; completes "exiting program ..."
+    out_of_time: bool = False  # a rank has had a stop signal, or has reached the time limit
+    unclipped_norm: float = 0.0  # `grad_norm`, which is logged as 0 when clipping is off
+    is_spike: bool = False  # no update was made, because of --skip-grad-spikes
 
 
 @dataclass(frozen=True)
@@ -61,15 +66,23 @@ class Progress:
     best_validation_loss: float | None = None
     evaluations_since_best: int = 0
     validation_tokens: int = 0  # the targets of the last score: another count means other data
+    validation_due: bool = False  # saved before this iteration's validation, which a resume runs
+    recent_grad_norms: tuple[float, ...] = ()  # of the latest updates
+    spikes: tuple[int, ...] = ()  # the iterations skipped as spikes since the last update
 
     def after(self, step: Step) -> Progress:
         samples = step.consumed_samples - self.consumed_samples
+        norms, spikes = self.recent_grad_norms, self.spikes + (step.iteration,) * step.is_spike
+        if step.updated:
+            norms, spikes = (*norms, step.unclipped_norm)[-RECENT_GRAD_NORMS:], ()
         return replace(
             self,
             iteration=step.iteration,
             consumed_samples=step.consumed_samples,
             schedule_samples=self.schedule_samples + (samples if step.updated else 0),
             lifetime_flops=self.lifetime_flops + step.flops,
+            recent_grad_norms=norms,
+            spikes=spikes,
         )
 
     def after_validation(self, scores: Sequence[Evaluation]) -> Progress:

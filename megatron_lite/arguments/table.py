@@ -84,6 +84,8 @@ TRAINING = (
          only=SftConfig, ours=True),
     Flag("--seed", Integer(1, 2**32 - 1), "seeds the weights, dropout and data order"),
     Flag("--iterations-to-skip", POSITIVE, "skip these iterations' batches", nargs="*"),
+    Flag("--skip-grad-spikes", Float(positive=True, metavar="K"),
+         "skip an update whose gradient norm is over K times the recent median", ours=True),
     Flag("--freeze", Text("PATTERN"),
          "do not train the tensors whose names match, as in 'embedding.*' 'layers.[0-3].*'",
          nargs="+", accumulates=True, ours=True),
