@@ -31,5 +31,9 @@ class CheckpointError(Error):
     """A checkpoint could not be written, or is damaged. The message names the path and cause."""
 
 
+class StorageError(CheckpointError):
+    """The file system keeps failing a read. That is no damage, so no older checkpoint stands in."""
+
+
 class TrainingError(Error):
     """The run cannot go on: for example a NaN loss, replicas that differ, or a failed hook."""
