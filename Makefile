@@ -4,6 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+TRANSFORMERS_4 := $(VENV)/transformers-4
 CHATS ?= $(MEGATRON_LITE_REFERENCE_DIR)/data/sft_messages.jsonl
 
 .PHONY: install demo test test-slow test-all lint check-install bench bench-scale gpu-check clean
@@ -16,8 +17,8 @@ demo: $(VENV)/installed
 test: $(VENV)/installed-dev
 	$(PYTEST) -m "not slow"
 
-test-slow: $(VENV)/installed-dev
-	$(PYTEST) -m slow
+test-slow: $(VENV)/installed-dev $(TRANSFORMERS_4)/installed
+	MEGATRON_LITE_TRANSFORMERS_4=$(TRANSFORMERS_4) $(PYTEST) -m slow
 
 test-all: test test-slow
 
@@ -52,4 +53,10 @@ $(VENV)/installed: setup.py constraints.txt | $(BIN)/python
 
 $(VENV)/installed-dev: $(VENV)/installed
 	$(INSTALL) --editable ".[dev]"
+	touch $@
+
+# Exports must load in transformers 4 too. It gets its own dependencies, and borrows our torch.
+$(TRANSFORMERS_4)/installed: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --upgrade --no-warn-conflicts --target $(TRANSFORMERS_4) \
+		transformers==4.57.6 tokenizers==0.22.2 huggingface_hub==0.36.2
 	touch $@

@@ -192,6 +192,15 @@ class TokenizerConfig:
 
 
 @dataclass(frozen=True)
+class ModelSource:
+    """Where a Hugging Face model's files are: in a folder, or at one commit on the Hub."""
+
+    location: str
+    commit: str | None = None  # None for a folder
+    files: tuple[str, ...] | None = None  # those of the commit, once the Hub has listed them
+
+
+@dataclass(frozen=True)
 class Blend:
     """Dataset prefixes (files, in SFT) with their unnormalised weights."""
 
@@ -366,6 +375,7 @@ class Config:
     checkpoint: CheckpointConfig = CheckpointConfig()
     logging: LoggingConfig = LoggingConfig()
     cluster: ClusterConfig = ClusterConfig()
+    pretrained_source: ModelSource | None = None  # all ranks take rank 0's at start-up
 
     def with_vocabulary(self, tokenizer_size: int) -> Self:
         """Size the embeddings for a tokenizer. A pretrained model never loses rows."""

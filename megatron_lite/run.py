@@ -11,6 +11,7 @@ import torch.distributed as dist
 from megatron_lite.arguments.environment import read_launch
 from megatron_lite.checkpoint.fp8_scales import Fp8Scales
 from megatron_lite.checkpoint.manager import Checkpoints
+from megatron_lite.checkpoint.run_tokenizer import settle_sources
 from megatron_lite.checkpoint.writer import Saved
 from megatron_lite.clock import Clock, Stopwatch
 from megatron_lite.config import Config
@@ -137,6 +138,7 @@ def start_run(
             log.print_rank_0(note)
         hook_set = HookSet(config, hooks, parallel)
 
+        config = settle_sources(config, parallel.barrier, launch.rank, log.print_rank_0)
         workload = build_workload(config, parallel)
         config = supervisor.config = workload.config
         kernels = choose_kernels(

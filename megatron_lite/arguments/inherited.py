@@ -3,9 +3,9 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from megatron_lite.config import CheckpointConfig, ModelConfig, TokenizerConfig
+from megatron_lite.config import CheckpointConfig, ModelConfig, ModelSource, TokenizerConfig
 from megatron_lite.errors import ConfigError
-from megatron_lite.formats import huggingface
+from megatron_lite.formats import hub, huggingface
 from megatron_lite.formats.manifest import read_manifest, stored_tokenizer
 from megatron_lite.formats.resume import choose_start, load_newest_valid
 
@@ -17,6 +17,7 @@ class InheritedSettings:
     seq_length: int | None
     max_seq_length: int | None  # its sliding window, past which full attention would differ
     source: str
+    huggingface: ModelSource | None = None
 
 
 def inherited_settings(
@@ -53,7 +54,8 @@ def _from_checkpoint(folder: Path) -> InheritedSettings:
 
 
 def _from_huggingface(location: str) -> InheritedSettings:
-    settings = huggingface.read_hf_config(location)
+    source = hub.find_model("--pretrained-checkpoint", location)
+    settings = huggingface.read_hf_config(source)
     tokenizer = TokenizerConfig("HuggingFaceTokenizer", tokenizer_model=location)
     return InheritedSettings(
         huggingface.model_config_from_hf(settings, location),
@@ -61,4 +63,5 @@ def _from_huggingface(location: str) -> InheritedSettings:
         None,
         huggingface.sliding_window(settings, location),
         location,
+        source,
     )

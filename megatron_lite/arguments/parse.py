@@ -121,6 +121,7 @@ def _build_config(flags: Flags, world_size: int | None, planning: bool) -> Confi
         checkpoint=checkpoint,
         logging=runtime.logging_from_flags(flags, layout.world_size),
         cluster=runtime.cluster_from_flags(flags),
+        pretrained_source=inherited.huggingface if inherited else None,
     )
 
 

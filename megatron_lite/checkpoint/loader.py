@@ -10,16 +10,16 @@ from megatron_lite.checkpoint.chunks import StoredChunks, load_shards, pad_with_
 from megatron_lite.checkpoint.fp8_scales import Fp8Scales
 from megatron_lite.checkpoint.hf.load import open_huggingface
 from megatron_lite.checkpoint.megatron import open_megatron
+from megatron_lite.checkpoint.run_tokenizer import check_tokenizer
 from megatron_lite.checkpoint.shard_files import open_chunks
-from megatron_lite.config import Config
-from megatron_lite.data.tokenizers import Tokenizer, load_tokenizer
+from megatron_lite.config import Config, ModelSource
+from megatron_lite.data.tokenizers import Tokenizer
 from megatron_lite.errors import ConfigError
 from megatron_lite.formats import huggingface
 from megatron_lite.formats.manifest import (
     HuggingFaceOrigin,
     Manifest,
     read_manifest,
-    stored_tokenizer,
 )
 from megatron_lite.optim.optimizer import Optimizer
 from megatron_lite.parallel.param_store import ParamStore
@@ -94,13 +94,14 @@ class Loader:
         return Restored(self.config, str(folder))
 
     def from_huggingface(self, location: str) -> Restored:
+        source = self.config.pretrained_source or ModelSource(location)
         origin = HuggingFaceOrigin(
-            huggingface.read_hf_config(location), huggingface.read_generation_config(location)
+            huggingface.read_hf_config(source), huggingface.read_generation_config(source)
         )
         model = huggingface.model_config_from_hf(origin.config, location)
         settings.check_architecture(model, self.config.model, location, resume=False)
         self._check_window(origin, location)
-        chunks = open_huggingface(location, origin.config["model_type"], model)
+        chunks = open_huggingface(source, origin.config["model_type"], model)
         self._fill_weights(chunks, model.vocab_size)
         return Restored(self.config, location, huggingface=origin)
 
@@ -117,22 +118,10 @@ class Loader:
             self.say(f"{folder}'s FP8 scales are not used: this run has no --fp8-recipe delayed")
 
     def _check_fit(self, folder: Path, manifest: Manifest, resume: bool) -> None:
-        self._check_tokenizer(folder, manifest, resume)
+        check_tokenizer(folder, manifest, self.config, self.tokenizer, resume, self.say)
         settings.check_architecture(manifest.settings.model, self.config.model, str(folder), resume)
         if manifest.huggingface:
             self._check_window(manifest.huggingface, str(folder))
-
-    def _check_tokenizer(self, folder: Path, manifest: Manifest, resume: bool) -> None:
-        saved, fingerprint = stored_tokenizer(folder, manifest), manifest.tokenizer_fingerprint
-        if not resume and (added := self.config.tokenizer.add_special_tokens):
-            added = tuple(dict.fromkeys(saved.add_special_tokens + added))
-            fingerprint = load_tokenizer(replace(saved, add_special_tokens=added)).fingerprint
-        if fingerprint != self.tokenizer.fingerprint:
-            raise ConfigError(
-                f"{folder} was trained with another tokenizer (a {saved.tokenizer_type}), under "
-                "which text has other ids. Give the same --tokenizer-type, files, --vocab-size and "
-                "--add-special-tokens, or take the checkpoint's with --use-checkpoint-args."
-            )
 
     def _check_window(self, origin: HuggingFaceOrigin, source: str) -> None:
         window = huggingface.sliding_window(origin.config, source)

@@ -52,6 +52,7 @@ class Checkpoints:
         self._run_id = uuid.uuid4().hex  # only rank 0's is written
         self._origin = origin_of(config.checkpoint)
         self._first_weights: str | None = None
+        self._pins_tokenizer = parallel.rank == 0  # false also in a run that release 0.1.0 began
         self._huggingface: HuggingFaceOrigin | None = None
         self._last_saved: int | None = None
         self._save_lock = ExitStack()
@@ -103,6 +104,9 @@ class Checkpoints:
             huggingface=self._huggingface,
             origin=self._origin,
             first_weights=self._first_weights,
+            full_tokenizer_fingerprint=self._tokenizer.fingerprint
+            if self._pins_tokenizer
+            else None,
             fp8_scales=self._fp8_scales.recipe if self._fp8_scales else None,
         )
         shards = self._store.sharded_weights(unique=True)
@@ -166,6 +170,7 @@ class Checkpoints:
             return
         flags = self._config.checkpoint
         self._run_id, self._first_weights = manifest.run_id, manifest.first_weights
+        self._pins_tokenizer &= manifest.full_tokenizer_fingerprint is not None
         if same_folder(str(Path(restored.source).parent), flags.save):
             self._last_saved, self._origin = restored.progress.iteration, manifest.origin
         given = flags.pretrained_checkpoint
@@ -189,4 +194,4 @@ class Checkpoints:
             config = self._tokenizer.save(folder)
             paths = sorted(path for path in Path(folder).rglob("*") if path.is_file())
             files = {str(path.relative_to(folder)): path.read_bytes() for path in paths}
-        return config, self._tokenizer.fingerprint, files
+        return config, self._tokenizer.short_fingerprint, files

@@ -7,16 +7,21 @@ before the next one is saved. Only the Hugging Face type, and `huggingface()`, i
 import copy
 import hashlib
 import json
+import sys
 import tempfile
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from megatron_lite.config import TokenizerConfig
+from megatron_lite.data.hf_tokenizer_files import fetch_tokenizer, read_tokenizer, write_tokenizer
 from megatron_lite.errors import ConfigError, DataError
+from megatron_lite.formats import hub
+
+HUGGING_FACE_TYPES = ("HuggingFaceTokenizer", "SFTTokenizer")
 
 # Its token ids are part of the fingerprints that checkpoints store, so it must never change.
 _PROBE = "It's 1999.25:  na\u00efve \ufb01sh,\tCAPITALS\n\n  x[i] += f(\u65e5\u672c) \U0001f600"
@@ -25,12 +30,14 @@ _PROBE = "It's 1999.25:  na\u00efve \ufb01sh,\tCAPITALS\n\n  x[i] += f(\u65e5\u6
 class Tokenizer(ABC):
     """Encodes and decodes text, saves itself in checkpoints, and converts to transformers."""
 
+    library: ClassVar[str]  # the rules of two libraries cannot be compared
     vocab_size: int  # added tokens included
     eod: int
     pad: int | None = None  # None also where the pad token doubles as another special token
 
     def __init__(self, config: TokenizerConfig) -> None:
         self._config = config
+        self._source_files: dict[str, bytes] = {}  # of a Hugging Face folder
         self._chat_template = _read_template(config) if config.chat_template else None
 
     @abstractmethod
@@ -43,9 +50,23 @@ class Tokenizer(ABC):
 
     @cached_property
     def fingerprint(self) -> str:
-        """A hash of the mapping from text to ids, independent of the files it was read from."""
-        data = json.dumps([self.eod, self._fingerprint_data()])
-        return hashlib.sha256(data.encode()).hexdigest()[:32]
+        """A hash of all that maps text to ids, independent of the files it was read from."""
+        return _digest([self.eod, self.vocabulary_digest(), self.rules_digest])
+
+    def vocabulary_digest(self, size: int | None = None) -> str:
+        """A hash of the tokens, or of those with ids below `size`."""
+        size = self.vocab_size if size is None else size
+        return _digest(sorted((i, token) for token, i in self._vocabulary().items() if i < size))
+
+    @cached_property
+    def rules_digest(self) -> str:
+        """A hash of the normalizer, the pre-tokenizer, and the merges or scores."""
+        return _digest(self._rules())
+
+    @property
+    def short_fingerprint(self) -> str:
+        """A hash of the vocabulary and of one text's ids, which release 0.1.0 checks on loading."""
+        return _digest([self.eod, self._fingerprint_data()])
 
     def with_chat_template(self, template: str) -> Self:
         """This tokenizer with another template, which `huggingface` and `save` then carry."""
@@ -59,6 +80,11 @@ class Tokenizer(ABC):
         if self._chat_template is not None:
             tokenizer.chat_template = self._chat_template
         return tokenizer
+
+    def save_huggingface(self, folder: Path) -> None:
+        """Write the files that transformers loads."""
+        added = self._config.add_special_tokens
+        write_tokenizer(folder, self.huggingface(), self._source_files, added)
 
     def save(self, folder: str | Path) -> TokenizerConfig:
         """Write self-contained files, and return their config, with paths relative to `folder`."""
@@ -81,6 +107,12 @@ class Tokenizer(ABC):
     def _to_transformers(self) -> Any: ...
 
     @abstractmethod
+    def _vocabulary(self) -> Mapping[str, int]: ...
+
+    @abstractmethod
+    def _rules(self) -> object: ...
+
+    @abstractmethod
     def _fingerprint_data(self) -> object: ...
 
     def _write_files(self, folder: Path, config: TokenizerConfig) -> TokenizerConfig:
@@ -89,6 +121,8 @@ class Tokenizer(ABC):
 
 class _NullTokenizer(Tokenizer):
     """Megatron's NullTokenizer: the text is the token ids, separated by spaces."""
+
+    library = "none"
 
     def __init__(self, config: TokenizerConfig) -> None:
         super().__init__(config)
@@ -124,11 +158,19 @@ class _NullTokenizer(Tokenizer):
             "--tokenizer-type with a vocabulary, such as HuggingFaceTokenizer."
         )
 
+    def _vocabulary(self) -> Mapping[str, int]:
+        return {"last": self.vocab_size - 1}
+
+    def _rules(self) -> object:
+        return None
+
     def _fingerprint_data(self) -> object:
         return self.vocab_size
 
 
 class _SentencePieceTokenizer(Tokenizer):
+    library = "sentencepiece"
+
     def __init__(self, config: TokenizerConfig) -> None:
         from sentencepiece import SentencePieceProcessor
 
@@ -181,6 +223,21 @@ class _SentencePieceTokenizer(Tokenizer):
             tokenizer.add_special_tokens({"pad_token": self._pieces[self.pad]})
         return tokenizer
 
+    def _vocabulary(self) -> Mapping[str, int]:
+        return {piece: i for i, piece in enumerate(self._pieces)}
+
+    def _rules(self) -> object:
+        from sentencepiece.sentencepiece_model_pb2 import ModelProto
+
+        model = ModelProto.FromString(self._model)
+        trainer, normalizer = model.trainer_spec, model.normalizer_spec
+        return [
+            [trainer.model_type, trainer.byte_fallback, trainer.treat_whitespace_as_suffix],
+            [normalizer.add_dummy_prefix, normalizer.remove_extra_whitespaces],
+            [normalizer.escape_whitespaces, normalizer.precompiled_charsmap.hex()],
+            [(piece.score, piece.type) for piece in model.pieces],
+        ]
+
     def _fingerprint_data(self) -> object:
         return self._pieces, self._processor.encode(_PROBE)
 
@@ -192,6 +249,7 @@ class _SentencePieceTokenizer(Tokenizer):
 class _FastTokenizer(Tokenizer):
     """Base of the GPT-2 BPE and Hugging Face tokenizers, which use the `tokenizers` library."""
 
+    library = "tokenizers"
     _backend: Any
 
     def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
@@ -199,6 +257,23 @@ class _FastTokenizer(Tokenizer):
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._backend.decode(ids, skip_special_tokens=False))
+
+    def _vocabulary(self) -> Mapping[str, int]:
+        return dict(self._backend.get_vocab())
+
+    def _rules(self) -> object:
+        parts = json.loads(self._backend.to_str())
+        model = parts["model"]
+        vocabulary, merges = model.pop("vocab"), model.pop("merges", [])
+        matching = ("lstrip", "rstrip", "single_word", *["normalized"] * bool(parts["normalizer"]))
+        return [
+            _without_defaults([parts["normalizer"], parts["pre_tokenizer"], model]),
+            [merge if isinstance(merge, str) else " ".join(merge) for merge in merges],
+            # The last digit of a score can change when its JSON is read and written again.
+            [round(score, 6) for _, score in vocabulary] if model["type"] == "Unigram" else [],
+            [(t["id"], flag) for t in parts["added_tokens"] for flag in matching if t[flag]],
+            self.encode_batch([_PROBE]),  # shows what the post-processor adds
+        ]
 
     def _fingerprint_data(self) -> object:
         vocabulary = self._backend.get_vocab()
@@ -262,32 +337,13 @@ class _HuggingFaceTokenizer(_FastTokenizer):
 
     def _to_transformers(self) -> Any:
         name = _required_flag(self._config, "--tokenizer-model")
-        if name.startswith((".", "/")) and not Path(name).is_dir():
-            raise ConfigError(
-                f"--tokenizer-model {name} is not a folder; give the one that has tokenizer.json."
-            )
-        from transformers import AutoTokenizer
-
-        try:
-            tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-        except Exception as error:  # from the hub, from JSON or from Rust, with no common base
-            cause = " ".join(str(error).split())
-            raise ConfigError(
-                f"--tokenizer-model {name} is not a folder or hub name with a tokenizer: {cause}"
-            ) from None
-        # Given a model's config.json alone, transformers makes a tokenizer with no vocabulary.
-        has_words = tokenizer.get_vocab().keys() - set(tokenizer.all_special_tokens)
-        if not (has_words and hasattr(tokenizer, "backend_tokenizer")):
-            raise ConfigError(f"--tokenizer-model {name} has no tokenizer.json or vocabulary file.")
-        if tokenizer.eos_token_id is None:
-            raise ConfigError(
-                f"--tokenizer-model {name} has no token to end documents with; set eos_token in "
-                "its tokenizer_config.json."
-            )
+        source = hub.find_model("--tokenizer-model", name)
+        source = hub.with_listing(source, lambda warning: print(warning, file=sys.stderr))
+        tokenizer, self._source_files = read_tokenizer(fetch_tokenizer(source), name)
         return tokenizer
 
     def _write_files(self, folder: Path, config: TokenizerConfig) -> TokenizerConfig:
-        self.huggingface().save_pretrained(folder)
+        self.save_huggingface(folder)
         return replace(config, tokenizer_model=".")
 
     def __getstate__(self) -> dict[str, Any]:
@@ -313,6 +369,17 @@ def load_tokenizer(config: TokenizerConfig) -> Tokenizer:
             f"choose from {', '.join(_TOKENIZER_TYPES)}."
         )
     return _TOKENIZER_TYPES[config.tokenizer_type](config)
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def _without_defaults(value: Any) -> Any:
+    """Drop the settings that are off, which versions of `tokenizers` spell in several ways."""
+    if isinstance(value, dict):
+        return {k: _without_defaults(v) for k, v in value.items() if v and k != "trim_offsets"}
+    return list(map(_without_defaults, value)) if isinstance(value, list) else value
 
 
 def _required_flag(config: TokenizerConfig, flag: str) -> str:

@@ -1,16 +1,14 @@
-"""Finds a Hugging Face model's files, and reads its config.json without transformers."""
+"""Reads a Hugging Face model's config.json without transformers."""
 
-import re
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, get_type_hints
 
-from megatron_lite.config import ModelConfig, RopeScaling
+from megatron_lite.config import ModelConfig, ModelSource, RopeScaling
 from megatron_lite.errors import CheckpointError, ConfigError
 from megatron_lite.formats.checked_json import decode_json, read_bytes
 from megatron_lite.formats.hf_families import MODEL_FAMILIES, ROPE_SCALING_FIELDS
-from megatron_lite.formats.manifest import inside
+from megatron_lite.formats.hub import fetch_file
 
 MAX_CONFIG_BYTES = 2**26
 MAX_LAYERS = 10_000
@@ -19,40 +17,22 @@ _FIELD_TYPES = get_type_hints(ModelConfig)
 _LIMITS = {"num_layers": MAX_LAYERS, "hidden_dropout": 1, "attention_dropout": 1}
 
 
-def fetch_file(location: str, name: str) -> Path:
-    """The local path of a model's file, in a folder or from the Hub. Raises FileNotFoundError."""
-    if Path(location).is_dir():
-        if not (path := inside(Path(location), name)).is_file():
-            raise FileNotFoundError(f"{path} is missing")
-        return path
-    if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", location):
-        raise FileNotFoundError("there is no such folder")
-    from huggingface_hub import hf_hub_download
-
+def read_hf_config(source: ModelSource) -> dict[str, Any]:
     try:
-        return Path(hf_hub_download(location, name))
-    except Exception as error:  # Hub, HTTP and file system errors have no common base class
-        cause = " ".join(str(error).split())
-        raise FileNotFoundError(
-            f"there is no such folder, and the Hugging Face Hub did not supply {name}: {cause}"
-        ) from error
+        if (config := _fetch_json(source, "config.json")) is None:
+            raise CheckpointError("config.json is missing")
+    except CheckpointError as error:
+        raise ConfigError(f"--pretrained-checkpoint {source.location}: {error}") from error
+    return config
 
 
-def read_hf_config(location: str) -> dict[str, Any]:
-    try:
-        return _fetch_json(location, "config.json")
-    except (FileNotFoundError, CheckpointError) as error:
-        raise ConfigError(f"--pretrained-checkpoint {location}: {error}") from error
+def read_generation_config(source: ModelSource) -> dict[str, Any]:
+    return _fetch_json(source, "generation_config.json") or {}
 
 
-def read_generation_config(location: str) -> dict[str, Any]:
-    with suppress(FileNotFoundError):
-        return _fetch_json(location, "generation_config.json")
-    return {}
-
-
-def _fetch_json(location: str, name: str) -> dict[str, Any]:
-    path = fetch_file(location, name)
+def _fetch_json(source: ModelSource, name: str) -> dict[str, Any] | None:
+    if (path := fetch_file(source, name)) is None:
+        return None
     return decode_json(dict[str, Any], read_bytes(path, MAX_CONFIG_BYTES), path)
 
 

@@ -69,7 +69,7 @@ class Manifest:
     progress: Progress
     settings: Settings
     tokenizer: TokenizerConfig  # its paths are relative to the tokenizer folder
-    tokenizer_fingerprint: str
+    tokenizer_fingerprint: str  # the short one, which only release 0.1.0 checks
     tokenizer_sha256: dict[str, str] = field(default_factory=dict)  # of each file in that folder
     index_sha256: str = ""
     optimizer: dict[str, Any] | None = None  # None: saved without the optimizer
@@ -79,6 +79,7 @@ class Manifest:
     origin: Origin = Origin()
     first_weights: str | None = None  # where the run took them from; None: they were random
     fp8_scales: DelayedScaling | None = None  # None: it holds none
+    full_tokenizer_fingerprint: str | None = None  # None in a run that release 0.1.0 began
 
     @property
     def format_version(self) -> int:

@@ -130,7 +130,7 @@ def test_gpt2s_own_files_give_its_known_ids_and_a_fingerprint_that_never_changes
     assert ours.encode_batch(["Hello world"]) == [[15496, 995]]
     assert ours.encode_batch(TEXTS) == theirs.encode_batch(TEXTS)
     assert ours.fingerprint == theirs.fingerprint
-    assert ours.fingerprint.startswith("27726a")
+    assert ours.short_fingerprint.startswith("27726a")
 
 
 def test_a_model_folder_without_tokenizer_files_is_refused(tmp_path):

@@ -129,7 +129,7 @@ def _write_tokenizer(
         return {"bos_token_id": None, "pad_token_id": None, "eos_token_id": [tokenizer.eod]}
     converted = tokenizer.huggingface()
     with durable_io.wrap_os_errors("write the tokenizer in", folder):
-        converted.save_pretrained(folder)
+        tokenizer.save_huggingface(folder)
     stops: list[Any] = [tokenizer.eod]
     for settings in (origin.generation_config, origin.config):
         ids = settings.get("eos_token_id")
@@ -150,9 +150,10 @@ def _check_tokenizer(
     folder: Path, config: TokenizerConfig, target: ExportTarget, say: Callable[[str], None]
 ) -> None:
     """Warn if AutoTokenizer overrides the tokenizer's files, as it does for some families."""
-    exported = TokenizerConfig("HuggingFaceTokenizer", tokenizer_model=str(folder))
-    ours, theirs = (load_tokenizer(c).encode_batch([_TEST_TEXT]) for c in (config, exported))
-    if ours != theirs:
+    from transformers import AutoTokenizer
+
+    theirs = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    if load_tokenizer(config).encode_batch([_TEST_TEXT]) != [theirs.encode(_TEST_TEXT)]:
         say(
             f"WARNING: for a {target.model_type} model, AutoTokenizer splits text in another way "
             "than training did; load the tokenizer with PreTrainedTokenizerFast.from_pretrained"

@@ -20,11 +20,12 @@ from megatron_lite.checkpoint.chunks import (
     shape_difference,
 )
 from megatron_lite.checkpoint.durable_io import DTYPES
-from megatron_lite.config import ModelConfig
+from megatron_lite.config import ModelConfig, ModelSource
 from megatron_lite.errors import CheckpointError, ConfigError
 from megatron_lite.formats.checked_json import decode_json, read_bytes
 from megatron_lite.formats.hf_families import MODEL_FAMILIES
-from megatron_lite.formats.huggingface import MAX_CONFIG_BYTES, fetch_file
+from megatron_lite.formats.hub import fetch_file
+from megatron_lite.formats.huggingface import MAX_CONFIG_BYTES
 from megatron_lite.spec.model import OUTPUT, Shape, model_spec
 
 WEIGHTS = "model.safetensors"
@@ -66,9 +67,9 @@ def hf_tensors(model_type: str, model: ModelConfig) -> dict[str, FusedTensor]:
     return fused
 
 
-def open_huggingface(location: str, model_type: str, model: ModelConfig) -> StoredChunks:
+def open_huggingface(source: ModelSource, model_type: str, model: ModelConfig) -> StoredChunks:
     """Return the logical tensors' chunks. `model` is what the config.json describes."""
-    stored = _list_tensors(location, MODEL_FAMILIES[model_type].prefix)
+    location, stored = source.location, _list_tensors(source, MODEL_FAMILIES[model_type].prefix)
     expected = hf_tensors(model_type, model)
     if model.tied_embeddings and (head := stored.pop(_LM_HEAD, None)):
         _check_tied(stored.setdefault(next(iter(expected)), head), head, location)
@@ -85,9 +86,9 @@ def open_huggingface(location: str, model_type: str, model: ModelConfig) -> Stor
     return chunks
 
 
-def _list_tensors(location: str, prefix: str) -> dict[str, _StoredTensor]:
+def _list_tensors(source: ModelSource, prefix: str) -> dict[str, _StoredTensor]:
     stored = {}
-    for path in _weight_files(location):
+    for path in _weight_files(source):
         with _open_safetensors(path) as file:
             for key in [key for key in file.offset_keys() if not _BUFFERS.search(key)]:
                 tensor = file.get_slice(key)
@@ -102,23 +103,21 @@ def _list_tensors(location: str, prefix: str) -> dict[str, _StoredTensor]:
     return stored
 
 
-def _weight_files(location: str) -> list[Path]:
-    try:
-        return [fetch_file(location, WEIGHTS)]
-    except FileNotFoundError as error:
-        cause = str(error)
-    try:
-        path = fetch_file(location, WEIGHTS_INDEX)
-    except FileNotFoundError:
+def _weight_files(source: ModelSource) -> list[Path]:
+    if whole := fetch_file(source, WEIGHTS):
+        return [whole]
+    if (path := fetch_file(source, WEIGHTS_INDEX)) is None:
         raise ConfigError(
-            f"{location} has neither {WEIGHTS} nor {WEIGHTS_INDEX} ({cause}). Pickled weights are "
+            f"{source.location} has neither {WEIGHTS} nor {WEIGHTS_INDEX}. Pickled weights are "
             "not read: load the model in transformers and call save_pretrained."
-        ) from None
+        )
     index = decode_json(_WeightsIndex, read_bytes(path, MAX_CONFIG_BYTES), path)
-    try:
-        return [fetch_file(location, name) for name in sorted(set(index.weight_map.values()))]
-    except FileNotFoundError as error:
-        raise CheckpointError(f"{path} names a file that is not available: {error}") from error
+    files = []
+    for name in sorted(set(index.weight_map.values())):
+        if (file := fetch_file(source, name)) is None:
+            raise CheckpointError(f"{path} names a file that is not available: {name} is missing")
+        files.append(file)
+    return files
 
 
 def _check_tied(embedding: _StoredTensor, head: _StoredTensor, location: str) -> None:

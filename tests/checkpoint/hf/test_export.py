@@ -3,21 +3,16 @@
 import json
 import shutil
 from dataclasses import replace
-from pydoc_data.topics import topics
 
 import pytest
-import sentencepiece
 import torch
 from safetensors.torch import load_file
-from tokenizers import ByteLevelBPETokenizer
 
 from megatron_lite import cli
 from megatron_lite.checkpoint.hf.export import export_huggingface
-from megatron_lite.checkpoint.manager import Checkpoints
-from megatron_lite.config import CheckpointConfig, RopeScaling, TokenizerConfig
+from megatron_lite.config import RopeScaling
 from megatron_lite.data.tokenizers import load_tokenizer
-from megatron_lite.parallel.context import ParallelContext
-from megatron_lite.state import Progress
+from tests.checkpoint.hf.exports import TEXTS, megatron_tokenizers, save_random
 from tests.checkpoint.models import FAMILIES, NULL, PLAN, TOKENS, our_logits, their_logits
 from tests.checkpoint.support import (
     assert_same_logits,
@@ -28,28 +23,14 @@ from tests.checkpoint.support import (
     tensors_in,
 )
 from tests.data.sft.chats import build_model, conversations, write_rows
-from tests.oracle import build, plain_logits
-from tests.support import GPT, LLAMA, launch, tiny_config, words
+from tests.oracle import plain_logits
+from tests.support import GPT, LLAMA, launch, words
 
-TEXTS = topics["assignment"].split("\n\n")
 ROTARY_GPT = replace(GPT, position_embedding_type="rope", num_query_groups=2)
 
 
 def convert(*flags):
     return cli.main(["convert", *words(*flags)])
-
-
-def save_random(model, folder, tokenizer=None):
-    config = tiny_config(replace(model, max_position_embeddings=128), vocabulary=101)
-    config, parallel = replace(config, checkpoint=CheckpointConfig(str(folder))), ParallelContext()
-    if tokenizer:
-        config = replace(config, tokenizer=tokenizer).with_vocabulary(400)
-    store, generator = build(config, parallel)[1], torch.Generator().manual_seed(0)
-    for shard in store.sharded_weights():
-        shard.tensor.add_(0.2 * torch.randn(shard.tensor.shape, generator=generator))
-    tokenizer = load_tokenizer(config.tokenizer)
-    Checkpoints(config, parallel, tokenizer, store, None, print).save(Progress(1), None, None)
-    return config.model
 
 
 @pytest.mark.parametrize(
@@ -122,20 +103,7 @@ def test_a_fine_tune_under_tp_is_exported_as_the_family_it_came_from(models, tmp
 
 @pytest.fixture(scope="module")
 def tokenizers(tmp_path_factory):
-    folder, text = tmp_path_factory.mktemp("tokenizers"), [*TEXTS, "It's 2048. " * 50]
-    sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=iter(text),
-        model_prefix=folder / "pieces",
-        model_type="bpe",
-        vocab_size=400,
-        minloglevel=2,
-    )
-    bpe = ByteLevelBPETokenizer()
-    bpe.train_from_iterator(text, 400, special_tokens=["<|endoftext|>"], show_progress=False)
-    return [
-        TokenizerConfig("GPT2BPETokenizer", *bpe.save_model(str(folder))),
-        TokenizerConfig("GPTSentencePieceTokenizer", tokenizer_model=str(folder / "pieces.model")),
-    ]
+    return megatron_tokenizers(tmp_path_factory.mktemp("tokenizers"))
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,94 @@
+"""Exports load in transformers 4.57 as in 5. `make test-slow` installs it in a side folder."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from megatron_lite import cli
+from megatron_lite.config import TokenizerConfig
+from megatron_lite.data.tokenizers import load_tokenizer
+from tests.checkpoint.hf import digits
+from tests.checkpoint.hf.exports import TEXTS, megatron_tokenizers, save_random
+from tests.data.sft.chats import build_model, user
+from tests.support import GPT, LLAMA, ROOT, launch
+
+pytestmark = pytest.mark.slow
+
+# Run under each version. The result is, for each folder, what a user of it would see.
+SCRIPT = """
+import json, sys, transformers
+from transformers import AutoModelForCausalLM, AutoTokenizer
+texts, chat, folders = json.load(sys.stdin)
+results = {}
+for folder in folders:
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    model = AutoModelForCausalLM.from_pretrained(folder)
+    inputs = tokenizer(texts[0], return_tensors="pt")
+    model.generate(**inputs, max_new_tokens=1)
+    results[folder] = {
+        "ids": tokenizer(texts).input_ids,
+        "special": [tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.pad_token_id],
+        "chat": tokenizer.chat_template and tokenizer.apply_chat_template(chat, tokenize=False),
+        "stops": model.generation_config.eos_token_id,
+        "logits": model(**inputs).logits.flatten().tolist(),
+    }
+print(json.dumps([transformers.__version__, results]))
+"""
+
+
+@pytest.fixture
+def transformers_4():
+    if not (folder := os.environ.get("MEGATRON_LITE_TRANSFORMERS_4")):
+        pytest.skip("MEGATRON_LITE_TRANSFORMERS_4 is not set")
+    return {"PYTHONPATH": str(Path(folder).resolve())}
+
+
+def load_all(folders, texts, environment):
+    done = subprocess.run(
+        [sys.executable, "-c", SCRIPT],
+        input=json.dumps([texts, [user("12 in")], folders]),
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def test_both_versions_see_the_same_model(transformers_4, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    digits.write_chats()
+    digits.write_model("digits")
+    build_model("saved-by-5")
+    for base, flags in (("digits", "--add-special-tokens <|tool|>"), ("saved-by-5", "")):
+        saving = f"--train-iters 1 --save-interval 1 --save {base}-run"
+        launch(digits.PLAN, "--pretrained-checkpoint", base, flags, saving, command="sft")
+    runs = {base: f"{base}-run" for base in ("digits", "saved-by-5")}
+    runs["released"] = ROOT / "tests" / "checkpoint" / "version_1_rebuilt_tokenizer"
+    texts, expected = [digits.TEXT, "a<|tool|>", *TEXTS], {}
+    for config, model in zip(megatron_tokenizers(tmp_path), (GPT, LLAMA), strict=True):
+        name = config.tokenizer_type
+        runs[name] = f"{name}-run"
+        save_random(model, runs[name], config)
+        expected[f"{name}-out"] = load_tokenizer(config).encode_batch(texts)
+    own = TokenizerConfig(
+        "SFTTokenizer", tokenizer_model="digits", add_special_tokens=("<|tool|>",)
+    )
+    expected["digits-out"] = load_tokenizer(own).encode_batch(texts)
+    for name, run in runs.items():
+        assert cli.main(["convert", "--load", str(run), "--save", f"{name}-out"]) == 0
+
+    folders = [f"{name}-out" for name in runs]
+    (four, old), (five, new) = (load_all(folders, texts, env) for env in (transformers_4, {}))
+    assert four.startswith("4.57.")
+    assert not five.startswith("4.")
+    for folder in folders:
+        logits = [torch.tensor(results[folder].pop("logits")) for results in (old, new)]
+        torch.testing.assert_close(*logits)
+        assert old[folder] == new[folder], folder
+    assert {folder: old[folder]["ids"] for folder in expected} == expected
