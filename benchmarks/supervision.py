@@ -7,7 +7,7 @@ import timeit
 from dataclasses import asdict
 
 from megatron_lite.config import Config, ModelConfig, TrainingConfig
-from megatron_lite.parallel.context import ParallelContext
+from megatron_lite.parallel.barrier import StoreBarrier
 from megatron_lite.supervision.hang_detection import Hang, RankStatus, detect_hang
 from megatron_lite.supervision.supervisor import Supervisor
 
@@ -39,10 +39,10 @@ def main() -> None:
     config = Config(ModelConfig(1, 8, 1, 1, 8, 8, 8), TrainingConfig(8, 1, 1))
 
     def empty_run() -> None:
-        with Supervisor(config, ParallelContext(), time.perf_counter):
+        with Supervisor(config, StoreBarrier(), time.perf_counter):
             pass
 
-    with Supervisor(config, ParallelContext(), time.perf_counter) as supervisor:
+    with Supervisor(config, StoreBarrier(), time.perf_counter) as supervisor:
 
         def step() -> None:
             supervisor.set_phase("training", 1)

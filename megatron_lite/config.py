@@ -346,6 +346,8 @@ class ClusterConfig:
     distributed_backend: Literal["nccl", "gloo"] = "nccl"
     distributed_timeout_minutes: float = 10
     hang_timeout_seconds: float = 480
+    startup_timeout_seconds: float = 4800
+    save_timeout_seconds: float = 4800
     exit_signal_handler: bool = False
     exit_signal: str = "SIGTERM"
     exit_duration_in_mins: float | None = None

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import inspect
+import re
 import sys
 import traceback
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from difflib import get_close_matches
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -53,14 +56,20 @@ class HookSet(TrainingHooks):
     """Calls the hooks passed from Python, then those of `--hooks`, and names one that fails."""
 
     def __init__(
-        self, config: Config, hooks: Sequence[TrainingHooks], parallel: ParallelContext
+        self,
+        config: Config,
+        hooks: Sequence[TrainingHooks],
+        parallel: ParallelContext,
+        say: Callable[[str], None] = print,
     ) -> None:
         self._hooks = list(hooks)
         for hook in self._hooks:
             _check_hook(hook, "hooks=")
-        if config.training.hooks:
-            with parallel.barrier.sync_errors():  # a module may be missing on only one node
-                self._hooks += [load_hook(name) for name in config.training.hooks]
+        with parallel.barrier.sync_errors():  # a module may be missing on only one node
+            self._hooks += [load_hook(name) for name in config.training.hooks]
+        for hook in self._hooks:
+            for warning in _unused_callbacks(hook):
+                say(f"WARNING: {warning}.")
 
     def __bool__(self) -> bool:
         return bool(self._hooks)
@@ -89,8 +98,7 @@ class HookSet(TrainingHooks):
                 try:
                     call(step, *arguments)
                 except (Exception, SystemExit) as error:  # an exit would hang the other ranks
-                    name = f"{type(hook).__module__}:{type(hook).__qualname__}"
-                    failure = f"the hook {name} failed in {method} at iteration {step}"
+                    failure = f"the hook {_name_of(hook)} failed in {method} at iteration {step}"
                     raise TrainingError(f"{failure}: {_describe_error(error)}") from error
 
 
@@ -120,8 +128,40 @@ def _check_hook(hook: object, source: str) -> None:
     if not any(hasattr(hook, method) for method in _HOOK_METHODS):
         raise ConfigError(
             f"{source}: {type(hook).__name__} has none of the methods {', '.join(_HOOK_METHODS)}; "
-            f"make it a subclass of megatron_lite.TrainingHooks."
+            + "; ".join(
+                ["make it a subclass of megatron_lite.TrainingHooks", *_unused_callbacks(hook)]
+            )
+            + "."
         )
+
+
+def _unused_callbacks(hook: object) -> Iterator[str]:
+    """Only a public name that starts with `on_`, or is nearly a callback's, is suspect."""
+    for name in dir(hook):
+        method = inspect.getattr_static(hook, name, None)  # runs no property
+        if name.startswith("_") or not (callable(method) or isinstance(method, classmethod)):
+            continue
+        never = f"the method {name} of the hook {_name_of(hook)} is never called by the loop"
+        if name in _HOOK_METHODS:
+            if inspect.iscoroutinefunction(method) or inspect.isgeneratorfunction(method):
+                yield f"{never}, as it is `async` or a generator; make it a plain method"
+            continue
+        spelling = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()
+        prefixed = spelling.startswith("on_")
+        # A helper may share its name with the callback that uses it, as `train_end` does.
+        unused = [m for m in _HOOK_METHODS if not _overrides(hook, m)]
+        if close := get_close_matches(spelling, unused, 1, 0.6 if prefixed else 0.85):
+            yield f"{never}; if it is meant as a callback, name it {close[0]}"
+        elif prefixed:
+            yield f"{never}; the callbacks are {', '.join(_HOOK_METHODS)}"
+
+
+def _overrides(hook: object, method: str) -> bool:
+    return inspect.getattr_static(hook, method, None) not in (None, vars(TrainingHooks)[method])
+
+
+def _name_of(hook: object) -> str:
+    return f"{type(hook).__module__}:{type(hook).__qualname__}"
 
 
 def _describe_error(error: BaseException) -> str:

@@ -1,7 +1,7 @@
 """Sets up everything that the training loop uses, and closes it in reverse order."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
 
@@ -26,10 +26,12 @@ from megatron_lite.optim.optimizer import Optimizer
 from megatron_lite.parallel.context import ParallelContext, init_distributed
 from megatron_lite.parallel.launch import choose_device
 from megatron_lite.parallel.param_store import ParamStore
+from megatron_lite.parallel.rendezvous import rendezvous
 from megatron_lite.spec.freeze import describe_frozen
 from megatron_lite.spec.model import count_parameters
 from megatron_lite.spec.stages import layers_per_stage
 from megatron_lite.state import Progress, Step, is_due
+from megatron_lite.supervision.agreement import check_same_inputs, check_same_platform
 from megatron_lite.supervision.supervisor import Supervisor
 from megatron_lite.telemetry.log import RunLog
 from megatron_lite.telemetry.manual_gc import ManualGC
@@ -100,9 +102,11 @@ class Run:
     def synchronize(self) -> None:
         _synchronize(self.parallel.device)
 
-    def untimed_barrier(self) -> AbstractContextManager[None]:
-        """Run a block with hang detection off, then wait for all ranks."""
-        return self.parallel.barrier.sync_errors()
+    @contextmanager
+    def untimed_barrier(self) -> Iterator[None]:
+        """Run a block with no time limit, then wait for all ranks."""
+        with self.supervisor.unlimited(), self.parallel.barrier.sync_errors():
+            yield
 
     def run_checkpoint_hooks(self, checkpoints: Sequence[Saved]) -> None:
         for saved in checkpoints:
@@ -131,18 +135,24 @@ def start_run(
     stopwatch = Stopwatch(clock, partial(_synchronize, device))
     recorder = SpanRecorder(config, device, clock)
     with ExitStack() as stack:
-        parallel = stack.enter_context(init_distributed(config, launch, device, recorder))
-        supervisor = stack.enter_context(Supervisor(config, parallel, clock))
+        barrier = stack.enter_context(rendezvous(config.cluster, launch))
+        supervisor = stack.enter_context(Supervisor(config, barrier, clock))
+        check_same_platform(device, barrier)
+        given, notes = config, list(notes)
+        config = settle_sources(given, barrier, launch.rank, notes.append)
+        check_same_inputs(given, config, barrier)
+
+        groups = init_distributed(config, launch, device, recorder, barrier)
+        parallel = supervisor.connect(device, partial(stack.enter_context, groups))
         log = stack.enter_context(closing(RunLog(config, parallel)))
         for note in notes:
             log.print_rank_0(note)
-        hook_set = HookSet(config, hooks, parallel)
+        hook_set = HookSet(config, hooks, parallel, log.print_rank_0)
 
-        config = settle_sources(config, parallel.barrier, launch.rank, log.print_rank_0)
         workload = build_workload(config, parallel)
         config = supervisor.config = workload.config
         kernels = choose_kernels(
-            config, device, parallel.stage.process_group, parallel.world_gloo.all_gather_object
+            config, device, parallel.stage.process_group, parallel.host.all_gather_object
         )
         model = GPTModel(config, parallel, kernels)
         for note in (*_describe(model), *workload.notes):
@@ -168,6 +178,7 @@ def start_run(
             initialize(store.sharded_weights(), model.spec, config.training.seed)
             start, data_state = Progress(), None
         store.publish()
+        supervisor.begin_run(lambda: None)
 
         batches: Iterator[StepBatch] = iter(())
         with parallel.barrier.sync_errors():

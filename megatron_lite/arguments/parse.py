@@ -1,7 +1,7 @@
 """Parses a command line into a validated `Config`, before any process group exists."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields, replace
 
 from megatron_lite.arguments import runtime
 from megatron_lite.arguments.command_line import no_effect_notes, read_flags
@@ -44,13 +44,14 @@ def parse(
     recipe: type[RecipeConfig] | None = PretrainConfig,
     world_size: int | None,
     planning: bool = False,
+    limit_time: Callable[[float], None] = lambda seconds: None,
 ) -> Invocation:
     """Read and check a run's flags.
 
     `planning` is for a command that does not start the run. Like --dry-run, it accepts
     --world-size, and needs no data, tokenizer, run length or learning rate.
     With `recipe` None, a flag that only one recipe takes selects it. A `world_size` of None means
-    one data-parallel replica.
+    one data-parallel replica. `limit_time` gets start-up's limit before any checkpoint is read.
     """
     flags = read_flags(argv, recipe)
     planning = planning or flags.dry_run
@@ -62,7 +63,10 @@ def parse(
     if flags.gpu_memory_gb and not planning:
         raise ConfigError("--gpu-memory-gb goes only with --dry-run; add that flag.")
     assume_size = world_size == 1 and (flags.dry_run or flags.show_batch) and not flags.world_size
-    config = _build_config(flags, None if assume_size else flags.world_size or world_size, planning)
+    cluster = runtime.cluster_from_flags(flags)
+    limit_time(cluster.startup_timeout_seconds)
+    size = None if assume_size else flags.world_size or world_size
+    config = replace(_build_config(flags, size, planning), cluster=cluster)
     if assume_size and (ranks := config.layout.world_size) > 1:
         flags.notes.append(
             f"no --world-size was given; assuming {ranks}, the least for this layout"
@@ -120,7 +124,6 @@ def _build_config(flags: Flags, world_size: int | None, planning: bool) -> Confi
         evaluation=evaluation_from_flags(flags, training, data),
         checkpoint=checkpoint,
         logging=runtime.logging_from_flags(flags, layout.world_size),
-        cluster=runtime.cluster_from_flags(flags),
         pretrained_source=inherited.huggingface if inherited else None,
     )
 

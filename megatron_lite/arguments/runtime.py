@@ -14,6 +14,7 @@ from megatron_lite.config import (
 from megatron_lite.errors import ConfigError
 
 HANG_TIMEOUT_FRACTION = 0.8  # of the distributed timeout, so the stuck rank is named first
+LONG_WORK_FACTOR, MIN_LONG_WORK_SECONDS = 10, 60  # start-up's and a save's limit, in hang timeouts
 
 
 def kernels_from_flags(flags: Flags) -> KernelConfig:
@@ -91,4 +92,10 @@ def cluster_from_flags(flags: Flags) -> ClusterConfig:
             f"--hang-timeout-seconds {hang:g} is not below the distributed timeout of {timeout:g} "
             "s, which will end a stuck collective first; raise --distributed-timeout-minutes"
         )
-    return flags.to_config(ClusterConfig, hang_timeout_seconds=hang)
+    long_work = max(LONG_WORK_FACTOR * hang, MIN_LONG_WORK_SECONDS)
+    return flags.to_config(
+        ClusterConfig,
+        hang_timeout_seconds=hang,
+        startup_timeout_seconds=flags.startup_timeout_seconds or long_work,
+        save_timeout_seconds=flags.save_timeout_seconds or long_work,
+    )

@@ -325,6 +325,10 @@ CLUSTER = (
     Flag("--distributed-timeout-minutes", DURATION, "longest wait in a collective"),
     Flag("--hang-timeout-seconds", DURATION, "end the job and name the rank after X seconds "
          "without progress (default 0.8 of the distributed timeout)", None, ours=True),
+    Flag("--startup-timeout-seconds", DURATION, "the same for start-up, with its index builds and "
+         "loading (default 10 hang timeouts, and at least 60)", None, ours=True),
+    Flag("--save-timeout-seconds", DURATION, "the same for one save (default likewise)", None,
+         ours=True),
     Flag("--exit-signal-handler", None, "on SIGTERM or SIGUSR1, save and exit 0"),
     Flag("--exit-signal", Choice("SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1", "SIGUSR2"),
          "another signal that does the same", needs="--exit-signal-handler"),

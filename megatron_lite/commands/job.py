@@ -12,7 +12,7 @@ from megatron_lite.commands.process import environment_for, tune_allocator, tune
 from megatron_lite.config import RecipeConfig
 from megatron_lite.errors import Error, UserError
 from megatron_lite.parallel.failure import mark_reported, print_stderr, was_reported
-from megatron_lite.supervision.processes import exit_now
+from megatron_lite.supervision.processes import exit_now, startup_deadline
 from megatron_lite.supervision.signals import SignalHandler, stop_signals
 
 _JOIN_TIMEOUT_SECONDS = 30  # how long a rank with a user error waits for the others to start
@@ -21,7 +21,8 @@ _JOIN_TIMEOUT_SECONDS = 30  # how long a rank with a user error waits for the ot
 def run_job(argv: Sequence[str], recipe: type[RecipeConfig]) -> int:
     launch, signals = read_launch(), SignalHandler()
     try:
-        invocation = parse(argv, recipe=recipe, world_size=launch.world_size)
+        with startup_deadline(launch.rank) as limit:
+            invocation = parse(argv, recipe=recipe, world_size=launch.world_size, limit_time=limit)
         if not invocation.dry_run and invocation.show_batch is None:
             _run_training(invocation, launch, signals)
             return 0
@@ -52,10 +53,13 @@ def _run_training(invocation: Invocation, launch: Launch, signals: SignalHandler
     signums = stop_signals(invocation.config.cluster)
     # Importing torch can take minutes on a shared file system, and a signal may come meanwhile.
     with signals.catching(signums):
-        from megatron_lite import api
-        from megatron_lite.parallel.launch import uses_gpus
+        with startup_deadline(launch.rank) as limit:
+            limit(invocation.config.cluster.startup_timeout_seconds)
+            from megatron_lite import api
+            from megatron_lite.parallel.launch import uses_gpus
 
-        if not uses_gpus(invocation.config):
+            on_gpus = uses_gpus(invocation.config)  # a broken driver can block
+        if not on_gpus:
             tune_allocator()
             if launch.world_size > 1:
                 tune_scheduler()
@@ -71,7 +75,7 @@ def _report_to_all_ranks(launch: Launch, error: UserError) -> None:
         mark_reported(error)
     if launch.master_addr is None and "torch" not in sys.modules:
         return  # neither an address nor a process group: there is no way to reach them
-    from megatron_lite.parallel.launch import join_job
+    from megatron_lite.parallel.rendezvous import join_job
 
     try:
         join_job(launch, _JOIN_TIMEOUT_SECONDS, error)

@@ -30,7 +30,7 @@ class StoreBarrier:
     """A barrier over the job's key-value store. It has no time limit, and it shares errors."""
 
     def __init__(self, store: dist.Store | None = None, rank: int = 0, size: int = 1) -> None:
-        self.store, self._rank, self._size = store, rank, size
+        self.store, self.rank, self.size = store, rank, size
         self.num_waits = 0
         self.in_block = False  # inside a `sync_errors` block
         self.waiting = False  # inside `wait`
@@ -52,38 +52,58 @@ class StoreBarrier:
         if failure := self.wait():
             raise failure
 
-    def wait(self, error: Error | None = None, timeout: float = math.inf) -> Error | None:
-        """Wait for all ranks, and return the first `error` that any of them passed."""
+    def wait(
+        self,
+        error: Error | None = None,
+        timeout: float = math.inf,
+        give_up: Callable[[], Error] | None = None,
+    ) -> Error | None:
+        """Wait for all ranks, and return the first `error` that any of them passed.
+
+        After `timeout`, raise TimeoutError, or end every rank's wait with the error `give_up()`.
+        """
         if (store := self.store) is None:
             return error
         self.num_waits += 1
         key = f"barrier/{self.num_waits}"
         if error:
-            report = [error_class_name(error), str(error), self._rank, socket.gethostname()]
-            store.compare_set(f"{key}/error", "", json.dumps(report))
+            store.compare_set(f"{key}/error", "", _encode(error, self.rank))
             store.add(f"{key}/failed", 1)
-        if store.add(f"{key}/arrived", 1) == self._size:
+        if store.add(f"{key}/arrived", 1) == self.size:
             store.set(f"{key}/done", "1")
         self.waiting = True
         try:
-            if not self.await_count(f"{key}/done", 1, self._size, timeout):
-                raise TimeoutError
+            if not self.await_count(f"{key}/done", 1, self.size, timeout):
+                if give_up is None:
+                    raise TimeoutError
+                store.compare_set(f"{key}/error", "", _encode(give_up()))
+                store.set(f"{key}/done", "1")
         finally:
             self.waiting = False
         if not store.check([f"{key}/error"]):
             return None
         class_name, message, rank, host = json.loads(store.get(f"{key}/error"))
         # Name the rank, as its host may be at fault. Not rank 0, which often works for all ranks.
-        if rank and store.add(f"{key}/failed", 0) < self._size:
+        if rank and store.add(f"{key}/failed", 0) < self.size:
             message += f"\n(raised by rank {rank} on {host})"
         return rebuild_error(class_name, message)
+
+    def from_rank_0(self, text: str) -> str:
+        """Broadcast text. Unlike a `HostGroup`, this works before the first collective."""
+        if (store := self.store) is None:
+            return text
+        key = f"barrier/{self.num_waits + 1}/text"
+        if self.rank == 0:
+            store.set(key, json.dumps(text))
+        self.wait()
+        return str(json.loads(store.get(key)))
 
     def leave(self, timeout: float) -> None:
         """Stop using the store. Rank 0 waits for the others, because its process may host it."""
         if (store := self.store) is None:
             return
-        if self._rank == 0:
-            poll(lambda: store.add("left", 0) == self._size - 1, 1, timeout)
+        if self.rank == 0:
+            poll(lambda: store.add("left", 0) == self.size - 1, 1, timeout)
         else:
             store.add("left", 1)
 
@@ -98,3 +118,7 @@ class StoreBarrier:
             return store.add(key, 0) >= count
 
         return poll(reached, waiters, timeout)
+
+
+def _encode(error: Error, rank: int | None = None) -> str:
+    return json.dumps([error_class_name(error), str(error), rank, socket.gethostname()])

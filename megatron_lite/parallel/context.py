@@ -15,7 +15,7 @@ from megatron_lite.config import Config
 from megatron_lite.parallel.barrier import StoreBarrier
 from megatron_lite.parallel.group import Group
 from megatron_lite.parallel.host_group import HostGroup
-from megatron_lite.parallel.launch import explain_connection_errors, join_job
+from megatron_lite.parallel.rendezvous import explain_connection_errors, join_job
 from megatron_lite.spec.ranks import rank_groups
 
 
@@ -86,7 +86,6 @@ def init_distributed(
     if owns_default_group:
         barrier.wait()
         dist.destroy_process_group()
-        barrier.leave(timeout.total_seconds())
 
 
 def _create_groups(

@@ -1,10 +1,13 @@
 """Helpers to pass an error between ranks, and to print it once however many ranks raise it."""
 
 import sys
+from collections.abc import Iterable
+from itertools import groupby
 
 from megatron_lite import errors
 
 _REPORTED = "This failure was reported once for the whole job, on standard error."
+_MAX_LISTED_RANGES = 8
 
 
 def error_class_name(error: errors.Error) -> str:
@@ -15,6 +18,19 @@ def error_class_name(error: errors.Error) -> str:
 def rebuild_error(class_name: str, message: str) -> errors.Error:
     error: errors.Error = getattr(errors, class_name)(message)
     return error
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    """`rank 3`, or `ranks 3, 8-15 and 40 more`."""
+    ordered = sorted(ranks)
+    runs = groupby(enumerate(ordered), lambda pair: pair[1] - pair[0])
+    ranges = [[rank for _, rank in run] for _, run in runs]
+    listed = ", ".join(
+        f"{run[0]}-{run[-1]}" if len(run) > 2 else ", ".join(map(str, run))
+        for run in ranges[:_MAX_LISTED_RANGES]
+    )
+    more = sum(map(len, ranges[_MAX_LISTED_RANGES:]))
+    return f"rank{'s' * (len(ordered) > 1)} {listed}" + (f" and {more} more" if more else "")
 
 
 def print_stderr(text: str) -> None:

@@ -54,41 +54,56 @@ class HostGroup:
         return self._start(value, senders=1, receivers=self.size)()[0]
 
     def all_gather_object(self, value: T) -> list[T]:
-        return self.all_gather_object_async(value)()
+        values = self.broadcast_object(self.gather_object(value))
+        assert values is not None
+        return values
 
-    def all_gather_object_async(self, value: T) -> Callable[[], list[T]]:
-        """Send a value now. The function that is returned waits for every rank's."""
-        return self._start(value, senders=self.size, receivers=self.size)
+    def distinct_objects_async(self, value: T) -> Callable[[], list[T]]:
+        """An all-gather without duplicates, which stays small in a large job whose ranks agree.
 
-    def _start(self, value: T, senders: int, receivers: int) -> Callable[[], list[T]]:
+        The value is sent now. The function that is returned waits for the others.
+        """
+        return self._start(value, senders=self.size, receivers=self.size, distinct=True)
+
+    def _start(
+        self, value: T, senders: int, receivers: int, distinct: bool = False
+    ) -> Callable[[], list[T]]:
         """An operation from the first `senders` ranks to the first `receivers`."""
         if self.size == 1:
             return lambda: [value]
         self.issued += 1
         store, key = self.barrier.store, f"{self.name}/{self.ranks[0]}/{self.issued}"
         assert store is not None
+
+        def count_key(pickled: bytes) -> str:
+            return f"{key}/{self._sign(pickled).hex()}"
+
         if self.rank < senders:
-            self._send(store, key, pickle.dumps(value))
+            pickled = pickle.dumps(value)
+            if not distinct or store.add(count_key(pickled), 1) == 1:
+                self._append(store, key, pickled)
+            store.add(f"{key}/sent", 1)
 
         def receive() -> list[T]:
             if not self.barrier.await_count(f"{key}/sent", senders, receivers, self.timeout):
                 raise dist.DistStoreError(f"no answer to {key} within {self.timeout:g} s")
-            values = self._decode(store.get(key))
+            pickles = self._verified(store.get(key))
             if store.add(f"{key}/read", 1) == receivers:
-                for finished in (key, f"{key}/sent", f"{key}/read"):
+                counts = map(count_key, pickles if distinct else ())
+                for finished in (key, f"{key}/sent", f"{key}/read", *counts):
                     store.delete_key(finished)
             self.completed += 1
-            return values
+            return [pickle.loads(pickled) for pickled in pickles]
 
         return receive
 
-    def _send(self, store: Any, key: str, pickled: bytes) -> None:
+    def _append(self, store: Any, key: str, pickled: bytes) -> None:
         for start in range(0, len(pickled), _MAX_PIECE_BYTES):
             piece = pickled[start : start + _MAX_PIECE_BYTES]
             store.append(key, _HEADER.pack(self.rank, len(piece), self._sign(piece)) + piece)
-        store.add(f"{key}/sent", 1)
 
-    def _decode(self, received: bytes) -> list[Any]:
+    def _verified(self, received: bytes) -> list[bytes]:
+        """Each sender's pickle, in the order of their ranks."""
         pieces: defaultdict[int, list[bytes]] = defaultdict(list)
         end = 0
         while end < len(received):
@@ -100,7 +115,7 @@ class HostGroup:
                     "the job's store holds a value that no rank of this job sent; give each job "
                     "its own MASTER_PORT."
                 )
-        return [pickle.loads(b"".join(pieces[sender])) for sender in sorted(pieces)]
+        return [b"".join(pieces[sender]) for sender in sorted(pieces)]
 
     def _sign(self, piece: bytes) -> bytes:
         return hmac.digest(self.secret, piece, "sha256")

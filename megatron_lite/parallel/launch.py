@@ -1,28 +1,20 @@
-"""Start-up of a rank: choosing its device, and the rendezvous with the other ranks."""
+"""Start-up of a rank: choosing its device."""
 
 import os
 import socket
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from datetime import timedelta
-from functools import cache
+from collections.abc import Mapping
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
 from megatron_lite.arguments.environment import Launch
 from megatron_lite.config import Config
-from megatron_lite.errors import ConfigError, Error, TrainingError
-from megatron_lite.parallel.barrier import StoreBarrier
-from megatron_lite.parallel.failure import mark_reported, print_stderr, was_reported
-
-_EXIT_WAIT_SECONDS = 10
+from megatron_lite.errors import ConfigError
 
 
 def uses_gpus(config: Config) -> bool:
-    if dist.is_initialized() and "nccl" not in dist.get_backend():
-        return False
-    return config.cluster.distributed_backend == "nccl" and torch.cuda.is_available()
+    return _wants_gpus(config) and torch.cuda.is_available()
 
 
 def choose_device(config: Config, launch: Launch) -> torch.device:
@@ -36,6 +28,7 @@ def choose_device(config: Config, launch: Launch) -> torch.device:
         # `use_deterministic_algorithms` does the same, but takes seconds to import the compiler.
         torch.set_deterministic_debug_mode("error")
     if not uses_gpus(config):
+        _check_no_gpu_is_lost(config)
         return torch.device("cpu")
     device = torch.device("cuda", gpu_index(launch, torch.cuda.device_count()))
     torch.cuda.set_device(device)
@@ -53,98 +46,31 @@ def gpu_index(launch: Launch, visible: int) -> int:
     )
 
 
-def join_job(launch: Launch, timeout: float, own_error: Error | None = None) -> StoreBarrier:
-    """Rendezvous with all ranks. If any passes `own_error`, rank 0 prints it and all raise it."""
-    store = _open_store(launch, timeout)
-    # A store can outlive a run: it may be torchrun's, or that of the caller's process group.
-    runs = dist.PrefixStore(f"megatron_lite/{launch.restart}", store)
-    run = runs.add(f"joined/{launch.rank}", 1)
-    barrier = StoreBarrier(dist.PrefixStore(f"run{run}", runs), launch.rank, launch.world_size)
-    try:
-        failure = barrier.wait(own_error, timeout)
-    except TimeoutError:
-        ranks = range(launch.world_size)
-        absent = next((rank for rank in ranks if runs.add(f"joined/{rank}", 0) < run), 0)
-        raise TrainingError(
-            f"rank {absent} did not join the job within {timeout:g} s. Check that it started, or "
-            "raise --distributed-timeout-minutes."
-        ) from None
-    except dist.DistError:
-        raise TrainingError(
-            "the host of rank 0 left before all ranks had joined the job."
-        ) from None
-    if failure is None:
-        return barrier
-    if launch.rank == 0 and not (own_error and was_reported(own_error)):
-        print_stderr(f"error: {failure}")
-    # A launcher ends all ranks when the first exits, so wait until the message is printed.
-    with suppress(TimeoutError, dist.DistError):
-        barrier.wait(timeout=_EXIT_WAIT_SECONDS)
-        barrier.leave(_EXIT_WAIT_SECONDS)
-    mark_reported(failure)
-    raise failure
+def lost_gpu(environ: Mapping[str, str], has_cuda: bool, has_device_files: bool) -> str | None:
+    """For a rank to which CUDA shows no GPU: the evidence that it should have one, if any."""
+    visible = environ.get("CUDA_VISIBLE_DEVICES")
+    if not has_cuda or visible in ("", "-1", "NoDevFiles"):
+        return None  # the CPU was chosen, by the build of torch or by hiding the GPUs
+    if environ.get("SLURM_GPUS_ON_NODE", "0") not in ("", "0"):
+        return "SLURM gave the job GPUs there"
+    if has_device_files and (visible or "SLURM_JOB_ID" not in environ):
+        return "it has NVIDIA device files"
+    return None
 
 
-def network_advice(device: torch.device) -> str:
-    variable = "NCCL_SOCKET_IFNAME" if device.type == "cuda" else "GLOO_SOCKET_IFNAME"
-    with suppress(OSError):
-        names = ", ".join(name for _, name in socket.if_nameindex()[:12])
-        variable += f" (now {os.environ.get(variable) or 'not set'}; this host has {names})"
-    debug = " NCCL_DEBUG=INFO shows what NCCL tried." if device.type == "cuda" else ""
-    return (
-        f"On every node, set {variable} to the network interface that reaches the other nodes, "
-        f"and let them connect to it on any port.{debug}"
-    )
-
-
-@contextmanager
-def explain_connection_errors(device: torch.device) -> Iterator[None]:
-    """Say what to set when a process group cannot be made."""
-    try:
-        yield
-    except (dist.DistStoreError, torch.OutOfMemoryError):
-        raise  # the first means that a peer did not come, which a roll call will name
-    except RuntimeError as error:
-        cause = " ".join(str(error).split("Exception raised from")[0].split())
-        backend = "NCCL" if device.type == "cuda" else "gloo"
-        kind = ConfigError if "Unable to find" in cause else TrainingError  # no such interface
-        raise kind(
-            f"{backend} cannot connect the ranks: {cause}\n{network_advice(device)}"
-        ) from error
-
-
-def _open_store(launch: Launch, timeout: float) -> dist.Store:
-    """Connect to the job's store. Rank 0 hosts it, unless torchrun or an existing group does."""
-    if dist.is_initialized():
-        assert dist.group.WORLD is not None
-        store: dist.Store = dist.group.WORLD.get_group_store()
-        return store
-    address, port = launch.master_addr, launch.master_port
-    if not address or not port:
-        missing = "MASTER_PORT" if address else "MASTER_ADDR"
+def _check_no_gpu_is_lost(config: Config) -> None:
+    """Refuse to fall back to the CPU on a host that has GPUs which CUDA cannot use."""
+    if not _wants_gpus(config):
+        return
+    has_device_files = any(Path("/dev").glob("nvidia[0-9]*"))
+    if evidence := lost_gpu(os.environ, torch.backends.cuda.is_built(), has_device_files):
         raise ConfigError(
-            f"a job of {launch.world_size} ranks needs {missing} in its environment; set it, or "
-            "start the job with torchrun or srun."
+            f"CUDA finds no GPU on {socket.gethostname()}, though {evidence}. Check nvidia-smi "
+            "and CUDA_VISIBLE_DEVICES, or choose the CPU with --distributed-backend gloo."
         )
-    hosting = launch.rank == 0 and not launch.launcher_hosts_store
-    try:
-        if hosting:
-            _start_store_server(address, port)
-        return dist.TCPStore(address, port, timeout=timedelta(seconds=timeout))
-    except (dist.DistError, OSError) as error:
-        raise ConfigError(
-            f"rank {launch.rank} cannot {'listen on' if hosting else 'reach'} {address}:{port} "
-            f"({str(error).splitlines()[0]}). MASTER_ADDR must name the host of rank 0, and "
-            "MASTER_PORT a port that is free there."
-        ) from None
 
 
-@cache
-def _start_store_server(address: str, port: int) -> dist.Store:
-    """Cached until the process exits: a fast rank may reconnect for a second run at any time."""
-    # By default torch listens on all interfaces, even for a job on one machine.
-    local = address == "localhost" or address.startswith("127.")
-    listener = socket.create_server((address, port)).detach() if local else None
-    return dist.TCPStore(
-        address, port, is_master=True, wait_for_workers=False, master_listen_fd=listener
-    )
+def _wants_gpus(config: Config) -> bool:
+    if dist.is_initialized() and "nccl" not in dist.get_backend():
+        return False
+    return config.cluster.distributed_backend == "nccl"

@@ -24,7 +24,7 @@ def in_lockstep(rounds: Iterable[Sequence[T]], group: HostGroup, filler: T) -> I
 
 
 class _PrefetchedRound(Generic[T]):
-    """The next round of a stream, and the pending all-gather of each rank's length or error."""
+    """The next round of a stream, and the pending exchange of each rank's length or error."""
 
     def __init__(self, stream: Iterator[Sequence[T]], group: HostGroup) -> None:
         self.microbatches: Sequence[T] = ()
@@ -37,7 +37,7 @@ class _PrefetchedRound(Generic[T]):
         except Exception as failure:
             self._failure, rank = failure, group.ranks[group.rank]
             report = TrainingError(f"the validation loader of rank {rank} failed: {failure!r}")
-        self._receive = group.all_gather_object_async((len(self.microbatches), report))
+        self._receive = group.distinct_objects_async((len(self.microbatches), report))
 
     def max_length(self) -> int:
         rounds = self._receive()

@@ -131,10 +131,13 @@ def memory_advice(config: Config) -> str:
     lines = [f"  {flags}: {format_bytes(peak)}" for peak, flags in peaks if peak < 0.99 * now]
     if lines:
         lines.insert(0, f"Each of these lowers the estimated peak from {format_bytes(now)}:")
-    lines.append(
-        f"To list the layouts that fit, add --dry-run --world-size {config.layout.world_size} "
-        "--gpu-memory-gb G to the same flags."
-    )
+    if config.cluster.distributed_backend == "nccl":
+        lines.append(
+            f"To list the layouts that fit, add --dry-run --world-size {config.layout.world_size} "
+            "--gpu-memory-gb G to the same flags."
+        )
+    else:
+        lines.append("The ranks of a host share its memory, so more of them there need more.")
     return "\n".join(lines)
 
 

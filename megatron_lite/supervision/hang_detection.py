@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-HangKind = Literal["unresponsive", "stuck", "busy", "all_stalled"]
+HangKind = Literal["unresponsive", "stuck", "busy", "all_stalled", "overdue"]
 
 
 @dataclass(frozen=True)
@@ -19,10 +19,11 @@ class RankStatus:
     # Operations issued on each channel: a group, a pair of pipeline neighbours, or the store
     # barrier. In a healthy job, all ranks of a channel reach the same count.
     counts: Mapping[str, int] = field(default_factory=dict)
-    untimed: bool = False  # in work that has no time limit, or waiting for such work
+    untimed: bool = False  # in long work that makes no visible progress, or waiting for such work
     idle: float = 0.0  # seconds since any of the above changed
     neighbour_silence: float = 0.0  # seconds since the previous rank's last heartbeat
     roll_call: int = 0  # the last roll call answered
+    writing: bool = False  # a checkpoint, perhaps in the background
     sequence: int = 0  # makes each heartbeat differ from the last
 
 
@@ -31,8 +32,8 @@ class Hang:
     """The ranks that block the job, and how.
 
     `unresponsive` ranks send no heartbeat. `stuck` ranks send one, but make no progress while
-    others wait. `busy` ranks do the same in work that has no time limit. With `all_stalled`, no
-    rank is behind the rest.
+    others wait. `busy` ranks do the same in long work. With `all_stalled`, no rank is behind the
+    rest. `overdue` ranks hold up a start-up or a save that has passed its own time limit.
     """
 
     kind: HangKind
@@ -61,6 +62,14 @@ def detect_hang(
     if stuck := [status for status in late if not status.untimed]:
         return _hang_of("stuck", stuck)
     return _hang_of("busy", late) if late else None
+
+
+def find_overdue(statuses: Sequence[RankStatus], roll_call: int) -> Hang:
+    """The ranks to name when start-up or a save has taken too long."""
+    if absent := [status for status in statuses if status.roll_call < roll_call]:
+        return _hang_of("unresponsive", absent)
+    writing = [status for status in statuses if status.writing]
+    return _hang_of("overdue", writing or _blocking_ranks(statuses) or statuses)
 
 
 def _blocking_ranks(statuses: Sequence[RankStatus]) -> list[RankStatus]:

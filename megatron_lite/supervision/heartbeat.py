@@ -18,9 +18,9 @@ from megatron_lite.errors import Error
 from megatron_lite.parallel.barrier import poll
 from megatron_lite.parallel.failure import print_stderr
 from megatron_lite.supervision import job_failure, processes
-from megatron_lite.supervision.hang_detection import Hang, RankStatus, detect_hang
+from megatron_lite.supervision.hang_detection import Hang, RankStatus, detect_hang, find_overdue
 from megatron_lite.supervision.job_failure import JobFailure
-from megatron_lite.supervision.progress import ProgressTracker, Timeouts
+from megatron_lite.supervision.progress import Limit, ProgressTracker, Timeouts
 
 _UNSET = "0"  # the shared keys' initial value, since reading a missing key would block
 _COMMON_ERROR_SECONDS = 2  # how long to wait for the other ranks to raise the same error
@@ -141,9 +141,13 @@ class Heartbeat:
             return None
         if self._fallback:
             return self._find_failed_rank(self._fallback)
+        if limit := self._tracker.passed_limit():
+            return self._name_overdue_ranks(limit)
         idle = 0.0 if own.untimed else own.idle
         if max(idle, own.neighbour_silence) >= timeouts.stall:
             return self._check_for_hang()
+        if own.neighbour_silence >= timeouts.reply and self._neighbour_has_exited():
+            return self._check_for_dead_rank()  # a wait at the store would never notice
         # These early roll calls stop well before the hang check is due, so that none delays it.
         if self._sigterm_seen and timeouts.reply <= idle < timeouts.stall / 2:
             return self._check_for_dead_rank()
@@ -169,6 +173,18 @@ class Heartbeat:
             return self._from_hang(hang, statuses)
         stuck = replace(hang, kind="stuck")  # "busy" too, since the job cannot wait for it
         return fallback if fallback.is_hang else self._from_hang(stuck, statuses)
+
+    def _neighbour_has_exited(self) -> bool:
+        return processes.has_exited(json.loads(self._neighbour_status)["process"])
+
+    def _name_overdue_ranks(self, limit: Limit) -> JobFailure | None:
+        if not (statuses := self._run_roll_call()):
+            return None
+        hang = find_overdue(statuses, self._own.roll_call)
+        if hang.kind == "unresponsive":
+            return self._from_hang(hang, statuses)
+        stack = self._store.get(f"stack/{hang.ranks[0]}").decode()
+        return job_failure.from_overdue(hang, statuses, limit, stack)
 
     def _check_for_dead_rank(self) -> JobFailure | None:
         """Fail only for a process that has exited: a slow one may still save before preemption."""

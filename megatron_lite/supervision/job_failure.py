@@ -4,14 +4,16 @@ import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-import torch
-
-from megatron_lite.config import Config
 from megatron_lite.errors import Error, TrainingError
-from megatron_lite.parallel.failure import error_class_name, mark_reported, rebuild_error
+from megatron_lite.parallel.failure import (
+    error_class_name,
+    mark_reported,
+    name_ranks,
+    rebuild_error,
+)
+from megatron_lite.parallel.rendezvous import network_advice
 from megatron_lite.supervision.hang_detection import Hang, RankStatus
-
-_MAX_LISTED_RANKS = 8
+from megatron_lite.supervision.progress import CONNECTING, Limit
 
 
 @dataclass(frozen=True)
@@ -58,11 +60,19 @@ def from_hang(hang: Hang, statuses: Sequence[RankStatus], roll_call: int, stack:
     stalled = f"{_rank_label(first)} has made no progress for {first.idle:.0f} s"
     if hang.kind == "busy":
         return JobFailure(
-            f"{stalled}{others}. Its work has no time limit, but other ranks wait in a collective, "
+            f"{stalled}{others}. Its work may take long, but other ranks wait in a collective, "
             "which ends after --distributed-timeout-minutes."
         )
+    backend = first.phase.partition(CONNECTING)[2]
     if hang.kind == "stuck":
         stalled += f"{others}, and the other ranks wait for it"
+    elif backend:
+        hosts = list(dict.fromkeys(statuses[rank].host for rank in hang.ranks))
+        stalled = (
+            f"{backend}'s initialisation has been blocked for {first.idle:.0f} s on "
+            f"{name_ranks(hang.ranks)} ({', '.join(hosts[:8])}{', ...' * (len(hosts) > 8)}), "
+            f"though every rank has joined. The stack is that of rank {first.rank}"
+        )
     elif len(statuses) > 1:
         stalled = (
             f"all ranks have stood still for {first.idle:.0f} s at iteration {first.iteration} "
@@ -70,7 +80,20 @@ def from_hang(hang: Hang, statuses: Sequence[RankStatus], roll_call: int, stack:
             f"storage or the network, or a GPU. The stack is that of rank {first.rank}"
         )
     advice = "If it is only slow, raise --hang-timeout-seconds."
+    advice = f"{network_advice(backend)} {advice}" if backend else advice
     return JobFailure(f"{stalled}. {advice}", stack=stack, is_hang=True)
+
+
+def from_overdue(
+    hang: Hang, statuses: Sequence[RankStatus], limit: Limit, stack: str
+) -> JobFailure:
+    return JobFailure(
+        f"{_rank_label(statuses[hang.ranks[0]])} has not finished {limit.work} within "
+        f"{limit.seconds:g} s{_other_ranks(hang.ranks[1:])}. Suspect a file system that does not "
+        f"answer; the stacks show what it waits for. If it is only slow, raise {limit.flag}.",
+        stack=stack,
+        is_hang=True,
+    )
 
 
 def unresponsive_warning(hang: Hang, statuses: Sequence[RankStatus], roll_call: int) -> str:
@@ -100,20 +123,6 @@ def from_sigterm(status: RankStatus) -> JobFailure:
     )
 
 
-def explain_out_of_memory(error: Exception, config: Config) -> Exception:
-    """Replace an out-of-memory error by one with the memory plan. Return any other as it is."""
-    # torch's CPU allocator has no exception class of its own.
-    on_cpu = isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)
-    if not (on_cpu or isinstance(error, MemoryError | torch.OutOfMemoryError)):
-        return error
-    from megatron_lite.planner.memory import describe_plan, memory_advice
-
-    parts = [f"out of memory: {str(error) or type(error).__name__}"]
-    if config.model.padded_vocab_size:  # until the tokenizer is loaded, there is no plan
-        parts += [describe_plan(config), memory_advice(config)]
-    return TrainingError("\n\n".join(parts))
-
-
 def _with_latest_position(
     silent: RankStatus, statuses: Sequence[RankStatus], roll_call: int
 ) -> RankStatus:
@@ -126,8 +135,4 @@ def _with_latest_position(
 
 
 def _other_ranks(ranks: Sequence[int]) -> str:
-    if not ranks:
-        return ""
-    listed = ", ".join(map(str, ranks[:_MAX_LISTED_RANKS]))
-    more = f" and {len(ranks) - _MAX_LISTED_RANKS} more" if len(ranks) > _MAX_LISTED_RANKS else ""
-    return f" (likewise {'rank' if len(ranks) == 1 else 'ranks'} {listed}{more})"
+    return f" (likewise {name_ranks(ranks)})" if ranks else ""

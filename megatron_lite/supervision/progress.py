@@ -4,14 +4,20 @@ import os
 import socket
 import threading
 import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Self
 
+import torch.distributed as dist
+
+from megatron_lite.config import ClusterConfig
+from megatron_lite.parallel.barrier import StoreBarrier
 from megatron_lite.parallel.context import ParallelContext
 from megatron_lite.supervision.hang_detection import RankStatus
 from megatron_lite.supervision.processes import process_identity
 
-_UNTIMED_PHASES = ("start-up", "checkpoint")
+CONNECTING = "connecting over "  # with the backend's name, the phase that makes process groups
 _MAX_HEARTBEATS_PER_SECOND = 4096  # the load on the store, over all ranks
 
 
@@ -32,6 +38,15 @@ class Timeouts:
         return cls(heartbeat, reply, hang_timeout - reply - shutdown)
 
 
+@dataclass(frozen=True)
+class Limit:
+    """The time limit of start-up or of a save."""
+
+    work: str  # its name in messages
+    flag: str
+    seconds: float
+
+
 class Uptime:
     """A monotonic clock that skips long gaps, so that a suspended job does not look hung."""
 
@@ -47,36 +62,74 @@ class Uptime:
             return self._seconds
 
 
+class _Age:
+    """For how long a value that is sampled now and then has stayed the same."""
+
+    def __init__(self, uptime: Uptime) -> None:
+        self._uptime, self._since = uptime, 0.0
+        self._value: object = None
+
+    def of(self, value: object) -> float:
+        if value != self._value:
+            self._value, self._since = value, self._uptime()
+        return self._uptime() - self._since
+
+
 class ProgressTracker:
     """Builds this rank's status. The training thread pays one assignment for each update."""
 
-    def __init__(self, parallel: ParallelContext, uptime: Uptime) -> None:
-        self._parallel, self.uptime = parallel, uptime
+    def __init__(self, cluster: ClusterConfig, barrier: StoreBarrier, uptime: Uptime) -> None:
+        self.parallel, self.uptime = ParallelContext(barrier=barrier), uptime  # until connected
+        self.pending_write: Callable[[], object] = lambda: None
         self._host, self._process = socket.gethostname(), process_identity(os.getpid())
         self.thread = threading.get_ident()
         self._position = ("start-up", 0, 0)
-        self._last_state: object = None
-        self._changed_at = 0.0
+        self._unlimited = False
+        self._idle, self._phase_age, self._write_age = (_Age(uptime) for _ in range(3))
+        # These phases are long work. Each has a limit of its own, in place of hang detection.
+        self._limits = {
+            "start-up": Limit(
+                "start-up", "--startup-timeout-seconds", cluster.startup_timeout_seconds
+            ),
+            "checkpoint": Limit("a save", "--save-timeout-seconds", cluster.save_timeout_seconds),
+        }
 
     def set_phase(self, phase: str, iteration: int) -> None:
         self._position = (phase, iteration, self._position[2] + 1)
 
+    @contextmanager
+    def unlimited(self) -> Iterator[None]:
+        """Lift the phase's time limit during a block. It starts anew afterwards."""
+        outer, self._unlimited = self._unlimited, True
+        try:
+            yield
+        finally:
+            self.set_phase(*self._position[:2])
+            self._unlimited = outer
+
+    def passed_limit(self) -> Limit | None:
+        """The limit, if any, that this rank's phase or background save has passed."""
+        unlimited, position, write = self._unlimited, self._position, self.pending_write()
+        phase_age, write_age = self._phase_age.of(position), self._write_age.of(write)
+        if (limit := self._limits.get(position[0])) and not unlimited and phase_age > limit.seconds:
+            return limit
+        limit = self._limits["checkpoint"]
+        return limit if write and write_age > limit.seconds else None
+
     def status(self) -> RankStatus:
-        parallel, barrier = self._parallel, self._parallel.barrier
+        parallel, barrier = self.parallel, self.parallel.barrier
         phase, iteration, updates = self._position
         counts = self._op_counts()
-        untimed = phase in _UNTIMED_PHASES or barrier.in_block or barrier.waiting
+        if phase.startswith(CONNECTING):  # every rank makes every group, so these are comparable
+            counts["process groups"] = dist.get_pg_count()
+        untimed = phase in self._limits or barrier.in_block or barrier.waiting
         completed = [group.completed for group in parallel.groups]
-        state = (updates, parallel.recorder.passes, counts, completed, untimed)
-        if state != self._last_state:
-            self._last_state, self._changed_at = state, self.uptime()
-        idle = self.uptime() - self._changed_at
-        return RankStatus(
-            parallel.rank, self._host, self._process, iteration, phase, counts, untimed, idle
-        )
+        idle = self._idle.of((updates, parallel.recorder.passes, counts, completed, untimed))
+        where = (barrier.rank, self._host, self._process, iteration, phase)
+        return RankStatus(*where, counts, untimed, idle, writing=bool(self.pending_write()))
 
     def _op_counts(self) -> dict[str, int]:
-        parallel, pp = self._parallel, self._parallel.pp
+        parallel, pp = self.parallel, self.parallel.pp
         counts = {f"{g.name} {g.ranks[0]}": g.issued for g in parallel.groups if g.size > 1}
         for step in (-1, 1) if pp.size > 1 else ():
             peer = pp.ranks[(pp.rank + step) % pp.size]

@@ -4,8 +4,8 @@ import os
 import signal
 import time
 import traceback
-from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack, suppress
 from pathlib import Path
 from signal import SIGINT, SIGTERM
 from typing import Any, Self
@@ -15,26 +15,31 @@ import torch.distributed as dist
 
 from megatron_lite.clock import Clock
 from megatron_lite.config import Config
-from megatron_lite.errors import ConfigError, Error
+from megatron_lite.errors import TrainingError
 from megatron_lite.parallel import group
+from megatron_lite.parallel.barrier import StoreBarrier
 from megatron_lite.parallel.context import ParallelContext
 from megatron_lite.parallel.failure import mark_reported, print_stderr
+from megatron_lite.parallel.rendezvous import backend_name
 from megatron_lite.supervision import job_failure
 from megatron_lite.supervision.heartbeat import Heartbeat
 from megatron_lite.supervision.job_failure import JobFailure
+from megatron_lite.supervision.out_of_memory import explain_out_of_memory
 from megatron_lite.supervision.processes import exit_now, run_with_timeout
-from megatron_lite.supervision.progress import ProgressTracker, Timeouts, Uptime
+from megatron_lite.supervision.progress import CONNECTING, ProgressTracker, Timeouts, Uptime
 from megatron_lite.supervision.signals import SignalHandler, stop_signals
+from megatron_lite.supervision.status_file import StatusFile
 from megatron_lite.supervision.watchdog import Watchdog
 
 
 class Supervisor:
     """Runs the heartbeat and watchdog threads. Every rank enters it around the whole run."""
 
-    def __init__(self, config: Config, parallel: ParallelContext, clock: Clock) -> None:
+    def __init__(self, config: Config, barrier: StoreBarrier, clock: Clock) -> None:
         self.config = config  # the run replaces it once the vocabulary is known
-        self._parallel, self._clock = parallel, clock
-        self._single_rank = parallel.world.size == 1
+        self._barrier, self._clock = barrier, clock
+        self._device = torch.device("cpu")
+        self._single_rank = barrier.size == 1
         self._stop_signals = stop_signals(config.cluster)
         command_handler = SignalHandler.installed()
         self._signals = command_handler or SignalHandler()
@@ -44,15 +49,14 @@ class Supervisor:
         if config.cluster.exit_duration_in_mins:
             self._started = clock() - (time.monotonic() - self._signals.started)
 
-        timeouts = Timeouts.derive(config.cluster.hang_timeout_seconds, parallel.world.size)
+        timeouts = Timeouts.derive(config.cluster.hang_timeout_seconds, barrier.size)
         # Use a separate connection: a store client serves one call at a time, and some calls block.
-        shared: Any = parallel.barrier.store  # torch's stubs lack `clone`
+        shared: Any = barrier.store  # torch's stubs lack `clone`
         store = dist.PrefixStore("supervision", shared.clone() if shared else dist.HashStore())
-        self._tracker = ProgressTracker(parallel, Uptime(max_gap=timeouts.reply))
-        self._heartbeat = Heartbeat(
-            store, parallel.world.size, self._tracker, timeouts, self._on_failure
-        )
+        self._tracker = ProgressTracker(config.cluster, barrier, Uptime(max_gap=timeouts.reply))
+        self._heartbeat = Heartbeat(store, barrier.size, self._tracker, timeouts, self._on_failure)
         self._watchdog = Watchdog(self._heartbeat, self._on_signal)
+        self._status_file = StatusFile(config.cluster.exit_status_file, barrier)
         self._cleanup = ExitStack()
 
     def __enter__(self) -> Self:
@@ -61,17 +65,16 @@ class Supervisor:
         if not self._single_rank and signal.getsignal(SIGTERM) == signal.SIG_DFL:
             caught.append(SIGTERM)
         self._fatal_sigterm = SIGTERM in caught and SIGTERM not in self._stop_signals
-        self._heartbeat.start(lambda: self._parallel.host.all_gather_object(None))
+        self._heartbeat.start(self._meet)
         self._cleanup.callback(self._heartbeat.close)
+        self._cleanup.callback(self._status_file.close)
         self._cleanup.enter_context(self._watchdog.running())
         self._cleanup.enter_context(self._signals.catching(caught))
-        if self.config.cluster.exit_status_file:
-            try:
-                with self._parallel.barrier.sync_errors():
-                    self.write_exit_status("running")
-            except Exception as error:
-                self.__exit__(type(error), error, None)
-                raise
+        try:
+            self._status_file.open()
+        except Exception as error:
+            self.__exit__(type(error), error, None)
+            raise
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
@@ -80,10 +83,30 @@ class Supervisor:
                 self._report_failure(error)
             elif error is None:
                 try:
-                    self._parallel.barrier.wait()  # or the first rank to leave would look dead
+                    self._barrier.wait()  # or the first rank to leave would look dead
                 except Exception as barrier_error:
                     self._report_failure(barrier_error)
                     raise
+
+    def connect(
+        self, device: torch.device, make_groups: Callable[[], ParallelContext]
+    ) -> ParallelContext:
+        """Make the process groups under hang detection, and follow their operations from now on."""
+        self._device = device
+        self.set_phase(CONNECTING + backend_name(device), 0)
+        parallel = self._tracker.parallel = make_groups()
+        self.set_phase("start-up", 0)
+        return parallel
+
+    def begin_run(self, pending_write: Callable[[], object]) -> None:
+        """Call once --save is locked. `pending_write` gives this rank's write, while it runs."""
+        self._tracker.pending_write = pending_write
+        with self._barrier.sync_errors():
+            self._status_file.claim()
+
+    def unlimited(self) -> AbstractContextManager[None]:
+        """Keep a block, such as a user's hook, out of the limits of start-up and of a save."""
+        return self._tracker.unlimited()
 
     def set_phase(self, phase: str, iteration: int) -> None:
         """Record what this rank is doing, which counts as progress. Raises after a failure."""
@@ -112,17 +135,29 @@ class Supervisor:
         return None
 
     def write_exit_status(self, status: str) -> None:
-        if self._parallel.rank == 0:
-            _write_status(self.config.cluster.exit_status_file, status)
+        if self._barrier.rank == 0:
+            self._status_file.write(status)
+
+    def _meet(self) -> None:
+        """Wait until every rank has sent its first heartbeat."""
+        lost = TrainingError("a rank ended or froze just after it had joined the job.")
+        timeout = 60 * self.config.cluster.distributed_timeout_minutes
+        if failure := self._barrier.wait(timeout=timeout, give_up=lambda: lost):
+            raise failure
 
     def _report_failure(self, error: Exception) -> None:
         """Print the job's first failure once, and raise it if it is not `error` itself."""
+        if (
+            (failure := self._heartbeat.failure)
+            and failure.is_hang
+            and self._tracker.status().writing
+        ):
+            exit_now(self._await_failure().to_error().exit_code)  # Python would wait for the writer
         self._watchdog.unwinding = True
-        explained = job_failure.explain_out_of_memory(error, self.config)
+        explained = explain_out_of_memory(error, self.config, self._device)
         if self._single_rank:
-            with suppress(Error):
-                self.write_exit_status("failed")
-        elif _is_lost_connection(explained):
+            self._status_file.write_failure(explained)
+        elif _is_lost_connection(explained) or self._tracker.status().phase.startswith(CONNECTING):
             fallback = job_failure.from_exception(explained, self._tracker.status())
             self._heartbeat.report_blocked(fallback)
             explained = self._await_failure().to_error()
@@ -139,14 +174,13 @@ class Supervisor:
         return self._heartbeat.failure
 
     def _on_failure(self, failure: JobFailure, is_reporter: bool) -> None:
-        self._parallel.barrier.failure = failure.to_error()
+        error = self._barrier.failure = failure.to_error()
         if is_reporter:
             print_stderr(f"error: {failure.message}\n{failure.stack}".rstrip())
-            with suppress(Error):
-                _write_status(self.config.cluster.exit_status_file, "failed")
-        if failure.is_hang and self._parallel.device.type == "cuda" and not self._single_rank:
+            self._status_file.write_failure(error)
+        if failure.is_hang and self._device.type == "cuda" and not self._single_rank:
             # NCCL dumps its flight recorder only at its own timeout, and the job exits before that.
-            run_with_timeout(lambda: _dump_flight_recorder(self._parallel.rank), 2)
+            run_with_timeout(lambda: _dump_flight_recorder(self._barrier.rank), 2)
 
     def _on_signal(self, number: int) -> None:
         """Runs on the watchdog's thread, as soon as the signal arrives."""
@@ -158,7 +192,7 @@ class Supervisor:
             self._heartbeat.report_sigterm()
         elif number == SIGINT and not self._interrupted:
             self._interrupted = True
-            if self._parallel.rank == 0:
+            if self._barrier.rank == 0:
                 print_stderr("stopping at the end of a step; press Ctrl-C again to quit at once")
         elif number == SIGINT and self._owns_process:
             exit_now(128 + SIGINT)
@@ -171,20 +205,6 @@ def _is_lost_connection(error: Exception) -> bool:
     frames = traceback.extract_tb(error.__traceback__)
     places = (group.__file__, str(Path(dist.__file__).parent))
     return type(error) is RuntimeError and bool(frames) and frames[-1].filename.startswith(places)
-
-
-def _write_status(name: str | None, status: str) -> None:
-    if name is None:
-        return
-    path = Path(name)
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(f"{status}\n")
-    except OSError as error:
-        raise ConfigError(
-            f"cannot write --exit-status-file {name}: {error.strerror}. Give a path that the "
-            "first node can write to."
-        ) from None
 
 
 def _dump_flight_recorder(rank: int) -> None:

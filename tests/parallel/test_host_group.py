@@ -39,6 +39,13 @@ def test_values_arrive_in_rank_order_and_leave_no_key_behind(store):
     assert store.num_keys() == before
 
 
+def test_equal_values_are_sent_once(store):
+    before, groups = store.num_keys(), members(store, 5)
+    pending = [group.distinct_objects_async(group.rank // 3) for group in groups]
+    assert [receive() for receive in pending] == [[0, 1]] * 5
+    assert store.num_keys() == before
+
+
 def test_a_value_may_be_larger_than_a_request_to_the_store(store):
     root, other = members(store, 2)
     large = bytes(range(256)) * 40_000

@@ -6,7 +6,6 @@ all tokens, so we keep a running sum of lengths instead, and search it when a sa
 
 import hashlib
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,10 +15,11 @@ from megatron_lite.data.batch import Ids
 from megatron_lite.data.cache import cached_folder
 from megatron_lite.data.indexed import IntArray
 from megatron_lite.data.pretrain.splits import DatasetSplit
-from megatron_lite.errors import DataError
+from megatron_lite.errors import DataError, TrainingError
 
 _CACHE_FILES = ("sequences.npy", "ends.npy", "shuffle.npy")  # one for each field of GPTIndices
 MIN_CACHED_ENTRIES = 2**18  # a smaller index is built in milliseconds
+_BLOCK_ENTRIES = 2**18
 
 
 class GPTIndices(NamedTuple):
@@ -43,13 +43,20 @@ def build_gpt_indices(
     # A last epoch that is under 80% used is shuffled separately, so the others are seen in full.
     separate = epochs > 1 and num_samples - before_last < int(0.8 * ((tokens - 1) // seq_length))
 
-    documents = np.tile(_arange(len(lengths)), epochs)
+    # A large index takes minutes, in which the heartbeat must run. So this avoids what holds the
+    # GIL for the whole of an array: `np.tile`, `np.cumsum` and `RandomState.shuffle`.
+    documents = np.broadcast_to(_arange(len(lengths)), (epochs, len(lengths))).copy().ravel()
     shuffle = _arange(samples)
-    random = np.random.RandomState(seed)
+    random = _shuffler(seed)
     for values, cut in (documents, (epochs - 1) * len(lengths)), (shuffle, before_last):
         for section in np.split(values, [cut]) if separate else [values]:
             random.shuffle(section)
-    return GPTIndices(documents, np.cumsum(lengths[documents], dtype=np.int64), shuffle)
+    ends = np.empty(len(documents), np.int64)
+    for start in range(0, len(documents), _BLOCK_ENTRIES):
+        block = slice(start, start + _BLOCK_ENTRIES)
+        before = ends[start - 1] if start else 0
+        ends[block] = before + np.cumsum(lengths[documents[block]], dtype=np.int64)
+    return GPTIndices(documents, ends, shuffle)
 
 
 class GPTDataset:
@@ -57,7 +64,6 @@ class GPTDataset:
 
     def __init__(self, split: DatasetSplit, seq_length: int, num_samples: int, seed: int) -> None:
         self.split, self._seq_length, self._seed = split, seq_length, seed
-        self._build = partial(build_gpt_indices, split.lengths, seq_length)
         self._initial = self._load_or_build(num_samples, seed)
         self.length = len(self._initial.shuffle_index)  # of Megatron's dataset
         # A split shorter than one sample is repeated until its "epoch" holds a sample.
@@ -110,6 +116,21 @@ class GPTDataset:
             self._latest = epoch, build(1, [self._seed, epoch])
         return self._latest[1]
 
+    def _build(self, num_samples: int, seed: int | list[int]) -> GPTIndices:
+        split = self.split
+        try:
+            return build_gpt_indices(split.lengths, self._seq_length, num_samples, seed)
+        except (MemoryError, ValueError):  # the second, for a size that NumPy cannot even count
+            epochs = num_epochs_for(num_samples, split.tokens, self._seq_length)
+            size = epochs * (12 * len(split.sequences) + 4 * split.tokens // self._seq_length)
+            fewer = "Lower --train-iters, --train-samples or this dataset's weight, or give"
+            raise TrainingError(
+                f"out of memory: the index of {split.indexed.name} needs about "
+                f"{size / 2**30:,.1f} GiB on the host, for {epochs:,} epoch{'s' * (epochs > 1)} of "
+                f"{len(split.sequences):,} sequences. {fewer if epochs > 1 else 'Give'} the job "
+                "more host memory. The model's flags do not change it."
+            ) from None
+
     def _load_or_build(self, num_samples: int, seed: int | list[int]) -> GPTIndices:
         def build(folder: Path) -> None:
             for name, array in zip(_CACHE_FILES, self._build(num_samples, seed), strict=True):
@@ -124,6 +145,18 @@ class GPTDataset:
         except (OSError, ValueError) as error:
             raise DataError(f"the cache {folder} cannot be read ({error}); delete it.") from None
         return GPTIndices(*map(np.asarray, maps))  # a plain array is indexed several times faster
+
+
+def _shuffler(seed: int | Sequence[int]) -> np.random.Generator | np.random.RandomState:
+    """Shuffles as Megatron's `RandomState(seed)` does, but releases the GIL."""
+    bits = np.random.MT19937()
+    bits.state = start = np.random.RandomState(seed).get_state(legacy=False)
+    generator = np.random.Generator(bits)
+    # NumPy promises a stable order only of RandomState.
+    if (generator.permutation(64) != np.random.RandomState(seed).permutation(64)).any():
+        return np.random.RandomState(seed)
+    bits.state = start
+    return generator
 
 
 def _arange(stop: int) -> IntArray:

@@ -1,0 +1,120 @@
+"""The settings that the ranks of a job must share: every field of `Config` but those named here."""
+
+from collections.abc import Iterator
+from dataclasses import fields, is_dataclass
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+from megatron_lite.arguments.table import FLAGS
+from megatron_lite.config import Blend, Config, ModelSource
+
+# These may differ. They place or name one rank's own output, or pace its own waits. The device
+# and the pretrained model are compared by other means.
+_OWN_TO_A_RANK = frozenset({
+    "data_cache_path", "metrics_file", "tensorboard_dir", "wandb_project", "wandb_exp_name",
+    "wandb_entity", "wandb_save_dir", "profile", "use_pytorch_profiler", "profile_step_start",
+    "profile_step_end", "profile_ranks", "exit_duration_in_mins", "distributed_timeout_minutes",
+    "hang_timeout_seconds", "startup_timeout_seconds", "save_timeout_seconds",
+    "distributed_backend", "pretrained_source",
+})  # fmt: skip
+# Of these, and of every path, only whether it is given is a setting.
+_GIVEN_OR_NOT = frozenset({"hooks", "straggler_ctrlr_port"})
+
+_FLAG_OF_DEST = {flag.dest: flag for flag in FLAGS}
+# For messages only: the flags behind fields that have other names.
+_LABELS = {
+    "tp": "--tensor-model-parallel-size",
+    "cp": "--context-parallel-size",
+    "pp": "--pipeline-model-parallel-size",
+    "dp": "the data-parallel size",
+    "virtual_stages": "--num-virtual-stages-per-pipeline-rank",
+    "microbatch_group_size": "--microbatch-group-size-per-virtual-pipeline-stage",
+    "dtype": "the precision (--bf16, --fp16)",
+    "activation": "the activation (--swiglu, --squared-relu, --no-bias-gelu-fusion)",
+    "qkv_bias": "the QKV bias (--add-qkv-bias, --disable-bias-linear)",
+    "projection_bias": "the projection's bias (--disable-bias-linear)",
+    "mlp_bias": "the MLP's bias (--disable-bias-linear)",
+    "tied_embeddings": "tied embeddings (--untie-embeddings-and-output-weights)",
+    "start_weight_decay": "--weight-decay or --start-weight-decay",
+    "end_weight_decay": "--weight-decay or --end-weight-decay",
+    "eval_enabled": "evaluation (--eval-iters)",
+    "eval_steps": "--eval-iters or --eval-steps",
+}
+_PREFIXES = {"evaluation": "eval"}  # of a section's flags, where that is not its name
+
+
+class Fact(NamedTuple):
+    value: str  # what the ranks compare
+    shown: str  # what a message says of it
+
+    @classmethod
+    def of(cls, value: object) -> Self:
+        return cls(str(value), "none" if value is None else str(value))
+
+
+Facts = dict[str, Fact]
+"""By the label that names each in a message, such as `--lr`."""
+
+
+class Setting(NamedTuple):
+    """A field of one of the sections of `Config`."""
+
+    name: str
+    label: str
+    value: Any
+    is_path: bool
+
+
+def settings_of(config: Config) -> Facts:
+    facts = {"the command": Fact.of(config.recipe.name)}
+    for name, label, value, is_path in shared_settings(config):
+        if isinstance(value, Blend):
+            shape = (len(value.paths), value.weights, value.names)
+            parts = zip(("", "the weights ", "the names "), (value.paths, *shape[1:]), strict=True)
+            shown = " with ".join(what + _abridged(items) for what, items in parts if items)
+            facts[label] = Fact(str(shape), shown)
+        elif is_path or name in _GIVEN_OR_NOT:
+            facts[label] = Fact(str(bool(value)), Fact.of(value or None).shown)
+        elif isinstance(value, bool):
+            is_on = value != label.startswith("--no-")
+            facts[label] = Fact(str(value), "it on" if is_on else "it off")
+        else:
+            facts[label] = Fact.of(value)
+    # A name that is no path is one on the Hub, where its content is.
+    for flag, name in (
+        ("--pretrained-checkpoint", config.checkpoint.pretrained_checkpoint),
+        ("--tokenizer-model", config.tokenizer.tokenizer_model),
+    ):
+        if name and not Path(name).exists():
+            facts[flag] = Fact(name, f"{name} (which is no path there)")
+    if config.logging.log_params_norm:  # all ranks then compute it for the steps that these log
+        logs = config.logging.tensorboard_dir or config.logging.wandb_project
+        facts["--tensorboard-dir or --wandb-project"] = Fact(str(bool(logs)), Fact.of(logs).shown)
+    return facts
+
+
+def shared_settings(config: Config) -> Iterator[Setting]:
+    labels = set()
+    for section, name, value in _leaves(config):
+        if name in _OWN_TO_A_RANK:
+            continue
+        names = (f"{_PREFIXES.get(section, section)}_{name}", name)
+        flag = next((_FLAG_OF_DEST[n] for n in names if n in _FLAG_OF_DEST), None)
+        label = next((_LABELS[n] for n in names if n in _LABELS), flag.name if flag else "")
+        if not label or label in labels:
+            label = f"the setting {section}.{name}" + f" ({label})" * bool(label)
+        labels.add(label)
+        yield Setting(name, label, value, getattr(flag and flag.value_type, "is_path", False))
+
+
+def _leaves(section: Any, section_name: str = "") -> Iterator[tuple[str, str, Any]]:
+    for field in fields(section):
+        value = getattr(section, field.name)
+        if is_dataclass(value) and not isinstance(value, Blend | ModelSource):
+            yield from _leaves(value, field.name)
+        else:
+            yield section_name, field.name, value
+
+
+def _abridged(items: tuple[object, ...]) -> str:
+    return " ".join(map(str, items[:6])) + f" ... ({len(items)} in all)" * (len(items) > 6)
