@@ -8,7 +8,17 @@ from pathlib import Path
 
 from benchmarks.harness import hardware
 
-SPEED = ("pretrain", "sft", "parallel", "data", "checkpoint", "stragglers", "startup", "planning")
+SPEED = (
+    "pretrain",
+    "moe",
+    "sft",
+    "parallel",
+    "data",
+    "checkpoint",
+    "stragglers",
+    "startup",
+    "planning",
+)
 COUNTS = ("kernel_counts",)
 SCALE = ("data", "sft", "checkpoint", "long_run", "supervision")
 HAVE_SCALE_FLAG = ("data", "sft", "checkpoint")

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from benchmarks.harness import Contender, Turn
+from benchmarks.harness import Contender, Result, Turn, print_table
 from megatron_lite.arguments.parse import parse
 from megatron_lite.spec.flops import model_flops
 from megatron_lite.spec.model import model_spec
@@ -16,7 +17,7 @@ from megatron_lite.state import TokenCounts
 
 @dataclass(frozen=True)
 class Shape:
-    """A Llama where `groups` is given, and a GPT-2 otherwise. Weights are tied; no dropout."""
+    """A Qwen3-MoE with `experts`, else a Llama with `groups`, else a GPT-2. Tied; no dropout."""
 
     name: str
     layers: int
@@ -27,6 +28,9 @@ class Shape:
     groups: int | None = None
     seq_length: int = 256
     batch: int = 4
+    experts: int = 0  # each of width `ffn`
+    topk: int = 0
+    peer_experts: str = "grouped_mm"  # transformers' `experts_implementation`
 
     @property
     def tokens(self) -> int:
@@ -43,7 +47,8 @@ class Shape:
             --group-query-attention --num-query-groups {self.groups} --swiglu --disable-bias-linear
             --normalization RMSNorm --position-embedding-type rope
         """
-        return flags + (llama if self.groups else "")
+        sparse = f"--qk-layernorm --num-experts {self.experts} --moe-router-topk {self.topk}"
+        return flags + (llama if self.groups else "") + (sparse if self.experts else "")
 
     @property
     def flags(self) -> str:
@@ -60,7 +65,13 @@ class Shape:
         return model_flops(model_spec(model), TokenCounts.of([self.seq_length])) / self.seq_length
 
     def transformers_model(self) -> Any:
-        from transformers import AutoModelForCausalLM, GPT2Config, LlamaConfig, logging
+        from transformers import (
+            AutoModelForCausalLM,
+            GPT2Config,
+            LlamaConfig,
+            Qwen3MoeConfig,
+            logging,
+        )
 
         logging.set_verbosity_error()
         shared = {
@@ -74,7 +85,18 @@ class Shape:
             "bos_token_id": 0,
             "eos_token_id": 0,
         }
-        if self.groups:
+        options = {"attn_implementation": "sdpa"}
+        if self.experts:
+            options["experts_implementation"] = self.peer_experts
+            config = Qwen3MoeConfig(
+                num_experts=self.experts,
+                num_experts_per_tok=self.topk,
+                moe_intermediate_size=self.ffn,
+                norm_topk_prob=True,
+                num_key_value_heads=self.groups,
+                **shared,
+            )
+        elif self.groups:
             config = LlamaConfig(
                 intermediate_size=self.ffn, num_key_value_heads=self.groups, **shared
             )
@@ -82,7 +104,7 @@ class Shape:
             config = GPT2Config(
                 n_inner=self.ffn, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0, **shared
             )
-        return AutoModelForCausalLM.from_config(config, attn_implementation="sdpa")
+        return AutoModelForCausalLM.from_config(config, **options)
 
 
 GPT2 = Shape("GPT-2 124M", 12, 768, 12, 50304, ffn=3072, seq_length=1024, batch=32)
@@ -90,6 +112,7 @@ LLAMA = Shape("Llama 1.7B", 24, 2048, 16, 131072, ffn=7680, groups=8, seq_length
 SMALL_LLAMA = Shape("small Llama", 6, 384, 6, 49152, ffn=1024, groups=2)
 SMALL_GPT2 = Shape("small GPT-2", 4, 256, 4, 50304, ffn=1024)
 SMOLLM2 = Shape("SmolLM2-135M", 30, 576, 9, 49152, ffn=1536, groups=3)
+SMALL_QWEN_MOE = Shape("small Qwen3-MoE", 4, 384, 6, 4096, ffn=256, groups=2, experts=32, topk=4)
 TINY = Shape("tiny", 2, 32, 4, 256, ffn=64, groups=2, seq_length=16)  # for trying a benchmark out
 
 
@@ -106,6 +129,19 @@ def transformers(name: str, shape: Shape, compiled: bool = False, tuned: bool = 
 def matmul_ceiling(name: str) -> Contender:
     """FLOP/s of the fastest of a few large fp32 matrix products."""
     return Contender(name, _multiply, tuned_allocator=True)
+
+
+def print_comparison(shape: Shape, trainers: Sequence[str], results: Mapping[str, Result]) -> None:
+    """Each trainer against the first, which is ours, and against the `ceiling` in the results."""
+    ours, rows = results[trainers[0]], []
+    for name in trainers:
+        result = results[name]
+        share = result.over(results["ceiling"]) * shape.flops_per_token
+        speed, memory = ours.over(result), ours.peak_bytes / result.peak_bytes
+        measured = (f"{result.rate:.0f}", f"{share:.0%}", f"{result.peak_bytes / 2**20:.0f}")
+        rows.append((name, *measured, f"{speed:.2f}x", f"{memory:.2f}x"))
+    header = ("Trainer", "Tokens/s", "Of the ceiling", "Peak MiB", "Our speed", "Our memory")
+    print_table(header, rows)
 
 
 def plain_update(model: Any, optimizer: Any, loss: Any) -> None:

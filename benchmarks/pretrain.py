@@ -5,7 +5,7 @@ from functools import partial
 
 from benchmarks import contenders
 from benchmarks.contenders import SMALL_GPT2, SMALL_LLAMA, SMOLLM2, TINY, Shape
-from benchmarks.harness import Contender, Turn, interleave, print_table
+from benchmarks.harness import Contender, Turn, interleave
 
 SHAPES = {"llama": SMALL_LLAMA, "gpt2": SMALL_GPT2, "smollm2": SMOLLM2, "tiny": TINY}
 
@@ -42,15 +42,7 @@ def measure(shape: Shape, rounds: int, compiled: bool) -> None:
         f"matmul ceiling {ceiling.rate / 1e9:.0f} GFLOP/s; our evaluation runs at "
         f"{results['evaluation'].over(ours):.2f}x our training tokens/s\n"
     )
-    rows = []
-    for trainer in trainers:
-        result = results[trainer.name]
-        share = result.over(ceiling) * shape.flops_per_token
-        speed, memory = ours.over(result), ours.peak_bytes / result.peak_bytes
-        measured = (f"{result.rate:.0f}", f"{share:.0%}", f"{result.peak_bytes / 2**20:.0f}")
-        rows.append((trainer.name, *measured, f"{speed:.2f}x", f"{memory:.2f}x"))
-    header = ("Trainer", "Tokens/s", "Of the ceiling", "Peak MiB", "Our speed", "Our memory")
-    print_table(header, rows)
+    contenders.print_comparison(shape, [trainer.name for trainer in trainers], results)
 
 
 def _evaluate(shape: Shape, turn: Turn) -> None:

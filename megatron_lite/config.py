@@ -53,12 +53,54 @@ class ModelConfig:
     attention_dropout: float = 0.1
     init_method_std: float = 0.02
     embedding_init_method_std: float = 0.02
+    num_experts: int = 0  # 0 is a dense model, in which the fields below keep their defaults
+    moe_ffn_hidden_size: int = 0
+    moe_layer_freq: tuple[int, ...] = ()  # for each layer, 1 if it has experts; empty if all do
+    moe_router_topk: int = 2
+    moe_router_score_function: Literal["softmax", "sigmoid", "sqrtsoftplus"] = "softmax"
+    moe_router_pre_softmax: bool = False
+    moe_router_topk_scaling_factor: float | None = None
+    moe_router_num_groups: int | None = None
+    moe_router_group_topk: int | None = None
+    moe_router_enable_expert_bias: bool = False
+    moe_shared_expert_intermediate_size: int | None = None
+    moe_shared_expert_gate: bool = False
 
 
 # These leave the meaning of trained weights alone, so a run may differ in them from its checkpoint.
 TRAINING_ONLY_FIELDS = frozenset(
     {"hidden_dropout", "attention_dropout", "init_method_std", "embedding_init_method_std"}
 )
+
+
+# Each load-balancing loss, and the key under which Megatron logs it.
+BALANCING_LOSSES = {
+    "aux_loss": "load_balancing_loss",
+    "seq_aux_loss": "seq_load_balancing_loss",
+    "global_aux_loss": "global_load_balancing_loss",
+}
+
+
+@dataclass(frozen=True)
+class RouterConfig:
+    """How the routers of a sparse model train. A run never inherits these from a checkpoint."""
+
+    moe_router_load_balancing_type: tuple[str, ...] = ("aux_loss",)
+    moe_aux_loss_coeff: tuple[float, ...] = (0.0,)  # one for each type
+    moe_z_loss_coeff: float | None = None
+    moe_input_jitter_eps: float | None = None
+    moe_router_bias_update_rate: float = 1e-3
+    moe_expert_capacity_factor: float | None = None  # None drops no token
+    moe_token_drop_policy: Literal["probs", "position"] = "probs"
+    moe_router_dtype: Literal["fp32", "fp64"] | None = None
+    moe_router_force_load_balancing: bool = False
+
+    @property
+    def loss_coefficients(self) -> dict[str, float]:
+        """Those of the auxiliary losses that are in use, by logged key."""
+        types = zip(self.moe_router_load_balancing_type, self.moe_aux_loss_coeff, strict=True)
+        losses = {BALANCING_LOSSES[kind]: c for kind, c in types if c and kind in BALANCING_LOSSES}
+        return losses | ({"z_loss": self.moe_z_loss_coeff} if self.moe_z_loss_coeff else {})
 
 
 @dataclass(frozen=True)
@@ -70,6 +112,8 @@ class ParallelConfig:
     dp: int = 1
     pp: int = 1
     use_tp_pp_dp_mapping: bool = False
+    ep: int = 1
+    etp: int | None = None  # None is `tp`
     sequence_parallel: bool = False
     virtual_stages: int = 1  # model chunks on each pipeline rank
     microbatch_group_size: int | None = None  # of the interleaved schedule; None is `pp`
@@ -85,10 +129,21 @@ class ParallelConfig:
     recompute_granularity: Literal["full", "selective"] | None = None
     recompute_method: Literal["uniform", "block"] = "uniform"
     recompute_num_layers: int = 1
+    moe_layer_recompute: bool = False
 
     @property
     def world_size(self) -> int:
         return self.tp * self.cp * self.dp * self.pp
+
+    @property
+    def expert_tp(self) -> int:
+        """ETP: the ranks that split each expert."""
+        return self.etp or self.tp
+
+    @property
+    def expert_dp(self) -> int:
+        """EDP: the replicas of each expert. Experts use the same ranks, cut up a second time."""
+        return self.tp * self.cp * self.dp // (self.expert_tp * self.ep)
 
 
 @dataclass(frozen=True)
@@ -325,6 +380,7 @@ class LoggingConfig:
     log_memory_to_tensorboard: bool = False
     log_validation_ppl_to_tensorboard: bool = False
     log_world_size_to_tensorboard: bool = False
+    moe_per_layer_logging: bool = False
     log_memory_interval: int | None = None
     wandb_project: str | None = None
     wandb_exp_name: str | None = None
@@ -358,7 +414,8 @@ class ClusterConfig:
 # The configs whose fields take the flag of the same name, and give it its default.
 FLAG_CONFIGS = (
     ModelConfig, ParallelConfig, KernelConfig, TrainingConfig, ScheduleConfig, OptimizerConfig,
-    TokenizerConfig, DataConfig, CheckpointConfig, LoggingConfig, ClusterConfig, *RECIPES.values(),
+    TokenizerConfig, DataConfig, CheckpointConfig, LoggingConfig, ClusterConfig, RouterConfig,
+    *RECIPES.values(),
 )  # fmt: skip
 
 
@@ -377,6 +434,7 @@ class Config:
     checkpoint: CheckpointConfig = CheckpointConfig()
     logging: LoggingConfig = LoggingConfig()
     cluster: ClusterConfig = ClusterConfig()
+    router: RouterConfig = RouterConfig()
     pretrained_source: ModelSource | None = None  # all ranks take rank 0's at start-up
 
     def with_vocabulary(self, tokenizer_size: int) -> Self:

@@ -33,8 +33,31 @@ class TokenCounts:
 
 
 @dataclass(frozen=True)
+class Routing:
+    """Where the routers of a sparse model sent one global batch, and their auxiliary losses."""
+
+    layers: tuple[int, ...]  # the numbers of the sparse layers
+    expert_tokens: Sequence[Sequence[int]]  # for each of those and each expert, after dropping
+    assignments: int  # tokens x top-k: what each layer's counts sum to if none is dropped
+    losses: Mapping[str, Sequence[float]]  # by logged key, for each layer, without the coefficient
+    own_extra_flops: float  # what this rank's experts computed beyond an even share; may be < 0
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """Losses are means over the layers, as in Megatron. The load is the worst layer's."""
+        kept = [sum(counts) for counts in self.expert_tokens]
+        loads = (max(c) * len(c) / max(n, 1) for c, n in zip(self.expert_tokens, kept, strict=True))
+        total = self.assignments * len(self.layers)
+        return {
+            **{key: sum(values) / len(values) for key, values in self.losses.items()},
+            "max_expert_load": max(loads),
+            "dropped_token_fraction": (total - sum(kept)) / max(total, 1),
+        }
+
+
+@dataclass(frozen=True)
 class Step:
-    """One finished iteration. Every rank has the same values, except for `own_flops`."""
+    """One finished iteration. Every rank has the same values, except for those named `own`."""
 
     iteration: int
     consumed_samples: int  # this step's included
@@ -46,7 +69,8 @@ class Step:
     lr: float  # the rate that the next step will use, as in Megatron's log
     loss_scale: float
     updated: bool  # False after an overflow, and for a batch that was passed over
-    metrics: Mapping[str, float] = field(default_factory=dict)  # those that the objective names
+    metrics: Mapping[str, float] = field(default_factory=dict)  # the objective's and the routers'
+    routing: Routing | None = None
     num_zeros: int | None = None
     epoch: float | None = None
     stop_reason: str | None = None  # agreed by all ranks; completes "exiting program ..."

@@ -22,8 +22,8 @@ def initial_weights(config):
     return {name: weight.requires_grad_() for name, weight in weights.items()}
 
 
-def plain_logits(model, weights, tokens, positions):
-    """One segment, start to end."""
+def plain_logits(model, weights, tokens, positions, router_logits=None):
+    """One segment, start to end. Each router appends its logits to a list in `router_logits`."""
 
     def linear(x, name):
         return F.linear(x, weights[f"{name}.weight"], weights.get(f"{name}.bias"))
@@ -73,13 +73,70 @@ def plain_logits(model, weights, tokens, positions):
             hidden = F.gelu(up, approximate="tanh" if model.activation == "gelu_tanh" else "none")
         return linear(hidden, f"{name}.down")
 
+    def moe(x, name):
+        logits = linear(x, f"{name}.router")
+        if router_logits is not None:
+            router_logits.setdefault(name, []).append(logits)
+        shares = plain_routing(model, logits, weights.get(f"{name}.router.expert_bias", 0))
+        experts = range(model.num_experts)
+        out = sum(shares[:, e, None] * mlp(x, f"{name}.experts.{e}") for e in experts)
+        if not model.moe_shared_expert_intermediate_size:
+            return out
+        gate = linear(x, f"{name}.shared_gate").sigmoid() if model.moe_shared_expert_gate else 1
+        return out + gate * mlp(x, f"{name}.shared_expert")
+
     x = weights["embedding.word.weight"][tokens]
     if model.position_embedding_type == "learned_absolute":
         x = x + weights["embedding.position.weight"][positions]
     for name in (f"layers.{layer}" for layer in range(model.num_layers)):
         x = x + attention(norm(x, f"{name}.attention_norm"), f"{name}.attention")
-        x = x + mlp(norm(x, f"{name}.mlp_norm"), f"{name}.mlp")
+        block = moe if f"{name}.mlp.router.weight" in weights else mlp
+        x = x + block(norm(x, f"{name}.mlp_norm"), f"{name}.mlp")
     return norm(x, "final_norm") @ weights.get("output.weight", weights["embedding.word.weight"]).T
+
+
+def plain_scores(model, logits):
+    if model.moe_router_score_function == "softmax":
+        return logits.softmax(-1)
+    sigmoid = model.moe_router_score_function == "sigmoid"
+    return logits.sigmoid() if sigmoid else F.softplus(logits).sqrt()
+
+
+def is_top(values, k):
+    return values >= values.sort(dim=-1).values[..., -k, None]
+
+
+def plain_routing(model, logits, bias):
+    """[tokens, experts] weights, 0 where a token does not go."""
+    k, scores = model.moe_router_topk, plain_scores(model, logits)
+    choice = scores + bias
+    if model.moe_router_num_groups:
+        groups = choice.unflatten(1, (model.moe_router_num_groups, -1))
+        merit = (groups * is_top(groups, k // model.moe_router_group_topk)).sum(-1)
+        allowed = is_top(merit, model.moe_router_group_topk)[..., None]
+        choice = groups.where(allowed, -math.inf).flatten(1)
+    shares = scores * is_top(choice, k)
+    if k > 1 and not model.moe_router_pre_softmax:
+        shares = shares / shares.sum(-1, keepdim=True)
+    return shares * (model.moe_router_topk_scaling_factor or 1)
+
+
+def plain_router_losses(model, router_logits, sample_lengths):
+    """By logged key and summed over the layers, for a batch that is one microbatch."""
+
+    def balance(logits):
+        probs = plain_scores(model, logits)
+        probs, k = probs / probs.sum(-1, keepdim=True), model.moe_router_topk
+        return model.num_experts / k * (is_top(probs, k).double().mean(0) * probs.mean(0)).sum()
+
+    layers = [torch.cat(segments) for segments in router_logits.values()]
+    by_sample = [balance(sample) for logits in layers for sample in logits.split(sample_lengths)]
+    return {
+        "load_balancing_loss": sum(map(balance, layers)),
+        "global_load_balancing_loss": sum(map(balance, layers)),
+        "seq_load_balancing_loss": sum(by_sample) / len(sample_lengths),
+        "z_loss": sum(logits.logsumexp(-1).square().mean() for logits in layers),
+    }
 
 
 def plain_loss(model, weights, samples):
@@ -88,14 +145,14 @@ def plain_loss(model, weights, samples):
     return losses.sum() / (labels >= 0).sum()
 
 
-def plain_token_losses(model, weights, samples):
+def plain_token_losses(model, weights, samples, router_logits=None):
     """Each position's loss and label, with each segment of each sample run by itself."""
     logits, labels = [], []
     for sample in samples:
         arrays = (sample.tokens, sample.positions, sample.labels)
         columns = (torch.from_numpy(a).split(list(sample.segments)) for a in arrays)
         for tokens, positions, targets in zip(*columns, strict=True):
-            logits.append(plain_logits(model, weights, tokens, positions))
+            logits.append(plain_logits(model, weights, tokens, positions, router_logits))
             labels.append(targets)
     return F.cross_entropy(torch.cat(logits), torch.cat(labels), reduction="none"), torch.cat(
         labels

@@ -44,6 +44,28 @@ LLAMA = replace(
     mlp_bias=False,
     tied_embeddings=False,
 )
+SPARSE = replace(LLAMA, num_experts=4, moe_ffn_hidden_size=24)
+SPARSE_GPT = replace(
+    GPT,
+    num_experts=4,
+    moe_ffn_hidden_size=24,
+    moe_router_topk=1,
+    moe_router_pre_softmax=True,
+    moe_shared_expert_intermediate_size=16,
+    moe_shared_expert_gate=True,
+)
+DEEPSEEK = replace(
+    SPARSE,
+    num_experts=8,
+    moe_layer_freq=(0, 1),
+    moe_router_topk=3,
+    moe_router_score_function="sigmoid",
+    moe_router_topk_scaling_factor=2.5,
+    moe_router_num_groups=4,
+    moe_router_group_topk=2,
+    moe_router_enable_expert_bias=True,
+    moe_shared_expert_intermediate_size=16,
+)
 
 # A whole pretraining job that takes milliseconds a step. Later flags override these.
 TINY_JOB = f"""

@@ -3,7 +3,7 @@
 from fnmatch import fnmatchcase
 
 from megatron_lite.arguments.flag import Flag
-from megatron_lite.arguments.values import WORD, Choice
+from megatron_lite.arguments.values import WORD
 
 
 def _ignored(switches: str = "", with_value: str = "", with_list: str = "") -> tuple[Flag, ...]:
@@ -48,20 +48,26 @@ IGNORED_FLAG_GROUPS = {
         with_value="""--dist-ckpt-strictness --dist-ckpt-format --async-strategy --num-workers
         --num-dataset-builder-threads""",
     ),
-    "Other": (
-        *_ignored(
-            "--test-mode --log-progress --no-barrier-with-level-1-timing",
-            with_value="""--rerun-mode --tensorboard-queue-size --tiktoken-pattern
-            --expert-tensor-parallel-size""",
-        ),
-        Flag("--expert-model-parallel-size", Choice("1")),
+    "Experts (one dispatcher and one grouped product serve all)": _ignored(
+        """--moe-grouped-gemm --moe-use-legacy-grouped-gemm --moe-permute-fusion --moe-router-fusion
+        --moe-shared-expert-overlap --moe-enable-deepep --moe-pad-expert-input-to-capacity
+        --moe-router-padding-for-fp8 --moe-router-padding-for-quantization
+        --overlap-moe-expert-parallel-comm --delay-wgrad-compute""",
+        with_value="""--moe-token-dispatcher-type --moe-flex-dispatcher-backend --moe-deepep-num-sms
+        --moe-hybridep-num-sms""",
+    ),
+    "Other": _ignored(
+        "--test-mode --log-progress --no-barrier-with-level-1-timing --enable-experimental",
+        with_value="--rerun-mode --tensorboard-queue-size --tiktoken-pattern",
     ),
 }
 IGNORED_FLAGS = tuple(flag for group in IGNORED_FLAG_GROUPS.values() for flag in group)
 
 # Reason -> shell patterns of flags. Ignoring these would change the model, the numbers or the data.
 REFUSED = {
-    "there is no mixture of experts": "--num-experts --moe-*",
+    "experts work at the full hidden size, and routing weights apply to their outputs": (
+        "--moe-latent-size --moe-apply-probs-on-input"
+    ),
     "attention is dense and causal, with plain or grouped heads": """--multi-latent-attention
         --q-lora-rank --kv-lora-rank --qk-head-dim --qk-pos-emb-head-dim --v-head-dim
         --experimental-attention-variant --dsa-* --window-size --softmax-type

@@ -1,7 +1,9 @@
 """Parses the parallelism flags into a `ParallelConfig` for a given world size."""
 
+import math
+
 from megatron_lite.arguments.flag import Flags
-from megatron_lite.config import ParallelConfig
+from megatron_lite.config import ModelConfig, ParallelConfig
 from megatron_lite.errors import ConfigError
 from megatron_lite.spec.layout_checks import nearest_multiples
 
@@ -13,9 +15,13 @@ _ACCOUNT_FOR = (
 )
 
 
-def layout_from_flags(flags: Flags, num_layers: int, world_size: int | None) -> ParallelConfig:
+def layout_from_flags(flags: Flags, model: ModelConfig, world_size: int | None) -> ParallelConfig:
+    """With no world size, the layout gets the fewest ranks that it can have."""
     tp, cp = flags.tensor_model_parallel_size, flags.context_parallel_size
-    pp = flags.pipeline_model_parallel_size
+    pp, num_layers = flags.pipeline_model_parallel_size, model.num_layers
+    ep = flags.expert_model_parallel_size
+    etp = flags.expert_tensor_parallel_size if model.num_experts else None
+    least_dp = math.lcm(tp * cp, ep * (etp or tp)) // (tp * cp)
     _check_stage_flags(flags)
     if flags.overlap_param_gather and not flags.use_distributed_optimizer:
         raise ConfigError(
@@ -34,8 +40,10 @@ def layout_from_flags(flags: Flags, num_layers: int, world_size: int | None) -> 
         ParallelConfig,
         tp=tp,
         cp=cp,
-        dp=_data_parallel_size(flags, tp * cp * pp, world_size) if world_size else 1,
+        dp=_data_parallel_size(flags, tp * cp * pp, world_size) if world_size else least_dp,
         pp=pp,
+        ep=ep,
+        etp=etp,
         sequence_parallel=flags.sequence_parallel and tp > 1,
         virtual_stages=virtual_stages,
         microbatch_group_size=_microbatch_group_size(flags, virtual_stages),

@@ -8,7 +8,8 @@ from dataclasses import replace
 from typing import Any
 
 from megatron_lite.arguments.flag import Flags
-from megatron_lite.arguments.table import MODEL
+from megatron_lite.arguments.moe import check_moe, moe_fields, sparse_layers
+from megatron_lite.arguments.table import EXPERTS, MODEL
 from megatron_lite.config import TRAINING_ONLY_FIELDS, ModelConfig, RopeScaling
 from megatron_lite.errors import ConfigError
 from megatron_lite.spec.layout_checks import divisors, nearest_multiples, one_of
@@ -32,11 +33,12 @@ def model_from_flags(flags: Flags) -> ModelConfig:
         flags.notes.append("--num-query-groups has no effect without --group-query-attention")
     bias = not flags.disable_bias_linear
     embedding_std = flags.given.get("--embedding-init-method-std", flags.init_method_std)
+    ffn_hidden_size = flags.ffn_hidden_size or _default_ffn_size(flags)
     model = flags.to_config(
         ModelConfig,
         num_query_groups=flags.num_query_groups if flags.group_query_attention else heads,
         kv_channels=flags.kv_channels or hidden // heads,
-        ffn_hidden_size=flags.ffn_hidden_size or _default_ffn_size(flags),
+        ffn_hidden_size=ffn_hidden_size,
         vocab_size=0,
         padded_vocab_size=0,
         rope_scaling=RopeScaling(flags.rope_scaling_factor) if flags.use_rope_scaling else None,
@@ -46,6 +48,7 @@ def model_from_flags(flags: Flags) -> ModelConfig:
         mlp_bias=bias,
         tied_embeddings=not flags.untie_embeddings_and_output_weights,
         embedding_init_method_std=embedding_std,
+        **moe_fields(flags, flags.num_layers, ffn_hidden_size),
     )
     _check_model(flags, model)
     return model
@@ -89,9 +92,15 @@ def _fields_set_by_flags(flags: Flags, model: ModelConfig) -> Iterator[tuple[str
     if model.activation == "gelu_tanh":
         indirect.append(("--no-bias-gelu-fusion", "activation", "gelu"))
     yield from (row for row in indirect if row[0] in flags.given)
-    for flag in MODEL:
+    # Without experts, only --num-experts has an effect.
+    for flag in MODEL + (EXPERTS if model.num_experts else EXPERTS[:1]):
         if flag.name in flags.given and hasattr(model, flag.dest):
-            yield flag.name, flag.dest, flags.given[flag.name]
+            value = flags.given[flag.name]
+            if flag.name == "--moe-layer-freq":
+                value = sparse_layers(flags, model.num_layers)
+            elif flag.name == "--moe-router-pre-softmax":  # which other scores do without
+                value = model.moe_router_score_function == "softmax"
+            yield flag.name, flag.dest, value
 
 
 def _default_ffn_size(flags: Flags) -> int:
@@ -116,6 +125,7 @@ def _activation(flags: Flags) -> str:
 
 
 def _check_model(flags: Flags, model: ModelConfig) -> None:
+    check_moe(model)
     heads, rope = model.num_attention_heads, model.position_embedding_type == "rope"
     if heads % model.num_query_groups:
         raise ConfigError(

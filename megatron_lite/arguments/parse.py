@@ -11,6 +11,7 @@ from megatron_lite.arguments.flag import Flags
 from megatron_lite.arguments.inherited import InheritedSettings, inherited_settings
 from megatron_lite.arguments.layout import layout_from_flags
 from megatron_lite.arguments.model import REQUIRED_FLAGS, model_from_flags, model_from_pretrained
+from megatron_lite.arguments.moe import router_from_flags
 from megatron_lite.arguments.schedules import schedule_from_flags, training_from_flags
 from megatron_lite.arguments.tokenizer import choose_tokenizer, missing_tokenizer_flags
 from megatron_lite.config import (
@@ -51,7 +52,8 @@ def parse(
     `planning` is for a command that does not start the run. Like --dry-run, it accepts
     --world-size, and needs no data, tokenizer, run length or learning rate.
     With `recipe` None, a flag that only one recipe takes selects it. A `world_size` of None means
-    one data-parallel replica. `limit_time` gets start-up's limit before any checkpoint is read.
+    the fewest ranks that the layout can have. `limit_time` gets start-up's limit before any
+    checkpoint is read.
     """
     flags = read_flags(argv, recipe)
     planning = planning or flags.dry_run
@@ -109,7 +111,7 @@ def _build_config(flags: Flags, world_size: int | None, planning: bool) -> Confi
     else:
         model = model_from_flags(flags)
     _check_length(seq_length, model, inherited)
-    layout = layout_from_flags(flags, model.num_layers, world_size)
+    layout = layout_from_flags(flags, model, world_size)
     training = training_from_flags(flags, seq_length, layout.dp)
     return Config(
         model=model,
@@ -122,6 +124,7 @@ def _build_config(flags: Flags, world_size: int | None, planning: bool) -> Confi
         data=data,
         recipe=_recipe_from_flags(flags),
         evaluation=evaluation_from_flags(flags, training, data),
+        router=router_from_flags(flags, model),
         checkpoint=checkpoint,
         logging=runtime.logging_from_flags(flags, layout.world_size),
         pretrained_source=inherited.huggingface if inherited else None,

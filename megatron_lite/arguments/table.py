@@ -24,14 +24,24 @@ from megatron_lite.arguments.values import (
     Choice,
     Float,
     Integer,
+    LayerPattern,
+    SignedFloat,
     Text,
 )
-from megatron_lite.config import Fp8Config, PretrainConfig, RopeScaling, ScheduleConfig, SftConfig
+from megatron_lite.config import (
+    BALANCING_LOSSES,
+    Fp8Config,
+    PretrainConfig,
+    RopeScaling,
+    ScheduleConfig,
+    SftConfig,
+)
 
 _ROPE = "--position-embedding-type rope"
 _WSD = "--lr-decay-style WSD"
 _FULL = "--recompute-granularity full"
 _PP = "--pipeline-model-parallel-size"
+_MOE = "--num-experts"
 
 # fmt: off
 MODEL = (
@@ -67,6 +77,50 @@ MODEL = (
     Flag("--attention-dropout", FRACTION, "dropout on attention probabilities"),
     Flag("--init-method-std", NUMBER, "standard deviation of the initial weights"),
     Flag("--embedding-init-method-std", NUMBER, "that of the embeddings (default the same)", None),
+)
+
+EXPERTS = (
+    Flag(_MOE, Integer(0, 2**16), "experts in each sparse layer; 0 is a dense model"),
+    Flag("--moe-ffn-hidden-size", SIZE, "width of one expert (default --ffn-hidden-size)", None,
+         needs=_MOE),
+    Flag("--moe-layer-freq", LayerPattern(), "every Nth layer has experts, from layer 0; or a 0 or "
+         "1 for each layer, as in `([0]*3+[1]*9)`", 1, needs=_MOE),
+    Flag("--moe-shared-expert-intermediate-size", SIZE, "width of an MLP that every token passes",
+         needs=_MOE),
+    Flag("--moe-shared-expert-gate", None, "multiply its output by a learned sigmoid gate",
+         needs="--moe-shared-expert-intermediate-size"),
+    Flag("--moe-router-topk", SIZE, "experts for each token", needs=_MOE),
+    Flag("--moe-router-score-function", Choice("softmax", "sigmoid", "sqrtsoftplus"),
+         "turns the router's logits into scores", needs=_MOE),
+    Flag("--moe-router-pre-softmax", None, "take the softmax before the top k, not after",
+         needs=_MOE),
+    Flag("--moe-router-topk-scaling-factor", ABOVE_ZERO, "multiplies the weights", needs=_MOE),
+    Flag("--moe-router-num-groups", SIZE, "groups of consecutive experts",
+         needs="--moe-router-group-topk"),
+    Flag("--moe-router-group-topk", SIZE, "groups from which a token's experts come", needs=_MOE),
+    Flag("--moe-router-enable-expert-bias", None,
+         "balance with no loss, by a bias on the choice of experts", needs=_MOE),
+)
+
+ROUTER = (
+    Flag("--moe-router-load-balancing-type",
+         Choice(*BALANCING_LOSSES, "sinkhorn", "none", unlisted=("quantile_balancing",)),
+         "how the load is balanced; losses can be combined (default aux_loss)", nargs="+",
+         needs=_MOE),
+    Flag("--moe-aux-loss-coeff", NUMBER, "weight of each of those losses (default 0)", nargs="+",
+         needs=_MOE),
+    Flag("--moe-z-loss-coeff", NUMBER, "weight of the router's z-loss", needs=_MOE),
+    Flag("--moe-router-bias-update-rate", NUMBER, "change of the expert bias in each step",
+         needs="--moe-router-enable-expert-bias"),
+    Flag("--moe-input-jitter-eps", FRACTION, "multiply the router's input by noise within 1 +- X",
+         needs=_MOE),
+    Flag("--moe-expert-capacity-factor", SignedFloat(), "in training, drop an expert's tokens "
+         "beyond X times the mean; a negative X drops none", needs=_MOE),
+    Flag("--moe-token-drop-policy", Choice("probs", "position"),
+         "keep the tokens of most weight, or the first", needs="--moe-expert-capacity-factor"),
+    Flag("--moe-router-dtype", Choice("fp32", "fp64"),
+         "precision of the router's logits (default the model's)", needs=_MOE),
+    Flag("--moe-router-force-load-balancing", None, "route at random, for benchmarks", needs=_MOE),
 )
 
 TRAINING = (
@@ -161,6 +215,10 @@ PARALLELISM = (
     Flag("--tensor-model-parallel-size", RANKS, "TP: ranks that share each layer", 1),
     Flag(_PP, RANKS, "PP: pipeline stages", 1),
     Flag("--context-parallel-size", RANKS, "CP: ranks that share each sequence", 1),
+    Flag("--expert-model-parallel-size", RANKS, "EP: ranks that each hold some of the experts", 1,
+         needs=_MOE),
+    Flag("--expert-tensor-parallel-size", RANKS, "ETP: ranks that share each expert (default TP)",
+         needs=_MOE),
     Flag("--sequence-parallel", None, "split norms and residuals along the sequence too",
          needs="--tensor-model-parallel-size"),
     Flag("--use-tp-pp-dp-mapping", None, "number the ranks with PP inside DP"),
@@ -187,6 +245,7 @@ PARALLELISM = (
          "`uniform` recomputes all layers, N at a time; `block` only the first N of each stage",
          needs=_FULL),
     Flag("--recompute-num-layers", LAYERS, "N for --recompute-method", needs=_FULL),
+    Flag("--moe-layer-recompute", None, "recompute each layer's router and experts", needs=_MOE),
 )
 
 TOKENIZER = (
@@ -291,6 +350,8 @@ LOGGING = (
     Flag("--log-throughput", None, "add TFLOP/s per GPU to the line"),
     Flag("--log-params-norm", None, "add the norm of the weights"),
     Flag("--log-num-zeros-in-grad", None, "add the count of zero gradient entries"),
+    Flag("--moe-per-layer-logging", None, "add each layer's auxiliary losses to the scalars",
+         needs=_MOE),
     Flag("--log-memory-interval", POSITIVE, "print the memory in use this often"),
     Flag("--metrics-file", FILE, "append records here, one JSON object a line", ours=True),
     Flag("--timing-log-level", Integer(0, 2), "how many timers are printed, from 0 to 2"),
@@ -361,6 +422,7 @@ OLD_SPELLINGS = (
 GROUPS = {
     "Before a run": BEFORE_A_RUN,
     "Model": MODEL,
+    "Mixture of experts": EXPERTS + ROUTER,
     "Training": TRAINING,
     "Learning rate and weight decay": SCHEDULE,
     "Optimizer": OPTIMIZER,

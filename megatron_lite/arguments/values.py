@@ -1,6 +1,8 @@
 """Value types for flags. Each converts a string, or raises an error that says what it expected."""
 
+import ast
 import math
+import re
 from argparse import ArgumentTypeError
 from dataclasses import dataclass
 from decimal import Decimal, InvalidOperation
@@ -61,18 +63,69 @@ class Float:
 
 
 class Choice:
-    def __init__(self, *choices: str) -> None:
-        self.choices = choices
+    def __init__(self, *choices: str, unlisted: tuple[str, ...] = ()) -> None:
+        """`unlisted` values pass here, to be refused later with a reason of their own."""
+        self.choices, self.unlisted = choices, unlisted
         self.metavar = "{" + ",".join(choices) + "}"
 
     def __call__(self, word: str) -> str:
-        if word in self.choices:
+        if word in self.choices + self.unlisted:
             return word
         close = closest_match(word, self.choices)
         advice = f" (did you mean {close}?)" if close else ""
         raise ArgumentTypeError(
             f"{shorten(word)!r} is not supported{advice}; choose from {', '.join(self.choices)}"
         )
+
+
+@dataclass(frozen=True)
+class SignedFloat:
+    metavar: str = "X"
+
+    def __call__(self, word: str) -> float:
+        return (-1 if word.startswith("-") else 1) * NUMBER(word.removeprefix("-"))
+
+
+@dataclass(frozen=True)
+class LayerPattern:
+    """Megatron's period, or its Python expression for a list of 0s and 1s. Nothing is executed."""
+
+    metavar: str = "N|LIST"
+
+    def __call__(self, word: str) -> int | tuple[int, ...]:
+        if "[" not in word:
+            return LAYERS(word)
+        text = word.strip("\"' ")
+        try:
+            if not re.fullmatch(r"[][()+*,\d ]{1,40000}", text, re.ASCII):
+                raise ValueError
+            pattern = self._evaluate(ast.parse(text, mode="eval").body)
+        except (ValueError, SyntaxError, RecursionError, MemoryError):
+            pattern = 0
+        if isinstance(pattern, int):
+            wanted = f"a list of at most {LAYERS.maximum} 0s and 1s, such as '([0]*3+[1]*9)'"
+            raise _expected(wanted, word)
+        return pattern
+
+    def _evaluate(self, node: ast.expr) -> int | tuple[int, ...]:
+        if isinstance(node, ast.Constant) and isinstance(node.value, int):
+            return node.value
+        if isinstance(node, ast.List):
+            items = tuple(map(self._evaluate, node.elts))
+            if set(items) <= {0, 1}:
+                return tuple(int(item == 1) for item in items)
+        if isinstance(node, ast.BinOp):
+            match node.op, self._evaluate(node.left), self._evaluate(node.right):
+                case ast.Add(), int(a), int(b):
+                    return a + b
+                case ast.Mult(), int(a), int(b) if a * b <= LAYERS.maximum:
+                    return a * b
+                case ast.Add(), tuple(x), tuple(y) if len(x) + len(y) <= LAYERS.maximum:
+                    return x + y
+                case (ast.Mult(), tuple(x), int(n)) | (ast.Mult(), int(n), tuple(x)):
+                    if n * max(len(x), 1) <= LAYERS.maximum:
+                        return x * n
+        raise ValueError
 
 
 @dataclass(frozen=True)

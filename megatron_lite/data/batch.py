@@ -42,6 +42,7 @@ class MicroBatch:
     positions: Ids
     segments: tuple[int, ...]
     work: TokenCounts
+    sample_lengths: tuple[int, ...]
 
     @classmethod
     def pack(cls, samples: Sequence[Sample], multiple: int = 1) -> Self:
@@ -58,6 +59,7 @@ class MicroBatch:
             positions=np.concatenate([*(sample.positions for sample in samples), zeros]),
             segments=(*segments, padding) if padding else tuple(segments),
             work=TokenCounts(len(samples), length, targets, sum(n * n for n in segments)),
+            sample_lengths=tuple(len(sample.tokens) for sample in samples),
         )
 
 

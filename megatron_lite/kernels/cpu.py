@@ -4,6 +4,7 @@ A CPU launches no kernels, so what counts is how often a tensor that outgrows th
 written. These versions write their results in place, or straight where the next product reads them.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,9 +12,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megatron_lite.kernels.fused import LOG2_E, FusedOps, Rotary, VocabShard, with_bias
+from megatron_lite.kernels.fused import FusedOps, Rotary, VocabShard, with_bias
 from megatron_lite.kernels.interface import LinearOutput
 
+# Exponentials are in base 2, because a CPU's `exp2` is up to twice as fast as its `exp`.
+LOG2_E = math.log2(math.e)
 # The sums of exp(logit) for which no term that matters has overflowed or underflowed in fp32.
 SAFE_SUMS = (2.0**-40, 2.0**80)
 
@@ -34,6 +37,16 @@ class CpuOps(FusedOps):
         q, k, v = _RotatedQkv.apply(x, *rotary, heads, self.model.rotary_interleaved)
         return q, k, v
 
+    def sum_rows(self, rows_TK: Tensor, x_NH: Tensor, weights_TK: Tensor | None) -> Tensor:
+        return F.embedding_bag(rows_TK, x_NH, mode="sum", per_sample_weights=weights_TK)
+
+    def sum_rows_backward(
+        self, tokens_N: Tensor, grad_TH: Tensor, x_NH: Tensor, weights_N: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        grad_NH = grad_TH.index_select(0, tokens_N)
+        grad_N = torch.linalg.vecdot(grad_NH, x_NH)
+        return grad_NH.mul_(weights_N[:, None]), grad_N
+
     def linear_cross_entropy(
         self,
         x: Tensor,
@@ -48,7 +61,6 @@ class CpuOps(FusedOps):
         that none was needed, and the division by the sums is left to the caller's factors."""
         # One logit a row spots a model whose logits are all far from 0, as GPT-2's are.
         if vocab.all_gather is None and (x @ weight[0]).abs().max() < 25:
-            # In base 2, because a CPU's `exp2` is up to twice as fast as its `exp`.
             exps = self.logits(x * LOG2_E, weight, buffer)
             targets = exps.gather(1, labels[:, None])[:, 0] / LOG2_E
             exps.exp2_()[:, vocab.real_size :] = 0
@@ -60,6 +72,18 @@ class CpuOps(FusedOps):
                 exps.scatter_(1, labels[:, None], (sums * torch.expm1(-losses))[:, None])
                 return exps, gain / sums
         return super().linear_cross_entropy(x, weight, buffer, labels, losses, vocab, gain)
+
+    def logits(self, x: Tensor, weight: Tensor, buffer: Tensor) -> Tensor:
+        """Stored by columns: a CPU writes so wide a product up to a third faster that way."""
+        return torch.mm(x, weight.T, out=buffer[: len(x) * len(weight)].view(len(weight), -1).T)
+
+    def _own_softmax_(self, logits: Tensor, gain: float | None) -> Tensor:
+        largest = logits.amax(dim=-1, keepdim=True)
+        torch.add(largest * -LOG2_E, logits, alpha=LOG2_E, out=logits).exp2_()
+        sums = logits.sum(dim=-1)
+        if gain is not None:
+            logits.mul_((gain / sums)[:, None])
+        return largest[:, 0] + sums.log()
 
 
 class _SwiGLU(torch.autograd.Function):

@@ -64,6 +64,20 @@ def apply_rotary_emb_to_both(
     return apply_rotary_emb(q, cos, sin, interleaved), apply_rotary_emb(k, cos, sin, interleaved)
 
 
+def sum_rows(rows_TK: Tensor, x_NH: Tensor, weights_TK: Tensor | None) -> Tensor:
+    """For each token, the weighted sum of its K rows, added up in fp32."""
+    x_TKH = x_NH[rows_TK].to(accumulation_dtype(x_NH.dtype))
+    return (x_TKH if weights_TK is None else x_TKH * weights_TK[..., None]).sum(1).to(x_NH.dtype)
+
+
+def sum_rows_backward(
+    tokens_N: Tensor, grad_TH: Tensor, x_NH: Tensor, weights_N: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The gradients of each row and of its weight, given the token that it was added to."""
+    grad_NH = grad_TH[tokens_N].to(weights_N.dtype)
+    return (grad_NH * weights_N[:, None]).to(x_NH.dtype), (grad_NH * x_NH).sum(dim=1)
+
+
 def logsumexp(logits: Tensor) -> Tensor:
     return logits.to(accumulation_dtype(logits.dtype)).logsumexp(dim=-1)
 

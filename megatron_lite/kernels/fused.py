@@ -6,7 +6,6 @@ which are compared with it and fall back on it.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -19,7 +18,6 @@ from megatron_lite.kernels import functions
 from megatron_lite.kernels.gradients import main_grad
 from megatron_lite.kernels.interface import LinearOutput, Norm
 
-LOG2_E = math.log2(math.e)
 # Far below any real logit, yet of moderate size: a rank may hold nothing but padding rows, and the
 # softmax over them must stay finite, in fp16 and when scaled.
 PADDING_LOGIT = -30000.0
@@ -59,6 +57,8 @@ class FusedOps:
             getattr(functions, model.activation)
         )
         self._apply_rotary_emb = compiler(functions.apply_rotary_emb_to_both)
+        self._sum_rows = compiler(functions.sum_rows)
+        self._sum_rows_backward = compiler(functions.sum_rows_backward)
         self._logsumexp = compiler(functions.logsumexp)
         self._softmax_ = compiler(functions.softmax_)
 
@@ -96,6 +96,17 @@ class FusedOps:
         q, k = self._apply_rotary_emb(q, k, *rotary, self.model.rotary_interleaved)
         return q, k
 
+    def sum_rows(self, rows_TK: Tensor, x_NH: Tensor, weights_TK: Tensor | None) -> Tensor:
+        """MoE's unpermute: for each token, the weighted sum of the rows that `rows_TK` names."""
+        out: Tensor = self._sum_rows(rows_TK, x_NH, weights_TK)
+        return out
+
+    def sum_rows_backward(
+        self, tokens_N: Tensor, grad_TH: Tensor, x_NH: Tensor, weights_N: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        grad_NH, grad_N = self._sum_rows_backward(tokens_N, grad_TH, x_NH, weights_N)
+        return grad_NH, grad_N
+
     def linear_cross_entropy(
         self,
         x: Tensor,
@@ -115,11 +126,7 @@ class FusedOps:
         return logits, None
 
     def logits(self, x: Tensor, weight: Tensor, buffer: Tensor) -> Tensor:
-        """A CPU writes so wide a product up to a third faster by columns. A GPU sums rows best."""
-        cells = buffer[: len(x) * len(weight)]
-        by_columns = x.is_cpu and x.dtype.itemsize >= 4  # in 16 bits its sums would lose precision
-        out = cells.view(len(weight), -1).T if by_columns else cells.view(len(x), -1)
-        return torch.mm(x, weight.T, out=out)
+        return torch.mm(x, weight.T, out=buffer[: len(x) * len(weight)].view(len(x), -1))
 
     def cross_entropy_(
         self, logits: Tensor, labels: Tensor, losses: Tensor, vocab: VocabShard, gain: float | None
@@ -150,18 +157,8 @@ class FusedOps:
 
     def _own_softmax_(self, logits: Tensor, gain: float | None) -> Tensor:
         """Each row's log-sum-exp. Given a gain, leaves that times the softmax in `logits`."""
-        if not (logits.is_cpu and logits.dtype.itemsize >= 4):
-            log_sum: Tensor = (
-                self._logsumexp(logits) if gain is None else self._softmax_(logits, gain)
-            )
-            return log_sum
-        largest = logits.amax(dim=-1, keepdim=True)
-        # In base 2, because a CPU's `exp2` is twice as fast as its `exp`.
-        torch.add(largest * -LOG2_E, logits, alpha=LOG2_E, out=logits).exp2_()
-        sums = logits.sum(dim=-1)
-        if gain is not None:
-            logits.mul_((gain / sums)[:, None])
-        return largest[:, 0] + sums.log()
+        log_sum: Tensor = self._logsumexp(logits) if gain is None else self._softmax_(logits, gain)
+        return log_sum
 
 
 def with_bias(x: LinearOutput) -> Tensor:

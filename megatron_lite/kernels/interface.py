@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
+import torch
 from torch import Tensor, nn
 
 if TYPE_CHECKING:
@@ -60,6 +62,35 @@ class Linear(Protocol):
     def __call__(self, x: Tensor, tp_comm: TPComm | None = None) -> LinearOutput: ...
 
 
+@dataclass
+class TokensPerExpert:
+    """How many of the rows, which are sorted by expert, belong to each of this rank's experts."""
+
+    counts: Tensor  # on the device
+    known_sizes: list[int] | None = None  # the same, where the host has already read them
+
+    @cached_property
+    def sizes(self) -> list[int]:
+        return self.known_sizes or self.counts.tolist()
+
+    @cached_property
+    def ends(self) -> Tensor:
+        return self.counts.cumsum(0, dtype=torch.int32)
+
+
+class GroupedLinear(Protocol):
+    """A linear layer for each expert. Like `Linear` it fills `main_grad`, for the biases too."""
+
+    @property
+    def weights(self) -> Sequence[nn.Parameter]: ...
+
+    @property
+    def biases(self) -> Sequence[nn.Parameter]:
+        """Empty if the layers have none."""
+
+    def __call__(self, x: Tensor, tokens: TokensPerExpert) -> Tensor: ...
+
+
 class Norm(Protocol):
     """A module that normalises the last dimension."""
 
@@ -86,6 +117,10 @@ class Kernels(Protocol):
     adam: type[Adam]
 
     def linear(self, inputs: int, outputs: int, bias: bool) -> Linear: ...
+
+    def grouped_linear(
+        self, experts: int, inputs: int, outputs: int, bias: bool
+    ) -> GroupedLinear: ...
 
     def norm(self, size: int) -> Norm: ...
 

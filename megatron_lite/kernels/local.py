@@ -14,7 +14,8 @@ from megatron_lite.kernels import functions
 from megatron_lite.kernels.adam import Adam, TorchAdam
 from megatron_lite.kernels.cpu import CpuOps
 from megatron_lite.kernels.fused import FusedOps
-from megatron_lite.kernels.interface import Attention, Linear, Norm
+from megatron_lite.kernels.grouped_linear import LocalGroupedLinear, has_grouped_mm
+from megatron_lite.kernels.interface import Attention, GroupedLinear, Linear, Norm
 from megatron_lite.kernels.linear import LocalLinear
 from megatron_lite.kernels.local_attention import AttentionBackends, LocalAttention
 
@@ -34,6 +35,11 @@ class LocalKernels:
 
     def linear(self, inputs: int, outputs: int, bias: bool) -> Linear:
         return LocalLinear(self._empty(outputs, inputs), self._empty(outputs) if bias else None)
+
+    def grouped_linear(self, experts: int, inputs: int, outputs: int, bias: bool) -> GroupedLinear:
+        weights = [self._empty(outputs, inputs) for _ in range(experts)]
+        biases = [self._empty(outputs) for _ in range(experts * bias)]
+        return LocalGroupedLinear(weights, biases, has_grouped_mm(self.device, self.dtype))
 
     def norm(self, size: int) -> Norm:
         bias = self._empty(size) if self.model.normalization == "LayerNorm" else None

@@ -11,16 +11,21 @@ from megatron_lite.config import Config
 from megatron_lite.kernels.functions import accumulation_dtype
 from megatron_lite.kernels.fused import Residual
 from megatron_lite.kernels.interface import Kernels, LinearOutput, PackedSeqParams
+from megatron_lite.model.forward_context import ForwardContext
+from megatron_lite.model.moe.balancing import RoutingBatch
+from megatron_lite.model.moe.layer import MoELayer
 from megatron_lite.model.rotary import rotary_frequencies, rotary_table
 from megatron_lite.model.seeds import NO_DROPOUT, Dropout
-from megatron_lite.model.transformer_layer import ForwardContext, RecomputeBlock, TransformerLayer
+from megatron_lite.model.transformer_layer import RecomputeBlock, TransformerLayer
 from megatron_lite.parallel.context import ParallelContext
+from megatron_lite.parallel.group import Group
 from megatron_lite.parallel.layers import ReplicatedNorm, VocabParallelEmbedding, embedding_lookup
 from megatron_lite.parallel.mappings import gather_from_group
 from megatron_lite.parallel.sharded_module import LayerBuildContext, ShardedModule
 from megatron_lite.parallel.transfers import to_device
 from megatron_lite.spec.model import ModelSpec, spec_of
 from megatron_lite.spec.stages import layers_of_rank, recompute_blocks
+from megatron_lite.state import Routing
 
 PreForwardHook = Callable[[Sequence[ShardedModule], Tensor], Tensor]
 """Called with the blocks that are about to run and their input. Returns the input to use."""
@@ -79,20 +84,40 @@ class GPTModel(nn.Module):
     def is_last_stage(self, chunk: int) -> bool:
         return self.head is not None and chunk == len(self.chunks) - 1
 
+    def own_tokens(self, length: int, padding: int = 0) -> slice:
+        """The tokens of a microbatch whose hidden states this rank holds between layers."""
+        cp, sp = self.parallel.cp, self.tp_region.sp_group or Group("sp")
+        count = length // (cp.size * sp.size)
+        start = (cp.rank * sp.size + sp.rank) * count
+        return slice(start, max(start, min(start + count, length - padding)))
+
+    def after_update(self, routing: Routing | None) -> None:
+        """Update the state that has no gradient, from the whole job's counts of the step."""
+        if routing is None or not self.config.model.moe_router_enable_expert_bias:
+            return
+        tokens_LE = to_device(np.array(routing.expert_tokens), self.parallel.device)
+        rows = dict(zip(self.spec.moe_layers.values(), tokens_LE, strict=True))
+        for layer in self.layers:
+            if isinstance(layer.mlp, MoELayer):
+                layer.mlp.router.update_expert_bias(rows[layer.mlp.spec])
+
     def forward(
         self,
         input_ids: Tensor,
         position_ids: Tensor | None = None,
         seq_lengths: Sequence[int] | None = None,
         *,
+        padding: int = 0,
         hidden_states: Tensor | None = None,
         chunk: int = 0,
         dropout: Dropout = NO_DROPOUT,
+        routing: RoutingBatch | None = None,
         return_logits: bool = True,
     ) -> Tensor:
         """Run one chunk. Every TP and CP rank passes all the ids, and gets all the logits.
 
         A packed batch is flat, and `seq_lengths` gives the sequences that attention stays within.
+        Its last `padding` tokens go to no expert.
         A stage before the last returns its hidden states, which the next takes as `hidden_states`.
         Without `return_logits` the last returns the output layer's input, for the fused loss.
         """
@@ -103,10 +128,14 @@ class GPTModel(nn.Module):
             position_ids = to_device(positions, input_ids.device)
         positions_T = cp.local_chunk(position_ids.flatten())
         cu_seqlens = to_device(np.cumsum((0, *lengths), dtype=np.int32), input_ids.device)
+        own = self.own_tokens(input_ids.numel(), padding)
         ctx = ForwardContext(
             PackedSeqParams(lengths, max(lengths), cu_seqlens),
             None if self.frequencies is None else rotary_table(positions_T, self.frequencies),
             dropout,
+            input_ids.flatten()[own],
+            position_ids.flatten()[own],
+            routing,
         )
 
         if hidden_states is None:

@@ -12,10 +12,27 @@ from torch import Tensor
 from megatron_lite.kernels.fused import Residual, seeded, with_bias
 from megatron_lite.kernels.interface import LinearOutput
 
+_LOW_BITS = 2**32 - 1
+
 
 def derive_seed(*parts: object) -> int:
     digest = hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()
     return int.from_bytes(digest, "little") >> 1
+
+
+def hashed_uniform(seed: int, ids_T: Tensor, positions_T: Tensor, width: int) -> Tensor:
+    """[T, width] numbers in (-1, 1), each a hash of the seed, an id, a position and a column."""
+    keys_T = _mix(_mix(_mix(ids_T) ^ seed) + positions_T) ^ (seed >> 32)
+    bits_TW = _mix(keys_T[:, None] ^ _mix(torch.arange(width, device=ids_T.device)))
+    return ((bits_TW >> 9).float() + 0.5) / 2**22 - 1
+
+
+def _mix(x: Tensor) -> Tensor:
+    """A 32-bit integer hash (xorshift and multiply), in int64 so that nothing overflows."""
+    x = x & _LOW_BITS
+    for _ in range(2):
+        x = ((x >> 16) ^ x) * 0x45D9F3B & _LOW_BITS
+    return (x >> 16) ^ x
 
 
 @dataclass(frozen=True)

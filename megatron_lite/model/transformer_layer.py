@@ -4,29 +4,21 @@ Shapes are in the names: T tokens, H hidden, F feed-forward, A heads, G query gr
 D head size. Lower case is this rank's shard of a dimension.
 """
 
-import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from megatron_lite.kernels.fused import Residual, Rotary
-from megatron_lite.kernels.interface import Kernels, LinearOutput, PackedSeqParams
-from megatron_lite.model.seeds import Dropout
+from megatron_lite.kernels.fused import Residual
+from megatron_lite.kernels.interface import Kernels, LinearOutput
+from megatron_lite.model.forward_context import ForwardContext
+from megatron_lite.model.mlp import MLP
+from megatron_lite.model.moe.layer import MoELayer
 from megatron_lite.parallel.layers import ColumnParallelLinear, ReplicatedNorm, RowParallelLinear
 from megatron_lite.parallel.mappings import groups_for_context, heads_to_tokens, tokens_to_heads
 from megatron_lite.parallel.sharded_module import LayerBuildContext, ShardedModule
-from megatron_lite.spec.model import AttentionSpec, LayerSpec, MlpSpec
-
-
-@dataclass(frozen=True)
-class ForwardContext:
-    """What a layer needs to know about a microbatch, besides its hidden states."""
-
-    packed: PackedSeqParams
-    rotary: Rotary | None
-    dropout: Dropout
+from megatron_lite.spec.model import AttentionSpec, LayerSpec, MoeSpec
 
 
 class TransformerLayer(ShardedModule):
@@ -38,7 +30,8 @@ class TransformerLayer(ShardedModule):
         self.attention_norm = ReplicatedNorm(spec.attention_norm, build)
         self.attention = SelfAttention(spec.attention, build)
         self.mlp_norm = ReplicatedNorm(spec.mlp_norm, build)
-        self.mlp = MLP(spec.mlp, build)
+        mlp = spec.mlp
+        self.mlp = MoELayer(mlp, build) if isinstance(mlp, MoeSpec) else MLP(mlp, build)
 
     def forward(self, x: Residual, ctx: ForwardContext) -> Residual:
         name, dropout = self.spec.name, self.spec.hidden_dropout
@@ -46,7 +39,7 @@ class TransformerLayer(ShardedModule):
         x_tH, normed_tH = self.mlp_norm.after_add(
             ctx.dropout.add(x_tH, self.attention(normed_tH, ctx), dropout, f"{name}.attention.proj")
         )
-        return ctx.dropout.add(x_tH, self.mlp(normed_tH), dropout, f"{name}.mlp")
+        return ctx.dropout.add(x_tH, self.mlp(normed_tH, ctx), dropout, f"{name}.mlp")
 
 
 @dataclass(frozen=True)
@@ -122,33 +115,3 @@ class SelfAttention(ShardedModule):
         if ctx.rotary:
             q_TaD, k_TgD = ops.apply_rotary_emb(q_TaD, k_TgD, ctx.rotary)
         return q_TaD, k_TgD, v_TgD
-
-
-class MLP(ShardedModule):
-    def __init__(self, spec: MlpSpec, build: LayerBuildContext) -> None:
-        super().__init__(build)
-        self.recomputes = build.config.layout.recompute_granularity == "selective"
-        self.fc1 = ColumnParallelLinear(spec.fc1, build)
-        self.fc2 = RowParallelLinear(spec.down, build)
-
-    def forward(self, x_tH: Tensor) -> LinearOutput:
-        x_Tf, activation = self.fc1(x_tH), self.build.kernels.ops.activation
-        if self.recomputes and self.training:
-            return recompute_activation(activation, x_Tf, self.fc2)
-        out: LinearOutput = self.fc2(activation(x_Tf))
-        return out
-
-
-def recompute_activation(
-    activation: Callable[[LinearOutput], Tensor],
-    x: LinearOutput,
-    linear: Callable[[Tensor], LinearOutput],
-) -> LinearOutput:
-    """`linear(activation(x))`, whose backward recomputes the activation and not the product."""
-    activated = activation(x)
-    dropped = weakref.ref(activated)  # the hooks outlive this call, and must not keep it alive
-    with torch.autograd.graph.saved_tensors_hooks(
-        lambda saved: None if saved is dropped() else saved.detach(),
-        lambda packed: activation(LinearOutput(x.values.detach())) if packed is None else packed,
-    ):
-        return linear(activated)

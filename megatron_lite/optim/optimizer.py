@@ -63,7 +63,10 @@ class Optimizer:
     def params_norm(self) -> float:
         """The L2 norm of all the model's weights, frozen ones included."""
         weights = [
-            b.view(b.main_params, p) for b in self._store.buckets for p in b.slices(unique=True)
+            bucket.view(bucket.main_params, part)
+            for bucket in self._store.buckets
+            for part in bucket.slices(unique=True)
+            if part.shard.spec.role != "buffer"
         ]
         squares = _sum_of_squares(weights, self._parallel.device)
         [[total]] = all_reduce_scalars(self._parallel.world, [squares])

@@ -28,12 +28,12 @@ class BucketSlice:
 class ParamBucket:
     """Parameters laid end to end in `weights`, of which they become views. It has no gradients.
 
-    `dp_shard` is this rank's equal slice among the data-parallel replicas: the part that it counts
-    and saves. `main_params` holds the authoritative values of the range `optimizer_range`.
+    `dp_shard` is this rank's equal slice among the data-parallel `replicas`: the part that it
+    counts and saves. `main_params` holds the authoritative values of the range `optimizer_range`.
     """
 
     def __init__(self, shards: Sequence[ParamShardSpec], replicas: Group) -> None:
-        self.shards = shards
+        self.shards, self.replicas = shards, replicas
         self._ranges: dict[nn.Parameter, slice] = {}
         length = 0
         for parameter in dict.fromkeys(shard.parameter for shard in shards):

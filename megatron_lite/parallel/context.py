@@ -16,7 +16,7 @@ from megatron_lite.parallel.barrier import StoreBarrier
 from megatron_lite.parallel.group import Group
 from megatron_lite.parallel.host_group import HostGroup
 from megatron_lite.parallel.rendezvous import explain_connection_errors, join_job
-from megatron_lite.spec.ranks import rank_groups
+from megatron_lite.spec.ranks import expert_rank_groups, rank_groups
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,8 @@ class ParallelContext:
     cp: Group = field(default_factory=lambda: Group("cp"))
     pp: Group = field(default_factory=lambda: Group("pp"))
     dp_cp: Group = field(default_factory=lambda: Group("dp-cp"))  # replicas of the same weights
+    ep: Group = field(default_factory=lambda: Group("ep"))  # ETP x EP: all of a layer's experts
+    edp: Group | None = None  # replicas of the same experts; None where those are `dp_cp`
     stage: Group = field(default_factory=lambda: Group("stage"))  # one stage, for FP8's amax
     kv: Group = field(default_factory=lambda: Group("kv"))  # replicas of a KV head under GQA
     embedding: Group = field(default_factory=lambda: Group("embedding"))  # for tied weights
@@ -44,6 +46,10 @@ class ParallelContext:
     @property
     def rank(self) -> int:
         return self.world.rank
+
+    @property
+    def expert_dp(self) -> Group:
+        return self.edp or self.dp_cp
 
     @property
     def groups(self) -> list[Group | HostGroup]:
@@ -118,6 +124,8 @@ def _create_groups(
     tensor_groups, pipelines = rank_groups(layout, "tp"), rank_groups(layout, "pp")
     copies = max(1, layout.tp // config.model.num_query_groups)
     kv = [ranks[i : i + copies] for ranks in tensor_groups for i in range(0, layout.tp, copies)]
+    is_sparse = config.model.num_experts > 0
+    has_own_replicas = is_sparse and (layout.ep, layout.expert_tp) != (1, layout.tp)
     tied = config.model.tied_embeddings and layout.pp > 1
     context = ParallelContext(
         device,
@@ -128,6 +136,8 @@ def _create_groups(
         cp=create("cp", rank_groups(layout, "cp")),
         pp=create("pp", pipelines),
         dp_cp=create("dp-cp", rank_groups(layout, "dp", "cp")),
+        ep=create("ep", expert_rank_groups(layout, "etp", "ep") if is_sparse else []),
+        edp=create("edp", expert_rank_groups(layout, "edp")) if has_own_replicas else None,
         stage=create("stage", rank_groups(layout, "tp", "cp", "dp") if config.kernels.fp8 else []),
         kv=create("kv", kv),
         embedding=create("embedding", [(p[0], p[-1]) for p in pipelines] if tied else []),

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -84,6 +85,16 @@ class Group:
         received = torch.empty_like(tensor)
         self._start(dist.all_to_all_single, received, tensor).wait()
         return received
+
+    def all_to_all_async(
+        self, received: Tensor, sent: Tensor, received_sizes: list[int], sent_sizes: list[int]
+    ) -> AsyncHandle:
+        """An all-to-all with any number of rows, or none, for each rank."""
+        sizes: dict[str, Any] = {
+            "output_split_sizes": received_sizes,
+            "input_split_sizes": sent_sizes,
+        }
+        return self._start(partial(dist.all_to_all_single, **sizes), received, sent)
 
     def batch_isend_irecv(
         self, sends: Sequence[tuple[int, Tensor]], receives: Sequence[tuple[int, Tensor]]

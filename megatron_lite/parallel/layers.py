@@ -5,11 +5,12 @@ from itertools import groupby
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from megatron_lite.kernels.fused import Residual, with_bias
 from megatron_lite.kernels.gradients import accumulate_embedding_grad_, main_grad
-from megatron_lite.kernels.interface import LinearOutput
+from megatron_lite.kernels.interface import LinearOutput, TokensPerExpert
 from megatron_lite.parallel.sharded_module import LayerBuildContext, ShardedModule
 from megatron_lite.spec.model import LinearSpec, NormSpec, ParamSpec
 
@@ -25,7 +26,7 @@ class ColumnParallelLinear(ShardedModule):
         tp = build.parallel.tp.size
         self.tp_comm = build.tp_region if tp > 1 else None
         self.linears = nn.ModuleList()
-        for _, alike in groupby(specs, lambda s: (s.weight.trains, s.bias and s.bias.trains)):
+        for _, alike in groupby(specs, lambda spec: spec.what_trains):
             fused = list(alike)
             rows = [spec.weight.local_shape(tp)[0] for spec in fused]
             inputs, has_bias = fused[0].weight.shape[1], fused[0].bias is not None
@@ -61,6 +62,51 @@ class RowParallelLinear(ShardedModule):
         if self.late_bias is None:
             return LinearOutput(total, out.bias)
         return LinearOutput(total, self.late_bias, bias_added=False)
+
+
+class ExpertLinear(ShardedModule):
+    """One linear layer for each of this rank's experts. ETP ranks hold parts, and sum them later.
+
+    `experts` lists each expert's matrices, which run as one product unless --freeze parts them.
+    """
+
+    def __init__(self, experts: Sequence[Sequence[LinearSpec]], build: LayerBuildContext) -> None:
+        super().__init__(build)
+        etp = build.config.layout.expert_tp
+        if any(len({spec.what_trains for spec in specs}) > 1 for specs in experts):
+            products = [[[specs[i]] for specs in experts] for i in range(len(experts[0]))]
+        else:
+            products = [[list(specs) for specs in experts]]
+        self.linears = nn.ModuleList()
+        for fused in products:
+            first = fused[0][0]
+            rows, inputs = first.weight.local_shape(etp)
+            sizes = (len(experts), inputs, rows * len(fused[0]))
+            linear: Any = build.kernels.grouped_linear(*sizes, first.bias is not None)
+            self.linears.append(linear)
+            for kind, parameters in (("weight", linear.weights), ("bias", linear.biases)):
+                for specs, parameter in zip(fused, parameters, strict=False):
+                    for index, spec in enumerate(specs):
+                        self.register_shard(getattr(spec, kind), parameter, index * rows)
+
+    def forward(self, x: Tensor, tokens: TokensPerExpert) -> Tensor:
+        outputs: list[Tensor] = [linear(x, tokens) for linear in self.linears]
+        return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=-1)
+
+
+class ReplicatedLinear(ShardedModule):
+    """A narrow layer that every TP rank holds whole. It computes in its input's precision."""
+
+    def __init__(self, spec: LinearSpec, build: LayerBuildContext) -> None:
+        super().__init__(build)
+        self.weight = build.new_parameter(spec.weight)
+        self.bias = build.new_parameter(spec.bias) if spec.bias else None
+        self.register_shard(spec.weight, self.weight)
+        self.register_shard(spec.bias, self.bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        bias = None if self.bias is None else self.bias.to(x.dtype)
+        return F.linear(x, self.weight.to(x.dtype), bias)
 
 
 class ReplicatedNorm(ShardedModule):

@@ -1,4 +1,4 @@
-"""The differentiable collectives of tensor, sequence and context parallelism."""
+"""The differentiable collectives of tensor, sequence, context and expert parallelism."""
 
 import math
 from collections.abc import Callable
@@ -106,3 +106,55 @@ def heads_to_tokens(x_Tf: Tensor, cp: Group) -> Tensor:
     """The inverse of `tokens_to_heads`, with heads and channels merged into one dimension."""
     x_Ctf = _communicate(cp, x_Tf.unflatten(0, (cp.size, -1)), cp.all_to_all, cp.all_to_all)
     return x_Ctf.transpose(0, 1).flatten(1)
+
+
+def all_to_all_async(
+    x: Tensor, group: Group, sent_sizes: list[int], received_sizes: list[int]
+) -> Callable[[], Tensor]:
+    """Start an all-to-all of rows. Call the result to wait for them.
+
+    Whatever is computed in between overlaps it, and in backward overlaps its reverse.
+    """
+    exchange = _Exchange(group, sent_sizes, received_sizes)
+    link = _StartExchange.apply(x, exchange)
+    return lambda: _FinishExchange.apply(link, exchange)
+
+
+class _Exchange:
+    """An all-to-all, and then its reverse. Autograd links its two ends by an empty tensor."""
+
+    def __init__(self, group: Group, sent_sizes: list[int], received_sizes: list[int]) -> None:
+        self._group, self._sizes = group, (sent_sizes, received_sizes)
+        self._in_flight: list[Callable[[], Tensor]] = []
+
+    def start(self, x: Tensor, backward: bool) -> Tensor:
+        sent, received = self._sizes[::-1] if backward else self._sizes
+        out = x.new_empty(sum(received), *x.shape[1:])
+        pending = self._group.all_to_all_async(out, x.contiguous(), received, sent)
+        self._in_flight.append(_result_of(pending, out))
+        return x.new_empty(0)
+
+    def finish(self) -> Tensor:
+        return self._in_flight.pop()()
+
+
+class _StartExchange(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, exchange: _Exchange) -> Tensor:
+        ctx.exchange = exchange
+        return exchange.start(x, backward=False)
+
+    @staticmethod
+    def backward(ctx: Any, link: Tensor) -> tuple[Tensor, None]:
+        return ctx.exchange.finish(), None
+
+
+class _FinishExchange(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, link: Tensor, exchange: _Exchange) -> Tensor:
+        ctx.exchange = exchange
+        return exchange.finish()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return ctx.exchange.start(grad, backward=True), None

@@ -5,7 +5,7 @@ updated weights under the distributed optimizer (ZeRO-1). The optimizer is an op
 A parameter that does not train, as none does under --skip-train, costs only its own bytes.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 import torch
@@ -25,22 +25,19 @@ class ParamStore:
     def __init__(
         self, blocks: Sequence[ShardedModule], layout: ParallelConfig, parallel: ParallelContext
     ) -> None:
-        self._layout, self._parallel, self._replicas = layout, parallel, parallel.dp_cp
-        # Megatron's default: large enough that NCCL's rings are bound by bandwidth, not latency.
-        size = layout.ddp_bucket_size or max(40_000_000, 1_000_000 * self._replicas.size)
-
-        def bucketed(trains: bool) -> list[list[ParamShardSpec]]:
-            shards = [
-                [s for s in b.shard_specs() if s.parameter.requires_grad == trains] for b in blocks
-            ]
-            return assign_buckets(shards, size, parallel.embedding)
-
-        zero1 = layout.use_distributed_optimizer
-        self.trained = [
-            ParamAndGradBucket(shards, self._replicas, zero1) for shards in bucketed(True)
-        ]
-        frozen = [ParamBucket(shards, self._replicas) for shards in bucketed(False)]
+        self._layout, self._parallel = layout, parallel
+        self.trained: list[ParamAndGradBucket] = []
+        frozen: list[ParamBucket] = []
+        for shards, replicas in _plan_buckets(blocks, layout, parallel):
+            if shards[0].parameter.requires_grad:
+                zero1 = layout.use_distributed_optimizer
+                self.trained.append(ParamAndGradBucket(shards, replicas, zero1))
+            else:
+                frozen.append(ParamBucket(shards, replicas))
         self.buckets: list[ParamBucket] = [*self.trained, *frozen]
+        self._overlaps_grad_reduce = layout.overlap_grad_reduce and any(
+            bucket.replicas.size > 1 for bucket in self.trained
+        )
 
         block_of = {shard: block for block in blocks for shard in block.shard_specs()}
         self._blocks_in = [{block_of[shard] for shard in bucket.shards} for bucket in self.trained]
@@ -99,7 +96,7 @@ class ParamStore:
         for members, all_gather in self._param_syncs:
             if not members.isdisjoint(blocks):
                 all_gather.wait()
-        if self._layout.overlap_grad_reduce and self._replicas.size > 1 and x.requires_grad:
+        if self._overlaps_grad_reduce and x.requires_grad:
             # Autograd runs later nodes first, so it reaches this view after all of the blocks'
             # own nodes. A hook on `x` itself could run before theirs, where `x` is a leaf.
             x = x.view_as(x)
@@ -127,7 +124,7 @@ class ParamStore:
         with self._parallel.recorder.span("params-all-gather"):
             # In the order of the forward pass, which can then start when the first has arrived.
             for bucket, blocks in zip(self.trained[::-1], self._blocks_in[::-1], strict=True):
-                handle = self._replicas.all_gather_async(
+                handle = bucket.replicas.all_gather_async(
                     bucket.weights, bucket.weights[bucket.dp_shard]
                 )
                 self._param_syncs.append((blocks, handle))
@@ -149,12 +146,38 @@ class ParamStore:
     def _start_next_grad_sync(self) -> None:
         bucket = self.trained[len(self._grad_syncs)]
         if self._layout.use_distributed_optimizer:
-            handle = self._replicas.reduce_scatter_async(
+            handle = bucket.replicas.reduce_scatter_async(
                 bucket.grads[bucket.dp_shard], bucket.grads
             )
         else:
-            handle = self._replicas.all_reduce_async(bucket.grads)
+            handle = bucket.replicas.all_reduce_async(bucket.grads)
         self._grad_syncs.append(handle)
+
+
+def _plan_buckets(
+    blocks: Sequence[ShardedModule], layout: ParallelConfig, parallel: ParallelContext
+) -> list[tuple[list[ParamShardSpec], Group]]:
+    """Each bucket's shards and replicas, in the order in which backward completes them.
+
+    A bucket's parameters have the same replicas and dtype, and either all train or none does.
+    """
+    # Megatron's default: large enough that NCCL's rings are bound by bandwidth, not latency.
+    size = layout.ddp_bucket_size or max(40_000_000, 1_000_000 * parallel.dp_cp.size)
+    kinds: dict[tuple[Group, bool, torch.dtype], list[list[ParamShardSpec]]]
+    kinds, place = defaultdict(lambda: [[] for _ in blocks]), {}
+    for index, block in enumerate(blocks):
+        for shard in block.shard_specs():
+            replicas = parallel.expert_dp if shard.spec.is_expert else parallel.dp_cp
+            kinds[replicas, shard.parameter.requires_grad, shard.parameter.dtype][index].append(
+                shard
+            )
+            place[shard] = index
+    buckets = [
+        (shards, replicas)
+        for (replicas, _, _), by_block in kinds.items()
+        for shards in assign_buckets(by_block, size, parallel.embedding)
+    ]
+    return sorted(buckets, key=lambda bucket: (-place[bucket[0][-1]], bucket[1].name))
 
 
 def _all_reduce_coalesced_(tensors: Sequence[Tensor], group: Group) -> None:

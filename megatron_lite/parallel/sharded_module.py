@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from megatron_lite.config import Config
+from megatron_lite.kernels.functions import accumulation_dtype
 from megatron_lite.kernels.interface import Kernels
 from megatron_lite.parallel.context import ParallelContext
 from megatron_lite.parallel.group import Group
@@ -32,6 +33,7 @@ class LayerBuildContext:
         """This rank's shard of a logical tensor, not yet initialised."""
         shape = spec.local_shape(self.parallel.tp.size)
         dtype = getattr(torch, self.config.kernels.dtype)
+        dtype = accumulation_dtype(dtype) if spec.role == "buffer" else dtype
         return nn.Parameter(torch.empty(shape, dtype=dtype, device=self.parallel.device))
 
 
@@ -64,8 +66,10 @@ class ShardedModule(nn.Module):
         if spec is None or parameter is None:
             return
         parallel, tp = self.build.parallel, self.build.parallel.tp
-        shape = spec.local_shape(tp.size)
-        shard, copy = divmod(tp.rank, tp.size // spec.tp_shards(tp.size))
+        size = self.build.config.layout.expert_tp if spec.is_expert else tp.size
+        rank = parallel.ep.rank % size if spec.is_expert else tp.rank
+        shape = spec.local_shape(size)
+        shard, copy = divmod(rank, size // spec.tp_shards(size))
         offset = tuple(shard * n if axis == spec.tp_axis else 0 for axis, n in enumerate(shape))
         rows = range(first_row, first_row + min(shape[0], max(spec.shape[0] - offset[0], 0)))
         groups = {"tp": tp, "kv": parallel.kv, "embedding": parallel.embedding}

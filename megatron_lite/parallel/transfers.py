@@ -22,10 +22,13 @@ def to_device(array: NDArray[Any], device: torch.device) -> Tensor:
 def all_reduce_scalars(
     group: Group, on_device: Sequence[Tensor], *on_host: Sequence[float]
 ) -> list[list[float]]:
-    """Sum lists of scalars over a group in fp64, with one all-reduce and one device read."""
-    scalars = torch.stack([scalar.double() for scalar in on_device])
+    """Sum lists of scalars over a group in fp64, with one all-reduce and one device read.
+
+    A tensor with several elements stands for that many scalars.
+    """
+    scalars = torch.cat([tensor.double().flatten() for tensor in on_device])
     numbers = np.array([number for numbers in on_host for number in numbers], dtype=np.float64)
     totals = iter(
         group.all_reduce_(torch.cat([scalars, to_device(numbers, scalars.device)])).tolist()
     )
-    return [list(islice(totals, len(values))) for values in (on_device, *on_host)]
+    return [list(islice(totals, len(values))) for values in (scalars, *on_host)]

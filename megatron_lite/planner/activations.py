@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from megatron_lite.config import Config
 from megatron_lite.spec.kernel_limits import max_add_norm_width
 from megatron_lite.spec.loss_chunks import loss_chunk_rows
-from megatron_lite.spec.model import LayerSpec
+from megatron_lite.spec.model import LayerSpec, MlpSpec
 from megatron_lite.spec.stages import recompute_blocks
 
 BYTES = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
@@ -67,6 +67,8 @@ class Activations:
             return 0
         # A linear layer saves its input only for its weight's gradient.
         attention, mlp = layer.attention, layer.mlp
+        if not isinstance(mlp, MlpSpec):
+            return self._trained_layer
         inputs = {
             (attention.q, attention.k, attention.v): self.hidden_bytes,
             mlp.fc1: self.hidden_bytes,

@@ -2,15 +2,16 @@
 
 The count is Megatron's: the matrix products of the forward and backward passes, with attention
 halved for causality. Recomputation, norms, biases, embedding look-ups and padding tokens are not
-counted; the vocabulary's padding rows are, as in Megatron. Two things differ from Megatron's count,
-because that work is never done: the output layer runs at target positions only, and --freeze
-removes the frozen weights' gradients and all of backward before the first trained tensor.
+counted; the vocabulary's padding rows are, as in Megatron. A token counts for its top k experts,
+dropped or not, and routers count nothing. Two things differ from Megatron's count, because that
+work is never done: the output layer runs at target positions only, and --freeze removes the frozen
+weights' gradients and all of backward before the first trained tensor.
 """
 
 import math
 from functools import lru_cache
 
-from megatron_lite.spec.model import LayerSpec, LinearSpec, ModelSpec
+from megatron_lite.spec.model import LayerSpec, LinearSpec, MlpSpec, ModelSpec, MoeSpec
 from megatron_lite.state import TokenCounts
 
 
@@ -30,8 +31,22 @@ def model_flops(spec: ModelSpec, counts: TokenCounts) -> int:
 
 
 @lru_cache(maxsize=4096)
+def flops_per_expert_token(moe: MoeSpec) -> int:
+    """One token in one expert. If only some experts are frozen, the mean over all of them."""
+    return sum(map(_mlp_flops, moe.experts)) // len(moe.experts)
+
+
+@lru_cache(maxsize=4096)
 def _flops_per_token(layer: LayerSpec) -> int:
-    return sum(map(_linear_flops, layer.linears))
+    attention, mlp = layer.attention, layer.mlp
+    flops = sum(map(_linear_flops, (attention.q, attention.k, attention.v, attention.proj)))
+    if isinstance(mlp, MoeSpec):
+        return flops + mlp.topk * flops_per_expert_token(mlp) + _mlp_flops(mlp.shared_expert)
+    return flops + _mlp_flops(mlp)
+
+
+def _mlp_flops(mlp: MlpSpec | None) -> int:
+    return sum(map(_linear_flops, (*mlp.fc1, mlp.down))) if mlp else 0
 
 
 def _linear_flops(linear: LinearSpec) -> int:

@@ -46,7 +46,7 @@ def describe_frozen(config: Config) -> str:
     if not config.training.freeze or config.training.skip_train:
         return ""
     spec = spec_of(config)
-    sizes = [math.prod(p.shape) for p in spec.parameters.values() if not p.trains]
+    sizes = [math.prod(spec.parameters[name].shape) for name in spec.frozen]
     by_state = groupby(range(len(spec.layers)), lambda number: spec.layers[number].trains)
     runs = [list(numbers) for trains, numbers in by_state if not trains]
     layers = ", ".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs)

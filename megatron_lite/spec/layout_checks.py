@@ -14,6 +14,7 @@ def check_layout(config: Config, batch_sizes: Sequence[int]) -> None:
     """Refuse a layout that cannot split the model, or one of the run's global batch sizes."""
     _check_tensor_parallel(config)
     _check_context_parallel(config)
+    _check_expert_parallel(config)
     _check_fp8(config)
     layers_per_stage(config)
     _check_sequence(config)
@@ -24,7 +25,7 @@ def check_layout(config: Config, batch_sizes: Sequence[int]) -> None:
 def tensor_parallel_sizes(model: ModelConfig) -> list[int]:
     """Ranks hold whole query heads, and either whole KV groups or copies of a single one."""
     groups = model.num_query_groups
-    sizes = divisors(math.gcd(model.num_attention_heads, model.ffn_hidden_size))
+    sizes = divisors(math.gcd(model.num_attention_heads, *_dense_widths(model).values()))
     return [size for size in sizes if groups % size == 0 or size % groups == 0]
 
 
@@ -43,14 +44,24 @@ def nearest_multiples(value: int, multiple: int) -> str:
     return one_of(n for n in (below, below + multiple) if n)
 
 
+def _dense_widths(model: ModelConfig) -> dict[str, int]:
+    """The widths of the MLPs that TP splits, by flag."""
+    has_dense_layers = not model.num_experts or 0 in model.moe_layer_freq
+    widths = {
+        "--ffn-hidden-size": model.ffn_hidden_size * has_dense_layers,
+        "--moe-shared-expert-intermediate-size": model.moe_shared_expert_intermediate_size,
+    }
+    return {flag: width for flag, width in widths.items() if width}
+
+
 def _check_tensor_parallel(config: Config) -> None:
     model, tp = config.model, config.layout.tp
     flag = f"--tensor-model-parallel-size {tp}"
     if tp not in (sizes := tensor_parallel_sizes(model)):
         if model.num_attention_heads % tp:
             fault = f"does not divide --num-attention-heads {model.num_attention_heads}"
-        elif model.ffn_hidden_size % tp:
-            fault = f"does not divide --ffn-hidden-size {model.ffn_hidden_size}"
+        elif uneven := [f"{name} {n}" for name, n in _dense_widths(model).items() if n % tp]:
+            fault = f"does not divide {uneven[0]}"
         else:
             fault = f"is no divisor or multiple of --num-query-groups {model.num_query_groups}"
         raise ConfigError(f"{flag} {fault}; choose {one_of(sizes)}.")
@@ -72,14 +83,61 @@ def _check_context_parallel(config: Config) -> None:
         )
 
 
+def _check_expert_parallel(config: Config) -> None:
+    model, layout = config.model, config.layout
+    ep_flag, etp = f"--expert-model-parallel-size {layout.ep}", layout.expert_tp
+    if not model.num_experts:
+        if layout.ep > 1:
+            raise ConfigError(f"{ep_flag} needs experts; add --num-experts, or leave it out.")
+        return
+    if layout.tp > 1 and not layout.sequence_parallel:
+        raise ConfigError(
+            f"--num-experts with --tensor-model-parallel-size {layout.tp} needs "
+            "--sequence-parallel, so that each token is routed once; add that flag."
+        )
+    ranks = layout.world_size // layout.pp
+    etp_flag = f"--expert-tensor-parallel-size {etp}" + " (by default TP)" * (layout.etp is None)
+    if etp > 1 and model.mlp_bias:
+        raise ConfigError(
+            f"{etp_flag} cannot split experts that have biases; give "
+            "--expert-tensor-parallel-size 1, or --disable-bias-linear."
+        )
+    if model.moe_ffn_hidden_size % etp or ranks % etp:
+        sizes = divisors(math.gcd(model.moe_ffn_hidden_size, ranks))
+        raise ConfigError(
+            f"{etp_flag} must divide --moe-ffn-hidden-size {model.moe_ffn_hidden_size} and the "
+            f"{ranks} ranks of a pipeline stage; choose {one_of(sizes)}."
+        )
+    sizes = divisors(math.gcd(model.num_experts, ranks // etp))
+    if model.num_experts % layout.ep:
+        raise ConfigError(
+            f"{ep_flag} does not divide --num-experts {model.num_experts}; choose {one_of(sizes)}."
+        )
+    if layout.ep not in sizes:
+        multiple = math.lcm(layout.ep * etp, layout.tp * layout.cp) * layout.pp
+        raise ConfigError(
+            f"{ep_flag} with {etp_flag} needs a multiple of {multiple} ranks in this layout, and "
+            f"the world size is {layout.world_size}; use "
+            f"{nearest_multiples(layout.world_size, multiple)} ranks, or an "
+            f"--expert-model-parallel-size of {one_of(sizes)}."
+        )
+    if layout.use_tp_pp_dp_mapping and layout.pp > 1 and layout.expert_dp != layout.dp:
+        raise ConfigError(
+            f"--use-tp-pp-dp-mapping needs EP x ETP, which is {layout.ep * etp}, to equal TP x CP, "
+            f"which is {layout.tp * layout.cp}, or a layer's experts would lie on other pipeline "
+            "stages; leave the mapping out."
+        )
+
+
 def _check_fp8(config: Config) -> None:
     if (fp8 := config.kernels.fp8) is None:
         return
-    model, tp = config.model, config.layout.tp
+    model, tp, etp = config.model, config.layout.tp, config.layout.expert_tp
     cause = "--fp8-recipe mxfp8" if fp8.recipe == "mxfp8" else "--fp8-format"
     sizes = (
         ("--hidden-size", model.hidden_size, fp8.size_multiple),
-        ("--ffn-hidden-size", model.ffn_hidden_size, fp8.size_multiple * tp),
+        *((flag, width, fp8.size_multiple * tp) for flag, width in _dense_widths(model).items()),
+        ("--moe-ffn-hidden-size", model.moe_ffn_hidden_size, fp8.size_multiple * etp),
     )
     for flag, size, multiple in sizes:
         if size % multiple:
@@ -102,7 +160,7 @@ def _check_fp8(config: Config) -> None:
 def _attention_widths(attention: AttentionSpec, tp: int) -> list[int]:
     """A rank's inputs of the output projection, and its rows of QKV, which --freeze can split."""
     qkv = (attention.q, attention.k, attention.v)
-    fused = groupby(qkv, lambda linear: (linear.weight.trains, linear.bias and linear.bias.trains))
+    fused = groupby(qkv, lambda linear: linear.what_trains)
     rows = [sum(linear.weight.local_shape(tp)[0] for linear in alike) for _, alike in fused]
     return [attention.proj.weight.local_shape(tp)[1], *rows]
 

@@ -11,11 +11,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, fields, is_dataclass
 from fnmatch import fnmatchcase
 from functools import cached_property, lru_cache
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from megatron_lite.config import Config, ModelConfig
 
 Shape = tuple[int, ...]
+T = TypeVar("T")
 
 WORD_EMBEDDING = "embedding.word.weight"
 POSITION_EMBEDDING = "embedding.position.weight"
@@ -26,8 +27,9 @@ OUTPUT = "output.weight"
 class ParamSpec:
     name: str
     shape: Shape
-    role: Literal["vocabulary", "matrix", "bias", "gain"]
-    trains: bool  # False under --freeze or --skip-train
+    # A buffer is state that is saved with the weights, in fp32, but is no parameter.
+    role: Literal["vocabulary", "matrix", "bias", "gain", "buffer"]
+    trains: bool  # whether it has a gradient: not a buffer, nor under --freeze or --skip-train
     tp_axis: int | None = None  # the dimension that TP splits; None if every rank holds it all
     max_tp_shards: int | None = None  # under GQA, TP ranks beyond the KV heads hold copies
     padding: int = 0  # rows added to a vocabulary before it is split
@@ -36,6 +38,7 @@ class ParamSpec:
     replica_group: Literal["tp", "sp", "kv", "embedding"] | None = None
     init_std: float | None = None  # None fills it with `init_value`
     init_value: float = 0.0
+    is_expert: bool = False  # held by one EP rank, and split by ETP in place of TP
 
     @property
     def has_weight_decay(self) -> bool:
@@ -68,6 +71,11 @@ class LinearSpec:
     bias: ParamSpec | None
     needs_dgrad: bool  # whether anything before it trains, so that its input needs a gradient
 
+    @property
+    def what_trains(self) -> tuple[bool, bool]:
+        """Matrices can run as one product only if they are alike in this."""
+        return self.weight.trains, self.bias is not None and self.bias.trains
+
 
 @dataclass(frozen=True)
 class AttentionSpec:
@@ -96,6 +104,24 @@ class MlpSpec:
     def fc1(self) -> tuple[LinearSpec, ...]:
         return (self.gate, self.up) if self.gate else (self.up,)
 
+    @property
+    def trains(self) -> bool:
+        return any(any(linear.what_trains) for linear in (*self.fc1, self.down))
+
+
+@dataclass(frozen=True, eq=False)
+class MoeSpec:
+    """A mixture of experts in place of the MLP. Each expert's tensors have names of their own."""
+
+    name: str
+    topk: int
+    router: LinearSpec
+    expert_bias: ParamSpec | None
+    updates_expert_bias: bool  # False if --freeze covers it
+    experts: tuple[MlpSpec, ...]
+    shared_expert: MlpSpec | None
+    shared_gate: LinearSpec | None
+
 
 @dataclass(frozen=True, eq=False)
 class LayerSpec:
@@ -105,11 +131,12 @@ class LayerSpec:
     attention_norm: NormSpec
     attention: AttentionSpec
     mlp_norm: NormSpec
-    mlp: MlpSpec
+    mlp: MlpSpec | MoeSpec
 
     @cached_property
     def linears(self) -> list[LinearSpec]:
-        return list(_find(LinearSpec, self))
+        """Those of attention and of every MLP or expert: all but the router and the shared gate."""
+        return list(_find(LinearSpec, (self.attention, *_find(MlpSpec, self))))
 
     @cached_property
     def parameters(self) -> list[ParamSpec]:
@@ -133,9 +160,16 @@ class ModelSpec:
         """By name, in the order of the forward pass."""
         return {parameter.name: parameter for parameter in _find(ParamSpec, self)}
 
-    @property
+    @cached_property
+    def moe_layers(self) -> dict[int, MoeSpec]:
+        """By layer number."""
+        mlps = enumerate(layer.mlp for layer in self.layers)
+        return {number: mlp for number, mlp in mlps if isinstance(mlp, MoeSpec)}
+
+    @cached_property
     def frozen(self) -> tuple[str, ...]:
-        return tuple(name for name, parameter in self.parameters.items() if not parameter.trains)
+        parameters = (p for p in self.parameters.values() if p.role != "buffer")
+        return tuple(parameter.name for parameter in parameters if not parameter.trains)
 
     def trains_before(self, layer: int) -> bool:
         """Whether the embedding trains, or any layer before this one."""
@@ -165,7 +199,18 @@ def logical_shapes(model: ModelConfig) -> dict[str, Shape]:
 
 
 def count_parameters(model: ModelConfig) -> int:
-    return sum(map(math.prod, logical_shapes(model).values()))
+    return _count(model_spec(model))
+
+
+def count_active_parameters(model: ModelConfig) -> int:
+    """Those that one token uses: all but the experts that it is not routed to."""
+    idle = (moe.experts[moe.topk :] for moe in model_spec(model).moe_layers.values())
+    return count_parameters(model) - _count(tuple(idle))
+
+
+def _count(node: Any) -> int:
+    parameters = {parameter.name: parameter for parameter in _find(ParamSpec, node)}
+    return sum(math.prod(p.shape) for p in parameters.values() if p.role != "buffer")
 
 
 class _SpecBuilder:
@@ -183,13 +228,15 @@ class _SpecBuilder:
             positions = self.param(
                 POSITION_EMBEDDING, shape, "matrix", init_std=words.init_std, replica_group="sp"
             )
-        layers = tuple(self.layer(f"layers.{number}") for number in range(model.num_layers))
+        layers = tuple(self.layer(number) for number in range(model.num_layers))
         final_norm, needs_dgrad = self.norm("final_norm", model.hidden_size), self.upstream_trains
         weight = words if model.tied_embeddings else self.vocabulary(OUTPUT, model.init_method_std)
         output = LinearSpec(weight, None, needs_dgrad)
         return ModelSpec(words, positions, layers, final_norm, output)
 
-    def layer(self, name: str) -> LayerSpec:
+    def layer(self, number: int) -> LayerSpec:
+        name, model = f"layers.{number}", self.model
+        is_sparse = model.num_experts and (not model.moe_layer_freq or model.moe_layer_freq[number])
         return LayerSpec(
             name,
             self.upstream_trains,
@@ -197,7 +244,9 @@ class _SpecBuilder:
             self.norm(f"{name}.attention_norm", self.model.hidden_size),
             self.attention(f"{name}.attention"),
             self.norm(f"{name}.mlp_norm", self.model.hidden_size),
-            self.mlp(f"{name}.mlp"),
+            self.moe(f"{name}.mlp")
+            if is_sparse
+            else self.mlp(f"{name}.mlp", model.ffn_hidden_size),
         )
 
     def attention(self, name: str) -> AttentionSpec:
@@ -214,13 +263,41 @@ class _SpecBuilder:
         dropout = model.attention_dropout
         return AttentionSpec(name, heads, groups, size, dropout, q, k, v, q_norm, k_norm, proj)
 
-    def mlp(self, name: str) -> MlpSpec:
-        ffn, bias, dgrad = self.model.ffn_hidden_size, self.model.mlp_bias, self.upstream_trains
+    def moe(self, name: str) -> MoeSpec:
+        model, dgrad, bias_name = self.model, self.upstream_trains, f"{name}.router.expert_bias"
+        count, shared = model.num_experts, model.moe_shared_expert_intermediate_size
+        branches_train = []
+
+        def branch(spec: T) -> T:
+            """Each starts from the layer's input, whatever trains in the branches beside it."""
+            branches_train.append(self.upstream_trains)
+            self.upstream_trains = dgrad
+            return spec
+
+        def expert(number: int) -> MlpSpec:
+            return self.mlp(f"{name}.experts.{number}", model.moe_ffn_hidden_size, is_expert=True)
+
+        has_bias, has_gate = model.moe_router_enable_expert_bias, model.moe_shared_expert_gate
+        spec = MoeSpec(
+            name,
+            model.moe_router_topk,
+            branch(self.replicated_linear(f"{name}.router", count, model.mlp_bias)),
+            ParamSpec(bias_name, (count,), "buffer", trains=False) if has_bias else None,
+            has_bias and not self.is_frozen(bias_name),
+            tuple(branch(expert(number)) for number in range(count)),
+            branch(self.mlp(f"{name}.shared_expert", shared)) if shared else None,
+            branch(self.replicated_linear(f"{name}.shared_gate", 1, False)) if has_gate else None,
+        )
+        self.upstream_trains = any(branches_train)
+        return spec
+
+    def mlp(self, name: str, ffn: int, **kind: Any) -> MlpSpec:
+        bias, dgrad = self.model.mlp_bias, self.upstream_trains
         gated = self.model.activation == "swiglu"
         return MlpSpec(
-            self.column_linear(f"{name}.gate", ffn, bias, dgrad) if gated else None,
-            self.column_linear(f"{name}.up", ffn, bias, dgrad),
-            self.row_linear(f"{name}.down", ffn, bias),
+            self.column_linear(f"{name}.gate", ffn, bias, dgrad, **kind) if gated else None,
+            self.column_linear(f"{name}.up", ffn, bias, dgrad, **kind),
+            self.row_linear(f"{name}.down", ffn, bias, **kind),
         )
 
     def column_linear(self, name: str, rows: int, bias: bool, dgrad: bool, **tp: Any) -> LinearSpec:
@@ -231,13 +308,26 @@ class _SpecBuilder:
             dgrad,
         )
 
-    def row_linear(self, name: str, columns: int, bias: bool) -> LinearSpec:
+    def row_linear(
+        self, name: str, columns: int, bias: bool, is_expert: bool = False
+    ) -> LinearSpec:
         """A projection into the residual stream, whose initial scale shrinks with the depth."""
         hidden, dgrad = self.model.hidden_size, self.upstream_trains
         std = self.model.init_method_std / math.sqrt(2 * self.model.num_layers)
+        split = {"tp_axis": 1, "is_expert": is_expert}
+        copied = {"is_expert": True} if is_expert else {"replica_group": "sp"}
         return LinearSpec(
-            self.param(f"{name}.weight", (hidden, columns), "matrix", init_std=std, tp_axis=1),
-            self.param(f"{name}.bias", (hidden,), "bias", replica_group="sp") if bias else None,
+            self.param(f"{name}.weight", (hidden, columns), "matrix", init_std=std, **split),
+            self.param(f"{name}.bias", (hidden,), "bias", **copied) if bias else None,
+            dgrad,
+        )
+
+    def replicated_linear(self, name: str, rows: int, bias: bool) -> LinearSpec:
+        shape, dgrad = (rows, self.model.hidden_size), self.upstream_trains
+        details = {"init_std": self.model.init_method_std, "replica_group": "sp"}
+        return LinearSpec(
+            self.param(f"{name}.weight", shape, "matrix", **details),
+            self.param(f"{name}.bias", (rows,), "bias", **details) if bias else None,
             dgrad,
         )
 
@@ -256,9 +346,12 @@ class _SpecBuilder:
         return self.param(name, shape, "vocabulary", init_std=std, **sharding)
 
     def param(self, name: str, shape: Shape, role: Any, **details: Any) -> ParamSpec:
-        trains = not any(fnmatchcase(name, pattern) for pattern in self.freeze)
+        trains = not self.is_frozen(name)
         self.upstream_trains |= trains
         return ParamSpec(name, shape, role, trains, **details)
+
+    def is_frozen(self, name: str) -> bool:
+        return any(fnmatchcase(name, pattern) for pattern in self.freeze)
 
 
 def _find(kind: type, node: Any) -> Iterator[Any]:

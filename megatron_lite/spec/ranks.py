@@ -1,18 +1,32 @@
 """Which ranks form each process group, in Megatron's order."""
 
+from collections.abc import Mapping, Sequence
 from typing import Literal
 
 from megatron_lite.config import ParallelConfig
 
 Axis = Literal["tp", "cp", "dp", "pp"]
+ExpertAxis = Literal["etp", "ep", "edp", "pp"]
 
 
 def rank_groups(layout: ParallelConfig, *axes: Axis) -> list[tuple[int, ...]]:
     """The groups of ranks that differ only along `axes`, each ascending, by lowest member."""
+    return _groups(layout, {"tp": layout.tp, "cp": layout.cp}, {"dp": layout.dp}, axes)
+
+
+def expert_rank_groups(layout: ParallelConfig, *axes: ExpertAxis) -> list[tuple[int, ...]]:
+    """The same for the experts, for which each pipeline stage's ranks are cut up a second time."""
+    inner = {"etp": layout.expert_tp, "ep": layout.ep}
+    return _groups(layout, inner, {"edp": layout.expert_dp}, axes)
+
+
+def _groups(
+    layout: ParallelConfig, inner: Mapping[str, int], data: Mapping[str, int], axes: Sequence[str]
+) -> list[tuple[int, ...]]:
     members, firsts, stride = [0], [0], 1
-    outer = ("pp", "dp") if layout.use_tp_pp_dp_mapping else ("dp", "pp")
-    for axis in ("tp", "cp", *outer):  # from the fastest to the slowest
-        steps = range(0, stride * getattr(layout, axis), stride)
+    outer = {"pp": layout.pp, **data} if layout.use_tp_pp_dp_mapping else {**data, "pp": layout.pp}
+    for axis, size in {**inner, **outer}.items():  # from the fastest to the slowest
+        steps = range(0, stride * size, stride)
         if axis in axes:
             members = [step + rank for step in steps for rank in members]
         else:

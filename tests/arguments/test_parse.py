@@ -140,7 +140,7 @@ def test_the_listing_is_in_megatrons_form():
         ("--normalization rmsnorm", 1, "did you mean RMSNorm?"),
         ("--position-embedding-type yarn", 1, "'yarn' is not supported"),
         ("--ckpt-format fsdp_dtensor", 1, "'fsdp_dtensor' is not supported"),
-        ("--expert-model-parallel-size 2", 1, "--expert-model-parallel-size: '2' is not supported"),
+        ("--expert-model-parallel-size 2", 1, "add --num-experts"),
         ("--lr -1e-4", 1, "--lr: expected a number of 0 or more, not '-1e-4'"),
         ("--hidden-dropout 1", 1, "below 1"),
         ("--seed 0", 1, "--seed: expected a whole number of 1 or more"),

@@ -11,11 +11,11 @@ import torch.distributed as dist
 
 from megatron_lite.commands import verify
 from megatron_lite.commands.local_ranks import run_on_ranks
-from megatron_lite.config import KernelConfig, OptimizerConfig, ScheduleConfig
+from megatron_lite.config import KernelConfig, OptimizerConfig, RouterConfig, ScheduleConfig
 from megatron_lite.verify.miniature import in_one_process, miniature
 from megatron_lite.verify.traces import differences, report, trace_rank
 from tests.collectives import find_deadlock, record_communication
-from tests.support import GPT, LLAMA, tiny_config
+from tests.support import DEEPSEEK, GPT, LLAMA, SPARSE, SPARSE_GPT, tiny_config
 
 QWEN = replace(LLAMA, qkv_bias=True, qk_layernorm=True, kv_channels=12)
 MODELS = [GPT, replace(QWEN, tied_embeddings=True), QWEN]
@@ -27,9 +27,14 @@ OVERLAPPED = {
 }
 RECOMPUTED_IN_PAIRS = {"recompute_granularity": "full", "recompute_num_layers": 2}
 
+# Large enough that a wrong factor on either would stand out in the routers' gradients.
+BALANCED = RouterConfig(("seq_aux_loss",), (0.5,), 0.1, 0.1, moe_router_bias_update_rate=0.05)
 
-def job(model=GPT, layers=2, rows=2, batch=8, steps=2, freeze=(), **layout):
-    config = tiny_config(replace(model, num_layers=layers, init_method_std=0.1), **layout)
+
+def job(model=GPT, layers=2, rows=2, batch=8, steps=2, freeze=(), router=BALANCED, **layout):
+    pattern = (model.moe_layer_freq * layers)[:layers]
+    model = replace(model, num_layers=layers, init_method_std=0.1, moe_layer_freq=pattern)
+    config = tiny_config(model, **layout)
     sizes = {"micro_batch_size": rows, "global_batch_size": batch, "train_iters": steps}
     return replace(
         config,
@@ -37,6 +42,7 @@ def job(model=GPT, layers=2, rows=2, batch=8, steps=2, freeze=(), **layout):
         kernels=KernelConfig("float64", "local"),
         schedule=ScheduleConfig(1e-2, lr_decay_style="constant"),
         optimizer=OptimizerConfig(clip_grad=0.05, adam_eps=1e-6),
+        router=router,
     )
 
 
@@ -50,9 +56,10 @@ def reference(config):
     return run_on_ranks(1, trace_rank, config)[0]
 
 
-def assert_matches_one_process(config):
+def assert_matches_one_process(config, simple=None):
     results = run_on_ranks(config.layout.world_size, traced_with_its_communication, config)
-    found = differences(config, reference(in_one_process(config)), [trace for trace, _ in results])
+    expected = reference(simple or in_one_process(config))
+    found = differences(config, expected, [trace for trace, _ in results])
     assert {difference.kind for difference in found} == {"loss", "gradients", "norm", "weights"}
     assert [difference for difference in found if difference.relative > 1e-11] == []
     assert find_deadlock([log for _, log in results]) == {}
@@ -129,6 +136,76 @@ def test_frozen_tensors(layout):
     assert_matches_one_process(job(QWEN, **layout))
 
 
+SP = {"tp": 2, "sequence_parallel": True}
+
+
+@pytest.mark.parametrize(
+    ("model", "layout"),
+    [
+        (DEEPSEEK, {"dp": 2, "ep": 2, "recompute_granularity": "full"}),
+        (SPARSE, {**SP, "dp": 2, "ep": 2}),
+        (SPARSE_GPT, {**SP, "etp": 1, "ep": 2, "pp": 2}),
+    ],
+    ids=lambda value: name_of(value) if isinstance(value, dict) else "",
+)
+def test_expert_parallelism(model, layout):
+    assert_matches_one_process(job(model, **layout))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "layout",
+    [
+        {"dp": 4, "ep": 4, "rows": 1, "batch": 3},  # a rank with no tokens, and idle experts
+        {"dp": 4, "ep": 2, **OVERLAPPED},
+        {"dp": 2, "etp": 2},  # experts split although attention is not
+        {**SP, "etp": 1, **OVERLAPPED},  # TP ranks are replicas of the experts
+        {**SP, "cp": 2, "ep": 4, "etp": 1, "moe_layer_recompute": True},
+        {**SP, "dp": 2, "pp": 2, "ep": 2, "etp": 1, "use_tp_pp_dp_mapping": True},
+        {"dp": 2, "ep": 2, "pp": 2, "virtual_stages": 2, "layers": 4, **OVERLAPPED},
+        # Only one rank's experts train, and nothing before them.
+        {"dp": 2, "ep": 2, "freeze": ("[efo]*", "*.0.*", "*.a*", "*_*", "*er.*", "*.[1-7].?*.w*")},
+        {"dp": 2, "ep": 2, "freeze": ("*.experts.1.gate.*", "*.experts.6.*"), **OVERLAPPED},
+    ],
+    ids=name_of,
+)
+def test_awkward_expert_layouts(layout):
+    assert_matches_one_process(job(DEEPSEEK, **layout))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "layout", "rows_alone"),
+    [
+        # A microbatch is the same set of tokens under TP and CP,
+        ("aux_loss", {**SP, "cp": 2, "ep": 2}, 2),
+        # and with one for each replica, the global loss sees the whole batch whatever DP is.
+        ("global_aux_loss", {**SP, "dp": 2, "ep": 2, "rows": 4}, 8),
+    ],
+    ids=str,
+)
+def test_losses_over_a_microbatch_have_one_strength(kind, layout, rows_alone):
+    router = RouterConfig((kind,), (0.5,))
+    assert_matches_one_process(
+        job(SPARSE, router=router, **layout), job(SPARSE, rows=rows_alone, router=router)
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "router",
+    [RouterConfig(moe_expert_capacity_factor=0.7), RouterConfig(("sinkhorn",))],
+    ids=["capacity", "sinkhorn"],
+)
+def test_routing_over_a_ranks_tokens_is_the_same_at_any_ep(router):
+    def traces(**experts):
+        config = job(SPARSE, router=router, dp=4, rows=1, batch=7, **experts)
+        return config, run_on_ranks(4, trace_rank, config)
+
+    (config, alone), (_, split) = traces(), traces(ep=2, etp=2)
+    assert max(d.relative for d in differences(config, alone[0], split)) < 1e-11
+
+
 # Each feature, with the least that it needs.
 FEATURES = {
     "sequence parallel": {"tp": 2, "sequence_parallel": True},
@@ -142,6 +219,7 @@ FEATURES = {
     "overlapped gather": {"dp": 2, "use_distributed_optimizer": True, "overlap_param_gather": True},
     "full recomputation": {"recompute_granularity": "full"},
     "selective recomputation": {"recompute_granularity": "selective"},
+    "experts": {"dp": 2, "ep": 2},
     "frozen": {"freeze": ("embedding.*", "layers.[0-3].*", "*.k.weight", "layers.5.mlp*")},
 }
 EXCLUSIVE = [{"given ends", "balanced"}, {"full recomputation", "selective recomputation"}]
@@ -168,9 +246,13 @@ def sweep(seed=0):
 
 def sweep_job(number, features, model=None):
     model = model or MODELS[number % 3]
+    if "experts" in features:
+        model = (DEEPSEEK, SPARSE)[number % 2]
     if "more ranks than groups" in features:
         model = replace(model, num_query_groups=1)
     layout = layout_of(features)
+    if model.num_experts and "tp" in layout:
+        layout["sequence_parallel"] = True
     microbatches = (1, 3, 5)[number // 2 % 3]
     batch = 2 * microbatches * layout.get("dp", 1)
     return job(model, layers=7, batch=batch, ddp_bucket_size=10_000, **layout)

@@ -7,7 +7,7 @@ from megatron_lite.config import ParallelConfig
 from megatron_lite.planner.memory import flops_per_step
 from megatron_lite.spec.flops import model_flops
 from megatron_lite.spec.model import model_spec
-from megatron_lite.spec.ranks import rank_groups
+from megatron_lite.spec.ranks import expert_rank_groups, rank_groups
 from megatron_lite.state import TokenCounts
 from tests.support import golden
 
@@ -32,3 +32,20 @@ def test_rank_groups_are_megatrons(case):
     )
     for name, expected in case["groups"].items():
         assert [list(group) for group in rank_groups(layout, *name.split("-"))] == expected
+
+
+@pytest.mark.parametrize("case", golden("golden_moe")["flops"][:2], ids=lambda case: case["name"])
+def test_sparse_flops_are_megatrons(case):
+    batch = ["--micro-batch-size", str(case["batch_size"]), "--max-position-embeddings", "4096"]
+    config = parse(case["flags"] + batch, world_size=1, planning=True).config.with_vocabulary(1)
+    assert flops_per_step(config) == pytest.approx(case["flops"], rel=1e-12)
+    packed = model_flops(model_spec(config.model), TokenCounts.of(case["lengths"]))
+    assert packed == pytest.approx(case["packed_flops"], rel=1e-12)
+
+
+@pytest.mark.parametrize("case", golden("golden_moe")["rank_groups"])
+def test_expert_rank_groups_are_megatrons(case):
+    sizes = {key: case[key] for key in ("etp", "ep", "pp", "use_tp_pp_dp_mapping")}
+    layout = ParallelConfig(dp=case["world_size"] // case["pp"], **sizes)
+    for name, expected in case["groups"].items():
+        assert [list(group) for group in expert_rank_groups(layout, name)] == expected

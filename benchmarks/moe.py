@@ -1,0 +1,63 @@
+"""A sparse model against transformers' Qwen3-MoE, and expert parallelism against one rank."""
+
+import argparse
+from dataclasses import replace
+
+from benchmarks import contenders
+from benchmarks.contenders import SMALL_QWEN_MOE, TINY, Shape
+from benchmarks.harness import interleave, print_table
+
+EP = "--expert-model-parallel-size 2 --overlap-grad-reduce"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument(
+        "--no-compile", action="store_true", help="leave out the slowly compiled peer"
+    )
+    parser.add_argument("--tiny", action="store_true", help="only try the benchmark out")
+    args = parser.parse_args()
+    shape = replace(TINY, experts=4, topk=2) if args.tiny else SMALL_QWEN_MOE
+    against_transformers(shape, args.rounds, compiled=not args.no_compile)
+    against_one_rank(shape, args.rounds)
+
+
+def against_transformers(shape: Shape, rounds: int, compiled: bool) -> None:
+    peers = [
+        contenders.transformers(
+            f"transformers, {kernel} experts{', compiled' * compiles}",
+            replace(shape, peer_experts=kernel),
+            compiled=compiles,
+            tuned=True,
+        )
+        for kernel, compiles in [("eager", False), ("grouped_mm", False)]
+        + [("grouped_mm", True)] * compiled
+    ]
+    trainers = [contenders.ours("megatron_lite", shape.flags, shape.tokens), *peers]
+    results = interleave([contenders.matmul_ceiling("ceiling"), *trainers], rounds)
+    contenders.print_comparison(shape, [trainer.name for trainer in trainers], results)
+
+
+def against_one_rank(shape: Shape, rounds: int) -> None:
+    """The global batch is two microbatches, whatever the layout."""
+    flags, work = f"{shape.flags} --global-batch-size {2 * shape.batch}", 2 * shape.tokens
+    jobs = [
+        contenders.ours("one rank", flags, work, threads=1),
+        contenders.ours("EP 2", f"{flags} {EP}", work, ranks=2, threads=1),
+    ]
+    results = interleave(jobs, rounds)
+    rows = (
+        (
+            name,
+            f"{r.rate:.0f}",
+            f"{r.peak_bytes / 2**20:.0f}",
+            f"{r.over(results['one rank']):.2f}x",
+        )
+        for name, r in results.items()
+    )
+    print_table(("Layout", "Tokens/s", "Peak MiB of a rank", "Speed"), rows)
+
+
+if __name__ == "__main__":
+    main()
