@@ -15,7 +15,7 @@ from megatron_lite.checkpoint.run_tokenizer import settle_sources
 from megatron_lite.checkpoint.writer import Saved
 from megatron_lite.clock import Clock, Stopwatch
 from megatron_lite.config import Config
-from megatron_lite.data.batch import StepBatch
+from megatron_lite.data.batch import MicroBatch, StepBatch
 from megatron_lite.data.prefetch import Prefetcher
 from megatron_lite.data.workload import Workload
 from megatron_lite.hooks import HookSet, TrainingHooks
@@ -25,8 +25,10 @@ from megatron_lite.model.init import initialize
 from megatron_lite.optim.optimizer import Optimizer
 from megatron_lite.parallel.context import ParallelContext, init_distributed
 from megatron_lite.parallel.launch import choose_device
+from megatron_lite.parallel.lockstep import in_lockstep
 from megatron_lite.parallel.param_store import ParamStore
 from megatron_lite.parallel.rendezvous import rendezvous
+from megatron_lite.parallel.shared_errors import sharing_errors
 from megatron_lite.spec.freeze import describe_frozen
 from megatron_lite.spec.model import count_parameters
 from megatron_lite.spec.stages import layers_per_stage
@@ -112,6 +114,17 @@ class Run:
         for saved in checkpoints:
             with self.untimed_barrier():
                 self.hooks.on_checkpoint_saved(saved.iteration, saved.path)
+
+    def finish_saving(self, iteration: int) -> None:
+        """Wait until the background save, if there is one, is published."""
+        with self.paused("checkpoint", iteration):
+            self.run_checkpoint_hooks(self.checkpoints.finish())
+
+    def in_lockstep(self, rounds: Iterator[Sequence[MicroBatch]]) -> Iterator[list[MicroBatch]]:
+        """An evaluation's rounds. If one rank cannot read its own, all ranks raise together."""
+        filler = MicroBatch.pack([], self.config.token_multiple)
+        with sharing_errors():
+            yield from in_lockstep(rounds, self.parallel.host, filler)
 
     @contextmanager
     def paused(self, phase: str, iteration: int) -> Iterator[None]:

@@ -8,17 +8,19 @@ reset together when `post_training_step_callbacks` returns a new one. And whatev
 import math
 import time
 from collections.abc import Sequence
-from dataclasses import asdict, astuple
+from dataclasses import asdict, astuple, replace
 
 import torch
 
+from megatron_lite import divergence
 from megatron_lite.clock import Clock
 from megatron_lite.config import Config
 from megatron_lite.data.batch import StepBatch
 from megatron_lite.errors import DataError
 from megatron_lite.hooks import TrainingHooks
 from megatron_lite.model.forward_step import ForwardStep
-from megatron_lite.optim.health import check_replicas, non_finite_error
+from megatron_lite.optim.health import check_replicas
+from megatron_lite.parallel.shared_errors import is_shared, mark_shared, sharing_errors
 from megatron_lite.parallel.transfers import all_reduce_scalars
 from megatron_lite.pipeline.executor import run_pipeline
 from megatron_lite.run import Run, WorkloadBuilder, start_run
@@ -44,15 +46,16 @@ def pretrain(
         with run.untimed_barrier():
             run.hooks.on_train_start(progress.iteration)
         if not config.training.skip_train:
-            if config.evaluation.at_start and progress.iteration == 0:
-                progress = progress.after_validation(evaluate(run, progress, "valid"))
+            if progress.validation_due or (config.evaluation.at_start and progress.iteration == 0):
+                first = evaluate(run, progress, "valid")
+                progress = replace(progress, validation_due=False).after_validation(first)
+                run.checkpoints.add_validation(progress, first)
             run.log.print_datetime("before the start of training step")
         run.stopwatch.lap("startup", synchronize=True)
         if not config.training.skip_train:
             progress, scores, stop_reason = train(run, progress)
 
-        with run.paused("checkpoint", progress.iteration):
-            run.run_checkpoint_hooks(run.checkpoints.finish())
+        run.finish_saving(progress.iteration)
         if stop_reason:
             run.log.print_datetime(f"exiting program {stop_reason}")
         else:
@@ -91,7 +94,7 @@ def train(run: Run, progress: Progress) -> tuple[Progress, Sequence[Evaluation],
         training_log(run, step, window, report)
         run.hooks.on_train_step_end(step.iteration, step.loss, seconds)
 
-        scores = evaluate(run, progress, "valid") if run.is_validation_due(step) else ()
+        scores = validate(run, progress, step, batch) if run.is_validation_due(step) else ()
         progress = progress.after_validation(scores)
         if run.should_stop_early(progress):
             run.log.print_rank_0(
@@ -142,10 +145,10 @@ def train_step(run: Run, progress: Progress, batch: StepBatch) -> Step:
             optimizer.update_loss_scale(finite)
         checked = config.training.check_for_nan_in_loss_and_grad
         if checked and not finite and not optimizer.loss_scale.can_recover:
-            raise non_finite_error(
-                store, optimizer.loss_scale, parallel, iteration, own_loss.item()
-            )
-        if updated := finite and work.loss_tokens > 0:
+            raise divergence.non_finite_step_error(run, progress, own_loss.item())
+        loss, usable = loss_sum / normalizer, finite and work.loss_tokens > 0
+        is_spike = usable and divergence.is_grad_spike(run, progress, grad_norm, loss)
+        if updated := usable and not is_spike:
             optimizer.step(rates_at(config, progress.schedule_samples), grad_factor, grad_norm)
 
     ends = iteration == run.last_iteration
@@ -155,7 +158,7 @@ def train_step(run: Run, progress: Progress, batch: StepBatch) -> Step:
         work=work,
         flops=model_flops(run.model.spec, work),
         own_flops=rank_flops(config, parallel.pp.rank, own_work),
-        loss=loss_sum / normalizer if work.loss_tokens else None,
+        loss=loss if work.loss_tokens else None,
         metrics={k: v / normalizer for k, v in zip(forward_step.metrics, metric_sums, strict=True)},
         grad_norm=(grad_norm if config.optimizer.clip_grad else 0.0) if updated else None,
         lr=rates_at(config, progress.schedule_samples + updated * batch.global_batch_size).lr,
@@ -164,6 +167,9 @@ def train_step(run: Run, progress: Progress, batch: StepBatch) -> Step:
         num_zeros=round(zeros) if count_zeros and updated else None,
         epoch=batch.epoch,
         stop_reason=None if ends else run.supervisor.stop_reason(votes, iteration),
+        out_of_time=any(votes),
+        unclipped_norm=grad_norm,
+        is_spike=is_spike,
     )
 
 
@@ -179,6 +185,25 @@ def training_log(run: Run, step: Step, window: LogWindow, report: bool) -> None:
         run.telemetry.timers.report(step.iteration, window)
 
 
+def validate(run: Run, progress: Progress, step: Step, batch: StepBatch) -> list[Evaluation]:
+    """The evaluation after a step, which never costs a checkpoint that is due."""
+
+    def save_unscored(may_prune: bool) -> None:
+        save_checkpoint(run, replace(progress, validation_due=True), step, batch, (), may_prune)
+        run.finish_saving(step.iteration)
+
+    if step.stop_reason or step.out_of_time:  # the job may be killed before the evaluation ends
+        save_unscored(may_prune=True)
+    try:
+        return evaluate(run, progress, "valid")
+    except Exception as error:
+        if is_shared(error):  # no rank is left in a collective, so together they can still save
+            if is_save_due(run, progress, step, batch):
+                save_unscored(may_prune=isinstance(error, DataError))
+            run.finish_saving(step.iteration)
+        raise
+
+
 def evaluate(run: Run, progress: Progress, split: str, final: bool = False) -> list[Evaluation]:
     """Score each set of a split, every sample once. The last result covers all of the sets."""
     sets = run.workload.valid if split == "valid" else run.workload.test
@@ -187,13 +212,13 @@ def evaluate(run: Run, progress: Progress, split: str, final: bool = False) -> l
     parallel, objective = run.parallel, run.workload.objective
     results, normalizers = [], []
     with run.paused("eval", progress.iteration), run.manual_gc.around_evaluation():
-        with run.untimed_barrier():
+        with sharing_errors(), run.untimed_barrier():
             run.hooks.on_evaluation_start(progress.iteration)
         for name, rounds in sets.items():
             started = run.stopwatch.elapsed
             own_loss = torch.zeros((), dtype=torch.float64, device=parallel.device)
             own_work = TokenCounts()
-            for microbatches in rounds():
+            for microbatches in run.in_lockstep(rounds()):
                 run.supervisor.set_phase("eval", progress.iteration)
                 forward_step = ForwardStep(run.model, microbatches, objective)
                 run_pipeline(forward_step, parallel.pp, run.config.layout)
@@ -206,10 +231,11 @@ def evaluate(run: Run, progress: Progress, split: str, final: bool = False) -> l
             (loss_sum,), counts = all_reduce_scalars(parallel.world, [own_loss], astuple(own_work))
             work = TokenCounts(*map(round, counts))
             if not work.loss_tokens:
-                raise DataError(
+                message = (
                     f"the {split} set {name!r} has no target tokens in its {work.samples} samples; "
                     "give it more data, or turn evaluation off with --eval-iters 0."
                 )
+                raise mark_shared(DataError(message))
             normalizers.append(objective.normalizer(work))
             loss, seconds = loss_sum / normalizers[-1], run.stopwatch.elapsed - started
             counted = (work.samples, work.loss_tokens)
@@ -219,8 +245,9 @@ def evaluate(run: Run, progress: Progress, split: str, final: bool = False) -> l
             results.append(Evaluation.of_all(results, normalizers))
         run.log.log_evaluations(results, progress.consumed_samples, final=final, repeated=False)
         run.telemetry.timers.report_once("evaluate", results[-1].seconds)
-        with run.untimed_barrier():
+        with sharing_errors(), run.untimed_barrier():
             run.hooks.on_evaluation_end(progress.iteration, [asdict(result) for result in results])
+        divergence.check_scores(run, progress, results)
     return results
 
 
@@ -248,22 +275,46 @@ def checkpoint_and_decide_exit(
     run: Run, progress: Progress, step: Step, batch: StepBatch, scores: Sequence[Evaluation]
 ) -> bool:
     """Save if a checkpoint is due, and say whether the run is to stop here. All ranks agree."""
-    settings, stop = run.config.checkpoint, step.stop_reason is not None
-    due = (
-        stop
+    is_best = bool(scores) and progress.evaluations_since_best == 0
+    if is_save_due(run, progress, step, batch, is_best):
+        save_checkpoint(run, progress, step, batch, scores)
+    elif published := run.checkpoints.poll():
+        with run.paused("checkpoint", step.iteration):
+            run.run_checkpoint_hooks(published)
+    return step.stop_reason is not None
+
+
+def is_save_due(
+    run: Run, progress: Progress, step: Step, batch: StepBatch, is_best: bool = False
+) -> bool:
+    settings = run.config.checkpoint
+    return settings.save is not None and (
+        step.stop_reason is not None
         or step.iteration == run.last_iteration
         or run.should_stop_early(progress)
         or is_due(step.iteration, settings.save_interval)
         or batch_size_at(run.config.training, step.consumed_samples) != batch.global_batch_size
-        or (settings.keep_best_checkpoint and scores and progress.evaluations_since_best == 0)
+        or (settings.keep_best_checkpoint and is_best)
     )
-    if settings.save and due:
-        with run.paused("checkpoint", step.iteration):
-            started = run.stopwatch.elapsed
-            loss = scores[-1].loss if scores else None
-            run.run_checkpoint_hooks(run.checkpoints.save(progress, batch.data_state, loss))
-            run.telemetry.timers.report_once("save-checkpoint", run.stopwatch.elapsed - started)
-    elif published := run.checkpoints.poll():
-        with run.paused("checkpoint", step.iteration):
-            run.run_checkpoint_hooks(published)
-    return stop
+
+
+def save_checkpoint(
+    run: Run,
+    progress: Progress,
+    step: Step,
+    batch: StepBatch,
+    scores: Sequence[Evaluation],
+    may_prune: bool = True,
+) -> None:
+    """Save, unless the weights are ruined. The last checkpoint with sound weights always stays."""
+    if not run.config.checkpoint.save:
+        return
+    with run.paused("checkpoint", step.iteration):
+        if run.checkpoints.has_saved(step.iteration):  # before its evaluation
+            run.checkpoints.add_validation(progress, scores)
+            return
+        started = run.stopwatch.elapsed
+        is_sound = divergence.check_weights(run, progress, step, batch)
+        loss, verdict = scores[-1].loss if scores else None, is_sound and (may_prune or None)
+        run.run_checkpoint_hooks(run.checkpoints.save(progress, batch.data_state, loss, verdict))
+        run.telemetry.timers.report_once("save-checkpoint", run.stopwatch.elapsed - started)

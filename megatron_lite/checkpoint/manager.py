@@ -4,8 +4,8 @@ import copy
 import os
 import tempfile
 import uuid
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -14,11 +14,13 @@ from megatron_lite.checkpoint import save_folder
 from megatron_lite.checkpoint.durable_io import wrap_os_errors
 from megatron_lite.checkpoint.fp8_scales import Fp8Scales
 from megatron_lite.checkpoint.loader import Loader, Restored
+from megatron_lite.checkpoint.rollback import find_rollback
 from megatron_lite.checkpoint.settings import settings_of
 from megatron_lite.checkpoint.writer import Saved, Writer
 from megatron_lite.config import Config, TokenizerConfig
 from megatron_lite.data.tokenizers import Tokenizer
-from megatron_lite.formats.manifest import HuggingFaceOrigin, Manifest
+from megatron_lite.formats.folders import iteration_folder
+from megatron_lite.formats.manifest import HuggingFaceOrigin, Manifest, read_manifest
 from megatron_lite.formats.resume import (
     StartPoint,
     choose_start,
@@ -27,10 +29,11 @@ from megatron_lite.formats.resume import (
     same_folder,
     start_over_advice,
 )
+from megatron_lite.formats.storage import is_folder
 from megatron_lite.optim.optimizer import Optimizer
 from megatron_lite.parallel.context import ParallelContext
 from megatron_lite.parallel.param_store import ParamStore
-from megatron_lite.state import Progress
+from megatron_lite.state import Evaluation, Progress
 
 
 class Checkpoints:
@@ -54,18 +57,23 @@ class Checkpoints:
         self._first_weights: str | None = None
         self._pins_tokenizer = parallel.rank == 0  # false also in a run that release 0.1.0 began
         self._huggingface: HuggingFaceOrigin | None = None
-        self._last_saved: int | None = None
-        self._save_lock = ExitStack()
+        self._last_saved: int | None = None  # of this run's checkpoints in --save
+        self.restored: Restored | None = None
+        self.latest: Saved | None = None  # the last that this run has saved, or else resumed
 
     def restore(self) -> Restored | None:
         """Load the weights and the optimizer's state. Returns None if there is nothing to load."""
         flags, parallel = self._config.checkpoint, self._parallel
         skip_train = self._config.training.skip_train
+        lock = self._writer.lock if self._writer and parallel.rank == 0 and not skip_train else None
         # One rank looks, since nodes may see a shared folder change at different times.
         with parallel.barrier.sync_errors():
+            # First, or a job that is just ending could save again after this one has looked.
+            if lock and is_folder(Path(flags.save or "")):
+                lock.acquire()
             start = choose_start(flags, skip_train) if parallel.rank == 0 else None
         start = parallel.world_gloo.broadcast_object(start)
-        restored = self._load(start) if start else None
+        restored = self.restored = self._load(start) if start else None
         if start and restored:
             self._continue_from(restored, start.found.location)
         elif flags.load:
@@ -74,16 +82,21 @@ class Checkpoints:
             )
         if flags.save and not skip_train:
             with parallel.barrier.sync_errors():
-                if parallel.rank == 0:
-                    self._save_lock.enter_context(save_folder.lock_for_saving(Path(flags.save)))
+                if lock:
+                    lock.acquire()
+                    save_folder.clear_killed_save(Path(flags.save))
         return restored
 
     def save(
-        self, progress: Progress, data_state: dict[str, Any] | None, validation_loss: float | None
+        self,
+        progress: Progress,
+        data_state: dict[str, Any] | None,
+        validation_loss: float | None,
+        sound: bool | None = True,
     ) -> list[Saved]:
         """Save this iteration, unless --save has it. Returns the checkpoints newly published."""
         flags = self._config.checkpoint
-        if self._writer is None or progress.iteration == self._last_saved:
+        if self._writer is None or self.has_saved(progress.iteration):
             return []
         published, optimizer = self.finish(), self._optimizer if flags.save_optim else None
         self._say(
@@ -91,6 +104,7 @@ class Checkpoints:
             "in megatron_lite format"
         )
         with self._parallel.barrier.sync_errors():
+            self._writer.lock.confirm()
             tokenizer, fingerprint, tokenizer_files = self._stored_tokenizer
         manifest = Manifest(
             self._run_id,
@@ -101,6 +115,7 @@ class Checkpoints:
             optimizer=optimizer.state_dict() if optimizer else None,
             data_state=copy.deepcopy(data_state),
             validation_loss=validation_loss,
+            sound=sound,
             huggingface=self._huggingface,
             origin=self._origin,
             first_weights=self._first_weights,
@@ -115,10 +130,53 @@ class Checkpoints:
         if self._fp8_scales:
             shards += self._fp8_scales.sharded_tensors()
         if flags.async_save:
-            shards = self._writer.snapshot(shards)
+            shards = self._writer.snapshot.take(shards)
         self._writer.start(shards, manifest, tokenizer_files, self._last_saved or 0)
         self._last_saved = progress.iteration
+        folder = iteration_folder(self._writer.root, progress.iteration)
+        self.latest = Saved(progress.iteration, str(folder))
         return published if flags.async_save else published + self.finish()
+
+    def has_saved(self, iteration: int) -> bool:
+        return iteration == self._last_saved
+
+    def add_validation(self, progress: Progress, scores: Sequence[Evaluation]) -> None:
+        """Complete the checkpoint in --save, if any, that was published before its validation."""
+        if not (self.latest and self.has_saved(progress.iteration)):
+            return
+        folder, loss = Path(self.latest.path), scores[-1].loss if scores else None
+        with self._parallel.barrier.sync_errors():
+            if self._parallel.rank == 0:
+                manifest = replace(read_manifest(folder), progress=progress, validation_loss=loss)
+                save_folder.rewrite_manifest(folder, manifest)
+                save_folder.prune(folder.parent, manifest, self._config.checkpoint, self._say)
+
+    def condemn(self, progress: Progress, finding: str) -> tuple[list[str], int | None]:
+        """Mark the checkpoints in --save that hold the present weights, which are ruined.
+
+        Returns sentences that say so, and the iteration to go back to in the folder of `latest`.
+        """
+        if self.latest is None:
+            return [], None
+        start = self.restored.progress if self.restored else Progress()
+
+        def holds_them(manifest: Manifest) -> bool:
+            # The schedule's clock moves with every update, but a new optimizer sets it back.
+            saved = start if manifest.progress.iteration == start.iteration else manifest.progress
+            return saved.schedule_samples == progress.schedule_samples
+
+        found: tuple[list[str], int | None] = ([], None)
+        with self._parallel.barrier.sync_errors():
+            if self._parallel.rank == 0:
+                found = find_rollback(
+                    self.latest.root,
+                    self._run_id,
+                    self.latest.iteration,
+                    holds_them,
+                    self._config.kernels.dtype,
+                    None if self._last_saved is None else finding,
+                )
+        return self._parallel.host.broadcast_object(found)
 
     def poll(self) -> list[Saved]:
         """Move a background save along without waiting for it."""
@@ -129,8 +187,9 @@ class Checkpoints:
         return self._writer.advance(wait=True) if self._writer else []
 
     def close(self) -> None:
-        """Let another job use the --save folder."""
-        self._save_lock.close()
+        """Let another job use the --save folder, once this one has stopped writing."""
+        if self._writer:
+            self._writer.close()
 
     def _load(self, start: StartPoint) -> Restored:
         loader = Loader(
@@ -171,6 +230,7 @@ class Checkpoints:
         flags = self._config.checkpoint
         self._run_id, self._first_weights = manifest.run_id, manifest.first_weights
         self._pins_tokenizer &= manifest.full_tokenizer_fingerprint is not None
+        self.latest = Saved(restored.progress.iteration, restored.source)
         if same_folder(str(Path(restored.source).parent), flags.save):
             self._last_saved, self._origin = restored.progress.iteration, manifest.origin
         given = flags.pretrained_checkpoint

@@ -24,10 +24,11 @@ from megatron_lite.checkpoint.chunks import (
     shape_difference,
 )
 from megatron_lite.config import ModelConfig
-from megatron_lite.errors import CheckpointError, ConfigError
+from megatron_lite.errors import CheckpointError, ConfigError, StorageError
 from megatron_lite.formats.checked_json import read_bytes
 from megatron_lite.formats.huggingface import MAX_LAYERS
 from megatron_lite.formats.manifest import inside
+from megatron_lite.formats.storage import read_range
 from megatron_lite.spec.model import ModelSpec, Shape, model_spec
 
 _ALLOWED_GLOBALS = re.compile(
@@ -118,9 +119,7 @@ def _unstack_layers(stored: dict[str, _SavedTensor]) -> tuple[dict[str, Shape], 
 
 def _load_chunk(chunk: _SavedChunk) -> Tensor:
     try:
-        with chunk.path.open("rb") as file:
-            file.seek(chunk.position)
-            content = io.BytesIO(file.read(chunk.length))
+        content = io.BytesIO(read_range(chunk.path, chunk.position, chunk.length))
         with zipfile.ZipFile(content) as archive:  # torch writes these checksums, and ignores them
             if any(entry.CRC for entry in archive.infolist()) and archive.testzip():
                 raise ValueError("a checksum does not match")
@@ -129,6 +128,8 @@ def _load_chunk(chunk: _SavedChunk) -> Tensor:
         if not tensor.is_floating_point():
             raise ValueError(f"its type is {tensor.dtype}")
         return tensor.reshape(chunk.size)
+    except StorageError:
+        raise
     except Exception as error:  # bad bytes surface as almost any exception
         raise CheckpointError(
             f"cannot read the tensor at byte {chunk.position} of {chunk.path}, which is missing, "

@@ -3,49 +3,24 @@
 Only rank 0 calls these functions. A checkpoint has a hidden name while it is written or deleted.
 """
 
-import fcntl
-import os
 import shutil
-import tempfile
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
 from megatron_lite.checkpoint.durable_io import sync_folder, wrap_os_errors, write_file
 from megatron_lite.config import CheckpointConfig
-from megatron_lite.errors import CheckpointError, ConfigError, Error
+from megatron_lite.errors import CheckpointError, Error
 from megatron_lite.formats import folders
-from megatron_lite.formats.manifest import Manifest, read_manifest
+from megatron_lite.formats.manifest import MANIFEST, Manifest, encode_manifest, read_manifest
 
 
 def staging_path(folder: Path) -> Path:
     return folder.with_name(f".{folder.name}.partial")
 
 
-@contextmanager
-def lock_for_saving(root: Path) -> Iterator[None]:
-    """Check that the folder is writable, lock other jobs out, and clean up after a killed save."""
-    with wrap_os_errors("write to", root):
-        root.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=root).close()
-        descriptor = os.open(root, os.O_RDONLY)
-    try:
-        with suppress(OSError):  # some network file systems have no locks
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise ConfigError(
-                    f"--save {root} is in use by a job that is still running; end that job, or "
-                    "give a new folder. Nothing was changed."
-                ) from None
-        _clear_killed_save(root)
-        yield
-    finally:
-        os.close(descriptor)
-
-
-def _clear_killed_save(root: Path) -> None:
+def clear_killed_save(root: Path) -> None:
     with wrap_os_errors("write to", root):
         for leftover in root.glob(".iter_*.partial"):
             shutil.rmtree(leftover)
@@ -76,6 +51,15 @@ def publish(root: Path, iteration: int, previous: int, say: Callable[[str], None
     sync_folder(root)
 
 
+def rewrite_manifest(folder: Path, manifest: Manifest) -> None:
+    """Replace a published checkpoint's manifest atomically."""
+    staged = staging_path(folder / MANIFEST)
+    write_file(staged, [encode_manifest(manifest)])
+    with wrap_os_errors("write", folder / MANIFEST):
+        staged.replace(folder / MANIFEST)
+    sync_folder(folder)
+
+
 def prune(
     root: Path, newest: Manifest, flags: CheckpointConfig, say: Callable[[str], None]
 ) -> None:
@@ -83,16 +67,23 @@ def prune(
     deletes = flags.keep_last_checkpoints or flags.save_retain_interval
     if not (deletes or flags.keep_best_checkpoint):
         return
-    losses = {}
+    losses, soundness = {}, {}
     for iteration in folders.saved_iterations(root):
+        if iteration > newest.progress.iteration:  # of a branch that the run has gone back from
+            continue
         with suppress(Error):  # an unreadable checkpoint may belong to another run
             manifest = read_manifest(folders.iteration_folder(root, iteration))
             if manifest.run_id == newest.run_id:
                 same_set = manifest.progress.validation_tokens == newest.progress.validation_tokens
                 losses[iteration] = manifest.validation_loss if same_set else None
+                soundness[iteration] = manifest.sound
     if flags.keep_best_checkpoint and (best := best_iteration(losses)) is not None:
         say(f"  the best checkpoint is iteration {best}, with validation loss {losses[best]:.6E}")
+    spared = last_good_iterations(soundness)
     for iteration in iterations_to_delete(losses, flags):
+        if iteration in spared:
+            say(f"  iteration {iteration} is kept too, as the weights after it are in doubt")
+            continue
         folder = folders.iteration_folder(root, iteration)
         try:
             with wrap_os_errors("delete", folder):
@@ -109,6 +100,12 @@ def iterations_to_delete(losses: Mapping[int, float | None], flags: CheckpointCo
     best = best_iteration(losses) if flags.keep_best_checkpoint else None
     older = sorted(losses)[: -(flags.keep_last_checkpoints or 1)]
     return [i for i in older if i != best and not (interval and i % interval == 0)]
+
+
+def last_good_iterations(soundness: Mapping[int, bool | None]) -> list[int]:
+    """The newest checkpoint whose weights are sound or, with none, all those that may be."""
+    sound = [iteration for iteration, verdict in soundness.items() if verdict]
+    return [max(sound)] if sound else [i for i, verdict in soundness.items() if verdict is None]
 
 
 def best_iteration(losses: Mapping[int, float | None]) -> int | None:

@@ -26,6 +26,7 @@ from megatron_lite.checkpoint.chunks import (
 from megatron_lite.errors import CheckpointError
 from megatron_lite.formats.checked_json import decode_json
 from megatron_lite.formats.manifest import Manifest, inside, read_verified
+from megatron_lite.formats.storage import read_range, read_stored
 from megatron_lite.parallel.sharded_tensor import ShardedTensor
 from megatron_lite.spec.model import Shape
 
@@ -158,11 +159,10 @@ def _lies_in_file(chunk: ChunkEntry, file: RankFile, block_bytes: int) -> bool:
 
 def _check_file(folder: Path, file: RankFile) -> Path:
     path = inside(folder, file.name)
-    with durable_io.wrap_os_errors("read", path):
-        if (size := path.stat().st_size) != file.size:
-            cause = "truncated" if size < file.size else "damaged"
-            raise CheckpointError(f"{path} is {cause}: it has {size} bytes, not {file.size}")
-    if _checksums(_read_range(path, 0, file.header_size), file.header_size) != file.header_crc32:
+    if (size := read_stored(path.stat, path).st_size) != file.size:
+        cause = "truncated" if size < file.size else "damaged"
+        raise CheckpointError(f"{path} is {cause}: it has {size} bytes, not {file.size}")
+    if _checksums(read_range(path, 0, file.header_size), file.header_size) != file.header_crc32:
         raise CheckpointError(f"{path} is damaged: the checksum of its header does not match")
     return path
 
@@ -175,20 +175,12 @@ def _read_chunk(path: Path, chunk: ChunkEntry, block_bytes: int, slices: Slices)
     width, per_block = dtype.itemsize, block_bytes // dtype.itemsize
     blocks = range(first // per_block, last // per_block + 1)
     start, stop = blocks.start * per_block, min(blocks.stop * per_block, math.prod(chunk.size))
-    content = _read_range(path, chunk.position + start * width, (stop - start) * width)
+    content = read_range(path, chunk.position + start * width, (stop - start) * width)
     expected = chunk.crc32[_CRC_DIGITS * blocks.start : _CRC_DIGITS * blocks.stop]
     if _checksums(content, block_bytes) != expected:
         raise CheckpointError(f"{path} is damaged: a checksum of {chunk.name} does not match")
     size = [axis.stop - axis.start for axis in slices]
     return torch.frombuffer(content, dtype=dtype).as_strided(size, strides, first - start)
-
-
-def _read_range(path: Path, position: int, length: int) -> bytearray:
-    content = bytearray(length)
-    with durable_io.wrap_os_errors("read", path), path.open("rb") as file:
-        file.seek(position)
-        file.readinto(content)
-    return content
 
 
 def _checksums(content: bytes | bytearray | memoryview, block_bytes: int) -> str:

@@ -8,17 +8,19 @@ import hashlib
 import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from megatron_lite.checkpoint import save_folder
 from megatron_lite.checkpoint.durable_io import sync_folder, write_file
+from megatron_lite.checkpoint.save_lock import SaveLock
 from megatron_lite.checkpoint.settings import stored_shapes
 from megatron_lite.checkpoint.shard_files import INDEX, RankFile, encode_index, write_rank_file
+from megatron_lite.checkpoint.snapshot import Snapshot
 from megatron_lite.config import Config
 from megatron_lite.errors import CheckpointError
 from megatron_lite.formats.folders import iteration_folder
@@ -32,43 +34,32 @@ from megatron_lite.formats.manifest import (
 from megatron_lite.parallel.context import ParallelContext
 from megatron_lite.parallel.sharded_tensor import ShardedTensor
 
+_CLOSE_SECONDS = 5  # how long a failed job waits for its writer before it reports the failure
+
 
 @dataclass(frozen=True)
 class Saved:
     iteration: int
     path: str
 
+    @property
+    def root(self) -> Path:
+        return Path(self.path).parent
+
 
 class Writer:
-    """At most one save is in flight. Every method is called by all ranks, or by none."""
+    """At most one save is in flight. All ranks make the same calls, except for `close`."""
 
     def __init__(
         self, root: Path, config: Config, parallel: ParallelContext, say: Callable[[str], None]
     ) -> None:
-        self._root, self._config, self._parallel, self._say = root, config, parallel, say
+        self.root, self._config, self._parallel, self._say = root, config, parallel, say
         self._worker = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
         self._stages: Iterator[Future[Any] | Saved] = iter(())
         self._running: Future[Any] | None = None
-        self._snapshot: list[Tensor] = []
-
-    def snapshot(self, shards: Sequence[ShardedTensor]) -> list[ShardedTensor]:
-        """Copy the shards to host memory, which is reused: fresh pages cost more than the copy."""
-        device = self._parallel.device
-        if not self._snapshot:
-            # One allocation, since torch rounds each pinned one up to a power of two.
-            sizes = [-(-shard.tensor.nbytes // 8) * 8 for shard in shards]
-            memory = torch.empty(sum(sizes), dtype=torch.uint8, pin_memory=device.type == "cuda")
-            self._snapshot = [
-                part[: shard.tensor.nbytes].view(shard.tensor.dtype).view(shard.tensor.shape)
-                for shard, part in zip(shards, memory.split(sizes) if sizes else (), strict=True)
-            ]
-        copies = [
-            replace(shard, tensor=copy.copy_(shard.tensor.detach(), non_blocking=True))
-            for shard, copy in zip(shards, self._snapshot, strict=True)
-        ]
-        if device.type == "cuda":
-            torch.cuda.current_stream(device).synchronize()
-        return copies
+        self._last_task: Future[Any] | None = None
+        self.lock = SaveLock(root, say)  # only rank 0 acquires it
+        self.snapshot = Snapshot(parallel.device)
 
     def start(
         self,
@@ -88,12 +79,25 @@ class Writer:
                 return [saved]
         return []
 
+    def close(self) -> None:
+        """Release the lock and the snapshot, but never before the worker thread is done."""
+
+        def release() -> None:
+            self.lock.release()
+            self.snapshot.close()
+
+        if self._last_task is None or self._last_task.done():
+            release()
+            return
+        with suppress(TimeoutError):
+            self._worker.submit(release).result(_CLOSE_SECONDS)
+
     def _next_stage(self) -> Saved | None:
         self._running = None
         stage = next(self._stages)
         if isinstance(stage, Saved):
             return stage
-        self._running = stage
+        self._running = self._last_task = stage
         return None
 
     def _done_everywhere(self, stage: Future[Any]) -> bool:
@@ -108,7 +112,7 @@ class Writer:
         previous: int,
     ) -> Iterator[Future[Any] | Saved]:
         parallel, iteration = self._parallel, manifest.progress.iteration
-        folder = iteration_folder(self._root, iteration)
+        folder = iteration_folder(self.root, iteration)
         partial = save_folder.staging_path(folder)
         try:
             yield (writing := self._worker.submit(write_rank_file, partial, parallel.rank, shards))
@@ -125,7 +129,7 @@ class Writer:
             raise
         layout = self._config.layout
         self._say(
-            f"  successfully saved checkpoint from iteration {iteration:7d} to {self._root} "
+            f"  successfully saved checkpoint from iteration {iteration:7d} to {self.root} "
             f"[ t 1/{layout.tp}, p 1/{layout.pp} ]"
         )
         for note in notes:
@@ -143,6 +147,7 @@ class Writer:
         """Publish on rank 0. Returns notes to print, which only the training thread may do."""
         if written is None:
             return []
+        self.lock.confirm()
         index = encode_index(partial, stored_shapes(manifest), written)
         write_file(partial / INDEX, [index])
         paths = [partial / TOKENIZER_FOLDER / name for name in tokenizer_files]
@@ -158,8 +163,8 @@ class Writer:
         write_file(partial / MANIFEST, [encode_manifest(manifest)])
         read_manifest(partial)  # no older checkpoint may go for one that would not open
         notes: list[str] = []
-        save_folder.publish(self._root, manifest.progress.iteration, previous, notes.append)
-        save_folder.prune(self._root, manifest, self._config.checkpoint, notes.append)
+        save_folder.publish(self.root, manifest.progress.iteration, previous, notes.append)
+        save_folder.prune(self.root, manifest, self._config.checkpoint, notes.append)
         return notes
 
 

@@ -9,6 +9,7 @@ from types import UnionType
 from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
 
 from megatron_lite.errors import CheckpointError
+from megatron_lite.formats.storage import read_stored
 
 T = TypeVar("T")
 _Decoder = Callable[[Any], Any]
@@ -17,12 +18,12 @@ MAX_JSON_BYTES = 2**30
 
 
 def read_bytes(path: Path, limit: int = MAX_JSON_BYTES) -> bytes:
-    try:
+    def read() -> bytes:
         if path.stat().st_size > limit:
             raise CheckpointError(f"{path} is larger than the limit of {limit} bytes")
         return path.read_bytes()
-    except OSError as error:
-        raise CheckpointError(f"cannot read {path}: {error.strerror}") from error
+
+    return read_stored(read, path)
 
 
 def decode_json(kind: type[T], text: bytes, path: Path) -> T:

@@ -1,18 +1,21 @@
 """Finds checkpoints in a folder, by Megatron's tracker file and `iter_*` names."""
 
+import math
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from megatron_lite.errors import CheckpointError, ConfigError
-from megatron_lite.formats.manifest import MANIFEST
+from megatron_lite.errors import CheckpointError, ConfigError, StorageError
+from megatron_lite.formats.manifest import MANIFEST, read_manifest
+from megatron_lite.formats.storage import is_file, is_folder, read_range, with_retries
 
 TRACKER = "latest_checkpointed_iteration.txt"
 # The tracker's next contents, written before a checkpoint is renamed into place. It distinguishes
 # a save killed just before updating the tracker from a tracker that the user set back on purpose.
 NEXT_TRACKER = f".{TRACKER}.next"
+RUINED = "ruined.txt"  # in a checkpoint whose weights have given a loss that is not finite
 
 CheckpointKind = Literal["megatron_lite", "megatron", "huggingface"]
 
@@ -25,6 +28,7 @@ class FoundCheckpoints:
     location: str  # as given: a folder, or a name on the Hugging Face Hub
     candidates: tuple[Path, ...] = ()  # the checkpoint to load, then those to fall back on
     notes: tuple[str, ...] = ()
+    ruined: Mapping[Path, str] = field(default_factory=dict)  # candidates to pass over, and why
 
 
 def iteration_folder(root: Path, iteration: int) -> Path:
@@ -39,16 +43,14 @@ def saved_iterations(root: Path) -> list[int]:
 
 def tracked_folder(root: Path, tracker: str) -> Path | None:
     """The folder that a tracker file names, or None if either is missing or invalid."""
-    try:
-        with (root / tracker).open("rb") as file:
-            raw = file.read(64)
-    except OSError:
+    if not is_file(root / tracker):
         return None
+    raw = read_range(root / tracker, 0, 64)
     text = raw.decode("utf-16" if b"\0" in raw else "utf-8-sig", errors="replace").strip()
     if not re.fullmatch(r"[0-9]{1,18}|release", text):
         return None
     folder = root / text if text == "release" else iteration_folder(root, int(text))
-    return folder if folder.is_dir() else None
+    return folder if is_folder(folder) else None
 
 
 def find_checkpoints(location: str, step: int | None = None) -> FoundCheckpoints | None:
@@ -58,12 +60,12 @@ def find_checkpoints(location: str, step: int | None = None) -> FoundCheckpoints
     if not iterations and (kind := _kind_of(root)):
         if step is not None and root.name != iteration_folder(root, step).name:
             raise ConfigError(f"--ckpt-step {step} needs a save folder, which {root} is not.")
-        return FoundCheckpoints(kind, location, (root,))
+        return _named(kind, location, root)
     folders = [iteration_folder(root, iteration) for iteration in iterations]
     latest = tracked_folder(root, NEXT_TRACKER) or tracked_folder(root, TRACKER)
     notes = []
     if not folders and not latest:
-        if (root / TRACKER).exists():
+        if is_file(root / TRACKER):
             raise CheckpointError(
                 f"{root / TRACKER} names a checkpoint that is not there, and {root} has no other; "
                 "restore it, or remove that file to start a new run."
@@ -72,8 +74,9 @@ def find_checkpoints(location: str, step: int | None = None) -> FoundCheckpoints
     if step is not None:
         if step not in iterations:
             raise ConfigError(f"--ckpt-step {step}: {root} has iterations {sorted(iterations)}.")
-        folders = [iteration_folder(root, step)]
-    elif latest is None:
+        folder = iteration_folder(root, step)
+        return _named(_kind_of(folder) or "megatron_lite", location, folder)
+    if latest is None:
         notes.append(
             f"WARNING: {root / TRACKER} is missing, damaged or names a checkpoint that is not "
             "there; falling back to the newest whole checkpoint"
@@ -83,8 +86,39 @@ def find_checkpoints(location: str, step: int | None = None) -> FoundCheckpoints
     elif latest != folders[0]:
         notes.append(f"{root / TRACKER} names {latest.name}, so {folders[0].name} is passed over")
         folders = folders[folders.index(latest) :]
-    kinds = (kind for folder in folders if (kind := _kind_of(folder)))
-    return FoundCheckpoints(next(kinds, "megatron_lite"), location, tuple(folders), tuple(notes))
+    kind = next(filter(None, map(_kind_of, folders)), None) or "megatron_lite"
+    ruined = _newest_ruined(folders) if kind == "megatron_lite" else {}
+    return FoundCheckpoints(kind, location, tuple(folders), tuple(notes), ruined)
+
+
+def why_ruined(folder: Path) -> str | None:
+    """The evidence that a checkpoint's weights are bad, if any. Raises if it cannot be opened."""
+    if is_file(folder / RUINED):
+        return read_range(folder / RUINED, 0, 500).decode(errors="replace").strip() or RUINED
+    loss = read_manifest(folder).validation_loss  # version 0.1.0 saved whatever the score was
+    return None if loss is None or math.isfinite(loss) else f"its validation loss is {loss}"
+
+
+def _named(kind: CheckpointKind, location: str, folder: Path) -> FoundCheckpoints:
+    """A checkpoint that the user has named is loaded even if it is ruined."""
+    ruined = _newest_ruined([folder]) if kind == "megatron_lite" else {}
+    notes = (f"WARNING: {folder} holds ruined weights ({why})" for why in ruined.values())
+    return FoundCheckpoints(kind, location, (folder,), tuple(notes))
+
+
+def _newest_ruined(folders: Sequence[Path]) -> dict[Path, str]:
+    """The ruined checkpoints that are newer than the newest good one."""
+    ruined = {}
+    for folder in folders:
+        try:
+            if not (why := why_ruined(folder)):
+                break
+            ruined[folder] = why
+        except StorageError:
+            raise
+        except (CheckpointError, ConfigError):  # loading it will say what is wrong
+            continue
+    return ruined
 
 
 def _kind_of(folder: Path) -> CheckpointKind | None:
@@ -99,12 +133,10 @@ def _kind_of(folder: Path) -> CheckpointKind | None:
     return None
 
 
-def _list_folder(folder: Path) -> Iterator[Path]:
+def _list_folder(folder: Path) -> list[Path]:
     try:
-        yield from folder.iterdir()
+        return with_retries(lambda: list(folder.iterdir()), folder)
     except FileNotFoundError:
-        return
+        return []
     except NotADirectoryError:
         raise ConfigError(f"{folder} is a file; give the folder of a checkpoint.") from None
-    except OSError as error:
-        raise CheckpointError(f"cannot list {folder}: {error.strerror}") from error

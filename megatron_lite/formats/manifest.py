@@ -75,6 +75,7 @@ class Manifest:
     optimizer: dict[str, Any] | None = None  # None: saved without the optimizer
     data_state: dict[str, Any] | None = None
     validation_loss: float | None = None
+    sound: bool | None = None  # the weights gave an ordinary loss; False: a huge one; None: unknown
     huggingface: HuggingFaceOrigin | None = None
     origin: Origin = Origin()
     first_weights: str | None = None  # where the run took them from; None: they were random

@@ -2,15 +2,15 @@
 
 import os
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
 
 from megatron_lite.config import CheckpointConfig
-from megatron_lite.errors import CheckpointError, ConfigError, Error
+from megatron_lite.errors import CheckpointError, ConfigError, Error, StorageError
 from megatron_lite.formats.folders import FoundCheckpoints, find_checkpoints, iteration_folder
 from megatron_lite.formats.manifest import Origin, read_manifest
+from megatron_lite.formats.storage import is_file, is_folder
 
 T = TypeVar("T")
 
@@ -50,7 +50,7 @@ def choose_start(flags: CheckpointConfig, skip_train: bool) -> StartPoint | None
                 f"WARNING: every start of this command goes back to {flags.load}; a job that may "
                 f"be requeued needs --load {flags.save}, with --ckpt-step to go back once"
             )
-            found = replace(found, notes=(note,))
+            found = replace(found, notes=(*found.notes, note))
         return StartPoint(found, resume=not flags.finetune)
     if pretrained := flags.pretrained_checkpoint:
         return StartPoint(_find_pretrained(pretrained, flags.ckpt_step), resume=False)
@@ -69,13 +69,19 @@ def load_newest_valid(
     attempt: Callable[[Path], T],
     say: Callable[[str], None] = lambda _: None,
 ) -> T:
-    """Call `attempt` on each candidate, newest first, until one raises no CheckpointError."""
+    """Call `attempt` on each candidate, newest first, until one is neither damaged nor ruined."""
     for note in found.notes:
         say(note)
     causes = []
     for folder, older in zip(found.candidates, (*found.candidates[1:], None), strict=True):
         try:
+            if why := found.ruined.get(folder):
+                raise CheckpointError(
+                    f"{folder} holds ruined weights ({why}), which only --ckpt-step loads"
+                )
             return attempt(folder)
+        except StorageError:
+            raise
         except CheckpointError as error:
             causes.append(str(error))
             if older:
@@ -105,7 +111,7 @@ def start_over_advice(flags: CheckpointConfig) -> str:
 def _find_pretrained(location: str, step: int | None) -> FoundCheckpoints:
     if found := find_checkpoints(location, step):
         return found
-    if Path(location).is_dir() and not (Path(location) / "config.json").exists():
+    if is_folder(Path(location)) and not is_file(Path(location) / "config.json"):
         raise ConfigError(
             f"--pretrained-checkpoint {location} holds no checkpoint: it has no iter_* folder, "
             "checkpoint.json, .metadata or config.json."
@@ -137,10 +143,14 @@ def _check_same_origin(
 def _saved_after_ckpt_step(flags: CheckpointConfig) -> FoundCheckpoints | None:
     """Checkpoints saved under this --ckpt-step. A requeued job resumes them, to make progress."""
     if flags.save and (step := flags.ckpt_step) is not None:
-        with suppress(Error):  # the requested step may be valid even if the newest is not
+        try:
             saved = find_checkpoints(flags.save)
             if saved and load_newest_valid(saved, read_manifest).settings.ckpt_step == step:
                 return saved
+        except StorageError:
+            raise
+        except Error:  # the requested step may be valid even if the newest is not
+            return None
     return None
 
 

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from megatron_lite.errors import TrainingError
-from megatron_lite.optim.loss_scale import LossScale
 from megatron_lite.parallel.context import ParallelContext
 from megatron_lite.parallel.param_store import ParamStore
+
+_EXTREME_WEIGHT = 1e4  # far above those of any trained model
 
 
 def check_replicas(store: ParamStore, parallel: ParallelContext, iteration: int) -> None:
@@ -30,10 +31,10 @@ def check_replicas(store: ParamStore, parallel: ParallelContext, iteration: int)
             )
 
 
-def non_finite_error(
-    store: ParamStore, scale: LossScale, parallel: ParallelContext, iteration: int, own_loss: float
-) -> TrainingError:
-    """Find where a step went wrong. All ranks call this, and all get the same error."""
+def locate_non_finite(
+    store: ParamStore, parallel: ParallelContext, own_loss: float
+) -> tuple[str, bool]:
+    """Say where a step went wrong, and whether only its gradient did. All ranks call this."""
     tensors = (
         part.shard.spec.name
         for bucket in store.trained
@@ -42,27 +43,25 @@ def non_finite_error(
     )
     # A bad loss points to the batch. A bad gradient has already been summed over the replicas.
     own = "the loss" if not math.isfinite(own_loss) else next(tensors, None)
-    place = None
-    if findings := parallel.world_gloo.gather_object(own):
-        found = [(what != "the loss", rank, what) for rank, what in enumerate(findings) if what]
-        is_gradient, rank, what = min(found, default=(False, 0, "the gradient norm"))
-        place = f"{'the gradient of ' * is_gradient}{what} is not finite on rank {rank}"
-    advice = (
-        f"Look at the batch with --show-batch {iteration}; --iterations-to-skip {iteration} passes "
-        "over it."
-    )
-    if scale.dynamic:
-        advice = (
-            f"That makes {scale.overflows_at_minimum} overflows in a row at --min-loss-scale "
-            f"{scale.value:g}. Resume with a lower minimum or --lr, or with --bf16."
-        )
-    elif scale.value > 1:
-        advice = (
-            f"--loss-scale {scale.value:g} may be too large; lower it or leave it out. {advice}"
-        )
-    return TrainingError(
-        f"at iteration {iteration}, {parallel.world_gloo.broadcast_object(place)}. {advice}"
-    )
+    findings = parallel.host.all_gather_object(own)
+    found = [(what != "the loss", rank, what) for rank, what in enumerate(findings) if what]
+    if not found:  # every element is finite, and the sum of their squares is not
+        return "the gradient norm is not finite", True
+    is_gradient, rank, what = min(found)
+    return f"{'the gradient of ' * is_gradient}{what} is not finite on rank {rank}", is_gradient
+
+
+def describe_extreme_weights(store: ParamStore, parallel: ParallelContext) -> str:
+    """A sentence on the worst tensor, after a space, or nothing if no weight is extreme."""
+    own = (0.0, "")
+    for shard in store.sharded_weights(unique=True):
+        if shard.tensor.numel():
+            size = torch.linalg.vector_norm(shard.tensor.detach(), math.inf).item()
+            own = max(own, (math.inf if math.isnan(size) else size, shard.name))
+    size, name = max(parallel.host.all_gather_object(own))
+    if size == math.inf:
+        return f" {name} holds values that are not finite."
+    return f" {name} holds values as large as {size:.1e}." if size > _EXTREME_WEIGHT else ""
 
 
 def _hash(tensor: Tensor) -> int:

@@ -53,7 +53,8 @@ def test_evaluations_and_saves_are_in_no_rate_and_the_summary_accounts_for_them(
     assert_true_rates(job, [5, 10, 11])
     summary = job.records[-1]
     assert (summary["event"], summary["status"]) == ("summary", "finished")
-    assert summary["checkpoint_s"] == pytest.approx(4 * 1000)
+    microbatch_s = job.events("train")[-1]["seconds"] / 2  # a save first tries the weights on one
+    assert summary["checkpoint_s"] == pytest.approx(4 * (1000 + microbatch_s))
     for part, event in (("train_s", "train"), ("eval_s", "eval")):
         assert summary[part] == pytest.approx(sum(r["seconds"] for r in job.events(event)))
     parts = [summary[f"{part}_s"] for part in ("startup", "train", "eval", "checkpoint")]

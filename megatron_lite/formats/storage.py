@@ -1,0 +1,80 @@
+"""Reading checkpoints from a file system that fails now and then, as NFS and Lustre do."""
+
+import os
+import stat
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import TypeVar
+
+from megatron_lite.errors import CheckpointError, StorageError
+
+T = TypeVar("T")
+
+RETRY_DELAYS = (0.1, 0.2, 0.5, 1.0, 2.0, 4.0)  # in seconds
+# These describe what is stored. Any other error, such as ESTALE or EIO, says nothing about it.
+_NOT_THERE = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
+
+
+def with_retries(read: Callable[[], T], path: Path) -> T:
+    """Call `read` until the file system answers. Raises an OSError only for a missing `path`."""
+    delays = iter(RETRY_DELAYS)
+    warned = False
+    while True:
+        try:
+            return read()
+        except _NOT_THERE:
+            raise
+        except OSError as error:
+            cause = f"cannot read {path}: {error.strerror or error}"
+            if (delay := next(delays, None)) is None:
+                raise StorageError(
+                    f"{cause} (tried {len(RETRY_DELAYS) + 1} times). That does not show it to be "
+                    "damaged, so no older checkpoint is used. Check the file system and the "
+                    "permissions, and run the command again."
+                ) from error
+        if not warned:
+            warned = True
+            with suppress(OSError, ValueError):
+                sys.stderr.write(f"warning: {cause}; trying again\n")
+        time.sleep(delay)
+
+
+def read_stored(read: Callable[[], T], path: Path) -> T:
+    """`with_retries` for a file that a checkpoint must have, so that its absence is damage."""
+    try:
+        return with_retries(read, path)
+    except OSError as error:
+        raise CheckpointError(f"cannot read {path}: {error.strerror or error}") from error
+
+
+def read_range(path: Path, position: int, length: int) -> bytearray:
+    """So many bytes of a file, or fewer where it ends. Each attempt opens the file anew."""
+
+    def read() -> bytearray:
+        with path.open("rb") as file:
+            available = max(0, os.fstat(file.fileno()).st_size - position)
+            content = bytearray(min(length, available))
+            file.seek(position)
+            del content[file.readinto(content) :]
+        return content
+
+    return read_stored(read, path)
+
+
+def is_file(path: Path) -> bool:
+    """As `Path.is_file`, which takes some failures of the file system for a no."""
+    return stat.S_ISREG(_mode_of(path))
+
+
+def is_folder(path: Path) -> bool:
+    return stat.S_ISDIR(_mode_of(path))
+
+
+def _mode_of(path: Path) -> int:
+    try:
+        return with_retries(path.stat, path).st_mode
+    except _NOT_THERE:
+        return 0
