@@ -15,6 +15,8 @@ from megatron_lite.errors import ConfigError
 from megatron_lite.hooks import TrainingHooks
 from megatron_lite.recipes import build_workload, sft
 from megatron_lite.run import WorkloadBuilder
+from megatron_lite.telemetry.run_start import mark_outputs, mark_start
+from megatron_lite.telemetry.streams import flush_safely_at_exit, guard_streams
 
 CommandLine = str | Sequence[object]
 
@@ -49,11 +51,15 @@ def run_invocation(
     builder: WorkloadBuilder = build_workload,
 ) -> None:
     config, notes = invocation.config, [*invocation.listing, *invocation.notes]
-    training.pretrain(config, builder, hooks, clock, notes)
+    mark_outputs(config.logging.metrics_file, config.logging.tensorboard_dir)
+    flush_safely_at_exit()
+    with guard_streams("stdout", "stderr"):
+        training.pretrain(config, builder, hooks, clock, notes)
 
 
 def _parse_flags(flags: CommandLine, recipe: type[RecipeConfig]) -> Invocation:
     argv = shlex.split(flags) if isinstance(flags, str) else [str(word) for word in flags]
+    mark_start(argv)
     invocation = parse(argv, recipe=recipe, world_size=read_launch().world_size)
     if invocation.dry_run or invocation.show_batch is not None:
         raise ConfigError("--dry-run and --show-batch start no run; give them to the command.")

@@ -6,10 +6,13 @@ import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
+from typing import Any
 
 from megatron_lite import __version__
 from megatron_lite.config import RECIPES
 from megatron_lite.errors import Error
+from megatron_lite.telemetry.run_start import mark_start
+from megatron_lite.telemetry.streams import guard_streams
 
 # Each but the recipes is a module of `commands` with a `main(argv) -> int`, imported when chosen.
 COMMANDS = {name: recipe.summary for name, recipe in RECIPES.items()} | {
@@ -27,10 +30,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     command = _parser().parse_args(args[:1] or ["--help"]).command
     if isinstance(sys.stdout, io.TextIOWrapper):  # users' text must print in any locale
         sys.stdout.reconfigure(errors="backslashreplace")
+    with guard_streams("stderr"):  # a run guards stdout too; other commands' results go there
+        return _run_command(command, args[1:])
+
+
+def _run_command(command: Any, argv: list[str]) -> int:
     try:
         if recipe := RECIPES.get(command):
-            return int(import_module("megatron_lite.commands.job").run_job(args[1:], recipe))
-        return int(import_module(f"megatron_lite.commands.{command}").main(args[1:]))
+            mark_start(argv)
+            return int(import_module("megatron_lite.commands.job").run_job(argv, recipe))
+        return int(import_module(f"megatron_lite.commands.{command}").main(argv))
     except Error as error:
         print(f"error: {error}", file=sys.stderr)
         return error.exit_code

@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,8 @@ from megatron_lite.clock import Clock
 from megatron_lite.errors import ConfigError
 from megatron_lite.hooks import TrainingHooks
 from megatron_lite.telemetry.lines import format_rate
-from megatron_lite.telemetry.metrics_file import append_record, prepare_file
+from megatron_lite.telemetry.metrics_file import append_record, mark_start, prepare_file
+from megatron_lite.telemetry.streams import print_safely, warn
 from megatron_lite.telemetry.window import TERA, rate
 
 
@@ -31,6 +33,7 @@ class MetricLogger(TrainingHooks):
 
     `tokens_per_step` and `flops_per_step` are those of the whole job, and `peak_tflops` is that of
     one device. A rate whose inputs are not given is None. Only rank 0 prints and writes.
+    A file that cannot be opened raises an error. One that fails later is dropped with a warning.
     """
 
     def __init__(
@@ -53,10 +56,16 @@ class MetricLogger(TrainingHooks):
         self._steps = _PendingSteps()
         self._step_started: float | None = None
         self._evaluation_started: float | None = None
+        self._is_open = False
+        self._marked = False  # the file holds an earlier run's records, and no step of this one
+        with suppress(ConfigError, OSError):
+            self._marked = bool(self._path and mark_start(Path(self._path)))
 
     def on_train_start(self, step: int = 0) -> None:
         if self._path:
-            prepare_file(self._path, step)
+            if aside := prepare_file(self._path, step):
+                print_safely(f"the records after step {step} were moved to {aside}")
+            self._is_open = True
         self._step_started = self._clock()
 
     def on_train_step_end(self, step: int, loss: float | None, step_time: float = 0.0) -> None:
@@ -91,11 +100,26 @@ class MetricLogger(TrainingHooks):
             for result in results:
                 record = {"event": "eval", "iteration": int(step), "split": "valid"}
                 record |= {"dataset": "valid", **unknown, **result}
-                append_record(self._path, record | {"loss": _finite_float(record["loss"])})
+                self._write(record | {"loss": _finite_float(record["loss"])})
 
     def on_train_end(self, step: int, status: str = "finished") -> None:
         if self._steps.count:
             self._report()
+        elif self._marked:  # it had no step left to take, so the earlier records stand
+            self._write({"event": "summary", "status": status})
+
+    def _write(self, record: Mapping[str, Any]) -> None:
+        if not self._path:
+            return
+        try:
+            append_record(self._path, record)
+        except ConfigError as error:
+            if not self._is_open:
+                raise
+            reason = getattr(error.__cause__, "strerror", None) or error.__cause__
+            warn(f"{self._path} cannot be written: {reason}. The run goes on without it.")
+            self._path = None
+        self._is_open = True
 
     def _report(self) -> None:
         steps, self._steps = self._steps, _PendingSteps()
@@ -115,10 +139,10 @@ class MetricLogger(TrainingHooks):
             "tflops_per_gpu": tflops,
             "mfu": tflops / self._peak if tflops and self._peak else None,
         }
-        if self._path:
-            append_record(self._path, self.latest)
+        self._write(self.latest)
+        self._marked = False
         if self._launch.rank == 0:
-            print(_format_record(self.latest), flush=True)
+            print_safely(_format_record(self.latest))
 
 
 def _format_record(record: Mapping[str, Any]) -> str:

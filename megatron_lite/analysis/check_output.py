@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from xml.etree import ElementTree
 
-from megatron_lite.analysis.comparison import Check, Outcome, exit_code
+from megatron_lite.analysis.check import Check, Outcome, exit_code
 
 _HEADINGS = ("check", "result", "baseline", "candidate", "change", "allowed", "")
 _RESULT_BY_EXIT_CODE = ("PASS", "REGRESSION", "NOTHING TO COMPARE")

@@ -5,11 +5,14 @@ from __future__ import annotations
 import math
 from array import array
 from dataclasses import dataclass, field
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 from megatron_lite.telemetry.findings import StragglerFinding
 
 T = TypeVar("T")
+Format = Literal["metrics", "log", "tensorboard"]
+# Who counted the FLOPs: this trainer, or a user for `MetricLogger`. Old golden files may not say.
+Writer = Literal["trainer", "MetricLogger", "unknown"]
 
 
 class Point(NamedTuple):
@@ -27,9 +30,16 @@ class ByIteration(Generic[T]):
         self._items: dict[int, T] = {}
 
     def put(self, iteration: int, item: T) -> None:
-        while self._items and next(reversed(self._items)) >= iteration:
-            self._items.popitem()
+        self.rewind(iteration - 1)
         self._items[iteration] = item
+
+    def rewind(self, iteration: int) -> None:
+        """Drop the items after `iteration`."""
+        while self._items and next(reversed(self._items)) > iteration:
+            self._items.popitem()
+
+    def get(self, iteration: int) -> T | None:
+        return self._items.get(iteration)
 
     @property
     def last_iteration(self) -> int:
@@ -71,18 +81,35 @@ class History:
     """The curves of one run, read from the file or folder `source`."""
 
     source: str
+    format: Format = "metrics"  # for golden values, the format that they were recorded from
+    is_golden: bool = False
+    written_by: Writer | None = None  # None: Megatron, or some other program
+    is_stale: bool = False  # a later run started, and has logged no step
+    world_size: int | None = None
+
     loss: Series = field(default_factory=Series)
+    # How many of a window's steps had a NaN or infinite loss. No point where the file does not say.
+    nan_steps: Series = field(default_factory=Series)
+    grad_norm: Series = field(default_factory=Series)  # of a window's last step
+    evaluations: dict[str, Series] = field(default_factory=dict)
+    final_validation: Series = field(default_factory=Series)  # a log's line after training
     tflops: Series = field(default_factory=Series)  # per GPU
     step_seconds: Series = field(default_factory=Series)
     etpt: Series = field(default_factory=Series)  # of the fastest rank
+    peak_memory: Series = field(default_factory=Series)  # bytes
     # Iterations at which a rate may legitimately jump: a new batch size, or a restart.
     breaks: set[int] = field(default_factory=set)
+
+    # The work of the whole job in one step, as a mean over each window.
+    flops: Series = field(default_factory=Series)
+    vocab_row_flops: Series = field(default_factory=Series)
+    tokens: Series = field(default_factory=Series)
+    loss_tokens: Series = field(default_factory=Series)
+    consumed_samples: Series = field(default_factory=Series)  # since the start of the run
 
     # Only a metrics file holds the rest.
     tokens_per_s: Series = field(default_factory=Series)
     mfu: Series = field(default_factory=Series)
-    grad_norm: Series = field(default_factory=Series)
-    evaluations: dict[str, Series] = field(default_factory=dict)
     straggler_reports: ByIteration[StragglerReport] = field(default_factory=ByIteration)
     hosts: dict[int, str] = field(default_factory=dict)
     seconds: dict[str, float] = field(default_factory=dict)  # summed over the `summary` records
@@ -92,6 +119,33 @@ class History:
     def is_empty(self) -> bool:
         measured = (self.loss, self.tflops, self.step_seconds, self.etpt)
         return not any(series.points for series in measured) and not self.evaluations
+
+    @property
+    def time_rounding(self) -> float:
+        """The most by which a step time is off, in seconds: logs print tenths of a millisecond."""
+        return 5e-5 if self.format == "log" else 0.0
+
+    @property
+    def evaluations_by_set(self) -> dict[str, Series]:
+        """The evaluations, with the total of a split's sets under the split's own name."""
+        return {name.removesuffix(": all"): series for name, series in self.evaluations.items()}
+
+    def add_evaluation(self, name: str, iteration: int, loss: float) -> None:
+        self.evaluations.setdefault(name, Series()).add(iteration, iteration, loss)
+
+    def add_peak_memory(self, iteration: int, size: float) -> None:
+        """Several ranks or processes may report at one iteration, and the largest counts."""
+        if math.isfinite(size):
+            earlier = self.peak_memory.get(iteration)
+            self.peak_memory.add(iteration, iteration, max(size, earlier.value if earlier else 0))
+
+    def rewind(self, iteration: int) -> None:
+        """Forget all that came after `iteration`: a run starts again from there."""
+        curves: list[Any] = [*vars(self).values(), *self.evaluations.values()]
+        for curve in curves:
+            if isinstance(curve, ByIteration):
+                curve.rewind(iteration)
+        self.evaluations = {name: s for name, s in self.evaluations.items() if s.points}
 
 
 def as_float(value: object) -> float:

@@ -6,7 +6,8 @@ from html import escape
 from statistics import median
 
 from megatron_lite.analysis.charts import ChartLine, format_si, heat_map, legend_entry, line_chart
-from megatron_lite.analysis.comparison import Outcome, check_drift
+from megatron_lite.analysis.check import Outcome
+from megatron_lite.analysis.comparison import check_drift
 from megatron_lite.analysis.history import History, Series
 from megatron_lite.analysis.straggler_summary import (
     MAX_HEAT_RATIO,

@@ -5,7 +5,7 @@ import math
 from array import array
 from collections.abc import Iterable
 
-from megatron_lite.analysis.history import History, Series, StragglerReport, as_count, as_float
+from megatron_lite.analysis.history import History, StragglerReport, as_count, as_float
 from megatron_lite.errors import DataError
 from megatron_lite.telemetry.findings import StragglerFinding
 from megatron_lite.telemetry.lines import PHASES
@@ -44,6 +44,8 @@ class _MetricsReader:
 
     def add(self, record: MetricsRecord) -> None:
         match record["event"]:
+            case "start":
+                self.history.is_stale = True
             case "train":
                 self._train(record)
             case "eval":
@@ -57,17 +59,33 @@ class _MetricsReader:
         history, end = self.history, _required_int(record, "iteration")
         previous = history.loss.last_iteration
         steps = as_count(record.get("steps")) or (end - previous if end > previous else 1)
+        start = end - steps
+        if history.is_stale or end <= previous:
+            history.rewind(start)
+        history.is_stale = False
+        # MetricLogger knows no targets, and its FLOPs are whatever its user counted.
+        history.written_by = "MetricLogger" if _is_from_metric_logger(record) else "trainer"
+        history.world_size = as_count(record.get("world_size"))
         for series, key in (
             (history.loss, "loss"),
             (history.tflops, "tflops_per_gpu"),
             (history.tokens_per_s, "tokens_per_s"),
             (history.mfu, "mfu"),
             (history.grad_norm, "grad_norm"),
+            (history.consumed_samples, "consumed_samples"),
         ):
             if key in record:
-                series.add(end - steps, end, as_float(record[key]))
-        if "seconds" in record:
-            history.step_seconds.add(end - steps, end, as_float(record["seconds"]) / steps)
+                series.add(start, end, as_float(record[key]))
+        for series, key in (
+            (history.step_seconds, "seconds"),
+            (history.flops, "flops"),
+            (history.vocab_row_flops, "vocab_row_flops"),
+            (history.tokens, "tokens"),
+            (history.loss_tokens, "loss_tokens"),
+        ):
+            if key in record:
+                series.add(start, end, as_float(record[key]) / steps)
+        history.nan_steps.add(start, end, _nan_steps(record, steps))
 
         consumed = as_float(record.get("consumed_samples"))
         batch_size = (consumed - self._consumed_samples) / steps
@@ -79,8 +97,9 @@ class _MetricsReader:
         split, dataset = str(record.get("split", "valid")), record.get("dataset")
         name = split if dataset in (None, "", split) else f"{split}: {dataset}"
         iteration = _required_int(record, "iteration")
-        series = self.history.evaluations.setdefault(name, Series())
-        series.add(iteration, iteration, as_float(record.get("loss")))
+        has_no_loss = record.get("loss") is None and _is_from_metric_logger(record)
+        if name in self.history.evaluations or not has_no_loss:
+            self.history.add_evaluation(name, iteration, as_float(record.get("loss")))
 
     def _straggler(self, record: MetricsRecord) -> None:
         iteration, rows = _required_int(record, "iteration"), _object_list(record, "ranks")
@@ -99,9 +118,26 @@ class _MetricsReader:
 
     def _summary(self, record: MetricsRecord) -> None:
         self.history.status = str(record.get("status", "finished"))
+        # A finished run that is started again has no step to log.
+        self.history.is_stale &= self.history.status != "finished"
+        peak = as_float(record.get("peak_memory_bytes"))
+        self.history.add_peak_memory(self.history.loss.last_iteration, peak)
         for part in (f"{name}_s" for name in ("wall", *PHASES)):
             if 0 <= (seconds := as_float(record.get(part))) < math.inf:
                 self.history.seconds[part] = self.history.seconds.get(part, 0.0) + seconds
+
+
+def _is_from_metric_logger(record: MetricsRecord) -> bool:
+    return record.get("loss_tokens", 0) is None
+
+
+def _nan_steps(record: MetricsRecord, steps: int) -> float:
+    """How many of a window's losses were NaN or infinite. NaN if an older record does not say."""
+    loss, counted = record.get("loss"), as_float(record.get("nan_steps"))
+    if math.isfinite(as_float(loss)):
+        return counted
+    # A window has a null loss if it made no update. Any other loss that is no number was a NaN.
+    return counted if loss is None and record.get("skipped_steps", steps) == steps else steps
 
 
 def _parse_finding(row: MetricsRecord) -> StragglerFinding:

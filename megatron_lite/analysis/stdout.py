@@ -10,15 +10,21 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import pairwise
 
-from megatron_lite.analysis.history import History, Series, as_float
+from megatron_lite.analysis.history import History, as_float
 
 _ITERATION = re.compile(r"iteration\s+(\d{1,15})/\s*\d+\s*\|")
 _VALIDATION = re.compile(
-    r"validation loss at iteration (\d{1,15})( on test set)?[^|]{0,500}\| lm loss value: (\S+) \|"
+    r"validation loss at iteration (\d{1,15})( on test set| on validation set)?[^|]{0,500}\| "
+    r"lm loss value: (\S+) \|"
 )
+_NAMED_SET = re.compile(r" (valid|test)(?:ation)? set (.{1,500}) \| step (\d{1,15}) \| loss (\S+) ")
+_MEMORY = re.compile(r" iterations\) memory \(MB\) .{0,100}\| max allocated: (\S{1,40}) \|")
+_SUMMARY = re.compile(r"\| goodput \S{1,10} \| peak memory (\S{1,40}) GiB")
+_WORLD_SIZE = re.compile(r"  world_size \.+ (\d{1,9})\s*$")  # in the listing of the arguments
 _ETPT = re.compile(r"MxEtpt/Rnk: (\S{1,40})TF/")
 _LOADED = re.compile(r"successfully loaded checkpoint .{0,5000} at iteration\s+(\d{1,15})")
-_OUR_BANNER = re.compile(r"megatron_lite \d")
+_OUR_START = re.compile(r"megatron_lite \d|running on (?:CPU|CUDA).{1,300}; kernels: ")
+_OUR_ERROR = re.compile(r"\s*(?:\d+: )?error: ")
 _NEW_TIMESTAMP = re.compile(r":\d\d\.\d{6}\] iteration")
 
 
@@ -27,32 +33,80 @@ class _IterationLine:
     iteration: int
     fields: dict[str, str]
     resumed_from: int | None  # set on the first line of each process
+    world_size: int | None
 
 
 def read_stdout(source: str, lines: Iterable[str]) -> History:
-    history, found = History(source), list[_IterationLine]()
-    resumed_from: int | None = 0
-    ours = new_timestamps = False
+    reader = _LogReader(History(source, "log"))
     for line in lines:
+        reader.add(line)
+    history = reader.history
+    _add_windows(history, reader.found, reader.new_timestamps and not history.written_by)
+    return history
+
+
+class _LogReader:
+    """Collects the iteration lines, whose windows are known only at the end, and reads the rest."""
+
+    def __init__(self, history: History) -> None:
+        self.history = history
+        self.found: list[_IterationLine] = []
+        self.new_timestamps = False
+        self._resumed_from: int | None = 0
+        self._ended = False
+
+    def add(self, line: str) -> None:
+        history = self.history
+        latest = self.found[-1].iteration if self.found else 0
         if match := _ITERATION.search(line):
-            fields = _fields(line[match.end() :])
-            if "loss scale" in fields or "lm loss" in fields:  # else it was cut short
-                found.append(_IterationLine(int(match[1]), fields, resumed_from))
-                new_timestamps |= bool(_NEW_TIMESTAMP.search(line))
-                resumed_from = None
+            self._iteration(int(match[1]), _fields(line[match.end() :]), latest)
+            self.new_timestamps |= bool(_NEW_TIMESTAMP.search(line))
         elif match := _ETPT.search(line):
             # This line has no iteration number. Use the last iteration line's, if the log has any.
-            iteration = found[-1].iteration if found else history.etpt.last_iteration + 1
+            iteration = latest if self.found else history.etpt.last_iteration + 1
             history.etpt.add(iteration - 1, iteration, as_float(match[1]))
         elif match := _VALIDATION.search(line):
-            series = history.evaluations.setdefault("test" if match[2] else "valid", Series())
-            series.add(int(match[1]), int(match[1]), as_float(match[3]))
+            self._validation(int(match[1]), match[2], as_float(match[3]))
+        elif match := _NAMED_SET.search(line):
+            history.add_evaluation(f"{match[1]}: {match[2]}", int(match[3]), as_float(match[4]))
+        elif match := _MEMORY.search(line):
+            history.add_peak_memory(latest, as_float(match[1]) * 2**20)
+        elif match := _SUMMARY.search(line):
+            history.add_peak_memory(latest, as_float(match[1]) * 2**30)
+            history.is_stale, self._ended = False, True
         elif match := _LOADED.search(line):
-            resumed_from = int(match[1])
-        elif _OUR_BANNER.search(line):
-            ours = True
-    _add_windows(history, found, may_overlap=new_timestamps and not ours)
-    return history
+            self._resumed_from = int(match[1])
+        elif match := _WORLD_SIZE.search(line):
+            history.world_size, history.is_stale = int(match[1]), bool(self.found)
+        elif _OUR_START.search(line):
+            history.written_by, history.is_stale = "trainer", bool(self.found)
+        elif "[after training is done]" in line:  # a finished run that is restarted has no step
+            history.is_stale = False
+        elif self._ended and _OUR_ERROR.match(line):
+            history.is_stale = True
+
+    def _iteration(self, iteration: int, fields: dict[str, str], latest: int) -> None:
+        history = self.history
+        if "loss scale" not in fields and "lm loss" not in fields:  # it was cut short
+            return
+        if history.is_stale and self._resumed_from is None:
+            self._resumed_from = 0
+        if history.is_stale or iteration <= latest:
+            history.rewind(iteration - 1 if self._resumed_from is None else self._resumed_from)
+        self.found.append(_IterationLine(iteration, fields, self._resumed_from, history.world_size))
+        self._resumed_from, history.is_stale, self._ended = None, False, False
+
+    def _validation(self, iteration: int, final: str | None, loss: float) -> None:
+        history = self.history
+        if final == " on test set":
+            history.add_evaluation("test", iteration, loss)
+            return
+        if final:
+            history.final_validation.add(iteration, iteration, loss)
+        # Megatron's last score is of new samples, so it must not replace the one before it.
+        earlier = history.evaluations.get("valid")
+        if not (final and earlier and earlier.get(iteration)):
+            history.add_evaluation("valid", iteration, loss)
 
 
 def _fields(text: str) -> dict[str, str]:
@@ -85,10 +139,17 @@ def _add_windows(history: History, lines: list[_IterationLine], may_overlap: boo
         # At interval 1, drop that line's loss: this may also be our own log, without its banner.
         if not (repeats_first and interval == 1):
             history.loss.add(start, end, _loss(fields))
-        if (text := fields.get("throughput per GPU (TFLOP/s/GPU)")) is not None:
-            history.tflops.add(start, end, as_float(text))
-        if (text := fields.get("elapsed time per iteration (ms)")) is not None:
-            history.step_seconds.add(start, end, as_float(text) / 1000)
+        history.nan_steps.add(start, end, _nan_steps(fields))
+        for series, name, unit in (
+            (history.tflops, "throughput per GPU (TFLOP/s/GPU)", 1),
+            (history.step_seconds, "elapsed time per iteration (ms)", 1000),
+            (history.grad_norm, "grad norm", 1),
+        ):
+            if name in fields:
+                series.add(start, end, as_float(fields[name]) / unit)
+        tflops, seconds = history.tflops.get(end), history.step_seconds.get(end)
+        if history.written_by and line.world_size and tflops and seconds and seconds.value:
+            history.flops.add(start, end, 1e12 * tflops.value * seconds.value * line.world_size)
 
 
 def _log_interval(lines: list[_IterationLine]) -> int:
@@ -107,3 +168,11 @@ def _loss(fields: dict[str, str]) -> float:
     loss = as_float(fields.get("lm loss"))
     skipped = as_float(fields.get("number of skipped iterations")) > 0
     return math.nan if loss == 0 and skipped else loss
+
+
+def _nan_steps(fields: dict[str, str]) -> float:
+    """How many of the window's losses were NaN or infinite."""
+    counted = as_float(fields.get("number of nan iterations", 0))
+    skipped = as_float(fields.get("number of skipped iterations")) > 0
+    has_no_update = skipped and as_float(fields.get("lm loss", 0)) == 0
+    return counted if has_no_update or math.isfinite(_loss(fields)) else max(1, counted)

@@ -1,20 +1,15 @@
 """`megatron-lite compare`: check a run's loss and throughput against a baseline."""
 
 import argparse
+from dataclasses import fields
 from pathlib import Path
 
 from megatron_lite.analysis import check_output
-from megatron_lite.analysis.comparison import (
-    LOSS_RTOL,
-    THROUGHPUT_RTOL,
-    Outcome,
-    Tolerances,
-    check_drift,
-    compare_runs,
-    exit_code,
-)
+from megatron_lite.analysis.check import LOSS_RTOL, THROUGHPUT_RTOL, Outcome, Tolerances, exit_code
+from megatron_lite.analysis.comparison import STALE, check_drift, compare_runs
 from megatron_lite.analysis.golden import golden_text
 from megatron_lite.analysis.history import History
+from megatron_lite.analysis.loss_checks import first_nan_loss
 from megatron_lite.analysis.run_files import read_history, refuse_to_overwrite, write_text
 from megatron_lite.arguments.parser import Parser
 from megatron_lite.errors import ConfigError, DataError
@@ -40,11 +35,11 @@ def main(argv: list[str]) -> int:
             junit = check_output.format_junit_error(str(error), str(flags.candidate))
             write_text(flags.junit_xml, junit)
         raise
-    tolerances = Tolerances(flags.loss_rtol, flags.throughput_rtol, flags.warmup_iters)
+    tolerances = Tolerances(**{f.name: getattr(flags, f.name) for f in fields(Tolerances)})
     checks = compare_runs(baseline, candidate, tolerances)
-    print(check_output.format_table(checks))
     if flags.junit_xml:
         write_text(flags.junit_xml, check_output.format_junit(checks, candidate.source))
+    print(check_output.format_table(checks))
     if flags.write_golden:
         _write_golden(candidate, flags.write_golden)
     return exit_code(checks)
@@ -52,11 +47,13 @@ def main(argv: list[str]) -> int:
 
 def _write_golden(history: History, path: Path) -> int:
     drift = check_drift(history)
-    if drift.outcome is Outcome.FAIL:
-        print(f"{path} was not written: {drift.detail}")
+    if history.is_stale or drift.outcome is Outcome.FAIL:
+        print(f"{path} was not written: {STALE if history.is_stale else drift.detail}")
         return 1
     write_text(path, golden_text(history))
     print(f"wrote {path}")
+    if at := first_nan_loss(history):
+        print(f"warning: its loss is not finite at iteration {at}, so no run will pass against it")
     return 0
 
 
@@ -67,8 +64,18 @@ def _parser() -> Parser:
     add("candidate", type=Path, metavar="CANDIDATE", nargs="?")
     for flag, metavar, value_type, text in (
         ("--loss-rtol", "R", float, f"relative tolerance of each loss (default: {LOSS_RTOL})"),
-        ("--throughput-rtol", "R", float, f"that of the median rate (default: {THROUGHPUT_RTOL})"),
-        ("--warmup-iters", "N", int, "iterations left out of that rate (default: the first tenth)"),
+        (
+            "--throughput-rtol",
+            "R",
+            float,
+            f"that of rate and step time (default: {THROUGHPUT_RTOL})",
+        ),
+        ("--warmup-iters", "N", int, "iterations left out of those (default: the first tenth)"),
+        ("--validation-rtol", "R", float, "that of each validation loss (default: --loss-rtol)"),
+        ("--flops-rtol", "R", float, "that of the FLOPs of the same tokens (default: rounding)"),
+        ("--grad-norm-rtol", "R", float, "also check each gradient norm, with this tolerance"),
+        ("--memory-rtol", "R", float, "also check that peak memory rises by no more than R"),
+        ("--stall-rtol", "R", float, "also check that slow windows add no more than R to the time"),
         ("--junit-xml", "F", Path, "also write the result to F, for CI"),
         ("--write-golden", "F", Path, "record the last (or only) run as golden values in F"),
     ):
@@ -77,7 +84,7 @@ def _parser() -> Parser:
 
 
 def _check_arguments(flags: argparse.Namespace) -> None:
-    for name in ("loss_rtol", "throughput_rtol", "warmup_iters"):
+    for name in (field.name for field in fields(Tolerances)):
         value = getattr(flags, name)
         if value is not None and not value >= 0:
             raise ConfigError(f"--{name.replace('_', '-')} {value} must be 0 or more.")

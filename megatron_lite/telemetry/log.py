@@ -3,11 +3,14 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from datetime import datetime
+from functools import partial
+from pathlib import Path
 
 from megatron_lite.clock import Stopwatch
 from megatron_lite.config import Config
-from megatron_lite.errors import TrainingError
 from megatron_lite.parallel.context import ParallelContext
+from megatron_lite.spec.flops import output_flops
+from megatron_lite.spec.model import spec_of
 from megatron_lite.spec.ranks import rank_groups
 from megatron_lite.state import Evaluation, Progress, Step, is_due
 from megatron_lite.telemetry import lines, metrics_file
@@ -15,23 +18,29 @@ from megatron_lite.telemetry.console import Console
 from megatron_lite.telemetry.device import device_name, read_memory
 from megatron_lite.telemetry.peaks import describe_peak, peak_tflops
 from megatron_lite.telemetry.scalar_writers import TensorBoardWriter, WandbWriter
+from megatron_lite.telemetry.side_channel import SideChannel
 from megatron_lite.telemetry.window import LogWindow, rate
+
+_CLOSE_SECONDS = 120  # W&B uploads what is left when it is closed
 
 
 class RunLog:
-    """Only rank 0 writes, but every rank must make the same calls: a few of them gather."""
+    """Only rank 0 writes, but every rank must make the same calls: a few of them gather.
+
+    An output that cannot be opened is refused. One that fails later is dropped with a warning.
+    """
 
     def __init__(self, config: Config, parallel: ParallelContext) -> None:
         self._config, self._parallel = config, parallel
         self._is_rank_0 = parallel.rank == 0
         self._console = Console()
-        self._tensorboard: TensorBoardWriter | None = None
-        self._writers: list[TensorBoardWriter | WandbWriter] = []
+        self._metrics: SideChannel | None = None
+        self._writers: dict[TensorBoardWriter | WandbWriter, SideChannel] = {}
         self._peak: float | None = None
         self._resumed_at = self._consumed_samples = self._batch_size = 0
 
     def open(self, progress: Progress, config: Config) -> None:
-        """Open the outputs. On a resume, remove what they hold beyond the resumed iteration."""
+        """Open the outputs. On a resume, set aside what they hold beyond the resumed iteration."""
         self._config, logging = config, config.logging
         self._consumed_samples = progress.consumed_samples
         # Evaluating an older checkpoint must not remove what training has logged since.
@@ -39,12 +48,17 @@ class RunLog:
         if not self._is_rank_0:
             return
         if logging.metrics_file:
-            metrics_file.prepare_file(logging.metrics_file, self._resumed_at)
+            if aside := metrics_file.prepare_file(logging.metrics_file, self._resumed_at):
+                self.print_rank_0(
+                    f"the records after iteration {self._resumed_at} were moved to {aside}"
+                )
+            self._metrics = SideChannel(f"--metrics-file {logging.metrics_file}")
         if folder := logging.tensorboard_dir:
-            self._tensorboard = TensorBoardWriter(folder, progress, resumed=self._resumed_at > 0)
-            self._writers.append(self._tensorboard)
-        if logging.wandb_project:
-            self._writers.append(WandbWriter(config))
+            tensorboard = TensorBoardWriter(folder, progress, resumed=self._resumed_at > 0)
+            self._writers[tensorboard] = SideChannel(f"--tensorboard-dir {folder}")
+        if project := logging.wandb_project:
+            wandb = WandbWriter(config)
+            self._writers[wandb] = SideChannel(f"W&B (--wandb-project {project})")
         name = device_name(self._parallel.device)
         self._peak = peak_tflops(name, config.kernels)
         self.print_rank_0(describe_peak(name, config.kernels))
@@ -53,8 +67,14 @@ class RunLog:
 
     def close(self) -> None:
         self._console.close()
+        timeout = min(_CLOSE_SECONDS, self._config.cluster.hang_timeout_seconds / 4)
+        if self._metrics:
+            self._metrics.close(lambda: None, timeout)
+            self._metrics = None
         while self._writers:
-            self._writers.pop().close()
+            writer, channel = self._writers.popitem()
+            if not channel.close(writer.close, timeout) and isinstance(writer, WandbWriter):
+                writer.abandon()
 
     def print_rank_0(self, text: str) -> None:
         if self._is_rank_0:
@@ -64,16 +84,16 @@ class RunLog:
         self.print_rank_0(lines.datetime_line(what, datetime.now()))
 
     def write_record(self, record: metrics_file.MetricsRecord) -> None:
-        if self._is_rank_0 and (path := self._config.logging.metrics_file):
-            metrics_file.append_record(path, record, TrainingError)
+        if self._metrics and (path := self._config.logging.metrics_file):
+            self._metrics.write(partial(metrics_file.write_record, Path(path), record))
 
     def write_scalars(
         self, scalars: Mapping[str, float | None], iteration: int, samples: int | None = None
     ) -> None:
         """Write scalars to TensorBoard and W&B, skipping those that are None."""
         known = {tag: value for tag, value in scalars.items() if value is not None}
-        for writer in self._writers:
-            writer.write(known, iteration, samples)
+        for writer, channel in self._writers.items():
+            channel.write(partial(writer.write, known, iteration, samples))
 
     def check_against_peak(self, what: str, tflops: float | None) -> None:
         if tflops and self._peak and tflops > self._peak:
@@ -130,6 +150,7 @@ class RunLog:
         line = lines.iteration_line(config, step, window, self._batch_size, params_norm, now)
         self.print_rank_0(line)
         self.check_against_peak("a throughput", tflops)
+        padded_vocabulary = config.model.padded_vocab_size
         record = {
             "event": "train",
             "iteration": step.iteration,
@@ -145,6 +166,10 @@ class RunLog:
             "tokens_per_s": window.tokens_per_s,
             "tflops_per_gpu": tflops,
             "mfu": mfu,
+            "skipped_steps": window.skipped,
+            "nan_steps": window.nan_steps,
+            "world_size": config.layout.world_size,
+            "vocab_row_flops": output_flops(spec_of(config), window.work) / padded_vocabulary,
             **window.metrics,
             **({} if step.epoch is None else {"epoch": step.epoch}),
         }
@@ -178,7 +203,7 @@ class RunLog:
             return
         iteration = results[0].iteration
         if iteration and iteration == self._resumed_at:
-            self._drop_stale_evals(results, list(scalars))
+            self._set_aside_evals(results)
         for result in results:
             self.write_record({"event": "eval", **asdict(result)})
         self.write_scalars(scalars, iteration, consumed_samples)
@@ -201,6 +226,9 @@ class RunLog:
         self._console.close()
         self.print_rank_0(lines.summary_line(record))
         self.write_record(record)
+        for writer, channel in self._writers.items():
+            if isinstance(writer, TensorBoardWriter):
+                channel.write(writer.clear_start_mark)
 
     def _report_memory(self, iteration: int) -> None:
         """Print one line for each pipeline stage: that of its rank with the highest peak."""
@@ -209,10 +237,8 @@ class RunLog:
                 fullest = max(stage, key=lambda rank: memories[rank].max_allocated)
                 self.print_rank_0(lines.memory_line(fullest, iteration, memories[fullest]))
 
-    def _drop_stale_evals(self, results: Sequence[Evaluation], tags: Sequence[str]) -> None:
+    def _set_aside_evals(self, results: Sequence[Evaluation]) -> None:
         """Avoid duplicates: a finished run that is restarted evaluates its last iteration again."""
-        if path := self._config.logging.metrics_file:
-            sets = [result.dataset for result in results]
-            metrics_file.drop_stale_evals(path, results[0].iteration, results[0].split, sets)
-        if self._tensorboard:
-            self._tensorboard.drop_stale_evals(tags)
+        if self._metrics and (path := self._config.logging.metrics_file):
+            scored = results[0].iteration, results[0].split, [result.dataset for result in results]
+            self._metrics.write(partial(metrics_file.set_aside_evals, Path(path), *scored))

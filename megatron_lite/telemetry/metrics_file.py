@@ -4,13 +4,14 @@ Users keep these files, so events and keys may be added but never changed. A num
 known, or not finite, is null.
 """
 
+import codecs
 import json
 import math
+import os
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from megatron_lite.errors import ConfigError, Error
 from megatron_lite.telemetry.output_files import explain_os_error, replace_atomically
 
 MetricsRecord = Mapping[str, Any]
@@ -18,52 +19,66 @@ MetricsRecord = Mapping[str, Any]
 _METRICS_FLAG = "--metrics-file"
 _RECORD_PREFIX = b'{"event"'
 _RUN_EVENTS = ("train", "eval", "straggler", "summary")
+_START_LINE = b'{"event": "start"}\n'
 
 
-def append_record(
-    path: str | Path, record: MetricsRecord, error_class: type[Error] = ConfigError
-) -> None:
+def append_record(path: str | Path, record: MetricsRecord) -> None:
+    """Append one record. A path that cannot be written is the user's mistake."""
+    with explain_os_error(_METRICS_FLAG, path):
+        write_record(Path(path), record)
+
+
+def write_record(path: Path, record: MetricsRecord) -> None:
     """Append one record, on a new line even if the file does not end with a newline."""
-    path = Path(path)
     event_first = {"event": record["event"], **record}
     line = json.dumps(_null_non_finite(event_first), allow_nan=False) + "\n"
-    with explain_os_error(_METRICS_FLAG, path, error_class):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        if _ends_mid_line(path):
-            line = "\n" + line
-        with path.open("a", encoding="utf-8") as file:
-            file.write(line)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if _ends_mid_line(path):
+        line = "\n" + line
+    with path.open("a", encoding="utf-8") as file:
+        file.write(line)
 
 
-def prepare_file(path: str | Path, resumed_at: int = 0) -> None:
-    """Create the file if needed. Remove a truncated last line, and what a resume will repeat."""
+def mark_start(path: Path) -> bool:
+    """Append a `start` record if the file holds anything, and return whether it does."""
+    if not path.is_file() or not path.stat().st_size:
+        return False
+    prepare_file(path)
+    if _tail(path, len(_START_LINE)) != _START_LINE:
+        append_record(path, json.loads(_START_LINE))
+    return True
+
+
+def prepare_file(path: str | Path, resumed_at: int = 0) -> Path | None:
+    """Create the file if needed, and remove a truncated last line.
+
+    What a resume will repeat is moved to another file, which is then returned.
+    """
     path = Path(path)
-    with explain_os_error(_METRICS_FLAG, path, ConfigError):
+    with explain_os_error(_METRICS_FLAG, path):
         path.parent.mkdir(parents=True, exist_ok=True)
         if not path.is_fifo():  # closing a pipe would tell its reader that we are done
             path.open("a").close()
-        if path.is_file() and (resumed_at or _ends_mid_line(path)):
-            lines = path.read_bytes().splitlines(keepends=True)
-            stale = _lines_beyond(lines, resumed_at) if resumed_at else set()
-            if lines and _is_truncated(lines[-1]):
-                stale.add(len(lines) - 1)
-            _remove_lines(path, lines, stale)
+        if not (path.is_file() and (resumed_at or _ends_mid_line(path))):
+            return None
+        lines = path.read_bytes().splitlines(keepends=True)
+        if lines and _is_truncated(lines[-1]):
+            os.truncate(path, sum(map(len, lines)) - len(lines.pop()))
+        return _set_aside(path, lines, _lines_beyond(lines, resumed_at) if resumed_at else set())
 
 
-def drop_stale_evals(path: str | Path, iteration: int, split: str, sets: Collection[str]) -> None:
-    """Remove these sets' `eval` records at the resumed iteration, which is evaluated again."""
-    path = Path(path)
+def set_aside_evals(path: Path, iteration: int, split: str, sets: Collection[str]) -> None:
+    """Move these sets' `eval` records at the resumed iteration, which is evaluated again."""
     if not path.is_file():
         return
-    with explain_os_error(_METRICS_FLAG, path, ConfigError):
-        lines, stale = path.read_bytes().splitlines(keepends=True), set()
-        for number in reversed(range(len(lines))):
-            record = _parse_run_record(lines[number])
-            if record.get("iteration", iteration) != iteration:
-                break
-            if record.get("split") == split and record.get("dataset") in list(sets):
-                stale.add(number)
-        _remove_lines(path, lines, stale)
+    lines, stale = path.read_bytes().splitlines(keepends=True), set()
+    for number in reversed(range(len(lines))):
+        record = _parse_run_record(lines[number])
+        if record.get("iteration", iteration) != iteration:
+            break
+        if record.get("split") == split and record.get("dataset") in list(sets):
+            stale.add(number)
+    _set_aside(path, lines, stale)
 
 
 def _lines_beyond(lines: Sequence[bytes], iteration: int) -> set[int]:
@@ -107,17 +122,30 @@ def _is_truncated(line: bytes) -> bool:
     return False
 
 
-def _remove_lines(path: Path, lines: Sequence[bytes], stale: Collection[int]) -> None:
-    if stale:
-        replace_atomically(path, (line for number, line in enumerate(lines) if number not in stale))
+def _set_aside(path: Path, lines: Sequence[bytes], stale: Collection[int]) -> Path | None:
+    """Move lines to the end of `FILE.set-aside`. They are on disk there before they go here."""
+    if not stale:
+        return None
+    target = path.resolve() if path.is_symlink() else path
+    aside = target.with_name(f"{target.name}.set-aside")
+    moved = [lines[n].removeprefix(codecs.BOM_UTF8).rstrip() + b"\n" for n in sorted(stale)]
+    separator = b"\n" * _ends_mid_line(aside)
+    with aside.open("ab") as file:
+        file.writelines([separator, *moved])
+        file.flush()
+        os.fsync(file.fileno())
+    replace_atomically(path, (line for number, line in enumerate(lines) if number not in stale))
+    return aside
 
 
 def _ends_mid_line(path: Path) -> bool:
-    if not path.is_file() or not (size := path.stat().st_size):
-        return False
+    return path.is_file() and _tail(path, 1) not in (b"", b"\n")
+
+
+def _tail(path: Path, size: int) -> bytes:
     with path.open("rb") as file:
-        file.seek(size - 1)
-        return file.read(1) != b"\n"
+        file.seek(max(0, path.stat().st_size - size))
+        return file.read(size)
 
 
 def _null_non_finite(value: Any) -> Any:

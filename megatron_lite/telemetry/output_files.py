@@ -6,16 +6,16 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from megatron_lite.errors import Error
+from megatron_lite.errors import ConfigError
 
 
 @contextmanager
-def explain_os_error(flag: str, path: str | Path, error_class: type[Error]) -> Iterator[None]:
-    """Turn an OSError in the block into an `error_class` that names the flag and its path."""
+def explain_os_error(flag: str, path: str | Path) -> Iterator[None]:
+    """Turn an OSError in the block into a ConfigError that names the flag and its path."""
     try:
         yield
     except OSError as error:
-        raise error_class(
+        raise ConfigError(
             f"{flag} {path} cannot be written: {error.strerror or error}. "
             f"Make room there, or give a path that can be written to."
         ) from error
@@ -24,8 +24,7 @@ def explain_os_error(flag: str, path: str | Path, error_class: type[Error]) -> I
 def replace_atomically(path: Path, pieces: Iterable[bytes]) -> None:
     """Replace a file's contents. A kill at any moment leaves either the old or the new ones."""
     path = path.resolve()  # replace a symlink's target, not the symlink
-    # TensorBoard would load a leftover temporary file with "tfevents" in its name.
-    temporary = path.with_name(f".{path.name.replace('tfevents', 'draft')}.partial")
+    temporary = path.with_name(f".{path.name}.partial")
     try:
         with temporary.open("wb") as file:
             file.writelines(pieces)

@@ -7,9 +7,8 @@ from pathlib import Path
 import torch
 
 from megatron_lite.config import Config
-from megatron_lite.errors import TrainingError
 from megatron_lite.parallel.context import ParallelContext
-from megatron_lite.telemetry.output_files import explain_os_error
+from megatron_lite.telemetry.streams import warn
 
 
 class Profiler:
@@ -28,14 +27,25 @@ class Profiler:
     def before_step(self, done: int) -> None:
         if self._waiting_to_start and done in self._steps:
             self._waiting_to_start = False
-            self._running.enter_context(_nsight() if self._nsight else _trace(self._trace))
+            with self._warning_on_error():
+                self._running.enter_context(_nsight() if self._nsight else _trace(self._trace))
 
     def after_step(self, iteration: int) -> None:
         if iteration == self._steps.stop:
             self.close()
 
     def close(self) -> None:
-        self._running.close()
+        with self._warning_on_error():
+            self._running.close()
+
+    @contextmanager
+    def _warning_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            where = "" if self._nsight else f" {self._trace}"
+            reason = getattr(error, "strerror", None) or error
+            warn(f"--profile cannot write its trace{where}: {reason}. The run goes on without it.")
 
 
 @contextmanager
@@ -47,9 +57,10 @@ def _nsight() -> Iterator[None]:
 @contextmanager
 def _trace(path: Path) -> Iterator[None]:
     # Check the path first: when torch cannot write a trace, it only logs a message.
-    with explain_os_error("The trace of --profile at", path, TrainingError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.touch()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.touch()
     with torch.profiler.profile(record_shapes=True) as profile:
         yield
     profile.export_chrome_trace(str(path))
+    if not path.stat().st_size:
+        raise OSError("torch wrote nothing")

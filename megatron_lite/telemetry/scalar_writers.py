@@ -2,17 +2,22 @@
 
 import re
 import struct
+import sys
+import threading
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from ctypes import c_float
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 from megatron_lite.config import Config
-from megatron_lite.errors import ConfigError, TrainingError
+from megatron_lite.errors import ConfigError
 from megatron_lite.state import Progress
-from megatron_lite.telemetry.output_files import explain_os_error, replace_atomically
+from megatron_lite.telemetry.output_files import explain_os_error
+from megatron_lite.telemetry.run_start import START_MARK
 
-_TENSORBOARD_FLAG = "--tensorboard-dir"
 _BY_SAMPLES = " vs samples"
 _EVENT_FILE_NAME = re.compile(r"events\.out\.tfevents\.\d+\.\d+\.from-(\d+)")
 
@@ -20,8 +25,8 @@ _EVENT_FILE_NAME = re.compile(r"events\.out\.tfevents\.\d+\.\d+\.from-(\d+)")
 class TensorBoardWriter:
     """Writes one event file each time the job starts, named after its first iteration.
 
-    A resume rewrites the earlier files without the steps that it will repeat. TensorBoard's
-    `purge_step` cannot do this: it would also erase the curves whose step is the sample count.
+    Earlier files are never changed. If they go beyond the resumed iteration, the new file begins
+    with a purge step, as `SummaryWriter(purge_step=...)` writes one.
     """
 
     def __init__(self, folder: str, start: Progress, resumed: bool) -> None:
@@ -30,57 +35,87 @@ class TensorBoardWriter:
 
         self._event = Event
         self._folder, self._start = Path(folder), start
+        self._at_start: dict[str, float] = {}  # what was logged at the resumed iteration
+        self._has_trained = False
         seconds, nanoseconds = divmod(time.time_ns(), 10**9)
         name = f"events.out.tfevents.{seconds}.{nanoseconds:09d}.from-{start.iteration}"
-        with explain_os_error(_TENSORBOARD_FLAG, folder, ConfigError):
+        with explain_os_error("--tensorboard-dir", folder):
             self._folder.mkdir(parents=True, exist_ok=True)
-            self._previous_files = _files_since(self._folder, start.iteration) if resumed else []
-            self._remove_events(lambda tag, step: step > self._step_at_start(tag))
+            earlier = sorted(filter(Path.is_file, self._folder.glob("*.tfevents.*")))
+            goes_back = resumed and self._scan(_files_since(earlier, start.iteration))
             self._writer = RecordWriter((self._folder / name).open("xb"))
-            header = Event(wall_time=time.time(), file_version="brain.Event:2")
-            self._writer.write(header.SerializeToString())
+            self._write(Event(wall_time=time.time(), file_version="brain.Event:2"))
+            if goes_back:
+                self._purge(earlier)
+            self._writer.flush()
 
     def write(self, scalars: Mapping[str, float], iteration: int, samples: int | None) -> None:
         """With `samples`, also write each scalar to a "vs samples" curve, as Megatron does."""
+        if iteration == self._start.iteration:  # a finished run that is restarted scores again
+            scalars = {
+                t: v for t, v in scalars.items() if self._at_start.get(t) != c_float(v).value
+            }
+        elif not self._has_trained:
+            self._has_trained = True
+            self.clear_start_mark()
         axes = [("", iteration)] if samples is None else [("", iteration), (_BY_SAMPLES, samples)]
-        with explain_os_error(_TENSORBOARD_FLAG, self._folder, TrainingError):
-            for suffix, step in axes:
-                for tag, value in scalars.items():
-                    event = self._event(wall_time=time.time(), step=step)
-                    event.summary.value.add(tag=tag + suffix, simple_value=value)
-                    self._writer.write(event.SerializeToString())
-            self._writer.flush()
+        for suffix, step in axes:
+            for tag, value in scalars.items():
+                event = self._event(wall_time=time.time(), step=step)
+                event.summary.value.add(tag=tag + suffix, simple_value=value)
+                self._write(event)
+        self._writer.flush()
 
-    def drop_stale_evals(self, tags: Collection[str]) -> None:
-        """Remove these tags' values at the resumed iteration, which is being evaluated again."""
-
-        def replaced(tag: str, step: int) -> bool:
-            return tag.removesuffix(_BY_SAMPLES) in tags and step == self._step_at_start(tag)
-
-        with explain_os_error(_TENSORBOARD_FLAG, self._folder, TrainingError):
-            self._remove_events(replaced)
+    def clear_start_mark(self) -> None:
+        (self._folder / START_MARK).unlink(missing_ok=True)
 
     def close(self) -> None:
-        with explain_os_error(_TENSORBOARD_FLAG, self._folder, TrainingError):
-            self._writer.close()
+        self._writer.close()
 
-    def _step_at_start(self, tag: str) -> int:
-        return self._start.consumed_samples if tag.endswith(_BY_SAMPLES) else self._start.iteration
+    def _write(self, event: Any) -> None:
+        self._writer.write(event.SerializeToString())
 
-    def _remove_events(self, stale: Callable[[str, int], bool]) -> None:
+    def _scan(self, files: Iterable[Path]) -> bool:
+        """Note the values at the resumed iteration, and return whether any come after it."""
+        iteration, goes_back = self._start.iteration, False
+        for event in self._events(files):
+            if event.step >= iteration:
+                for value in event.summary.value:
+                    if event.step == iteration:
+                        self._at_start[value.tag] = value.simple_value
+                    elif not value.tag.endswith(_BY_SAMPLES):
+                        goes_back = True
+        return goes_back
+
+    def _purge(self, files: Iterable[Path]) -> None:
+        """Write the purge step, and then what it wrongly takes from the "vs samples" curves."""
+        start = self._start
+        purge = self._event(wall_time=time.time(), step=start.iteration + 1)
+        purge.session_log.status = purge.session_log.START
+        self._write(purge)
+        self._write(purge)  # TensorBoard takes the first that it meets for the start of the run
+        curves: dict[str, list[tuple[int, bytes]]] = {}
+        for event in self._events(files, containing=_BY_SAMPLES.encode()):
+            for value in event.summary.value[:1]:
+                curve = curves.setdefault(value.tag, [])
+                while curve and curve[-1][0] >= event.step:  # replaced by a later run
+                    curve.pop()
+                curve.append((event.step, event.SerializeToString()))
+        for curve in curves.values():
+            for samples, payload in curve:
+                if start.iteration < samples <= start.consumed_samples:
+                    self._writer.write(payload)
+
+    def _events(self, files: Iterable[Path], containing: bytes = b"") -> Iterator[Any]:
         from google.protobuf.message import DecodeError
 
-        for path in self._previous_files:
-            contents, kept = path.read_bytes(), []
-            for frame, payload in _tfrecords(contents):
+        for path in files:
+            for payload in _tfrecords(path.read_bytes()):
                 try:
-                    event = self._event.FromString(payload)
+                    if containing in payload:
+                        yield self._event.FromString(payload)
                 except DecodeError:
-                    continue  # TensorBoard itself would stop reading the file here
-                if not any(stale(value.tag, event.step) for value in event.summary.value):
-                    kept.append(frame)
-            if sum(map(len, kept)) < len(contents):
-                replace_atomically(path, kept)
+                    break  # as TensorBoard does
 
 
 class WandbWriter:
@@ -95,7 +130,7 @@ class WandbWriter:
                 "--wandb-project needs the wandb package: pip install wandb."
             ) from None
         folder = logging.wandb_save_dir or config.checkpoint.save or "."
-        with explain_os_error("--wandb-save-dir", folder, ConfigError):
+        with explain_os_error("--wandb-save-dir", folder):
             Path(folder).mkdir(parents=True, exist_ok=True)
         try:
             self._run = wandb.init(
@@ -118,24 +153,38 @@ class WandbWriter:
     def close(self) -> None:
         self._run.finish()
 
+    def abandon(self) -> None:
+        """After a failure: cancel W&B's exit handler, which would raise or wait for its helper."""
 
-def _files_since(folder: Path, iteration: int) -> list[Path]:
-    """Our event files, newest first, back to the one that reached `iteration`."""
-    files = []
-    for path in sorted(folder.iterdir(), reverse=True):
-        if match := _EVENT_FILE_NAME.fullmatch(path.name):
-            files.append(path)
-            if int(match[1]) < iteration:
-                break
+        def tear_down() -> None:
+            with suppress(BaseException):
+                sys.modules["wandb"].teardown()
+
+        thread = threading.Thread(target=tear_down, daemon=True)
+        thread.start()
+        thread.join(1)
+
+
+def first_iteration_of(event_file: Path) -> int | None:
+    """The iteration at which the process that wrote this file began. None if it is not ours."""
+    match = _EVENT_FILE_NAME.fullmatch(event_file.name)
+    return int(match[1]) if match else None
+
+
+def _files_since(files: list[Path], iteration: int) -> list[Path]:
+    """The newest of `files`, from the one of ours that reached `iteration`."""
+    for index in reversed(range(len(files))):
+        if (first := first_iteration_of(files[index])) is not None and first < iteration:
+            return files[index:]
     return files
 
 
-def _tfrecords(contents: bytes) -> Iterator[tuple[bytes, bytes]]:
-    """Each TFRecord of an event file and its payload. A truncated last record is skipped."""
+def _tfrecords(contents: bytes) -> Iterator[bytes]:
+    """The payload of each TFRecord of an event file. A truncated last record is skipped."""
     start = 0  # a record is its length (8 bytes), a checksum (4), the payload and a checksum (4)
     while start + 16 <= len(contents):
         end = start + 16 + struct.unpack_from("<Q", contents, start)[0]
         if end > len(contents):
             return
-        yield contents[start:end], contents[start + 12 : end - 4]
+        yield contents[start + 12 : end - 4]
         start = end

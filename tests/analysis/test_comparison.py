@@ -130,7 +130,7 @@ def test_a_candidate_without_a_loss_does_not_pass_on_its_rate(tmp_path):
     scalars = json.loads(bad.read_text())
     scalars["lm loss"]["values"] = dict.fromkeys(scalars["lm loss"]["values"], "nan")
     bad.write_text(json.dumps(scalars))
-    assert [compare(good, bad), compare(bad, good)] == [2, 0]
+    assert [compare(good, bad), compare(bad, good)] == [2, 1]
 
 
 def test_an_outside_loop_that_counts_no_flops_is_compared_by_its_times(tmp_path):

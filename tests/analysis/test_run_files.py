@@ -7,8 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from megatron_lite.analysis import run_files
+from megatron_lite.analysis.check import Tolerances
 from megatron_lite.analysis.check_output import format_junit, format_table
-from megatron_lite.analysis.comparison import Tolerances, compare_runs
+from megatron_lite.analysis.comparison import compare_runs
 from megatron_lite.analysis.golden import golden_text
 from megatron_lite.analysis.html_report import render_report
 from megatron_lite.analysis.run_files import read_history
@@ -136,6 +137,15 @@ def test_megatrons_mark_for_a_missing_golden_value_is_no_loss(read):
     assert not read(never_logged).step_seconds.points
 
 
+def test_a_purge_step_voids_what_other_writers_logged_from_there_on(tmp_path):
+    from torch.utils.tensorboard import SummaryWriter
+
+    write_tensorboard(tmp_path, train_records(6))
+    SummaryWriter(tmp_path, purge_step=3).close()
+    history = read_history(tmp_path)
+    assert windows(history.loss) == windows(history.tflops) == [(0, 1), (1, 2)]
+
+
 def test_tensorboard_is_found_below_a_folder_unless_that_holds_two_runs(tmp_path):
     write_tensorboard(tmp_path / "a" / "tensorboard", train_records(3))
     assert windows(read_history(tmp_path).loss) == [(0, 1), (1, 2), (2, 3)]
@@ -188,16 +198,17 @@ def objects(keys, **required):
 
 RANKS = st.lists(objects("host compute_s wait_s data_s etpt", rank=st.integers(0, 3)), max_size=3)
 RECORDS = objects(
-    "loss steps seconds tflops_per_gpu tokens_per_s mfu dataset wall_s train_s consumed_samples",
-    event=st.sampled_from(["train", "train", "eval", "straggler", "summary", "other"]),
+    "loss steps seconds tflops_per_gpu tokens_per_s mfu dataset wall_s train_s consumed_samples "
+    "flops tokens loss_tokens world_size vocab_row_flops nan_steps grad_norm peak_memory_bytes",
+    event=st.sampled_from(["train", "train", "eval", "straggler", "summary", "start", "other"]),
     iteration=st.integers(0, 9),
     ranks=RANKS,
     findings=st.lists(objects("cause ranks lost_fraction advice"), max_size=2),
 )
 GOLDEN_FILES = st.dictionaries(
-    st.sampled_from(["lm loss", "throughput", "iteration-time"]),
+    st.sampled_from(["lm loss", "throughput", "iteration-time", "lm loss test", "flops"]),
     objects(
-        "start_step step_interval averaged_over",
+        "start_step step_interval averaged_over written_by read_from",
         values=st.dictionaries(st.integers(-1, 9), NUMBERS) | VALUES,
     ),
 )
@@ -230,6 +241,8 @@ def test_any_file_gives_a_result_or_a_named_error(read, content):
     except DataError as error:
         assert "run" in str(error)
         return
-    checks = compare_runs(history, history, Tolerances())
-    assert all(check.outcome.value != "FAIL" or check.name == "drift" for check in checks)
+    optional = Tolerances(grad_norm_rtol=0, memory_rtol=0, stall_rtol=0)
+    checks = compare_runs(history, history, optional)
+    failed = [c for c in checks if c.outcome.value == "FAIL" and c.name not in ("drift", "length")]
+    assert all("not finite" in check.detail for check in failed)
     assert format_table(checks) and format_junit(checks, "run") and render_report({"run": history})

@@ -1,12 +1,15 @@
 """TensorBoard, W&B, the metrics file across resumes, and memory lines, in whole jobs."""
 
+import json
 import re
 import sys
 
 import pytest
+from tensorboard.backend.event_processing import plugin_event_accumulator
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from megatron_lite import cli
+from megatron_lite.analysis.run_files import read_history
 from tests.support import GOLDEN, TINY_JOB, golden, launch
 
 SCALARS = """
@@ -17,7 +20,7 @@ SCALARS = """
 
 def curves(folder):
     """Each tag's (step, value) pairs, as TensorBoard's own reader finds them."""
-    reader = EventAccumulator(str(folder), purge_orphaned_data=False).Reload()
+    reader = EventAccumulator(str(folder)).Reload()
     return {t: [(e.step, e.value) for e in reader.Scalars(t)] for t in reader.Tags()["scalars"]}
 
 
@@ -61,6 +64,27 @@ def test_no_iteration_is_logged_twice_however_the_run_is_resumed(tmp_path):
         job = resumable(tmp_path, flags)
         assert entries(job) == entries(unbroken) and job.losses == unbroken.losses
         assert steps(tmp_path / "board") == expected
+
+
+def test_going_back_keeps_the_spike_that_it_leaves(tmp_path):
+    board, first = tmp_path / "board", resumable(tmp_path)
+    (events,) = board.iterdir()
+    contents = events.read_bytes()
+    job = resumable(tmp_path, "--ckpt-step 2 --exit-interval 3")
+    aside = tmp_path / "metrics.jsonl.set-aside"
+    assert f"the records after iteration 2 were moved to {aside}" in job.output
+    records = [json.loads(line) for line in aside.read_text().splitlines()]
+    assert [r["loss"] for r in records if r["event"] == "train"] == first.losses[2:]
+    assert events.read_bytes() == contents
+
+    # TensorBoard's server, its older reader and ours all show the run as it now stands.
+    server = plugin_event_accumulator.EventAccumulator(str(board)).Reload()
+    expected = {"lm loss": [1, 2, 3], "lm loss vs samples": [8, 16, 24], "lm loss validation": [2]}
+    for tag, shown in expected.items():
+        assert [event.step for event in server.Tensors(tag)] == steps(board)[tag] == shown
+    history = read_history(board)
+    assert history.loss.last_iteration == 3 and list(history.evaluations) == ["valid"]
+    assert history.evaluations["valid"].last_iteration == 2
 
 
 def test_a_second_run_and_its_resume_leave_the_first_runs_logs_whole(tmp_path):

@@ -54,11 +54,29 @@ OTHER_RUN = train(10, 20) + summary("finished")
         (OTHER_RUN + train(6), 4, OTHER_RUN),
     ],
 )
-def test_a_resume_drops_what_its_own_run_wrote_past_the_checkpoint(path, before, resumed_at, after):
+def test_a_resume_sets_aside_what_its_run_wrote_past_the_checkpoint(
+    path, before, resumed_at, after
+):
     write(path, before)
-    prepare_file(path, resumed_at)
+    aside = prepare_file(path, resumed_at)
     assert read(path) == after
-    assert [file.name for file in path.parent.iterdir()] == [path.name]
+    assert after + (read(aside) if aside else []) == before
+    assert set(path.parent.iterdir()) == {path, aside or path}
+
+
+def test_going_back_again_keeps_what_was_set_aside_before(path):
+    write(path, train(2, 4, 6))
+    prepare_file(path, 4)
+    write(path, train(5))
+    assert read(prepare_file(path, 2)) == train(6, 4, 5) and read(path) == train(2)
+
+
+def test_nothing_is_removed_that_cannot_be_set_aside(path):
+    write(path, train(2, 4))
+    path.with_name("metrics.jsonl.set-aside").mkdir()
+    with pytest.raises(ConfigError, match="cannot be written"):
+        prepare_file(path, 2)
+    assert read(path) == train(2, 4)
 
 
 @pytest.mark.parametrize("resumed_at", [0, 4])
