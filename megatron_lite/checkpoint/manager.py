@@ -3,7 +3,9 @@
 import copy
 import os
 import tempfile
+import time
 import uuid
+import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -19,7 +21,9 @@ from megatron_lite.checkpoint.settings import settings_of
 from megatron_lite.checkpoint.writer import Saved, Writer
 from megatron_lite.config import Config, TokenizerConfig
 from megatron_lite.data.tokenizers import Tokenizer
-from megatron_lite.formats.folders import iteration_folder
+from megatron_lite.errors import CheckpointError, StorageError
+from megatron_lite.formats import storage
+from megatron_lite.formats.folders import iteration_folder, names_in
 from megatron_lite.formats.manifest import HuggingFaceOrigin, Manifest, read_manifest
 from megatron_lite.formats.resume import (
     StartPoint,
@@ -29,7 +33,6 @@ from megatron_lite.formats.resume import (
     same_folder,
     start_over_advice,
 )
-from megatron_lite.formats.storage import is_folder
 from megatron_lite.optim.optimizer import Optimizer
 from megatron_lite.parallel.context import ParallelContext
 from megatron_lite.parallel.param_store import ParamStore
@@ -69,10 +72,10 @@ class Checkpoints:
         # One rank looks, since nodes may see a shared folder change at different times.
         with parallel.barrier.sync_errors():
             # First, or a job that is just ending could save again after this one has looked.
-            if lock and is_folder(Path(flags.save or "")):
+            if lock and storage.is_folder(Path(flags.save or "")):
                 lock.acquire()
             start = choose_start(flags, skip_train) if parallel.rank == 0 else None
-        start = parallel.world_gloo.broadcast_object(start)
+        start = parallel.host.broadcast_object(start)
         restored = self.restored = self._load(start) if start else None
         if start and restored:
             self._continue_from(restored, start.found.location)
@@ -197,13 +200,22 @@ class Checkpoints:
         )
         found = start.found
 
-        def attempt(folder: Path) -> Restored:
+        def read(folder: Path) -> Restored:
             with self._parallel.barrier.sync_errors():
                 if start.resume:
                     return loader.resume(folder, start.auto_resume)
                 if found.kind == "megatron":
                     return loader.from_megatron(folder)
                 return loader.from_checkpoint(folder)
+
+        def attempt(folder: Path) -> Restored:
+            try:
+                return read(folder)
+            except StorageError:
+                raise
+            except CheckpointError:  # stale caches can look like damage, which must show twice
+                self._await_same_files(folder)
+                return read(folder)
 
         if found.kind == "huggingface":
             with self._parallel.barrier.sync_errors():
@@ -221,6 +233,22 @@ class Checkpoints:
         if not start.resume:
             self._say(f"  took only the weights of {restored.source}")
         return restored
+
+    def _await_same_files(self, folder: Path) -> None:
+        """Wait until all ranks see the same files in a checkpoint, or else raise."""
+        parallel = self._parallel
+        for delay in storage.RETRY_DELAYS:
+            time.sleep(delay)
+            with parallel.barrier.sync_errors():
+                digest = zlib.crc32(repr(names_in(folder)).encode())
+            digests = parallel.host.all_gather_object(digest)
+            if len(set(digests)) == 1:
+                return
+        other = next(rank for rank, digest in enumerate(digests) if digest != digests[0])
+        raise StorageError(
+            f"ranks 0 and {other} see different files in {folder}, so no older checkpoint is "
+            "used. Check that all nodes share that folder, and run the command again."
+        )
 
     def _continue_from(self, restored: Restored, location: str) -> None:
         self._config, self._huggingface = restored.config, restored.huggingface

@@ -3,6 +3,7 @@
 Only rank 0 calls these functions. A checkpoint has a hidden name while it is written or deleted.
 """
 
+import fnmatch
 import shutil
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -22,8 +23,8 @@ def staging_path(folder: Path) -> Path:
 
 def clear_killed_save(root: Path) -> None:
     with wrap_os_errors("write to", root):
-        for leftover in root.glob(".iter_*.partial"):
-            shutil.rmtree(leftover)
+        for leftover in fnmatch.filter(folders.names_in(root), ".iter_*.partial"):
+            shutil.rmtree(root / leftover)
         if folders.tracked_folder(root, folders.NEXT_TRACKER):
             (root / folders.NEXT_TRACKER).replace(root / folders.TRACKER)
         (root / folders.NEXT_TRACKER).unlink(missing_ok=True)

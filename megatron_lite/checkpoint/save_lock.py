@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 from megatron_lite.checkpoint.durable_io import wrap_os_errors
 from megatron_lite.errors import InUseError
-from megatron_lite.formats.storage import with_retries
+from megatron_lite.formats.storage import is_folder, with_retries
 from megatron_lite.supervision.processes import has_exited, process_identity
 
 LEASE = ".in_use"
@@ -50,8 +50,10 @@ class SaveLock:
         holder = f"process {pid} on {socket.gethostname()}"
         text = f"{holder}\n{process_identity(pid)}\n{uuid.uuid4().hex}\n"
         with wrap_os_errors("write to", self._root), ExitStack() as stack:
-            self._root.mkdir(parents=True, exist_ok=True)
-            stack.callback(os.close, folder := os.open(self._root, os.O_RDONLY))
+            if not is_folder(self._root):
+                self._root.mkdir(parents=True, exist_ok=True)
+            folder = with_retries(lambda: os.open(self._root, os.O_RDONLY), self._root)
+            stack.callback(os.close, folder)
             with suppress(OSError):  # some network file systems have no locks
                 try:
                     fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -26,7 +26,7 @@ from megatron_lite.checkpoint.chunks import (
 from megatron_lite.errors import CheckpointError
 from megatron_lite.formats.checked_json import decode_json
 from megatron_lite.formats.manifest import Manifest, inside, read_verified
-from megatron_lite.formats.storage import read_range, read_stored
+from megatron_lite.formats.storage import is_file, read_range, read_stored
 from megatron_lite.parallel.sharded_tensor import ShardedTensor
 from megatron_lite.spec.model import Shape
 
@@ -96,7 +96,7 @@ def encode_index(folder: Path, shapes: dict[str, Shape], written: Sequence[RankF
     index = ChunkIndex(BLOCK_BYTES, shapes, tuple(written))
     _check_index(index, folder / INDEX)
     for file in written:
-        if not (folder / file.name).exists():
+        if not is_file(folder / file.name):
             raise CheckpointError(
                 f"rank 0 cannot see {folder / file.name}; give --save a folder that all nodes share"
             )

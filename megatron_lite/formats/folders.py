@@ -37,7 +37,7 @@ def iteration_folder(root: Path, iteration: int) -> Path:
 
 def saved_iterations(root: Path) -> list[int]:
     """The iterations that have a folder in `root`, newest first."""
-    matches = (re.fullmatch(r"iter_([0-9]{7}|[1-9][0-9]{7,})", p.name) for p in _list_folder(root))
+    matches = (re.fullmatch(r"iter_([0-9]{7}|[1-9][0-9]{7,})", name) for name in names_in(root))
     return sorted((int(match[1]) for match in matches if match), reverse=True)
 
 
@@ -122,7 +122,7 @@ def _newest_ruined(folders: Sequence[Path]) -> dict[Path, str]:
 
 
 def _kind_of(folder: Path) -> CheckpointKind | None:
-    names = [path.name for path in _list_folder(folder)]
+    names = names_in(folder)
     if any(re.fullmatch(rf"{MANIFEST}|rank_\d+\.safetensors", name) for name in names):
         return "megatron_lite"
     if any(re.fullmatch(r"\.metadata|.*\.distcp|mp_rank_[\d_]+", name) for name in names):
@@ -133,9 +133,10 @@ def _kind_of(folder: Path) -> CheckpointKind | None:
     return None
 
 
-def _list_folder(folder: Path) -> list[Path]:
+def names_in(folder: Path) -> list[str]:
+    """The sorted names in a folder, and none if there is no such folder."""
     try:
-        return with_retries(lambda: list(folder.iterdir()), folder)
+        return with_retries(lambda: sorted(path.name for path in folder.iterdir()), folder)
     except FileNotFoundError:
         return []
     except NotADirectoryError:

@@ -16,6 +16,7 @@ from pathlib import Path
 from megatron_lite.config import ModelSource
 from megatron_lite.errors import ConfigError, Error
 from megatron_lite.formats.manifest import inside
+from megatron_lite.formats.storage import is_file, is_folder
 
 LISTING_RETRY_SECONDS = (1, 2, 4)  # huggingface_hub retries downloads itself, but not listings
 
@@ -26,7 +27,7 @@ _NOT_FOR_YOU = (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN, HTTPStatus.NOT_FO
 
 def find_model(flag: str, location: str) -> ModelSource:
     """A folder as it is, or a Hub name at its newest commit. Offline, at the cached commit."""
-    if Path(location).is_dir():
+    if is_folder(Path(location)):
         return ModelSource(location)
     if not _REPOSITORY.fullmatch(location):
         raise ConfigError(f"{flag} {location} is not a folder or a Hub name; give a folder.")
@@ -87,8 +88,8 @@ def with_listing(source: ModelSource, say: Callable[[str], None]) -> ModelSource
 def fetch_file(source: ModelSource, name: str) -> Path | None:
     """The local path of one of a model's files, or None if the model has no such file."""
     path = inside(folder_of(source), name)
-    if source.commit is None or path.is_file():
-        return path if path.is_file() else None
+    if (found := is_file(path)) or source.commit is None:
+        return path if found else None
     # The Hub's cache has a marker for each absent file, with which a later job need not ask.
     marker = folder_of(source).parents[1] / ".no_exist" / source.commit / name
     if marker.exists() or (source.files is not None and name not in source.files):

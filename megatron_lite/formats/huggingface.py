@@ -5,10 +5,11 @@ from pathlib import Path
 from typing import Any, get_type_hints
 
 from megatron_lite.config import ModelConfig, ModelSource, RopeScaling
-from megatron_lite.errors import CheckpointError, ConfigError
+from megatron_lite.errors import CheckpointError, ConfigError, StorageError
 from megatron_lite.formats.checked_json import decode_json, read_bytes
 from megatron_lite.formats.hf_families import MODEL_FAMILIES, ROPE_SCALING_FIELDS
 from megatron_lite.formats.hub import fetch_file
+from megatron_lite.formats.storage import is_file, is_folder
 
 MAX_CONFIG_BYTES = 2**26
 MAX_LAYERS = 10_000
@@ -21,6 +22,8 @@ def read_hf_config(source: ModelSource) -> dict[str, Any]:
     try:
         if (config := _fetch_json(source, "config.json")) is None:
             raise CheckpointError("config.json is missing")
+    except StorageError:
+        raise
     except CheckpointError as error:
         raise ConfigError(f"--pretrained-checkpoint {source.location}: {error}") from error
     return config
@@ -38,7 +41,7 @@ def _fetch_json(source: ModelSource, name: str) -> dict[str, Any] | None:
 
 def has_tokenizer(location: str) -> bool:
     names = ("tokenizer.json", "tokenizer.model", "vocab.json")
-    return not Path(location).is_dir() or any((Path(location) / name).exists() for name in names)
+    return not is_folder(Path(location)) or any(is_file(Path(location, name)) for name in names)
 
 
 def model_config_from_hf(hf_config: dict[str, Any], location: str) -> ModelConfig:

@@ -10,7 +10,7 @@ from megatron_lite.config import CheckpointConfig
 from megatron_lite.errors import CheckpointError, ConfigError, Error, StorageError
 from megatron_lite.formats.folders import FoundCheckpoints, find_checkpoints, iteration_folder
 from megatron_lite.formats.manifest import Origin, read_manifest
-from megatron_lite.formats.storage import is_file, is_folder
+from megatron_lite.formats.storage import is_file, is_folder, real_path
 
 T = TypeVar("T")
 
@@ -90,7 +90,7 @@ def load_newest_valid(
 
 
 def same_folder(first: str | None, second: str | None) -> bool:
-    return bool(first and second and os.path.realpath(first) == os.path.realpath(second))
+    return bool(first and second and real_path(first) == real_path(second))
 
 
 def origin_of(flags: CheckpointConfig) -> Origin:

@@ -20,26 +20,24 @@ _NOT_THERE = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
 
 def with_retries(read: Callable[[], T], path: Path) -> T:
     """Call `read` until the file system answers. Raises an OSError only for a missing `path`."""
-    delays = iter(RETRY_DELAYS)
-    warned = False
+    tries = 0
     while True:
         try:
             return read()
         except _NOT_THERE:
             raise
         except OSError as error:
-            cause = f"cannot read {path}: {error.strerror or error}"
-            if (delay := next(delays, None)) is None:
+            cause, tries = f"cannot read {path}: {error.strerror or error}", tries + 1
+            if tries > len(RETRY_DELAYS):
                 raise StorageError(
-                    f"{cause} (tried {len(RETRY_DELAYS) + 1} times). That does not show it to be "
+                    f"{cause} (tried {tries} times). That does not show it to be "
                     "damaged, so no older checkpoint is used. Check the file system and the "
                     "permissions, and run the command again."
                 ) from error
-        if not warned:
-            warned = True
+        if tries == 1:
             with suppress(OSError, ValueError):
                 sys.stderr.write(f"warning: {cause}; trying again\n")
-        time.sleep(delay)
+        time.sleep(RETRY_DELAYS[tries - 1])
 
 
 def read_stored(read: Callable[[], T], path: Path) -> T:
@@ -71,6 +69,14 @@ def is_file(path: Path) -> bool:
 
 def is_folder(path: Path) -> bool:
     return stat.S_ISDIR(_mode_of(path))
+
+
+def real_path(path: str) -> str:
+    """As `os.path.realpath`, which takes a link that it fails to read for no link."""
+    try:
+        return with_retries(lambda: os.path.realpath(path, strict=True), Path(path))
+    except _NOT_THERE:
+        return os.path.realpath(path)
 
 
 def _mode_of(path: Path) -> int:

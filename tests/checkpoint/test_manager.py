@@ -3,14 +3,18 @@
 import threading
 from dataclasses import replace
 
+import pytest
 import torch
 
 from megatron_lite.checkpoint import writer
 from megatron_lite.checkpoint.manager import Checkpoints
+from megatron_lite.checkpoint.save_lock import LEASE, SaveLock
 from megatron_lite.checkpoint.writer import Saved
 from megatron_lite.config import CheckpointConfig
 from megatron_lite.data.tokenizers import load_tokenizer
+from megatron_lite.errors import InUseError
 from megatron_lite.optim.optimizer import Optimizer
+from megatron_lite.parallel.barrier import poll
 from megatron_lite.parallel.context import ParallelContext
 from megatron_lite.state import Evaluation, Progress
 from tests.checkpoint.support import iteration, refusal, saved, tensors_in, train
@@ -69,6 +73,22 @@ def test_the_best_checkpoint_is_chosen_among_scores_of_the_same_data(tmp_path):
     for number, (loss, tokens) in enumerate([(1.0, 100), (5.0, 70), (6.0, 70)], 1):
         checkpoints.save(Progress(number, validation_tokens=tokens), None, loss)
     assert saved(tmp_path) == [2, 3]
+
+
+def test_the_lock_outlives_a_background_save_that_the_job_abandons(tmp_path, monkeypatch):
+    disk, write = threading.Event(), writer.write_rank_file
+    monkeypatch.setattr(writer, "write_rank_file", lambda *args: disk.wait(60) and write(*args))
+    monkeypatch.setattr(writer, "_CLOSE_SECONDS", 0)
+    checkpoints, _ = checkpoints_in(tmp_path, async_save=True)
+    checkpoints.restore()
+    checkpoints.save(Progress(iteration=1), None, None)
+    checkpoints.close()
+    with pytest.raises(InUseError):
+        SaveLock(tmp_path, print).acquire()
+
+    disk.set()
+    assert poll(lambda: not (tmp_path / LEASE).exists(), 1, timeout=60)
+    assert (tmp_path / ".iter_0000001.partial" / "rank_00000.safetensors").exists()
 
 
 def test_a_second_job_is_kept_out_of_a_folder_in_use(tmp_path):

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from megatron_lite.checkpoint.save_folder import iterations_to_delete
+from megatron_lite.checkpoint.save_folder import iterations_to_delete, last_good_iterations
 from megatron_lite.config import CheckpointConfig
 from tests.checkpoint.support import iteration, saved, train
 
@@ -27,6 +27,19 @@ def test_a_checkpoint_stays_while_any_flag_keeps_it(flags, kept):
     assert (
         sorted(losses.keys() - set(iterations_to_delete(losses, CheckpointConfig(**flags)))) == kept
     )
+
+
+@pytest.mark.parametrize(
+    ("soundness", "spared"),
+    [
+        ({2: True, 4: True}, [4]),
+        ({2: True, 4: True, 6: False, 8: None}, [4]),
+        ({2: None, 4: None, 6: False}, [2, 4]),
+        ({2: None, 4: True}, [4]),
+    ],
+)
+def test_the_last_checkpoint_with_sound_weights_is_spared(soundness, spared):
+    assert last_good_iterations(soundness) == spared
 
 
 def test_the_best_checkpoint_is_kept_across_a_resume(tmp_path):

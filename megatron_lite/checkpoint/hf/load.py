@@ -26,6 +26,7 @@ from megatron_lite.formats.checked_json import decode_json, read_bytes
 from megatron_lite.formats.hf_families import MODEL_FAMILIES
 from megatron_lite.formats.hub import fetch_file
 from megatron_lite.formats.huggingface import MAX_CONFIG_BYTES
+from megatron_lite.formats.storage import with_retries
 from megatron_lite.spec.model import OUTPUT, Shape, model_spec
 
 WEIGHTS = "model.safetensors"
@@ -132,8 +133,12 @@ def _check_tied(embedding: _StoredTensor, head: _StoredTensor, location: str) ->
 
 @contextmanager
 def _open_safetensors(path: Path) -> Iterator[Any]:
+    def open_file() -> Any:
+        with path.open("rb"):  # safetensors reports any failure to open as a missing file
+            return safe_open(path, "pt")
+
     try:
-        with safe_open(path, "pt") as file:
+        with with_retries(open_file, path) as file:
             yield file
     except (OSError, SafetensorError) as error:
         raise CheckpointError(f"{path} is unreadable, truncated or damaged: {error}") from error
