@@ -21,7 +21,7 @@ def main(argv: Sequence[str]) -> int:
             f"--output-prefix {flags.output_prefix} is one of the datasets in --input, and would "
             "be merged into itself; remove it, or write to another folder."
         )
-    merged = merge_datasets(prefixes, flags.output_prefix)
+    merged = merge_datasets(prefixes, flags.output_prefix, print)
     print(
         f"merged {len(prefixes)} datasets: {merged.documents:,} documents and "
         f"{merged.bytes // merged.dtype.itemsize:,} tokens; "

@@ -1,6 +1,5 @@
 """`megatron-lite preprocess`: tokenize text into Megatron's .bin and .idx files."""
 
-import glob
 import itertools
 import signal
 import sys
@@ -17,6 +16,7 @@ from megatron_lite.arguments.parser import Parser
 from megatron_lite.arguments.table import FLAGS, TOKENIZER
 from megatron_lite.arguments.tokenizer import choose_tokenizer, missing_tokenizer_flags
 from megatron_lite.arguments.values import FILE, POSITIVE, Text
+from megatron_lite.data.patterns import matching_files
 from megatron_lite.data.preprocess import DocumentEncoder, preprocess
 from megatron_lite.data.records import Record, read_records
 from megatron_lite.data.tokenizers import load_tokenizer
@@ -25,8 +25,8 @@ from megatron_lite.errors import ConfigError
 _SENTENCE_FLAGS = ("--split-sentences", "--keep-newlines", "--lang")
 # fmt: off
 _INPUT_AND_OUTPUT = (
-    Flag("--input", FILE, "files or patterns: JSON lines, a JSON array, .csv, .txt (each also "
-         "gzipped), Parquet", nargs="+", required=True),
+    Flag("--input", FILE, "files or patterns (** matches any depth): JSON lines, a JSON array, "
+         ".csv, .txt (each also gzipped), Parquet", nargs="+", required=True),
     Flag("--output-prefix", Text("P"), "write P_KEY_document.bin and .idx", required=True),
     Flag("--json-keys", Text("KEY"), "fields that hold the text (default text)", nargs="+"),
     Flag("--append-eod", None, "end each document with the EOD token"),
@@ -58,12 +58,13 @@ def main(argv: Sequence[str]) -> int:
     bar = tqdm(total=size, unit="B", unit_scale=True, disable=None, leave=False)
     with bar, _sigterm_interrupts():
         results = preprocess(
-            _records_by_partition(paths, partitions, bar.update),
+            _records_by_partition(paths, keys, partitions, bar.update),
             DocumentEncoder(tokenizer, keys, flags.append_eod),
             flags.output_prefix,
             flags.workers or available_cpus(),
             _progress_lines(flags.log_interval) if bar.disable else int,
         )
+    print(f"read {len(paths):,} file{'s' * (len(paths) > 1)}")
     for totals in results:
         empty = f" ({totals.empty:,} empty)" if totals.empty else ""
         print(
@@ -83,8 +84,7 @@ def _read_flags(argv: Sequence[str]) -> Flags:
 def _find_inputs(patterns: Sequence[str], reread: bool) -> list[Path]:
     paths: list[Path] = []
     for pattern in patterns:
-        # `Path.glob` takes no absolute pattern.
-        names = [pattern] if Path(pattern).exists() else sorted(glob.glob(pattern))  # noqa: PTH207
+        names = [pattern] if Path(pattern).exists() else matching_files("--input", pattern)
         if not names:
             raise ConfigError(f"--input {pattern} names no file.")
         paths += map(Path, names)
@@ -101,10 +101,13 @@ def _find_inputs(patterns: Sequence[str], reread: bool) -> list[Path]:
 
 
 def _records_by_partition(
-    paths: Sequence[Path], partitions: int, on_read: Callable[[int], object]
+    paths: Sequence[Path], keys: Sequence[str], partitions: int, on_read: Callable[[int], object]
 ) -> Iterator[Record]:
+    def is_read(column: str) -> bool:
+        return column.lower() in map(str.lower, keys)
+
     for partition in range(partitions):
-        records = itertools.chain.from_iterable(read_records(path, on_read) for path in paths)
+        records = (record for path in paths for record in read_records(path, on_read, is_read))
         yield from itertools.islice(records, partition, None, partitions)
 
 

@@ -6,12 +6,14 @@ offset in bytes (int64), and each document's first sequence followed by the sequ
 
 import fcntl
 import hashlib
+import mmap
 import os
 import shutil
 import struct
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import IO, Any
@@ -20,6 +22,8 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from megatron_lite.data.cache import fsync_path
+from megatron_lite.data.file_watch import WatchedFile, unchanged
+from megatron_lite.data.tokenizer_record import SUFFIX, TokenizerRecord, mismatch, read_record
 from megatron_lite.errors import DataError, Error
 
 IntArray = NDArray[Any]
@@ -28,7 +32,7 @@ _HEADER = struct.Struct("<9sQBQQ")  # magic, version, token type, sequences, doc
 _MAGIC = b"MMIDIDX\0\0"
 _DTYPES = dict(enumerate(map(np.dtype, ["u1", "i1", "<i2", "<i4", "<i8", "<f8", "<f4", "<u2"]), 1))
 _BLOCK_SIZE = 2**20  # index entries, or bytes, processed at a time
-_HASHED_BLOCKS, _HASHED_BLOCK_BYTES = 64, 2**16
+_MAX_LOADED_INDEX_BYTES = 2**20  # a larger index is mapped, so that a host's ranks share it
 
 
 def token_dtype(vocab_size: int) -> np.dtype[Any]:
@@ -42,14 +46,19 @@ def mmap_array(path: Path, dtype: DTypeLike) -> NDArray[Any]:
 
 
 class IndexedDataset:
-    """A memory-mapped .bin and .idx pair. Opening it checks that every sequence is readable."""
+    """An open .bin and .idx pair. Opening it checks that every sequence is readable.
+
+    Use it within `unchanged(dataset.files)`, which names a file that was written to meanwhile.
+    """
 
     def __init__(self, prefix: str | Path) -> None:
         self.name = str(prefix)
-        index, self._bytes = _mmap_file(self.name, ".idx"), _mmap_file(self.name, ".bin")
-        if len(index) < _HEADER.size or index[: len(_MAGIC)].tobytes() != _MAGIC:
+        self.files = self._index, self._tokens = _open(self.name, ".idx"), _open(self.name, ".bin")
+        self._is_mapped = self._index.size > _MAX_LOADED_INDEX_BYTES
+        index = _map(self._index) if self._is_mapped else self._index.read(0, self._index.size)
+        if len(index) < _HEADER.size or index[: len(_MAGIC)] != _MAGIC:
             raise self._damaged("it does not start like the index of a Megatron dataset")
-        _, version, code, sequences, entries = _HEADER.unpack(index[: _HEADER.size].tobytes())
+        _, version, code, sequences, entries = _HEADER.unpack(index[: _HEADER.size])
         if version != 1 or code not in _DTYPES:
             raise self._damaged(f"version {version} with token type {code} is not a known format")
         size = _HEADER.size + 12 * sequences + 8 * entries
@@ -63,12 +72,22 @@ class IndexedDataset:
         self.documents = np.frombuffer(index, "<i8", entries, _HEADER.size + 12 * sequences)
         self._check_documents()
         self._check_sequences()
-        self._tokens = self._bytes.view(self.dtype)
 
     def read(self, sequence: int, start: int = 0, stop: int | None = None) -> IntArray:
-        """A view of one sequence's tokens."""
-        first = int(self.offsets[sequence]) // self.dtype.itemsize
-        return self._tokens[first : first + int(self.lengths[sequence])][start:stop]
+        """One sequence's tokens, from `start` to `stop`."""
+        if self._is_mapped:  # but a truncated map would kill the process
+            at = _HEADER.size + 4 * sequence
+            length = int.from_bytes(self._index.read(at, 4), "little")
+            at += 4 * (len(self.lengths) + sequence)
+            offset = int.from_bytes(self._index.read(at, 8), "little")
+        else:
+            length, offset = self.lengths.item(sequence), self.offsets.item(sequence)
+        width, stop = self.dtype.itemsize, length if stop is None else min(stop, length)
+        data = self._tokens.read(offset + start * width, max(0, stop - start) * width)
+        return np.frombuffer(data, self.dtype)
+
+    def tokenizer_record(self, say: Callable[[str], None]) -> TokenizerRecord | None:
+        return read_record(self.name, lambda: self.fingerprint, say)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -78,10 +97,8 @@ class IndexedDataset:
         """
         digest = hashlib.sha256(self.dtype.str.encode())
         digest.update(self.lengths.data)
-        last = max(0, len(self._bytes) - _HASHED_BLOCK_BYTES)
-        for block in range(_HASHED_BLOCKS if last else 1):
-            start = last * block // (_HASHED_BLOCKS - 1)
-            digest.update(self._bytes[start : start + _HASHED_BLOCK_BYTES].data)
+        for block in self._tokens.sample():
+            digest.update(block)
         return digest.hexdigest()[:32]
 
     def _check_documents(self) -> None:
@@ -92,7 +109,7 @@ class IndexedDataset:
             raise self._damaged("its documents do not cover its sequences in order")
 
     def _check_sequences(self) -> None:
-        width, size, end = self.dtype.itemsize, len(self._bytes), 0
+        width, size, end = self.dtype.itemsize, self._tokens.size, 0
         for lengths, offsets in zip(_blocks(self.lengths), _blocks(self.offsets), strict=True):
             if lengths.min() < 0 or offsets.min() < 0 or (offsets & (width - 1)).any():
                 raise self._damaged("a sequence has an impossible length or offset")
@@ -111,18 +128,20 @@ class IndexedDatasetBuilder:
     def __init__(self, tokens: IO[bytes], columns: Sequence[IO[bytes]], dtype: DTypeLike) -> None:
         self._tokens, self._columns, self.dtype = tokens, columns, np.dtype(dtype)
         self.bytes = self.sequences = self.documents = 0
+        self.tokenizer: TokenizerRecord | None = None  # written beside the index, if set
 
     def add(self, tokens: IntArray, lengths: IntArray, sequences_per_document: IntArray) -> None:
         """Append whole documents, whose sequences are concatenated in `tokens`."""
         sizes = lengths.astype(np.int64) * self.dtype.itemsize
         self._extend_index(lengths, np.cumsum(sizes) - sizes, np.cumsum(sequences_per_document))
-        self.bytes += self._tokens.write(tokens.astype(self.dtype, copy=False).tobytes())
+        self.bytes += self._tokens.write(np.ascontiguousarray(tokens, self.dtype).data)
 
     def add_dataset(self, dataset: IndexedDataset) -> None:
-        self._extend_index(dataset.lengths, dataset.offsets, dataset.documents[1:])
-        zeros = bytes(_BLOCK_SIZE)
-        with Path(f"{dataset.name}.bin").open("rb") as source:
-            while block := source.read(_BLOCK_SIZE):
+        zeros, (_, source) = bytes(_BLOCK_SIZE), dataset.files
+        with unchanged(dataset.files):
+            self._extend_index(dataset.lengths, dataset.offsets, dataset.documents[1:])
+            for start in range(0, source.size, _BLOCK_SIZE):
+                block = source.read(start, min(_BLOCK_SIZE, source.size - start))
                 if block == zeros:  # keeps a sparse file sparse
                     self._tokens.seek(_BLOCK_SIZE, os.SEEK_CUR)
                 else:
@@ -155,7 +174,7 @@ class IndexedDatasetBuilder:
 def write_dataset(prefix: str | Path, dtype: DTypeLike) -> Iterator[IndexedDatasetBuilder]:
     """Yield a builder. Its files get their final names only if the block ends without error."""
     paths = Path(f"{prefix}.bin"), Path(f"{prefix}.idx")
-    folder = paths[0].parent
+    folder, record = paths[0].parent, Path(f"{prefix}{SUFFIX}")
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with ExitStack() as stack:
@@ -167,18 +186,29 @@ def write_dataset(prefix: str | Path, dtype: DTypeLike) -> Iterator[IndexedDatas
             for file in staged:
                 file.flush()
                 os.fsync(file.fileno())
-            paths[1].unlink(missing_ok=True)  # never leave an old .idx beside the new .bin
+            for old in (paths[1], record):  # never leave them beside the new .bin
+                old.unlink(missing_ok=True)
             for file, target in zip(staged, paths, strict=True):
                 Path(file.name).replace(target)
+            if writer.tokenizer:
+                file = stack.enter_context(_staging_file(record))
+                dataset = IndexedDataset(prefix).fingerprint
+                file.write(replace(writer.tokenizer, dataset=dataset).encode())
+                file.flush()
+                os.fsync(file.fileno())
+                Path(file.name).replace(record)
         fsync_path(folder)
     except OSError as error:
         raise Error(f"{prefix}.bin cannot be written: {error.strerror or error}.") from None
 
 
-def merge_datasets(prefixes: Sequence[Path], output: str | Path) -> IndexedDatasetBuilder:
+def merge_datasets(
+    prefixes: Sequence[Path], output: str | Path, say: Callable[[str], None]
+) -> IndexedDatasetBuilder:
     """Concatenate datasets in the given order. Returns the builder, which has the totals."""
-    dtype = IndexedDataset(prefixes[0]).dtype
+    dtype, tokenizer = IndexedDataset(prefixes[0]).dtype, _common_tokenizer(prefixes, say)
     with write_dataset(output, dtype) as writer:
+        writer.tokenizer = tokenizer
         for dataset in map(IndexedDataset, prefixes):
             if dataset.dtype != dtype:
                 raise DataError(
@@ -187,6 +217,26 @@ def merge_datasets(prefixes: Sequence[Path], output: str | Path) -> IndexedDatas
                 )
             writer.add_dataset(dataset)
     return writer
+
+
+def _common_tokenizer(
+    prefixes: Sequence[Path], say: Callable[[str], None]
+) -> TokenizerRecord | None:
+    """The record of the datasets that have one. They must agree."""
+    records = {str(p): r for p in prefixes if (r := IndexedDataset(p).tokenizer_record(say))}
+    # NullTokenizer's record says the least, so the others are not compared with it alone.
+    first = min(records, key=lambda name: records[name].library == "none", default=None)
+    if first is None:
+        return None
+    for name, record in records.items():
+        if difference := record.difference(records[first]):
+            raise mismatch(name, record, first, difference)
+    if unknown := [str(prefix) for prefix in prefixes if str(prefix) not in records]:
+        say(
+            f"{len(unknown)} of the datasets, such as {unknown[0]}, have no {SUFFIX} file; they "
+            f"are taken to have the tokenizer of {first}"
+        )
+    return records[first]
 
 
 @contextmanager
@@ -207,9 +257,16 @@ def _staging_file(target: Path) -> Iterator[IO[bytes]]:
             path.unlink(missing_ok=True)
 
 
-def _mmap_file(prefix: str, suffix: str) -> IntArray:
+def _map(file: WatchedFile) -> mmap.mmap:
     try:
-        return mmap_array(Path(prefix + suffix), np.uint8)
+        return mmap.mmap(file.descriptor, file.size, access=mmap.ACCESS_READ)
+    except (OSError, ValueError) as error:
+        raise DataError(f"{file.path} cannot be mapped into memory: {error}.") from None
+
+
+def _open(prefix: str, suffix: str) -> WatchedFile:
+    try:
+        return WatchedFile(prefix + suffix)
     except OSError as error:
         advice = _prefix_advice(Path(prefix))
         raise DataError(f"{prefix}{suffix} cannot be read: {error.strerror}. {advice}") from None

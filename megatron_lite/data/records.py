@@ -15,16 +15,22 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple, TextIO
+from typing import Any, NamedTuple, TextIO, TypeVar
 
 from megatron_lite.errors import DataError
 
 MAX_RECORD_CHARACTERS = 2**26
 MAX_NESTING = 100
+MAX_BLANK_LINES, MAX_BLANK_BYTES = 2**20, 2**27  # in a stretch that has next to nothing else
+UNREAD = "<a Parquet column that was not read>"
+
+T = TypeVar("T")
 
 READ_SIZE = 2**16
 _BLANKS = " \t\n\ufeff\x1a"  # concatenated files contain BOMs, and DOS files end with ^Z
 _BETWEEN_VALUES = re.compile(f"[{_BLANKS},]*")
+_FILLER_BYTES = b' \t\r\n\0\x1a,;|"\xef\xbb\xbf\xfe\xff'  # all that the readers skip
+_PARQUET_BATCH_ROWS, _PARQUET_BATCH_BYTES = 256, 2**22
 _ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 _JSON = json.JSONDecoder(strict=False)  # accept literal tabs in strings
 _TOO_DEEP = f"the record is nested more than {MAX_NESTING} levels deep."
@@ -57,15 +63,23 @@ class Record(NamedTuple):
             raise DataError(f"{self.where}: {error}") from None
 
 
-def read_records(path: str | Path, on_read: Callable[[int], object] = int) -> Iterator[Record]:
+def read_records(
+    path: str | Path,
+    on_read: Callable[[int], object] = int,
+    is_read: Callable[[str], bool] = lambda column: True,
+) -> Iterator[Record]:
     """Yield a file's records, skipping blank lines. A plain text line becomes `{"text": line}`.
 
-    `on_read` is called with the byte count of each read, for a progress bar.
+    `on_read` is called with the byte count of each read, for a progress bar. A Parquet column that
+    `is_read` rejects is not read, and has the value `UNREAD`.
     """
     name, line = str(path), 0
     try:
         with io.BufferedReader(_ProgressFile(name, on_read), READ_SIZE) as file:
-            for record in _records_by_format(name, file, on_read):
+            is_parquet = file.peek(4).startswith(b"PAR1")
+            for record in (
+                _parquet_rows(name, on_read, is_read) if is_parquet else _text_records(name, file)
+            ):
                 line = record.line
                 yield record
     except (EOFError, zlib.error, gzip.BadGzipFile, UnicodeError) as error:
@@ -78,16 +92,28 @@ def batch_records(
     records: Iterable[Record], max_records: int, max_characters: int
 ) -> Iterator[list[Record]]:
     """Group records into tasks for workers. A task ends when it reaches either limit."""
-    batch: list[Record] = []
-    characters = 0
-    for record in records:
-        batch.append(record)
-        characters += len(str(record.content))
-        if len(batch) == max_records or characters >= max_characters:
+    return in_batches(records, lambda record: _size(record.content), max_records, max_characters)
+
+
+def in_batches(
+    items: Iterable[T], size_of: Callable[[T], int], max_items: int, max_size: int
+) -> Iterator[list[T]]:
+    batch: list[T] = []
+    size = 0
+    for item in items:
+        batch.append(item)
+        size += size_of(item)
+        if len(batch) == max_items or size >= max_size:
             yield batch
-            batch, characters = [], 0
+            batch, size = [], 0
     if batch:
         yield batch
+
+
+def _size(value: Any) -> int:
+    if isinstance(value, dict | list):
+        return sum(map(_size, value.values() if isinstance(value, dict) else value))
+    return len(value) if isinstance(value, str | bytes) else 8
 
 
 def parse_json(text: str) -> Any:
@@ -125,9 +151,34 @@ class _ProgressFile(io.FileIO):
         return count
 
 
-def _records_by_format(path: str, file: Any, on_read: Callable[[int], object]) -> Iterator[Record]:
-    if file.peek(4).startswith(b"PAR1"):
-        return _parquet_rows(path, on_read)
+class _BlankLimit(io.RawIOBase):
+    """Refuses a stream that goes on and on without content, as a few MB of gzip can for hours."""
+
+    def __init__(self, path: str, file: Any) -> None:
+        self._path, self._file = path, file
+        self._line, self._blank_lines, self._blank_bytes = 1, 0, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        chunk = self._file.read1(len(buffer))
+        content = len(chunk.translate(None, _FILLER_BYTES))
+        lines = chunk.count(b"\n") or chunk.count(b"\r")
+        self._line += lines
+        # Each byte of content makes up for a few blanks, so no ordinary file adds up to a limit.
+        self._blank_lines = max(0, self._blank_lines + lines - 4 * content)
+        self._blank_bytes = max(0, self._blank_bytes + len(chunk) - 64 * content)
+        if self._blank_lines > MAX_BLANK_LINES or self._blank_bytes > MAX_BLANK_BYTES:
+            raise DataError(
+                f"{self._path}:{self._line}: the file has over {MAX_BLANK_LINES:,} blank lines or "
+                f"{MAX_BLANK_BYTES:,} blank bytes here, with next to no text; remove them."
+            )
+        buffer[: len(chunk)] = chunk
+        return len(chunk)
+
+
+def _text_records(path: str, file: Any) -> Iterator[Record]:
     if file.peek(2).startswith(b"\x1f\x8b"):
         file = gzip.GzipFile(fileobj=file)
     head = file.peek(8)
@@ -137,7 +188,7 @@ def _records_by_format(path: str, file: Any, on_read: Callable[[int], object]) -
     # Undecodable bytes become lone surrogates, so that the error can name their record.
     encoding = json.detect_encoding(head)
     errors = "surrogateescape" if encoding.startswith("utf-8") else "surrogatepass"
-    text = io.TextIOWrapper(file, encoding, errors)
+    text = io.TextIOWrapper(io.BufferedReader(_BlankLimit(path, file), READ_SIZE), encoding, errors)
     suffix = Path(path.lower().removesuffix(".gz")).suffix
     if suffix in (".csv", ".tsv"):
         return _csv_rows(path, text)
@@ -150,7 +201,9 @@ def _numbered_lines(
     path: str, file: TextIO, number: int = 1, start: str = ""
 ) -> Iterator[tuple[int, str]]:
     """Yield (number, line). `start` is the part of the first line that was already read."""
-    while line := start + file.readline(MAX_RECORD_CHARACTERS + 1):
+    while (
+        line := start if start.endswith("\n") else start + file.readline(MAX_RECORD_CHARACTERS + 1)
+    ):
         if len(line) - line.endswith("\n") > MAX_RECORD_CHARACTERS:
             raise _too_long(path, number)
         yield number, line
@@ -174,17 +227,16 @@ def _text_lines(path: str, file: TextIO) -> Iterator[Record]:
 
 def _json_records(path: str, file: TextIO) -> Iterator[Record]:
     number = 1
-    while (start := file.read(1)) and start in _BLANKS:
-        number += start == "\n"
-    if start == "[":
-        yield from _json_values(path, file, number, "", closing="]")
+    while (start := file.readline(READ_SIZE)) and not start.strip(_BLANKS):
+        number += start.endswith("\n")
+    start = start.lstrip(_BLANKS)
+    if start.startswith("["):
+        yield from _json_values(path, file, number, start[1:], closing="]")
         return
-    lines = _numbered_lines(path, file, number, start)
-    first = list(itertools.islice(lines, 1))
-    if first and first[0][1].strip() == "{":  # indented objects one after another, as jq writes
-        yield from _json_values(path, file, number, first[0][1], closing="")
+    if start.strip() == "{":  # indented objects one after another, as jq writes
+        yield from _json_values(path, file, number, start, closing="")
         return
-    for number, line in itertools.chain(first, lines):
+    for number, line in _numbered_lines(path, file, number, start):  # noqa: B020
         if text := line.strip(_BLANKS):
             yield Record(path, number, text)
 
@@ -256,24 +308,53 @@ def _csv_rows(path: str, file: TextIO) -> Iterator[Record]:
         raise DataError(f"{path}:{line}: not valid CSV: {error}.") from None
 
 
-def _parquet_rows(path: str, on_read: Callable[[int], object]) -> Iterator[Record]:
+def _parquet_rows(
+    path: str, on_read: Callable[[int], object], is_read: Callable[[str], bool]
+) -> Iterator[Record]:
     try:
         import pyarrow.parquet
     except ImportError:
         raise DataError(f"{path} is Parquet, which needs pyarrow: pip install pyarrow") from None
     row = 0
     try:
-        with pyarrow.parquet.ParquetFile(path) as table:
-            for batch in table.iter_batches(batch_size=256):
-                on_read(Path(path).stat().st_size * len(batch) // table.metadata.num_rows)
-                for fields in batch.to_pylist():
-                    row += 1
-                    if _too_deep(fields):
-                        yield Record(path, row, {}, _TOO_DEEP)
-                    else:
-                        yield Record(path, row, _without_nulls(fields))
-    except (pyarrow.ArrowException, ValueError) as error:
+        with pyarrow.parquet.ParquetFile(path, buffer_size=READ_SIZE, pre_buffer=False) as table:
+            columns = list(filter(is_read, table.schema_arrow.names))
+            blank = dict.fromkeys(table.schema_arrow.names, UNREAD)
+            for group in range(table.num_row_groups):
+                about = table.metadata.row_group(group)
+                size = _PARQUET_BATCH_BYTES * about.num_rows // max(1, about.total_byte_size)
+                size = max(1, min(size, _PARQUET_BATCH_ROWS))
+                for batch in table.iter_batches(size, [group], columns):
+                    on_read(Path(path).stat().st_size * len(batch) // table.metadata.num_rows)
+                    for fields in _python_rows(batch):
+                        row += 1
+                        if _too_deep(fields):
+                            yield Record(path, row, {}, _TOO_DEEP)
+                        else:
+                            yield Record(path, row, _without_nulls(blank | fields))
+    except (pyarrow.ArrowException, ValueError, OverflowError) as error:
         raise DataError(f"{path}:{row + 1}: not valid Parquet: {error}") from None
+
+
+def _python_rows(batch: Any) -> list[dict[str, Any]]:
+    try:
+        rows: list[dict[str, Any]] = batch.to_pylist()
+    except (ValueError, OverflowError):  # Python has no nanoseconds, and no year past 9999
+        import pyarrow
+
+        fields = [field.with_type(_times_as_text(field.type)) for field in batch.schema]
+        rows = batch.cast(pyarrow.schema(fields)).to_pylist()
+    return rows
+
+
+def _times_as_text(kind: Any) -> Any:
+    import pyarrow
+
+    if pyarrow.types.is_struct(kind):
+        return pyarrow.struct([field.with_type(_times_as_text(field.type)) for field in kind])
+    if pyarrow.types.is_list(kind) or pyarrow.types.is_large_list(kind):
+        return pyarrow.large_list(_times_as_text(kind.value_type))
+    return pyarrow.string() if pyarrow.types.is_temporal(kind) else kind
 
 
 def _without_nulls(value: Any) -> Any:

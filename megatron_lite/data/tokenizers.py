@@ -16,8 +16,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
+import numpy as np
+from numpy.typing import NDArray
+
 from megatron_lite.config import TokenizerConfig
 from megatron_lite.data.hf_tokenizer_files import fetch_tokenizer, read_tokenizer, write_tokenizer
+from megatron_lite.data.long_text import encode_in_windows
 from megatron_lite.errors import ConfigError, DataError
 from megatron_lite.formats import hub
 
@@ -37,12 +41,23 @@ class Tokenizer(ABC):
 
     def __init__(self, config: TokenizerConfig) -> None:
         self._config = config
+        self._digests: dict[int, str] = {}
         self._source_files: dict[str, bytes] = {}  # of a Hugging Face folder
         self._chat_template = _read_template(config) if config.chat_template else None
 
     @abstractmethod
     def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
         """The ids of each text as a pretraining document, without the end-of-document token."""
+
+    def encode_long(self, text: str) -> NDArray[np.int32]:
+        """The ids that `encode_batch` gives a text, in a small multiple of the text's memory."""
+        return encode_in_windows(self._encode_array, text, self._may_join)
+
+    def _encode_array(self, text: str) -> NDArray[np.int32]:
+        return np.array(self.encode_batch([text])[0], np.int32)
+
+    def _may_join(self, overlap: str) -> bool:
+        return True
 
     @abstractmethod
     def decode(self, ids: Sequence[int]) -> str:
@@ -56,7 +71,10 @@ class Tokenizer(ABC):
     def vocabulary_digest(self, size: int | None = None) -> str:
         """A hash of the tokens, or of those with ids below `size`."""
         size = self.vocab_size if size is None else size
-        return _digest(sorted((i, token) for token, i in self._vocabulary().items() if i < size))
+        if size not in self._digests:  # a blend asks once for each of its datasets
+            tokens = sorted((i, token) for token, i in self._vocabulary().items() if i < size)
+            self._digests[size] = _digest(tokens)
+        return self._digests[size]
 
     @cached_property
     def rules_digest(self) -> str:
@@ -67,6 +85,15 @@ class Tokenizer(ABC):
     def short_fingerprint(self) -> str:
         """A hash of the vocabulary and of one text's ids, which release 0.1.0 checks on loading."""
         return _digest([self.eod, self._fingerprint_data()])
+
+    @property
+    def flags(self) -> str:
+        """The flags that name this tokenizer, for messages."""
+        config = self._config
+        names = ("tokenizer_type", "vocab_file", "merge_file", "tokenizer_model", "vocab_size")
+        values = {name: getattr(config, name) for name in names}
+        values["add_special_tokens"] = " ".join(config.add_special_tokens)
+        return " ".join(f"--{n.replace('_', '-')} {value}" for n, value in values.items() if value)
 
     def with_chat_template(self, template: str) -> Self:
         """This tokenizer with another template, which `huggingface` and `save` then carry."""
@@ -201,6 +228,15 @@ class _SentencePieceTokenizer(Tokenizer):
             return [e.ids for e in backend.encode_batch_fast(texts, add_special_tokens=False)]
         return [self._processor.encode(text) for text in texts]
 
+    def encode_long(self, text: str) -> NDArray[np.int32]:
+        trainer = self._proto().trainer_spec
+        if trainer.model_type != trainer.UNIGRAM:
+            return super().encode_long(text)
+        # Close choices fall by the rounding of a score that is summed from the start of the text.
+        if self._config.add_special_tokens or not hasattr(self._processor, "encode_as_numpy"):
+            return self._encode_array(text)
+        return np.asarray(self._processor.encode_as_numpy(text), np.int32)
+
     def decode(self, ids: Sequence[int]) -> str:
         # SentencePiece's own decoder drops control tokens, and a leading space.
         return b"".join(map(self._token_bytes, ids)).decode(errors="replace")
@@ -226,10 +262,13 @@ class _SentencePieceTokenizer(Tokenizer):
     def _vocabulary(self) -> Mapping[str, int]:
         return {piece: i for i, piece in enumerate(self._pieces)}
 
-    def _rules(self) -> object:
+    def _proto(self) -> Any:
         from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
-        model = ModelProto.FromString(self._model)
+        return ModelProto.FromString(self._model)
+
+    def _rules(self) -> object:
+        model = self._proto()
         trainer, normalizer = model.trainer_spec, model.normalizer_spec
         return [
             [trainer.model_type, trainer.byte_fallback, trainer.treat_whitespace_as_suffix],
@@ -257,6 +296,14 @@ class _FastTokenizer(Tokenizer):
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._backend.decode(ids, skip_special_tokens=False))
+
+    def _may_join(self, overlap: str) -> bool:
+        """Unigram breaks ties by the rounding of a whole word's score, so it needs whole words."""
+        backend = self._backend
+        if type(backend.model).__name__ != "Unigram":
+            return True
+        text = backend.normalizer.normalize_str(overlap) if backend.normalizer else overlap
+        return bool(backend.pre_tokenizer and backend.pre_tokenizer.pre_tokenize_str(text)[2:])
 
     def _vocabulary(self) -> Mapping[str, int]:
         return dict(self._backend.get_vocab())

@@ -22,30 +22,48 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _BACKLOG = 3  # items queued for each worker, so that it is never idle
+_MAX_QUEUED_BYTES = 2**25  # over all workers, so that huge items do not add up in memory
 
 
 def parallel_map(
     function: Callable[[Item], Result], items: Iterable[Item], workers: int
 ) -> Generator[Result, None, None]:
     """Like `map`, on single-threaded processes. `function` is pickled to each of them once."""
-    items = iter(items)
-    first = list(itertools.islice(items, workers))
     pickled = pickle.dumps(function)
+    waiting: deque[tuple[Connection, int]] = deque()  # with the size of each one's item
     with ExitStack() as stack:
-        pipes = [stack.enter_context(_start_worker()) for _ in first]
-        waiting: deque[Connection] = deque()
         try:
+            messages = map(pickle.dumps, items)
+            first = _read_ahead(messages, workers)
+            # Few items need few workers. A large one may have more behind it.
+            count = workers if sum(map(len, first)) > _MAX_QUEUED_BYTES else len(first)
+            pipes = [stack.enter_context(_start_worker()) for _ in range(count)]
             for pipe in pipes:
                 pipe.send_bytes(pickled)
-            for pipe, item in zip(itertools.cycle(pipes), itertools.chain(first, items)):
-                pipe.send(item)
-                waiting.append(pipe)
-                if len(waiting) == _BACKLOG * len(pipes):
-                    yield _receive(waiting.popleft())
+            for pipe in itertools.cycle(pipes):
+                if (message := first.popleft() if first else next(messages, None)) is None:
+                    break
+                pipe.send_bytes(message)
+                waiting.append((pipe, len(message)))
+                del message
+                while (
+                    len(waiting) == _BACKLOG * count
+                    or sum(size for _, size in waiting) > _MAX_QUEUED_BYTES
+                ):
+                    yield _receive(waiting.popleft()[0])
             while waiting:
-                yield _receive(waiting.popleft())
+                yield _receive(waiting.popleft()[0])
         except (EOFError, ConnectionError):
             raise Error("a tokenizing worker died; if memory ran out, use fewer workers.") from None
+
+
+def _read_ahead(messages: Iterator[bytes], count: int) -> deque[bytes]:
+    first: deque[bytes] = deque()
+    for message in itertools.islice(messages, count):
+        first.append(message)
+        if sum(map(len, first)) > _MAX_QUEUED_BYTES:
+            break
+    return first
 
 
 def _receive(pipe: Connection) -> Any:
@@ -81,9 +99,9 @@ def _worker_main(pipe: Connection) -> None:
     messages = Prefetcher(iter(pipe.recv_bytes, None), depth=_BACKLOG + 1)
     with suppress(EOFError, ConnectionError):
         function = pickle.loads(next(messages))
-        for message in messages:
+        for item in map(pickle.loads, messages):
             try:
-                pipe.send(function(pickle.loads(message)))
+                pipe.send(function(item))
             except Error as error:
                 pipe.send(error)
 

@@ -19,11 +19,12 @@ from megatron_lite.schedules.batch_size import batch_size_at
 
 
 def build_workload(config: Config, parallel: ParallelContext) -> Workload:
+    notes: list[str] = []
     # Building an index can outlast the timeout of a collective, and can fail on one host alone.
     with parallel.barrier.sync_errors():
         tokenizer = load_tokenizer(config.tokenizer)
         config = config.with_vocabulary(tokenizer.vocab_size)
-        splits = open_splits(config.data, tokenizer)
+        splits = open_splits(config.data, tokenizer, notes.append)
         scored = [name for name in splits if name != "train" and config.evaluation.enabled]
         _check_has_work(config, "train" in splits, bool(scored))
         sets: dict[SplitName, dict[str, EvalDataset]] = {
@@ -31,7 +32,7 @@ def build_workload(config: Config, parallel: ParallelContext) -> Workload:
         }
 
     loader = _PretrainLoader(config, parallel, tokenizer)
-    notes = [_describe_split(name, split, config) for name, split in splits.items()]
+    notes += [_describe_split(name, split, config) for name, split in splits.items()]
     if config.evaluation.enabled and "valid" not in splits:
         notes.append("no validation set: no data is held out for one")
 

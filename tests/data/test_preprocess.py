@@ -127,4 +127,30 @@ def test_an_interrupted_run_leaves_no_dataset_and_no_worker(number, tmp_path):
     assert all(name.endswith(".partial") and number == signal.SIGKILL for name in left)
     assert preprocess(tmp_path, GOLDEN / "data" / "corpus.jsonl", "--append-eod") == 0
     assert_golden(tmp_path / "out")
-    assert len(list(tmp_path.iterdir())) == 2
+    assert len(list(tmp_path.iterdir())) == 3
+
+
+def test_a_recursive_pattern_reads_every_level_and_says_how_many_files(tmp_path, capsys):
+    for number, folder in enumerate(("deep", "deep/x", "deep/x/y")):
+        (tmp_path / folder).mkdir()
+        write_lines(tmp_path / folder / "a.jsonl", [{"text": str(number)}])
+    assert preprocess(tmp_path, tmp_path / "deep/**/*.jsonl") == 0
+    assert "read 3 files" in capsys.readouterr().out
+    assert documents(tmp_path / "out_text_document") == [[[0]], [[1]], [[2]]]
+
+
+def test_only_the_named_columns_of_parquet_are_read(tmp_path):
+    pyarrow = pytest.importorskip("pyarrow")
+    parquet = pytest.importorskip("pyarrow.parquet")
+    junk = pyarrow.array([b"\xff"]).view(pyarrow.string())
+    parquet.write_table(pyarrow.table({"Text": ["1 2"], "junk": junk}), tmp_path / "a.parquet")
+    assert preprocess(tmp_path, tmp_path / "a.parquet") == 0
+    assert documents(tmp_path / "out_text_document") == [[[1, 2]]]
+
+
+def test_endless_empty_documents_are_refused(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(preprocessing, "MAX_EMPTY_DOCUMENTS", 1000)
+    content = gzip.compress(b'{"text": "1"}\n') + gzip.compress(b'{"text": ""}\n' * 10**5) * 10**4
+    (tmp_path / "a.gz").write_bytes(content)
+    assert preprocess(tmp_path, tmp_path / "a.gz") == 2
+    assert "2,047 empty documents" in capsys.readouterr().err

@@ -165,3 +165,51 @@ def test_any_bytes_give_records_or_a_named_error(name, content, tmp_path):
 def test_a_space_after_the_delimiter_is_text_unless_the_header_has_one_too(tmp_path):
     assert read(tmp_path, "a.csv", 'a, b\n1, "x, y"\n') == [{"a": "1", "b": "x, y"}]
     assert read(tmp_path, "b.csv", "a,b\n1, x\n") == [{"a": "1", "b": " x"}]
+
+
+def test_parquet_columns_that_are_not_wanted_are_not_read_and_times_never_fail(tmp_path):
+    pyarrow = pytest.importorskip("pyarrow")
+    parquet = pytest.importorskip("pyarrow.parquet")
+    times = pyarrow.array([1], pyarrow.timestamp("ns"))
+    turns = pyarrow.array([[{"at": 1}]], pyarrow.list_(pyarrow.struct([("at", times.type)])))
+    junk = pyarrow.array([b"\xff"]).view(pyarrow.string())
+    columns = {"text": ["a"], "seen": times, "turns": turns, "junk": junk}
+    parquet.write_table(pyarrow.table(columns), path := tmp_path / "a.parquet")
+
+    def row(*wanted):
+        (record,) = read_records(path, is_read=wanted.__contains__)
+        return record.parse()
+
+    assert row() == dict.fromkeys(columns, records.UNREAD)
+    assert row("text") == row() | {"text": "a"}
+    (turn,) = row("text", "seen", "turns")["turns"]
+    assert str(turn["at"]).endswith("00:00:00.000000001")
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "blank"),
+    [
+        ("a.jsonl", "", "\n"),
+        ("a.jsonl", "", " "),
+        ("a.jsonl", '{"a": 1}\n', " \r\n"),
+        ("a.json", '[{"a": 1}', ","),
+        ("a.json", "[]", "\t"),
+        ("a.csv", "a,b\n", ",\n"),
+        ("a.txt", "a\n", "\r"),
+        ("a.txt", "", " " * 10_000 + "\n"),
+    ],
+    ids=lambda value: repr(value[:10]),
+)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le"])
+def test_a_gzip_of_endless_blanks_is_refused(name, start, blank, encoding, tmp_path, monkeypatch):
+    monkeypatch.setattr(records, "MAX_BLANK_LINES", 1000)
+    monkeypatch.setattr(records, "MAX_BLANK_BYTES", 100_000)
+    blanks = gzip.compress((blank * (2**18 // len(blank))).encode(encoding))
+    content = gzip.compress(start.encode(encoding)) + blanks * 4000
+    with pytest.raises(DataError, match=rf"{name}\.gz:\d+: .* blank lines"):
+        read(tmp_path, f"{name}.gz", content)
+
+
+def test_blank_lines_between_records_never_add_up_to_the_limit(tmp_path, monkeypatch):
+    monkeypatch.setattr(records, "MAX_BLANK_LINES", 1000)
+    assert len(read(tmp_path, "a.txt", "abc\n\n\n\n" * 20_000)) == 20_000

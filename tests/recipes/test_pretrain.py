@@ -32,7 +32,7 @@ def test_data_that_one_host_lacks_stops_all_ranks(tmp_path):
     flags = TINY_JOB, "--data-path", tmp_path / "HOST"
     job = launch(*flags, ranks=2, main=_with_a_disk_of_its_own, check=False)
     assert job.exit_codes == [2, 2]
-    assert "1.idx cannot be read" in job.output
+    assert "the .bin of --data-path: rank 1" in job.output
 
 
 def test_an_id_outside_the_vocabulary_stops_all_ranks(tmp_path):

@@ -8,7 +8,7 @@ from megatron_lite.config import Config
 from megatron_lite.data.batch import Ids
 from megatron_lite.data.blend import Counts, Weights, normalize_weights, samples_per_dataset
 from megatron_lite.data.pretrain.gpt_dataset import GPTDataset
-from megatron_lite.data.pretrain.splits import BlendedSplit, SplitName
+from megatron_lite.data.pretrain.splits import BlendedSplit, SplitName, reading
 from megatron_lite.data.pretrain.stream import blend_weights
 from megatron_lite.errors import DataError
 
@@ -42,7 +42,8 @@ class EvalDataset:
 
     def read(self, sample: int) -> Ids:
         j = int(self._starts.searchsorted(sample, side="right")) - 1
-        return self._datasets[j].read(sample - int(self._starts[j]), self._vocab_size)
+        with reading([self._datasets[j].split]):
+            return self._datasets[j].read(sample - int(self._starts[j]), self._vocab_size)
 
 
 def build_eval_datasets(

@@ -1,8 +1,8 @@
 """The train, valid and test splits: which sequences of which datasets each one holds."""
 
 import resource
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
@@ -12,7 +12,9 @@ import numpy as np
 
 from megatron_lite.config import Blend, DataConfig
 from megatron_lite.data.blend import normalize_weights
+from megatron_lite.data.file_watch import WatchedFile, unchanged
 from megatron_lite.data.indexed import IndexedDataset, IntArray
+from megatron_lite.data.tokenizer_record import TokenizerRecord, mismatch
 from megatron_lite.data.tokenizers import Tokenizer
 
 SplitName = Literal["train", "valid", "test"]
@@ -23,6 +25,7 @@ class MockDataset:
     """Megatron's --mock-data: sequences of random lengths that count up from 1."""
 
     name = fingerprint = "mock"
+    files: tuple[WatchedFile, ...] = ()
 
     def __init__(self, vocab_size: int, eod: int) -> None:
         self._vocab_size, self._eod = vocab_size, eod
@@ -65,7 +68,9 @@ class BlendedSplit:
     flag: str  # the flag that an error names when this split has too little data
 
 
-def open_splits(data: DataConfig, tokenizer: Tokenizer) -> Mapping[SplitName, BlendedSplit]:
+def open_splits(
+    data: DataConfig, tokenizer: Tokenizer, say: Callable[[str], None]
+) -> Mapping[SplitName, BlendedSplit]:
     """Open the datasets, and return the splits that the flags give any data to."""
     root = Path(data.data_cache_path) if data.data_cache_path else None
     if data.mock_data:
@@ -78,7 +83,17 @@ def open_splits(data: DataConfig, tokenizer: Tokenizer) -> Mapping[SplitName, Bl
 
     split_blends = data.train_data_path, data.valid_data_path, data.test_data_path
     _raise_open_file_limit(sum(len(b.paths) for b in (data.data_path, *split_blends) if b))
-    open_once = cache(IndexedDataset)
+
+    @cache
+    def open_once(prefix: str) -> IndexedDataset:
+        dataset = IndexedDataset(prefix)
+        if record := dataset.tokenizer_record(say):
+            ours = TokenizerRecord.of(
+                tokenizer, None if record.library == "none" else record.vocab_size
+            )
+            if difference := record.difference(ours):
+                raise mismatch(prefix, record, f"this run ({tokenizer.flags})", difference)
+        return dataset
 
     def open_split(
         blend: Blend, name: SplitName, fractions: tuple[float, ...], flag: str
@@ -105,13 +120,18 @@ def open_splits(data: DataConfig, tokenizer: Tokenizer) -> Mapping[SplitName, Bl
     return splits
 
 
+def reading(datasets: Iterable[DatasetSplit]) -> AbstractContextManager[None]:
+    """Guard a block that reads these datasets: a changed file is named, and not used."""
+    return unchanged({file: None for dataset in datasets for file in dataset.indexed.files})
+
+
 def split_ranges(fractions: tuple[float, ...], sequences: int) -> dict[SplitName, range]:
     edges = [round(float(x) * sequences) for x in np.cumsum([0, *normalize_weights(fractions)])]
     return {name: range(edges[i], edges[i + 1]) for i, name in enumerate(SPLIT_NAMES)}
 
 
 def _raise_open_file_limit(datasets: int) -> None:
-    """Each memory map holds a file descriptor, so 100 datasets would exceed the usual limit."""
+    """Each open or mapped file holds a descriptor, so 100 datasets exceed the usual limit."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = 512 + 16 * datasets
     if 0 <= soft < wanted:

@@ -13,7 +13,7 @@ from megatron_lite.data.blend import BlendSampler, Weights, normalize_weights
 from megatron_lite.data.pretrain.cyclic import CyclicOrder, CyclicSampler
 from megatron_lite.data.pretrain.data_state import DatasetState, DataState, resume_state
 from megatron_lite.data.pretrain.gpt_dataset import GPTDataset, num_epochs_for
-from megatron_lite.data.pretrain.splits import BlendedSplit
+from megatron_lite.data.pretrain.splits import BlendedSplit, reading
 from megatron_lite.errors import DataError
 
 
@@ -79,7 +79,8 @@ class TrainingStream:
         else:
             index, samples = self._blend.take(size)
         self._consumed += size
-        return [self._datasets[index[i]].read(int(samples[i]), self._vocab_size) for i in rows]
+        with reading(self._datasets[index[i]].split for i in rows):
+            return [self._datasets[index[i]].read(int(samples[i]), self._vocab_size) for i in rows]
 
     def state(self) -> dict[str, Any]:
         state = self._state.to_json()

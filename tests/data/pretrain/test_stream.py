@@ -47,7 +47,7 @@ def _config(case, cache):
 def test_every_split_has_megatrons_samples_and_masks(name, tmp_path):
     case = CASES[name]
     config = _config(case, tmp_path)
-    splits = open_splits(config.data, load_tokenizer(config.tokenizer))
+    splits = open_splits(config.data, load_tokenizer(config.tokenizer), print)
     assert set(splits) == {split for split in SPLIT_NAMES if case["splits"][split]}
     switches = case["eod_mask_loss"], case["reset_position_ids"], case["reset_attention_mask"]
     masking = Masking(case["eod"], None, *switches)
