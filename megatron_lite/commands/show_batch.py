@@ -23,6 +23,8 @@ def show_batch(config: Config, iteration: int) -> None:
     batch = next(workload.batches(samples_after(training, iteration - 1), None))
     length = None if config.recipe.packs_samples else training.seq_length
     rows = [row for microbatch in batch.microbatches for row in unpack_samples(microbatch, length)]
+    for note in workload.notes:
+        print(note)
     print(f"iteration {iteration}: {len(rows)} samples; targets are between [[ and ]]")
     for number, (tokens, labels) in enumerate(rows, 1):
         print(f"\n--- sample {number}: {len(tokens)} tokens, {(labels != NO_TARGET).sum()} targets")

@@ -11,9 +11,11 @@ from megatron_lite.config import Blend, Config
 from megatron_lite.data import blend
 from megatron_lite.data.batch import MicroBatch, StepBatch
 from megatron_lite.data.sft.batches import BatchPacker, eval_sample_limit
+from megatron_lite.data.sft.counts import RowCounts
 from megatron_lite.data.sft.dataset import SFTDataset, load_sft_dataset, stat_regular_file
-from megatron_lite.data.sft.encoding import ConversationEncoder, RowCounts, with_template
+from megatron_lite.data.sft.encoding import ConversationEncoder
 from megatron_lite.data.sft.order import TrainingOrder
+from megatron_lite.data.sft.released import READING, released_state, with_released_order
 from megatron_lite.data.sft.streams import (
     RowReader,
     StreamedSet,
@@ -21,6 +23,8 @@ from megatron_lite.data.sft.streams import (
     shard_files,
     shard_user_set,
 )
+from megatron_lite.data.sft.template_check import check_template
+from megatron_lite.data.sft.template_choice import with_template
 from megatron_lite.data.tokenizers import load_tokenizer
 from megatron_lite.data.workload import EvalSet, Workload
 from megatron_lite.errors import ConfigError, DataError
@@ -42,8 +46,10 @@ def build_workload(
         tokenizer, template_name = with_template(config, load_tokenizer(config.tokenizer))
         config = config.with_vocabulary(tokenizer.vocab_size)
         encoder = ConversationEncoder.of(config, tokenizer)
-        data = _SftData(config, parallel, encoder, tokenizer.fingerprint)
-        data.notes.extend(_describe_template(template_name, encoder))
+        if released := released_state(config):  # it got through rows that are now refused
+            encoder = replace(encoder, settings=replace(encoder.settings, skip_bad_rows=True))
+        encoder, notes = check_template(encoder, template_name, must_pass=not released)
+        data = _SftData(config, parallel, encoder, tokenizer.fingerprint, released, notes)
 
         bounds = _split_bounds(config, has_user_sets=bool(valid_sets))
         sources, weights = data.training_files(bounds)
@@ -51,10 +57,11 @@ def build_workload(
         test = data.eval_sets("test", bounds, {})
         if config.training.skip_train and not (valid or test):
             raise ConfigError("--skip-train has nothing to score; give --valid-data-path FILE.")
-        config = _with_train_iters(config, sum(map(len, sources)), data.notes)
+        config = _with_train_iters(config, sum(s.epoch_length for s in sources), data.notes)
+        extra = {"stop_tokens": _trained_stops(encoder, sources)} | ({} if released else READING)
 
     def batches(consumed: int, state: dict[str, Any] | None) -> Iterator[StepBatch]:
-        order = TrainingOrder(sources, weights, config.training.seed, encoder.describe())
+        order = TrainingOrder(sources, weights, config.training.seed, encoder.describe(), extra)
         order.resume(consumed, state)
         return replace(data.packer, config=config).training(order, consumed)
 
@@ -69,6 +76,7 @@ class _SftData:
     parallel: ParallelContext
     encoder: ConversationEncoder
     vocabulary: str
+    released: dict[str, Any] | None  # the state to resume, if the first release began the run
     notes: list[str] = field(default_factory=list)
     files: dict[str, SFTDataset] = field(default_factory=dict)
 
@@ -90,6 +98,7 @@ class _SftData:
                     f"{source.row_counts.rows} rows that are for training; give --split a "
                     "larger first share, or a longer --seq-length."
                 )
+        sources = list(map(self._in_released_order, sources))
         self.notes.append(f"training on {sum(map(len, sources)):,} conversations")
         return sources, [weight for weight in given.weights or () if weight]
 
@@ -140,6 +149,13 @@ class _SftData:
             self.notes.append(f"{path}: {file.row_counts.describe(self.encoder.limit)}")
             _check_targets(path, file.row_counts, self.encoder.limit)
         return self.files[path]
+
+    def _in_released_order(self, source: SFTDataset) -> SFTDataset:
+        if self.released:
+            cache = self.config.data.data_cache_path
+            source, notice = with_released_order(source, self.released, self.encoder, cache)
+            self.notes.extend([notice] if notice else [])
+        return source
 
     def _indexed_set(self, name: str, files: Sequence[SFTDataset]) -> EvalSet:
         if not (size := sum(map(len, files))):
@@ -220,15 +236,10 @@ def _check_targets(what: str, row_counts: RowCounts, limit: int) -> None:
         )
 
 
-def _describe_template(name: str, encoder: ConversationEncoder) -> Iterator[str]:
-    terminator = encoder.template.terminator
-    ending = f"; a reply ends with {terminator}" if terminator else ""
-    yield f"chat template: {name}{ending}; --train-on {encoder.train_on}"
-    if tag := encoder.template.unknown_terminator():
-        yield (
-            f"WARNING: the chat template ends a reply with {tag}, which is not a token of the "
-            f"vocabulary, so generation will not stop there; give --add-special-tokens {tag!r}."
-        )
+def _trained_stops(encoder: ConversationEncoder, sources: Sequence[SFTDataset]) -> list[str]:
+    """The stop tokens to export. One that also occurs within replies would cut them short."""
+    within = any(source.row_counts.outlast_a_stop for source in sources)
+    return [t for t in encoder.stops.tokens if not (within and t in encoder.stops.earlier_only)]
 
 
 def _with_train_iters(config: Config, conversations: int, notes: list[str]) -> Config:

@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 
 from megatron_lite.config import Blend, CheckpointConfig, Config, TokenizerConfig
-from megatron_lite.data.sft.dataset import _text_digest
+from megatron_lite.data.sft.dataset import text_digest
 from megatron_lite.data.tokenizers import load_tokenizer
 from megatron_lite.errors import Error
 from megatron_lite.formats.manifest import MANIFEST
@@ -149,7 +149,7 @@ def _contents(files: dict[str, Path], texts: set[Path]) -> Facts:
                 facts[label] = Fact("missing", f"no file {path}")
                 continue
             limit = HASHED_BYTES // len(files)
-            digest = _text_digest(str(path)) if path in texts else sampled_digest(path, limit)
+            digest = text_digest(str(path)) if path in texts else sampled_digest(path, limit)
             facts[label] = Fact(
                 digest, f"{path} ({path.stat().st_size:,} bytes, hash {digest[:8]})"
             )

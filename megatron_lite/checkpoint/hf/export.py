@@ -19,7 +19,7 @@ from megatron_lite.checkpoint.save_folder import staging_path
 from megatron_lite.checkpoint.settings import stored_shapes
 from megatron_lite.checkpoint.shard_files import open_chunks
 from megatron_lite.config import ModelConfig, TokenizerConfig
-from megatron_lite.data.sft.template import ChatTemplate
+from megatron_lite.data.sft.stops import stop_tokens
 from megatron_lite.data.tokenizers import load_tokenizer
 from megatron_lite.errors import ConfigError
 from megatron_lite.formats.manifest import HuggingFaceOrigin, read_manifest, stored_tokenizer
@@ -50,7 +50,7 @@ def export_huggingface(
     try:
         read = _converting_reader(chunks, model, target.model)
         _write_weights(staging, read, target, getattr(torch, dtype), file_bytes)
-        tokens = _write_tokenizer(staging, tokenizer, origin, say)
+        tokens = _write_tokenizer(staging, tokenizer, origin, manifest.data_state, say)
         config = config_json(target, origin.config) | {"dtype": dtype, "torch_dtype": dtype}
         config |= tokens | {"eos_token_id": tokens["eos_token_id"][0]}
         _write_json(staging / "config.json", config)
@@ -120,7 +120,11 @@ def _converting_reader(chunks: StoredChunks, model: ModelConfig, target: ModelCo
 
 
 def _write_tokenizer(
-    folder: Path, config: TokenizerConfig, origin: HuggingFaceOrigin, say: Callable[[str], None]
+    folder: Path,
+    config: TokenizerConfig,
+    origin: HuggingFaceOrigin,
+    data_state: dict[str, Any] | None,
+    say: Callable[[str], None],
 ) -> dict[str, Any]:
     """Save the tokenizer. Returns the special token ids, including every stop token."""
     tokenizer = load_tokenizer(config)
@@ -135,8 +139,7 @@ def _write_tokenizer(
         ids = settings.get("eos_token_id")
         stops += ids if isinstance(ids, list) else [ids]
     try:
-        if converted.chat_template and (terminator := ChatTemplate(converted).terminator):
-            stops.append(converted.convert_tokens_to_ids(terminator))
+        stops += converted.convert_tokens_to_ids(stop_tokens(converted, data_state))
     except ConfigError as error:
         say(f"WARNING: the token that ends a turn is not among the stop tokens: {error}")
     return {

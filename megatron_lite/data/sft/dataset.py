@@ -21,18 +21,18 @@ from megatron_lite.data.batch import Sample
 from megatron_lite.data.cache import cached_folder
 from megatron_lite.data.indexed import mmap_array
 from megatron_lite.data.records import Record, batch_records, read_records
+from megatron_lite.data.sft.counts import RowCounts
 from megatron_lite.data.sft.encoding import (
     TOKEN_DTYPE,
     ConversationEncoder,
     EncodedRow,
-    RowCounts,
     TokenArray,
     as_sample,
 )
 from megatron_lite.data.workers import parallel_map
 from megatron_lite.errors import DataError
 
-_CACHE_VERSION = 3  # increment when any row's tokens or targets change
+_CACHE_VERSION = 4  # increment when any row's tokens or targets change
 _INDEX_ENTRY = np.dtype([("row", "<i8"), ("start", "<i8"), ("length", "<i4"), ("targets", "<i4")])
 _TASK_ROWS, _TASK_SIZE = 256, 2**20  # a worker's task, in rows and in characters
 _WORKERS_FROM_BYTES = 2**23  # a smaller file is done before workers have imported transformers
@@ -49,9 +49,16 @@ class SFTDataset:
     rows: range  # its rows of the file, counting those that were dropped or skipped
     index: NDArray[np.void]  # one entry for each conversation
     tokens: TokenArray
+    cache_key: object = None
+    # In a run of the first release: for each place in its order, a conversation's number or -1.
+    places: NDArray[np.int64] | None = None
 
     def __len__(self) -> int:
         return len(self.index)
+
+    @property
+    def epoch_length(self) -> int:
+        return len(self.index if self.places is None else self.places)
 
     def __getitem__(self, number: int) -> Sample:
         _, start, length, _ = self.index[number].item()
@@ -86,7 +93,7 @@ def load_sft_dataset(
     counts = RowCounts(**summary["tally"])
     index = mmap_array(folder / "index.bin", _INDEX_ENTRY)
     tokens = mmap_array(folder / "tokens.bin", TOKEN_DTYPE)
-    return SFTDataset(path, summary["contents"], counts, range(counts.rows), index, tokens)
+    return SFTDataset(path, summary["contents"], counts, range(counts.rows), index, tokens, key)
 
 
 def stat_regular_file(path: str) -> os.stat_result:
@@ -123,11 +130,11 @@ def _tokenize_file(path: str, encoder: ConversationEncoder, workers: int, folder
                     index.write(np.array(entry, _INDEX_ENTRY).tobytes())
                     tokens.write(row.tokens.tobytes())
                 counts += row.counts
-    summary = {"tally": asdict(counts), "contents": _text_digest(path)}
+    summary = {"tally": asdict(counts), "contents": text_digest(path)}
     (folder / "summary.json").write_text(json.dumps(summary))
 
 
-def _text_digest(path: str) -> str:
+def text_digest(path: str) -> str:
     """Hash a file's text, ignoring its compression, encoding and line breaks.
 
     Checkpoints identify files by this hash, so it must never change. That is why it shares no code

@@ -1,7 +1,8 @@
-"""Encodes an SFT row as token ids and a loss mask, and counts the rows cut, dropped or skipped."""
+"""Encodes an SFT row as token ids and a loss mask, and counts all that it drops or changes."""
 
 import hashlib
 import json
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -13,21 +14,19 @@ from numpy.typing import NDArray
 
 from megatron_lite.config import Config, SftConfig
 from megatron_lite.data.batch import NO_TARGET, Sample
-from megatron_lite.data.records import parse_object
-from megatron_lite.data.sft.rows import BadRow, Conversation, read_conversation
-from megatron_lite.data.sft.template import (
-    IDENTITY_TEMPLATE,
-    ChatTemplate,
-    drops_reasoning,
-    plain_template,
-)
+from megatron_lite.data.sft.counts import RowCounts
+from megatron_lite.data.sft.fields import BadRow
+from megatron_lite.data.sft.omissions import count_omissions
+from megatron_lite.data.sft.rows import Conversation, read_conversation, tool_calls
+from megatron_lite.data.sft.sandbox import RunawayTemplate
+from megatron_lite.data.sft.stops import StopTokens
+from megatron_lite.data.sft.template import ChatTemplate, Span, any_of
+from megatron_lite.data.sft.token_spans import SpanTokenizer, Tokens
 from megatron_lite.data.tokenizers import Tokenizer
-from megatron_lite.errors import ConfigError, DataError
+from megatron_lite.errors import DataError
 
 TOKEN_DTYPE = np.dtype([("id", "<i4"), ("target", "?"), ("opens_segment", "?")])
 TokenArray = NDArray[np.void]
-
-_CHARACTERS_PER_TOKEN = 32  # far more than in any real text
 
 
 class UnparsedRow(Protocol):
@@ -37,45 +36,6 @@ class UnparsedRow(Protocol):
     def where(self) -> str: ...
 
     def parse(self) -> dict[str, Any]: ...
-
-
-@dataclass(frozen=True)
-class RowCounts:
-    """Statistics of encoded rows, which add up over a file or a set."""
-
-    rows: int = 0
-    tokens: int = 0
-    targets: int = 0
-    cut: int = 0  # truncated to the length limit
-    dropped: int = 0  # left with no target within that limit
-    partly_rendered: int = 0  # the template left out their tools or a message
-    reasoning_dropped: int = 0  # target turns, not rows, whose reasoning the template drops
-    bad: int = 0
-    first_bad: str = ""
-
-    def __add__(self, other: Self) -> Self:
-        sums = {name: value + getattr(other, name) for name, value in vars(self).items()}
-        sums["first_bad"] = self.first_bad or other.first_bad
-        return replace(self, **sums)
-
-    def describe(self, limit: int) -> str:
-        text = (
-            f"{self.rows:,} rows, {self.tokens:,} tokens, {self.targets:,} targets; "
-            f"{self.cut:,} rows cut to {limit:,} tokens, {self.dropped:,} dropped with no target"
-        )
-        if self.partly_rendered:
-            text += (
-                f"; the chat template leaves out the tool definitions or a message of "
-                f"{self.partly_rendered:,} rows"
-            )
-        if self.reasoning_dropped:
-            text += (
-                f"; the chat template leaves out the reasoning of {self.reasoning_dropped:,} "
-                "earlier turns"
-            )
-        if self.bad:
-            text += f"; {self.bad:,} bad rows skipped, the first being {self.first_bad}"
-        return text
 
 
 @dataclass(frozen=True)
@@ -91,6 +51,7 @@ class ConversationEncoder:
     tokenizer: Any  # from transformers, with its chat template
     limit: int  # the most tokens in a row
     settings: SftConfig
+    tool_fault: str | None = None  # why the template cannot be trusted with tool calls
 
     @classmethod
     def of(cls, config: Config, tokenizer: Tokenizer) -> Self:
@@ -101,9 +62,26 @@ class ConversationEncoder:
     def template(self) -> ChatTemplate:
         return ChatTemplate(self.tokenizer)
 
+    @cached_property
+    def stops(self) -> StopTokens:
+        return StopTokens.of(self.template)
+
+    @cached_property
+    def _tokens(self) -> SpanTokenizer:
+        return SpanTokenizer(self.tokenizer, self.limit + 1)  # one more shows that a row is cut
+
+    @cached_property
+    def _control_token(self) -> re.Pattern[str]:
+        added = self.tokenizer.backend_tokenizer.get_added_tokens_decoder().values()
+        return any_of([*(token.content for token in added if token.special), *self.stops.tokens])
+
     @property
     def prompt_format(self) -> str | None:
         return self.settings.sft_tokenizer_prompt_format
+
+    @property
+    def _is_identity(self) -> bool:
+        return self.prompt_format == "identity"
 
     @property
     def train_on(self) -> str:
@@ -122,7 +100,9 @@ class ConversationEncoder:
     def encode(self, row: UnparsedRow) -> EncodedRow:
         """Encode a row. A bad one raises `DataError`, or is counted under --skip-bad-rows."""
         try:
-            return self._encode(read_conversation(row.parse()))
+            return self.encode_conversation(read_conversation(row.parse()))
+        except RunawayTemplate as error:
+            raise RunawayTemplate(f"{row.where}: {error}") from None
         except BadRow as error:
             problem = f"{row.where}: {error}."
         except DataError as error:
@@ -131,53 +111,102 @@ class ConversationEncoder:
             raise DataError(f"{problem} To leave out such rows, give --skip-bad-rows.")
         return EncodedRow(None, RowCounts(rows=1, bad=1, first_bad=problem))
 
-    def _encode(self, conversation: Conversation) -> EncodedRow:
-        parts = _split_at_system_messages(conversation) if self.prompt_format else [conversation]
-        segments = [self._encode_segment(part) for part in parts]
+    def encode_conversation(self, conversation: Conversation) -> EncodedRow:
+        """Raises `BadRow` if the template cannot render it."""
+        if self.tool_fault and any(map(tool_calls, conversation.messages)):
+            raise BadRow(self.tool_fault)
+        if conversation.is_plain_text:
+            segments = [self._encode_plain_text(conversation)]
+        elif self.prompt_format:
+            segments = list(map(self._encode_chat, _split_at_system_messages(conversation)))
+        else:
+            segments = [self._encode_chat(conversation)]
         whole = np.concatenate([tokens for tokens, _ in segments])
         tokens = whole[: self.limit]
+        read = RowCounts(rows=1, unread=conversation.unread, converted=int(conversation.converted))
         if not (targets := int(np.count_nonzero(tokens["target"]))):
-            return EncodedRow(None, RowCounts(rows=1, dropped=1))
-        counts = RowCounts(
-            rows=1,
+            return EncodedRow(None, replace(read, dropped=1))
+        counts = replace(
+            sum((counts for _, counts in segments), read).of_one_row(),
             tokens=len(tokens),
             targets=targets,
             cut=int(len(whole) > self.limit),
-            partly_rendered=max(lost.partly_rendered for _, lost in segments),
-            reasoning_dropped=sum(lost.reasoning_dropped for _, lost in segments),
         )
         return EncodedRow(tokens, counts)
 
-    def _encode_segment(self, conversation: Conversation) -> tuple[TokenArray, RowCounts]:
-        """One conversation's tokens, up to one past the limit, and what the template left out."""
-        rendering = self.template.render(conversation)
-        ids, offsets = self._tokenize(rendering.text)
-        tokens = np.zeros(len(ids), TOKEN_DTYPE)
-        if not ids:
-            return tokens, RowCounts()
-        starts, ends = np.array(offsets).T
-        everything = self.train_on == "all"
-        target = np.full(len(ids), everything)
+    def _encode_plain_text(self, conversation: Conversation) -> tuple[TokenArray, RowCounts]:
+        """A document, as in pretraining. It may be a chat that is already rendered."""
+        text, bos = conversation.messages[0]["content"], self._tokens.bos
+        is_trained = conversation.weighted[0] and bool(text.strip())
+        ending = "" if self.stops.ends(text.rstrip()) else self.stops.eos
+        tokens = self._tokens.tokenize(bos + text.removeprefix(bos) + ending)
+        counts = RowCounts(plain_text=1, control_text=int(self._has_control_text(conversation)))
+        return _token_array(tokens, np.full(len(tokens.ids), is_trained)), counts
+
+    def _encode_chat(self, given: Conversation) -> tuple[TokenArray, RowCounts]:
+        """One conversation's tokens, up to one past the limit, and what was left out or changed."""
+        conversation, rendering = given, self.template.render(given)
+        if not self._is_identity:
+            conversation = self.stops.undouble(given, rendering)
+            rendering = rendering if conversation == given else self.template.render(conversation)
+        text, replies = rendering.text, self._replies(conversation)
+        tokens = self._tokens.tokenize(text)
+        if not tokens.ids:
+            return np.zeros(0, TOKEN_DTYPE), RowCounts()
         turns = self._span_turns(conversation)
-        for start, end in self.template.spans(rendering, turns, ends.max()):
-            first, last = np.searchsorted(ends, start, "right"), np.searchsorted(starts, end)
-            # A token that straddles the start counts if it holds more than white space of the turn.
-            if first < last and starts[first] < start:
-                first += not rendering.text[start : ends[first]].strip()
-            target[first:last] = not everything
-        target[0] = False  # no earlier token predicts it
-        tokens["id"], tokens["target"], tokens["opens_segment"][0] = ids, target, True
-        replies = self._replies(conversation)
-        return tokens, RowCounts(
-            partly_rendered=int(self.template.leaves_out(rendering)),
-            reasoning_dropped=sum(drops_reasoning(rendering, conversation, t) for t in replies),
+        spans = list(self.template.spans(rendering, turns, tokens.ends.max()))
+        if not self._is_identity:
+            text, spans = self.stops.close(rendering, conversation, spans, replies)
+            tokens = tokens if text == rendering.text else self._tokens.tokenize(text)
+        merged = [span for span in spans if _merges_with_header(tokens, conversation, span)]
+        if cuts := [span.start for span in merged if self._prompt_ends_at(tokens, span)]:
+            tokens = self._tokens.tokenize(text, cuts)
+
+        target = np.full(len(tokens.ids), self.train_on == "all")
+        for span in spans:
+            first, last = tokens.covering(span.start, span.end)
+            first += tokens.straddles(first, span.start) and span not in merged
+            target[first:last] = conversation.weighted[span.turn]
+
+        trained = [text[s.start : s.end] for s in spans if s.ends_turn and s.turn in replies]
+        undoubled = sum(a != b for a, b in zip(given.messages, conversation.messages, strict=True))
+        has_control_text = self._has_control_text(given)
+        indented = any(text[span.start].isspace() for span in merged)
+        return _token_array(tokens, target), replace(
+            count_omissions(self.template, rendering, conversation, replies),
+            undoubled=undoubled,
+            unterminated=sum(not self._ends_with_token(r) for r in trained if self._is_identity),
+            control_text=int(has_control_text),
+            outlast_a_stop=int(
+                not has_control_text and any(map(self.stops.is_outlasted_by, trained))
+            ),
+            corrected=int(bool(cuts or undoubled) or indented or any(s.corrected for s in spans)),
         )
 
-    def _span_turns(self, conversation: Conversation) -> list[int]:
-        """The turns that are targets or, under --train-on all, the turns that are not."""
+    def _prompt_ends_at(self, tokens: Tokens, span: Span) -> bool:
+        """Whether no token may cross a span's start: generation tokenizes its prompt alone."""
         if self.train_on == "all":
-            return [turn for turn, weighted in enumerate(conversation.weighted) if not weighted]
-        return self._replies(conversation)
+            return False
+        first, _ = tokens.covering(span.start, span.end)
+        is_tag = self.template.added_token.match(tokens.text, tokens.starts[first])
+        return self.template.prompt_ends_at_span or bool(is_tag)
+
+    def _ends_with_token(self, reply: str) -> bool:
+        return any(match.end() == len(reply) for match in self._control_token.finditer(reply))
+
+    def _has_control_text(self, conversation: Conversation) -> bool:
+        if self._is_identity:  # there the rows hold the control tokens by design
+            return False
+        values = (value for message in conversation.messages for value in message.values())
+        return any(self._control_token.search(str(v)) for v in (*values, conversation.tools))
+
+    def _span_turns(self, conversation: Conversation) -> list[int]:
+        """The turns that are targets or, under --train-on all, that are not or may need a stop."""
+        if self.train_on != "all":
+            return self._replies(conversation)
+        silent = [turn for turn, weighted in enumerate(conversation.weighted) if not weighted]
+        needs_replies = self.stops.are_added or self.stops.earlier_only
+        return sorted(silent + self._replies(conversation)) if needs_replies else silent
 
     def _replies(self, conversation: Conversation) -> list[int]:
         """The assistant's messages that are targets."""
@@ -185,50 +214,23 @@ class ConversationEncoder:
         chosen = replies[-1:] if self.train_on == "last-turn" else replies
         return [turn for turn in chosen if conversation.weighted[turn]]
 
-    def _tokenize(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
-        # The template has already written the special tokens, BOS included.
-        encode, wanted = self.tokenizer.backend_tokenizer.encode, self.limit + 1
-        # Tokenize only the start of a huge row, provided that it reaches well past the limit.
-        enough = 2 * wanted + 64
-        encoding = encode(text[: enough * _CHARACTERS_PER_TOKEN], add_special_tokens=False)
-        if len(text) > enough * _CHARACTERS_PER_TOKEN and len(encoding) < enough:
-            encoding = encode(text, add_special_tokens=False)
-        return encoding.ids[:wanted], encoding.offsets[:wanted]
+
+def _merges_with_header(tokens: Tokens, conversation: Conversation, span: Span) -> bool:
+    """Whether a token starts before a span, and holds more of it than the template's spacing."""
+    first, _ = tokens.covering(span.start, span.end)
+    if not tokens.straddles(first, span.start):
+        return False
+    content = conversation.messages[span.turn]["content"][:16]
+    held = tokens.text[span.start : tokens.ends[first]]
+    return bool(held.strip() or (content and tokens.text.startswith(content, span.start)))
 
 
-def with_template(config: Config, tokenizer: Tokenizer) -> tuple[Tokenizer, str]:
-    """Return the tokenizer with the chat template to train with, and the template's name."""
-    assert isinstance(config.recipe, SftConfig)
-    given = config.tokenizer.chat_template
-    if config.recipe.sft_tokenizer_prompt_format == "identity":
-        return tokenizer.with_chat_template(IDENTITY_TEMPLATE), "identity, which adds nothing"
-    hf = tokenizer.huggingface()
-    if given and hf.chat_template:
-        return tokenizer.with_chat_template(_template_from_json(hf.chat_template, given)), given
-    if hf.chat_template:
-        return tokenizer, "the tokenizer's own"
-    if given:
-        raise ConfigError(f"--chat-template {given} is empty; write a Jinja template into it.")
-    adds_bos = hf.bos_token is not None and hf.encode("a")[:1] == [hf.bos_token_id]
-    name = "the plain default, as the tokenizer has none"
-    return tokenizer.with_chat_template(plain_template(adds_bos)), name
-
-
-def _template_from_json(text: str, path: str) -> str:
-    """The template in a `chat_template.json` or `tokenizer_config.json`; any other text as is."""
-    try:
-        template = parse_object(text).get("chat_template")
-    except ValueError:
-        return text
-    for named in template if isinstance(template, list) else ():
-        if isinstance(named, dict) and named.get("name") == "default":
-            template = named.get("template")
-    if not (template and isinstance(template, str)):
-        raise ConfigError(
-            f'--chat-template {path} is JSON with no template under "chat_template"; give a Jinja '
-            "file, such as the model's chat_template.jinja."
-        )
-    return template
+def _token_array(tokens: Tokens, target: NDArray[np.bool_]) -> TokenArray:
+    array = np.zeros(len(tokens.ids), TOKEN_DTYPE)
+    array["id"], array["target"] = tokens.ids, target
+    array["target"][:1] = False  # no earlier token predicts it
+    array["opens_segment"][:1] = True
+    return array
 
 
 def as_sample(tokens: TokenArray) -> Sample:

@@ -32,24 +32,33 @@ class TrainingOrder:
         weights: Sequence[float] | None,
         seed: int,
         encoding: dict[str, Any],
+        extra_state: dict[str, Any] | None = None,
     ) -> None:
-        self._datasets, self._seed = datasets, seed
-        self._blend = BlendSampler(normalize_weights(weights or list(map(len, datasets))))
+        self._datasets, self._seed, self._extra_state = datasets, seed, extra_state or {}
+        self._sizes = [dataset.epoch_length for dataset in datasets]
+        self._blend = BlendSampler(normalize_weights(weights or self._sizes))
         self._settings = {**encoding, "--seed": seed}
         self._paths = [str(Path(dataset.path).resolve()) for dataset in datasets]
         self._removed: list[dict[str, Any]] = []  # saved files that are not in the blend now
 
     @property
     def epoch(self) -> float:
-        return int(self._blend.cursors.sum()) / sum(map(len, self._datasets))
+        return int(self._blend.cursors.sum()) / sum(self._sizes)
 
     def take(self, count: int) -> list[SampleRef]:
-        """Advance by `count` conversations, and return references to them."""
-        files, samples = self._blend.take(count)
-        for j in np.unique(files).tolist():
-            selected, size = files == j, len(self._datasets[j])
-            samples[selected] = shuffled_indices(samples[selected], size, self._seed)
-        return [(self._datasets[j], n) for j, n in zip(files, samples.tolist(), strict=True)]
+        """Advance by `count` places, and return references to their conversations.
+
+        Only a run of the first release has empty places, and so may get fewer.
+        """
+        while True:
+            files, samples = self._blend.take(count)
+            for j in np.unique(files).tolist():
+                selected, places = files == j, self._datasets[j].places
+                shuffled = shuffled_indices(samples[selected], self._sizes[j], self._seed)
+                samples[selected] = shuffled if places is None else places[shuffled]
+            pairs = zip(files, samples.tolist(), strict=True)
+            if refs := [(self._datasets[j], n) for j, n in pairs if n >= 0]:
+                return refs
 
     def state(self) -> dict[str, Any]:
         sources = [
@@ -57,7 +66,7 @@ class TrainingOrder:
                 "path": self._paths[j],
                 "contents": dataset.digest,
                 "rows": [dataset.rows.start, dataset.rows.stop],
-                "conversations": len(dataset),  # the rows with targets, which are shuffled
+                "conversations": self._sizes[j],  # the rows with targets, which are shuffled
                 "weight": float(self._blend.weights[j]),
                 "cursor": int(self._blend.cursors[j]),
                 "walked": int(self._blend.counts[j]),
@@ -69,6 +78,7 @@ class TrainingOrder:
             "version": _STATE_VERSION,
             "settings": self._settings,
             "sources": sources + self._removed,
+            **self._extra_state,
         }
 
     def resume(self, consumed: int, state: dict[str, Any] | None) -> None:
@@ -117,7 +127,7 @@ class TrainingOrder:
                 f"and this run on the first {dataset.rows.stop}; restore --split and the "
                 f"evaluation flags, which decide what is held out, {_OR_NEW_RUN}."
             )
-        if entry["conversations"] != len(dataset):
+        if entry["conversations"] != dataset.epoch_length:
             raise DataError(
                 f"{entry['conversations']} rows of {dataset.path} had targets in the checkpoint "
                 f"and {len(dataset)} have now, which would change their order; resume with the "

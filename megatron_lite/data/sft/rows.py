@@ -3,11 +3,22 @@
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import product
 from typing import Any
 
-from megatron_lite.arguments.parser import shorten
-from megatron_lite.data.records import parse_json
+from megatron_lite.data.sft.fields import (
+    MEDIA_KEYS,
+    WEIGHT_KEYS,
+    BadRow,
+    Fields,
+    ValueReader,
+    as_boolean,
+    as_list,
+    is_text_part,
+    preview,
+    unwrap_json,
+)
 
 Message = dict[str, Any]
 Tools = list[dict[str, Any]] | None  # the definitions of the functions that the model may call
@@ -16,12 +27,14 @@ _Turn = tuple[Message, bool]  # a message, and whether its weight is 1
 _CALL_ROLES = ("function_call", "tool_call")  # ShareGPT turns whose text is the call, as JSON
 _ROLE_SPELLINGS = {
     "system": ("system", "developer"),
-    "user": ("user", "human"),
+    "user": ("user", "human", "prompter"),
     "assistant": ("assistant", "gpt", "chatgpt", "bot", "model", *_CALL_ROLES),
     "tool": ("tool", "function", "observation", "function_response", "tool_response", "ipython"),
 }
 _ROLES = {spelling: role for role, spellings in _ROLE_SPELLINGS.items() for spelling in spellings}
-_ROW_FORMATS: tuple[tuple[str, ...], ...] = (
+
+# A row is read in the first of these formats whose keys it fills.
+MAIN_FORMATS: tuple[tuple[str, ...], ...] = (
     ("messages",),
     ("conversations",),
     ("conversation",),
@@ -30,13 +43,20 @@ _ROW_FORMATS: tuple[tuple[str, ...], ...] = (
     ("prompt", "completion"),
     ("prompt", "response"),
 )
-_TEXT_PARTS = ("text", "input_text", "output_text")
-_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
-_COPIED_KEYS = ("name", "tool_call_id", *_REASONING_KEYS)
+_PROMPT_KEYS = ("instruction", "prompt", "question", "query", "problem", "input")
+_REPLY_KEYS = ("output", "completion", "response", "solution", "answer")
+_OTHER_FORMATS = tuple(product(_PROMPT_KEYS, _REPLY_KEYS))
+_CHAT_KEYS = {key for keys in MAIN_FORMATS + _OTHER_FORMATS for key in keys}
 
-
-class BadRow(Exception):
-    """A row cannot be used. The caller adds the file and line to the message."""
+_SYSTEM_KEYS = ("system", "system_prompt", "system_message")
+_LABEL_KEYS = ("label", "kto_tag")
+_CHOSEN_KEYS = ("chosen", "chosen_response", "response_chosen")
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+ROW_KEYS = frozenset(
+    {*_CHAT_KEYS, *_SYSTEM_KEYS, *_LABEL_KEYS, *_CHOSEN_KEYS, *WEIGHT_KEYS, *MEDIA_KEYS}
+    | {"context", "history", "tools", "functions", "text"}
+)
+"""Every key of a row whose value is looked at."""
 
 
 @dataclass(frozen=True)
@@ -44,179 +64,265 @@ class Conversation:
     messages: list[Message]  # `content` is always text, and a call's `arguments` an object
     weighted: list[bool]  # for each message; False keeps it out of the loss
     tools: Tools = None
+    is_plain_text: bool = False  # a `text` row: its one message goes through no template
+    unread: Mapping[str, int] = field(default_factory=dict, compare=False)  # by `unread_key`
+    converted: bool = field(default=False, compare=False)  # see `ValueReader`
 
     def reasoning(self, turn: int) -> list[str]:
         """A message's reasoning texts: from its reasoning keys, or before a `</think>`."""
         message = self.messages[turn]
         inline = message["content"].rpartition("</think>")[0].rpartition("<think>")[2]
-        texts = [inline, *(message.get(key, "") for key in _REASONING_KEYS)]
+        texts = [inline, *(message.get(key, "") for key in REASONING_KEYS)]
         return [text.strip() for text in texts if text.strip()]
 
 
 def read_conversation(row: Mapping[str, Any]) -> Conversation:
     """Recognise a row's format by its keys, and convert it. Raises only `BadRow`."""
-    fields = {key.strip().lower(): value for key, value in row.items() if value is not None}
-    turns = list(_read_turns(fields))
-    if not turns:
-        raise BadRow("the conversation has no messages")
-    system = _as_text(fields.get("system", ""), '"system"')
-    if system and turns[0][0]["role"] != "system":
-        turns.insert(0, (text_message("system", system), True))
-    messages, weighted = map(list, zip(*turns, strict=True))
-    return Conversation(messages, weighted, _read_tools(fields))
+    reader = _RowReader()
+    with reader.fields(row, "row") as fields:
+        row_format = _choose_format(fields)
+        is_plain_text = row_format == ("text",)
+        turns = list(reader.turns(fields, row_format))
+        _refuse_unread_choice(fields, turns)
+        if not row_format:
+            raise BadRow(
+                'expected the keys "messages", "conversations", "instruction" and "output", '
+                f'"prompt" and "completion", or "text" alone, but the row has '
+                f"values only for {preview(sorted(fields.unread()))}"
+            )
+        if not turns:
+            raise BadRow("the conversation has no messages")
+        tools = None
+        if not is_plain_text:
+            _refuse_bad_label(fields)
+            turns[:0] = reader.system_turn(fields, turns[0][0])
+            tools = _read_tools(fields)
+        # Of a whole row, only "do not train" is clear. Any other value is listed as not read.
+        silent = [k for k, yes in WEIGHT_KEYS.items() if as_boolean(fields.peek(k)) == (not yes)]
+        fields.take(*silent)
+    messages = [message for message, _ in turns]
+    weighted = [weighted and not silent for _, weighted in turns]
+    return Conversation(messages, weighted, tools, is_plain_text, reader.unread, reader.converted)
 
 
 def text_message(role: str, content: str) -> Message:
     return {"role": role, "content": content}
 
 
-def _read_turns(fields: dict[str, Any]) -> Iterator[_Turn]:
+def tool_calls(message: Message) -> list[dict[str, Any]]:
+    return list(message.get("tool_calls", ()))
+
+
+def _choose_format(fields: Fields) -> tuple[str, ...]:
     # In a CSV file that mixes formats, the columns of the other formats are empty strings.
-    formats = [keys for keys in _ROW_FORMATS if fields.keys() >= set(keys)]
-    filled = [keys for keys in formats if any(fields[key] != "" for key in keys)]
-    match max(filled, key=lambda keys: all(fields[key] != "" for key in keys), default=None):
-        case (key,):
-            yield from _read_messages(fields[key], key)
-        case ("instruction", reply):
-            yield from _alpaca(fields, reply)
-        case ("prompt", reply):
-            yield from _prompt_and_completion(fields["prompt"], fields[reply])
-        case None if not formats:
+    def filled(keys: tuple[str, ...]) -> list[bool]:
+        return [fields.peek(key) not in (None, "") for key in keys]
+
+    def rank(keys: tuple[str, ...]) -> tuple[bool, bool, bool]:
+        return filled(keys)[0], keys in MAIN_FORMATS, all(filled(keys))
+
+    present = [keys for keys in MAIN_FORMATS + _OTHER_FORMATS if all(k in fields for k in keys)]
+    if started := [keys for keys in present if any(filled(keys))]:
+        return max(started, key=rank)
+    # Beside half of a chat, "text" is more likely its prompt than a document to learn.
+    return ("text",) if "text" in fields and not any(filled(tuple(_CHAT_KEYS))) else ()
+
+
+class _RowReader(ValueReader):
+    def turns(self, fields: Fields, row_format: tuple[str, ...]) -> Iterator[_Turn]:
+        match row_format:
+            case ("text",):
+                yield text_message("user", self.text(fields.take("text"), '"text"')), True
+            case (key,):
+                yield from self._messages(fields.take(key), key)
+            case (prompt, reply):
+                yield from self._history(fields.take("history") or [])
+                yield from self._exchange(fields, prompt, reply)
+
+    def system_turn(self, fields: Fields, first: Message) -> Iterator[_Turn]:
+        """The row's system prompt. If the messages have another, it is left unread."""
+        if first["role"] == "system":
+            fields.take(*(key for key in _SYSTEM_KEYS if fields.peek(key) == first["content"]))
+        elif system := self.text(fields.take(*_SYSTEM_KEYS) or "", '"system"'):
+            yield text_message("system", system), True
+
+    def _history(self, value: Any) -> Iterator[_Turn]:
+        if _holds_messages(history := as_list(value, '"history"')):
+            yield from self._messages(history, "history")
+            return
+        for pair in history:
+            if not isinstance(pair, list | tuple) or len(pair) != 2:
+                raise BadRow(f'"history" must hold [question, answer] pairs, not {preview(pair)}')
+            yield text_message("user", self.text(pair[0], '"history"')), True
+            yield text_message("assistant", self._reply(pair[1], '"history"')), True
+
+    def _exchange(self, fields: Fields, prompt_key: str, reply_key: str) -> Iterator[_Turn]:
+        prompt, reply = fields.take(prompt_key), fields.take(reply_key)
+        # CSV holds message lists as JSON; both cells must be, or neither counts.
+        with suppress(BadRow):
+            lists = [unwrap_json(value, "") for value in (prompt, reply)]
+            if prompt_key != "instruction" and all(map(_holds_messages, lists)):
+                prompt, reply = lists
+        if _holds_messages(prompt):
+            for message, weighted in self._messages(prompt, prompt_key):
+                yield message, weighted and message["role"] != "assistant"
+        else:
+            yield text_message("user", self._question(fields, prompt_key, reply_key, prompt)), True
+        if _holds_messages(reply):
+            yield from self._messages(reply, reply_key)
+        else:
+            yield text_message("assistant", self._reply(reply, f'"{reply_key}"')), True
+
+    def _question(self, fields: Fields, prompt_key: str, reply_key: str, prompt: Any) -> str:
+        """The prompt, and the text that goes with it, joined by blank lines."""
+        parts = [self.text(prompt, f'"{prompt_key}"')]
+        keys = ["input", "context"]
+        if (prompt_key, reply_key) not in MAIN_FORMATS:
+            keys += _PROMPT_KEYS
+        elif prompt_key == "instruction":
+            parts.append(self.text(_or_empty(fields.take("input", "context")), '"input"'))
+        for key in keys:
+            # A prompt is often made from the other columns, which must not be said twice.
+            value = fields.peek(key)
+            if isinstance(value, str | int | float) and not isinstance(value, bool):  # noqa: SIM102
+                if not any(str(value).strip() in part for part in parts):
+                    parts.append(self.text(fields.take(key), f'"{key}"'))
+        return "\n\n".join(filter(str.strip, parts)) if parts[1:] else parts[0]
+
+    def _reply(self, value: Any, what: str) -> str:
+        if isinstance(value, list) and len(value) > 1 and all(isinstance(v, str) for v in value):
             raise BadRow(
-                'expected the keys "messages", "conversations", "instruction" and "output", or '
-                f'"prompt" and "completion", but the row has {_preview(sorted(fields))}'
+                f"{what} is a list of {len(value)} answers, as in preference data, which "
+                "fine-tuning cannot learn from; keep the best one, or give each a row of its own"
+            )
+        return self.text(value, what)
+
+    def _messages(self, value: Any, key: str) -> Iterator[_Turn]:
+        for number, raw in enumerate(as_list(value, f'"{key}"'), 1):
+            try:
+                with self.fields(raw, "message") as fields:
+                    message = self._message(fields)
+                    weighted = _read_weight(fields, message["role"])
+            except BadRow as problem:
+                raise BadRow(f"message {number}: {problem}") from None
+            yield message, weighted
+
+    def _message(self, fields: Fields) -> Message:
+        speaker = fields.take("role", "from")
+        spelling = speaker.strip().lower() if isinstance(speaker, str) else ""
+        if spelling not in _ROLES:
+            raise BadRow(f"the role is {preview(speaker)}; use system, user, assistant or tool")
+        role, content = _ROLES[spelling], fields.take("content", "value", "text")
+        calls = fields.take("tool_calls", "function_call") or []
+        if spelling in _CALL_ROLES and not calls:
+            content, calls = None, content
+        calls = unwrap_json(calls, "the tool call")
+        calls = [calls] if isinstance(calls, Mapping) else as_list(calls, '"tool_calls"')
+        if calls and role != "assistant":
+            raise BadRow(f"only the assistant can call tools, but the role is {preview(speaker)}")
+        if content is None and not calls:
+            raise BadRow('it has no "content"')
+        if role == "tool" and isinstance(content, Mapping | list) and not _holds_parts(content):
+            content = json.dumps(content, ensure_ascii=False, default=str)
+        read, copied = self.text, ["name", "tool_call_id"]
+        if role == "assistant":
+            _refuse_bad_label(fields)
+            read, copied = self._reply, [*copied, *REASONING_KEYS]
+        message = text_message(role, read(_or_empty(content), '"content"'))
+        message |= {key: self.text(fields.take(key), f'"{key}"') for key in copied if key in fields}
+        if calls:
+            message["tool_calls"] = [self._tool_call(call) for call in calls]
+        return message
+
+    def _tool_call(self, raw: Any) -> dict[str, Any]:
+        with self.fields(raw, "tool call") as fields:
+            fields.take("type")
+            call_id, nested = fields.take("id"), fields.take("function")
+            if nested:
+                with self.fields(nested, "tool call") as inner:
+                    function = _read_function(inner, raw)
+            else:
+                function = _read_function(fields, raw)
+        call = {"type": "function", "function": function}
+        return call if call_id is None else {"id": self.text(call_id, '"id"'), **call}
+
+
+def _read_function(fields: Fields, call: Any) -> dict[str, Any]:
+    name = fields.take("name")
+    if not isinstance(name, str) or not name:
+        raise BadRow(f'a tool call needs a function\'s "name", but it is {preview(call)}')
+    what = f"the arguments of {preview(name)}"
+    arguments = fields.take("arguments") or fields.take("parameters") or fields.take("args") or {}
+    if not isinstance(arguments := unwrap_json(arguments, what), Mapping):
+        raise BadRow(f"{what} must be a JSON object, not {preview(arguments)}")
+    return {"name": name, "arguments": dict(arguments)}
+
+
+def _read_weight(fields: Fields, role: str) -> bool:
+    """False if any of a message's flags keeps it out of the loss."""
+    weighted = True
+    for key, trains in WEIGHT_KEYS.items():
+        if (value := fields.peek(key)) in (None, ""):
+            continue
+        if (flag := as_boolean(value)) is None:
+            raise BadRow(f'"{key}" must be 0 or 1, or false or true, not {preview(value)}')
+        weighted &= flag == trains
+        # Only --train-on makes a target of another role, so a flag that asks for it is not read.
+        if flag != trains or role == "assistant" or key == "weight":
+            fields.take(key)
+    return weighted
+
+
+def _refuse_bad_label(fields: Fields) -> None:
+    """KTO's files label each reply as good or bad."""
+    for key in _LABEL_KEYS:
+        if (good := as_boolean(fields.peek(key))) is False:
+            raise BadRow(
+                f'"{key}" is {preview(fields.peek(key))}, which marks a bad reply in preference '
+                "data, and fine-tuning would teach it; keep only the rows with good replies, or "
+                "remove the key if it means something else"
+            )
+        if good:
+            fields.take(key)
+
+
+def _refuse_unread_choice(fields: Fields, turns: list[_Turn]) -> None:
+    """DPO's files hold a better and a worse reply. Some also end their messages with the better."""
+    last = turns[-1][0] if turns else None
+    for key in _CHOSEN_KEYS:
+        chosen = fields.peek(key)
+        if chosen in (None, "") or as_boolean(chosen):
+            continue
+        with suppress(BadRow):
+            chosen = as_list(chosen, "")
+        chosen = chosen[-1] if isinstance(chosen, list) and chosen else chosen
+        text = Fields(chosen).take("content", "value") if isinstance(chosen, Mapping) else chosen
+        if not (last and last["role"] == "assistant" and last["content"] == text):
+            raise BadRow(
+                f'"{key}" marks preference data, and fine-tuning learns from one reply; to train '
+                f'on the chosen one, make it the last of "messages" or the "completion", and '
+                f'remove "{key}"'
             )
 
 
-def _alpaca(fields: dict[str, Any], reply: str) -> Iterator[_Turn]:
-    for pair in _as_list(fields.get("history") or [], '"history"'):
-        if not isinstance(pair, list | tuple) or len(pair) != 2:
-            raise BadRow(f'"history" must hold [question, answer] pairs, not {_preview(pair)}')
-        yield text_message("user", _as_text(pair[0], '"history"')), True
-        yield text_message("assistant", _as_text(pair[1], '"history"')), True
-    instruction = _as_text(fields["instruction"], '"instruction"')
-    context = _as_text(fields.get("input", fields.get("context", "")), '"input"')
-    question = "\n\n".join(part for part in (instruction, context) if part.strip())
-    yield text_message("user", question), True
-    yield text_message("assistant", _as_text(fields[reply], f'"{reply}"')), True
-
-
-def _prompt_and_completion(prompt: Any, completion: Any) -> Iterator[_Turn]:
-    with suppress(BadRow):  # CSV holds message lists as JSON; both cells must be, or neither counts
-        if all(map(_holds_messages, lists := [_unwrap_json(v, "") for v in (prompt, completion)])):
-            prompt, completion = lists
-    if _holds_messages(prompt):
-        for message, weighted in _read_messages(prompt, "prompt"):
-            yield message, weighted and message["role"] != "assistant"
-    else:
-        yield text_message("user", _as_text(prompt, '"prompt"')), True
-    if _holds_messages(completion):
-        yield from _read_messages(completion, "completion")
-    else:
-        yield text_message("assistant", _as_text(completion, '"completion"')), True
-
-
-def _holds_messages(value: Any) -> bool:
-    return isinstance(value, list) and any(isinstance(m, Mapping) and "role" in m for m in value)
-
-
-def _read_messages(value: Any, key: str) -> Iterator[_Turn]:
-    for number, raw in enumerate(_as_list(value, f'"{key}"'), 1):
-        try:
-            yield _read_message(raw)
-        except BadRow as problem:
-            raise BadRow(f"message {number}: {problem}") from None
-
-
-def _read_message(raw: Any) -> _Turn:
-    if not isinstance(raw, Mapping):
-        raise BadRow(f"a message must be an object, not {_preview(raw)}")
-    fields = {key.lower(): value for key, value in raw.items() if value is not None}
-    speaker = fields.get("role", fields.get("from"))
-    spelling = speaker.strip().lower() if isinstance(speaker, str) else ""
-    if spelling not in _ROLES:
-        raise BadRow(f"the role is {_preview(speaker)}; use system, user, assistant or tool")
-    role, content = _ROLES[spelling], fields.get("content", fields.get("value"))
-    calls = fields.get("tool_calls") or fields.get("function_call") or []
-    if spelling in _CALL_ROLES and not calls:
-        content, calls = None, content
-    calls = _unwrap_json(calls, "the tool call")
-    calls = [calls] if isinstance(calls, Mapping) else _as_list(calls, '"tool_calls"')
-    if calls and role != "assistant":
-        raise BadRow(f"only the assistant can call tools, but the role is {_preview(speaker)}")
-    if content is None and not calls:
-        raise BadRow('it has no "content"')
-    if role == "tool" and isinstance(content, Mapping | list) and not _holds_parts(content):
-        content = json.dumps(content, ensure_ascii=False, default=str)
-    message = text_message(role, "" if content is None else _as_text(content, '"content"'))
-    message |= {key: _as_text(fields[key], f'"{key}"') for key in _COPIED_KEYS if key in fields}
-    if calls:
-        message["tool_calls"] = [_read_tool_call(call) for call in calls]
-    weight = fields.get("weight", 1)
-    if weight not in (0, 1):
-        raise BadRow(f'"weight" must be 0 or 1, not {_preview(weight)}')
-    return message, bool(weight)
-
-
-def _read_tool_call(raw: Any) -> dict[str, Any]:
-    function = (raw.get("function") or raw) if isinstance(raw, Mapping) else None
-    name = function.get("name") if isinstance(function, Mapping) else None
-    if not isinstance(function, Mapping) or not isinstance(name, str) or not name:
-        raise BadRow(f'a tool call needs a function\'s "name", but it is {_preview(raw)}')
-    what = f"the arguments of {_preview(name)}"
-    arguments = _unwrap_json(function.get("arguments") or function.get("parameters") or {}, what)
-    if not isinstance(arguments, Mapping):
-        raise BadRow(f"{what} must be a JSON object, not {_preview(arguments)}")
-    call = {"type": "function", "function": {"name": name, "arguments": dict(arguments)}}
-    return call if raw.get("id") is None else {"id": _as_text(raw["id"], '"id"'), **call}
-
-
-def _read_tools(fields: dict[str, Any]) -> Tools:
+def _read_tools(fields: Fields) -> Tools:
     tools = []
-    for tool in _as_list(fields.get("tools") or fields.get("functions") or [], '"tools"'):
-        tool = _unwrap_json(tool, "a tool")
+    for tool in as_list(fields.take("tools", "functions") or [], '"tools"'):
+        tool = unwrap_json(tool, "a tool")
         if not isinstance(tool, Mapping):
-            raise BadRow(f"a tool must be an object, not {_preview(tool)}")
+            raise BadRow(f"a tool must be an object, not {preview(tool)}")
         tools.append(dict(tool) if "function" in tool else {"type": "function", "function": tool})
     return tools or None
 
 
+def _holds_messages(value: Any) -> bool:
+    objects = [m for m in value if isinstance(m, Mapping)] if isinstance(value, list) else []
+    return any("role" in message or "from" in message for message in objects)
+
+
 def _holds_parts(value: Any) -> bool:
-    return isinstance(value, list) and bool(value) and all(map(_is_text_part, value))
+    return isinstance(value, list) and bool(value) and all(map(is_text_part, value))
 
 
-def _is_text_part(part: Any) -> bool:
-    if not isinstance(part, Mapping):
-        return False
-    return part.get("type", "text") in _TEXT_PARTS and isinstance(part.get("text"), str)
-
-
-def _as_text(value: Any, what: str) -> str:
-    if isinstance(value, str):
-        return value
-    if isinstance(value, int | float) and not isinstance(value, bool):
-        return str(value)  # such as the answer 42 in a numeric column
-    if isinstance(value, list) and all(isinstance(p, str) or _is_text_part(p) for p in value):
-        return "".join(part if isinstance(part, str) else part["text"] for part in value)
-    raise BadRow(f"{what} must be text or a list of text parts, not {_preview(value)}")
-
-
-def _as_list(value: Any, what: str) -> list[Any]:
-    value = _unwrap_json(value, what)
-    if not isinstance(value, list | tuple):
-        raise BadRow(f"{what} must be a list, not {_preview(value)}")
-    return list(value)
-
-
-def _unwrap_json(value: Any, what: str) -> Any:
-    """Decode JSON in a string, repeatedly: CSV cells, tools and arguments may be encoded twice."""
-    while isinstance(value, str):
-        try:
-            value = parse_json(value)
-        except ValueError as error:
-            raise BadRow(f"{what}, {_preview(value)}: {str(error).removesuffix('.')}") from None
-    return value
-
-
-def _preview(value: Any) -> str:
-    return shorten("missing" if value is None else repr(value))
+def _or_empty(value: Any) -> Any:
+    return "" if value is None else value

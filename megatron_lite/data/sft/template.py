@@ -9,56 +9,52 @@ rendering the generation prompt, and the conversation cut off after that turn.
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from datetime import UTC, datetime
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
-from megatron_lite.data.sft.rows import BadRow, Conversation, Message, Tools, text_message
+from megatron_lite.data.sft.fields import BadRow
+from megatron_lite.data.sft.marks import (
+    MARK,
+    PLACEMENTS,
+    TAG,
+    Rendering,
+    add_marks,
+    after_mark,
+    common_prefix,
+    common_suffix,
+    edit_call,
+    find_markers,
+    mark_text,
+)
+from megatron_lite.data.sft.rows import (
+    REASONING_KEYS,
+    Conversation,
+    Message,
+    Tools,
+    text_message,
+    tool_calls,
+)
+from megatron_lite.data.sft.sandbox import TemplateFailure, render_template
 from megatron_lite.errors import ConfigError
 
-CharSpan = tuple[int, int]
-
-# Marks are made of digits, which survive `tojson`, `trim` and changes of case.
-_MARK = re.compile(r"~90417356~(\d+)\.(\d+)~")
-_TAG = re.compile(r"<[^<>\s]*>|\[[^\[\]\s]*\]")
-_WORD_OR_TAG = re.compile(rf"{_TAG.pattern}|\w+|.", re.DOTALL)
-# Where marks go in the content, in the order tried: later ones disturb a template less.
-_PLACEMENTS = ("around", "after", "inside")
 _ADVICE = "give --chat-template FILE with a template that does"
-
-# A row must give the same tokens on any day. Llama 3 prints this date when it is given none.
-# transformers lets us pass no functions to a template, so a macro shadows its `strftime_now`.
-_TODAY = datetime(2024, 7, 26, tzinfo=UTC)
-_DATE_CODES = [*"aAbBcdDeFHIjmMpSTxXyYzZ", "-d", "-m"]
-_FIXED_DATE = (
-    "{% macro strftime_now(format) %}{{ format"
-    + "".join(f" | replace('%{c}', '{_TODAY:%{c}}')" for c in _DATE_CODES)
-    + " }}{% endmacro %}\n"
-)
 
 _NO_PARAMETERS = {"type": "object", "properties": {}}
 _PROBE_FUNCTION = {"name": "probed_tool", "description": "Probes.", "parameters": _NO_PARAMETERS}
-_PROBE_TOOLS = [{"type": "function", "function": _PROBE_FUNCTION}]
-
-IDENTITY_TEMPLATE = "{% for message in messages %}{{ message.content }}{% endfor %}"
+PROBE_TOOLS = [{"type": "function", "function": _PROBE_FUNCTION}]
 
 
-def plain_template(with_bos: bool) -> str:
-    """For a tokenizer with no template of its own. It needs no special token but the EOS."""
-    return ("{{ bos_token }}" if with_bos else "") + (
-        "{% if tools %}Tools: {{ tools | tojson }}\n\n{% endif %}"
-        "{% for message in messages %}"
-        "{{ message.role | capitalize }}:\n{{ message.content or '' }}"
-        "{% for call in message.tool_calls or [] %}"
-        "{{ '\\n' if message.content or not loop.first }}Call: {{ call.function | tojson }}"
-        "{% endfor %}"
-        "{{ eos_token if message.role == 'assistant' }}\n"
-        "{% endfor %}"
-        "{% if add_generation_prompt %}Assistant:\n{% endif %}"
-    )
+class Span(NamedTuple):
+    """The characters of a message. A tool's result may divide a reply into several spans."""
+
+    turn: int
+    start: int
+    end: int
+    ends_turn: bool = True
+    corrected: bool = False  # the first release placed it otherwise
 
 
 @dataclass(frozen=True)
@@ -69,100 +65,87 @@ class _ToolCallStyle:
     arguments_as_text: bool
 
     def apply(self, message: Message) -> Message:
-        if not (calls := _tool_calls(message)):
+        if not (calls := tool_calls(message)):
             return message
         if self.arguments_as_text:
             texts = (json.dumps(c["function"]["arguments"], ensure_ascii=False) for c in calls)
-            calls = [_edit_call(c, arguments=text) for c, text in zip(calls, texts, strict=True)]
+            calls = [edit_call(c, arguments=text) for c, text in zip(calls, texts, strict=True)]
         return message | {"content": message["content"] or self.no_content, "tool_calls": calls}
 
 
 _CALL_STYLES = tuple(_ToolCallStyle(empty, text) for empty in ("", None) for text in (False, True))
 
 
-@dataclass(frozen=True)
-class _Marker:
-    """A mark, its message's index, and its offset in the unmarked text."""
-
-    mark: str
-    message: int
-    offset: int
-
-
-@dataclass(frozen=True)
-class Rendering:
-    """A rendered conversation, with the marks that locate its messages in `text`."""
-
-    text: str
-    marked: list[Message]
-    tools: Tools
-    markers: list[_Marker]
-
-    @cached_property
-    def marks(self) -> set[str]:
-        return {marker.mark for marker in self.markers}
-
-    @cached_property
-    def positions(self) -> dict[int, list[int]]:
-        """For each rendered message, its indices in `markers`. Only a mark's first use counts."""
-        first = {marker.mark: at for at, marker in reversed(list(enumerate(self.markers)))}
-        positions: dict[int, list[int]] = {}
-        for at in sorted(first.values()):
-            positions.setdefault(self.markers[at].message, []).append(at)
-        return positions
-
-    def text_around(self, turn: int) -> str:
-        """A message's text, with the template's text between it and its neighbours."""
-        if not (positions := self.positions.get(turn)):
-            return ""
-        start = self.markers[positions[0] - 1].offset if positions[0] else 0
-        following = self.markers[positions[-1] + 1 : positions[-1] + 2]
-        return self.text[start : following[0].offset if following else None]
-
-
 class ChatTemplate:
-    """A transformers tokenizer's chat template, which transformers runs in its sandbox."""
+    """A transformers tokenizer's chat template, and what its renderings show of its habits."""
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
-        added = sorted(filter(str.strip, tokenizer.get_added_vocab()), key=len, reverse=True)
-        self._special = re.compile("|".join(map(re.escape, added)) or "(?!)")
+        self._named_tokens = dict(tokenizer.special_tokens_map)
+        self.eos: str = tokenizer.eos_token
+        self.added_token = any_of(tokenizer.get_added_vocab())
         # The text between turns is usually one of a few strings, so each is analysed only once.
         self._boundary_cache: dict[tuple[str, str, str], int] = {}
         self._call_style: _ToolCallStyle | None = None
-        self._question = question = self._minimal_chat()
+        self.question = question = self._minimal_chat()
         self._has_generation_prompt = self._render(question, prompt=True) != self._render(question)
-        self.terminator = self._find_terminator(question)
+
+        # What follows a question and a reply, where the chat ends and where it goes on.
+        mark = mark_text(0, 0)
+        asked = [*question[:-1], text_message("user", mark)]
+        replied = [*question, text_message("assistant", mark)]
+        after_question, self._after_reply, after_earlier_reply, to_reply = (
+            after_mark(mark, self._render(messages).partition(mark_text(1, 0))[0]) or ""
+            for messages in (
+                asked,
+                replied,
+                [*replied, text_message("user", mark_text(1, 0))],
+                [*asked, text_message("assistant", mark_text(1, 0))],
+            )
+        )
+        tokens = self.added_token.findall(common_prefix(self._after_reply, after_earlier_reply))
+        self._terminator: str | None = self.eos if self.eos in tokens else next(iter(tokens), None)
+
+        # Some templates end every chat with the generation prompt, asked for or not.
+        self._trailer = self._unprompted = ""
+        if not self._has_generation_prompt and to_reply.startswith(after_question):
+            ending = common_suffix(after_question, self._after_reply)
+            self._trailer = self._header_in(ending, after_earlier_reply)
+            self._unprompted = to_reply.removeprefix(after_question) if self._trailer else ""
+        self.prompt_ends_at_span = bool(
+            self._has_generation_prompt or self._trailer or "" != to_reply == after_question
+        )
+        """False where a reply's span starts later than the prompt ends, as after "[/INST] "."""
         self._call_style = self._find_call_style(question)
 
     def render(self, conversation: Conversation) -> Rendering:
         messages, tools = conversation.messages, conversation.tools
         text = self._render(messages, tools)
-        for placement in _PLACEMENTS:
-            marked = [_add_marks(m, index, placement) for index, m in enumerate(messages)]
+        for placement in PLACEMENTS:
+            marked = [add_marks(m, index, placement) for index, m in enumerate(messages)]
             try:
                 marked_text = self._render(marked, tools)
             except BadRow:
                 continue
-            if _MARK.sub("", marked_text) == text:
-                rendering = Rendering(text, marked, tools, list(_find_markers(marked_text)))
+            if MARK.sub("", marked_text) == text:
+                rendering = Rendering(text, marked, tools, list(find_markers(marked_text)))
                 self._check_tool_turns(rendering)
                 return rendering
         raise BadRow(f"the chat template does not copy the messages' text as it is; {_ADVICE}")
 
     def leaves_out(self, rendering: Rendering) -> bool:
         """Whether the text lacks the row's tool definitions or a message, such as the system's."""
-        given = {_mark_text(index, 1) for index, m in enumerate(rendering.marked) if m["content"]}
-        return bool(given - rendering.marks or (rendering.tools and not self._renders_tools))
+        given = {mark_text(index, 1) for index, m in enumerate(rendering.marked) if m["content"]}
+        lacks_message = given - rendering.offsets.keys()
+        return bool(lacks_message or (rendering.tools and not self._renders_tools))
 
     def unknown_terminator(self) -> str | None:
         """The tag that ends a reply, if it is not a token of the vocabulary."""
-        mark = _mark_text(0, 0)
-        ending = _after_mark(mark, self._render([*self._question, text_message("assistant", mark)]))
-        tag = None if self.terminator else _TAG.search(ending or "")
+        ending = self._after_reply.removesuffix(self._trailer)
+        tag = None if self._terminator else TAG.search(ending)
         return tag[0] if tag and tag[0] not in self._tokenizer.get_vocab() else None
 
-    def spans(self, rendering: Rendering, turns: Sequence[int], before: int) -> Iterator[CharSpan]:
+    def spans(self, rendering: Rendering, turns: Sequence[int], before: int) -> Iterator[Span]:
         """Yield each turn's characters: what the model generates, or another role's content.
 
         It stops at the first assistant turn that starts at or after the offset `before`.
@@ -170,13 +153,24 @@ class ChatTemplate:
         for turn in turns:
             if turn not in rendering.positions:
                 raise BadRow(f"the chat template does not render message {turn + 1}; {_ADVICE}")
-            first, last = rendering.positions[turn][0], rendering.positions[turn][-1]
+            runs = rendering.runs(turn)
             if rendering.marked[turn]["role"] != "assistant":
-                yield rendering.markers[first].offset, rendering.markers[last].offset
-            elif (start := self._turn_start(rendering, turn, first)) < before:
-                yield start, self._turn_end(rendering, turn, last)
-            else:
-                return
+                first, last = rendering.markers[runs[0][0]], rendering.markers[runs[-1][1]]
+                yield Span(turn, first.offset, last.offset)
+                continue
+            for first_at, last_at in runs:
+                if first_at == runs[0][0]:
+                    start = self._turn_start(rendering, turn, first_at)
+                else:
+                    start = self._start_after_result(rendering, turn, first_at)
+                if start >= before:
+                    return
+                is_last = last_at == runs[-1][1]
+                end, corrected = self._turn_end(rendering, turn, last_at, is_last)
+                if self._unprompted and rendering.text.endswith(self._unprompted, 0, start):
+                    start, corrected = start - len(self._unprompted), True
+                ends_turn = is_last and not _runs_into_next_reply(rendering, last_at)
+                yield Span(turn, start, end, ends_turn, corrected or len(runs) > 1)
 
     def _turn_start(self, rendering: Rendering, turn: int, at: int) -> int:
         """The offset where an assistant turn starts: the end of its generation prompt."""
@@ -188,34 +182,70 @@ class ChatTemplate:
             if key in self._boundary_cache:
                 return previous.offset + self._boundary_cache[key]
             prompt = self._prompt(rendering.marked[:turn], rendering.tools)
-            if (header := _after_mark(previous.mark, prompt)) is not None:
-                return previous.offset + self._cache_boundary(key, len(_common_prefix(header, gap)))
-        if marker.mark == _mark_text(turn, 0):
+            if (header := after_mark(previous.mark, prompt)) is not None:
+                return previous.offset + self._cache_boundary(key, len(common_prefix(header, gap)))
+        if marker.mark == mark_text(turn, 0):
             return marker.offset
         raise BadRow(f"the start of message {turn + 1} cannot be found in the rendered chat")
 
-    def _turn_end(self, rendering: Rendering, turn: int, at: int) -> int:
-        """The offset just past the token that ends an assistant turn."""
-        marker, following = rendering.markers[at], rendering.markers[at + 1 : at + 2]
-        gap = rendering.text[marker.offset : following[0].offset if following else None]
-        if self.terminator and gap.startswith(self.terminator):
-            return marker.offset + len(self.terminator)
-        key = ("end", "calls" if "tool_calls" in rendering.marked[turn] else "", gap)
+    def _start_after_result(self, rendering: Rendering, turn: int, at: int) -> int:
+        """The offset where a turn goes on, after the template has put a tool's result into it."""
+        previous, marked = rendering.markers[at - 1], rendering.marked
+        so_far = [*marked[:turn], rendering.written(turn, at - 1)]
+        so_far += marked[turn + 1 : previous.message + 1]
+        closing = after_mark(previous.mark, self._render(so_far, rendering.tools, prompt=True))
+        if closing is None:
+            raise BadRow(f"the rest of message {turn + 1} cannot be found in the rendered chat")
+        return previous.offset + len(common_prefix(closing, rendering.text_after(at - 1)))
+
+    def _turn_end(self, rendering: Rendering, turn: int, at: int, whole: bool) -> tuple[int, bool]:
+        """The offset just past the token that ends a turn, or its part up to marker `at`.
+
+        Also returns `Span.corrected`.
+        """
+        marker, gap, terminator = rendering.markers[at], rendering.text_after(at), self._terminator
+        if terminator and gap.startswith(terminator):
+            return marker.offset + len(terminator), False
+        message = rendering.marked[turn] if whole else rendering.written(turn, at)
+        key = ("end", "calls" if "tool_calls" in message else "", gap)
         if key in self._boundary_cache:
-            return marker.offset + self._boundary_cache[key]
-        cut_off = self._render(rendering.marked[: turn + 1], rendering.tools)
-        if (ending := _after_mark(marker.mark, cut_off)) is None:
+            return marker.offset + self._boundary_cache[key], False
+        cut_off = self._render([*rendering.marked[:turn], message], rendering.tools)
+        if (ending := after_mark(marker.mark, cut_off)) is None:
             raise BadRow(f"the end of message {turn + 1} cannot be found in the rendered chat")
-        shared = _common_prefix(ending, gap)
-        if self.terminator and self.terminator in shared:
-            length = shared.index(self.terminator) + len(self.terminator)
-        elif self._special.match(ending, len(shared)) and (
-            token := self._special.match(gap, len(shared))
+        # A call's arguments may quote the terminator.
+        quoted = str(tool_calls(message)[-1:]).count(terminator) if terminator else 0
+        length = self._closing_length(ending.removesuffix(self._trailer), gap, quoted)
+        repeats_mark = any(
+            m.offset < marker.offset + length for m in rendering.markers[at + 1 : at + 2]
+        )
+        if repeats_mark or length != self._closing_length(ending, gap, 0):
+            return marker.offset + length, True
+        return marker.offset + self._cache_boundary(key, length), False
+
+    def _closing_length(self, ending: str, gap: str, quoted: int) -> int:
+        """How much of the `gap` after a turn is its own, given its `ending` as a chat's last."""
+        shared, terminator = common_prefix(ending, gap), self._terminator
+        if terminator and shared.count(terminator) > quoted:
+            return len(shared) - len(shared.split(terminator, quoted + 1)[-1])
+        if self.added_token.match(ending, len(shared)) and (
+            token := self.added_token.match(gap, len(shared))
         ):
-            length = token.end()  # the last turn of a chat ends with another token than the rest
-        else:
-            length = len(shared.rstrip())
-        return marker.offset + self._cache_boundary(key, length)
+            return token.end()  # the last turn of a chat ends with another token than the rest
+        return len(shared.rstrip())
+
+    def _header_in(self, ending: str, after_earlier_reply: str) -> str:
+        """The next reply's header, within the text that ends a chat whoever spoke last."""
+        ending = ending.lstrip()
+        if ending.rstrip() in after_earlier_reply:
+            return ""
+        opening = self._render(self.question).removeprefix(self._named_tokens.get("bos_token", ""))
+        token = self.added_token.match(ending)
+        if token and token[0] in after_earlier_reply and not opening.lstrip().startswith(token[0]):
+            return ending[token.end() :]  # that token closes turns, and does not open them
+        line = ending.partition("\n")[0]
+        is_closing_line = not token and f"{line}\n" in after_earlier_reply
+        return ending.removeprefix(line) if is_closing_line else ending
 
     def _cache_boundary(self, key: tuple[str, str, str], length: int) -> int:
         if len(key[-1]) < 256 and len(self._boundary_cache) < 1024:
@@ -226,7 +256,7 @@ class ChatTemplate:
         if self._has_generation_prompt:
             return self._render(messages, tools, prompt=True)
         # With no generation prompt, the header is whatever the template puts before a reply.
-        reply = _mark_text(len(messages), 0)
+        reply = mark_text(len(messages), 0)
         answered = [*messages, text_message("assistant", reply)]
         return self._render(answered, tools).partition(reply)[0]
 
@@ -235,18 +265,17 @@ class ChatTemplate:
         return self._apply([style.apply(message) for message in messages], tools, prompt)
 
     def _apply(self, messages: list[Message], tools: Tools, prompt: bool) -> str:
+        """What `apply_chat_template` gives, but within the sandbox's limits."""
+        variables = self._named_tokens | {
+            "messages": list(map(_for_template, messages)),
+            "tools": tools,
+            "documents": None,
+            "add_generation_prompt": prompt,
+        }
         try:
-            template = self._tokenizer.get_chat_template(tools=tools)
-            text: str = self._tokenizer.apply_chat_template(
-                messages,
-                tools=tools,
-                add_generation_prompt=prompt,
-                tokenize=False,
-                chat_template=_FIXED_DATE + template if "strftime_now" in template else template,
-            )
-        except Exception as error:  # a template is a program, and can fail in any way
-            raise BadRow(f"the chat template fails with {type(error).__name__}: {error}") from None
-        return text
+            return render_template(self._tokenizer.get_chat_template(tools=tools), variables)
+        except (TemplateFailure, ValueError) as error:  # the latter: no template is the default
+            raise BadRow(f"the chat template fails with {error}") from None
 
     def _minimal_chat(self) -> list[Message]:
         """The shortest start of a conversation that the template accepts."""
@@ -261,16 +290,6 @@ class ChatTemplate:
                 return opening
         raise ConfigError(f"{problem}. Give --chat-template FILE with a template that works.")
 
-    def _find_terminator(self, question: list[Message]) -> str | None:
-        """The special token that ends a reply, whether the chat goes on or not."""
-        mark = _mark_text(0, 0)
-        answered = [*question, text_message("assistant", mark)]
-        last = _after_mark(mark, self._render(answered))
-        earlier = _after_mark(mark, self._render([*answered, question[-1]]))
-        tokens: list[str] = self._special.findall(_common_prefix(last or "", earlier or ""))
-        eos: str | None = self._tokenizer.eos_token
-        return eos if eos in tokens else next(iter(tokens), None)
-
     def _find_call_style(self, question: list[Message]) -> _ToolCallStyle | None:
         """The first style that renders a call as JSON, or None if none renders arguments."""
         function = {"name": "f", "arguments": {"probed_key": "probed_value"}}
@@ -279,7 +298,7 @@ class ChatTemplate:
         texts = {}
         for style in _CALL_STYLES:
             with suppress(BadRow):
-                texts[style] = self._apply([*question, style.apply(turn)], _PROBE_TOOLS, False)
+                texts[style] = self._apply([*question, style.apply(turn)], PROBE_TOOLS, False)
         shown = [style for style, text in texts.items() if "probed_value" in text]
         if not texts:
             return _CALL_STYLES[0]  # a row with a call will get the template's own error
@@ -287,9 +306,9 @@ class ChatTemplate:
 
     def _check_tool_turns(self, rendering: Rendering) -> None:
         for index, message in enumerate(rendering.marked):
-            names = {_mark_text(index, slot) for slot, _ in enumerate(_tool_calls(message), 2)}
+            names = {mark_text(index, slot) for slot, _ in enumerate(tool_calls(message), 2)}
             is_result = message["role"] == "tool" and message["content"]
-            if names and not (self._call_style and names <= rendering.marks):
+            if names and not (self._call_style and names <= rendering.offsets.keys()):
                 what = "tool calls"
             elif is_result and index not in rendering.positions:
                 what = "tool result"
@@ -304,75 +323,29 @@ class ChatTemplate:
     @cached_property
     def _renders_tools(self) -> bool:
         try:
-            return "probed_tool" in self._render(self._question, _PROBE_TOOLS)
+            return "probed_tool" in self._render(self.question, PROBE_TOOLS)
         except BadRow:
             return True  # a template that rejects tools has read them
 
 
-def drops_reasoning(rendering: Rendering, conversation: Conversation, turn: int) -> bool:
-    """Whether the template drops a turn's reasoning. That is an error only in the last turn."""
-    thoughts = conversation.reasoning(turn)
-    drops = any(thought not in rendering.text_around(turn) for thought in thoughts)
-    if drops and turn == len(conversation.messages) - 1:
-        raise BadRow(
-            f"the chat template would drop the reasoning of message {turn + 1}; give "
-            "--chat-template FILE with one that renders it, or take it out of the row"
-        )
-    return drops
+def any_of(tokens: Iterable[str]) -> re.Pattern[str]:
+    """A pattern for the longest of some tokens. Those of white space alone are left out."""
+    longest_first = sorted(filter(str.strip, tokens), key=len, reverse=True)
+    return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
 
 
-def _tool_calls(message: Message) -> list[dict[str, Any]]:
-    return list(message.get("tool_calls", ()))
+def _runs_into_next_reply(rendering: Rendering, at: int) -> bool:
+    """Whether the template joins a reply and the next into one turn, as Gemma 4's may."""
+    following = rendering.next_message(at)
+    if following is None or rendering.marked[following.message]["role"] != "assistant":
+        return False
+    return not rendering.text_after(at).strip()
 
 
-def _edit_call(call: dict[str, Any], **function: str) -> dict[str, Any]:
-    return call | {"function": call["function"] | function}
-
-
-def _mark_text(message: int, slot: int) -> str:
-    """Slot 0 is at the start of the content, 1 later in it, and the rest follow calls' names."""
-    return f"~90417356~{message}.{slot}~"
-
-
-def _add_marks(message: Message, index: int, placement: str) -> Message:
-    """Copy a message with marks added, inside the outer white space that templates may trim."""
-    content, calls = message["content"], _tool_calls(message)
-    marked = dict(message)
-    if calls:
-        marked["tool_calls"] = [
-            _edit_call(call, name=call["function"]["name"] + _mark_text(index, slot))
-            for slot, call in enumerate(calls, 2)
-        ]
-    if content.strip() or not (calls or placement == "inside"):
-        end = len(content.rstrip())
-        start = min(end, len(content) - len(content.lstrip()))
-        if placement == "inside":
-            start = end = (start + end) // 2
-        opening = _mark_text(index, 0) if placement == "around" else ""
-        parts = content[:start], opening, content[start:end], _mark_text(index, 1), content[end:]
-        marked["content"] = "".join(parts)
-    return marked
-
-
-def _find_markers(marked_text: str) -> Iterator[_Marker]:
-    removed = 0
-    for match in _MARK.finditer(marked_text):
-        yield _Marker(match[0], int(match[1]), match.start() - removed)
-        removed += len(match[0])
-
-
-def _after_mark(mark: str, text: str) -> str | None:
-    _, found, rest = text.partition(mark)
-    return _MARK.sub("", rest) if found else None
-
-
-def _common_prefix(one: str, other: str) -> str:
-    """The common prefix, in whole words and tags: `<think>` and `<tool_call>` share nothing."""
-    if other.startswith(one):
-        return one
-    end = 0
-    for ours, theirs in zip(_WORD_OR_TAG.finditer(one), _WORD_OR_TAG.finditer(other), strict=False):
-        if ours[0] != theirs[0]:
-            break
-        end = ours.end()
-    return one[:end]
+def _for_template(message: Message) -> Message:
+    """As transformers passes a message: with no nulls, and reasoning under its usual names."""
+    given = {key: value for key, value in message.items() if value is not None}
+    for key in REASONING_KEYS:
+        if key in given:
+            return {"thinking": given[key], **given, "reasoning_content": given[key]}
+    return given

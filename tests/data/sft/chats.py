@@ -1,7 +1,10 @@
 """A tiny chat model, conversations for it, and an oracle that shares no code with the trainer."""
 
+import copy
 import json
 import random
+import re
+from pathlib import Path
 
 import torch
 
@@ -25,6 +28,7 @@ TAGGED_CHATML = (
     "{% else %}{{ m.content }}<|im_end|>{% endif %}{{ '\\n' }}{% endfor %}"
 )
 TOOLS_TEMPLATE = ROOT / "examples" / "chatml_tools.jinja"
+CASES = Path(__file__).parent / "cases"
 
 
 def build_model(folder):
@@ -101,6 +105,20 @@ def encoder_for(tokenizer, template=CHATML, limit=4096, **settings):
     return ConversationEncoder(
         tokenizer.with_chat_template(template).huggingface(), limit, SftConfig(**settings)
     )
+
+
+def encoder_with_tags(tokenizer, template, **settings):
+    """With the template's `<|...|>` tags, and those of the roles, as special tokens."""
+    hf = copy.deepcopy(tokenizer.with_chat_template(template).huggingface())
+    roles = [f"<|{role}|>" for role in ("system", "user", "assistant", "tool")]
+    hf.add_tokens([*re.findall(r"<\|\w+\|>", template), *roles], special_tokens=True)
+    return ConversationEncoder(hf, 4096, SftConfig(**settings))
+
+
+def case(name):
+    """The template, or else the rows, of a file in `cases/`."""
+    text = (CASES / name).read_text()
+    return text if name.endswith(".jinja") else list(map(json.loads, text.splitlines()))
 
 
 def encode(encoder, row):

@@ -63,7 +63,7 @@ def test_a_file_keeps_the_digest_that_checkpoints_hold(load, tmp_path, encoding,
 def test_a_bad_row_is_named_or_else_counted(load, tmp_path):
     good = json.dumps(conversations(1)[0])
     path = tmp_path / "chats.jsonl"
-    path.write_text(f'{good}\n\n{{"messages": [\n{{"text": "x"}}\n{good}\n')
+    path.write_text(f'{good}\n\n{{"messages": [\n{{"title": "x"}}\n{good}\n')
     with pytest.raises(DataError, match=r"chats.jsonl:3: not valid JSON.*--skip-bad-rows"):
         load(path)
 

@@ -9,7 +9,7 @@ from transformers import AddedToken, AutoTokenizer
 
 from megatron_lite.config import SftConfig
 from megatron_lite.data.sft.encoding import ConversationEncoder, as_sample
-from megatron_lite.data.sft.template import IDENTITY_TEMPLATE, plain_template
+from megatron_lite.data.sft.template_choice import IDENTITY_TEMPLATE, plain_template
 from megatron_lite.errors import ConfigError, DataError
 from tests.data.sft.chats import (
     CHATML,
@@ -61,11 +61,10 @@ LOOKS_AT_EDGES = CHATML.replace(
         (ENDS_CHAT_WITH_EOS, ["yes<|end|>", "no<|end|>"]),
         (ALWAYS_PROMPTS, ["yes<|im_end|>", "no<|im_end|>"]),
         (OTHER_LAST_TOKEN, ["yes<|im_end|>", "no</s>"]),
-        (NO_SPECIAL_TOKENS, ["yes [END]", "no [END]"]),
         (LOOKS_AT_EDGES, ["yes<|im_end|>", "no<|im_end|>"]),
         (plain_template(with_bos=True), ["yes<|im_end|>", "no<|im_end|>"]),
     ],
-    ids=range(9),
+    ids=range(8),
 )
 def test_targets_are_the_replies_and_their_terminators(tokenizer, template, expected):
     encoder = encoder_for(tokenizer, template)
@@ -131,18 +130,29 @@ def test_only_a_tag_outside_the_vocabulary_is_an_unknown_terminator(tokenizer, t
     assert encoder_for(tokenizer, template).template.unknown_terminator() == tag
 
 
-TEXT = st.lists(
-    st.sampled_from(["yes", " ", "\n", "日本", "<|im_end|>", "<|im_start|>assistant\n", "~", "9"]),
-    max_size=4,
-).map("".join)
+def test_an_eos_follows_a_terminator_that_is_no_token(tokenizer):
+    targets = targets_of(encoder_for(tokenizer, NO_SPECIAL_TOKENS), QUOTING)
+    assert targets == ["yes [END]<|im_end|>", "no [END]<|im_end|>"]
+
+
+TEXT = (
+    st.lists(
+        st.sampled_from(
+            ["yes", " ", "\n", "日本", "<|im_end|>", "<|im_start|>assistant\n", "~", "9"]
+        ),
+        max_size=4,
+    )
+    .map("".join)
+    .filter(lambda text: not text.rstrip().endswith("<|im_end|>"))
+)  # that is not doubled
 MESSAGE = st.fixed_dictionaries({"role": st.sampled_from(["user", "assistant"]), "content": TEXT})
 
 
 @given(TEXT, st.lists(MESSAGE, max_size=4), TEXT)
-def test_any_chat_gets_the_labels_that_generation_tags_give(tokenizer, oracle, first, more, last):
+def test_any_chat_gets_the_labels_that_generation_tags_give(chatml, oracle, first, more, last):
     row = {"messages": [user(first), *more, assistant(last)]}
     ids, labels = oracle.labelled(row)
-    sample = as_sample(encode(encoder_for(tokenizer), row).tokens)
+    sample = as_sample(encode(chatml, row).tokens)
     assert sample.tokens.tolist() == ids.tolist()
     assert sample.labels.tolist() == [*labels.tolist(), -100]
 
@@ -152,14 +162,14 @@ def test_the_assistant_may_speak_first(tokenizer):
     assert targets_of(encoder_for(tokenizer), row) == ["yes<|im_end|>", "<|im_end|>"]
 
 
-def test_a_header_token_that_swallows_white_space_is_no_target(chat_model):
+def test_a_header_token_is_no_target_and_swallows_none_of_the_reply(chat_model):
     hf = AutoTokenizer.from_pretrained(chat_model)
     hf.add_tokens([AddedToken("<|assistant|>", rstrip=True)], special_tokens=True)
     hf.chat_template = CHATML.replace("<|im_start|>{{ m.role }}\n", "<|{{ m.role }}|>").replace(
         "<|im_start|>assistant\n", "<|assistant|>"
     )
     row = {"messages": [user("cat?"), assistant("\nyes")]}
-    assert targets_of(ConversationEncoder(hf, 64, SftConfig()), row) == ["yes<|im_end|>"]
+    assert targets_of(ConversationEncoder(hf, 64, SftConfig()), row) == ["\nyes<|im_end|>"]
 
 
 def test_the_plain_template(tokenizer):

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from megatron_lite.data.sft.counts import RowCounts
 from megatron_lite.data.sft.dataset import SFTDataset
-from megatron_lite.data.sft.encoding import RowCounts
 from megatron_lite.data.sft.order import TrainingOrder, shuffled_indices
 from megatron_lite.errors import UserError
 

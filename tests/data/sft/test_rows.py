@@ -5,8 +5,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from megatron_lite.data.sft.rows import BadRow, read_conversation
-from megatron_lite.data.sft.template import plain_template
+from megatron_lite.data.sft.fields import BadRow
+from megatron_lite.data.sft.rows import read_conversation
+from megatron_lite.data.sft.template_choice import plain_template
 from megatron_lite.errors import DataError
 from tests.data.sft.chats import assistant, encode, encoder_for, user
 
@@ -68,7 +69,8 @@ def test_sharegpt_function_turns_become_tool_calls():
 @pytest.mark.parametrize(
     ("row", "problem"),
     [
-        ({"text": "x"}, r"expected the keys .* the row has \['text'\]"),
+        ({"title": "x"}, r"expected the keys .* values only for \['title'\]"),
+        ({"prompt": "q", "completion": None, "text": "q"}, 'or "text" alone'),
         ({"messages": []}, "has no messages"),
         ({"messages": "[{"}, "not valid JSON"),
         ({"messages": [user("q"), {"role": "robot"}]}, "message 2: the role is 'robot'"),
@@ -85,10 +87,16 @@ def test_a_bad_row_says_what_is_wrong(row, problem):
 
 
 KEYS = """messages conversations role from content value tool_calls function name arguments tools
-    weight text type instruction input output history prompt completion system id""".split()  # noqa: SIM905
+    weight text type instruction input output history prompt completion system id
+    chosen label loss masked images question answer context system_prompt""".split()  # noqa: SIM905
 TEXT = st.sampled_from(["user", "gpt", "assistant", "tool", "function_call", "{}", "[1]", " ", ""])
 JSON = st.recursive(
-    st.none() | st.booleans() | st.integers(-1, 2) | TEXT | st.text(max_size=4),
+    st.none()
+    | st.just(float("nan"))
+    | st.booleans()
+    | st.integers(-1, 2)
+    | TEXT
+    | st.text(max_size=4),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(KEYS), inner),
     max_leaves=6,
 )
@@ -102,13 +110,18 @@ ROW = st.dictionaries(st.sampled_from(KEYS), JSON) | st.fixed_dictionaries(
 )
 
 
+@pytest.fixture(scope="module")
+def plain_encoder(tokenizer):
+    return encoder_for(tokenizer, plain_template(with_bos=False))
+
+
 @settings(max_examples=150)
 @given(ROW)
-def test_any_row_gives_tokens_or_an_error_that_names_its_line(tokenizer, row):
+def test_any_row_gives_tokens_or_an_error_that_names_its_line(plain_encoder, row):
     with suppress(BadRow):
         assert all(isinstance(m["content"], str) for m in read_conversation(row).messages)
     try:
-        encoded = encode(encoder_for(tokenizer, plain_template(with_bos=False)), row)
+        encoded = encode(plain_encoder, row)
     except DataError as error:
         assert str(error).startswith("chats.jsonl:7: ")
     else:
