@@ -43,12 +43,12 @@ def is_grad_spike(run: Run, progress: Progress, grad_norm: float, loss: float) -
     if len(spikes := (*progress.spikes, iteration)) < MAX_SPIKES_IN_A_ROW:
         return True
     run.finish_saving(progress.iteration)
-    latest = run.checkpoints.latest
+    _, earlier = run.checkpoints.find_rollback(progress)
     raise TrainingError(
         f"--skip-grad-spikes {factor:g} has skipped {len(spikes)} updates in a row, at iterations "
-        f"{spikes[0]} to {iteration}. If the data has changed for good, give a larger factor or "
-        f"leave the flag out. If the run is diverging, "
-        f"{_go_back_advice(run, latest.iteration if latest else None)}"
+        f"{spikes[0]} to {iteration}. If a stretch of the data is bad, cover it with "
+        "--iterations-to-skip. If the data has changed for good, give a larger factor or leave "
+        f"the flag out. If the run has diverged, {_go_back_advice(run, earlier)}"
     )
 
 
@@ -131,7 +131,7 @@ def _bad_weights_error(run: Run, progress: Progress, finding: str) -> TrainingEr
                 f"{restored.source}. Check that model and the flags that describe it, or give "
                 f"another.{narrow}"
             )
-    notes, iteration = checkpoints.condemn(progress, finding)
+    notes, iteration = checkpoints.find_rollback(progress, finding)
     message += f" The weights are at fault, and not the data.{narrow}"
     return TrainingError(
         " ".join([message, *notes, f"To recover, {_go_back_advice(run, iteration)}"])

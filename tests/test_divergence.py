@@ -249,7 +249,8 @@ def test_too_many_spikes_in_a_row_end_the_run_even_across_a_resume(tmp_path):
     train(tmp_path, *command, "--exit-interval 12", main=main)
     message = refusal(train(tmp_path, *command, main=main, check=False), code=1)
     assert "skipped 10 updates in a row, at iterations 8 to 17" in message
-    assert "--ckpt-step 15 " in advised_flags(message)
+    assert "--ckpt-step 5 " in advised_flags(message)  # 10 and 15 hold the same weights as 17
+    assert not list(tmp_path.glob("*/ruined.txt"))
     assert all_finite(train(tmp_path, *command, "--skip-grad-spikes 1000", main=main).losses)
 
 

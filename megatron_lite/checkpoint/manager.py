@@ -12,11 +12,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from megatron_lite.checkpoint import save_folder
+from megatron_lite.checkpoint import rollback, save_folder
 from megatron_lite.checkpoint.durable_io import wrap_os_errors
 from megatron_lite.checkpoint.fp8_scales import Fp8Scales
 from megatron_lite.checkpoint.loader import Loader, Restored
-from megatron_lite.checkpoint.rollback import find_rollback
 from megatron_lite.checkpoint.settings import settings_of
 from megatron_lite.checkpoint.writer import Saved, Writer
 from megatron_lite.config import Config, TokenizerConfig
@@ -154,10 +153,12 @@ class Checkpoints:
                 save_folder.rewrite_manifest(folder, manifest)
                 save_folder.prune(folder.parent, manifest, self._config.checkpoint, self._say)
 
-    def condemn(self, progress: Progress, finding: str) -> tuple[list[str], int | None]:
-        """Mark the checkpoints in --save that hold the present weights, which are ruined.
+    def find_rollback(
+        self, progress: Progress, finding: str | None = None
+    ) -> tuple[list[str], int | None]:
+        """Notes, and the newest good iteration before the present weights, in `latest`'s folder.
 
-        Returns sentences that say so, and the iteration to go back to in the folder of `latest`.
+        A `finding` says that these weights are ruined, and marks their checkpoints in --save so.
         """
         if self.latest is None:
             return [], None
@@ -171,7 +172,7 @@ class Checkpoints:
         found: tuple[list[str], int | None] = ([], None)
         with self._parallel.barrier.sync_errors():
             if self._parallel.rank == 0:
-                found = find_rollback(
+                found = rollback.find_rollback(
                     self.latest.root,
                     self._run_id,
                     self.latest.iteration,

@@ -205,7 +205,7 @@ def test_a_damaged_tokenizer_file_is_named(tmp_path):
     ("old", "new", "named"),
     [
         ('"format_version": 1', '"format_version": 99', "format version 99"),
-        ('"num_layers": 2', '"num_layers": 2, "num_experts": 8', "num_experts"),
+        ('"num_layers": 2', '"num_layers": 2, "num_towers": 8', "num_towers"),
         ('"LayerNorm"', '"DyT"', "normalization"),
         ('"run_id"', '"identity"', "run_id"),
     ],
