@@ -8,7 +8,7 @@ peer has reached them. `find_deadlock` replays the ranks' logs under that strict
 import pickle
 import re
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
@@ -29,6 +29,7 @@ class Collective:
     ranks: tuple
     kind: str
     tensors: tuple  # each one's element count and dtype
+    splits: tuple = field(default=(), compare=False)  # rows received from, and sent to, each rank
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,11 @@ def record_communication():
             operands = {"gather": args[1:2], "scatter": args[:1]}.get(kind, args)
             tensors = [x for x in tree_leaves(operands) if isinstance(x, torch.Tensor)]
             ranks = tuple(dist.get_process_group_ranks(group))
-            operation = Collective(group.group_name, ranks, kind, tuple(map(_describe, tensors)))
+            splits = tuple(args[2:4]) if kind.startswith("all_to_all") and args[2] else ()
+            if splits:  # only the rows' width is the same on all ranks
+                tensors = [x.new_empty(x.shape[1:]) for x in tensors]
+            sizes = tuple(map(_describe, tensors))
+            operation = Collective(group.group_name, ranks, kind, sizes, splits)
             log.append(operation)
             work = original(group, *args, **kwargs)
             pending[work] = operation
@@ -131,6 +136,10 @@ def find_deadlock(logs):
     def step(rank):
         head = heads[rank]
         if isinstance(head, Collective) and all(heads[peer] == head for peer in head.ranks):
+            if head.splits:
+                received, sent = zip(*(heads[peer].splits for peer in head.ranks), strict=True)
+                if list(map(tuple, received)) != list(zip(*sent, strict=True)):
+                    return False
             advance(*head.ranks)
             return True
         for message in head.messages if isinstance(head, P2PBatch) else ():

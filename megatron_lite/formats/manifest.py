@@ -11,9 +11,17 @@ from megatron_lite.errors import CheckpointError, ConfigError
 from megatron_lite.formats.checked_json import decode_json, decode_value, read_bytes
 from megatron_lite.state import Progress
 
-# Version 2 adds `Settings.frozen` and `Manifest.fp8_scales`. A checkpoint gets the oldest version
-# that can describe it, so that older releases still read what they can, and refuse the rest.
+# Version 2 adds `Settings.frozen`, `Manifest.fp8_scales` and more model settings. A checkpoint gets
+# the oldest version that can describe it, so that older releases read what they can, and refuse the
+# rest. For that, a model setting that version 1 lacks is left out while it has its default.
 FORMAT_VERSIONS = (1, 2)
+_VERSION_1_MODEL = """
+    num_layers hidden_size num_attention_heads num_query_groups kv_channels ffn_hidden_size
+    max_position_embeddings vocab_size padded_vocab_size position_embedding_type rotary_base
+    rotary_percent rotary_interleaved rotary_seq_len_interpolation_factor rope_scaling normalization
+    norm_epsilon apply_layernorm_1p qk_layernorm activation qkv_bias projection_bias mlp_bias
+    tied_embeddings hidden_dropout attention_dropout init_method_std embedding_init_method_std
+"""
 MANIFEST = "checkpoint.json"
 TOKENIZER_FOLDER = "tokenizer"
 
@@ -84,14 +92,22 @@ class Manifest:
 
     @property
     def format_version(self) -> int:
-        return 2 if self.settings.frozen or self.fp8_scales else 1
+        has_newer_model = _stored_model(self.settings.model).keys() > {*_VERSION_1_MODEL.split()}
+        return 2 if self.settings.frozen or self.fp8_scales or has_newer_model else 1
 
 
 def encode_manifest(manifest: Manifest) -> bytes:
     """JSON whose first line holds the checksum of all its other lines."""
-    text = json.dumps({"format_version": manifest.format_version, **asdict(manifest)}, indent=1)
-    body = text.removeprefix("{\n").encode() + b"\n"
+    value = {"format_version": manifest.format_version, **asdict(manifest)}
+    value["settings"]["model"] = _stored_model(manifest.settings.model)
+    body = json.dumps(value, indent=1).removeprefix("{\n").encode() + b"\n"
     return _first_line(body) + body
+
+
+def _stored_model(model: ModelConfig) -> dict[str, Any]:
+    always = _VERSION_1_MODEL.split()
+    values = asdict(model).items()
+    return {k: value for k, value in values if k in always or value != getattr(ModelConfig, k)}
 
 
 def read_manifest(folder: Path) -> Manifest:

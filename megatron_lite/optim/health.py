@@ -16,19 +16,25 @@ _EXTREME_WEIGHT = 1e4  # far above those of any trained model
 def check_replicas(store: ParamStore, parallel: ParallelContext, iteration: int) -> None:
     """Fail on all ranks unless every data-parallel replica has the same weights, bit for bit."""
     store.finish_param_sync()
-    replicas = parallel.dp_cp
-    shards = [shard for bucket in store.buckets for shard in bucket.shards]
-    hashes = [_hash(s.parameter.detach()[s.rows.start : s.rows.stop]) for s in shards]
-    table = replicas.all_gather(torch.tensor([hashes], device=parallel.device)).cpu()
-    usual = table.mode(dim=0).values
+    tables = []
+    for replicas in dict.fromkeys([parallel.dp_cp, parallel.expert_dp]):
+        shards = [
+            s for bucket in store.buckets if bucket.replicas is replicas for s in bucket.shards
+        ]
+        hashes = [_hash(s.parameter.detach()[s.rows.start : s.rows.stop]) for s in shards]
+        if hashes:
+            table = replicas.all_gather(torch.tensor([hashes], device=parallel.device)).cpu()
+            tables.append((replicas, shards, table))
     with parallel.barrier.sync_errors():
-        for replica, index in (table != usual).nonzero().tolist():
-            other = table[:, index].tolist().index(usual[index])
-            raise TrainingError(
-                f"after iteration {iteration}, {shards[index].spec.name} on rank "
-                f"{replicas.ranks[replica]} differs from its replica on rank "
-                f"{replicas.ranks[other]}. Check those devices, and resume from a checkpoint."
-            )
+        for replicas, shards, table in tables:
+            usual = table.mode(dim=0).values
+            for replica, index in (table != usual).nonzero().tolist():
+                other = table[:, index].tolist().index(usual[index])
+                raise TrainingError(
+                    f"after iteration {iteration}, {shards[index].spec.name} on rank "
+                    f"{replicas.ranks[replica]} differs from its replica on rank "
+                    f"{replicas.ranks[other]}. Check those devices, and resume from a checkpoint."
+                )
 
 
 def locate_non_finite(

@@ -74,7 +74,7 @@ def test_no_flag_is_silently_ignored(sft):
     before = parsed(base, recipe=SftConfig if sft else PretrainConfig)
     silent = []
     for flag in FLAGS + IGNORED_FLAGS:
-        value = "1" if flag.name == "--expert-model-parallel-size" else " ".join(other_value(flag))
+        value = " ".join(other_value(flag))
         try:
             after = parsed(
                 base, f"{flag.name} {value}", recipe=SftConfig if sft else PretrainConfig

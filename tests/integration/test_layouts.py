@@ -164,7 +164,7 @@ def test_expert_parallelism(model, layout):
         {**SP, "dp": 2, "pp": 2, "ep": 2, "etp": 1, "use_tp_pp_dp_mapping": True},
         {"dp": 2, "ep": 2, "pp": 2, "virtual_stages": 2, "layers": 4, **OVERLAPPED},
         # Only one rank's experts train, and nothing before them.
-        {"dp": 2, "ep": 2, "freeze": ("[efo]*", "*.0.*", "*.a*", "*_*", "*er.*", "*.[1-7].?*.w*")},
+        {"dp": 2, "ep": 2, "freeze": ("[efo]*", "*rs.0.*", "*.a*", "*_*", "*er.*", "*ts.[1-7].*")},
         {"dp": 2, "ep": 2, "freeze": ("*.experts.1.gate.*", "*.experts.6.*"), **OVERLAPPED},
     ],
     ids=name_of,
