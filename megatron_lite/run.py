@@ -32,7 +32,7 @@ from megatron_lite.parallel.shared_errors import sharing_errors
 from megatron_lite.spec.freeze import describe_frozen
 from megatron_lite.spec.model import count_parameters
 from megatron_lite.spec.stages import layers_per_stage
-from megatron_lite.state import Progress, Step, is_due
+from megatron_lite.state import Evaluation, Progress, Step, is_due
 from megatron_lite.supervision.agreement import check_same_inputs, check_same_platform
 from megatron_lite.supervision.supervisor import Supervisor
 from megatron_lite.telemetry.log import RunLog
@@ -100,6 +100,19 @@ class Run:
     def should_stop_early(self, progress: Progress) -> bool:
         patience = self.config.evaluation.early_stopping_patience
         return patience is not None and progress.evaluations_since_best >= patience
+
+    def warn_of_other_validation_data(self, progress: Progress, score: Evaluation) -> None:
+        """Say so where `Progress.after_validation` is about to forget the best loss."""
+        best, before = progress.best_validation_loss, progress.validation_tokens
+        if best is None or score.loss_tokens == before:
+            return
+        files = self.config.data.valid_data_path or self.config.data.data_path
+        self.log.print_rank_0(
+            f"WARNING: validation scored {score.loss_tokens:,} targets, and {before:,} the last "
+            f"time, so its data ({', '.join(files.paths if files else self.workload.valid)}) or "
+            f"its cap has changed. The best loss so far, {best:.6E}, no longer counts for "
+            "--keep-best-checkpoint or early stopping"
+        )
 
     def synchronize(self) -> None:
         _synchronize(self.parallel.device)

@@ -244,6 +244,8 @@ def evaluate(run: Run, progress: Progress, split: str, final: bool = False) -> l
         if len(results) > 1:
             results.append(Evaluation.of_all(results, normalizers))
         run.log.log_evaluations(results, progress.consumed_samples, final=final, repeated=False)
+        if split == "valid" and not final:
+            run.warn_of_other_validation_data(progress, results[-1])
         run.telemetry.timers.report_once("evaluate", results[-1].seconds)
         with sharing_errors(), run.untimed_barrier():
             run.hooks.on_evaluation_end(progress.iteration, [asdict(result) for result in results])

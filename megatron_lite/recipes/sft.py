@@ -10,6 +10,7 @@ from typing import Any
 from megatron_lite.config import Blend, Config
 from megatron_lite.data import blend
 from megatron_lite.data.batch import MicroBatch, StepBatch
+from megatron_lite.data.file_watch import WatchedFile
 from megatron_lite.data.sft.batches import BatchPacker, eval_sample_limit
 from megatron_lite.data.sft.counts import RowCounts
 from megatron_lite.data.sft.dataset import SFTDataset, load_sft_dataset, stat_regular_file
@@ -125,7 +126,8 @@ class _SftData:
             if streaming:
                 for path in files:
                     stat_regular_file(path)  # fail now, not after hours of training
-                sets[name] = self._streamed_set(name, partial(shard_files, files, dp.rank, dp.size))
+                shard = partial(shard_files, files, dp.rank, dp.size)
+                sets[name] = self._streamed_set(name, shard, files=files)
             else:
                 sets[name] = self._indexed_set(name, [self._open(path) for path in files])
         for name, rows in user_sets.items():
@@ -169,7 +171,9 @@ class _SftData:
         self.notes.append(f"set {name}: {size:,} conversations{scored}")
         return partial(self.packer.evaluation, files)
 
-    def _streamed_set(self, name: str, rows: RowReader, one_shot: bool = False) -> EvalSet:
+    def _streamed_set(
+        self, name: str, rows: RowReader, one_shot: bool = False, files: Sequence[str] = ()
+    ) -> EvalSet:
         note = f"set {name}: streamed"
         if cap := eval_sample_limit(self.config):
             note += (
@@ -177,7 +181,8 @@ class _SftData:
                 "same data-parallel size"
             )
         self.notes.append(note)
-        stream = StreamedSet(rows, self.encoder, self.packer, one_shot)
+        watched = list(map(WatchedFile.by_path, files))
+        stream = StreamedSet(rows, self.encoder, self.packer, one_shot, watched)
         filler, dp = MicroBatch.pack([], self.config.token_multiple), self.parallel.dp
         reported = False
 

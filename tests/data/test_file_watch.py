@@ -11,6 +11,7 @@ import megatron_lite
 from megatron_lite.data import indexed
 from megatron_lite.data.file_watch import WatchedFile, unchanged
 from megatron_lite.errors import DataError
+from tests.data.sft.chats import conversations, write_rows
 from tests.data.support import counting_dataset, data_config, rows_of, train, workload_of
 from tests.support import TINY_JOB, launch
 
@@ -157,3 +158,21 @@ def test_a_truncated_token_file_ends_every_rank_with_a_message(tmp_path):
     job = launch(TINY_JOB, "--data-path", Path(prefix), ranks=2, main=main, check=False)
     assert all(code > 0 for code in job.exit_codes)
     assert "data.bin went from 1,800 to 0 bytes" in job.output
+
+
+def test_a_streamed_file_that_shrinks_stops_the_run_and_a_resume_says_what_it_forgets(
+    jobs, tmp_path, capsys
+):
+    train, valid = (write_rows(tmp_path / f"{n}.jsonl", conversations(4)) for n in ("a", "valid"))
+    flags = "--data-path", train, "--valid-streaming --valid-data-path", valid, "--train-iters 3"
+    flags += "--eval-interval 1 --save-interval 2 --keep-best-checkpoint --save", tmp_path / "run"
+    first_row = Path(valid).read_bytes().index(b"\n") + 1
+    with pytest.raises(DataError, match=rf"valid\.jsonl went from .* to {first_row} bytes"):
+        jobs.run(*flags, hooks=[Truncate(valid, first_row)])
+    assert (tmp_path / "run" / "iter_0000002").is_dir()
+    assert "no longer counts" not in capsys.readouterr().out
+    jobs.run(*flags)
+    (warning,) = [
+        line for line in capsys.readouterr().out.splitlines() if "no longer counts" in line
+    ]
+    assert str(valid) in warning

@@ -7,6 +7,7 @@ from itertools import chain, islice
 from typing import Any
 
 from megatron_lite.data.batch import MicroBatch, Sample
+from megatron_lite.data.file_watch import WatchedFile, unchanged
 from megatron_lite.data.packing import pack
 from megatron_lite.data.records import parse_object, read_records
 from megatron_lite.data.sft.batches import BatchPacker, eval_sample_limit
@@ -46,6 +47,7 @@ class StreamedSet:
     encoder: ConversationEncoder
     packer: BatchPacker
     one_shot: bool = False  # the rows can be read only once, so their batches are cached
+    files: Sequence[WatchedFile] = ()  # that the rows come from, on any rank
     row_counts: RowCounts = field(default_factory=RowCounts)  # of the last pass
     _cached: list[list[MicroBatch]] | None = None
 
@@ -54,10 +56,11 @@ class StreamedSet:
             yield from self._cached
             return
         cached = []
-        for microbatches in self._read():
-            if self.one_shot:
-                cached.append(microbatches)
-            yield microbatches
+        with unchanged(self.files, WatchedFile.check_path):
+            for microbatches in self._read():
+                if self.one_shot:
+                    cached.append(microbatches)
+                yield microbatches
         self._cached = cached if self.one_shot else None
 
     def _read(self) -> Iterator[list[MicroBatch]]:
