@@ -129,13 +129,14 @@ def train_step(run: Run, progress: Progress, batch: StepBatch) -> Step:
     with parallel.recorder.span("optimizer"):
         own_loss, count_zeros = forward_step.loss, config.logging.log_num_zeros_in_grad
         own_zeros = optimizer.count_zero_grads() if count_zeros else torch.zeros_like(own_loss)
-        (loss_sum, squared_norm, zeros, *metric_sums), counts, votes = all_reduce_scalars(
+        (loss_sum, squared_norm, zeros, *sums), counts, votes = all_reduce_scalars(
             parallel.world,
-            [own_loss, optimizer.squared_grad_norm(), own_zeros, *forward_step.metrics.values()],
+            [own_loss, optimizer.squared_grad_norm(), own_zeros, *forward_step.sums()],
             astuple(own_work if run.counts_tokens else TokenCounts()),
             run.supervisor.stop_requests(),
         )
         work = TokenCounts(*map(round, counts))
+        metrics, routing = forward_step.report(sums, work)
         normalizer = max(objective.normalizer(work), 1)
         grad_factor = 1 / (scale * normalizer)
         grad_norm = math.sqrt(squared_norm) * grad_factor
@@ -150,6 +151,7 @@ def train_step(run: Run, progress: Progress, batch: StepBatch) -> Step:
         is_spike = usable and divergence.is_grad_spike(run, progress, grad_norm, loss)
         if updated := usable and not is_spike:
             optimizer.step(rates_at(config, progress.schedule_samples), grad_factor, grad_norm)
+            run.model.after_update(routing)
 
     ends = iteration == run.last_iteration
     return Step(
@@ -157,9 +159,10 @@ def train_step(run: Run, progress: Progress, batch: StepBatch) -> Step:
         consumed_samples=progress.consumed_samples + batch.global_batch_size,
         work=work,
         flops=model_flops(run.model.spec, work),
-        own_flops=rank_flops(config, parallel.pp.rank, own_work),
+        own_flops=rank_flops(config, parallel.pp.rank, own_work, routing),
         loss=loss if work.loss_tokens else None,
-        metrics={k: v / normalizer for k, v in zip(forward_step.metrics, metric_sums, strict=True)},
+        metrics=metrics,
+        routing=routing,
         grad_norm=(grad_norm if config.optimizer.clip_grad else 0.0) if updated else None,
         lr=rates_at(config, progress.schedule_samples + updated * batch.global_batch_size).lr,
         loss_scale=optimizer.loss_scale.value,

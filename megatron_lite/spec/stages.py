@@ -10,7 +10,7 @@ from megatron_lite.config import Config, ParallelConfig
 from megatron_lite.errors import ConfigError
 from megatron_lite.spec.flops import layer_flops, output_flops
 from megatron_lite.spec.model import model_spec, spec_of
-from megatron_lite.state import TokenCounts
+from megatron_lite.state import Routing, TokenCounts
 
 
 def layers_per_stage(config: Config) -> list[int]:
@@ -52,14 +52,19 @@ def layers_of_rank(config: Config, pp_rank: int) -> list[range]:
     return layers_of_stages(config)[pp_rank :: config.layout.pp]
 
 
-def rank_flops(config: Config, pp_rank: int, work: TokenCounts) -> float:
-    """One rank's own share of the FLOPs of `work`, the batch of its data-parallel replica."""
+def rank_flops(
+    config: Config, pp_rank: int, work: TokenCounts, routing: Routing | None = None
+) -> float:
+    """One rank's own share of the FLOPs of `work`, the batch of its data-parallel replica.
+
+    With a step's `routing`, its experts count the tokens that they really received.
+    """
     layout, spec = config.layout, spec_of(config)
     numbers = chain.from_iterable(layers_of_rank(config, pp_rank))
     flops = sum(layer_flops(spec.layers[number], work) for number in numbers)
     if pp_rank == layout.pp - 1:
         flops += output_flops(spec, work)
-    return flops / (layout.tp * layout.cp)
+    return flops / (layout.tp * layout.cp) + (routing.own_extra_flops if routing else 0)
 
 
 def recompute_blocks(layers: int, layout: ParallelConfig) -> list[tuple[slice, bool]]:
