@@ -11,8 +11,9 @@ import pytest
 
 from megatron_lite import MetricLogger, TrainingHooks
 from megatron_lite.errors import ConfigError
-from megatron_lite.hooks import load_hook
-from tests.support import TINY_JOB, launch
+from megatron_lite.hooks import HookSet, load_hook
+from megatron_lite.parallel.context import ParallelContext
+from tests.support import TINY_JOB, launch, tiny_config
 from tests.telemetry.clocks import on_exact_clock
 
 
@@ -110,3 +111,37 @@ def test_a_hook_is_found_in_the_working_directory(tmp_path, monkeypatch):
 def test_a_hook_that_cannot_be_loaded_is_refused_by_name(name, message):
     with pytest.raises(ConfigError, match=f"--hooks {name}.*{message}"):
         load_hook(name)
+
+
+def warnings_for(**methods):
+    said, hook = [], type("Hook", (TrainingHooks,), methods)()
+    HookSet(tiny_config(), [hook], ParallelContext(), said.append)
+    return said
+
+
+@pytest.mark.parametrize(
+    ("name", "meant"),
+    [
+        ("on_train_stepend", "on_train_step_end"),
+        ("on_step_end", "on_train_step_end"),
+        ("on_eval_end", "on_evaluation_end"),
+        ("onTrainStart", "on_train_start"),
+        ("checkpoint_saved", "on_checkpoint_saved"),
+        ("on_log", "the callbacks are on_train_start"),
+    ],
+)
+def test_a_misspelt_method_is_named_with_the_right_spelling(name, meant):
+    (warning,) = warnings_for(**{name: lambda self, *args: None})
+    assert f"the method {name} of the hook" in warning and meant in warning
+
+
+def test_an_async_method_is_named():
+    async def on_train_end(self, step, status): ...
+
+    assert "make it a plain method" in warnings_for(on_train_end=on_train_end)[0]
+
+
+def test_helpers_and_attributes_draw_no_warning():
+    helpers = ("upload", "train", "evaluate", "save_checkpoint", "_on_step", "online", "train_end")
+    methods = dict.fromkeys([*helpers, "on_train_end"], lambda self, *args: None)
+    assert warnings_for(**methods, on_gpu=True, on_disk=property(lambda self: 1 / 0)) == []

@@ -81,12 +81,12 @@ def settings_of(config: Config) -> Facts:
         else:
             facts[label] = Fact.of(value)
     # A name that is no path is one on the Hub, where its content is.
-    for flag, name in (
+    for flag, source in (
         ("--pretrained-checkpoint", config.checkpoint.pretrained_checkpoint),
         ("--tokenizer-model", config.tokenizer.tokenizer_model),
     ):
-        if name and not Path(name).exists():
-            facts[flag] = Fact(name, f"{name} (which is no path there)")
+        if source and not Path(source).exists():
+            facts[flag] = Fact(source, f"{source} (which is no path there)")
     if config.logging.log_params_norm:  # all ranks then compute it for the steps that these log
         logs = config.logging.tensorboard_dir or config.logging.wandb_project
         facts["--tensorboard-dir or --wandb-project"] = Fact(str(bool(logs)), Fact.of(logs).shown)

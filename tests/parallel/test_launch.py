@@ -10,6 +10,7 @@ import torch
 
 import megatron_lite
 from megatron_lite import cli
+from megatron_lite.parallel.launch import lost_gpu
 from tests.integration.faults import free_port, meet_over_tcp
 from tests.support import TINY_JOB, launch
 
@@ -56,3 +57,28 @@ def test_deterministic_mode_reaches_torch(flag):
 
 def test_a_dry_run_on_many_ranks_prints_one_plan():
     assert len(launch(TINY_JOB, "--dry-run", ranks=2).events("plan")) == 1
+
+
+@pytest.mark.parametrize(
+    ("environ", "has_cuda", "has_device_files", "is_lost"),
+    [
+        ({}, True, True, True),
+        ({"SLURM_JOB_ID": "1", "SLURM_GPUS_ON_NODE": "8"}, True, False, True),
+        ({"SLURM_JOB_ID": "1", "CUDA_VISIBLE_DEVICES": "0"}, True, True, True),
+        ({"CUDA_VISIBLE_DEVICES": "0,1"}, True, False, False),  # a cluster's script on a laptop
+        ({"CUDA_VISIBLE_DEVICES": ""}, True, True, False),
+        ({"SLURM_JOB_ID": "1"}, True, True, False),  # a CPU job on a node with GPUs
+        ({}, False, True, False),
+    ],
+)
+def test_a_lost_gpu_is_told_from_a_choice_of_the_cpu(environ, has_cuda, has_device_files, is_lost):
+    assert bool(lost_gpu(environ, has_cuda, has_device_files)) == is_lost
+
+
+def test_a_job_whose_only_node_has_lost_its_gpus_is_refused(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: True)
+    monkeypatch.setenv("SLURM_GPUS_ON_NODE", "8")
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    with pytest.raises(megatron_lite.Error, match=r"CUDA finds no GPU .* --distributed-backend"):
+        megatron_lite.pretrain(TINY_JOB)

@@ -7,7 +7,7 @@ all tokens, so we keep a running sum of lengths instead, and search it when a sa
 import hashlib
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -150,7 +150,8 @@ class GPTDataset:
 def _shuffler(seed: int | Sequence[int]) -> np.random.Generator | np.random.RandomState:
     """Shuffles as Megatron's `RandomState(seed)` does, but releases the GIL."""
     bits = np.random.MT19937()
-    bits.state = start = np.random.RandomState(seed).get_state(legacy=False)
+    start: Any = np.random.RandomState(seed).get_state(legacy=False)
+    bits.state = start
     generator = np.random.Generator(bits)
     # NumPy promises a stable order only of RandomState.
     if (generator.permutation(64) != np.random.RandomState(seed).permutation(64)).any():
