@@ -12,7 +12,7 @@ from megatron_lite.formats.manifest import MANIFEST, Manifest, Settings
 from megatron_lite.formats.resume import same_folder, start_over_advice
 from megatron_lite.optim.optimizer import MOMENTS
 from megatron_lite.schedules.learning_rate import schedule_lengths
-from megatron_lite.spec.model import Shape, logical_shapes, spec_of
+from megatron_lite.spec.model import Shape, logical_shapes, model_spec, spec_of
 
 # A fine-tune may add tokens, and stretch the rotary positions to a longer context.
 _FREE_IN_A_FINETUNE = {
@@ -55,13 +55,15 @@ def settings_of(config: Config) -> Settings:
 
 
 def stored_shapes(manifest: Manifest) -> dict[str, Shape]:
-    weights = logical_shapes(manifest.settings.model)
+    model, frozen = manifest.settings.model, set(manifest.settings.frozen)
+    weights = logical_shapes(model)
     moments = () if manifest.optimizer is None else MOMENTS[manifest.settings.optimizer]
-    frozen = set(manifest.settings.frozen)
-    trained = {name: shape for name, shape in weights.items() if name not in frozen}
-    shapes = weights | {f"{m}.{name}": shape for m in moments for name, shape in trained.items()}
+    trained = [
+        p for p in model_spec(model).parameters.values() if p.trains and p.name not in frozen
+    ]
+    shapes = weights | {f"{m}.{p.name}": p.shape for m in moments for p in trained}
     if manifest.fp8_scales:
-        shapes |= fp8_shapes(manifest.settings.model, manifest.fp8_scales)
+        shapes |= fp8_shapes(model, manifest.fp8_scales)
     return shapes
 
 
@@ -187,6 +189,7 @@ def _purpose(config: Config) -> dict[str, str]:
         **asdict(config.data),
         **asdict(config.optimizer),
         **config.recipe.loss_settings(),
+        **(asdict(config.router) if config.model.num_experts else {}),
         "seed": training.seed,
         "seq_length": training.seq_length,
         "global_batch_size": training.global_batch_size,
