@@ -20,7 +20,7 @@ Takes the flags of a pretraining or SFT launch script as they are. Shrinks the m
 while keeping their structure, trains it in fp64 on real ranks of this machine and in one process,
 and compares loss, gradients and updated weights. Exits 1 if they differ.
 
-  --world-size N   ranks of the real job (default: TP x CP x PP, so no data parallelism)
+  --world-size N   ranks of the real job (default: the fewest that its layout needs)
 """
 
 
@@ -28,10 +28,11 @@ def main(argv: Sequence[str]) -> int:
     if {"-h", "--help"} & set(argv):
         print(USAGE, end="")
         return 0
-    config = miniature(parse(argv, recipe=None, world_size=None, planning=True).config)
+    original = parse(argv, recipe=None, world_size=None, planning=True).config
+    config = miniature(original)
     from megatron_lite.verify.traces import report, trace_rank
 
-    print(describe_miniature(config), flush=True)
+    print(describe_miniature(original, config), flush=True)
     return report(compare_with_one_process(config, trace_rank))
 
 

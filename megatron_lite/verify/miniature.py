@@ -1,30 +1,29 @@
 """A job shrunk until a laptop can run it, with every feature of its model and layout kept."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
-from itertools import count, groupby
 
 from megatron_lite.config import (
     Config,
     KernelConfig,
-    ModelConfig,
     ParallelConfig,
+    RouterConfig,
     ScheduleConfig,
     TokenizerConfig,
     TrainingConfig,
 )
-from megatron_lite.spec.model import spec_of
 from megatron_lite.spec.stages import layers_per_stage
+from megatron_lite.verify.small_model import SEQ_LENGTH, small_model
 
 MAX_RANKS = 16
 VOCABULARY = 257  # a prime: some ranks get padding rows, and some may get nothing else
-SEQ_LENGTH = 16
 STEPS = 2
 
 
 def miniature(config: Config) -> Config:
     """The same structure in fp64, with dropout off, since layouts differ in what they drop."""
-    layout = _shrink_sizes(config.layout)
+    layout = _shrink_sizes(config.layout, is_sparse=config.model.num_experts > 0)
     layers, layout = _shrink_stages(config, layout)
     training, big = config.training, config.layout
     microbatches = math.ceil(training.global_batch_size / (training.micro_batch_size * big.dp))
@@ -34,9 +33,9 @@ def miniature(config: Config) -> Config:
         microbatches = min(microbatches, 2 * layout.pp + (microbatches % big.pp > 0))
     rows = min(training.micro_batch_size, 2)
     batch = rows * microbatches * layout.dp
-    freeze = _shrink_freeze(config, layers)
+    model, freeze = small_model(config, layout, layers)
     return Config(
-        _shrink_model(config.model, big.tp, layout, layers),
+        model,
         TrainingConfig(SEQ_LENGTH, rows, batch, STEPS, seed=training.seed, freeze=freeze),
         layout,
         KernelConfig("float64", "local"),
@@ -45,32 +44,49 @@ def miniature(config: Config) -> Config:
         # Clipping would spread one tensor's fault to all. The norm that decides it is compared.
         replace(config.optimizer, adam_eps=1e-6, clip_grad=math.inf),
         TokenizerConfig("NullTokenizer", vocab_size=VOCABULARY),
+        router=_shrink_router(config.router, layout),
     ).with_vocabulary(VOCABULARY)
 
 
 def in_one_process(config: Config) -> Config:
-    """The same job as a single microbatch on a single rank, with no optional feature."""
-    training = replace(config.training, micro_batch_size=config.training.global_batch_size)
+    """The same job on a single rank, with no optional feature.
+
+    It runs a single microbatch, unless the routers act on each: then it runs the same ones.
+    """
+    router, rows = config.router, config.training.global_batch_size
+    if config.model.num_experts:
+        if "global_load_balancing_loss" in router.loss_coefficients:
+            rows = config.training.micro_batch_size * config.layout.dp
+        elif "load_balancing_loss" in router.loss_coefficients or _acts_on_a_rank(router):
+            rows = config.training.micro_batch_size
+    training = replace(config.training, micro_batch_size=rows)
     alone = replace(config, layout=ParallelConfig(), training=training)
     return alone.with_vocabulary(config.model.vocab_size)
 
 
-def describe_miniature(config: Config) -> str:
+def describe_miniature(original: Config, config: Config) -> str:
     layout, model, training = config.layout, config.model, config.training
     microbatches = training.global_batch_size // (training.micro_batch_size * layout.dp)
+    experts = f"; EP {layout.ep}, ETP {layout.expert_tp}, {model.num_experts} experts"
+    off = ", ".join(["dropout", *_layout_dependent_routing(original.router, layout)])
     return (
         f"shrunk to {layout.world_size} ranks (TP {layout.tp}, CP {layout.cp}, DP {layout.dp}, "
-        f"PP {layout.pp}); layers per stage {layers_per_stage(config)}, "
+        f"PP {layout.pp}{experts * bool(model.num_experts)}); "
+        f"layers per stage {layers_per_stage(config)}, "
         f"{model.num_attention_heads} heads in {model.num_query_groups} groups, "
-        f"{microbatches} microbatches; fp64, local kernels, dropout off"
+        f"{microbatches} microbatches; fp64, local kernels, {off} off"
     )
 
 
-def _shrink_sizes(layout: ParallelConfig) -> ParallelConfig:
+def _shrink_sizes(layout: ParallelConfig, is_sparse: bool) -> ParallelConfig:
     """Two ranks along each axis that has several; three if it is odd, or has middle stages."""
     sizes = {axis: getattr(layout, axis) for axis in ("tp", "cp", "dp", "pp")}
     small = {a: min(n, 3 if n % 2 or a == "pp" else 2) for a, n in sizes.items()}
-    for axis in small:
+    etp = ep = 1
+    if is_sparse:
+        cuts = (layout.tp, layout.cp, layout.dp), (layout.expert_tp, layout.ep, layout.expert_dp)
+        (small["tp"], small["cp"], small["dp"]), (etp, ep, _) = _shrink_cuts(cuts)
+    for axis in ("pp",) if is_sparse else small:
         if math.prod(small.values()) > MAX_RANKS:
             small[axis] = min(small[axis], 2)
     larger_groups = (layout.microbatch_group_size or 0) > layout.pp
@@ -80,11 +96,22 @@ def _shrink_sizes(layout: ParallelConfig) -> ParallelConfig:
         cp=small["cp"],
         dp=small["dp"],
         pp=small["pp"],
+        ep=ep,
+        etp=etp if is_sparse else None,
         virtual_stages=min(layout.virtual_stages, 2),
         microbatch_group_size=small["pp"] + 1 if larger_groups else None,
         recompute_num_layers=min(layout.recompute_num_layers, 2),
         ddp_bucket_size=1,  # a bucket for every layer, as a large model has
     )
+
+
+def _shrink_cuts(cuts: Sequence[Sequence[int]]) -> list[list[int]]:
+    """Attention and the experts cut up the same ranks. A cut's first axis in use evens them up."""
+    shrunk = [[min(size, 2) for size in cut] for cut in cuts]
+    ranks = max(map(math.prod, shrunk))
+    for cut in shrunk:
+        cut[cut.index(max(cut))] *= ranks // math.prod(cut)
+    return shrunk
 
 
 def _shrink_stages(config: Config, layout: ParallelConfig) -> tuple[int, ParallelConfig]:
@@ -103,44 +130,30 @@ def _shrink_stages(config: Config, layout: ParallelConfig) -> tuple[int, Paralle
     return 2 * layout.pp * chunks - extra * (layout.pp > 1) + uneven, layout
 
 
-def _shrink_model(model: ModelConfig, tp: int, layout: ParallelConfig, layers: int) -> ModelConfig:
-    heads = groups = 2 * layout.tp * layout.cp
-    if model.num_query_groups < model.num_attention_heads:
-        groups = 1 if model.num_query_groups < tp else layout.tp
-        groups *= 2 if model.num_query_groups > tp else 1
-        heads = math.lcm(2 * groups, layout.tp * layout.cp)
-    rotated = (n for n in count(8, 2) if int(n * model.rotary_percent) in range(2, n + 1, 2))
-    size = next(rotated) if model.position_embedding_type == "rope" else 8
-    usual_width = model.num_attention_heads * model.kv_channels == model.hidden_size
+def _shrink_router(router: RouterConfig, layout: ParallelConfig) -> RouterConfig:
+    """Strong losses, so that a wrong factor shows, and nothing that one process cannot repeat."""
+    left_out = _layout_dependent_routing(router, layout)
+    losses = zip(router.moe_router_load_balancing_type, router.moe_aux_loss_coeff, strict=True)
+    kept = {kind: 0.5 * bool(c) for kind, c in losses if kind not in left_out} or {"none": 0.0}
+    capacity = None if "dropping" in left_out else router.moe_expert_capacity_factor
     return replace(
-        model,
-        num_layers=layers,
-        hidden_size=heads * size + (0 if usual_width else 8),
-        num_attention_heads=heads,
-        num_query_groups=groups,
-        kv_channels=size,
-        ffn_hidden_size=48,
-        max_position_embeddings=SEQ_LENGTH,
-        vocab_size=0,
-        hidden_dropout=0.0,
-        attention_dropout=0.0,
-        init_method_std=0.1,  # large enough for attention to be far from uniform
-        embedding_init_method_std=0.1,
+        router,
+        moe_router_load_balancing_type=tuple(kept),
+        moe_aux_loss_coeff=tuple(kept.values()),
+        moe_z_loss_coeff=router.moe_z_loss_coeff and 0.1,
+        moe_router_bias_update_rate=router.moe_router_bias_update_rate and 0.05,
+        moe_expert_capacity_factor=capacity and min(capacity, 1.0),
     )
 
 
-def _shrink_freeze(config: Config, layers: int) -> tuple[str, ...]:
-    """The frozen tensors' names. Each run of layers that are frozen alike keeps a share of them."""
-    spec = spec_of(config)
-    if config.training.skip_train:
-        return ()
-    frozen_in = (
-        tuple(p.name.removeprefix(layer.name) for p in layer.parameters if not p.trains)
-        for layer in spec.layers
-    )
-    runs = [suffixes for suffixes, _ in groupby(frozen_in)]
-    if len(runs) > layers:  # too many runs to keep: keep one of each kind, the least frozen last
-        runs = sorted(set(runs), key=lambda suffixes: (-len(suffixes), suffixes))[-layers:]
-    ends = sorted(p.name for p in spec.end_parameters(first=True, last=True) if not p.trains)
-    inside = (f"layers.{n}{end}" for n in range(layers) for end in runs[n * len(runs) // layers])
-    return (*ends, *inside)
+def _layout_dependent_routing(router: RouterConfig, layout: ParallelConfig) -> list[str]:
+    """What acts on sets of tokens that no choice of microbatches gives to one process."""
+    on_a_rank, losses = _acts_on_a_rank(router), router.loss_coefficients
+    if layout.dp > 1 and "global_load_balancing_loss" in losses:  # it needs larger microbatches
+        return on_a_rank + ["aux_loss"] * ("load_balancing_loss" in losses)
+    return on_a_rank if layout.tp * layout.cp > 1 else []
+
+
+def _acts_on_a_rank(router: RouterConfig) -> list[str]:
+    sinkhorn = ["sinkhorn"] * ("sinkhorn" in router.moe_router_load_balancing_type)
+    return sinkhorn + ["dropping"] * bool(router.moe_expert_capacity_factor)

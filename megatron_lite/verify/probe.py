@@ -21,9 +21,9 @@ def probe_recipe(config: Config, parallel: ParallelContext) -> Workload:
     training, dp = config.training, parallel.dp
 
     def own_microbatches(iteration: int) -> Sequence[MicroBatch]:
-        own, size = probe_samples(config, iteration)[dp.rank :: dp.size], training.micro_batch_size
-        starts = range(0, -(-training.global_batch_size // dp.size), size)
-        return [MicroBatch.pack(own[i : i + size], config.token_multiple) for i in starts]
+        samples, size = probe_samples(config, iteration), training.micro_batch_size
+        starts = (first + dp.rank * size for first in range(0, len(samples), size * dp.size))
+        return [MicroBatch.pack(samples[i : i + size], config.token_multiple) for i in starts]
 
     def batches(consumed: int, state: dict[str, Any] | None) -> Iterator[StepBatch]:
         size = training.global_batch_size

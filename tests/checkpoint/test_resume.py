@@ -18,8 +18,13 @@ from tests.support import GOLDEN, TINY_JOB, launch
 
 LLAMA = """--swiglu --normalization RMSNorm --position-embedding-type rope --qk-layernorm
     --group-query-attention --num-query-groups 2 --untie-embeddings-and-output-weights"""
+SPARSE = """--num-experts 4 --moe-ffn-hidden-size 24 --disable-bias-linear --moe-layer-freq [0,1]
+    --moe-router-score-function sigmoid --moe-router-enable-expert-bias --moe-input-jitter-eps 0.1
+    --moe-router-bias-update-rate 0.01 --moe-shared-expert-intermediate-size 16
+    --moe-router-load-balancing-type seq_aux_loss --moe-aux-loss-coeff 0.1"""
 LONGER = "--train-iters 7 --override-opt-param-scheduler"
 TP, PP = "--tensor-model-parallel-size", "--pipeline-model-parallel-size"
+EP, ETP = "--expert-model-parallel-size", "--expert-tensor-parallel-size"
 
 
 def steps(*jobs):
@@ -39,6 +44,7 @@ def steps(*jobs):
             "--use-distributed-optimizer --async-save",
             marks=pytest.mark.slow,
         ),
+        pytest.param(2, f"{SPARSE} {EP} 2 --bf16 --async-save", marks=pytest.mark.slow),
     ],
 )
 def test_a_run_stopped_again_and_again_equals_the_unbroken_one(tmp_path, ranks, flags):
@@ -56,15 +62,19 @@ def test_a_run_stopped_again_and_again_equals_the_unbroken_one(tmp_path, ranks, 
     assert_identical(iteration(tmp_path / "parts", 12), iteration(tmp_path / "whole", 12))
 
 
-@pytest.mark.parametrize("model", ["", pytest.param(LLAMA, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "model",
+    ["", *(pytest.param(flags, marks=pytest.mark.slow) for flags in (LLAMA, SPARSE))],
+    ids=["gpt", "llama", "sparse"],
+)
 def test_resuming_under_other_layouts_keeps_weights_moments_and_samples(tmp_path, model):
     common = (model, "--global-batch-size 12 --save-interval 1")
     whole = train(tmp_path / "whole", *common)
     layouts = [
-        (4, f"{TP} 2 {PP} 2"),
+        (4, f"{TP} 2 {PP} 2" + f" --sequence-parallel {EP} 2 {ETP} 1" * (model == SPARSE)),
         (3, "--use-distributed-optimizer --micro-batch-size 1 --ddp-bucket-size 5000"),
         (2, "--context-parallel-size 2 --use-distributed-optimizer --micro-batch-size 3"),
-        (4, f"{TP} 4 --sequence-parallel"),
+        (4, f"{TP} 4 --sequence-parallel" + f" {EP} 2 {ETP} 2" * (model == SPARSE)),
         (1, "--micro-batch-size 12"),
     ]
     jobs = [

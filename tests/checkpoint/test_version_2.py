@@ -1,10 +1,11 @@
-"""A checkpoint of format version 2, with frozen tensors. Never make it anew.
+"""A checkpoint of each kind that format version 2 adds. Never make one anew.
 
-It was made in an empty folder by `python -m tests.checkpoint.test_version_2`, which also prints the
-losses of the unbroken run.
+Each was made in an empty folder by `python -m tests.checkpoint.test_version_2 KIND`, which also
+prints the losses of the unbroken run.
 """
 
 import json
+import sys
 from pathlib import Path
 
 import pytest
@@ -14,24 +15,47 @@ from tests.checkpoint.samples import MODEL, PLAN, make, write_inputs
 from tests.checkpoint.support import iteration, train
 from tests.support import launch
 
-CHECKPOINT = Path(__file__).parent / "version_2_frozen"
-LOSSES = [5.5160624, 5.5080596, 5.5279378, 5.5189430, 5.5079016]
 FREEZE = "--freeze embedding.* *.k.*"
+SPARSE = """
+    --num-layers 2 --num-experts 4 --moe-layer-freq [0,1] --moe-ffn-hidden-size 6
+    --moe-router-score-function sigmoid --moe-router-enable-expert-bias --moe-z-loss-coeff 0.01
+    --moe-router-bias-update-rate 0.02 --moe-shared-expert-intermediate-size 4
+    --moe-shared-expert-gate
+"""
+# The flags of each kind, the layout that saved it on two ranks, and the losses that followed.
+SAMPLES = {
+    "frozen": (
+        FREEZE,
+        "--use-distributed-optimizer",
+        [5.5160624, 5.5080596, 5.5279378, 5.5189430, 5.5079016],
+    ),
+    "sparse": (
+        SPARSE,
+        "--use-distributed-optimizer --expert-model-parallel-size 2",
+        [5.1120521, 4.8037775, 4.7235616, 4.5164012, 4.3445486],
+    ),
+}
 
 
-def test_it_resumes_with_the_losses_of_the_run_that_saved_it(tmp_path, monkeypatch):
+def sample(kind):
+    return Path(__file__).parent / f"version_2_{kind}"
+
+
+@pytest.mark.parametrize("kind", SAMPLES)
+def test_it_resumes_with_the_losses_of_the_run_that_saved_it(tmp_path, monkeypatch, kind):
+    flags, _, losses = SAMPLES[kind]
     monkeypatch.chdir(tmp_path)
     write_inputs()
-    job = launch(MODEL, PLAN, FREEZE, "--load", CHECKPOINT)
-    assert job.losses == pytest.approx(LOSSES, rel=1e-5)
+    job = launch(MODEL, PLAN, flags, "--load", sample(kind))
+    assert job.losses == pytest.approx(losses, rel=1e-5)
 
 
 def test_it_can_be_exported(tmp_path):
-    assert cli.main(["convert", "--load", str(CHECKPOINT), "--save", str(tmp_path)]) == 0
+    assert cli.main(["convert", "--load", str(sample("frozen")), "--save", str(tmp_path)]) == 0
     assert json.loads((tmp_path / "config.json").read_text())["vocab_size"] == 258
 
 
-@pytest.mark.parametrize(("flags", "version"), [("", 1), (FREEZE, 2)])
+@pytest.mark.parametrize(("flags", "version"), [("", 1), (FREEZE, 2), (SPARSE, 2)])
 def test_only_what_older_releases_would_misread_gets_the_new_version(tmp_path, flags, version):
     train(tmp_path, flags, "--train-iters 1")
     manifest = json.loads((iteration(tmp_path, 1) / "checkpoint.json").read_text())
@@ -40,4 +64,4 @@ def test_only_what_older_releases_would_misread_gets_the_new_version(tmp_path, f
 
 if __name__ == "__main__":
     write_inputs()
-    make(CHECKPOINT.name, MODEL, PLAN, FREEZE, "--use-distributed-optimizer", ranks=2)
+    make(sample(sys.argv[1]).name, MODEL, PLAN, *SAMPLES[sys.argv[1]][:2], ranks=2)

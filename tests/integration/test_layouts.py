@@ -56,9 +56,9 @@ def reference(config):
     return run_on_ranks(1, trace_rank, config)[0]
 
 
-def assert_matches_one_process(config, simple=None):
+def assert_matches_one_process(config):
     results = run_on_ranks(config.layout.world_size, traced_with_its_communication, config)
-    expected = reference(simple or in_one_process(config))
+    expected = reference(in_one_process(config))
     found = differences(config, expected, [trace for trace, _ in results])
     assert {difference.kind for difference in found} == {"loss", "gradients", "norm", "weights"}
     assert [difference for difference in found if difference.relative > 1e-11] == []
@@ -175,20 +175,18 @@ def test_awkward_expert_layouts(layout):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("kind", "layout", "rows_alone"),
+    ("kind", "layout"),
     [
         # A microbatch is the same set of tokens under TP and CP,
-        ("aux_loss", {**SP, "cp": 2, "ep": 2}, 2),
-        # and with one for each replica, the global loss sees the whole batch whatever DP is.
-        ("global_aux_loss", {**SP, "dp": 2, "ep": 2, "rows": 4}, 8),
+        ("aux_loss", {**SP, "cp": 2, "ep": 2}),
+        ("aux_loss", {"dp": 2, "ep": 2, "pp": 2}),
+        # and the global loss sees all replicas' microbatches as one, whatever DP is.
+        ("global_aux_loss", {**SP, "dp": 2, "ep": 2}),
     ],
     ids=str,
 )
-def test_losses_over_a_microbatch_have_one_strength(kind, layout, rows_alone):
-    router = RouterConfig((kind,), (0.5,))
-    assert_matches_one_process(
-        job(SPARSE, router=router, **layout), job(SPARSE, rows=rows_alone, router=router)
-    )
+def test_losses_over_a_microbatch_have_one_strength(kind, layout):
+    assert_matches_one_process(job(SPARSE, router=RouterConfig((kind,), (0.5,)), **layout))
 
 
 @pytest.mark.slow
@@ -198,12 +196,7 @@ def test_losses_over_a_microbatch_have_one_strength(kind, layout, rows_alone):
     ids=["capacity", "sinkhorn"],
 )
 def test_routing_over_a_ranks_tokens_is_the_same_at_any_ep(router):
-    def traces(**experts):
-        config = job(SPARSE, router=router, dp=4, rows=1, batch=7, **experts)
-        return config, run_on_ranks(4, trace_rank, config)
-
-    (config, alone), (_, split) = traces(), traces(ep=2, etp=2)
-    assert max(d.relative for d in differences(config, alone[0], split)) < 1e-11
+    assert_matches_one_process(job(SPARSE, router=router, dp=4, rows=1, batch=7, ep=2, etp=2))
 
 
 # Each feature, with the least that it needs.

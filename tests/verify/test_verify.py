@@ -1,12 +1,15 @@
+from itertools import product
+
 import pytest
 
 from megatron_lite import cli
 from megatron_lite.arguments.parse import parse
+from megatron_lite.errors import ConfigError
 from megatron_lite.schedules.batch_size import all_batch_sizes
 from megatron_lite.spec.layout_checks import check_layout
 from megatron_lite.spec.model import spec_of
 from megatron_lite.spec.stages import layers_per_stage
-from megatron_lite.verify.miniature import MAX_RANKS, miniature
+from megatron_lite.verify.miniature import MAX_RANKS, describe_miniature, miniature
 from tests.support import golden, words
 
 FLAGSETS = {case["name"]: case for case in golden("flagsets")["flagsets"]}
@@ -14,6 +17,12 @@ LLAMA_70B = """
     --num-layers 80 --hidden-size 8192 --num-attention-heads 64 --ffn-hidden-size 28672 --swiglu
     --group-query-attention --num-query-groups 8 --seq-length 8192 --max-position-embeddings 8192
     --position-embedding-type rope --micro-batch-size 1 --global-batch-size 512 --bf16
+"""
+SPARSE = """
+    --num-experts 48 --moe-router-topk 6 --moe-ffn-hidden-size 1536 --disable-bias-linear
+    --moe-layer-freq [0]*3+[1]*77 --moe-shared-expert-intermediate-size 1536 --sequence-parallel
+    --moe-router-score-function sigmoid --moe-router-enable-expert-bias
+    --moe-router-num-groups 8 --moe-router-group-topk 3
 """
 
 
@@ -65,3 +74,56 @@ def test_the_command_proves_a_large_layout(capsys):
     assert cli.main(words("verify", LLAMA_70B, layout, "--world-size 64")) == 0
     output = capsys.readouterr().out
     assert "4 ranks (TP 2, CP 1, DP 2, PP 1)" in output and "match: everything" in output
+
+
+def test_every_axis_of_a_sparse_layout_survives():
+    names = ("tensor-model", "context", "pipeline-model", "expert-model", "expert-tensor")
+    fewer = "--num-layers 8 --moe-layer-freq [0]+[1]*7 --global-batch-size 768"
+    tried = 0
+    for *sizes, world_size, mapping in product(
+        (1, 8),
+        (1, 2),
+        (1, 4),
+        (1, 2, 3, 8),
+        (1, 2, 8),
+        (8, 64, 192),
+        ("", "--use-tp-pp-dp-mapping"),
+    ):
+        layout = (f"--{name}-parallel-size {n}" for name, n in zip(names, sizes, strict=True))
+        flags = words(LLAMA_70B, SPARSE, fewer, mapping, *layout)
+        try:
+            big = parse(flags, world_size=world_size, planning=True).config
+        except ConfigError:
+            continue
+        small, tried = miniature(big), tried + 1
+        check_layout(small, all_batch_sizes(small.training))
+        assert small.layout.world_size <= MAX_RANKS
+        assert set(small.model.moe_layer_freq) == {0, 1}
+        for axis in ("tp", "cp", "dp", "pp", "ep", "expert_tp", "expert_dp"):
+            assert (getattr(small.layout, axis) > 1) == (getattr(big.layout, axis) > 1)
+    assert tried > 200
+
+
+def test_one_frozen_expert_and_a_fixed_bias_survive():
+    spec = spec_of(shrunk(LLAMA_70B, SPARSE, "--freeze *.experts.40.up.* *_bias", world_size=1))
+    (moe,) = spec.moe_layers.values()
+    assert not moe.updates_expert_bias
+    assert {expert.up.weight.trains for expert in moe.experts} == {True, False}
+    assert all(name.endswith(".up.weight") for name in spec.frozen)
+
+
+def test_routing_that_one_process_cannot_repeat_is_left_out_by_name():
+    flags = words(LLAMA_70B, SPARSE, "--moe-expert-capacity-factor 1.5 --context-parallel-size 2")
+    big = parse(flags, world_size=2, planning=True).config
+    assert miniature(big).router.moe_expert_capacity_factor is None
+    assert describe_miniature(big, miniature(big)).endswith("dropout, dropping off")
+
+
+@pytest.mark.slow
+def test_the_command_proves_a_sparse_layout(capsys):
+    flags = (
+        "--expert-model-parallel-size 8 --moe-aux-loss-coeff 1e-3 --moe-expert-capacity-factor 2"
+    )
+    assert cli.main(words("verify", LLAMA_70B, SPARSE, flags, "--world-size 64")) == 0
+    output = capsys.readouterr().out
+    assert "DP 4, PP 1; EP 2, ETP 1, 8 experts)" in output and "match: everything" in output

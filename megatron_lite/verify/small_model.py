@@ -1,0 +1,109 @@
+"""The model of a miniature: tiny sizes, with every kind of layer and of frozen tensor kept."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from itertools import count, groupby
+from typing import Any, TypeVar
+
+from megatron_lite.config import Config, ModelConfig, ParallelConfig
+from megatron_lite.spec.model import LayerSpec, MlpSpec, MoeSpec, spec_of
+
+T = TypeVar("T")
+
+SEQ_LENGTH = 16
+
+
+def small_model(
+    config: Config, layout: ParallelConfig, layers: int
+) -> tuple[ModelConfig, tuple[str, ...]]:
+    """A model of so many layers that `layout` can split, and the names of its frozen tensors."""
+    originals = _thinned(spec_of(config).layers, _layer_kind, layers)
+    model = _shrink_model(config.model, config.layout.tp, layout, layers)
+    model = _shrink_experts(model, layout.ep, originals)
+    return model, _shrink_freeze(config, originals, model.num_experts)
+
+
+def _shrink_model(model: ModelConfig, tp: int, layout: ParallelConfig, layers: int) -> ModelConfig:
+    heads = groups = 2 * layout.tp * layout.cp
+    if model.num_query_groups < model.num_attention_heads:
+        groups = 1 if model.num_query_groups < tp else layout.tp
+        groups *= 2 if model.num_query_groups > tp else 1
+        heads = math.lcm(2 * groups, layout.tp * layout.cp)
+    rotated = (n for n in count(8, 2) if int(n * model.rotary_percent) in range(2, n + 1, 2))
+    size = next(rotated) if model.position_embedding_type == "rope" else 8
+    usual_width = model.num_attention_heads * model.kv_channels == model.hidden_size
+    return replace(
+        model,
+        num_layers=layers,
+        hidden_size=heads * size + (0 if usual_width else 8),
+        num_attention_heads=heads,
+        num_query_groups=groups,
+        kv_channels=size,
+        ffn_hidden_size=48,
+        max_position_embeddings=SEQ_LENGTH,
+        vocab_size=0,
+        hidden_dropout=0.0,
+        attention_dropout=0.0,
+        init_method_std=0.1,  # large enough for attention to be far from uniform
+        embedding_init_method_std=0.1,
+    )
+
+
+def _shrink_experts(model: ModelConfig, ep: int, originals: Sequence[LayerSpec]) -> ModelConfig:
+    if not model.num_experts:
+        return model
+    pattern = tuple(int(isinstance(layer.mlp, MoeSpec)) for layer in originals)
+    return replace(
+        model,
+        num_experts=max(8, 2 * ep),
+        moe_ffn_hidden_size=24,
+        moe_layer_freq=() if all(pattern) else pattern,
+        moe_router_topk=min(model.moe_router_topk, 2),
+        moe_router_num_groups=model.moe_router_num_groups and 4,
+        moe_router_group_topk=model.moe_router_group_topk and min(model.moe_router_group_topk, 2),
+        moe_shared_expert_intermediate_size=model.moe_shared_expert_intermediate_size and 40,
+    )
+
+
+def _shrink_freeze(config: Config, originals: Sequence[LayerSpec], experts: int) -> tuple[str, ...]:
+    """The names of the tensors that are frozen as those of the layers' originals are."""
+    if config.training.skip_train:
+        return ()
+    ends = spec_of(config).end_parameters(first=True, last=True)
+    names = sorted(p.name for p in ends if not p.trains)
+    for number, layer in enumerate(originals):
+        names += [f"layers.{number}{end}" for end in _frozen_in(layer) if ".experts." not in end]
+        if isinstance(moe := layer.mlp, MoeSpec):
+            for place, expert in enumerate(_thinned(moe.experts, _frozen_in_expert, experts)):
+                prefix = f"layers.{number}.mlp.experts.{place}"
+                names += [f"{prefix}.{end}" for end in _frozen_in_expert(expert)]
+    return tuple(names)
+
+
+def _frozen_in(layer: LayerSpec) -> tuple[str, ...]:
+    moves_bias = isinstance(layer.mlp, MoeSpec) and layer.mlp.updates_expert_bias
+    fixed = (p for p in layer.parameters if not (moves_bias if p.role == "buffer" else p.trains))
+    return tuple(p.name.removeprefix(layer.name) for p in fixed)
+
+
+def _frozen_in_expert(expert: MlpSpec) -> tuple[str, ...]:
+    tensors = (p for linear in (*expert.fc1, expert.down) for p in (linear.weight, linear.bias))
+    return tuple(".".join(p.name.split(".")[-2:]) for p in tensors if p and not p.trains)
+
+
+def _layer_kind(layer: LayerSpec) -> tuple[bool, int, tuple[str, ...]]:
+    """Sparse layers sort last, and then those that are frozen least."""
+    frozen = _frozen_in(layer)
+    return isinstance(layer.mlp, MoeSpec), -len(frozen), frozen
+
+
+def _thinned(items: Sequence[T], kind: Callable[[T], Any], number: int) -> list[T]:
+    """So many of the items that each run of one kind keeps a share.
+
+    Of too many runs, one of each kind is kept; of too many kinds, those that sort last.
+    """
+    runs = [next(run) for _, run in groupby(items, kind)]
+    if len(runs) > number:
+        runs = sorted({kind(item): item for item in runs}.values(), key=kind)[-number:]
+    return [runs[n * len(runs) // number] for n in range(number)]
