@@ -73,8 +73,8 @@ def parse(
         flags.notes.append(
             f"no --world-size was given; assuming {ranks}, the least for this layout"
         )
-    check_layout(config, all_batch_sizes(config.training))
     check_freeze(config)
+    check_layout(config, all_batch_sizes(config.training))
     check_schedule(config)
     resolved = _resolved_values(flags, config)
     listing = (f"  {key} {'.' * max(1, 48 - len(key))} {resolved[key]}" for key in sorted(resolved))

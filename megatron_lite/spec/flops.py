@@ -33,7 +33,8 @@ def model_flops(spec: ModelSpec, counts: TokenCounts) -> int:
 @lru_cache(maxsize=4096)
 def flops_per_expert_token(moe: MoeSpec) -> int:
     """One token in one expert. If only some experts are frozen, the mean over all of them."""
-    return sum(map(_mlp_flops, moe.experts)) // len(moe.experts)
+    kinds = moe.expert_kinds.items()
+    return sum(len(numbers) * _mlp_flops(expert) for expert, numbers in kinds) // moe.num_experts
 
 
 @lru_cache(maxsize=4096)

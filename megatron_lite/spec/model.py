@@ -7,10 +7,11 @@ key in checkpoints and seeds its initial values, so names never change.
 """
 
 import math
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, is_dataclass
 from fnmatch import fnmatchcase
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import Any, Literal, TypeVar
 
 from megatron_lite.config import Config, ModelConfig
@@ -105,22 +106,40 @@ class MlpSpec:
         return (self.gate, self.up) if self.gate else (self.up,)
 
     @property
+    def parameters(self) -> list[ParamSpec]:
+        return list(_find(ParamSpec, self))
+
+    @property
     def trains(self) -> bool:
         return any(any(linear.what_trains) for linear in (*self.fc1, self.down))
 
 
 @dataclass(frozen=True, eq=False)
 class MoeSpec:
-    """A mixture of experts in place of the MLP. Each expert's tensors have names of their own."""
+    """A mixture of experts in place of the MLP. Each expert's tensors have names of their own.
+
+    A model can have 15,000 experts, so they are described only once `experts` is read. What needs
+    no names, such as a count of bytes or FLOPs, reads `expert_kinds`.
+    """
 
     name: str
     topk: int
     router: LinearSpec
     expert_bias: ParamSpec | None
     updates_expert_bias: bool  # False if --freeze covers it
-    experts: tuple[MlpSpec, ...]
+    # The numbers of the experts that --freeze treats alike, under the first of them.
+    expert_kinds: Mapping[MlpSpec, Sequence[int]]
+    describe_expert: Callable[[int], MlpSpec]
     shared_expert: MlpSpec | None
     shared_gate: LinearSpec | None
+
+    @property
+    def num_experts(self) -> int:
+        return self.router.weight.shape[0]
+
+    @cached_property
+    def experts(self) -> tuple[MlpSpec, ...]:
+        return tuple(map(self.describe_expert, range(self.num_experts)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -143,8 +162,15 @@ class LayerSpec:
         return list(_find(ParamSpec, self))
 
     @cached_property
+    def tally(self) -> dict[ParamSpec, int]:
+        """Each parameter, and how many it stands for: one expert stands for all of its kind."""
+        kinds = self.mlp.expert_kinds if isinstance(self.mlp, MoeSpec) else {}
+        experts = {p: len(numbers) for expert, numbers in kinds.items() for p in expert.parameters}
+        return dict.fromkeys(_find(ParamSpec, self, in_experts=False), 1) | experts
+
+    @cached_property
     def trains(self) -> bool:
-        return any(parameter.trains for parameter in self.parameters)
+        return any(parameter.trains for parameter in self.tally)
 
 
 @dataclass(frozen=True, eq=False)
@@ -159,6 +185,14 @@ class ModelSpec:
     def parameters(self) -> dict[str, ParamSpec]:
         """By name, in the order of the forward pass."""
         return {parameter.name: parameter for parameter in _find(ParamSpec, self)}
+
+    @cached_property
+    def tally(self) -> dict[ParamSpec, int]:
+        """As `LayerSpec.tally`, but without buffers."""
+        tally = dict.fromkeys(_find(ParamSpec, (self.word_embedding, self.position_embedding)), 1)
+        for layer in self.layers:
+            tally |= {p: n for p, n in layer.tally.items() if p.role != "buffer"}
+        return tally | dict.fromkeys(_find(ParamSpec, (self.final_norm, self.output)), 1)
 
     @cached_property
     def moe_layers(self) -> dict[int, MoeSpec]:
@@ -199,26 +233,21 @@ def logical_shapes(model: ModelConfig) -> dict[str, Shape]:
 
 
 def count_parameters(model: ModelConfig) -> int:
-    return _count(model_spec(model))
+    return sum(n * math.prod(p.shape) for p, n in model_spec(model).tally.items())
 
 
 def count_active_parameters(model: ModelConfig) -> int:
     """Those that one token uses: all but the experts that it is not routed to."""
-    idle = (moe.experts[moe.topk :] for moe in model_spec(model).moe_layers.values())
-    return count_parameters(model) - _count(tuple(idle))
-
-
-def _count(node: Any) -> int:
-    parameters = {parameter.name: parameter for parameter in _find(ParamSpec, node)}
-    return sum(math.prod(p.shape) for p in parameters.values() if p.role != "buffer")
+    tally, topk = model_spec(model).tally, model.moe_router_topk
+    return sum((topk if p.is_expert else 1) * math.prod(p.shape) for p in tally)
 
 
 class _SpecBuilder:
     """Describes the model in the order of the forward pass."""
 
-    def __init__(self, model: ModelConfig, freeze: tuple[str, ...]) -> None:
+    def __init__(self, model: ModelConfig, freeze: tuple[str, ...], dgrad: bool = False) -> None:
         self.model, self.freeze = model, freeze
-        self.upstream_trains = False  # whether any parameter described so far trains
+        self.upstream_trains = dgrad  # whether any parameter described so far trains
 
     def gpt(self) -> ModelSpec:
         model, positions = self.model, None
@@ -266,7 +295,7 @@ class _SpecBuilder:
     def moe(self, name: str) -> MoeSpec:
         model, dgrad, bias_name = self.model, self.upstream_trains, f"{name}.router.expert_bias"
         count, shared = model.num_experts, model.moe_shared_expert_intermediate_size
-        branches_train = []
+        branches_train: list[bool] = []
 
         def branch(spec: T) -> T:
             """Each starts from the layer's input, whatever trains in the branches beside it."""
@@ -274,8 +303,11 @@ class _SpecBuilder:
             self.upstream_trains = dgrad
             return spec
 
-        def expert(number: int) -> MlpSpec:
-            return self.mlp(f"{name}.experts.{number}", model.moe_ffn_hidden_size, is_expert=True)
+        expert = partial(_describe_expert, model, self.freeze, dgrad, f"{name}.experts")
+        tensors = tuple(p.name.removeprefix(f"{name}.experts.0") for p in expert(0).parameters)
+        alike = _frozen_alike(f"{name}.experts", count, tensors, self.freeze)
+        kinds = {expert(numbers[0]): numbers for numbers in alike}
+        branches_train += [kind.trains for kind in kinds]
 
         has_bias, has_gate = model.moe_router_enable_expert_bias, model.moe_shared_expert_gate
         spec = MoeSpec(
@@ -283,8 +315,9 @@ class _SpecBuilder:
             model.moe_router_topk,
             branch(self.replicated_linear(f"{name}.router", count, model.mlp_bias)),
             ParamSpec(bias_name, (count,), "buffer", trains=False) if has_bias else None,
-            has_bias and not self.is_frozen(bias_name),
-            tuple(branch(expert(number)) for number in range(count)),
+            has_bias and not _is_frozen(bias_name, self.freeze),
+            kinds,
+            expert,
             branch(self.mlp(f"{name}.shared_expert", shared)) if shared else None,
             branch(self.replicated_linear(f"{name}.shared_gate", 1, False)) if has_gate else None,
         )
@@ -346,20 +379,44 @@ class _SpecBuilder:
         return self.param(name, shape, "vocabulary", init_std=std, **sharding)
 
     def param(self, name: str, shape: Shape, role: Any, **details: Any) -> ParamSpec:
-        trains = not self.is_frozen(name)
+        trains = not _is_frozen(name, self.freeze)
         self.upstream_trains |= trains
         return ParamSpec(name, shape, role, trains, **details)
 
-    def is_frozen(self, name: str) -> bool:
-        return any(fnmatchcase(name, pattern) for pattern in self.freeze)
+
+def _describe_expert(
+    model: ModelConfig, freeze: tuple[str, ...], dgrad: bool, prefix: str, number: int
+) -> MlpSpec:
+    builder = _SpecBuilder(model, freeze, dgrad)
+    return builder.mlp(f"{prefix}.{number}", model.moe_ffn_hidden_size, is_expert=True)
 
 
-def _find(kind: type, node: Any) -> Iterator[Any]:
-    """Every spec of one kind within a node, in the order of its fields."""
+@lru_cache(maxsize=1024)  # each padding of the vocabulary has a spec of its own
+def _frozen_alike(
+    prefix: str, count: int, tensors: tuple[str, ...], freeze: tuple[str, ...]
+) -> list[Sequence[int]]:
+    """The numbers of a layer's experts, grouped by which of their tensors are frozen."""
+    if not freeze:
+        return [range(count)]
+    groups = defaultdict(list)
+    for n in range(count):
+        groups[tuple(_is_frozen(f"{prefix}.{n}{tensor}", freeze) for tensor in tensors)].append(n)
+    return list(groups.values())
+
+
+def _is_frozen(name: str, freeze: tuple[str, ...]) -> bool:
+    return any(fnmatchcase(name, pattern) for pattern in freeze)
+
+
+def _find(kind: type, node: Any, in_experts: bool = True) -> Iterator[Any]:
+    """Every spec of one kind within a node, in the order of the forward pass."""
     if isinstance(node, kind):
         yield node
+        return
+    if isinstance(node, MoeSpec):
+        experts = node.experts if in_experts else ()
+        node = (node.router, node.expert_bias, *experts, node.shared_expert, node.shared_gate)
     elif is_dataclass(node) and not isinstance(node, ParamSpec):
-        yield from _find(kind, tuple(getattr(node, field.name) for field in fields(node)))
-    elif isinstance(node, tuple):
-        for child in node:
-            yield from _find(kind, child)
+        node = tuple(getattr(node, field.name) for field in fields(node))
+    for child in node if isinstance(node, tuple) else ():
+        yield from _find(kind, child, in_experts)

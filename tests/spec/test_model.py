@@ -15,8 +15,8 @@ from megatron_lite.parallel.context import ParallelContext
 from megatron_lite.parallel.group import Group
 from megatron_lite.parallel.param_store import ParamStore
 from megatron_lite.planner.memory import memory_per_stage
-from megatron_lite.spec.model import spec_of
-from tests.support import GPT, tiny_config
+from megatron_lite.spec.model import count_active_parameters, count_parameters, spec_of
+from tests.support import DEEPSEEK, GPT, SPARSE_GPT, tiny_config
 
 MODELS = st.builds(
     lambda **options: replace(GPT, num_layers=3, **options),
@@ -83,3 +83,29 @@ def test_the_modules_and_the_memory_plan_follow_the_spec(model, tp, pp, sequence
             edges = zip(shard.offset, shard.tensor.shape, strict=True)
             owners[shard.name][tuple(slice(at, at + n) for at, n in edges)] += 1
     assert [name for name, count in owners.items() if (count != 1).any()] == []
+
+
+EXPERT_PATTERNS = ["*.experts.*", "*.experts.[12].*", "*.experts.2.up.*", "*.router.*", "*shared*"]
+
+
+@settings(max_examples=30)
+@given(
+    st.sampled_from([SPARSE_GPT, DEEPSEEK]),
+    st.lists(st.sampled_from(PATTERNS + EXPERT_PATTERNS), max_size=3),
+)
+def test_one_expert_stands_for_all_that_are_frozen_alike(model, freeze):
+    config = tiny_config(model)
+    spec = spec_of(replace(config, training=replace(config.training, freeze=tuple(freeze))))
+    parameters = [p for p in spec.parameters.values() if p.role != "buffer"]
+    tallied = Counter((p.shape, p.trains) for p in Counter(spec.tally).elements())
+    assert tallied == Counter((p.shape, p.trains) for p in parameters)
+    for moe in spec.moe_layers.values():
+        kinds = {n: kind for kind, numbers in moe.expert_kinds.items() for n in numbers}
+        for number, expert in enumerate(moe.experts):
+            assert [p.trains for p in expert.parameters] == [
+                p.trains for p in kinds[number].parameters
+            ]
+    routed = sum(np.prod(p.shape) for p in parameters if ".experts." in p.name)
+    total, idle = count_parameters(config.model), 1 - model.moe_router_topk / model.num_experts
+    assert total == sum(np.prod(p.shape) for p in parameters)
+    assert count_active_parameters(config.model) == total - routed * idle
