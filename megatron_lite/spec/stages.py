@@ -4,12 +4,14 @@ With V virtual stages there are PP x V stages in all, and stage s lives on pipel
 """
 
 import heapq
+from collections.abc import Sequence
+from functools import lru_cache
 from itertools import accumulate, chain, pairwise
 
 from megatron_lite.config import Config, ParallelConfig
 from megatron_lite.errors import ConfigError
 from megatron_lite.spec.flops import layer_flops, output_flops
-from megatron_lite.spec.model import model_spec, spec_of
+from megatron_lite.spec.model import ModelSpec, spec_of
 from megatron_lite.state import Routing, TokenCounts
 
 
@@ -32,10 +34,8 @@ def layers_per_stage(config: Config) -> list[int]:
             f"--pipeline-model-parallel-size of {max(1, units // layout.virtual_stages)} or less."
         )
     if layout.balance_pipeline_stages or units % stages:
-        work = TokenCounts.of([config.training.seq_length])
-        spec = model_spec(config.model)  # with nothing frozen
-        output_cost = output_flops(spec, work) / layer_flops(spec.layers[0], work)
-        return balanced_split(layers, layout.pp, layout.virtual_stages, output_cost)
+        costs, output_cost = _costs(spec_of(config), config.training.seq_length)
+        return list(weighted_split(costs, layout.pp, layout.virtual_stages, output_cost))
     counts = [units // stages] * stages
     counts[0] -= embedding
     counts[-1] -= loss
@@ -44,7 +44,7 @@ def layers_per_stage(config: Config) -> list[int]:
 
 def layers_of_stages(config: Config) -> list[range]:
     """The layer numbers of every stage."""
-    return [range(*edge) for edge in pairwise(accumulate(layers_per_stage(config), initial=0))]
+    return _ranges(layers_per_stage(config))
 
 
 def layers_of_rank(config: Config, pp_rank: int) -> list[range]:
@@ -67,12 +67,47 @@ def rank_flops(
     return flops / (layout.tp * layout.cp) + (routing.own_extra_flops if routing else 0)
 
 
+def balancing_gain(config: Config) -> float:
+    """The share of the busiest rank's FLOPs that --balance-pipeline-stages would take off it."""
+    layout = config.layout
+    costs, output_cost = _costs(spec_of(config), config.training.seq_length)
+    balanced = weighted_split(costs, layout.pp, layout.virtual_stages, output_cost)
+    now, best = (
+        _busiest(split, costs, layout.pp, output_cost)
+        for split in (layers_per_stage(config), balanced)
+    )
+    return 1 - best / now
+
+
 def recompute_blocks(layers: int, layout: ParallelConfig) -> list[tuple[slice, bool]]:
     """Split a chunk's layers by --recompute-method: each block, and whether it is recomputed."""
     count = layout.recompute_num_layers if layout.recompute_granularity == "full" else 0
     if count and layout.recompute_method == "uniform":
         return [(slice(i, i + count), True) for i in range(0, layers, count)]
     return [(slice(i, i + 1), i < count) for i in range(layers)]
+
+
+@lru_cache(maxsize=1024)  # each step, and each candidate of the layout search, asks again
+def weighted_split(
+    costs: tuple[int, ...], pp: int, chunks: int, output_cost: int
+) -> tuple[int, ...]:
+    """Minimise the busiest rank's load, where layers are dense or sparse, trained or frozen.
+
+    The result is the best possible if the layers cost the same, or if there is one chunk.
+    """
+    alike = balanced_split(len(costs), pp, chunks, output_cost * len(costs) / sum(costs))
+    if len(set(costs)) == 1:
+        return tuple(alike)
+    # Cut the model into a part for each chunk. Deal each part out to the ranks, from the last part
+    # back, so that it evens out the loads that they have by then.
+    counts: list[int] = []
+    loads = [0] * (pp - 1) + [output_cost]
+    for part in _ranges(_partition(costs, [0] * (chunks - 1) + [output_cost]))[::-1]:
+        own = costs[part.start : part.stop]
+        counts[:0] = dealt = _partition(own, loads)
+        loads = [a + b for a, b in zip(loads, _sums(own, dealt), strict=True)]
+    splits = (counts, alike, _spread(len(costs), pp * chunks))
+    return tuple(min(splits, key=lambda split: _busiest(split, costs, pp, output_cost)))
 
 
 def balanced_split(layers: int, pp: int, chunks: int, output_cost: float) -> list[int]:
@@ -86,6 +121,47 @@ def balanced_split(layers: int, pp: int, chunks: int, output_cost: float) -> lis
         per_rank[-negated_rank] += 1
         heapq.heapreplace(loads, (load + 1, negated_rank))
     return _split_over_chunks(per_rank, chunks, output_cost)
+
+
+@lru_cache(maxsize=32)
+def _costs(spec: ModelSpec, seq_length: int) -> tuple[tuple[int, ...], int]:
+    """The FLOPs of one sample in each layer, and in the output layer."""
+    work = TokenCounts.of([seq_length])
+    return tuple(layer_flops(layer, work) for layer in spec.layers), output_flops(spec, work)
+
+
+def _partition(costs: Sequence[int], loads: Sequence[int]) -> list[int]:
+    """Linear partitioning: the lengths of the runs of `costs` to add to each of `loads` in turn.
+
+    It minimises the largest total, and breaks ties by the sum of the totals' squares.
+    """
+    before = list(accumulate(costs, initial=0))
+    # Filling each load in turn up to this limit would place every cost, so the best stays below it.
+    limit = max(*loads, (before[-1] + sum(loads)) // len(loads) + max(costs, default=0) + 1)
+    best: dict[int, tuple[int, int, list[int]]] = {0: (0, 0, [])}  # by the number of costs placed
+    for load in loads:
+        earlier, best = best, {}
+        for start, (largest, squares, counts) in earlier.items():
+            for stop in range(start, len(before)):
+                if (total := load + before[stop] - before[start]) > limit:
+                    break
+                option = (max(largest, total), squares + total**2, [*counts, stop - start])
+                best[stop] = min(option, best.get(stop, option))
+    return best[len(costs)][2]
+
+
+def _busiest(counts: Sequence[int], costs: Sequence[int], pp: int, output_cost: int) -> int:
+    stages = _sums(costs, counts)
+    stages[-1] += output_cost
+    return max(sum(stages[rank::pp]) for rank in range(pp))
+
+
+def _sums(costs: Sequence[int], counts: Sequence[int]) -> list[int]:
+    return [sum(costs[run.start : run.stop]) for run in _ranges(counts)]
+
+
+def _ranges(counts: Sequence[int]) -> list[range]:
+    return [range(*edge) for edge in pairwise(accumulate(counts, initial=0))]
 
 
 def _with_given_ends(layout: ParallelConfig, layers: int) -> list[int]:

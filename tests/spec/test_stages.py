@@ -1,4 +1,5 @@
 from dataclasses import replace
+from itertools import accumulate, combinations_with_replacement, pairwise
 
 import pytest
 from hypothesis import given
@@ -9,12 +10,14 @@ from megatron_lite.spec.flops import model_flops
 from megatron_lite.spec.model import model_spec
 from megatron_lite.spec.stages import (
     balanced_split,
+    balancing_gain,
     layers_of_rank,
     layers_per_stage,
     rank_flops,
+    weighted_split,
 )
 from megatron_lite.state import TokenCounts
-from tests.support import GPT, tiny_config
+from tests.support import GPT, SPARSE, tiny_config
 
 FIRST, LAST = "decoder_first_pipeline_num_layers", "decoder_last_pipeline_num_layers"
 BOTH_ENDS = {
@@ -69,6 +72,55 @@ def test_no_split_has_a_less_busy_busiest_rank(layers, pp, chunks, output_cost):
     loads = [sum(counts[rank::pp]) for rank in range(pp)]
     best = min(max(n + output_cost, -(-(layers - n) // (pp - 1))) for n in range(layers + 1))
     assert max(*loads[:-1], loads[-1] + output_cost) == pytest.approx(best)
+
+
+def busiest(counts, costs, pp, output_cost):
+    stages = [sum(costs[a:b]) for a, b in pairwise(accumulate(counts, initial=0))]
+    return max(sum(stages[rank::pp]) + output_cost * (rank == pp - 1) for rank in range(pp))
+
+
+COSTS = st.lists(st.sampled_from([10, 30, 47]), min_size=1, max_size=12).map(tuple)
+
+
+@given(COSTS, st.integers(2, 4), st.integers(0, 200))
+def test_unequal_layers_get_the_best_split_of_all(costs, pp, output_cost):
+    cuts = combinations_with_replacement(range(len(costs) + 1), pp - 1)
+    splits = [tuple(b - a for a, b in pairwise((0, *cut, len(costs)))) for cut in cuts]
+    loads = {split: busiest(split, costs, pp, output_cost) for split in splits}
+    assert loads[weighted_split(costs, pp, 1, output_cost)] == min(loads.values())
+
+
+@given(COSTS, st.integers(1, 6), st.integers(2, 8), st.integers(2, 4), st.integers(0, 200))
+def test_interleaved_ranks_are_within_two_layers_of_the_mean(runs, length, pp, chunks, output_cost):
+    costs = tuple(cost for cost in runs for _ in range(length))
+    counts = weighted_split(costs, pp, chunks, output_cost)
+    assert len(counts) == pp * chunks and sum(counts) == len(costs) and min(counts) >= 0
+    mean = (sum(costs) + output_cost) / pp
+    assert busiest(counts, costs, pp, output_cost) <= max(output_cost, mean + 2 * max(costs))
+
+
+@given(st.integers(1, 130), st.integers(2, 16), st.integers(1, 4), st.integers(0, 10**4))
+def test_equal_layers_are_split_by_their_number(layers, pp, chunks, output_cost):
+    by_number = balanced_split(layers, pp, chunks, output_cost / 300)
+    assert list(weighted_split((300,) * layers, pp, chunks, output_cost)) == by_number
+
+
+def test_balancing_weighs_sparse_and_frozen_layers():
+    # A sparse layer has five times the FLOPs of a dense one here, and a frozen one a third.
+    model = replace(
+        SPARSE, num_layers=8, moe_layer_freq=(0,) * 4 + (1,) * 4, moe_ffn_hidden_size=240
+    )
+    assert layers_per_stage(tiny_config(model, pp=2, balance_pipeline_stages=True)) == [6, 2]
+    config = config_of(12, 100, pp=2, balance_pipeline_stages=True)
+    frozen = replace(config.training, freeze=("embedding.*", "layers.[0-7].*"))
+    assert layers_per_stage(config) == [6, 6]
+    assert layers_per_stage(replace(config, training=frozen)) == [9, 3]
+
+
+def test_balancing_gains_only_where_it_changes_the_split():
+    assert balancing_gain(config_of(8, 1100, pp=2)) == pytest.approx(2 / 8.2, abs=0.01)
+    assert balancing_gain(config_of(8, 1100, pp=2, **{LAST: 2})) == 0
+    assert balancing_gain(config_of(8, 100, pp=2)) == balancing_gain(config_of(7, pp=3)) == 0
 
 
 @given(st.integers(1, 4), st.integers(2, 4), st.integers(1, 3), st.integers(0, 20))
