@@ -9,12 +9,14 @@ from types import ModuleType
 import torch
 from torch.distributed import ProcessGroup
 
-from megatron_lite.config import Config, KernelConfig
+from megatron_lite.config import Config, KernelConfig, ModelConfig
 from megatron_lite.errors import ConfigError
+from megatron_lite.kernels import libraries
 from megatron_lite.kernels.adam import choose_library_adam
 from megatron_lite.kernels.apex import ApexKernels, load_apex_norms
 from megatron_lite.kernels.compiled import check_compiler, compile_over_tokens
 from megatron_lite.kernels.fused import Compiler, FusedOps
+from megatron_lite.kernels.grouped_mm import find_grouped_mm_problem
 from megatron_lite.kernels.interface import Kernels
 from megatron_lite.kernels.libraries import Unavailable, try_import
 from megatron_lite.kernels.local import LocalKernels
@@ -26,9 +28,9 @@ from megatron_lite.kernels.transformer_engine import (
 )
 
 Problems = dict[str, str]
-"""For each Triton kernel that cannot be used, the reason."""
+"""For each kernel that cannot be used, the reason."""
 
-TRITON_KERNELS = ("add-norm", "activation", "qkv", "cross-entropy", "Adam")
+TRITON_KERNELS = ("add-norm", "activation", "qkv", "cross-entropy", "Adam", "moe")
 
 
 def choose_kernels(
@@ -65,6 +67,12 @@ def choose_kernels(
     kernels.adam = choose_library_adam(dtype, device)
     if runs_triton(device) and dtype != torch.float64:
         notices += _use_triton(kernels, compiler, all_gather_object(_try_triton(config, device)))
+    if config.model.num_experts and libraries.runs_nvidia_kernels(device):
+        problem = find_grouped_mm_problem(config, device)
+        ranks = all_gather_object({"grouped_mm": problem} if problem else {})
+        why = _first_problem("grouped_mm", ranks)
+        kernels.has_grouped_mm = why is None
+        notices += [kernels.describe_experts(why)]
     kernels.description += "".join(f"; {notice}" for notice in (*notices, *te_attention.notices))
     if not te_attention.packed:
         backends = kernels.attention_backends = choose_attention_backends(config, device)
@@ -100,13 +108,18 @@ def runs_triton(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
+def _triton_kernels(model: ModelConfig) -> list[str]:
+    return [name for name in TRITON_KERNELS if name != "moe" or model.num_experts]
+
+
 def _try_triton(config: Config, device: torch.device) -> Problems:
+    wanted = _triton_kernels(config.model)
     for name in ("triton", "megatron_lite.kernels.triton.trials"):
         if isinstance(module := try_import(name), Unavailable):
-            return dict.fromkeys(TRITON_KERNELS, module.reason)
+            return dict.fromkeys(wanted, module.reason)
     from megatron_lite.kernels.triton.trials import find_problem
 
-    problems = {name: find_problem(name, config, device) for name in TRITON_KERNELS}
+    problems = {name: find_problem(name, config, device) for name in wanted}
     return {name: problem for name, problem in problems.items() if problem}
 
 
@@ -117,11 +130,9 @@ def _use_triton(kernels: LocalKernels, compiler: Compiler, ranks: Sequence[Probl
     tokens, and would round its updates differently from its replicas.
     """
     passed, failed = [], defaultdict(list)
-    for name in TRITON_KERNELS:
-        where = [rank for rank, problems in enumerate(ranks) if name in problems]
-        if where:
-            place = f" on rank {where[0]}" * (len(where) < len(ranks))
-            failed[f"because{place} {ranks[where[0]][name]}"].append(name)
+    for name in _triton_kernels(kernels.model):
+        if why := _first_problem(name, ranks):
+            failed[why].append(name)
         else:
             passed.append(name)
     if passed:
@@ -132,3 +143,12 @@ def _use_triton(kernels: LocalKernels, compiler: Compiler, ranks: Sequence[Probl
         kernels.adam = TritonAdam if "Adam" in passed else kernels.adam
         kernels.description += ", Triton"
     return [f"Triton is not used for {', '.join(names)}, {why}" for why, names in failed.items()]
+
+
+def _first_problem(kernel: str, ranks: Sequence[Problems]) -> str | None:
+    """Why a kernel is not used, as a clause that names the first rank unless all have a problem."""
+    where = [rank for rank, problems in enumerate(ranks) if kernel in problems]
+    if not where:
+        return None
+    place = f" on rank {where[0]}" * (len(where) < len(ranks))
+    return f"because{place} {ranks[where[0]][kernel]}"

@@ -107,6 +107,16 @@ class FusedOps:
         grad_NH, grad_N = self._sum_rows_backward(tokens_N, grad_TH, x_NH, weights_N)
         return grad_NH, grad_N
 
+    def add_expert_grads_(
+        self, totals: Tensor, grads: Tensor, experts: Tensor, counts_E: Tensor
+    ) -> None:
+        """`totals += grads[experts]`, for the experts that have rows. It may overwrite `grads`.
+
+        A grouped product can leave the gradient of an expert with no rows uninitialised.
+        """
+        grads.masked_fill_((counts_E == 0)[:, None, None], 0)
+        totals.add_(grads if len(experts) == len(grads) else grads.index_select(0, experts))
+
     def linear_cross_entropy(
         self,
         x: Tensor,

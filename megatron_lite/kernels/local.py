@@ -1,6 +1,6 @@
 """The kernels that need nothing but torch, and run on every device."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -14,18 +14,20 @@ from megatron_lite.kernels import functions
 from megatron_lite.kernels.adam import Adam, TorchAdam
 from megatron_lite.kernels.cpu import CpuOps
 from megatron_lite.kernels.fused import FusedOps
-from megatron_lite.kernels.grouped_linear import LocalGroupedLinear, has_grouped_mm
+from megatron_lite.kernels.grouped_linear import LocalGroupedLinear
+from megatron_lite.kernels.grouped_mm import GroupedMMLinear
 from megatron_lite.kernels.interface import Attention, GroupedLinear, Linear, Norm
 from megatron_lite.kernels.linear import LocalLinear
 from megatron_lite.kernels.local_attention import AttentionBackends, LocalAttention
 
 
 class LocalKernels:
-    """`choose_kernels` replaces `ops`, `adam` and the attention backends with the device's best."""
+    """`choose_kernels` replaces `ops` and the attributes below with the device's best."""
 
     description = "local"
     adam: type[Adam] = TorchAdam
     attention_backends = AttentionBackends()
+    has_grouped_mm = False
 
     def __init__(self, model: ModelConfig, dtype: torch.dtype, device: torch.device) -> None:
         self.model, self.dtype, self.device = model, dtype, device
@@ -39,7 +41,13 @@ class LocalKernels:
     def grouped_linear(self, experts: int, inputs: int, outputs: int, bias: bool) -> GroupedLinear:
         weights = [self._empty(outputs, inputs) for _ in range(experts)]
         biases = [self._empty(outputs) for _ in range(experts * bias)]
-        return LocalGroupedLinear(weights, biases, has_grouped_mm(self.device, self.dtype))
+        return self._local_experts(weights, biases)
+
+    def describe_experts(self, why_not_grouped: str | None) -> str:
+        """For the start-up line on a GPU."""
+        if self.has_grouped_mm:
+            return "experts: grouped_mm"
+        return f"experts: a loop; grouped_mm is not used, {why_not_grouped}"
 
     def norm(self, size: int) -> Norm:
         bias = self._empty(size) if self.model.normalization == "LayerNorm" else None
@@ -55,6 +63,13 @@ class LocalKernels:
 
     def forward_region(self, is_first_microbatch: bool) -> AbstractContextManager[None]:
         return nullcontext()
+
+    def _local_experts(
+        self, weights: Sequence[nn.Parameter], biases: Sequence[nn.Parameter]
+    ) -> GroupedLinear:
+        if self.has_grouped_mm:
+            return GroupedMMLinear(weights, biases, self.ops)
+        return LocalGroupedLinear(weights, biases)
 
     def _empty(self, *shape: int) -> nn.Parameter:
         return nn.Parameter(torch.empty(shape, dtype=self.dtype, device=self.device))

@@ -1,5 +1,7 @@
 """Both ways to run the experts' products, and the permutation around them, against autograd."""
 
+from functools import partial
+
 import pytest
 import torch
 from hypothesis import given
@@ -10,24 +12,26 @@ from megatron_lite.kernels.cpu import CpuOps
 from megatron_lite.kernels.fused import FusedOps
 from megatron_lite.kernels.gradients import attach_main_grad, main_grad
 from megatron_lite.kernels.grouped_linear import LocalGroupedLinear
+from megatron_lite.kernels.grouped_mm import GroupedMMLinear
 from megatron_lite.kernels.interface import TokensPerExpert
 from megatron_lite.kernels.permutation import Permutation
 from tests.support import SPARSE
 
 
 def parameters(count, *shape, frozen=()):
-    """At equal distances in one buffer, with gaps, as the parameter store lays them out."""
+    """As the parameter store lays them out: evenly, with gaps, and the frozen ones apart."""
     size = torch.Size(shape).numel()
-    values, grads = torch.randn(count, size + 16), torch.ones(count, size + 16)
-    made = [nn.Parameter(values[n, :size].view(shape), n not in frozen) for n in range(count)]
-    for number, parameter in enumerate(made):
-        if parameter.requires_grad:
-            attach_main_grad(parameter, grads[number, :size].view(shape))
+    values = {trains: iter(torch.randn(count, size + 16)) for trains in (False, True)}
+    grads, made = iter(torch.ones(count, size + 16)), []
+    for trains in (number not in frozen for number in range(count)):
+        made.append(nn.Parameter(next(values[trains])[:size].view(shape), trains))
+        if trains:
+            attach_main_grad(made[-1], next(grads)[:size].view(shape))
     return made
 
 
 @pytest.mark.parametrize("sizes", [[3, 0, 5, 1], [0, 0, 0, 4], [0, 0, 0, 0], [7]], ids=str)
-@pytest.mark.parametrize("frozen", [(), (0,)])
+@pytest.mark.parametrize("frozen", [(), (0,), (2,), range(4)], ids=str)
 @pytest.mark.parametrize("bias", [False, True])
 @pytest.mark.parametrize("grouped", [False, True])
 def test_outputs_and_accumulated_gradients(sizes, frozen, bias, grouped):
@@ -36,7 +40,8 @@ def test_outputs_and_accumulated_gradients(sizes, frozen, bias, grouped):
     biases = parameters(len(sizes) * bias, 12, frozen=frozen)
     x, grad = torch.randn(sum(sizes), 8, requires_grad=True), torch.randn(sum(sizes), 12)
     tokens = TokensPerExpert(torch.tensor(sizes))
-    out = LocalGroupedLinear(weights, biases, grouped)(x, tokens)
+    linear = partial(GroupedMMLinear, ops=FusedOps(SPARSE)) if grouped else LocalGroupedLinear
+    out = linear(weights, biases)(x, tokens)
     out.backward(grad)
 
     pairs = zip(x.split(sizes), weights, biases or [0] * len(sizes), strict=True)
@@ -45,7 +50,7 @@ def test_outputs_and_accumulated_gradients(sizes, frozen, bias, grouped):
     grad_x, *grads = torch.autograd.grad(expected, [x, *trained], grad)
     torch.testing.assert_close((out, x.grad), (expected, grad_x))
     torch.testing.assert_close([main_grad(p) - 1 for p in trained], grads)
-    if grouped and any(sizes) and not frozen:
+    if grouped:
         assert "sizes" not in vars(tokens), "the counts were read from the device"
 
 

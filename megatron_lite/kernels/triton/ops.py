@@ -9,6 +9,7 @@ from torch import Tensor
 from megatron_lite.config import ModelConfig
 from megatron_lite.kernels.fused import Compiler, FusedOps, Residual, Rotary, VocabShard
 from megatron_lite.kernels.interface import LinearOutput, Norm
+from megatron_lite.kernels.triton import moe
 from megatron_lite.kernels.triton.activation import activation
 from megatron_lite.kernels.triton.add_norm import add_norm
 from megatron_lite.kernels.triton.cross_entropy import cross_entropy_
@@ -52,6 +53,25 @@ class TritonOps(FusedOps):
         if "qkv" not in self._kernels or (bias is None and rotary is None):
             return super().split_qkv(qkv, heads, rotary)
         return split_qkv(qkv.values, bias, heads, rotary, self.model.rotary_interleaved)
+
+    def sum_rows(self, rows_TK: Tensor, x_NH: Tensor, weights_TK: Tensor | None) -> Tensor:
+        if "moe" not in self._kernels:
+            return super().sum_rows(rows_TK, x_NH, weights_TK)
+        return moe.sum_rows(rows_TK, x_NH, weights_TK)
+
+    def sum_rows_backward(
+        self, tokens_N: Tensor, grad_TH: Tensor, x_NH: Tensor, weights_N: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        if "moe" not in self._kernels:
+            return super().sum_rows_backward(tokens_N, grad_TH, x_NH, weights_N)
+        return moe.sum_rows_backward(tokens_N, grad_TH, x_NH, weights_N)
+
+    def add_expert_grads_(
+        self, totals: Tensor, grads: Tensor, experts: Tensor, counts_E: Tensor
+    ) -> None:
+        if "moe" not in self._kernels:
+            return super().add_expert_grads_(totals, grads, experts, counts_E)
+        return moe.add_expert_grads_(totals, grads, experts, counts_E)
 
     def cross_entropy_(
         self, logits: Tensor, labels: Tensor, losses: Tensor, vocab: VocabShard, gain: float | None

@@ -20,6 +20,7 @@ from megatron_lite.kernels.gradients import attach_main_grad, main_grad
 from megatron_lite.kernels.interface import LinearOutput
 from megatron_lite.kernels.libraries import describe
 from megatron_lite.kernels.local import LocalNorm
+from megatron_lite.kernels.permutation import Permutation
 from megatron_lite.kernels.triton import adam
 from megatron_lite.kernels.triton.ops import TritonOps
 from megatron_lite.spec.kernel_limits import max_add_norm_width
@@ -133,12 +134,27 @@ def _try_adam(side: _Side) -> Sequence[Tensor]:
     return main_params, grads, exp_avg, exp_avg_sq, written
 
 
+def _try_moe(side: _Side) -> Sequence[Tensor]:
+    """Tokens go to three experts and come back. A fourth expert has no rows."""
+    width, choices = side.config.model.hidden_size, side.config.model.moe_router_topk
+    choices *= side.config.layout.expert_tp
+    slots = torch.arange(ROWS * choices, device=side.device).view(ROWS, choices)
+    order = Permutation.sorting(slots * slots // 5 % 3)
+    rows = order.permute(side.input(ROWS, width), side.ops) + side.input(ROWS * choices, width)
+    out = order.unpermute(rows, side.input(ROWS, choices), side.ops)
+
+    totals, counts = side.draw(3, ROWS, 64).float(), torch.arange(4, device=side.device).flip(0)
+    side.ops.add_expert_grads_(totals, side.draw(4, ROWS, 64), counts[:3], counts)
+    return [*side.with_gradients(out), totals]
+
+
 TRIALS: dict[str, Callable[[_Side], Sequence[Tensor]]] = {
     "add-norm": _try_add_norm,
     "activation": _try_activation,
     "qkv": _try_qkv,
     "cross-entropy": _try_cross_entropy,
     "Adam": _try_adam,
+    "moe": _try_moe,
 }
 
 
