@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from megatron_lite.config import Config
 from megatron_lite.parallel.context import ParallelContext
+from megatron_lite.spec.stages import balancing_gain
 from megatron_lite.telemetry.device import Sensors, read_sensors
 from megatron_lite.telemetry.findings import StragglerFinding
 from megatron_lite.telemetry.lines import straggler_lines
@@ -49,6 +50,7 @@ class StragglerDetector:
     ) -> None:
         self._config, self._parallel, self._recorder, self._log = config, parallel, recorder, log
         self._steps_run = 0
+        self._advised: set[str] = set()  # how to split the layers, which is printed once
         self._history: JobTimings | None = None
         self._control: ControlPort | None = None
         port = config.logging.straggler_ctrlr_port if config.logging.log_straggler else None
@@ -109,7 +111,10 @@ class StragglerDetector:
         self._log.check_against_peak("an Etpt", max(filter(None, etpt), default=None))
         findings = self._diagnose(reports)
         for finding in findings:
-            self._log.print_rank_0(finding.line)
+            shown = replace(finding, advice="") if finding.advice in self._advised else finding
+            self._log.print_rank_0(shown.line.rstrip())
+            if finding.cause == "stage_imbalance":
+                self._advised.add(finding.advice)
         keys = ("host", "flops", "compute_s", "wait_s", "data_s", "etpt")
         rows = [
             {"rank": rank, **{key: getattr(report, key) for key in keys}}
@@ -125,6 +130,6 @@ class StragglerDetector:
         joined = self._history.followed_by(latest) if self._history else latest
         self._history = joined[-2 * RECENT_STEPS :]
         layout = self._config.layout
-        if self._config.training.freeze:  # balancing ignores --freeze, so it must not be advised
+        if balancing_gain(self._config) <= 0:  # then the flag must not be advised
             layout = replace(layout, balance_pipeline_stages=True)
         return diagnose(self._history, layout, [report.host for report in reports])

@@ -134,9 +134,7 @@ def _heavy_stage(job: _Job, slowdown_S: AnyArray, flops_S: AnyArray) -> Iterator
     time, work = (by_S[stage] / np.delete(by_S, stage).mean() for by_S in (compute_S, flops_S))
     if work**2 >= time:  # its FLOPs explain at least as much as its speed does
         share = f"{_factor(work)} the work of the others" if math.isfinite(work) else "all the work"
-        evidence, advice = f"has {share}", "Try --balance-pipeline-stages."
-        if job.layout.balance_pipeline_stages:
-            advice = _rebalance_advice(job.layout, stage).capitalize()
+        evidence, advice = f"has {share}", _balance_advice(job.layout, stage)
     elif math.isfinite(time / work):
         evidence = f"({{hosts}}) takes {_factor(time / work)} as long for its FLOPs as the others"
         advice = f"Check {{hosts}}, or {_rebalance_advice(job.layout, stage)}"
@@ -152,6 +150,19 @@ def _by_stage(job: _Job, timings: JobTimings) -> tuple[AnyArray, AnyArray]:
     cost_SP, flops_TS = _seconds_per_flop(compute_TSP, flops_TSP), flops_TSP.mean(axis=-1)
     more_TSP = (flops_TS[..., None] - flops_TSP) * np.nan_to_num(cost_SP)
     return _at_median(compute_TSP + more_TSP, cost_SP)[..., 0], flops_TS
+
+
+def _balance_advice(layout: ParallelConfig, stage: int) -> str:
+    if layout.balance_pipeline_stages:
+        return _rebalance_advice(layout, stage).capitalize()
+    ends = (layout.decoder_first_pipeline_num_layers, layout.decoder_last_pipeline_num_layers)
+    is_split_by_flags = (
+        ends != (None, None)
+        or layout.account_for_embedding_in_pipeline_split
+        or layout.account_for_loss_in_pipeline_split
+    )
+    instead = " in place of the flags that split the layers now" * is_split_by_flags
+    return f"Try --balance-pipeline-stages{instead}."
 
 
 def _rebalance_advice(layout: ParallelConfig, stage: int) -> str:

@@ -90,7 +90,15 @@ def test_a_slow_link_is_named_by_its_group():
 def test_a_heavy_last_stage_is_imbalance():
     job = launch(JOB, PIPELINE, ranks=2, main=on_exact_clock)
     assert last_findings(job) == [("stage_imbalance", [1])]
-    assert "Try --balance-pipeline-stages." in job.output
+    assert job.output.count("the work of the others") > 1
+    assert job.output.count("Try --balance-pipeline-stages.") == 1
+
+
+@pytest.mark.slow
+def test_balancing_is_not_advised_where_it_would_change_nothing():
+    job = launch(JOB, PIPELINE, "--num-layers 3 --vocab-size 5000", ranks=2, main=on_exact_clock)
+    assert last_findings(job) == [("stage_imbalance", [1])]
+    assert "Try --balance-pipeline-stages" not in job.output
 
 
 def at_a_set_pace(argv, slowdown):

@@ -139,6 +139,11 @@ def test_a_job_that_is_balanced_already_gets_other_advice():
     assert "--decoder-last-pipeline-num-layers" in findings(job)[0].advice
 
 
+def test_balancing_is_advised_in_place_of_flags_that_it_cannot_go_with():
+    layout = ParallelConfig(pp=4, decoder_last_pipeline_num_layers=2)
+    assert "in place of" in findings(SimulatedJob(layout, stage_work={3: 1.4}))[0].advice
+
+
 def test_a_slow_rank_and_a_heavy_stage_are_told_apart_and_ordered_by_cost():
     job = SimulatedJob(ParallelConfig(dp=4, pp=2), stage_work={1: 1.3}, slow_devices={5: 2.0})
     assert named(job) == [("slow_device", (5,)), ("stage_imbalance", (4, 5, 6, 7))]
