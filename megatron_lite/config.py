@@ -11,6 +11,7 @@ from typing import ClassVar, Literal, Self
 from megatron_lite.errors import ConfigError
 
 RecipeName = Literal["pretrain", "sft"]
+FP32_MAX, FP32_TINY = (2 - 2**-23) * 2.0**127, 2.0**-126  # the range of its normal numbers
 
 
 @dataclass(frozen=True)

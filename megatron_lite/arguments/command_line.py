@@ -1,13 +1,21 @@
 """Reads the command line and its --config file into `Flags`."""
 
 import argparse
+import difflib
 import textwrap
 from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 from megatron_lite.arguments.compat import IGNORED_FLAGS, refusal_reason
 from megatron_lite.arguments.flag import Flags, add_flags
-from megatron_lite.arguments.parser import Parser, closest_match
+from megatron_lite.arguments.other_trainers import advice_for
+from megatron_lite.arguments.parser import (
+    TYPO_SIMILARITY,
+    Parser,
+    closest_match,
+    normalize_name,
+    shorten,
+)
 from megatron_lite.arguments.table import FLAGS, GROUPS, MUTUALLY_EXCLUSIVE
 from megatron_lite.config import RECIPES, PretrainConfig, RecipeConfig
 from megatron_lite.errors import ConfigError
@@ -20,7 +28,7 @@ def read_flags(argv: Sequence[str], recipe: type[RecipeConfig] | None) -> Flags:
         from megatron_lite.arguments.config_file import read_config_file  # YAML is slow to import
 
         overridden = {n for group in MUTUALLY_EXCLUSIVE if given.keys() & group for n in group}
-        from_file = read_config_file(path, FLAGS + IGNORED_FLAGS, parser.explain_flag)
+        from_file = read_config_file(path, FLAGS + IGNORED_FLAGS, parser.explain_key)
         kept = from_file.keys() - overridden - given.keys()
         given = {name: value for name, value in from_file.items() if name in kept} | given
     own = [flag.only for flag in FLAGS if flag.name in given and flag.only.flag]
@@ -71,12 +79,29 @@ class _TrainingParser(Parser):
         add_flags(self, "", [*IGNORED_FLAGS, *foreign], hidden=True)
 
     def explain_flag(self, name: str) -> str:
-        if not (reason := refusal_reason(name)):
-            return super().explain_flag(name)
-        # The refused pattern --fp8-* also matches typos in the FP8 flags that are supported.
-        close = name.startswith("--fp8-") and closest_match(name, (flag.name for flag in FLAGS))
-        suggestion = f" The nearest is {close}." if close else ""
-        return f"{name} is not supported: {reason}.{suggestion}"
+        return self.explain_key(name, group="")
+
+    def explain_key(self, name: str, group: str) -> str:
+        """Explain an unknown name under a config file's `group`. It may be `--section.flag`."""
+        shown, key = shorten(name), normalize_name(shorten(name.rpartition(".")[2] or name))
+        if advice := advice_for(f"{group}.{name.lstrip('-')}"):
+            return f"{shown} is another trainer's flag; {advice}."
+        implemented = ["--help", *(flag.name for flag in FLAGS)]
+        by_key = {normalize_name(flag.name): flag for flag in FLAGS + IGNORED_FLAGS}
+        if key not in by_key and (reason := refusal_reason(f"--{key}")):
+            # The refused pattern --fp8-* also matches typos in the FP8 flags that are supported.
+            close = key.startswith("fp8-") and closest_match(key, implemented)
+            suggestion = f" The nearest is {close}." if close else ""
+            return f"{shown} is not supported: {reason}.{suggestion}"
+        meant = difflib.get_close_matches(key, by_key, n=1, cutoff=TYPO_SIMILARITY)
+        if meant and by_key[meant[0]] in IGNORED_FLAGS:
+            return (
+                f"unknown flag {shown}; the Megatron flag that it resembles is ignored here, so "
+                "leave it out."
+            )
+        if close := closest_match(key, implemented):
+            return f"unknown flag {shown}; did you mean {close}?"
+        return f"unknown flag {shown}; --help lists the flags."
 
 
 def _check_mutually_exclusive(given: Mapping[str, Any]) -> None:

@@ -19,6 +19,7 @@ from megatron_lite.errors import ConfigError
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 16
 MAX_VALUES = 100_000  # with aliases expanded
+MAX_UNKNOWN_KEYS_SHOWN = 40
 
 _YAML_SPACES = re.compile(r"(?:^|:)[ \xa0]+", re.MULTILINE)
 _NULL = "tag:yaml.org,2002:null"
@@ -27,19 +28,30 @@ _SWITCH_WORDS |= dict.fromkeys(("false", "no", "off", "0"), False)
 
 
 def read_config_file(
-    path: str, flags: Iterable[Flag], explain_unknown: Callable[[str], str]
+    path: str, flags: Iterable[Flag], explain_unknown: Callable[[str, str], str]
 ) -> dict[str, object]:
-    """The file's settings, by flag name. Nulls and false switches are left out."""
+    """The file's settings, by flag name. Nulls and false switches are left out.
+
+    `explain_unknown` gets the flag's name and its group's.
+    """
     by_key = {_flag_name(name): flag for flag in flags for name in flag.spellings}
-    given: dict[str, object] = {}
-    lines: dict[str, int] = {}
-    for key, node in _leaf_entries(path, _load_yaml_nodes(path)):
+    known, unknown = [], []
+    for group, key, node in _leaf_entries(path, _load_yaml_nodes(path)):
         name, line = _flag_name(key.value), key.start_mark.line + 1
         flag = by_key.get(name)
         if node.tag == _NULL and (flag.value_type if flag else key.value.isidentifier()):
             continue  # a flag left at its default, or an empty group
-        if flag is None:
-            raise ConfigError(f"{path}:{line}: {explain_unknown(name)}")
+        if flag:
+            known.append((flag, key, node, line))
+        else:
+            unknown.append((name, group, line))
+    if unknown:  # all at once, since another trainer's file has many
+        shown, more = unknown[:MAX_UNKNOWN_KEYS_SHOWN], len(unknown) - MAX_UNKNOWN_KEYS_SHOWN
+        messages = [f"{path}:{line}: {explain_unknown(name, group)}" for name, group, line in shown]
+        raise ConfigError("\n".join(messages + [f"and {more} more unknown keys."] * (more > 0)))
+    given: dict[str, object] = {}
+    lines: dict[str, int] = {}
+    for flag, key, node, line in known:
         if flag.name == "--config":
             raise ConfigError(f"{path}:{line}: one config file cannot name another; merge them.")
         try:
@@ -101,8 +113,10 @@ def _check_limits(path: str, text: str) -> None:
             raise ConfigError(f"{path}: its aliases expand to over {MAX_VALUES} values; use fewer.")
 
 
-def _leaf_entries(path: str, group: Node | None) -> Iterator[tuple[Node, Node]]:
-    """The (key, value) nodes at the leaves of nested mappings."""
+def _leaf_entries(
+    path: str, group: Node | None, name: str = ""
+) -> Iterator[tuple[str, Node, Node]]:
+    """The key and value nodes at the leaves of nested mappings, each after its group's name."""
     if group is None or group.tag == _NULL:
         return
     is_mapping = isinstance(group, MappingNode)
@@ -111,9 +125,9 @@ def _leaf_entries(path: str, group: Node | None) -> Iterator[tuple[Node, Node]]:
         raise ConfigError(f"{path}:{line}: expected lines of the form `train_iters: 100`.")
     for key, node in group.value:
         if isinstance(node, MappingNode):
-            yield from _leaf_entries(path, node)
+            yield from _leaf_entries(path, node, key.value)
         else:
-            yield key, node
+            yield name, key, node
 
 
 def _node_value(flag: Flag, node: Node) -> object:

@@ -13,14 +13,17 @@ from megatron_lite.arguments.layout import layout_from_flags
 from megatron_lite.arguments.model import REQUIRED_FLAGS, model_from_flags, model_from_pretrained
 from megatron_lite.arguments.moe import router_from_flags
 from megatron_lite.arguments.schedules import schedule_from_flags, training_from_flags
-from megatron_lite.arguments.tokenizer import choose_tokenizer, missing_tokenizer_flags
+from megatron_lite.arguments.tokenizer import (
+    choose_tokenizer,
+    explain_absent_tokenizer,
+    missing_tokenizer_flags,
+)
 from megatron_lite.config import (
     Config,
     DataConfig,
     ModelConfig,
     PretrainConfig,
     RecipeConfig,
-    TokenizerConfig,
 )
 from megatron_lite.errors import ConfigError
 from megatron_lite.schedules.batch_size import all_batch_sizes
@@ -99,7 +102,11 @@ def _build_config(flags: Flags, world_size: int | None, planning: bool) -> Confi
     missing += [] if seq_length else ["--seq-length"]
     if not (flags.micro_batch_size or flags.recipe.packs_samples):
         missing.append("--micro-batch-size")
-    for_a_run = _missing_for_a_run(flags, data, tokenizer)
+    for_a_run = _missing_for_a_run(flags, data)
+    if inputs := missing_tokenizer_flags(tokenizer):
+        for_a_run.append(
+            (inherited and explain_absent_tokenizer(flags, inherited.source)) or inputs
+        )
     missing += [] if planning else for_a_run
     if missing:
         raise ConfigError(_explain_missing(flags, missing))
@@ -131,7 +138,7 @@ def _build_config(flags: Flags, world_size: int | None, planning: bool) -> Confi
     )
 
 
-def _missing_for_a_run(flags: Flags, data: DataConfig, tokenizer: TokenizerConfig) -> list[str]:
+def _missing_for_a_run(flags: Flags, data: DataConfig) -> list[str]:
     """The missing flags that a real run needs, and --dry-run does not."""
     missing = []
     eval_data = data.valid_data_path or data.test_data_path
@@ -143,8 +150,6 @@ def _missing_for_a_run(flags: Flags, data: DataConfig, tokenizer: TokenizerConfi
         missing.append("--train-iters")
     if flags.lr is None and not (flags.skip_train or flags.show_batch):
         missing.append("--lr")
-    if inputs := missing_tokenizer_flags(tokenizer):
-        missing.append(inputs)
     return missing
 
 

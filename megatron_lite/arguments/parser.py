@@ -8,6 +8,8 @@ from typing import Any, NoReturn
 
 from megatron_lite.errors import ConfigError
 
+TYPO_SIMILARITY = 0.85  # difflib's ratio, from which two names are taken for the same
+
 
 class Parser(argparse.ArgumentParser):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -42,11 +44,11 @@ class Parser(argparse.ArgumentParser):
 
 def closest_match(word: str, known: Iterable[str]) -> str | None:
     """The known word that `word` most likely misspells or abbreviates."""
-    by_key = {_normalize_name(name): name for name in known}
-    key = _normalize_name(shorten(word))
+    by_key = {normalize_name(name): name for name in known}
+    key = normalize_name(shorten(word))
     longer = sorted((name for name in by_key if name.startswith(key)), key=len)
     matches = (
-        difflib.get_close_matches(key, by_key, n=1, cutoff=0.85)
+        difflib.get_close_matches(key, by_key, n=1, cutoff=TYPO_SIMILARITY)
         or (longer if len(key) >= 4 else [])
         or difflib.get_close_matches(key, by_key, n=1, cutoff=0.65)
     )
@@ -57,5 +59,5 @@ def shorten(word: str) -> str:
     return word if len(word) <= 80 else f"{word[:77]}..."
 
 
-def _normalize_name(word: str) -> str:
+def normalize_name(word: str) -> str:
     return word.lower().replace("_", "-").lstrip("-")

@@ -184,7 +184,7 @@ OPTIMIZER = (
     Flag("--adam-beta2", FRACTION, "decay of the second moment", needs="--optimizer adam"),
     Flag("--adam-eps", ABOVE_ZERO, "added to the denominator", needs="--optimizer adam"),
     Flag("--sgd-momentum", FRACTION, "momentum of SGD", needs="--optimizer sgd"),
-    Flag("--clip-grad", NUMBER, "largest global gradient norm; 0 turns clipping off"),
+    Flag("--clip-grad", Float(in_fp32=False), "largest global gradient norm; 0 turns clipping off"),
 )
 
 PRECISION = (
@@ -203,7 +203,7 @@ PRECISION = (
     Flag("--fp8-format", Choice("e4m3", "hybrid"), "FP8 linear layers, through Transformer Engine"),
     Flag("--fp8-recipe", Choice("delayed", "tensorwise", "blockwise", "mxfp8"),
          "FP8 scaling recipe", Fp8Config.recipe, needs="--fp8-format"),
-    Flag("--fp8-margin", COUNT, "headroom of delayed scales", Fp8Config.margin,
+    Flag("--fp8-margin", Integer(0, 127), "headroom of delayed scales", Fp8Config.margin,
          needs="--fp8-format"),
     Flag("--fp8-amax-history-len", SIZE, "steps of amax history", Fp8Config.amax_history_len,
          needs="--fp8-format"),

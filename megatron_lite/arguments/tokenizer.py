@@ -40,6 +40,16 @@ def missing_tokenizer_flags(config: TokenizerConfig) -> str:
     return f"{absent} (for --tokenizer-type {config.tokenizer_type})" if absent else ""
 
 
+def explain_absent_tokenizer(flags: Flags, source: str) -> str:
+    """Advice for a model that came without a tokenizer, unless the flags have begun to name one."""
+    if flags.present("--tokenizer-type", "--vocab-file", "--merge-file", "--tokenizer-model"):
+        return ""
+    return (
+        f"--tokenizer-model ({source} holds no tokenizer; name the Hugging Face folder or model, "
+        "or the SentencePiece file, that it was trained with)"
+    )
+
+
 def _required_flags(tokenizer_type: str) -> tuple[str, ...]:
     if tokenizer_type == "GPT2BPETokenizer":
         return ("--vocab-file", "--merge-file")

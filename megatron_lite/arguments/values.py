@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Protocol
 
 from megatron_lite.arguments.parser import closest_match, shorten
+from megatron_lite.config import FP32_MAX, FP32_TINY
 
 
 class ValueType(Protocol):
@@ -40,12 +41,13 @@ class Integer:
 
 @dataclass(frozen=True)
 class Float:
-    """A finite, non-negative number."""
+    """A non-negative number that fp32 can hold, since most end up in a tensor."""
 
     positive: bool = False
     below: float = math.inf
     maximum: float = math.inf
     metavar: str = "X"
+    in_fp32: bool = True  # False for one that only Python computes with
 
     def __call__(self, word: str) -> float:
         try:
@@ -53,6 +55,10 @@ class Float:
         except ValueError:
             number = math.nan
         if 0 <= number < self.below and number <= self.maximum and (number or not self.positive):
+            if self.in_fp32 and number > FP32_MAX:
+                raise _expected(f"a number that fp32 can hold, at most {FP32_MAX:.2g}", word)
+            if self.in_fp32 and self.positive and number < FP32_TINY:
+                raise _expected(f"a number that fp32 can hold, at least {FP32_TINY:.2g}", word)
             return number
         wanted = "a number above 0" if self.positive else "a number of 0 or more"
         if self.below < math.inf:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from megatron_lite.config import Config, OptimizerConfig
+from megatron_lite.config import FP32_MAX, Config, OptimizerConfig
 
 # So many overflows in a row, with no smaller scale left to try, mean that the run has diverged.
 MAX_OVERFLOWS_AT_MIN_SCALE = 10
@@ -42,4 +42,5 @@ class LossScale:
             return LossScale(value, dynamic=True, credit=credit, overflows_at_minimum=stuck)
         if self.good_steps + 1 < settings.loss_scale_window:
             return replace(self, good_steps=self.good_steps + 1, overflows_at_minimum=0)
-        return LossScale(self.value * 2, dynamic=True, credit=settings.hysteresis)
+        value = self.value * 2 if self.value * 2 <= FP32_MAX else self.value
+        return LossScale(value, dynamic=True, credit=settings.hysteresis)

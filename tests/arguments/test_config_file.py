@@ -96,7 +96,7 @@ CHAIN = "a0: &a0 {lr: 1}\n" + "".join(f"a{n + 1}: &a{n + 1} {{b: *a{n}}}\n" for 
             "a:\n  hiden_size: 8",
             "run.yaml:2: unknown flag --hiden-size; did you mean --hidden-size?",
         ),
-        ("num_experts: 8", "run.yaml:1: --num-experts is not supported"),
+        ("fim_rate: 8", "run.yaml:1: --fim-rate is not supported"),
         ("\nlr: .nan", "run.yaml:2: --lr: expected a number"),
         ("bf16: maybe", "expected true or false"),
         ("bf16:", "expected true or false"),
@@ -132,7 +132,7 @@ def test_any_text_gives_settings_or_a_named_error(tmp_path_factory, pieces):
     path = tmp_path_factory.getbasetemp() / "fuzzed.yaml"
     path.write_text("".join(pieces))
     try:
-        given = read_config_file(str(path), FLAGS, str)
+        given = read_config_file(str(path), FLAGS, lambda name, group: name)
     except ConfigError as error:
         assert str(path) in str(error)
     else:
