@@ -78,6 +78,10 @@ class TokensPerExpert:
         return self.counts.cumsum(0, dtype=torch.int32)
 
 
+Experts = Callable[[Tensor, TokensPerExpert], Tensor]
+"""The MLPs of this rank's experts, as a function of their rows."""
+
+
 class GroupedLinear(Protocol):
     """A linear layer for each expert. Like `Linear` it fills `main_grad`, for the biases too."""
 
@@ -121,6 +125,14 @@ class Kernels(Protocol):
     def grouped_linear(
         self, experts: int, inputs: int, outputs: int, bias: bool
     ) -> GroupedLinear: ...
+
+    def run_experts(
+        self, experts: Experts, x: Tensor, tokens: TokensPerExpert, any_trains: bool
+    ) -> Tensor:
+        """`experts(x, tokens)`, with any padding that the grouped linear layers need.
+
+        `any_trains` is whether any expert of the layer trains, on any rank.
+        """
 
     def norm(self, size: int) -> Norm: ...
 

@@ -16,7 +16,14 @@ from megatron_lite.kernels.cpu import CpuOps
 from megatron_lite.kernels.fused import FusedOps
 from megatron_lite.kernels.grouped_linear import LocalGroupedLinear
 from megatron_lite.kernels.grouped_mm import GroupedMMLinear
-from megatron_lite.kernels.interface import Attention, GroupedLinear, Linear, Norm
+from megatron_lite.kernels.interface import (
+    Attention,
+    Experts,
+    GroupedLinear,
+    Linear,
+    Norm,
+    TokensPerExpert,
+)
 from megatron_lite.kernels.linear import LocalLinear
 from megatron_lite.kernels.local_attention import AttentionBackends, LocalAttention
 
@@ -42,6 +49,11 @@ class LocalKernels:
         weights = [self._empty(outputs, inputs) for _ in range(experts)]
         biases = [self._empty(outputs) for _ in range(experts * bias)]
         return self._local_experts(weights, biases)
+
+    def run_experts(
+        self, experts: Experts, x: Tensor, tokens: TokensPerExpert, any_trains: bool
+    ) -> Tensor:
+        return experts(x, tokens)
 
     def describe_experts(self, why_not_grouped: str | None) -> str:
         """For the start-up line on a GPU."""

@@ -4,7 +4,7 @@ Transformer Engine could run the collectives itself, but hang detection and the 
 only see those that go through our groups.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,6 +28,39 @@ class Fp8WeightCache:
     refresh: bool = False
 
 
+class DelayedScales(nn.Module):
+    """An FP8 layer's state under delayed scaling, for each of its P products: one for each weight.
+
+    The three columns are the input, the weight and the output's gradient. The module also has
+    entries for each output and each input's gradient, which are never quantised here.
+    """
+
+    module: Any
+    weights: Sequence[nn.Parameter]
+
+    def delayed_scales(self) -> tuple[Tensor, Tensor]:
+        """Copies of the scales [P, 3] and the amax histories [P, length, 3]."""
+        state = self.module.get_fp8_meta_tensors()
+        scales, amax_histories = (torch.cat(views, dim=-1) for views in self._columns(state))
+        return scales, amax_histories
+
+    def load_delayed_scales(self, scales: Tensor, amax_histories: Tensor) -> None:
+        state = self.module.get_fp8_meta_tensors()
+        for values, views in zip((scales, amax_histories), self._columns(state), strict=True):
+            for view, columns in zip(views, values.split([2, 1], dim=-1), strict=True):
+                view.copy_(columns)
+        self.module.reset_fp8_meta_tensors(state)
+
+    def _columns(self, state: dict[str, list[Tensor]]) -> list[tuple[Tensor, Tensor]]:
+        """For the scales and then the histories: views of the forward and the backward columns."""
+
+        def by_product(values: Tensor) -> Tensor:
+            return values.unflatten(-1, (len(self.weights), -1)).movedim(-2, 0)
+
+        pairs = zip(state["scaling_fwd"], state["scaling_bwd"], strict=True)
+        return [(by_product(fwd)[..., :2], by_product(bwd)[..., :1]) for fwd, bwd in pairs]
+
+
 class TELinear(nn.Module):
     """In 16 or 32 bits."""
 
@@ -45,7 +78,7 @@ class TELinear(nn.Module):
         return LinearOutput(self.module(x))
 
 
-class TEFp8Linear(TELinear):
+class TEFp8Linear(TELinear, DelayedScales):
     """In FP8. Backward has no all-gather, because the gathered input is saved in 8 bits.
 
     With `delays_wgrad`, the module was built with `delay_wgrad_compute`: its backward pass queues
@@ -56,7 +89,7 @@ class TEFp8Linear(TELinear):
         self, module: Any, has_bias: bool, cache: Fp8WeightCache, delays_wgrad: bool
     ) -> None:
         super().__init__(module, has_bias)
-        self.cache, self.delays_wgrad = cache, delays_wgrad
+        self.weights, self.cache, self.delays_wgrad = [self.weight], cache, delays_wgrad
 
     def forward(self, x: Tensor, tp_comm: TPComm | None = None) -> LinearOutput:
         wgrad = self._run_wgrad if self.delays_wgrad and self.weight.requires_grad else None
@@ -67,27 +100,6 @@ class TEFp8Linear(TELinear):
         if wgrad and out.grad_fn and not overlapped:
             out.grad_fn.register_hook(lambda *grads: wgrad())
         return LinearOutput(out)
-
-    def delayed_scales(self) -> tuple[Tensor, Tensor]:
-        """Copies of the scales [3] and the amax history [length, 3] under delayed scaling.
-
-        The columns are the input, the weight and the output's gradient. The module also has
-        entries for its output and its input's gradient, which are never quantised here.
-        """
-        state = self.module.get_fp8_meta_tensors()
-        scale, amax_history = (
-            torch.cat([forward[..., :2], backward[..., :1]], dim=-1)
-            for forward, backward in zip(state["scaling_fwd"], state["scaling_bwd"], strict=True)
-        )
-        return scale, amax_history
-
-    def load_delayed_scales(self, scale: Tensor, amax_history: Tensor) -> None:
-        state = self.module.get_fp8_meta_tensors()
-        for values, forward, backward in zip(
-            (scale, amax_history), state["scaling_fwd"], state["scaling_bwd"], strict=True
-        ):
-            forward[..., :2], backward[..., :1] = values.to(forward).split([2, 1], dim=-1)
-        self.module.reset_fp8_meta_tensors(state)
 
     def _run_wgrad(self) -> None:
         # Not `backward_dw`, which in release 2.9 fails on a bias whose `.grad` we have moved away.

@@ -1,4 +1,4 @@
-"""Transformer Engine's linear layers, norms and attention, in 16 bits or in FP8.
+"""Transformer Engine's linear layers, experts, norms and attention, in 16 bits or in FP8.
 
 Its modules are built with this rank's own sizes and no process group, so the parallel code around
 them is the same as for the local kernels. Arguments are passed by keyword, because their positions
@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import cache
 from importlib import import_module
 from types import ModuleType
 from typing import Any
@@ -19,13 +20,26 @@ from torch.distributed import ProcessGroup
 
 from megatron_lite.config import Config, Fp8Config
 from megatron_lite.errors import ConfigError
-from megatron_lite.kernels.interface import Attention, Linear, Norm
+from megatron_lite.kernels.interface import (
+    Attention,
+    Experts,
+    GroupedLinear,
+    Linear,
+    Norm,
+    TokensPerExpert,
+)
 from megatron_lite.kernels.libraries import Unavailable, load
 from megatron_lite.kernels.local import LocalKernels
 from megatron_lite.kernels.te_attention import (
     TEAttention,
     TEAttentionSupport,
     dot_product_attention,
+)
+from megatron_lite.kernels.te_grouped_linear import (
+    TEFp8GroupedLinear,
+    TEGroupedLinear,
+    expert_parameters,
+    run_padded,
 )
 from megatron_lite.kernels.te_linear import Fp8WeightCache, TEFp8Linear, TELinear
 
@@ -55,6 +69,10 @@ class TransformerEngineKernels(LocalKernels):
         self._seq_length, self._attention_support = config.training.seq_length, attention_support
         self._weight_cache = Fp8WeightCache()
         self._delays_wgrad = self._fp8 is not None and config.layout.tp > 1
+        self._has_sizes_on_host = config.layout.ep * config.layout.expert_tp > 1
+        self._discarded_grad = cache(
+            lambda shape: torch.zeros(shape, dtype=torch.float32, device=device)
+        )
         if not attention_support.dense:
             self.description += ", local attention"
         if self._fp8:
@@ -77,13 +95,51 @@ class TransformerEngineKernels(LocalKernels):
         )
         if not self._fp8:
             return TELinear(module, bias)
-        if self._fp8.recipe == "delayed":
-            # A module allocates its scales, and joins their updates, in its first forward pass.
-            # A checkpoint is loaded before that would come. Without gradients nothing is reduced.
-            with torch.no_grad(), self._autocast():
-                module(module.weight.new_zeros(16, inputs))
-            module.reset_fp8_meta_tensors()
+        self._allocate_scales(module, module.weight.new_zeros(16, inputs))
         return TEFp8Linear(module, bias, self._weight_cache, self._delays_wgrad)
+
+    def grouped_linear(self, experts: int, inputs: int, outputs: int, bias: bool) -> GroupedLinear:
+        if not self._runs_experts:
+            return super().grouped_linear(experts, inputs, outputs, bias)
+        module = self._te.GroupedLinear(
+            num_gemms=experts,
+            in_features=inputs,
+            out_features=outputs,
+            bias=bias,
+            parallel_mode=None,
+            fuse_wgrad_accumulation=True,
+            init_method=lambda weight: None,
+            params_dtype=self.dtype,
+            device=self.device,
+        )
+        if not self._fp8:
+            return TEGroupedLinear(module, self._local_experts(*expert_parameters(module)))
+        self._allocate_scales(
+            module, module.weight0.new_zeros(16 * experts, inputs), [16] * experts
+        )
+        return TEFp8GroupedLinear(module, self._weight_cache, self._discarded_grad)
+
+    def run_experts(
+        self, experts: Experts, x: Tensor, tokens: TokensPerExpert, any_trains: bool
+    ) -> Tensor:
+        if not self._fp8:
+            return experts(x, tokens)
+        # The first FP8 layer that has a backward pass reduces the gradients' amaxes at its end.
+        # That must be the same layer on all ranks, even on one whose own experts are frozen.
+        if any_trains and not x.requires_grad:
+            x = x.detach().requires_grad_()
+        return run_padded(experts, x, tokens, self._fp8.size_multiple)
+
+    def describe_experts(self, why_not_grouped: str | None) -> str:
+        if self._runs_experts:
+            return "experts: te.GroupedLinear"
+        return super().describe_experts(why_not_grouped)
+
+    @property
+    def _runs_experts(self) -> bool:
+        """Outside FP8, not where it would add a wait for the device, nor with biases."""
+        adds_a_read = self.has_grouped_mm and not self._has_sizes_on_host
+        return self._fp8 is not None or not (adds_a_read or self.model.mlp_bias)
 
     def norm(self, size: int) -> Norm:
         has_bias = self.model.normalization == "LayerNorm"
@@ -125,6 +181,16 @@ class TransformerEngineKernels(LocalKernels):
                 yield
         finally:
             self._weight_cache.refresh = False  # recomputation reuses the quantised weights
+
+    def _allocate_scales(self, module: Any, *inputs: object) -> None:
+        """A module allocates delayed scales, and joins their updates, in its first forward pass.
+
+        A checkpoint is loaded before that would come. Without gradients nothing is reduced.
+        """
+        if self._fp8 and self._fp8.recipe == "delayed":
+            with torch.no_grad(), self._autocast():
+                module(*inputs)
+            module.reset_fp8_meta_tensors()
 
     def _autocast(self) -> AbstractContextManager[None]:
         region: AbstractContextManager[None] = self._te.autocast(

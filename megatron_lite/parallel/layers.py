@@ -67,21 +67,24 @@ class RowParallelLinear(ShardedModule):
 class ExpertLinear(ShardedModule):
     """One linear layer for each of this rank's experts. ETP ranks hold parts, and sum them later.
 
-    `experts` lists each expert's matrices, which run as one product unless --freeze parts them.
+    `experts` lists each expert's matrices, and `own` picks this rank's. The matrices run as one
+    product unless --freeze parts them in any expert: FP8 needs the same layers on all ranks.
     """
 
-    def __init__(self, experts: Sequence[Sequence[LinearSpec]], build: LayerBuildContext) -> None:
+    def __init__(
+        self, experts: Sequence[Sequence[LinearSpec]], own: slice, build: LayerBuildContext
+    ) -> None:
         super().__init__(build)
         etp = build.config.layout.expert_tp
         if any(len({spec.what_trains for spec in specs}) > 1 for specs in experts):
-            products = [[[specs[i]] for specs in experts] for i in range(len(experts[0]))]
+            products = [[[specs[i]] for specs in experts[own]] for i in range(len(experts[0]))]
         else:
-            products = [[list(specs) for specs in experts]]
+            products = [[list(specs) for specs in experts[own]]]
         self.linears = nn.ModuleList()
         for fused in products:
             first = fused[0][0]
             rows, inputs = first.weight.local_shape(etp)
-            sizes = (len(experts), inputs, rows * len(fused[0]))
+            sizes = (len(fused), inputs, rows * len(fused[0]))
             linear: Any = build.kernels.grouped_linear(*sizes, first.bias is not None)
             self.linears.append(linear)
             for kind, parameters in (("weight", linear.weights), ("bias", linear.biases)):

@@ -111,12 +111,12 @@ def _update_scales(key, recipe):
     metas = [module.fp8_meta[key] for module in state.delayed_modules]
     if not metas:
         return
-    amaxes = torch.stack([meta.amax_history[0] for meta in metas])
+    amaxes = torch.cat([meta.amax_history[0] for meta in metas])
     # As in the real one, no group means every rank, and so a pipeline that gives none hangs.
     if recipe.reduce_amax and dist.is_initialized():
         dist.all_reduce(amaxes, dist.ReduceOp.MAX, group=state.amax_group)
         state.seen.add(f"amax over {dist.get_world_size(state.amax_group)} ranks")
-    for meta, amax in zip(metas, amaxes, strict=True):
+    for meta, amax in zip(metas, amaxes.split([len(m.scale) for m in metas]), strict=True):
         history = meta.amax_history
         history[0] = amax
         if recipe.amax_compute_algo == "max":
@@ -164,7 +164,62 @@ class WeightGradStore:
         return func(*tensor_list), tensor_list
 
 
-class Linear(nn.Module):
+class BaseModule(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fp8_meta, self.cached_weights, self.stashed_scales = {}, {}, deque()
+
+    def get_fp8_meta_tensors(self):
+        states = self.fp8_meta.items()
+        return {key: [s.scale.clone(), s.amax_history.clone()] for key, s in states} or None
+
+    def reset_fp8_meta_tensors(self, fp8_meta_tensors=None):
+        for key, meta in self.fp8_meta.items():
+            scale, amax_history = fp8_meta_tensors[key] if fp8_meta_tensors else (1, 0)
+            meta.scale[:], meta.amax_history[:] = scale, amax_history
+
+    @contextmanager
+    def prepare_forward(self, inp, num_gemms=1):
+        if isinstance(state.recipe, DelayedScaling) and not self.fp8_meta:
+            state.delayed_modules.append(self)
+            for key, count in (("scaling_fwd", 3 * num_gemms), ("scaling_bwd", 2 * num_gemms)):
+                history = torch.zeros(state.recipe.amax_history_len, count, device=inp.device)
+                self.fp8_meta[key] = DelayedScalingRecipeState(history[0] + 1, history)
+        meta = self.fp8_meta.get("scaling_fwd") if state.recipe else None
+        if meta and state.checkpoint_phase == "first":
+            self.stashed_scales.append(
+                DelayedScalingRecipeState(*map(torch.clone, vars(meta).values()))
+            )
+        if meta and state.checkpoint_phase == "recompute":  # with the scales of the first pass
+            self.fp8_meta["scaling_fwd"] = self.stashed_scales.popleft()
+        yield
+        if meta:
+            self.fp8_meta["scaling_fwd"] = meta
+
+    def quantize_weight(self, weight, is_first_microbatch, gemm=0):
+        if is_first_microbatch is False and gemm in self.cached_weights:
+            return self.cached_weights[gemm]
+        weight = self.quantize(weight, state.recipe, "scaling_fwd", 3 * gemm + 1)
+        state.counts["weights quantised"] += 1
+        if is_first_microbatch is not None:
+            self.cached_weights[gemm] = weight
+        return weight
+
+    def quantize(self, x, recipe, key, slot):
+        """Round to FP8 and back. Every recipe but the delayed one scales by the tensor itself."""
+        if not x.numel():
+            return x
+        dtype, amax = _fp8_dtype(recipe, key), x.abs().max().float()
+        largest = torch.finfo(dtype).max
+        if meta := self.fp8_meta.get(key):
+            scale = meta.scale[slot].clone()
+            meta.amax_history[0, slot] = meta.amax_history[0, slot].maximum(amax)
+        else:
+            scale = largest / amax.clamp(min=1e-30)
+        return ((x.float() * scale).clamp(-largest, largest).to(dtype).float() / scale).to(x.dtype)
+
+
+class Linear(BaseModule):
     def __init__(
         self,
         *,
@@ -185,54 +240,15 @@ class Linear(nn.Module):
         init_method(self.weight)
         self.bias = nn.Parameter(torch.zeros(out_features, **like)) if bias else torch.empty(0)
         self.wgrad_store = WeightGradStore(delay_wgrad_compute)
-        self.fp8_meta = {}
-        self.cached_weight, self.stashed_scales = None, deque()
-
-    def get_fp8_meta_tensors(self):
-        states = self.fp8_meta.items()
-        return {key: [s.scale.clone(), s.amax_history.clone()] for key, s in states} or None
-
-    def reset_fp8_meta_tensors(self, fp8_meta_tensors=None):
-        for key, meta in self.fp8_meta.items():
-            scale, amax_history = fp8_meta_tensors[key] if fp8_meta_tensors else (1, 0)
-            meta.scale[:], meta.amax_history[:] = scale, amax_history
 
     def forward(self, inp, is_first_microbatch=None):
         assert inp.dtype == self.weight.dtype
         if inp.any():  # not the pass that allocates the scales
             state.seen.add(f"linear in {'training' if self.training else 'eval'}: {state.recipe}")
         bias = self.bias if self.bias.numel() else None
-        if not state.recipe:
+        assert not state.recipe or all(n % 16 == 0 for n in (*inp.shape, *self.weight.shape))
+        with self.prepare_forward(inp):
             return _Linear.apply(self.weight, inp, bias, self, is_first_microbatch)
-
-        assert all(size % 16 == 0 for size in (*inp.shape, *self.weight.shape))
-        if isinstance(state.recipe, DelayedScaling) and not self.fp8_meta:
-            state.delayed_modules.append(self)
-            for key, count in (("scaling_fwd", 3), ("scaling_bwd", 2)):
-                history = torch.zeros(state.recipe.amax_history_len, count, device=inp.device)
-                self.fp8_meta[key] = DelayedScalingRecipeState(history[0] + 1, history)
-        meta = self.fp8_meta.get("scaling_fwd")
-        if meta and state.checkpoint_phase == "first":
-            self.stashed_scales.append(
-                DelayedScalingRecipeState(*map(torch.clone, vars(meta).values()))
-            )
-        if meta and state.checkpoint_phase == "recompute":  # with the scales of the first pass
-            self.fp8_meta["scaling_fwd"] = self.stashed_scales.popleft()
-        out = _Linear.apply(self.weight, inp, bias, self, is_first_microbatch)
-        if meta:
-            self.fp8_meta["scaling_fwd"] = meta
-        return out
-
-    def quantize(self, x, recipe, key, slot):
-        """Round to FP8 and back. Every recipe but the delayed one scales by the tensor itself."""
-        dtype, amax = _fp8_dtype(recipe, key), x.abs().max().float()
-        largest = torch.finfo(dtype).max
-        if meta := self.fp8_meta.get(key):
-            scale = meta.scale[slot].clone()
-            meta.amax_history[0, slot] = meta.amax_history[0, slot].maximum(amax)
-        else:
-            scale = largest / amax.clamp(min=1e-30)
-        return ((x.float() * scale).clamp(-largest, largest).to(dtype).float() / scale).to(x.dtype)
 
 
 class _Linear(torch.autograd.Function):
@@ -242,13 +258,7 @@ class _Linear(torch.autograd.Function):
         ctx.has_bias, ctx.updates_scales = bias is not None, False
         if ctx.recipe:
             x = module.quantize(x, ctx.recipe, "scaling_fwd", 0)
-            if is_first_microbatch is False and module.cached_weight is not None:
-                weight = module.cached_weight
-            else:
-                weight = module.quantize(weight, ctx.recipe, "scaling_fwd", 1)
-                state.counts["weights quantised"] += 1
-                if is_first_microbatch is not None:
-                    module.cached_weight = weight
+            weight = module.quantize_weight(weight, is_first_microbatch)
             if any(ctx.needs_input_grad) and state.checkpoint_phase != "first":
                 ctx.updates_scales, state.is_first_fp8_module = state.is_first_fp8_module, False
         ctx.save_for_backward(x if ctx.needs_input_grad[0] else None, weight)
@@ -277,6 +287,83 @@ class _Linear(torch.autograd.Function):
         if ctx.updates_scales:
             _update_scales("scaling_bwd", ctx.recipe)
         return None, dgrad, bias_grad, None, None
+
+
+class GroupedLinear(BaseModule):
+    def __init__(
+        self,
+        *,
+        num_gemms,
+        in_features,
+        out_features,
+        fuse_wgrad_accumulation=False,
+        init_method=None,
+        bias=True,
+        params_dtype=None,
+        parallel_mode=None,
+        device="cuda",
+    ):
+        super().__init__()
+        assert parallel_mode is None and fuse_wgrad_accumulation
+        self.num_gemms, self.use_bias = num_gemms, bias
+        for n in range(num_gemms):
+            weight = torch.full((out_features, in_features), torch.nan, dtype=params_dtype)
+            init_method(weight)
+            setattr(self, f"weight{n}", nn.Parameter(weight.to(device)))
+            zeros = torch.zeros(out_features * bias, dtype=params_dtype, device=device)
+            setattr(self, f"bias{n}", nn.Parameter(zeros) if bias else zeros)
+
+    def forward(self, inp, m_splits, is_first_microbatch=None):
+        assert inp.dtype == self.weight0.dtype and all(type(n) is int for n in m_splits)
+        assert len(m_splits) == self.num_gemms and sum(m_splits) == len(inp) > 0
+        if state.recipe:
+            multiple = 32 if isinstance(state.recipe, MXFP8BlockScaling) else 16
+            assert all(n % multiple == 0 for n in (*m_splits, *self.weight0.shape))
+        if inp.any():
+            recipe = type(state.recipe).__name__
+            state.seen.add(f"experts in {'training' if self.training else 'eval'}: {recipe}")
+        kinds = ("weight", "bias")
+        tensors = [getattr(self, f"{kind}{n}") for kind in kinds for n in range(self.num_gemms)]
+        with self.prepare_forward(inp, self.num_gemms):
+            return _GroupedLinear.apply(inp, m_splits, self, is_first_microbatch, *tensors)
+
+
+class _GroupedLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, inp, m_splits, module, is_first_microbatch, *tensors):
+        weights, biases = tensors[: len(m_splits)], tensors[len(m_splits) :]
+        ctx.module, ctx.recipe, ctx.overwrites = module, state.recipe, is_first_microbatch
+        ctx.m_splits, ctx.weights, ctx.updates_scales = m_splits, weights, False
+        ctx.needs_wgrad = weights[0].requires_grad  # the first speaks for all
+        xs = inp.split(m_splits)
+        if ctx.recipe:
+            xs = [module.quantize(x, ctx.recipe, "scaling_fwd", 3 * n) for n, x in enumerate(xs)]
+            weights = [
+                module.quantize_weight(w, is_first_microbatch, n) for n, w in enumerate(weights)
+            ]
+            has_backward = inp.requires_grad or ctx.needs_wgrad or biases[0].requires_grad
+            if has_backward and state.checkpoint_phase != "first":
+                ctx.updates_scales, state.is_first_fp8_module = state.is_first_fp8_module, False
+        ctx.save_for_backward(*xs, *weights)
+        products = zip(xs, weights, biases, strict=True)
+        return torch.cat([F.linear(x, w, b if module.use_bias else None) for x, w, b in products])
+
+    @staticmethod
+    def backward(ctx, grad):
+        count, module, saved = len(ctx.m_splits), ctx.module, ctx.saved_tensors
+        dgrads, bias_grads = [], []
+        for n, dy in enumerate(grad.split(ctx.m_splits)):
+            has_bias_grad = module.use_bias and (ctx.recipe or ctx.needs_wgrad)
+            bias_grads.append(dy.sum(dim=0) if has_bias_grad else None)
+            if ctx.recipe:
+                dy = module.quantize(dy, ctx.recipe, "scaling_bwd", 2 * n)
+            dgrads.append(dy @ saved[count + n])
+            if ctx.needs_wgrad:
+                total, beta = ctx.weights[n].main_grad, 0 if ctx.overwrites else 1
+                total.addmm_(dy.T.to(total.dtype), saved[n].to(total.dtype), beta=beta)
+        if ctx.updates_scales:
+            _update_scales("scaling_bwd", ctx.recipe)
+        return torch.cat(dgrads), None, None, None, *[None] * count, *bias_grads
 
 
 class RMSNorm(nn.Module):
@@ -505,7 +592,7 @@ def fused_rms_norm_affine(input, weight, normalized_shape, eps=1e-6):
 
 TRANSFORMER_ENGINE = {
     "transformer_engine.pytorch": """
-        Linear LayerNorm RMSNorm DotProductAttention autocast checkpoint
+        Linear GroupedLinear LayerNorm RMSNorm DotProductAttention autocast checkpoint
         is_fp8_available is_mxfp8_available is_fp8_block_scaling_available""",
     "transformer_engine.pytorch.optimizers": "multi_tensor_adam",
     "transformer_engine.common.recipe": """

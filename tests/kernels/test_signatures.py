@@ -12,16 +12,20 @@ from inspect import Parameter
 
 import pytest
 
+from megatron_lite.config import Fp8Config
 from megatron_lite.kernels.flash_attention import NEWER_VERSIONS
 from tests.kernels import doubles
 
 ATTENTION = "pytorch/attention/dot_product_attention/dot_product_attention"
+GROUPED = "pytorch/module/grouped_linear"
 RECIPES = "common/recipe/__init__"
 
 # Where each is defined. Further places are those that it hands its `**kwargs` on to.
 DEFINITIONS = {
     "Linear": ["pytorch/module/linear"],
     "Linear.forward": ["pytorch/module/linear"],
+    "GroupedLinear": [GROUPED],
+    "GroupedLinear.forward": [GROUPED],
     "LayerNorm": ["pytorch/module/layernorm", "pytorch/ops/basic/layer_norm"],
     "RMSNorm": ["pytorch/module/rmsnorm", "pytorch/ops/basic/rmsnorm"],
     "DotProductAttention": [ATTENTION],
@@ -155,6 +159,62 @@ def test_the_delayed_scales_lie_where_we_read_and_write_them(source):
     assert columns == ["input", "weight", "grad_output"]
     leaving = source("pytorch/quantization", "FP8GlobalStateManager.autocast_exit")
     assert "torch.is_grad_enabled()" in ast.unparse(leaving)
+
+
+@pytest.mark.parametrize(
+    ("where", "facts"),
+    [
+        (
+            "GroupedLinear.__init__",
+            [
+                *("self.num_gemms = num_gemms", "self.use_bias = bias"),
+                *("register_parameter(f'weight{i}'", "register_parameter(f'bias{i}'"),
+                "{'input': 0, 'weight': 1, 'output': 2, 'grad_output': 0, 'grad_input': 1}",
+                "self._num_fp8_tensors_per_gemm = {'fwd': 3, 'bwd': 2}",
+            ],
+        ),
+        (
+            "GroupedLinear._get_weight_quantizers",  # each expert's scales lie together
+            ["self._offsets['weight'] + i * self._num_fp8_tensors_per_gemm['fwd']"],
+        ),
+        (
+            "GroupedLinear.forward",
+            [
+                "m_splits = torch.tensor(m_splits, dtype=torch.int64, device='cpu')",
+                "weight_requires_grad = weight_tensors[0].requires_grad",
+            ],
+        ),
+        ("_GroupedLinear.forward", ["requires_grad(inp, fwd_args.weights[0], fwd_args.biases[0])"]),
+        (
+            "_grouped_linear_forward_impl",
+            ["update_ws = args.is_first_microbatch is None or args.is_first_microbatch"],
+        ),
+        ("_grouped_linear_setup_ctx", ["weights[j].main_grad for i in range(num_gemms)"]),
+        (
+            "_grouped_linear_backward_impl",
+            [
+                "args.fuse_wgrad_accumulation and (not args.is_first_microbatch)",
+                "compute_dbias=(args.fp8 or args.debug) and args.use_bias",
+            ],
+        ),
+        (
+            "_finish_wgrad",
+            ["if not hasattr(weight, 'grad_added_to_main_grad'):\n        return None"],
+        ),
+    ],
+)
+def test_the_grouped_linear_does_what_its_double_does(source, where, facts):
+    code = ast.unparse(source(GROUPED, where))
+    assert [fact for fact in facts if fact not in code] == []
+
+
+def test_an_experts_rows_are_padded_to_the_size_that_it_asks_for(source):
+    sizes = source("pytorch/quantization", "get_align_size_for_quantization").body
+    assert f"if recipe.mxfp8():\n    return {Fp8Config(recipe='mxfp8').size_multiple}" in [
+        ast.unparse(statement) for statement in sizes
+    ]
+    for recipe in ("delayed", "tensorwise", "blockwise"):
+        assert ast.unparse(sizes[-1]) == f"return {Fp8Config(recipe=recipe).size_multiple}"
 
 
 @pytest.mark.parametrize("backend", ["FLASH", "FUSED", "UNFUSED"])

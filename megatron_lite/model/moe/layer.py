@@ -119,21 +119,24 @@ class GroupedMLP(ShardedModule):
         super().__init__(build)
         layout = build.config.layout
         count, ep_rank = len(spec.experts) // layout.ep, build.parallel.ep.rank // layout.expert_tp
-        experts = spec.experts[ep_rank * count : (ep_rank + 1) * count]
+        own = slice(ep_rank * count, (ep_rank + 1) * count)
         self.recomputes = layout.recompute_granularity == "selective"
         self.any_expert_trains = any(expert.trains for expert in spec.experts)
-        self.fc1 = ExpertLinear([expert.fc1 for expert in experts], build)
-        self.fc2 = ExpertLinear([(expert.down,) for expert in experts], build)
+        self.fc1 = ExpertLinear([expert.fc1 for expert in spec.experts], own, build)
+        self.fc2 = ExpertLinear([(expert.down,) for expert in spec.experts], own, build)
 
     def forward(self, x_NH: Tensor, tokens: TokensPerExpert) -> Tensor:
+        trains = self.any_expert_trains and self.training
+        out_NH = self.build.kernels.run_experts(self._mlps, x_NH, tokens, trains)
+        # Even if this rank's experts are frozen, it must join the all-to-all of the gradients.
+        return out_NH.requires_grad_() if trains else out_NH
+
+    def _mlps(self, x_NH: Tensor, tokens: TokensPerExpert) -> Tensor:
         x_Nf, activation = LinearOutput(self.fc1(x_NH, tokens)), self.build.kernels.ops.activation
 
         def fc2(x: Tensor) -> LinearOutput:
             return LinearOutput(self.fc2(x, tokens))
 
         if self.recomputes and self.training:
-            out_NH = recompute_activation(activation, x_Nf, fc2).values
-        else:
-            out_NH = fc2(activation(x_Nf)).values
-        # Even if this rank's experts are frozen, it must join the all-to-all of the gradients.
-        return out_NH.requires_grad_() if self.any_expert_trains and self.training else out_NH
+            return recompute_activation(activation, x_Nf, fc2).values
+        return fc2(activation(x_Nf)).values
