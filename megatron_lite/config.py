@@ -54,6 +54,7 @@ class ModelConfig:
     attention_dropout: float = 0.1
     init_method_std: float = 0.02
     embedding_init_method_std: float = 0.02
+    qk_layernorm_across_heads: bool = False
     num_experts: int = 0  # 0 is a dense model, in which the fields below keep their defaults
     moe_ffn_hidden_size: int = 0
     moe_layer_freq: tuple[int, ...] = ()  # for each layer, 1 if it has experts; empty if all do

@@ -53,7 +53,10 @@ def plain_logits(model, weights, tokens, positions, router_logits=None):
 
     def attention(x, name):
         q, k, v = (linear(x, f"{name}.{m}").unflatten(1, (-1, model.kv_channels)) for m in "qkv")
-        if model.qk_layernorm:
+        if model.qk_layernorm_across_heads:
+            q = norm(q.flatten(1), f"{name}.q_norm").view_as(q)
+            k = norm(k.flatten(1), f"{name}.k_norm").view_as(k)
+        elif model.qk_layernorm:
             q, k = norm(q, f"{name}.q_norm"), norm(k, f"{name}.k_norm")
         if model.position_embedding_type == "rope":
             q, k = turn(q), turn(k)

@@ -42,6 +42,7 @@ def model_from_flags(flags: Flags) -> ModelConfig:
         vocab_size=0,
         padded_vocab_size=0,
         rope_scaling=RopeScaling(flags.rope_scaling_factor) if flags.use_rope_scaling else None,
+        qk_layernorm_across_heads=flags.qk_layernorm and flags.qk_layernorm_across_heads,
         activation=_activation(flags),
         qkv_bias=bias or flags.add_qkv_bias,
         projection_bias=bias,

@@ -67,6 +67,8 @@ MODEL = (
     Flag("--norm-epsilon", ABOVE_ZERO, "added to the variance"),
     Flag("--apply-layernorm-1p", None, "a norm's gain is 1 + its weight"),
     Flag("--qk-layernorm", None, "normalise each query and key head"),
+    Flag("--qk-layernorm-across-heads", None, "normalise all heads together, as OLMoE does",
+         needs="--qk-layernorm", ours=True),
     Flag("--swiglu", None, "gated SiLU in place of GELU"),
     Flag("--squared-relu", None, "squared ReLU in place of GELU"),
     Flag("--no-bias-gelu-fusion", None, "exact GELU in place of the tanh form"),

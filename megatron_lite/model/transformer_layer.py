@@ -15,7 +15,12 @@ from megatron_lite.kernels.interface import Kernels, LinearOutput
 from megatron_lite.model.forward_context import ForwardContext
 from megatron_lite.model.mlp import MLP
 from megatron_lite.model.moe.layer import MoELayer
-from megatron_lite.parallel.layers import ColumnParallelLinear, ReplicatedNorm, RowParallelLinear
+from megatron_lite.parallel.layers import (
+    AcrossHeadsNorm,
+    ColumnParallelLinear,
+    ReplicatedNorm,
+    RowParallelLinear,
+)
 from megatron_lite.parallel.mappings import groups_for_context, heads_to_tokens, tokens_to_heads
 from megatron_lite.parallel.sharded_module import LayerBuildContext, ShardedModule
 from megatron_lite.spec.model import AttentionSpec, LayerSpec, MoeSpec
@@ -79,8 +84,9 @@ class SelfAttention(ShardedModule):
         self.kv_repeats = groups_for_context(self.groups, cp) // self.groups
 
         self.qkv = ColumnParallelLinear([spec.q, spec.k, spec.v], build)
-        self.q_norm = ReplicatedNorm(spec.q_norm, build) if spec.q_norm else None
-        self.k_norm = ReplicatedNorm(spec.k_norm, build) if spec.k_norm else None
+        norm = AcrossHeadsNorm if build.config.model.qk_layernorm_across_heads else ReplicatedNorm
+        self.q_norm = norm(spec.q_norm, build) if spec.q_norm else None
+        self.k_norm = norm(spec.k_norm, build) if spec.k_norm else None
         self.core = self.kernels.attention(self.heads // cp, self.groups * self.kv_repeats // cp)
         self.proj = RowParallelLinear(spec.proj, build)
 

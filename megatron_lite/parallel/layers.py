@@ -8,9 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from megatron_lite.kernels.functions import accumulation_dtype
 from megatron_lite.kernels.fused import Residual, with_bias
 from megatron_lite.kernels.gradients import accumulate_embedding_grad_, main_grad
 from megatron_lite.kernels.interface import LinearOutput, TokensPerExpert
+from megatron_lite.parallel.mappings import mean_over_group
 from megatron_lite.parallel.sharded_module import LayerBuildContext, ShardedModule
 from megatron_lite.spec.model import LinearSpec, NormSpec, ParamSpec
 
@@ -127,6 +129,32 @@ class ReplicatedNorm(ShardedModule):
     def after_add(self, x: Residual) -> tuple[Tensor, Tensor]:
         """Do the pending residual add, fused with the norm. Returns the sum and its norm."""
         return self.build.kernels.ops.add_norm(x, self.norm)
+
+
+class AcrossHeadsNorm(ShardedModule):
+    """A norm over all of a token's heads together. TP ranks all-reduce its statistics."""
+
+    def __init__(self, spec: NormSpec, build: LayerBuildContext) -> None:
+        super().__init__(build)
+        self.norm = build.kernels.norm(*spec.weight.local_shape(build.parallel.tp.size))
+        self.register_shard(spec.weight, self.norm.weight)
+        self.register_shard(spec.bias, self.norm.bias)
+
+    def forward(self, x_ThD: Tensor) -> Tensor:
+        norm = self.norm if self.build.parallel.tp.size == 1 else self._norm_of_shard
+        return norm(x_ThD.flatten(1)).view_as(x_ThD)
+
+    def _norm_of_shard(self, x_Tf: Tensor) -> Tensor:
+        # The mean of the ranks' means is right also where each KV head has several copies.
+        tp, model, bias = self.build.parallel.tp, self.build.config.model, self.norm.bias
+        dtype, wide = x_Tf.dtype, accumulation_dtype(x_Tf.dtype)
+        if model.normalization == "LayerNorm":
+            x_Tf = x_Tf - mean_over_group(x_Tf.mean(dim=-1, keepdim=True, dtype=wide), tp)
+        lengths_T1: Tensor = torch.linalg.vector_norm(x_Tf, dim=-1, keepdim=True, dtype=wide)
+        variance_T1 = mean_over_group(lengths_T1.square() / x_Tf.shape[1], tp)
+        normed_Tf = (x_Tf * (variance_T1 + model.norm_epsilon).rsqrt()).to(dtype)
+        out_Tf = normed_Tf * (self.norm.weight + model.apply_layernorm_1p)
+        return out_Tf if bias is None else out_Tf + bias
 
 
 class VocabParallelEmbedding(ShardedModule):

@@ -91,6 +91,15 @@ def gather_from_group(x: Tensor, group: Group) -> Tensor:
     return _communicate(group, x, group.all_gather, group.local_chunk)
 
 
+def mean_over_group(x: Tensor, group: Group) -> Tensor:
+    """All-reduce to the mean, for a result that each rank then uses on its own shard."""
+
+    def mean(values: Tensor) -> Tensor:
+        return group.all_reduce_(values.contiguous() / group.size)
+
+    return _communicate(group, x, mean, mean)
+
+
 def groups_for_context(groups: int, cp: int) -> int:
     """The number of key and value heads, after repeating them, that divides among the CP ranks."""
     return math.lcm(groups, cp)

@@ -285,9 +285,8 @@ class _SpecBuilder:
         q = self.column_linear(f"{name}.q", heads * size, model.qkv_bias, dgrad)
         k = self.column_linear(f"{name}.k", groups * size, model.qkv_bias, dgrad, **kv)
         v = self.column_linear(f"{name}.v", groups * size, model.qkv_bias, dgrad, **kv)
-        # Each TP rank normalises only its own heads, and so has only part of these gradients.
-        q_norm = self.norm(f"{name}.q_norm", size, "tp") if model.qk_layernorm else None
-        k_norm = self.norm(f"{name}.k_norm", size, "tp") if model.qk_layernorm else None
+        q_norm = self.qk_norm(f"{name}.q_norm", q.weight) if model.qk_layernorm else None
+        k_norm = self.qk_norm(f"{name}.k_norm", k.weight) if model.qk_layernorm else None
         proj = self.row_linear(f"{name}.proj", heads * size, model.projection_bias)
         dropout = model.attention_dropout
         return AttentionSpec(name, heads, groups, size, dropout, q, k, v, q_norm, k_norm, proj)
@@ -364,11 +363,19 @@ class _SpecBuilder:
             dgrad,
         )
 
-    def norm(self, name: str, size: int, group: str = "sp") -> NormSpec:
+    def qk_norm(self, name: str, projection: ParamSpec) -> NormSpec:
+        if not self.model.qk_layernorm_across_heads:
+            # Each TP rank normalises only its own heads, and so has only part of the gradients.
+            return self.norm(name, self.model.kv_channels, "tp")
+        split = {"tp_axis": 0, "max_tp_shards": projection.max_tp_shards}
+        return self.norm(name, projection.shape[0], projection.replica_group, **split)
+
+    def norm(self, name: str, size: int, group: str | None = "sp", **split: Any) -> NormSpec:
         gain, bias = float(not self.model.apply_layernorm_1p), self.model.normalization != "RMSNorm"
+        sharding = {"replica_group": group, **split}
         return NormSpec(
-            self.param(f"{name}.weight", (size,), "gain", init_value=gain, replica_group=group),
-            self.param(f"{name}.bias", (size,), "bias", replica_group=group) if bias else None,
+            self.param(f"{name}.weight", (size,), "gain", init_value=gain, **sharding),
+            self.param(f"{name}.bias", (size,), "bias", **sharding) if bias else None,
         )
 
     def vocabulary(self, name: str, std: float) -> ParamSpec:

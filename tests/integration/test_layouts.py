@@ -139,6 +139,20 @@ def test_frozen_tensors(layout):
 SP = {"tp": 2, "sequence_parallel": True}
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("model", "layout"),
+    [
+        (QWEN, {"tp": 4}),  # two copies of each key head
+        (replace(GPT, qk_layernorm=True, apply_layernorm_1p=True), {**SP, "cp": 2}),
+    ],
+    ids=["RMSNorm", "LayerNorm"],
+)
+def test_a_norm_across_heads_spans_the_tp_ranks(model, layout):
+    model = replace(model, qk_layernorm_across_heads=True)
+    assert_matches_one_process(job(model, recompute_granularity="full", **layout))
+
+
 @pytest.mark.parametrize(
     ("model", "layout"),
     [

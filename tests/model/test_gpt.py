@@ -35,6 +35,7 @@ MODELS = {
         LLAMA, rotary_base=500000.0, rope_scaling=RopeScaling(), tied_embeddings=True
     ),
     "qwen": replace(LLAMA, qkv_bias=True, qk_layernorm=True, kv_channels=12),
+    "norm across heads": replace(LLAMA, qk_layernorm=True, qk_layernorm_across_heads=True),
     "nemotron": replace(
         GPT,
         activation="squared_relu",
