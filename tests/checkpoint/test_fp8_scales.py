@@ -108,6 +108,33 @@ def test_they_resume_exactly_in_a_layout_and_pass_between_layouts(unbroken, tmp_
     assert torch.equal(loaded[f"fp8_scale.{Q}"], smallest.amin(dim=0))
 
 
+@pytest.mark.slow
+def test_each_expert_has_scales_that_resume_exactly_and_pass_between_layouts(tmp_path):
+    sparse = f"""{FP8} --num-layers 2 --num-experts 4 --moe-ffn-hidden-size 32 --swiglu
+        --disable-bias-linear"""
+    ep, source = "--expert-model-parallel-size 2", tmp_path / "unbroken"
+    train(source, sparse, ep, ranks=4)
+    train(tmp_path / "resumed", sparse, ep, "--load", iteration(source, 2), ranks=4)
+    assert_identical(iteration(source, 4), iteration(tmp_path / "resumed", 4))
+
+    # The experts at the same place on each rank share their amaxes.
+    stored, before = scales_in(iteration(source, 2)), tensors_in(iteration(source, 1))
+    for place in range(2):
+        names = [f"layers.1.mlp.experts.{number}.down.weight" for number in (place, place + 2)]
+        largest = max(before[name].abs().max() for name in names)
+        assert all(largest in stored[f"fp8_amax_history.{name}"][:, 1] for name in names)
+
+    alone = tmp_path / "alone"
+    train(alone, sparse, "--exit-interval 2")
+    loaded = saved_again(
+        alone, tmp_path / "to", sparse, ep, "--expert-tensor-parallel-size 2", ranks=4
+    )
+    torch.testing.assert_close(loaded, scales_in(iteration(alone, 2)), rtol=0, atol=0)
+    torch.testing.assert_close(
+        saved_again(source, tmp_path / "from", sparse), stored, rtol=0, atol=0
+    )
+
+
 @pytest.mark.parametrize(
     ("flags", "factors", "rows"),
     [

@@ -9,5 +9,7 @@ MODELS = {
     "packed llama": """--swiglu --normalization RMSNorm --position-embedding-type rope
         --disable-bias-linear --group-query-attention --num-query-groups 2
         --reset-attention-mask --reset-position-ids""",
+    "sparse": """--swiglu --disable-bias-linear --num-experts 8 --moe-ffn-hidden-size 128
+        --moe-aux-loss-coeff 0.01""",
 }
 TE = "--transformer-impl transformer_engine"

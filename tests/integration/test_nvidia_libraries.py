@@ -15,6 +15,7 @@ from megatron_lite.kernels.compiled import compile_over_tokens
 from megatron_lite.verify.miniature import miniature
 from megatron_lite.verify.traces import trace_rank
 from tests.checkpoint.support import tensors_in
+from tests.collectives import communication_of, find_deadlock
 from tests.kernels import doubles
 from tests.kernels.doubles import APEX, TRANSFORMER_ENGINE, With
 from tests.support import TINY_JOB, launch, words
@@ -26,6 +27,8 @@ LLAMA = """--swiglu --ffn-hidden-size 64 --normalization RMSNorm --position-embe
     --disable-bias-linear --group-query-attention --num-query-groups 2"""
 PACKED = "--reset-attention-mask --reset-position-ids"
 RECOMPUTE = "--recompute-granularity full --recompute-method uniform --recompute-num-layers 1"
+SPARSE = "--num-experts 4 --moe-ffn-hidden-size 32 --moe-aux-loss-coeff 0.1"
+EP = "--expert-model-parallel-size 2"
 FP8 = "--bf16 --fp8-format hybrid"
 
 
@@ -88,6 +91,14 @@ def case(library, ranks, flags, *expected, slow=False):
             1,
             f"{RECOMPUTE} --freeze embedding.* *.0.*norm.* *.k.* *.proj.bias *.up.weight",
             "checkpoint",
+        ),
+        case(
+            TRANSFORMER_ENGINE,
+            2,
+            f"{LLAMA} {SPARSE} {EP} --freeze *.experts.3.* --moe-layer-recompute",
+            "experts in training: NoneType",
+            "checkpoint",
+            slow=True,
         ),
         case(APEX, 1, "--apply-layernorm-1p", "apex LayerNorm"),
         case(APEX, 1, f"{LLAMA} --qk-layernorm", "apex RMSNorm", slow=True),
@@ -169,6 +180,35 @@ def test_fp8_covers_recomputation_and_not_evaluation_and_reduces_within_a_stage(
     regions = {what.split("(")[0] for what in seen(job) if what.startswith("linear")}
     assert regions == {"linear in training: DelayedScaling", "linear in eval: None"}
     assert {what for what in seen(job) if what.startswith("amax")} == reductions
+
+
+@pytest.mark.slow
+def test_experts_in_fp8_follow_fp32_and_recomputation_changes_no_bit(tmp_path):
+    flags = f"{LLAMA} {SPARSE} {EP} --optimizer sgd --freeze *.experts.[03].*"
+    fp8 = "--fp8-format hybrid --fp8-recipe tensorwise"
+    plain = run(tmp_path / "plain", [], flags, ranks=2)
+    jobs = [
+        run(tmp_path / str(number), [TRANSFORMER_ENGINE], flags, fp8, recompute, ranks=2)
+        for number, recompute in enumerate(("", RECOMPUTE, "--recompute-granularity selective"))
+    ]
+    assert "; experts: te.GroupedLinear" in jobs[0].output
+    assert seen(jobs[0]) >= {
+        "experts in training: Float8CurrentScaling",
+        "experts in eval: NoneType",
+    }
+    assert all_losses(jobs[0]) == pytest.approx(all_losses(plain), rel=2e-2)
+    kept, *recomputed = (tensors_in(tmp_path / str(number) / "iter_0000004") for number in range(3))
+    torch.testing.assert_close(recomputed, [kept, kept], rtol=0, atol=0)
+
+
+@pytest.mark.slow
+def test_ranks_reduce_their_amaxes_together_where_only_one_has_an_expert_that_trains():
+    others = "embedding.* *norm* *attention* *.router.* *.experts.[012].* *.gate.*"
+    flags = f"{LLAMA} {SPARSE} {EP} --fp8-format hybrid --train-iters 2 --freeze {others}"
+    logs = communication_of(
+        TINY_JOB, flags, "--distributed-backend gloo", ranks=2, main=With([TRANSFORMER_ENGINE])
+    )
+    assert find_deadlock(logs) == {}
 
 
 def without_the_weight_cache(argv):

@@ -26,7 +26,7 @@ def assert_follows_fp32(request):
     def check(flags, kernels, rtol):
         run = launch(job, flags)
         assert f"kernels: {kernels}" in run.output
-        assert "Triton is not used" not in run.output
+        assert "Triton is not used" not in run.output and "its trial" not in run.output
         for key, tolerance in (("loss", rtol), ("grad_norm", 10 * rtol)):
             actual, expected = ([r[key] for r in side] for side in (run.events("train"), reference))
             assert actual == pytest.approx(expected, rel=tolerance)
@@ -56,7 +56,8 @@ def test_transformer_engine_in_fp8_with_recomputation(assert_follows_fp32):
     assert_follows_fp32(flags, "transformer_engine, FP8", 2e-2)
 
 
-def test_deterministic_mode_repeats_itself_with_dropout():
+@pytest.mark.parametrize("model", ["packed llama", "sparse"])
+def test_deterministic_mode_repeats_itself_with_dropout(model):
     flags = "--bf16 --deterministic-mode --attention-dropout 0.1 --hidden-dropout 0.1"
-    first, second = (launch(JOB, MODELS["packed llama"], flags).losses for _ in range(2))
+    first, second = (launch(JOB, MODELS[model], flags).losses for _ in range(2))
     assert first == second

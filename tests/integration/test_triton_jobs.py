@@ -103,6 +103,13 @@ def assert_same(first, second):
             {"_split_qkv"},
             id="frozen",
         ),
+        pytest.param(
+            2,
+            f"""{LLAMA} --num-experts 4 --expert-model-parallel-size 2 --moe-aux-loss-coeff 0.1
+            --moe-expert-capacity-factor 1""",
+            {"_sum_rows", "_sum_rows_backward"},
+            id="experts that drop tokens",
+        ),
     ],
 )
 def test_losses_gradient_norms_and_checkpoints_are_the_plain_ones(tmp_path, ranks, flags, kernels):

@@ -17,5 +17,8 @@ class Unconnected(Group):
         self.note(tensor)
         return tensor.contiguous().clone()
 
+    def all_to_all_async(self, received, sent, received_sizes, sent_sizes):
+        return self.note(received, sent)
+
     def batch_isend_irecv(self, sends, receives):
         return self.note(*(tensor for _, tensor in (*sends, *receives)))

@@ -25,6 +25,7 @@ from megatron_lite.kernels.fused import Residual, VocabShard
 from megatron_lite.kernels.gradients import attach_main_grad
 from megatron_lite.kernels.interface import LinearOutput
 from megatron_lite.kernels.local import LocalNorm
+from megatron_lite.kernels.permutation import Permutation
 from megatron_lite.kernels.triton import launcher
 from megatron_lite.kernels.triton.adam import TritonAdam
 from megatron_lite.kernels.triton.ops import TritonOps
@@ -50,6 +51,21 @@ SIZES = {
     "qwen2-7b": (sized(LLAMA, 3584, 28, 4, 18944, 151936, qkv_bias=True), torch.bfloat16, 1),
     "llama-70b": (sized(LLAMA, 8192, 64, 8, 28672, 128256), torch.bfloat16, 8),
     "llama-405b": (sized(LLAMA, 16384, 128, 8, 53248, 128256), torch.bfloat16, 8),
+    "qwen3-30b-a3b": (
+        sized(
+            LLAMA,
+            2048,
+            32,
+            4,
+            6144,
+            151936,
+            num_experts=128,
+            moe_router_topk=8,
+            moe_ffn_hidden_size=768,
+        ),
+        torch.bfloat16,
+        1,
+    ),
     "gpt-8192": (
         sized(GPT, 8192, 64, 64, 32768, 256000, hidden_dropout=0.1, activation="gelu"),
         torch.float16,
@@ -105,6 +121,14 @@ def launch_everything(model, dtype, tp):
 
     ffn = model.ffn_hidden_size // tp * (1 + (model.activation == "swiglu"))
     backward(ops.activation(LinearOutput(states(ffn), parameter(ffn, model.mlp_bias))))
+
+    if experts := model.num_experts:
+        order = Permutation.sorting(empty(TOKENS, model.moe_router_topk, dtype=torch.int64))
+        backward(
+            order.unpermute(order.permute(states(width), ops), states(model.moe_router_topk), ops)
+        )
+        shape, ids = (experts, model.moe_ffn_hidden_size, width), empty(experts, dtype=torch.int64)
+        ops.add_expert_grads_(empty(*shape, dtype=torch.float32), empty(*shape), ids, ids)
 
     heads = [model.num_attention_heads // tp, *[model.num_query_groups // tp] * 2]
     size, rotary = sum(heads) * model.kv_channels, None

@@ -33,6 +33,8 @@ def test_every_kernel_compiles_for_sm_90_and_spills_nothing(size):
         "_cross_entropy",
         "_adamw",
     }
+    if SIZES[size][0].num_experts:
+        always |= {"_sum_rows", "_sum_rows_backward", "_add_expert_grads"}
     assert always <= {kernel["kernel"] for kernel in kernels}
     for kernel in kernels:
         assert kernel["spilled_bytes"] == kernel["atomics"] == 0, kernel

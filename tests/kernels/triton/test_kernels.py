@@ -14,6 +14,7 @@ from megatron_lite.kernels.fused import FusedOps, Residual, VocabShard
 from megatron_lite.kernels.gradients import attach_main_grad, main_grad
 from megatron_lite.kernels.interface import LinearOutput
 from megatron_lite.kernels.local import LocalNorm
+from megatron_lite.kernels.permutation import Permutation
 from tests.kernels.triton.support import runs_kernels
 from tests.support import GPT
 
@@ -345,3 +346,37 @@ def test_adam_is_torchs_adamw_and_touches_only_its_spans(dtype, factor):
     assert torch.equal(weights[~inside], before[~inside])
     assert not means[~inside].any() and not squares[~inside].any()
     assert copy is None or torch.equal(copy, weights.to(dtype).where(inside, 7))
+
+
+@every_dtype
+@pytest.mark.parametrize(
+    ("tokens", "choices", "width", "drops"),
+    [(5, 3, 24, False), (4, 2, 1030, True), (3, 1, 7, False), (0, 2, 8, False)],
+)
+def test_permute_and_the_weighted_sum(launches, dtype, tokens, choices, width, drops):
+    ops, experts = TritonOps(GPT, TRIALS), torch.randint(4, (tokens, choices), device=DEVICE)
+    kept = torch.arange(experts.numel(), device=DEVICE).view_as(experts) % 3 != (1 if drops else 3)
+    order = Permutation.sorting(experts, kept if drops else None, int(kept.sum()))
+    shapes = [(tokens, width), (int(kept.sum()), width), (tokens, choices)]
+    x, y, weights = leaves = [draw(dtype, *shape).requires_grad_() for shape in shapes]
+    x64, y64, weights64 = twins = [twin(leaf) for leaf in leaves]
+
+    outputs = [order.permute(x, ops), order.unpermute(y, weights * kept, ops)]
+    weighted = y64 * weights64.flatten()[order.slots_N, None]
+    expected = [x64[order.sources_N], torch.zeros_like(x64).index_add(0, order.sources_N, weighted)]
+    assert_same_both_ways(outputs, expected, leaves, twins, dtype)
+    assert {name for name, _ in launches} == {"_sum_rows", "_sum_rows_backward"}
+
+
+@every_dtype
+@pytest.mark.parametrize("trained", [[0, 1, 2, 3], [1, 3]], ids=str)
+@pytest.mark.parametrize("kernels", [TRIALS, []], ids=["triton", "plain"])
+def test_the_gradient_of_an_expert_with_no_rows_is_never_read(dtype, trained, kernels):
+    grads, counts = draw(dtype, 4, 30, 70), torch.tensor([2, 0, 1, 5], device=DEVICE)
+    buffer = draw(torch.float32, len(trained), 2200)
+    expected, grads[1] = buffer.clone(), 0
+    expected[:, :2100] += grads[trained].flatten(1)
+    grads[1] = math.nan
+    totals, experts = buffer[:, :2100].unflatten(1, (30, 70)), torch.tensor(trained, device=DEVICE)
+    TritonOps(GPT, kernels).add_expert_grads_(totals, grads, experts, counts)
+    assert torch.equal(buffer, expected)
