@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -109,11 +109,25 @@ class Shape:
 
 GPT2 = Shape("GPT-2 124M", 12, 768, 12, 50304, ffn=3072, seq_length=1024, batch=32)
 LLAMA = Shape("Llama 1.7B", 24, 2048, 16, 131072, ffn=7680, groups=8, seq_length=4096, batch=2)
+QWEN_MOE = Shape(
+    "Qwen3-MoE 2.6B",
+    8,
+    2048,
+    16,
+    49152,
+    ffn=768,
+    groups=8,
+    seq_length=4096,
+    batch=2,
+    experts=64,
+    topk=8,
+)
 SMALL_LLAMA = Shape("small Llama", 6, 384, 6, 49152, ffn=1024, groups=2)
 SMALL_GPT2 = Shape("small GPT-2", 4, 256, 4, 50304, ffn=1024)
 SMOLLM2 = Shape("SmolLM2-135M", 30, 576, 9, 49152, ffn=1536, groups=3)
 SMALL_QWEN_MOE = Shape("small Qwen3-MoE", 4, 384, 6, 4096, ffn=256, groups=2, experts=32, topk=4)
 TINY = Shape("tiny", 2, 32, 4, 256, ffn=64, groups=2, seq_length=16)  # for trying a benchmark out
+TINY_MOE = replace(TINY, name="tiny MoE", experts=4, topk=2)
 
 
 def ours(name: str, flags: str, work: float, ranks: int = 1, threads: int = 2) -> Contender:
