@@ -70,8 +70,13 @@ def read_rows(chunks: Sequence[StoredChunk], shape: Shape, rows: range | None = 
     return values
 
 
-def pad_with_mean_rows(chunks: Sequence[StoredChunk], shape: Shape, rows: int) -> list[StoredChunk]:
-    """Grow a matrix to `rows` rows with its mean row, so new tokens barely change predictions."""
+def with_mean_rows(
+    chunks: Sequence[StoredChunk], shape: Shape, new_rows: Iterable[range]
+) -> list[StoredChunk]:
+    """Fill `new_rows` with the mean of a matrix's first `shape[0]` rows.
+
+    New tokens then barely change predictions. The new chunks come last, and so are loaded last.
+    """
 
     @cache
     def mean() -> Tensor:
@@ -80,8 +85,11 @@ def pad_with_mean_rows(chunks: Sequence[StoredChunk], shape: Shape, rows: int) -
         sums = (read_rows(chunks, shape, block).sum(0, dtype=torch.float64) for block in blocks)
         return sum(sums, torch.zeros(shape[1], dtype=torch.float64)) / shape[0]
 
-    size = (rows - shape[0], shape[1])
-    return [*chunks, StoredChunk((shape[0], 0), size, lambda slices: mean().expand(size)[slices])]
+    def filled(rows: range) -> StoredChunk:
+        size = (len(rows), shape[1])
+        return StoredChunk((rows.start, 0), size, lambda slices: mean().expand(size)[slices])
+
+    return [*chunks, *map(filled, new_rows)]
 
 
 def covers_once(shape: Shape, boxes: Iterable[tuple[Shape, Shape]]) -> bool:

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from megatron_lite.checkpoint import settings
-from megatron_lite.checkpoint.chunks import StoredChunks, load_shards, pad_with_mean_rows
+from megatron_lite.checkpoint.chunks import StoredChunks, load_shards, with_mean_rows
 from megatron_lite.checkpoint.fp8_scales import Fp8Scales
 from megatron_lite.checkpoint.hf.load import open_huggingface
 from megatron_lite.checkpoint.megatron import open_megatron
-from megatron_lite.checkpoint.run_tokenizer import check_tokenizer
+from megatron_lite.checkpoint.run_tokenizer import check_tokenizer, count_known_tokens
 from megatron_lite.checkpoint.shard_files import open_chunks
 from megatron_lite.config import Config, ModelSource
 from megatron_lite.data.tokenizers import Tokenizer
@@ -20,6 +20,7 @@ from megatron_lite.formats.manifest import (
     HuggingFaceOrigin,
     Manifest,
     read_manifest,
+    stored_tokenizer,
 )
 from megatron_lite.optim.optimizer import Optimizer
 from megatron_lite.parallel.param_store import ParamStore
@@ -50,8 +51,6 @@ class Loader:
 
     def resume(self, folder: Path, auto_resume: bool) -> Restored:
         manifest, config = read_manifest(folder), self.config
-        if auto_resume and self.optimizer:
-            settings.check_same_command(manifest.settings, config)
         self._check_fit(folder, manifest, resume=True)
         progress, shards = manifest.progress, self.store.sharded_weights()
         if self.optimizer:
@@ -79,7 +78,8 @@ class Loader:
         manifest = read_manifest(folder)
         self._check_fit(folder, manifest, resume=False)
         chunks = open_chunks(folder, manifest, settings.stored_shapes(manifest))
-        self._fill_weights(chunks, manifest.settings.model.vocab_size)
+        known = count_known_tokens(self.config, self.tokenizer, stored_tokenizer(folder, manifest))
+        self._fill_weights(chunks, manifest.settings.model.vocab_size, known)
         return Restored(self.config, str(folder), huggingface=manifest.huggingface)
 
     def from_megatron(self, folder: Path) -> Restored:
@@ -90,7 +90,7 @@ class Loader:
                 f"{folder} has embeddings for {rows} tokens, and the tokenizer has "
                 f"{model.vocab_size}; give the tokenizer flags that it was trained with."
             )
-        self._fill_weights(chunks, rows)
+        self._fill_weights(chunks, rows, count_known_tokens(self.config, self.tokenizer, None))
         return Restored(self.config, str(folder))
 
     def from_huggingface(self, location: str) -> Restored:
@@ -102,7 +102,8 @@ class Loader:
         settings.check_architecture(model, self.config.model, location, resume=False)
         self._check_window(origin, location)
         chunks = open_huggingface(source, origin.config["model_type"], model)
-        self._fill_weights(chunks, model.vocab_size)
+        known = count_known_tokens(self.config, self.tokenizer, source)
+        self._fill_weights(chunks, model.vocab_size, known)
         return Restored(self.config, location, huggingface=origin)
 
     def _load_fp8_scales(self, folder: Path, manifest: Manifest, chunks: StoredChunks) -> None:
@@ -131,13 +132,21 @@ class Loader:
                 f"supported; give a --seq-length of at most {window}."
             )
 
-    def _fill_weights(self, chunks: StoredChunks, stored_rows: int) -> None:
+    def _fill_weights(self, chunks: StoredChunks, stored_rows: int, known_tokens: int) -> None:
         model = self.config.model
-        if stored_rows < model.vocab_size:
+        spare = range(known_tokens, min(self.tokenizer.vocab_size, stored_rows))
+        grown = range(stored_rows, model.vocab_size)
+        if spare:
+            self.say(
+                f"{len(spare)} added tokens take spare embedding rows, from row {spare.start}; "
+                "each starts as the mean of the old tokens' rows"
+            )
+        if grown:
             self.say(
                 f"the vocabulary grows from {stored_rows} to {model.vocab_size} tokens; each new "
                 "row starts as the mean of the old ones"
             )
+        if spare or grown:
             names = [
                 p.name for p in model_spec(model).parameters.values() if p.role == "vocabulary"
             ]
@@ -148,9 +157,7 @@ class Loader:
                     f"WARNING: --freeze covers {frozen[0]}, so the new tokens' rows stay equal and "
                     "the model cannot tell those tokens apart; leave it out of --freeze"
                 )
-            shape = (stored_rows, model.hidden_size)
-            grown = {
-                name: pad_with_mean_rows(chunks[name], shape, model.vocab_size) for name in names
-            }
-            chunks = {**chunks, **grown}
+            old = (known_tokens if spare else stored_rows, model.hidden_size)
+            filled = {name: with_mean_rows(chunks[name], old, (spare, grown)) for name in names}
+            chunks = {**chunks, **filled}
         load_shards(self.store.sharded_weights(), chunks)

@@ -76,6 +76,26 @@ def check_tokenizer(
     )
 
 
+def count_known_tokens(
+    config: Config, tokenizer: Tokenizer, source: TokenizerConfig | ModelSource | None
+) -> int:
+    """How many of a run's tokens its first weights were trained with. The rest are added.
+
+    `source` is the tokenizer that was saved with those weights, or their Hugging Face model.
+    """
+    own = replace(config.tokenizer, add_special_tokens=())
+    candidates = [source] if isinstance(source, TokenizerConfig) else []
+    if isinstance(source, ModelSource) and own.tokenizer_type in HUGGING_FACE_TYPES:
+        with suppress(Error):  # the flags may name a copy of its tokenizer that has more tokens
+            candidates = [replace(own, tokenizer_model=str(fetch_tokenizer(source)))]
+    for candidate in (*candidates, own):
+        if candidate == config.tokenizer:
+            break
+        with suppress(Error):  # a model's folder need not have a tokenizer
+            return load_tokenizer(candidate).vocab_size
+    return tokenizer.vocab_size
+
+
 def _choose_sources(config: Config, say: _Say) -> _Sources:
     model = config.pretrained_source and hub.with_listing(config.pretrained_source, say)
     name, tokenizer, saved = config.tokenizer.tokenizer_model, None, None

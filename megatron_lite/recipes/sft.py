@@ -1,5 +1,6 @@
 """Supervised fine-tuning: packed batches and evaluation sets from files of conversations."""
 
+import json
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -40,6 +41,9 @@ _DEFAULT_EVAL_SPLIT = (90.0, 10.0, 0.0)
 def build_workload(
     config: Config, parallel: ParallelContext, valid_sets: Mapping[str, UserSet] | None = None
 ) -> Workload:
+    # One rank looks, since nodes may see a shared folder change at different times.
+    found = released_state(config) if parallel.rank == 0 else None
+    released = json.loads(parallel.barrier.from_rank_0(json.dumps(found)))
     # Tokenizing can outlast the timeout of a collective.
     with parallel.barrier.sync_errors():
         if valid_sets:
@@ -47,7 +51,7 @@ def build_workload(
         tokenizer, template_name = with_template(config, load_tokenizer(config.tokenizer))
         config = config.with_vocabulary(tokenizer.vocab_size)
         encoder = ConversationEncoder.of(config, tokenizer)
-        if released := released_state(config):  # it got through rows that are now refused
+        if released:  # it got through rows that are now refused
             encoder = replace(encoder, settings=replace(encoder.settings, skip_bad_rows=True))
         encoder, notes = check_template(encoder, template_name, must_pass=not released)
         data = _SftData(config, parallel, encoder, tokenizer.fingerprint, released, notes)

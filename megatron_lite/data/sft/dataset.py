@@ -29,6 +29,7 @@ from megatron_lite.data.sft.encoding import (
     TokenArray,
     as_sample,
 )
+from megatron_lite.data.sft.rows import is_read
 from megatron_lite.data.workers import parallel_map
 from megatron_lite.errors import DataError
 
@@ -121,7 +122,8 @@ def _tokenize_file(path: str, encoder: ConversationEncoder, workers: int, folder
         (folder / "index.bin").open("wb") as index,
         (folder / "tokens.bin").open("wb") as tokens,
     ):
-        tasks = batch_records(read_records(path, progress.update), _TASK_ROWS, _TASK_SIZE)
+        records = read_records(path, progress.update, is_read)
+        tasks = batch_records(records, _TASK_ROWS, _TASK_SIZE)
         encode = partial(_encode_records, encoder)
         for rows in parallel_map(encode, tasks, workers) if workers > 1 else map(encode, tasks):
             for row in rows:

@@ -21,8 +21,8 @@ from megatron_lite.data.records import read_records
 from megatron_lite.data.sft.dataset import SFTDataset
 from megatron_lite.data.sft.encoding import ConversationEncoder
 from megatron_lite.data.sft.fields import BadRow, is_missing, unwrap_json
-from megatron_lite.data.sft.rows import MAIN_FORMATS, REASONING_KEYS, read_conversation
-from megatron_lite.errors import DataError
+from megatron_lite.data.sft.rows import MAIN_FORMATS, REASONING_KEYS, is_read, read_conversation
+from megatron_lite.errors import DataError, Error
 from megatron_lite.formats.manifest import read_manifest
 from megatron_lite.formats.resume import choose_start, load_newest_valid
 
@@ -37,10 +37,11 @@ _CHANGE = np.dtype([("row", "<i8"), ("had_targets", "?")])
 
 def released_state(config: Config) -> dict[str, Any] | None:
     """The `data_state` that this run resumes, if the first release began the run."""
-    start = choose_start(config.checkpoint, config.training.skip_train)
-    if not (start and start.resume and start.found.kind == "megatron_lite"):
-        return None
-    state = load_newest_valid(start.found, read_manifest).data_state
+    state = None
+    with suppress(Error):  # loading the checkpoint will report it
+        start = choose_start(config.checkpoint, config.training.skip_train)
+        if start and start.resume:
+            state = load_newest_valid(start.found, read_manifest).data_state
     return state if state and state.get("recipe") == "sft" and not READING.keys() & state else None
 
 
@@ -80,7 +81,7 @@ def with_released_order(
 def _find_changed_rows(path: str, encoder: ConversationEncoder, folder: Path) -> None:
     """Write down the rows that the release read otherwise, and whether it found targets in them."""
     changes = []
-    for number, record in enumerate(read_records(path)):
+    for number, record in enumerate(read_records(path, is_read=is_read)):
         then = now = None
         with suppress(BadRow, DataError):
             now = read_conversation(record.parse())

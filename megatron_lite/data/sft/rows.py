@@ -52,11 +52,10 @@ _SYSTEM_KEYS = ("system", "system_prompt", "system_message")
 _LABEL_KEYS = ("label", "kto_tag")
 _CHOSEN_KEYS = ("chosen", "chosen_response", "response_chosen")
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
-ROW_KEYS = frozenset(
+_ROW_KEYS = frozenset(
     {*_CHAT_KEYS, *_SYSTEM_KEYS, *_LABEL_KEYS, *_CHOSEN_KEYS, *WEIGHT_KEYS, *MEDIA_KEYS}
     | {"context", "history", "tools", "functions", "text"}
 )
-"""Every key of a row whose value is looked at."""
 
 
 @dataclass(frozen=True)
@@ -103,6 +102,11 @@ def read_conversation(row: Mapping[str, Any]) -> Conversation:
     messages = [message for message, _ in turns]
     weighted = [weighted and not silent for _, weighted in turns]
     return Conversation(messages, weighted, tools, is_plain_text, reader.unread, reader.converted)
+
+
+def is_read(key: str) -> bool:
+    """Whether the value of a row's key is ever looked at, so that Parquet can skip the others."""
+    return key.strip().lower() in _ROW_KEYS
 
 
 def text_message(role: str, content: str) -> Message:

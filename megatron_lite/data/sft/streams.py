@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import chain, islice
 from typing import Any
 
@@ -13,6 +14,7 @@ from megatron_lite.data.records import parse_object, read_records
 from megatron_lite.data.sft.batches import BatchPacker, eval_sample_limit
 from megatron_lite.data.sft.counts import RowCounts
 from megatron_lite.data.sft.encoding import ConversationEncoder, UnparsedRow, as_sample
+from megatron_lite.data.sft.rows import is_read
 from megatron_lite.errors import DataError
 
 RowReader = Callable[[], Iterator[UnparsedRow]]
@@ -84,10 +86,11 @@ class StreamedSet:
 
 def shard_files(paths: Sequence[str], rank: int, dp: int) -> Iterator[UnparsedRow]:
     """This rank's rows: whole files round-robin, or strided rows if ranks outnumber files."""
+    read = partial(read_records, is_read=is_read)
     if len(paths) >= dp:
-        return chain.from_iterable(map(read_records, paths[rank::dp]))
+        return chain.from_iterable(map(read, paths[rank::dp]))
     reader, file = divmod(rank, len(paths))
-    return islice(read_records(paths[file]), reader, None, len(range(file, dp, len(paths))))
+    return islice(read(paths[file]), reader, None, len(range(file, dp, len(paths))))
 
 
 def shard_user_set(name: str, given: UserSet, rank: int, dp: int) -> Iterator[UnparsedRow]:
