@@ -19,7 +19,8 @@ from megatron_lite.parallel.barrier import StoreBarrier
 
 T = TypeVar("T")
 
-_HEADER = struct.Struct("<II32s")  # of a piece: its sender, its length and its signature
+_HEADER = struct.Struct("<II")  # of a piece: its sender and its length
+_SIGNATURE_BYTES = 32
 _MAX_PIECE_BYTES = 2**22  # TCPStore takes at most 8 MiB in a request
 
 
@@ -28,7 +29,8 @@ class HostGroup:
     """A group of ranks that exchange values. Each operation has one key, to which senders append.
 
     The store's port is open to the network, so a value is unpickled only if it is signed with
-    `secret`, which never passes through the store.
+    `secret`, which never passes through the store. The signature covers the whole value, its key
+    and its sender, so that nothing read from the store can be cut up or used again.
     """
 
     name: str
@@ -76,7 +78,7 @@ class HostGroup:
         assert store is not None
 
         def count_key(pickled: bytes) -> str:
-            return f"{key}/{self._sign(pickled).hex()}"
+            return f"{key}/{self._sign(key, pickled).hex()}"
 
         if self.rank < senders:
             pickled = pickle.dumps(value)
@@ -87,7 +89,9 @@ class HostGroup:
         def receive() -> list[T]:
             if not self.barrier.await_count(f"{key}/sent", senders, receivers, self.timeout):
                 raise dist.DistStoreError(f"no answer to {key} within {self.timeout:g} s")
-            pickles = self._verified(store.get(key))
+            pickles = self._verified(key, store.get(key))
+            if len(pickles) < (1 if distinct else senders):
+                raise _foreign_value()
             if store.add(f"{key}/read", 1) == receivers:
                 counts = map(count_key, pickles if distinct else ())
                 for finished in (key, f"{key}/sent", f"{key}/read", *counts):
@@ -98,24 +102,34 @@ class HostGroup:
         return receive
 
     def _append(self, store: Any, key: str, pickled: bytes) -> None:
-        for start in range(0, len(pickled), _MAX_PIECE_BYTES):
-            piece = pickled[start : start + _MAX_PIECE_BYTES]
-            store.append(key, _HEADER.pack(self.rank, len(piece), self._sign(piece)) + piece)
+        signed = self._sign(f"{key} from {self.rank}", pickled) + pickled
+        for start in range(0, len(signed), _MAX_PIECE_BYTES):
+            piece = signed[start : start + _MAX_PIECE_BYTES]
+            store.append(key, _HEADER.pack(self.rank, len(piece)) + piece)
 
-    def _verified(self, received: bytes) -> list[bytes]:
+    def _verified(self, key: str, received: bytes) -> list[bytes]:
         """Each sender's pickle, in the order of their ranks."""
         pieces: defaultdict[int, list[bytes]] = defaultdict(list)
         end = 0
-        while end < len(received):
-            sender, length, signature = _HEADER.unpack_from(received, end)
+        while end + _HEADER.size <= len(received):
+            sender, length = _HEADER.unpack_from(received, end)
             end += _HEADER.size + length
-            pieces[sender].append(piece := received[end - length : end])
-            if not hmac.compare_digest(signature, self._sign(piece)):
-                raise TrainingError(
-                    "the job's store holds a value that no rank of this job sent; give each job "
-                    "its own MASTER_PORT."
-                )
-        return [b"".join(pieces[sender]) for sender in sorted(pieces)]
+            pieces[sender].append(received[end - length : end])
+        pickles = []
+        for sender in sorted(pieces):
+            signed = b"".join(pieces[sender])
+            signature, pickled = signed[:_SIGNATURE_BYTES], signed[_SIGNATURE_BYTES:]
+            if not hmac.compare_digest(signature, self._sign(f"{key} from {sender}", pickled)):
+                raise _foreign_value()
+            pickles.append(pickled)
+        return pickles
 
-    def _sign(self, piece: bytes) -> bytes:
-        return hmac.digest(self.secret, piece, "sha256")
+    def _sign(self, label: str, pickled: bytes) -> bytes:
+        return hmac.digest(self.secret, f"{label}\n".encode() + pickled, "sha256")
+
+
+def _foreign_value() -> TrainingError:
+    return TrainingError(
+        "the job's store holds a value that no rank of this job sent; give each job its own "
+        "MASTER_PORT."
+    )

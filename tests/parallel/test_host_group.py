@@ -61,6 +61,22 @@ def test_a_value_from_another_job_is_not_unpickled(store):
         root.gather_object(0)
 
 
+@pytest.mark.parametrize(
+    "change",
+    [lambda own, earlier: earlier, lambda own, earlier: own[:-1], lambda own, earlier: own[:3]],
+    ids=["used again", "cut", "cut in the header"],
+)
+def test_a_signed_value_that_is_moved_or_cut_is_not_unpickled(store, change):
+    root, other = members(store, 2, secret=b"ours")
+    root.broadcast_object("first")
+    earlier = store.get("g/0/1")
+    assert other.broadcast_object(None) == "first"
+    root.broadcast_object("second")
+    store.set("g/0/2", change(store.get("g/0/2"), earlier))
+    with pytest.raises(TrainingError, match="MASTER_PORT"):
+        other.broadcast_object(None)
+
+
 def test_a_wait_ends_at_the_timeout_or_when_the_job_fails(store):
     root, _ = members(store, 2, timeout=0.01)
     with pytest.raises(dist.DistError):
