@@ -13,8 +13,14 @@ from itertools import islice
 
 from megatron_lite.data.batch import StepBatch
 from megatron_lite.errors import TrainingError
+from megatron_lite.formats.folders import iteration_folder
 from megatron_lite.model.forward_step import ForwardStep
-from megatron_lite.optim.health import describe_extreme_weights, locate_non_finite
+from megatron_lite.optim.health import (
+    EXTREME_WEIGHT,
+    describe_extreme_weights,
+    largest_weight,
+    locate_non_finite,
+)
 from megatron_lite.parallel.shared_errors import mark_shared
 from megatron_lite.parallel.transfers import all_reduce_scalars
 from megatron_lite.pipeline.executor import run_pipeline
@@ -25,6 +31,7 @@ MIN_NORMS_FOR_A_MEDIAN = 5
 MAX_SPIKES_IN_A_ROW = 10
 _TRIAL_BATCHES = 3  # weights that fail on so many other batches are at fault
 _WORST_SOUND_LOSS = 10  # as a multiple of the loss of a uniform guess
+_LARGE_WEIGHT = 100  # no model that has learnt nothing has a weight above this
 
 
 def is_grad_spike(run: Run, progress: Progress, grad_norm: float, loss: float) -> bool:
@@ -60,9 +67,13 @@ def check_weights(run: Run, progress: Progress, step: Step, batch: StepBatch) ->
     is_good_batch = step.loss is not None and math.isfinite(step.loss)
     loss = _trial_loss(run, [batch] if is_good_batch else _first_batches(run, step.iteration))
     if not math.isfinite(loss):
-        finding = f"after iteration {step.iteration}, the loss is not finite, so nothing is saved"
-        raise _bad_weights_error(run, progress, finding)
-    return _is_sound(run, loss)
+        fault = "the loss is not finite"
+    elif _has_overflowed(run, loss, EXTREME_WEIGHT):
+        fault = "the activations overflow and all tokens get the same probability"
+    else:
+        return _is_sound(run, loss)
+    finding = f"after iteration {step.iteration}, {fault}, so nothing is saved"
+    raise _bad_weights_error(run, progress, finding)
 
 
 def check_scores(run: Run, progress: Progress, scores: Sequence[Evaluation]) -> None:
@@ -143,7 +154,10 @@ def _go_back_advice(run: Run, iteration: int | None) -> str:
     if latest is None or iteration is None:
         where = f", and a new folder in place of {latest.root}" if latest else ""
         return f"start again with a lower --lr{where}; there is no checkpoint to go back to."
-    added = f"--load {shlex.quote(str(latest.root))} --ckpt-step {iteration}"
+    # A command that already has this --ckpt-step resumes the checkpoints that it has saved since.
+    is_repeated = flags.ckpt_step == iteration < latest.iteration
+    folder = iteration_folder(latest.root, iteration) if is_repeated else latest.root
+    added = f"--load {shlex.quote(str(folder))} --ckpt-step {iteration}"
     added += " --override-opt-param-scheduler" + " --no-load-optim" * (not flags.save_optim)
     conflicts = {
         "--finetune": flags.finetune,
@@ -202,7 +216,15 @@ def _trial_loss(run: Run, batches: Sequence[StepBatch]) -> float:
 
 def _is_sound(run: Run, loss: float) -> bool:
     """Weights that have blown up often give a finite loss for some steps, but a huge one."""
-    return loss <= _WORST_SOUND_LOSS * math.log(run.config.model.vocab_size)
+    is_huge = not loss <= _WORST_SOUND_LOSS * math.log(run.config.model.vocab_size)
+    return not (is_huge or _has_overflowed(run, loss, _LARGE_WEIGHT))
+
+
+def _has_overflowed(run: Run, loss: float, weight_limit: float) -> bool:
+    """RMSNorm gives zeros where its squares overflow, so that the loss is a uniform guess's."""
+    sizes = (run.config.model.vocab_size, run.config.model.padded_vocab_size)
+    is_uniform = any(math.isclose(loss, math.log(size), rel_tol=1e-5) for size in sizes)
+    return is_uniform and largest_weight(run.store, run.parallel)[0] > weight_limit
 
 
 def _step_is_finite(run: Run, iteration: int, batch: StepBatch) -> bool:

@@ -77,6 +77,16 @@ def test_ruined_weights_fail_the_run_and_cost_no_checkpoint(folder, flags, ranks
     assert saved(folder) == [again.events("train")[-1]["iteration"]]
 
 
+@pytest.mark.parametrize("flags", ["--lr 1e30", "--lr 1e8 --train-iters 3", "--lr 3e3"])
+def test_weights_that_rms_norm_turns_into_a_uniform_guess_cost_no_checkpoint(tmp_path, flags):
+    command = (KEEP_ONE, VALIDATING, "--normalization RMSNorm --swiglu --disable-bias-linear")
+    train(tmp_path, *command, "--exit-interval 2")
+    message = refusal(train(tmp_path, *command, RUIN, flags, check=False), code=1)
+    assert "--ckpt-step 2 " in advised_flags(message) and saved(tmp_path)[0] == 2
+    again = train(tmp_path, *command, flags, advised_flags(message), "--lr 1e-3")
+    assert all_finite(again.losses) and saved(tmp_path) == [2 + len(again.losses)]
+
+
 def test_a_background_save_is_published_before_the_advice_names_it(tmp_path):
     # The first rate of a warm-up is 0, so the second update is the one that ruins.
     flags = (KEEP_ONE, "--async-save --lr 1e30 --lr-warmup-iters 1")
@@ -252,6 +262,16 @@ def test_too_many_spikes_in_a_row_end_the_run_even_across_a_resume(tmp_path):
     assert "--ckpt-step 5 " in advised_flags(message)  # 10 and 15 hold the same weights as 17
     assert not list(tmp_path.glob("*/ruined.txt"))
     assert all_finite(train(tmp_path, *command, "--skip-grad-spikes 1000", main=main).losses)
+
+
+def test_the_advice_can_go_back_to_one_checkpoint_twice(tmp_path):
+    main = partial(with_scale, 100, range(8, 30))
+    command = (GUARDED, "--train-iters 20 --save-interval 5")
+    for lr in ("1e-3", "5e-4"):
+        message = refusal(train(tmp_path, *command, "--lr", lr, main=main, check=False), code=1)
+        command += (advised_flags(message),)
+    job = train(tmp_path, *command, "--lr 1e-4")
+    assert "] at iteration 5\n" in job.output and all_finite(job.losses)
 
 
 def test_without_the_flag_a_spike_is_applied():

@@ -10,7 +10,7 @@ from megatron_lite.errors import TrainingError
 from megatron_lite.parallel.context import ParallelContext
 from megatron_lite.parallel.param_store import ParamStore
 
-_EXTREME_WEIGHT = 1e4  # far above those of any trained model
+EXTREME_WEIGHT = 1e4  # far above those of any trained model
 
 
 def check_replicas(store: ParamStore, parallel: ParallelContext, iteration: int) -> None:
@@ -57,17 +57,22 @@ def locate_non_finite(
     return f"{'the gradient of ' * is_gradient}{what} is not finite on rank {rank}", is_gradient
 
 
-def describe_extreme_weights(store: ParamStore, parallel: ParallelContext) -> str:
-    """A sentence on the worst tensor, after a space, or nothing if no weight is extreme."""
+def largest_weight(store: ParamStore, parallel: ParallelContext) -> tuple[float, str]:
+    """The model's largest magnitude, with NaN as infinite, and its tensor. All ranks call this."""
     own = (0.0, "")
     for shard in store.sharded_weights(unique=True):
         if shard.tensor.numel():
             size = torch.linalg.vector_norm(shard.tensor.detach(), math.inf).item()
             own = max(own, (math.inf if math.isnan(size) else size, shard.name))
-    size, name = max(parallel.host.all_gather_object(own))
+    return max(parallel.host.all_gather_object(own))
+
+
+def describe_extreme_weights(store: ParamStore, parallel: ParallelContext) -> str:
+    """A sentence on the worst tensor, after a space, or nothing if no weight is extreme."""
+    size, name = largest_weight(store, parallel)
     if size == math.inf:
         return f" {name} holds values that are not finite."
-    return f" {name} holds values as large as {size:.1e}." if size > _EXTREME_WEIGHT else ""
+    return f" {name} holds values as large as {size:.1e}." if size > EXTREME_WEIGHT else ""
 
 
 def _hash(tensor: Tensor) -> int:

@@ -8,6 +8,7 @@ import pytest
 
 from megatron_lite import api
 from tests.checkpoint.support import DROPOUT, assert_identical, iteration, refusal, saved, train
+from tests.data.sft.chats import conversations, write_rows
 from tests.data.support import write_documents
 from tests.support import GOLDEN, TINY_JOB, launch
 
@@ -120,3 +121,30 @@ def test_a_failed_evaluation_hook_loses_no_save(tmp_path):
     flags = f"--eval-iters 1 --eval-interval 2 --hooks {__name__}:FailingHook"
     assert "the upload failed" in refusal(train(tmp_path, flags, ranks=2, check=False), code=1)
     assert saved(tmp_path) == [2]
+
+
+def set_that_fails_on_one_rank():
+    def share(rank, size):
+        yield from conversations(9)
+        if rank == size - 1:
+            raise ConnectionError("the store went away")
+
+    return {"mine": share}
+
+
+@pytest.mark.slow
+def test_a_fine_tune_saves_when_its_loader_fails_and_not_when_it_is_ruined(jobs, tmp_path):
+    chats = write_rows(tmp_path / "chats.jsonl", conversations(20))
+    flags = ("--eval-interval 2 --save-interval 2 --async-save --data-path", chats, "--save")
+    ruinous = "--lr 1e30 --lr-warmup-iters 1 --save-interval 1 --keep-last-checkpoints 1"
+    done = jobs.on_ranks(
+        2,
+        {
+            "loader": ((*flags, tmp_path / "loader"), set_that_fails_on_one_rank),
+            "ruined": ((*flags, tmp_path / "ruined", ruinous), None),
+        },
+    )
+    assert all("the store went away" in failure for failure in done["loader"])
+    assert saved(tmp_path / "loader") == [2]
+    assert all("--ckpt-step 1 " in failure for failure in done["ruined"])
+    assert saved(tmp_path / "ruined") == [1]
