@@ -204,7 +204,7 @@ def start_run(
             initialize(store.sharded_weights(), model.spec, config.training.seed)
             start, data_state = Progress(), None
         store.publish()
-        supervisor.begin_run(lambda: None)
+        supervisor.begin_run(checkpoints.pending_write)
 
         batches: Iterator[StepBatch] = iter(())
         with parallel.barrier.sync_errors():

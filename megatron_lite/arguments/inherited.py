@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from megatron_lite.arguments.environment import read_launch
 from megatron_lite.config import CheckpointConfig, ModelConfig, ModelSource, TokenizerConfig
 from megatron_lite.errors import ConfigError
 from megatron_lite.formats import hub, huggingface
@@ -26,7 +27,7 @@ def inherited_settings(
     """The settings of the checkpoint that the run will load, or None if the flags supply them."""
     if not (checkpoint.pretrained_checkpoint or use_checkpoint_args):
         return None
-    if (start := choose_start(checkpoint, skip_train)) is None:
+    if (start := choose_start(checkpoint, skip_train, read_launch().rank)) is None:
         return None
     found = start.found
     if found.kind == "megatron_lite":

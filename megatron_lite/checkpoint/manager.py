@@ -16,7 +16,7 @@ from megatron_lite.checkpoint import rollback, save_folder
 from megatron_lite.checkpoint.durable_io import wrap_os_errors
 from megatron_lite.checkpoint.fp8_scales import Fp8Scales
 from megatron_lite.checkpoint.loader import Loader, Restored
-from megatron_lite.checkpoint.settings import settings_of
+from megatron_lite.checkpoint.settings import check_same_command, settings_of
 from megatron_lite.checkpoint.writer import Saved, Writer
 from megatron_lite.config import Config, TokenizerConfig
 from megatron_lite.data.tokenizers import Tokenizer
@@ -29,6 +29,7 @@ from megatron_lite.formats.resume import (
     choose_start,
     load_newest_valid,
     origin_of,
+    relocate,
     same_folder,
     start_over_advice,
 )
@@ -74,7 +75,8 @@ class Checkpoints:
             if lock and storage.is_folder(Path(flags.save or "")):
                 lock.acquire()
             start = choose_start(flags, skip_train) if parallel.rank == 0 else None
-        start = parallel.host.broadcast_object(start)
+        start, first_flags = parallel.host.broadcast_object((start, flags))
+        start = relocate(start, first_flags, flags) if start else None
         restored = self.restored = self._load(start) if start else None
         if start and restored:
             self._continue_from(restored, start.found.location)
@@ -190,6 +192,10 @@ class Checkpoints:
         """Wait until the save in flight, if there is one, is published."""
         return self._writer.advance(wait=True) if self._writer else []
 
+    def pending_write(self) -> object:
+        """This rank's write while it runs, and otherwise None."""
+        return self._writer.pending_write() if self._writer else None
+
     def close(self) -> None:
         """Let another job use the --save folder, once this one has stopped writing."""
         if self._writer:
@@ -203,6 +209,9 @@ class Checkpoints:
 
         def read(folder: Path) -> Restored:
             with self._parallel.barrier.sync_errors():
+                if start.auto_resume and self._optimizer and self._parallel.rank == 0:
+                    # It holds rank 0's paths, and the ranks have compared their files.
+                    check_same_command(read_manifest(folder).settings, self._config)
                 if start.resume:
                     return loader.resume(folder, start.auto_resume)
                 if found.kind == "megatron":

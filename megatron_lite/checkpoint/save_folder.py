@@ -15,6 +15,7 @@ from megatron_lite.config import CheckpointConfig
 from megatron_lite.errors import CheckpointError, Error
 from megatron_lite.formats import folders
 from megatron_lite.formats.manifest import MANIFEST, Manifest, encode_manifest, read_manifest
+from megatron_lite.formats.storage import is_folder
 
 
 def staging_path(folder: Path) -> Path:
@@ -42,7 +43,7 @@ def publish(root: Path, iteration: int, previous: int, say: Callable[[str], None
         for later in sorted(i for i in folders.saved_iterations(root) if i > previous):
             old = folders.iteration_folder(root, later)
             names = (old.with_name(f"{old.name}.replaced.{number}") for number in count(1))
-            renamed = old.rename(next(name for name in names if not name.exists()))
+            renamed = old.rename(next(name for name in names if not is_folder(name)))
             say(f"the run went back to iteration {previous}, so {old} is kept as {renamed.name}")
         write_file(root / folders.NEXT_TRACKER, [str(iteration).encode()])
         staging_path(folder).rename(folder)

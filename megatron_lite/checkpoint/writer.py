@@ -79,6 +79,11 @@ class Writer:
                 return [saved]
         return []
 
+    def pending_write(self) -> Future[Any] | None:
+        """The worker thread's task, while it runs. Any thread may ask."""
+        task = self._last_task
+        return None if task is None or task.done() else task
+
     def close(self) -> None:
         """Release the lock and the snapshot, but never before the worker thread is done."""
 
@@ -86,7 +91,7 @@ class Writer:
             self.lock.release()
             self.snapshot.close()
 
-        if self._last_task is None or self._last_task.done():
+        if self.pending_write() is None:
             release()
             return
         with suppress(TimeoutError):
@@ -118,7 +123,7 @@ class Writer:
             yield (writing := self._worker.submit(write_rank_file, partial, parallel.rank, shards))
             with parallel.barrier.sync_errors():
                 written = writing.result()
-            files = parallel.world_gloo.gather_object(written)  # None except on rank 0
+            files = parallel.host.gather_object(written)  # None except on rank 0
             arguments = (partial, files, manifest, tokenizer_files, previous)
             yield (publishing := self._worker.submit(self._publish, *arguments))
             with parallel.barrier.sync_errors():

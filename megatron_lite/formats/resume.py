@@ -26,13 +26,16 @@ class StartPoint:
     auto_resume: bool = False  # resumed from --save, which requires the same command
 
 
-def choose_start(flags: CheckpointConfig, skip_train: bool) -> StartPoint | None:
-    """Choose the checkpoint to start from. None means random weights, which no flag forbids."""
+def choose_start(flags: CheckpointConfig, skip_train: bool, rank: int = 0) -> StartPoint | None:
+    """Choose the checkpoint to start from. None means random weights, which no flag forbids.
+
+    A checkpoint records rank 0's paths, so no other `rank` compares its own with them.
+    """
     in_place = same_folder(flags.load, flags.save)
     if flags.save and (flags.finetune or not in_place):
         saved = find_checkpoints(flags.save)
         if saved and not _loads_iteration_of_save(flags):
-            saved = _check_same_origin(saved, flags, skip_train)
+            saved = _check_same_origin(saved, flags, skip_train, rank)
             return StartPoint(saved, resume=True, auto_resume=True)
         if saved and (flags.finetune or saved.kind != "megatron_lite"):
             raise _save_folder_taken(saved)
@@ -62,6 +65,17 @@ def choose_start(flags: CheckpointConfig, skip_train: bool) -> StartPoint | None
         if flags.load and given:
             raise ConfigError(f"--load {flags.load} holds no checkpoint, and {flag} needs one.")
     return None
+
+
+def relocate(start: StartPoint, theirs: CheckpointConfig, ours: CheckpointConfig) -> StartPoint:
+    """Another rank's choice under this rank's paths, which may name a copy on its own node."""
+    found, old = start.found, start.found.location
+    names = ("save", "load", "pretrained_checkpoint")
+    new = next(getattr(ours, name) for name in names if getattr(theirs, name) == old)
+    moved = {folder: Path(new, folder.relative_to(old)) for folder in found.candidates}
+    ruined = {moved[folder]: why for folder, why in found.ruined.items()}
+    found = replace(found, location=new, candidates=tuple(moved.values()), ruined=ruined)
+    return replace(start, found=found)
 
 
 def load_newest_valid(
@@ -125,7 +139,7 @@ def _loads_iteration_of_save(flags: CheckpointConfig) -> bool:
 
 
 def _check_same_origin(
-    saved: FoundCheckpoints, flags: CheckpointConfig, skip_train: bool
+    saved: FoundCheckpoints, flags: CheckpointConfig, skip_train: bool, rank: int
 ) -> FoundCheckpoints:
     """Return --save's checkpoints if their run was started by these flags, or else refuse."""
     if saved.kind != "megatron_lite":
@@ -133,6 +147,8 @@ def _check_same_origin(
     if saved.candidates == (Path(saved.location),):
         raise ConfigError(f"--save {saved.location} is itself a checkpoint; give a new folder.")
     theirs, ours = load_newest_valid(saved, read_manifest).origin, origin_of(flags)
+    if rank:
+        ours = replace(theirs, ckpt_step=ours.ckpt_step)
     if theirs == ours:
         return saved
     if skip_train and theirs == replace(ours, ckpt_step=theirs.ckpt_step):

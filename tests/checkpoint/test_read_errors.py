@@ -44,7 +44,7 @@ def failing(fails, code, rank, argv):
 
 
 def first_tries(folder, path, earlier):
-    return path.startswith(str(folder)) and earlier < 1
+    return path.startswith(str(folder)) and ".partial" not in path and earlier < 1
 
 
 def always(ending, path, earlier):

@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import socket
+import sys
 import time
 from dataclasses import dataclass, field
 from functools import partial
@@ -16,7 +17,7 @@ from megatron_lite import cli
 from megatron_lite.arguments.environment import read_launch
 from tests.collectives import record_communication
 from tests.integration.faults import Fault, free_port, meet_over_tcp
-from tests.support import TINY_JOB, launch, words
+from tests.support import GOLDEN, TINY_JOB, launch, words
 
 HOST = socket.gethostname()
 slow = pytest.mark.slow
@@ -71,11 +72,14 @@ def test_ranks_that_disagree_are_refused_before_any_collective(main, expected):
     assert job.output.count("communicated 0 times") == 2
 
 
-def test_each_rank_loads_its_own_copy_of_a_checkpoint(tmp_path):
+def test_each_rank_loads_its_own_copy_of_a_checkpoint_and_of_the_data(tmp_path):
     """Rank 0's path is relative, and means nothing in the working directory of rank 1."""
     first, second = tmp_path / "0", tmp_path / "1"
     launch(TINY_JOB, "--train-iters 1 --save-interval 1 --save", first / "weights")
     shutil.copytree(first / "weights", second / "copy")
+    for folder, name in ((first, "weights"), (second, "copy")):
+        for suffix in (".bin", ".idx"):
+            shutil.copy(GOLDEN / "data" / f"a_u16{suffix}", folder / f"{name}{suffix}")
     flags = TINY_JOB, "--save-interval 2 --exit-interval 2 --save", tmp_path / "saves"
     main = partial(from_own_folder, [(first, "weights"), (second, "copy")])
     for iterations in ([1, 2], [3, 4]):  # the second run resumes from --save
@@ -86,7 +90,7 @@ def test_each_rank_loads_its_own_copy_of_a_checkpoint(tmp_path):
 def from_own_folder(places, argv):
     folder, name = places[read_launch().rank]
     os.chdir(folder)
-    return cli.main([*argv, "--pretrained-checkpoint", name])
+    return cli.main([*argv, "--pretrained-checkpoint", name, "--data-path", name])
 
 
 def only_some_start(port, argv):
@@ -172,11 +176,19 @@ def test_a_start_up_that_never_ends_is_named(rank, ranks):
     assert job.exit_codes == [1] * ranks
 
 
+def with_dead_folder(argv):
+    def block(event, arguments):
+        if event in ("os.listdir", "os.scandir") and str(arguments[0]) in argv:
+            time.sleep(3600)
+
+    sys.addaudithook(block)
+    return cli.main(argv)
+
+
 @slow
-def test_a_file_that_blocks_the_reading_of_the_flags_ends_the_job(tmp_path):
-    os.mkfifo(tmp_path / "latest_checkpointed_iteration.txt")
+def test_a_folder_that_blocks_the_reading_of_the_flags_ends_the_job(tmp_path):
     flags = "--startup-timeout-seconds 1 --use-checkpoint-args --load"
-    _, message = fail(None, flags, tmp_path, ranks=1)
+    _, message = fail(with_dead_folder, flags, tmp_path, ranks=1)
     assert f"rank 0 on {HOST} has not finished start-up within 1 s" in message
 
 
