@@ -71,6 +71,7 @@ class Step:
     updated: bool  # False after an overflow, and for a batch that was passed over
     metrics: Mapping[str, float] = field(default_factory=dict)  # the objective's and the routers'
     routing: Routing | None = None
+    own_tokens: int = 0  # of this rank's data-parallel replica
     num_zeros: int | None = None
     epoch: float | None = None
     stop_reason: str | None = None  # agreed by all ranks; completes "exiting program ..."

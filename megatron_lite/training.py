@@ -163,6 +163,7 @@ def train_step(run: Run, progress: Progress, batch: StepBatch) -> Step:
         loss=loss if work.loss_tokens else None,
         metrics=metrics,
         routing=routing,
+        own_tokens=own_work.tokens,
         grad_norm=(grad_norm if config.optimizer.clip_grad else 0.0) if updated else None,
         lr=rates_at(config, progress.schedule_samples + updated * batch.global_batch_size).lr,
         loss_scale=optimizer.loss_scale.value,

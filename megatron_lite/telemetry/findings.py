@@ -4,7 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-Cause = Literal["slow_device", "slow_data", "slow_link", "stage_imbalance", "length_imbalance"]
+Cause = Literal[
+    "slow_device",
+    "slow_data",
+    "slow_link",
+    "stage_imbalance",
+    "length_imbalance",
+    "expert_imbalance",
+]
 
 
 @dataclass(frozen=True)

@@ -210,7 +210,7 @@ class RunLog:
 
     def log_summary(self, status: str, stopwatch: Stopwatch) -> None:
         own_peak = read_memory(self._parallel.device).max_allocated
-        peaks = self._parallel.world_gloo.gather_object(own_peak)
+        peaks = self._parallel.host.gather_object(own_peak)
         stopwatch.lap(synchronize=True)
         if peaks is None:
             return
@@ -232,7 +232,7 @@ class RunLog:
 
     def _report_memory(self, iteration: int) -> None:
         """Print one line for each pipeline stage: that of its rank with the highest peak."""
-        if memories := self._parallel.world_gloo.gather_object(read_memory(self._parallel.device)):
+        if memories := self._parallel.host.gather_object(read_memory(self._parallel.device)):
             for stage in rank_groups(self._config.layout, "tp", "cp", "dp"):
                 fullest = max(stage, key=lambda rank: memories[rank].max_allocated)
                 self.print_rank_0(lines.memory_line(fullest, iteration, memories[fullest]))

@@ -21,7 +21,7 @@ MAX_PENDING = 16384
 
 _NO_OP = nullcontext()
 _FIRST_SPAN = "batch-generator"  # every step begins by fetching its batch
-_LAYER_GROUPS = ("tp", "cp", "kv")  # these communicate in every layer
+_LAYER_GROUPS = ("tp", "cp", "kv", "ep")  # these communicate in every layer
 
 _Accumulator = tuple[defaultdict[str, float], str]  # a dict of totals, and the key to add to
 
@@ -44,9 +44,9 @@ class _StepTotals:
     """The running totals of one step.
 
     CUDA events are too costly for every collective. So waits inside layers are timed on the first
-    microbatch only, and the others are assumed to wait for the same share of their time. The first
-    wait of each pass is always timed and is not part of that share, because it is where a rank
-    waits for a peer that started late.
+    microbatch only, and the others are assumed to wait for the same share of their time. A pass's
+    first wait in each group is always timed and is not part of that share, because it is where a
+    rank waits for a peer that started late.
     """
 
     parts: defaultdict[str, float] = field(default_factory=_zero_totals)
@@ -79,7 +79,7 @@ class SpanRecorder(Recorder):
         self._steps: list[_StepTotals] = []
         self._step: _StepTotals | None = None
         self._pass: str | None = None  # inside a forward or backward pass: "sampled" or "others"
-        self._pass_has_waited = False
+        self._waited_in_pass: set[str] = set()  # by group
 
     def span(self, name: str) -> AbstractContextManager[None]:
         if self._suspended or not (self._timers_on or self.detector_on):
@@ -103,10 +103,10 @@ class SpanRecorder(Recorder):
         if self._pass is None:
             return self._timed((step.waits, group))
         if group in _LAYER_GROUPS and not self._timestamps.cheap:
-            if self._pass_has_waited:
+            if group in self._waited_in_pass:
                 sampled = self._pass == "sampled"
                 return self._timed((step.sampled_waits, group)) if sampled else _NO_OP
-            self._pass_has_waited = True
+            self._waited_in_pass.add(group)
         return self._timed((step.waits, group), (step.parts, f"wait in {self._pass}"))
 
     @contextmanager
@@ -133,7 +133,7 @@ class SpanRecorder(Recorder):
     @contextmanager
     def _timed_pass(self, step: _StepTotals, name: str, microbatch: int) -> Iterator[None]:
         self._pass = "sampled" if microbatch == 0 else "others"
-        self._pass_has_waited = False
+        self._waited_in_pass.clear()
         with self._timed((self._timers, name), (step.parts, self._pass)):
             yield
         self._pass = None

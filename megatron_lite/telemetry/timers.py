@@ -55,7 +55,7 @@ class Timers:
         self._print({name: seconds})
 
     def _print(self, own: Mapping[str, float]) -> dict[str, tuple[float, ...]]:
-        ranks = self._parallel.world_gloo.gather_object(tuple(own.values()))
+        ranks = self._parallel.host.gather_object(tuple(own.values()))
         if ranks is None:
             return {}
         seconds = dict(zip(own, zip(*ranks, strict=True), strict=True))

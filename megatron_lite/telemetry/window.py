@@ -35,7 +35,7 @@ class LogWindow:
     metric_sums: Mapping[str, float] = field(default_factory=dict)  # over the same steps
     skipped: int = 0
     nan_steps: int = 0  # skipped steps whose loss was NaN or infinite
-    recent: tuple[tuple[float, float], ...] = ()  # (own FLOPs, seconds) of the latest steps
+    recent: tuple[tuple[Step, float], ...] = ()  # the latest steps, each with its seconds
 
     def add(self, step: Step, seconds: float) -> LogWindow:
         loss = step.loss if step.updated else None
@@ -54,7 +54,7 @@ class LogWindow:
             },
             skipped=self.skipped + (not step.updated),
             nan_steps=self.nan_steps + overflowed,
-            recent=(*self.recent, (step.own_flops, seconds))[-RECENT_STEPS:],
+            recent=(*self.recent, (step, seconds))[-RECENT_STEPS:],
         )
 
     @property
@@ -64,7 +64,7 @@ class LogWindow:
 
     @property
     def metrics(self) -> dict[str, float | None]:
-        """The objective's metrics, averaged as the loss is."""
+        """The objective's and the routers' metrics, averaged as the loss is."""
         count = self.loss_count
         return {name: total / count if count else None for name, total in self.metric_sums.items()}
 

@@ -85,6 +85,29 @@ def test_a_step_is_split_into_compute_waits_and_data(clock, events, device, late
     assert recorder.take_steps() == []
 
 
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_waiting_for_other_ranks_experts_is_no_compute(clock, events, device):
+    """An EP peer that started 50 s late is met after the first tensor-parallel wait."""
+    recorder, late = make(device, clock, log_straggler=True), iter([50])
+    with recorder.span("batch-generator"):
+        pass
+    for microbatch in range(8):
+        with recorder.compute("forward-compute", microbatch):
+            for group in ("tp", "ep"):
+                with recorder.wait(group):
+                    clock.advance(next(late, 0) if group == "ep" else 0)
+            for _ in range(10):
+                clock.advance(2)
+                with recorder.wait("ep"):
+                    clock.advance(1)
+    with recorder.wait("edp"):
+        clock.advance(7)
+    (step,) = recorder.take_steps()
+    assert step.compute == pytest.approx(160)
+    assert step.waits == pytest.approx({"tp": 0, "ep": 130, "edp": 7})
+    assert events.recorded <= 2 * (2 + 8 * 3 + 10)
+
+
 def test_cuda_times_the_layers_of_one_microbatch_and_reads_only_when_asked(clock, events):
     recorder = make("cuda", clock, log_straggler=True)
     run_step(recorder, clock, sizes=[1] * 8, layers=40)

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from megatron_lite.config import Config
 from megatron_lite.parallel.context import ParallelContext
 from megatron_lite.spec.stages import balancing_gain
+from megatron_lite.state import Step
 from megatron_lite.telemetry.device import Sensors, read_sensors
 from megatron_lite.telemetry.findings import StragglerFinding
 from megatron_lite.telemetry.lines import straggler_lines
@@ -18,6 +19,7 @@ from megatron_lite.telemetry.log import RunLog
 from megatron_lite.telemetry.recorder import SpanRecorder, StepTimes
 from megatron_lite.telemetry.stragglers.control_port import ControlPort
 from megatron_lite.telemetry.stragglers.diagnosis import diagnose
+from megatron_lite.telemetry.stragglers.experts import expert_work
 from megatron_lite.telemetry.stragglers.timings import JobTimings, step_row
 from megatron_lite.telemetry.window import RECENT_STEPS, TERA, LogWindow, rate
 
@@ -26,7 +28,7 @@ WARM_UP_STEPS = 3  # ignored after each start: allocation, compilation and cold 
 
 @dataclass(frozen=True)
 class RankTimes:
-    """One rank's times over a window: under 1 kB, however long the window is."""
+    """One rank's times over a window: about 1 kB, however long the window is."""
 
     host: str
     flops: float
@@ -35,7 +37,7 @@ class RankTimes:
     data_s: float
     slowest_fetch_s: float
     sensors: Sensors
-    recent: NDArray[np.float32]  # a `step_row` for each of the latest steps after warm-up
+    recent: NDArray[np.float32]  # a row of `JobTimings` for each of the latest steps after warm-up
 
     @property
     def etpt(self) -> float | None:
@@ -64,12 +66,12 @@ class StragglerDetector:
         self._steps_run += window.steps
         if self._recorder.detector_on:
             own = self._own_report(window, self._recorder.take_steps())
-            if reports := self._parallel.world_gloo.gather_object(own):
+            if reports := self._parallel.host.gather_object(own):
                 self._publish(iteration, window, reports)
         if self._has_control_port:
             # Toggle only between windows, so that the detector never sees part of one.
             requested = self._control is not None and self._control.on
-            on = self._parallel.world_gloo.broadcast_object(requested)
+            on = self._parallel.host.broadcast_object(requested)
             if on != self._recorder.detector_on:
                 self._recorder.detector_on, self._history = on, None
                 self._log.print_rank_0(f"straggler detector: {'on' if on else 'off'}")
@@ -80,10 +82,7 @@ class StragglerDetector:
 
     def _own_report(self, window: LogWindow, steps: Sequence[StepTimes]) -> RankTimes:
         warm = min(len(steps), RECENT_STEPS, self._steps_run - WARM_UP_STEPS)
-        rows = [
-            step_row(*window.recent[i], steps[i].compute, steps[i].data, steps[i].waits)
-            for i in range(-warm, 0)
-        ]
+        rows = [self._row(*window.recent[i], steps[i]) for i in range(-warm, 0)]
         return RankTimes(
             host=socket.gethostname(),
             flops=window.own_flops,
@@ -94,6 +93,13 @@ class StragglerDetector:
             sensors=read_sensors(self._parallel.device),
             recent=np.array(rows, dtype=np.float32),
         )
+
+    def _row(self, step: Step, seconds: float, times: StepTimes) -> list[float]:
+        ep_rank = self._parallel.ep.rank // self._config.layout.expert_tp
+        return [
+            *step_row(step.own_flops, seconds, times.compute, times.data, times.waits),
+            *expert_work(self._config, self._parallel.pp.rank, ep_rank, step),
+        ]
 
     def _publish(self, iteration: int, window: LogWindow, reports: Sequence[RankTimes]) -> None:
         etpt = [report.etpt for report in reports]

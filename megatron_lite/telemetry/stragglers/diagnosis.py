@@ -2,7 +2,8 @@
 
 Time spent waiting never counts against a rank. A rank is judged by its compute time per FLOP, and
 by its time in the data loader. A link is judged by the group member that waited least: that rank
-arrived last, so its wait was only the transfer.
+arrived last, so its wait was only the transfer. Under expert parallelism those checks see the times
+that even routing would have given, and the difference is a finding of its own.
 
 Shapes: T steps, R ranks, S pipeline stages, P ranks of a stage, G groups, M members of a group.
 """
@@ -10,17 +11,19 @@ Shapes: T steps, R ranks, S pipeline stages, P ranks of a stage, G groups, M mem
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
 
 import numpy as np
-from numpy.typing import NDArray
 
 from megatron_lite.config import ParallelConfig
 from megatron_lite.spec.ranks import Axis, rank_groups
 from megatron_lite.telemetry.findings import Cause, StragglerFinding, name_hosts, name_ranks
-from megatron_lite.telemetry.stragglers.timings import AXIS_GROUPS, JobTimings
-
-AnyArray = NDArray[Any]
+from megatron_lite.telemetry.stragglers.experts import (
+    expert_seconds,
+    fit_prices,
+    with_even_routing,
+)
+from megatron_lite.telemetry.stragglers.timings import AXIS_GROUPS, AnyArray, JobTimings
 
 MIN_STEPS = 6  # three to show a slowdown, and three more to show that it lasts
 
@@ -44,20 +47,37 @@ def diagnose(
     """The problems that show in both halves of the steps, the costliest first."""
     if len(timings) < MIN_STEPS or not timings.step_seconds > 0:
         return []
-    job = _Job(timings, layout, hosts, np.array(rank_groups(layout, "tp", "cp", "dp")))
-    checks = (_slow_devices, _slow_stages, _slow_data, _slow_links, _uneven_lengths)
+    ranks_SP = np.array(rank_groups(layout, "tp", "cp", "dp"))
+    checks = (
+        *(_slow_devices, _slow_stages, _slow_data, _slow_links),
+        *(_uneven_lengths, _uneven_routing),
+    )
     # A rank with no work has no speed. It becomes NaN, which never compares as slow.
     with np.errstate(divide="ignore", invalid="ignore"):
+        prices = fit_prices(timings, ranks_SP, _sigma(len(timings))) if layout.ep > 1 else None
+        job = _Job(timings, layout, hosts, ranks_SP, prices)
         findings = [finding for check in checks for finding in check(job)]
     return sorted(findings, key=lambda finding: -finding.lost_fraction)
 
 
 @dataclass(frozen=True)
 class _Job:
-    timings: JobTimings
+    measured: JobTimings
     layout: ParallelConfig
     hosts: Sequence[str]
     ranks_SP: AnyArray  # the ranks of each pipeline stage
+    prices: AnyArray | None  # from `fit_prices`; None without expert parallelism
+
+    @cached_property
+    def estimates(self) -> list[JobTimings]:
+        """The timings under even routing: the likeliest, and then the two extremes."""
+        if self.prices is None:
+            return [self.measured]
+        return [with_even_routing(self.measured, self.layout, price_R) for price_R in self.prices]
+
+    @property
+    def timings(self) -> JobTimings:
+        return self.estimates[0]
 
     def in_both_halves(self, test: Callable[[JobTimings], AnyArray]) -> AnyArray:
         half = len(self.timings) // 2
@@ -76,21 +96,27 @@ class _Job:
 
     def slow_device(self, ranks: AnyArray, slowdown: AnyArray, peers: str) -> StragglerFinding:
         """A `slow_device` finding. Its cost is the time saved if `ranks` ran at normal speed."""
-        compute_TR = self.timings.compute
-        repaired_TR = compute_TR.copy()
-        repaired_TR[:, ranks] /= slowdown
-        lost = (compute_TR.max(axis=1) - repaired_TR.max(axis=1)).mean()
+        parts = self.measured.compute[None]
+        if self.prices is not None:  # ranks meet before and after the experts, so wait for each
+            experts_TR = expert_seconds(self.measured, self.prices[0])
+            parts = np.stack([experts_TR, self.measured.compute - experts_TR])
+        repaired = parts.copy()
+        repaired[..., ranks] /= slowdown
+        now_T, then_T = (
+            times[..., self.ranks_SP].max(axis=-1).sum(axis=0).max(axis=-1)
+            for times in (parts, repaired)
+        )
+        lost = (now_T - then_T).mean()
         verb = "computes" if ranks.size == 1 else "compute"
         evidence = f"{{ranks}} {verb} {_factor(slowdown.max())} slower than {peers}"
         return self.finding("slow_device", ranks, lost, evidence, "Check or exclude {hosts}.")
 
 
 def _slow_devices(job: _Job) -> Iterator[StragglerFinding]:
-    """Ranks that are slower than the others of their own stage."""
-    compute_TSP = job.timings.compute[:, job.ranks_SP]
-    flops_TSP = job.timings.flops[:, job.ranks_SP]
-    if (slow_SP := _slow_outliers(compute_TSP, flops_TSP)).any():
-        cost_SP = _seconds_per_flop(compute_TSP, flops_TSP)
+    """Ranks that are slower than the others of their own stage, whatever their experts cost."""
+    estimates = [(t.compute[:, job.ranks_SP], t.flops[:, job.ranks_SP]) for t in job.estimates]
+    if (slow_SP := np.all([_slow_outliers(*estimate) for estimate in estimates], axis=0)).any():
+        cost_SP = _seconds_per_flop(*estimates[0])
         slowdown = (cost_SP / _lower_median(cost_SP))[slow_SP]
         peers = "its peers" if slow_SP.sum() == 1 else "their peers"
         yield job.slow_device(job.ranks_SP[slow_SP], slowdown, peers)
@@ -101,7 +127,7 @@ def _slow_stages(job: _Job) -> Iterator[StragglerFinding]:
     if job.layout.pp == 1:
         return
     allowance_S = np.full(job.layout.pp, _END_STAGE_ALLOWANCE)
-    if job.layout.pp > 3:  # then the middle stages have peers that are just like them
+    if job.layout.pp > 3 and _middle_stages_are_alike(job):
         allowance_S[1:-1] = 0
     slowdown_S = np.ones(job.layout.pp)
     # A whole stage of slow devices is plausible only if its replicas share one or two hosts.
@@ -113,6 +139,17 @@ def _slow_stages(job: _Job) -> Iterator[StragglerFinding]:
         slowdown_S[slow_S] = (cost_S / _lower_median(cost_S))[slow_S]
         yield job.slow_device(job.ranks_SP[slow_S], slowdown_S[slow_S, None], "the other stages")
     yield from _heavy_stage(job, slowdown_S, flops_TS.mean(axis=0))
+
+
+def _middle_stages_are_alike(job: _Job) -> bool:
+    """Not if their mixes of dense and sparse layers differ, for those run at different speeds."""
+    if not job.timings.has_experts:
+        return True
+    experts_S, flops_S = (
+        column[:, job.ranks_SP[1:-1]].sum(axis=(0, 2))
+        for column in (job.timings.expert_flops, job.timings.flops)
+    )
+    return bool(np.ptp(experts_S / flops_S) < _DEVICE_SPREAD)
 
 
 def _heavy_stage(job: _Job, slowdown_S: AnyArray, flops_S: AnyArray) -> Iterator[StragglerFinding]:
@@ -257,6 +294,49 @@ def _uneven_lengths(job: _Job) -> Iterator[StragglerFinding]:
         yield job.finding("length_imbalance", ranks_GM[heavy_G], lost, evidence, advice)
 
 
+def _uneven_routing(job: _Job) -> Iterator[StragglerFinding]:
+    """Ranks whose experts receive more tokens than others', in the stages that this holds up."""
+    if job.prices is None:
+        return
+    price_S = job.prices[0][job.ranks_SP[:, 0]]
+
+    def flops(timings: JobTimings) -> tuple[AnyArray, AnyArray, AnyArray]:
+        """Of each stage: a rank's even load of experts, the excess that it waits for, the rest."""
+        experts_S, excess_S, other_S = (
+            column[:, job.ranks_SP].mean(axis=(0, 2))
+            for column in (timings.expert_flops, timings.expert_excess, timings.other_flops)
+        )
+        return experts_S, job.layout.ep * excess_S, other_S
+
+    def delay(timings: JobTimings, price_S: AnyArray) -> AnyArray:
+        experts_S, excess_S, other_S = flops(timings)
+        return np.nan_to_num(price_S * excess_S / (other_S + price_S * experts_S), posinf=0)
+
+    def held_up(timings: JobTimings) -> AnyArray:  # in FLOPs or in time
+        return 1 + delay(timings, np.maximum(price_S, 1)) > _IMBALANCE_RATIO
+
+    experts_S, excess_S, _ = flops(job.timings)
+    if not (uneven_S := job.in_both_halves(held_up) & (experts_S > 0)).any():
+        return
+    own_SP = job.timings.expert_excess.mean(axis=0)[job.ranks_SP]
+    popular_SP = uneven_S[:, None] & (own_SP >= own_SP.max(axis=-1, keepdims=True) / 2)
+    compute_SP = job.timings.compute.mean(axis=0)[job.ranks_SP]
+    slowest_S, usual_S = compute_SP.max(axis=-1), _lower_median(compute_SP)[:, 0]
+    lost = (slowest_S + usual_S * delay(job.timings, price_S)).max() - slowest_S.max()
+    load = 1 + excess_S[uneven_S].sum() / experts_S[uneven_S].sum()
+    evidence = (
+        f"the popular experts are on {{ranks}}, and a layer's busiest rank receives "
+        f"{_factor(load)} the average tokens"
+    )
+    advice = "Try a larger --moe-aux-loss-coeff, or a smaller --expert-model-parallel-size."
+    yield job.finding("expert_imbalance", job.ranks_SP[popular_SP], lost, evidence, advice)
+
+
+def _sigma(steps: int) -> float:
+    """The relative spread of healthy devices' times over that many steps."""
+    return math.hypot(_DEVICE_SPREAD, _STEP_NOISE / math.sqrt(steps))
+
+
 def _slow_outliers(
     compute: AnyArray, flops: AnyArray, allowance: AnyArray | float = 0.0
 ) -> AnyArray:
@@ -265,7 +345,7 @@ def _slow_outliers(
     Half a window is too noisy to show a small slowdown, so each half need only show a third of it.
     """
     time, work, cost = compute.sum(axis=0), flops.sum(axis=0), _seconds_per_flop(compute, flops)
-    limit = _SIGMAS * math.hypot(_DEVICE_SPREAD, _STEP_NOISE / math.sqrt(len(compute)))
+    limit = _SIGMAS * _sigma(len(compute))
     # Not all FLOPs are equally fast, so allow more where a peer's load differs from the median's.
     usual, load_gap = _lower_median(cost), np.abs(np.log(work / _at_median(work, cost)))
     slow = np.log(cost / usual) > limit + allowance + load_gap

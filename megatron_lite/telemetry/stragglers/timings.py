@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from megatron_lite.spec.ranks import Axis
 
+AnyArray = NDArray[Any]
 Floats = NDArray[np.float32]
 
 # For each parallel axis, the groups whose waits count towards it.
@@ -19,6 +21,7 @@ AXIS_GROUPS: Mapping[Axis, tuple[str, ...]] = {
     "dp": ("dp-cp",),
     "pp": ("pp",),
 }
+_DENSE_COLUMNS = 4 + len(AXIS_GROUPS)
 
 
 def step_row(
@@ -31,9 +34,9 @@ def step_row(
 
 @dataclass(frozen=True)
 class JobTimings:
-    """A table of step times. Each property is [steps, ranks], in seconds except for `flops`."""
+    """A table of step times. Each property is [steps, ranks], in seconds or FLOPs."""
 
-    values: Floats  # [column of `step_row`, step, rank]
+    values: Floats  # [column, step, rank]: those of `step_row`, and then of any `expert_work`
 
     @classmethod
     def from_rows(cls, ranks: Sequence[Floats]) -> JobTimings:
@@ -64,6 +67,24 @@ class JobTimings:
 
     def wait(self, axis: Axis) -> Floats:
         return self.values[4 + list(AXIS_GROUPS).index(axis)]
+
+    @property
+    def has_experts(self) -> bool:
+        return len(self.values) > _DENSE_COLUMNS
+
+    @property
+    def expert_flops(self) -> Floats:
+        """The part of `flops` for the tokens that the rank's routed experts received."""
+        return self.values[_DENSE_COLUMNS]
+
+    @property
+    def other_flops(self) -> Floats:
+        return np.maximum(self.flops - self.expert_flops, 0)
+
+    @property
+    def expert_excess(self) -> Floats:
+        """The rank's share of the FLOPs that its EP group waits for because routing is uneven."""
+        return self.values[_DENSE_COLUMNS + 1]
 
     @property
     def step_seconds(self) -> float:
