@@ -30,7 +30,7 @@ from megatron_lite.parallel.param_store import ParamStore
 from megatron_lite.parallel.rendezvous import rendezvous
 from megatron_lite.parallel.shared_errors import sharing_errors
 from megatron_lite.spec.freeze import describe_frozen
-from megatron_lite.spec.model import count_parameters
+from megatron_lite.spec.model import count_active_parameters, count_parameters
 from megatron_lite.spec.stages import layers_per_stage
 from megatron_lite.state import Evaluation, Progress, Step, is_due
 from megatron_lite.supervision.agreement import check_same_inputs, check_same_platform
@@ -242,12 +242,18 @@ def _describe(model: GPTModel) -> list[str]:
     ranks = "one process"
     if layout.world_size > 1:
         sizes = f"TP {layout.tp}, CP {layout.cp}, DP {layout.dp}, PP {layout.pp}"
+        if config.model.num_experts:
+            sizes += f"; EP {layout.ep}, ETP {layout.expert_tp}"
         ranks = f"{layout.world_size} ranks ({sizes}) over {dist.get_backend()}"
     stages = f"; layers per stage: {layers_per_stage(config)}" if layout.pp > 1 else ""
+    parameters = f"{count_parameters(config.model):,} parameters"
+    if experts := config.model.num_experts:
+        active, topk = count_active_parameters(config.model), config.model.moe_router_topk
+        parameters += f" ({active:,} active, with {topk} of {experts} experts for each token)"
     return [
         f"running on {name}, {ranks}, in {config.kernels.dtype}; "
         f"kernels: {model.kernels.description}",
-        f"model: {count_parameters(config.model):,} parameters, vocabulary "
+        f"model: {parameters}, vocabulary "
         f"{config.model.vocab_size} (padded to {config.model.padded_vocab_size}){stages}"
         f"{describe_frozen(config)}",
     ]

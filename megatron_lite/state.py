@@ -43,15 +43,18 @@ class Routing:
     own_extra_flops: float  # what this rank's experts computed beyond an even share; may be < 0
 
     @property
+    def max_loads(self) -> list[float]:
+        """For each layer, its busiest expert's tokens over the mean."""
+        return [max(counts) * len(counts) / max(sum(counts), 1) for counts in self.expert_tokens]
+
+    @property
     def metrics(self) -> dict[str, float]:
         """Losses are means over the layers, as in Megatron. The load is the worst layer's."""
-        kept = [sum(counts) for counts in self.expert_tokens]
-        loads = (max(c) * len(c) / max(n, 1) for c, n in zip(self.expert_tokens, kept, strict=True))
-        total = self.assignments * len(self.layers)
+        kept, total = sum(map(sum, self.expert_tokens)), self.assignments * len(self.layers)
         return {
             **{key: sum(values) / len(values) for key, values in self.losses.items()},
-            "max_expert_load": max(loads),
-            "dropped_token_fraction": (total - sum(kept)) / max(total, 1),
+            "max_expert_load": max(self.max_loads),
+            "dropped_token_fraction": (total - kept) / max(total, 1),
         }
 
 

@@ -28,7 +28,7 @@ class HeatMapCell:
 
     row: int
     column: int
-    heat: float  # from 0 to 1
+    heat: float  # up to 1. Down to -1 is below the norm, and has another colour.
     tooltip: str
 
 
@@ -93,9 +93,9 @@ def heat_map(title: str, data: HeatMapData, legend: Sequence[str]) -> str:
     bottom = _TOP + cell_height * len(row_labels)
     gap = 1 if min(cell_width, cell_height) >= 8 else 0
     parts = [
-        f'<rect class="heat" x="{left + cell.column * cell_width:.1f}" '
+        f'<rect {_heat_style(cell.heat)} x="{left + cell.column * cell_width:.1f}" '
         f'y="{_TOP + cell.row * cell_height:.1f}" width="{cell_width - gap:.1f}" '
-        f'height="{cell_height - gap:.1f}" style="--heat:{cell.heat:.0%}">'
+        f'height="{cell_height - gap:.1f}">'
         f"<title>{escape(cell.tooltip)}</title></rect>"
         for cell in data.cells
     ]
@@ -110,6 +110,14 @@ def heat_map(title: str, data: HeatMapData, legend: Sequence[str]) -> str:
 
 def legend_entry(colour: int, label: str) -> str:
     return f'<span><i class="c{colour % COLOURS}"></i>{escape(label)}</span>'
+
+
+def heat_legend_entry(heat: float, label: str) -> str:
+    return f"<span><i {_heat_style(heat)}></i>{escape(label)}</span>"
+
+
+def _heat_style(heat: float) -> str:
+    return f'class="heat{" low" * (heat < 0)}" style="--heat:{abs(heat):.0%}"'
 
 
 def _figure(title: str, width: int, height: int, parts: list[str], entries: Sequence[str]) -> str:

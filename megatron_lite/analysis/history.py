@@ -76,6 +76,14 @@ class StragglerReport:
     findings: tuple[StragglerFinding, ...]
 
 
+@dataclass(frozen=True)
+class ExpertTokens:
+    """One `routing` record: the tokens of every expert, for one sparse layer after another."""
+
+    layers: list[int]
+    tokens: array[float]
+
+
 @dataclass
 class History:
     """The curves of one run, read from the file or folder `source`."""
@@ -97,6 +105,8 @@ class History:
     step_seconds: Series = field(default_factory=Series)
     etpt: Series = field(default_factory=Series)  # of the fastest rank
     peak_memory: Series = field(default_factory=Series)  # bytes
+    max_expert_load: Series = field(default_factory=Series)
+    dropped_token_fraction: Series = field(default_factory=Series)
     # Iterations at which a rate may legitimately jump: a new batch size, or a restart.
     breaks: set[int] = field(default_factory=set)
 
@@ -111,6 +121,7 @@ class History:
     tokens_per_s: Series = field(default_factory=Series)
     mfu: Series = field(default_factory=Series)
     straggler_reports: ByIteration[StragglerReport] = field(default_factory=ByIteration)
+    expert_tokens: ByIteration[ExpertTokens] = field(default_factory=ByIteration)
     hosts: dict[int, str] = field(default_factory=dict)
     seconds: dict[str, float] = field(default_factory=dict)  # summed over the `summary` records
     status: str | None = None  # None: the last process wrote no summary

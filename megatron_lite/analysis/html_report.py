@@ -5,9 +5,17 @@ from collections.abc import Callable, Iterable, Mapping
 from html import escape
 from statistics import median
 
-from megatron_lite.analysis.charts import ChartLine, format_si, heat_map, legend_entry, line_chart
+from megatron_lite.analysis.charts import (
+    ChartLine,
+    format_si,
+    heat_legend_entry,
+    heat_map,
+    legend_entry,
+    line_chart,
+)
 from megatron_lite.analysis.check import Outcome
 from megatron_lite.analysis.comparison import check_drift
+from megatron_lite.analysis.expert_load import FULL_COLOUR_LOAD, expert_heat_map
 from megatron_lite.analysis.history import History, Series
 from megatron_lite.analysis.straggler_summary import (
     MAX_HEAT_RATIO,
@@ -36,7 +44,7 @@ def render_report(runs: Mapping[str, History]) -> str:
     for name, run in runs.items():
         if len(runs) > 1:
             sections.append(f"<h2>{escape(name)}</h2>")
-        sections += [_breakdown(run), _heat_map(run), _findings(run)]
+        sections += [_expert_load(run), _breakdown(run), _heat_map(run), _findings(run)]
     body = "\n".join(sections)
     return f"""<!doctype html>
 <html lang="en">
@@ -94,6 +102,7 @@ def _curves(runs: Mapping[str, History]) -> str:
             label = f"{name}, {dataset}" if len(runs) > 1 else dataset
             evaluations.append(ChartLine(label, series.known, spare if index else colour))
             spare += bool(index)
+    drops = any(point.value for run in runs.values() for point in run.dropped_token_fraction.known)
     charts = (
         chart("Training loss", lambda run: run.loss),
         line_chart("Validation loss", evaluations, iterations)
@@ -101,8 +110,28 @@ def _curves(runs: Mapping[str, History]) -> str:
         chart("TFLOP/s per GPU", lambda run: run.tflops, from_zero=True),
         chart("Tokens/s", lambda run: run.tokens_per_s, from_zero=True)
         or chart("Seconds per iteration", lambda run: run.step_seconds, from_zero=True),
+        chart("Busiest expert's tokens over the mean", lambda run: run.max_expert_load, True),
+        chart("Share of tokens dropped", lambda run: run.dropped_token_fraction, True) * drops,
     )
     return f'<div class="pairs">{"".join(charts)}</div>'
+
+
+def _expert_load(run: History) -> str:
+    iteration = run.expert_tokens.last_iteration
+    if (table := run.expert_tokens.get(iteration)) is None:
+        return ""
+    data = expert_heat_map(table)
+    legend = [
+        heat_legend_entry(-1, f"{1 / FULL_COLOUR_LOAD:g}x or less"),
+        heat_legend_entry(0, "the layer's mean"),
+        heat_legend_entry(1, f"{FULL_COLOUR_LOAD}x or more"),
+    ]
+    if len(data.cells) < len(table.tokens):
+        legend.append(
+            "<span>A cell shows the busiest of its experts; point at it to see it.</span>"
+        )
+    title = f"Tokens by layer and expert, in the log window that ends at iteration {iteration:,}"
+    return heat_map(title, data, legend)
 
 
 def _breakdown(run: History) -> str:
@@ -133,7 +162,7 @@ def _heat_map(run: History) -> str:
     if data is None:
         return ""
     legend = [
-        f'<span><i class="heat" style="--heat:{heat:.0%}"></i>{label}</span>'
+        heat_legend_entry(heat, label)
         for heat, label in (
             (0, "as the median rank, or less"),
             (0.5, f"{(1 + MAX_HEAT_RATIO) / 2:g}x"),

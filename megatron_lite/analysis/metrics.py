@@ -4,8 +4,15 @@ import json
 import math
 from array import array
 from collections.abc import Iterable
+from itertools import chain
 
-from megatron_lite.analysis.history import History, StragglerReport, as_count, as_float
+from megatron_lite.analysis.history import (
+    ExpertTokens,
+    History,
+    StragglerReport,
+    as_count,
+    as_float,
+)
 from megatron_lite.errors import DataError
 from megatron_lite.telemetry.findings import StragglerFinding
 from megatron_lite.telemetry.lines import PHASES
@@ -50,6 +57,10 @@ class _MetricsReader:
                 self._train(record)
             case "eval":
                 self._evaluation(record)
+            case "routing":
+                self.history.expert_tokens.put(
+                    _required_int(record, "iteration"), _parse_expert_tokens(record)
+                )
             case "straggler":
                 self._straggler(record)
             case "summary":
@@ -73,6 +84,8 @@ class _MetricsReader:
             (history.mfu, "mfu"),
             (history.grad_norm, "grad_norm"),
             (history.consumed_samples, "consumed_samples"),
+            (history.max_expert_load, "max_expert_load"),
+            (history.dropped_token_fraction, "dropped_token_fraction"),
         ):
             if key in record:
                 series.add(start, end, as_float(record[key]))
@@ -150,6 +163,21 @@ def _parse_finding(row: MetricsRecord) -> StragglerFinding:
         evidence=str(row.get("evidence", "")),
         advice=str(row.get("advice", "")),
     )
+
+
+def _parse_expert_tokens(record: MetricsRecord) -> ExpertTokens:
+    layers, rows = _counts(record.get("layers"), "layers"), record.get("expert_tokens")
+    table = [_counts(row, "expert_tokens") for row in rows] if isinstance(rows, list) else []
+    if len(table) != len(layers) or len(set(map(len, table))) > 1:
+        raise ValueError('"expert_tokens" does not have equally long rows, one for each layer')
+    return ExpertTokens(layers, array("d", chain.from_iterable(table)))
+
+
+def _counts(values: object, key: str) -> list[int]:
+    counts = [as_count(value) for value in values] if isinstance(values, list) else []
+    if not counts or None in counts:
+        raise ValueError(f'"{key}" does not hold a list of whole numbers')
+    return [count or 0 for count in counts]
 
 
 def _required_int(record: MetricsRecord, key: str) -> int:

@@ -45,6 +45,7 @@ text { fill: var(--faint); font-size: 11px; }
 polyline { fill: none; stroke: var(--colour); stroke-width: 1.6; stroke-linejoin: round; }
 circle { fill: var(--colour); }
 .heat { --colour: color-mix(in oklab, var(--hot) var(--heat), var(--cold)); fill: var(--colour); }
+.low { --hot: #2b7bba; }
 rect.heat { shape-rendering: crispEdges; }
 .c0 { --colour: #2b7bba; } .c1 { --colour: #e69f00; } .c2 { --colour: #009e73; }
 .c3 { --colour: #cc79a7; } .c4 { --colour: #d55e00; } .c5 { --colour: #56b4e9; }

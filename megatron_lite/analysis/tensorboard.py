@@ -40,6 +40,11 @@ def _read_event_file(history: History, file: Path) -> None:
     origin = first_iteration_of(file)  # None: the file is not ours
     history.written_by = None if origin is None else "trainer"
     of_a_window = {"throughput": history.tflops, "iteration-time": history.step_seconds}
+    of_a_step = {
+        "grad-norm": history.grad_norm,
+        "max_expert_load": history.max_expert_load,
+        "dropped_token_fraction": history.dropped_token_fraction,
+    }
     batch_size, trained, scored = None, False, set[tuple[str, int]]()
     for tag, step, value in _scalars(file):
         if tag is None:
@@ -55,8 +60,8 @@ def _read_event_file(history: History, file: Path) -> None:
             series = of_a_window[tag]
             start = max(series.last_iteration, origin or 0)
             series.add(min(step if origin is None and not start else start, step - 1), step, value)
-        elif tag == "grad-norm":
-            history.grad_norm.add(step - 1, step, value)
+        elif tag in of_a_step:
+            of_a_step[tag].add(step - 1, step, value)
         elif tag == "mem-max-allocated-bytes":
             history.add_peak_memory(step, value)
         elif tag == "world-size":

@@ -45,6 +45,9 @@ def iteration_line(
     fields += [f"learning rate: {step.lr:.6E}", f"global batch size: {batch_size:5d}"]
     if loss is not None and not math.isnan(loss):
         fields.append(f"lm loss: {loss:.6E}")
+    for key in step.routing.losses if step.routing else ():
+        if (mean := window.metrics[key]) is not None and not math.isnan(mean):
+            fields.append(f"{key}: {mean:.6E}")
     fields.append(f"loss scale: {step.loss_scale:.1f}")
     if step.grad_norm is not None:
         fields.append(f"grad norm: {step.grad_norm:.3f}")

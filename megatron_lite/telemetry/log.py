@@ -17,6 +17,7 @@ from megatron_lite.telemetry import lines, metrics_file
 from megatron_lite.telemetry.console import Console
 from megatron_lite.telemetry.device import device_name, read_memory
 from megatron_lite.telemetry.peaks import describe_peak, peak_tflops
+from megatron_lite.telemetry.routing import CollapseWatch, RoutingRecords, routing_scalars
 from megatron_lite.telemetry.scalar_writers import TensorBoardWriter, WandbWriter
 from megatron_lite.telemetry.side_channel import SideChannel
 from megatron_lite.telemetry.window import LogWindow, rate
@@ -37,12 +38,13 @@ class RunLog:
         self._metrics: SideChannel | None = None
         self._writers: dict[TensorBoardWriter | WandbWriter, SideChannel] = {}
         self._peak: float | None = None
+        self._routing_records, self._collapse = RoutingRecords(), CollapseWatch(config)
         self._resumed_at = self._consumed_samples = self._batch_size = 0
 
     def open(self, progress: Progress, config: Config) -> None:
         """Open the outputs. On a resume, set aside what they hold beyond the resumed iteration."""
         self._config, logging = config, config.logging
-        self._consumed_samples = progress.consumed_samples
+        self._consumed_samples, self._collapse = progress.consumed_samples, CollapseWatch(config)
         # Evaluating an older checkpoint must not remove what training has logged since.
         self._resumed_at = 0 if config.training.skip_train else progress.iteration
         if not self._is_rank_0:
@@ -59,6 +61,10 @@ class RunLog:
         if project := logging.wandb_project:
             wandb = WandbWriter(config)
             self._writers[wandb] = SideChannel(f"W&B (--wandb-project {project})")
+        if logging.moe_per_layer_logging and config.model.num_experts and not self._writers:
+            self.print_rank_0(
+                "--moe-per-layer-logging has no effect without --tensorboard-dir or --wandb-project"
+            )
         name = device_name(self._parallel.device)
         self._peak = peak_tflops(name, config.kernels)
         self.print_rank_0(describe_peak(name, config.kernels))
@@ -116,6 +122,10 @@ class RunLog:
         self._console.advance(step.loss)
         if is_due(step.iteration, logging.log_memory_interval):
             self._report_memory(step.iteration)
+        if self._is_rank_0:
+            self._routing_records.add(step)
+            if warning := self._collapse.add(step):
+                self.print_rank_0(warning)
         if not (self._writers and self.is_scalar_step(step.iteration)):
             return
         world_size = self._parallel.world.size
@@ -130,6 +140,8 @@ class RunLog:
             "world-size": world_size if logging.log_world_size_to_tensorboard else None,
         }
         self.write_scalars(scalars, step.iteration, step.consumed_samples)
+        if routing := routing_scalars(step.routing, logging.moe_per_layer_logging):
+            self.write_scalars(routing, step.iteration)
         if logging.log_memory_to_tensorboard:
             memory = read_memory(self._parallel.device)
             sizes = {
@@ -174,6 +186,8 @@ class RunLog:
             **({} if step.epoch is None else {"epoch": step.epoch}),
         }
         self.write_record(record)
+        if routing := self._routing_records.end_window(step):
+            self.write_record(routing)
         scalars = {"tokens-per-second": window.tokens_per_s, "mfu": mfu}
         if config.logging.log_timers_to_tensorboard:
             scalars["iteration-time"] = window.seconds / window.steps
@@ -225,6 +239,8 @@ class RunLog:
         }
         self._console.close()
         self.print_rank_0(lines.summary_line(record))
+        if routing := self._routing_records.take_unwritten():
+            self.write_record(routing)
         self.write_record(record)
         for writer, channel in self._writers.items():
             if isinstance(writer, TensorBoardWriter):

@@ -116,3 +116,38 @@ def test_the_page_is_not_written_over_its_input(tmp_path):
     run = write_metrics(tmp_path / "a.jsonl", train_records())
     assert cli.main(words("report", run, "--output", run)) == 2
     assert run.read_text().startswith('{"event"')
+
+
+def routing_record(iteration, tokens, layers=None):
+    layers = layers or list(range(3, 3 + len(tokens)))
+    return {"event": "routing", "iteration": iteration, "layers": layers, "expert_tokens": tokens}
+
+
+def test_the_latest_load_of_each_expert_is_drawn_by_layer(report, tmp_path):
+    records = [record | {"max_expert_load": 2.5} for record in train_records()]
+    records.insert(10, routing_record(10, [[1, 1, 1, 1]] * 2))
+    records.append(routing_record(20, [[20, 10, 5, 5], [40, 0, 0, 0]]))
+    page = report(write_metrics(tmp_path / "a.jsonl", records))
+    cells = [(cell["class"], cell["style"].removeprefix("--heat:")) for cell in page.all("rect")]
+    assert cells[:4] == [("heat", "50%"), ("heat", "0%"), *[("heat low", "50%")] * 2]
+    assert cells[4:] == [("heat", "100%"), *[("heat low", "100%")] * 3]
+    assert {"layer 4, expert 0: 4.00x", "iteration 20: 2.5"} <= set(page.texts)
+    assert "Share of tokens dropped" not in page.texts
+
+
+def test_one_popular_expert_shows_among_more_than_fit(report, tmp_path):
+    tokens = [[100] * 513 for _ in range(65)]
+    tokens[41][500] = 500
+    records = [*train_records(), routing_record(20, tokens)]
+    page = report(write_metrics(tmp_path / "a.jsonl", records))
+    assert len(page.all("rect")) <= 64 * 256 and "layer 44, expert 500: 4.96x" in page.texts
+
+
+@pytest.mark.parametrize(
+    "tokens", [None, [], [[]], [3], [[1, "x"]], [[-1]], [[1], [2], [3]], [[1], [1, 2]]]
+)
+def test_a_damaged_table_of_experts_is_named_by_its_line(tmp_path, capsys, tokens):
+    layers = [0, 1] if tokens and len(tokens) > 1 else [0]
+    run = write_metrics(tmp_path / "a", [*train_records(), routing_record(20, tokens, layers)])
+    assert cli.main(words("report", run, "--output", tmp_path / "run.html")) == 2
+    assert f'{run}:21: "expert_tokens" does not' in capsys.readouterr().err

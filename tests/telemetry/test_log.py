@@ -6,22 +6,16 @@ import sys
 
 import pytest
 from tensorboard.backend.event_processing import plugin_event_accumulator
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from megatron_lite import cli
 from megatron_lite.analysis.run_files import read_history
 from tests.support import GOLDEN, TINY_JOB, golden, launch
+from tests.telemetry.boards import curves
 
 SCALARS = """
     --log-throughput --log-timers-to-tensorboard --log-validation-ppl-to-tensorboard
     --log-params-norm --log-num-zeros-in-grad --eval-iters 1 --eval-interval 2
 """
-
-
-def curves(folder):
-    """Each tag's (step, value) pairs, as TensorBoard's own reader finds them."""
-    reader = EventAccumulator(str(folder)).Reload()
-    return {t: [(e.step, e.value) for e in reader.Scalars(t)] for t in reader.Tags()["scalars"]}
 
 
 def steps(folder):
