@@ -217,6 +217,9 @@ class ScheduleConfig:
     weight_decay_incr_style: Literal["constant", "linear", "cosine"] = "constant"
     start_weight_decay: float = 0.01  # both are --weight-decay under the constant style
     end_weight_decay: float = 0.01
+    # Set where the batch size varies and the lengths are in iterations: the schedule then counts
+    # every update as this many samples. None: it counts the samples that each update really had.
+    samples_per_iteration: int | None = None
 
 
 @dataclass(frozen=True)

@@ -81,6 +81,7 @@ class Step:
     out_of_time: bool = False  # a rank has had a stop signal, or has reached the time limit
     unclipped_norm: float = 0.0  # `grad_norm`, which is logged as 0 when clipping is off
     is_spike: bool = False  # no update was made, because of --skip-grad-spikes
+    schedule_samples: int | None = None  # what an update adds to that clock; None: its samples
 
 
 @dataclass(frozen=True)
@@ -99,7 +100,7 @@ class Progress:
     spikes: tuple[int, ...] = ()  # the iterations skipped as spikes since the last update
 
     def after(self, step: Step) -> Progress:
-        samples = step.consumed_samples - self.consumed_samples
+        samples = step.schedule_samples or step.consumed_samples - self.consumed_samples
         norms, spikes = self.recent_grad_norms, self.spikes + (step.iteration,) * step.is_spike
         if step.updated:
             norms, spikes = (*norms, step.unclipped_norm)[-RECENT_GRAD_NORMS:], ()

@@ -154,6 +154,7 @@ def train_step(run: Run, progress: Progress, batch: StepBatch) -> Step:
             run.model.after_update(routing)
 
     ends = iteration == run.last_iteration
+    schedule_samples = config.schedule.samples_per_iteration or batch.global_batch_size
     return Step(
         iteration=iteration,
         consumed_samples=progress.consumed_samples + batch.global_batch_size,
@@ -165,7 +166,7 @@ def train_step(run: Run, progress: Progress, batch: StepBatch) -> Step:
         routing=routing,
         own_tokens=own_work.tokens,
         grad_norm=(grad_norm if config.optimizer.clip_grad else 0.0) if updated else None,
-        lr=rates_at(config, progress.schedule_samples + updated * batch.global_batch_size).lr,
+        lr=rates_at(config, progress.schedule_samples + updated * schedule_samples).lr,
         loss_scale=optimizer.loss_scale.value,
         updated=updated,
         num_zeros=round(zeros) if count_zeros and updated else None,
@@ -174,6 +175,7 @@ def train_step(run: Run, progress: Progress, batch: StepBatch) -> Step:
         out_of_time=any(votes),
         unclipped_norm=grad_norm,
         is_spike=is_spike,
+        schedule_samples=schedule_samples,
     )
 
 

@@ -78,7 +78,7 @@ def parse(
         )
     check_freeze(config)
     check_layout(config, all_batch_sizes(config.training))
-    check_schedule(config)
+    flags.notes += check_schedule(config)
     resolved = _resolved_values(flags, config)
     listing = (f"  {key} {'.' * max(1, 48 - len(key))} {resolved[key]}" for key in sorted(resolved))
     return Invocation(
@@ -125,7 +125,7 @@ def _build_config(flags: Flags, world_size: int | None, planning: bool) -> Confi
         training=training,
         layout=layout,
         kernels=runtime.kernels_from_flags(flags),
-        schedule=schedule_from_flags(flags),
+        schedule=schedule_from_flags(flags, training),
         optimizer=runtime.optimizer_from_flags(flags),
         tokenizer=tokenizer,
         data=data,

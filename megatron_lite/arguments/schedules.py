@@ -9,7 +9,7 @@ from megatron_lite.arguments.parser import shorten
 from megatron_lite.arguments.values import BATCH
 from megatron_lite.config import ScheduleConfig, TrainingConfig
 from megatron_lite.errors import ConfigError
-from megatron_lite.schedules.batch_size import iterations_for_samples
+from megatron_lite.schedules.batch_size import all_batch_sizes, iterations_for_samples
 
 _SCHEDULE_ENTRY = re.compile(r"(\d{1,20}(?:\.\d*)?(?:e\d{1,2})?)([KMBT]?):(\d{1,9})", re.IGNORECASE)
 _SUFFIXES = {"": 1, "K": 10**3, "M": 10**6, "B": 10**9, "T": 10**12}
@@ -37,9 +37,9 @@ def training_from_flags(flags: Flags, seq_length: int, dp: int) -> TrainingConfi
         return replace(training, train_iters=iterations)
     if training.step_batch_size_schedule and not flags.global_batch_size:
         flags.notes.append(
-            "WARNING: as in Megatron, the learning-rate schedule and the sample order take an "
-            f"iteration to be micro-batch size x DP = {micro * dp} samples, whatever "
-            "--step-batch-size-schedule says, and so depend on the layout; give "
+            "WARNING: as in Megatron, the sample order takes an iteration to be "
+            f"micro-batch size x DP = {micro * dp} samples, whatever "
+            "--step-batch-size-schedule says, and so depends on the layout; give "
             "--global-batch-size, or lengths in samples"
         )
     if training.train_iters is None and training.train_epochs is None:
@@ -49,12 +49,20 @@ def training_from_flags(flags: Flags, seq_length: int, dp: int) -> TrainingConfi
     return training
 
 
-def schedule_from_flags(flags: Flags) -> ScheduleConfig:
+def schedule_from_flags(flags: Flags, training: TrainingConfig) -> ScheduleConfig:
     _check_units(flags)
     start, end = _weight_decay_range(flags)
     # --lr is optional in a dry run: pick a value that passes the schedule's checks.
     lr = max(flags.min_lr, flags.lr_warmup_init) if flags.lr is None else flags.lr
-    return flags.to_config(ScheduleConfig, lr=lr, start_weight_decay=start, end_weight_decay=end)
+    sizes = all_batch_sizes(training)
+    counts_updates = sizes != [training.global_batch_size] and not _lengths_in(flags, "samples")
+    return flags.to_config(
+        ScheduleConfig,
+        lr=lr,
+        start_weight_decay=start,
+        end_weight_decay=end,
+        samples_per_iteration=sizes[-1] if counts_updates else None,
+    )
 
 
 def _step_schedule(words: tuple[str, ...], seq_length: int) -> tuple[tuple[int, int], ...]:
@@ -91,11 +99,12 @@ def _check_rampup(training: TrainingConfig) -> None:
         )
 
 
+def _lengths_in(flags: Flags, unit: str) -> list[str]:
+    return [name for stem in _LENGTH_FLAG_PREFIXES if flags.given.get(name := f"{stem}-{unit}")]
+
+
 def _check_units(flags: Flags) -> None:
-    iters, samples = (
-        [name for stem in _LENGTH_FLAG_PREFIXES if flags.given.get(name := f"{stem}-{unit}")]
-        for unit in ("iters", "samples")
-    )
+    iters, samples = _lengths_in(flags, "iters"), _lengths_in(flags, "samples")
     if iters and samples:
         raise ConfigError(
             f"{iters[0]} counts iterations and {samples[0]} counts samples; give the lengths of "

@@ -59,8 +59,11 @@ class Loader:
                 self.say(f"this run differs from {folder}: {difference}")
             wanted = settings.takes_optimizer(manifest.settings, config, auto_resume)
             if manifest.optimizer is not None and wanted:
-                config = settings.with_resumed_schedule(manifest.settings, config, folder)
+                config = settings.with_resumed_schedule(manifest.settings, config, folder, self.say)
                 self.optimizer.load_state_dict(manifest.optimizer)
+                updates = self.optimizer.updates
+                clock = settings.resumed_schedule_samples(manifest, config, updates, self.say)
+                progress = replace(progress, schedule_samples=clock)
                 shards += self.optimizer.sharded_moments()
                 if not config.checkpoint.load_optim:
                     self.say(f"--no-load-optim has acted already; {folder} keeps its optimizer")

@@ -1,6 +1,6 @@
 """Whether a checkpoint fits a run. A refusal names what differs, and the flag that settles it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ from megatron_lite.errors import ConfigError
 from megatron_lite.formats.manifest import MANIFEST, Manifest, Settings
 from megatron_lite.formats.resume import same_folder, start_over_advice
 from megatron_lite.optim.optimizer import MOMENTS
+from megatron_lite.schedules.batch_size import samples_after
 from megatron_lite.schedules.learning_rate import schedule_lengths
 from megatron_lite.spec.model import Shape, logical_shapes, model_spec, spec_of
 
@@ -140,19 +141,59 @@ def takes_optimizer(saved: Settings, config: Config, auto_resume: bool) -> bool:
     return flags.load_optim or auto_resume or requeued
 
 
-def with_resumed_schedule(saved: Settings, config: Config, folder: Path) -> Config:
+def with_resumed_schedule(
+    saved: Settings, config: Config, folder: Path, say: Callable[[str], None]
+) -> Config:
     flags = config.checkpoint
     if flags.override_opt_param_scheduler:
         return config
     if flags.use_checkpoint_opt_param_scheduler:
         config = replace(config, schedule=saved.schedule)
     theirs, ours = _schedule_values(saved), _schedule_values(settings_of(config))
+    if not saved.schedule.samples_per_iteration and (
+        config.schedule.samples_per_iteration or theirs != ours
+    ):
+        released = _with_released_schedule(config)
+        if _schedule_values(settings_of(released)) == theirs:
+            say(
+                f"NOTICE: {folder} goes on along its saved learning-rate curve, which takes an "
+                f"iteration to be {config.training.global_batch_size} samples although the batch "
+                "size varies. --override-opt-param-scheduler moves it to the curve of a new run"
+            )
+            return released
     if differences := "; ".join(_differences(theirs, ours)):
         advice = "Give --override-opt-param-scheduler to follow the flags"
         if not flags.use_checkpoint_opt_param_scheduler:
             advice += ", or --use-checkpoint-opt-param-scheduler to follow the checkpoint"
         raise ConfigError(f"{folder} has another schedule: {differences}. {advice}.")
     return config
+
+
+def resumed_schedule_samples(
+    manifest: Manifest, config: Config, updates: int, say: Callable[[str], None]
+) -> int:
+    """The schedule's clock, converted if --override-opt-param-scheduler changes how it counts."""
+    theirs, ours = (s.schedule.samples_per_iteration for s in (manifest.settings, config))
+    if theirs == ours or not config.checkpoint.override_opt_param_scheduler:
+        return manifest.progress.schedule_samples
+    if ours and not theirs:
+        say(
+            "NOTICE: the learning-rate schedule now counts iterations, where the checkpoint's "
+            "counted samples; leave out --override-opt-param-scheduler to stay on the saved curve"
+        )
+    return updates * ours if ours else samples_after(config.training, updates)
+
+
+def _with_released_schedule(config: Config) -> Config:
+    """Release 0.1.0 took an iteration to be --global-batch-size samples, but counted real ones."""
+    training = config.training
+    fixed = replace(
+        config,
+        training=replace(training, rampup_batch_size=None, step_batch_size_schedule=()),
+        schedule=replace(config.schedule, samples_per_iteration=None),
+    )
+    training = replace(training, train_samples=schedule_lengths(fixed).run)
+    return replace(config, training=training, schedule=_in_samples(fixed))
 
 
 def _in_samples(config: Config) -> ScheduleConfig:
@@ -177,6 +218,7 @@ def _schedule_values(settings: Settings) -> dict[str, Any]:
     return asdict(schedule) | {
         "lr_decay_samples": None if schedule.lr_decay_style == "constant" else decay,
         "lr_warmup_fraction": None,
+        "samples_per_iteration": None,  # so that a ramp's flag can be dropped once it is over
         "lr_warmup_samples": schedule.lr_warmup_samples if fraction is None else fraction * decay,
         "run": None if schedule.weight_decay_incr_style == "constant" else settings.run_samples,
     }

@@ -11,9 +11,10 @@ from megatron_lite.errors import CheckpointError, ConfigError
 from megatron_lite.formats.checked_json import decode_json, decode_value, read_bytes
 from megatron_lite.state import Progress
 
-# Version 2 adds `Settings.frozen`, `Manifest.fp8_scales` and more model settings. A checkpoint gets
-# the oldest version that can describe it, so that older releases read what they can, and refuse the
-# rest. For that, a model setting that version 1 lacks is left out while it has its default.
+# Version 2 adds `Settings.frozen`, `Manifest.fp8_scales`, `ScheduleConfig.samples_per_iteration`
+# and more model settings. A checkpoint gets the oldest version that can describe it, so that older
+# releases read what they can, and refuse the rest. For that, a model setting that version 1 lacks
+# is left out while it has its default.
 FORMAT_VERSIONS = (1, 2)
 _VERSION_1_MODEL = """
     num_layers hidden_size num_attention_heads num_query_groups kv_channels ffn_hidden_size
@@ -93,7 +94,10 @@ class Manifest:
     @property
     def format_version(self) -> int:
         has_newer_model = _stored_model(self.settings.model).keys() > {*_VERSION_1_MODEL.split()}
-        return 2 if self.settings.frozen or self.fp8_scales or has_newer_model else 1
+        counts_updates = self.settings.schedule.samples_per_iteration
+        return (
+            2 if self.settings.frozen or self.fp8_scales or has_newer_model or counts_updates else 1
+        )
 
 
 def encode_manifest(manifest: Manifest) -> bytes:

@@ -1,10 +1,15 @@
-"""Megatron's learning-rate and weight-decay schedules, as functions of the samples trained on."""
+"""Megatron's learning-rate and weight-decay schedules, as functions of the samples trained on.
+
+Where the batch size varies and the lengths are in iterations, every update counts as
+`samples_per_iteration` samples, which gives each iteration the rates of a run with a fixed batch.
+"""
 
 import math
 from dataclasses import dataclass
 
 from megatron_lite.config import Config, ScheduleConfig
 from megatron_lite.errors import ConfigError
+from megatron_lite.schedules.batch_size import samples_after
 
 
 @dataclass(frozen=True)
@@ -34,8 +39,11 @@ def rates_at(config: Config, schedule_samples: int) -> Rates:
     return Rates(lr, embedding_lr, _weight_decay_at(schedule, lengths, schedule_samples))
 
 
-def check_schedule(config: Config) -> None:
-    """Refuse an inconsistent schedule. Call it again after converting epochs to iterations."""
+def check_schedule(config: Config) -> list[str]:
+    """Refuse an inconsistent schedule, and return warnings about a doubtful one.
+
+    Call it again after converting epochs to iterations.
+    """
     schedule = config.schedule
     if schedule.min_lr > schedule.lr:
         raise ConfigError(f"--min-lr {schedule.min_lr:g} is above --lr {schedule.lr:g}; lower it.")
@@ -55,29 +63,56 @@ def check_schedule(config: Config) -> None:
             "or --lr-wsd-decay-samples in a run given in samples."
         )
     if not config.training.train_iters:
-        return
+        return []
     lengths = schedule_lengths(config)
     if lengths.warmup >= lengths.decay:
         unit, size = "samples", 1
         if schedule.lr_warmup_iters:
-            unit, size = "iters", config.training.global_batch_size
+            unit, size = "iters", _iteration_size(config)
         raise ConfigError(
             f"--lr-warmup-{unit} {lengths.warmup / size:.0f} must be less than the "
             f"{lengths.decay // size} {unit} over which the learning rate decays; shorten the "
             f"warm-up, or give a longer --lr-decay-{unit}."
         )
+    return _tail_warnings(config, lengths) if schedule.lr_decay_style == "WSD" else []
 
 
 def schedule_lengths(config: Config) -> ScheduleLengths:
     schedule, training = config.schedule, config.training
-    batch = training.global_batch_size
-    run = training.train_samples or (training.train_iters or 0) * batch
+    batch, iterations = _iteration_size(config), training.train_iters or 0
+    run = iterations * batch
+    if not schedule.samples_per_iteration:
+        run = training.train_samples or samples_after(training, iterations)
     decay = schedule.lr_decay_samples or (schedule.lr_decay_iters or 0) * batch or run
     warmup: float = schedule.lr_warmup_samples or schedule.lr_warmup_iters * batch
     if schedule.lr_warmup_fraction is not None:
         warmup = schedule.lr_warmup_fraction * decay
     wsd_decay = schedule.lr_wsd_decay_samples or (schedule.lr_wsd_decay_iters or 0) * batch
     return ScheduleLengths(run, decay, warmup, wsd_decay)
+
+
+def _iteration_size(config: Config) -> int:
+    return config.schedule.samples_per_iteration or config.training.global_batch_size
+
+
+def _tail_warnings(config: Config, lengths: ScheduleLengths) -> list[str]:
+    unit, size = "samples", 1
+    if config.schedule.lr_wsd_decay_iters:
+        unit, size = "iters", _iteration_size(config)
+    tail = f"WARNING: WSD's tail, --lr-wsd-decay-{unit} {lengths.wsd_decay // size},"
+    run, start = f"the run of {lengths.run // size} {unit}", lengths.decay - lengths.wsd_decay
+    if start < lengths.warmup:
+        room = f"the {int(lengths.decay - lengths.warmup) // size} {unit} after the warm-up"
+        return [
+            f"{tail} is longer than {run if lengths.wsd_decay > lengths.run else room}, so the "
+            "rate never stays at --lr, and skips the start of the tail; shorten the tail"
+        ]
+    if start >= lengths.run or lengths.wsd_decay > lengths.run:
+        return [
+            f"{tail} spans {unit} {start // size} to {lengths.decay // size}, so {run} ends "
+            f"before the rate has decayed; if that is not meant, shorten --lr-decay-{unit}"
+        ]
+    return []
 
 
 def _lr_at(

@@ -1,6 +1,8 @@
 """Learning rates, weight decay and batch sizes equal Megatron's."""
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from megatron_lite.arguments.parse import parse
 from megatron_lite.schedules.batch_size import (
@@ -12,8 +14,12 @@ from tests.support import golden, words
 MODEL = "--num-layers 2 --hidden-size 8 --num-attention-heads 2 --max-position-embeddings 32"
 
 
+def parsed(*flags):
+    return parse(words(MODEL, "--seq-length 32", *flags), world_size=1, planning=True)
+
+
 def config_of(*flags):
-    return parse(words(MODEL, "--seq-length 32", *flags), world_size=1, planning=True).config
+    return parsed(*flags).config
 
 
 @pytest.mark.parametrize("case", golden("schedules")["cases"], ids=lambda case: case["name"])
@@ -44,3 +50,42 @@ def test_the_embeddings_follow_their_own_peak_and_floor(floor, expected):
 def test_a_run_that_only_evaluates_still_has_rates():
     rates = rates_at(config_of("--micro-batch-size 1 --skip-train"), 0)
     assert (rates.lr, rates.weight_decay) == (0, 0.01)
+
+
+@settings(max_examples=25, deadline=None, derandomize=True)
+@given(
+    st.sampled_from(
+        [
+            "--global-batch-size 16 --rampup-batch-size 2 2 300",
+            "--global-batch-size 16 --step-batch-size-schedule 0:2 1K:8",
+            "--step-batch-size-schedule 0:32 2K:4",
+        ]
+    ),
+    st.sampled_from(["linear", "cosine", "inverse-square-root", "WSD --lr-wsd-decay-iters 5"]),
+    st.sampled_from(["--lr-warmup-iters 2", "--lr-warmup-fraction 0.2 --lr-decay-iters 15"]),
+)
+def test_lengths_in_iterations_give_the_same_curve_when_the_batch_size_varies(sizes, style, warmup):
+    flags = f"""--micro-batch-size 1 --train-iters 20 --lr 1 --lr-decay-style {style} {warmup}
+        --weight-decay-incr-style linear --start-weight-decay 0 --end-weight-decay 1"""
+    fixed, varying = config_of(flags), config_of(flags, sizes)
+    for updates in range(21):
+        rates = rates_at(varying, updates * varying.schedule.samples_per_iteration)
+        assert vars(rates) == pytest.approx(vars(rates_at(fixed, updates)))
+
+
+@pytest.mark.parametrize(
+    ("lengths", "warning"),
+    [
+        ("--train-iters 10 --lr-wsd-decay-iters 11", "11, is longer than the run of 10 iters"),
+        ("--train-samples 40 --lr-wsd-decay-samples 41", "longer than the run of 40 samples"),
+        ("--train-iters 10 --lr-warmup-iters 3 --lr-wsd-decay-iters 8", "7 iters after the warm"),
+        ("--train-iters 10 --lr-decay-iters 15 --lr-wsd-decay-iters 5", "spans iters 10 to 15"),
+        ("--train-iters 10 --lr-decay-iters 15 --lr-wsd-decay-iters 11", "spans iters 4 to 15"),
+        ("--train-iters 10 --lr-warmup-iters 3 --lr-wsd-decay-iters 7", None),
+    ],
+)
+@pytest.mark.parametrize("ramp", ["", "--rampup-batch-size 2 2 20"])
+def test_a_tail_that_does_not_fit_the_run_gets_a_warning(lengths, warning, ramp):
+    flags = "--micro-batch-size 1 --global-batch-size 4 --lr 1 --lr-decay-style WSD"
+    warnings = [note for note in parsed(flags, lengths, ramp).notes if note.startswith("WARNING")]
+    assert [warning in note for note in warnings] == [True] * bool(warning)
