@@ -88,8 +88,9 @@ def line_chart(
 def heat_map(title: str, data: HeatMapData, legend: Sequence[str]) -> str:
     row_labels, column_labels = data.row_labels, data.column_labels
     width, left = 2 * _WIDTH + 40, 96
-    cell_width = (width - left - _RIGHT) / len(column_labels)
-    cell_height = min(20.0, 320 / len(row_labels))
+    # In whole tenths, as they are written, or hairlines would show between cells.
+    cell_width = 10 * (width - left - _RIGHT) // len(column_labels) / 10
+    cell_height = min(20.0, 3200 // len(row_labels) / 10)
     bottom = _TOP + cell_height * len(row_labels)
     gap = 1 if min(cell_width, cell_height) >= 8 else 0
     parts = [
