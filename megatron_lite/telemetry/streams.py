@@ -55,6 +55,11 @@ class GuardedStream:
             if not (self._dropped or self._stalled):
                 self._stream.flush()
 
+    def release(self) -> None:
+        """End its use as a stream of `sys`. A logging handler may keep it, and gets no warning."""
+        self.flush()
+        self._warned = True
+
     def _write(self, text: str) -> None:
         if self._dropped:
             return
@@ -84,7 +89,8 @@ class GuardedStream:
                 # Python flushes what is left when it exits, and would exit with status 120.
                 with suppress(OSError):
                     _point_at_null(self._descriptor)
-            self._warn(f"cannot be written: {getattr(error, 'strerror', None) or error}")
+            reason = getattr(error, "strerror", None) or str(error)
+            self._warn(f"cannot be written: {reason.rstrip('.')}")
 
     def _warn(self, problem: str) -> None:
         if not self._warned:
@@ -118,7 +124,7 @@ def guard_streams(*names: str) -> Iterator[None]:
                 guarded = GuardedStream(stream, name)
                 setattr(sys, name, guarded)
                 stack.callback(setattr, sys, name, stream)
-                stack.callback(guarded.flush)
+                stack.callback(guarded.release)
         yield
 
 

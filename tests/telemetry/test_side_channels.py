@@ -81,6 +81,23 @@ def test_a_pipe_that_is_not_read_loses_lines_until_it_is(monkeypatch, capsys):
     assert capsys.readouterr().err.count("is not being read") == 1
 
 
+@pytest.mark.parametrize("during_the_run", [True, False])
+def test_a_closed_stream_is_reported_only_during_the_run(
+    during_the_run, tmp_path, capsys, monkeypatch
+):
+    file = (tmp_path / "err").open("w")
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "stderr", file)
+        with streams.guard_streams("stderr"):
+            kept = sys.stderr  # as a logging handler does
+            if during_the_run:
+                file.close()
+    file.close()
+    kept.flush()
+    warning = "warning: standard error cannot be written: I/O operation on closed file. The run"
+    assert capsys.readouterr().out == f"{warning} goes on.\n" * during_the_run
+
+
 def test_text_that_the_locale_lacks_is_escaped(tmp_path):
     with (tmp_path / "out").open("w", encoding="ascii") as file:
         print("café", file=GuardedStream(file, "stdout"))
