@@ -30,6 +30,7 @@ READ_SIZE = 2**16
 _BLANKS = " \t\n\ufeff\x1a"  # concatenated files contain BOMs, and DOS files end with ^Z
 _BETWEEN_VALUES = re.compile(f"[{_BLANKS},]*")
 _FILLER_BYTES = b' \t\r\n\0\x1a,;|"\xef\xbb\xbf\xfe\xff'  # all that the readers skip
+_FILLER_BYTES += "\v\f\x85\xa0\u200b\u3000".encode()  # and other lines that look blank
 _PARQUET_BATCH_ROWS, _PARQUET_BATCH_BYTES = 256, 2**22
 _ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 _JSON = json.JSONDecoder(strict=False)  # accept literal tabs in strings

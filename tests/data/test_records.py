@@ -196,6 +196,8 @@ def test_parquet_columns_that_are_not_wanted_are_not_read_and_times_never_fail(t
         ("a.json", "[]", "\t"),
         ("a.csv", "a,b\n", ",\n"),
         ("a.txt", "a\n", "\r"),
+        ("a.txt", "", "\f\n"),
+        ("a.txt", "", "\xa0\n"),
         ("a.txt", "", " " * 10_000 + "\n"),
     ],
     ids=lambda value: repr(value[:10]),
