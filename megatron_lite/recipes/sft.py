@@ -261,5 +261,5 @@ def _with_train_iters(config: Config, conversations: int, notes: list[str]) -> C
     iterations = iterations_to_cover(training, samples)
     config = replace(config, training=replace(training, train_iters=iterations))
     notes.append(f"--train-epochs {training.train_epochs:g} is {iterations:,} iterations")
-    check_schedule(config)
+    notes += check_schedule(config)
     return config
