@@ -1,6 +1,7 @@
 """Reads the weights of Megatron's `torch_dist` checkpoints, without Megatron or running code."""
 
 import io
+import math
 import pickle
 import re
 import zipfile
@@ -8,13 +9,14 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
-from itertools import chain
+from itertools import chain, product
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from megatron_lite.arguments.moe import MAX_EXPERTS_IN_ALL_LAYERS
 from megatron_lite.checkpoint.chunks import (
     FusedTensor,
     Slices,
@@ -26,7 +28,7 @@ from megatron_lite.checkpoint.chunks import (
 from megatron_lite.config import ModelConfig
 from megatron_lite.errors import CheckpointError, ConfigError, StorageError
 from megatron_lite.formats.checked_json import read_bytes
-from megatron_lite.formats.huggingface import MAX_LAYERS
+from megatron_lite.formats.hf_keys import MAX_LAYERS
 from megatron_lite.formats.manifest import inside
 from megatron_lite.formats.storage import read_range
 from megatron_lite.spec.model import ModelSpec, Shape, model_spec
@@ -38,7 +40,10 @@ _ALLOWED_GLOBALS = re.compile(
     r"|pathlib\.(_local\.)?PosixPath"
 )
 _NOT_WEIGHTS = re.compile(r"^(chained_\d+\.)?optimizer\.|_extra_state")
-_STACKED_LAYERS = re.compile(r"decoder\.layers\.\D")
+# Where a key lacks the number of its layer or expert, as those are stacked along leading axes.
+_STACKED = re.compile(r"(?:(?<=^decoder\.layers\.)|(?<=\.experts\.experts\.))(?=\D)")
+# Transformer Engine's name for the norm before experts, and the one that all other layers use.
+_NORM_NAMES = (".pre_mlp_layernorm.", ".mlp.linear_fc1.layer_norm_")
 _PREFIXES = {
     "embedding.word.": "embedding.word_embeddings.",
     "embedding.position.": "embedding.position_embeddings.",
@@ -50,9 +55,17 @@ _PREFIXES = {
     "attention.k_norm.": "self_attention.k_layernorm.",
     "attention.proj.": "self_attention.linear_proj.",
     "mlp_norm.": "mlp.linear_fc1.layer_norm_",
-    "mlp.gate.": "mlp.linear_fc1.",
-    "mlp.up.": "mlp.linear_fc1.",
-    "mlp.down.": "mlp.linear_fc2.",
+    "mlp.router.": "mlp.router.",
+    "mlp.shared_gate.": "mlp.shared_experts.gate_",
+    **{
+        f"{ours}.{matrix}.": f"{theirs}.linear_{fc}."
+        for ours, theirs in (
+            ("mlp", "mlp"),
+            ("mlp.experts.{}", "mlp.experts.experts.{}"),
+            ("mlp.shared_expert", "mlp.shared_experts"),
+        )
+        for matrix, fc in (("gate", "fc1"), ("up", "fc1"), ("down", "fc2"))
+    },
 }
 
 
@@ -72,7 +85,7 @@ _SavedTensor = tuple[Shape, list[_SavedChunk]]
 
 def open_megatron(folder: Path, model: ModelConfig) -> tuple[StoredChunks, int]:
     """Return the logical tensors' chunks, and the number of rows in the stored embeddings."""
-    shapes, stored = _unstack_layers(_read_metadata(folder))
+    shapes, stored = _unstack(_read_metadata(folder))
     rows = shapes.get("embedding.word_embeddings.weight", (model.vocab_size,))[0]
     fused = _megatron_tensors(model_spec(replace(model, vocab_size=rows)))
     expected = {key: tensor.shape for key, tensor in fused.items()}
@@ -92,28 +105,30 @@ def _megatron_tensors(spec: ModelSpec) -> dict[str, FusedTensor]:
     fused: dict[str, FusedTensor] = {}
     for name, param in spec.parameters.items():
         layer, module, kind = re.split(r"^(layers\.\d+\.)?(.*\.)", name)[1:]
-        key = (f"decoder.{layer}" if layer else "") + _PREFIXES[module] + kind
+        prefix = _PREFIXES[re.sub(r"\d+", "{}", module)].format(*re.findall(r"\d+", module))
+        key = (f"decoder.{layer}" if layer else "") + prefix + kind
         fused.setdefault(key, FusedTensor([], groups.get(param, 1))).parts.append(param)
     return fused
 
 
-def _unstack_layers(stored: dict[str, _SavedTensor]) -> tuple[dict[str, Shape], StoredChunks]:
-    """Split tensors that Megatron stacks over layers into one key for each layer."""
+def _unstack(stored: dict[str, _SavedTensor]) -> tuple[dict[str, Shape], StoredChunks]:
+    """Split tensors that Megatron stacks over layers or experts into one key for each."""
     load = lru_cache(maxsize=1)(_load_chunk)
 
-    def read(chunk: _SavedChunk, layer: int | None, slices: Slices) -> Tensor:
-        return (load(chunk) if layer is None else load(chunk)[layer])[slices]
+    def read(chunk: _SavedChunk, index: Shape, slices: Slices) -> Tensor:
+        return load(chunk)[*index, *slices]
 
     shapes, by_key = {}, defaultdict(list)
     for key, (shape, chunks) in stored.items():
+        *stems, rest = _STACKED.split(key.replace(*_NORM_NAMES))
+        axes = len(stems)
         for chunk in chunks:
-            for layer in range(chunk.size[0]) if _STACKED_LAYERS.match(key) else [None]:
-                name, axis = key, 0
-                if layer is not None:
-                    name, axis = key.replace("layers.", f"layers.{chunk.offset[0] + layer}.", 1), 1
-                reader = partial(read, chunk, layer)
-                shapes[name] = shape[axis:]
-                by_key[name].append(StoredChunk(chunk.offset[axis:], chunk.size[axis:], reader))
+            for index in product(*map(range, chunk.size[:axes])):
+                numbered = zip(stems, chunk.offset, index, strict=False)
+                name = "".join(f"{stem}{first + n}." for stem, first, n in numbered) + rest
+                reader = partial(read, chunk, index)
+                shapes[name] = shape[axes:]
+                by_key[name].append(StoredChunk(chunk.offset[axes:], chunk.size[axes:], reader))
     return shapes, by_key
 
 
@@ -159,14 +174,16 @@ def _weight_entries(metadata: Any, folder: Path) -> Iterator[tuple[str, _SavedTe
         if _NOT_WEIGHTS.search(key) or not hasattr(entry, "chunks"):
             continue
         chunks = []
-        for chunk in entry.chunks:
+        for chunk in (chunk for chunk in entry.chunks if all(chunk.sizes)):
             info = storage[key, chunk.offsets]
             path = inside(folder, info.relative_path)
             chunks.append(_SavedChunk(chunk.offsets, chunk.sizes, path, info.offset, info.length))
-        if len(entry.size) > 3 or not covers_once(entry.size, ((c.offset, c.size) for c in chunks)):
+        if len(entry.size) > 4 or not covers_once(entry.size, ((c.offset, c.size) for c in chunks)):
             raise ValueError(f"the chunks of {key} do not cover it exactly once")
-        if _STACKED_LAYERS.match(key) and entry.size[0] > MAX_LAYERS:
-            raise ValueError(f"{key} has more than {MAX_LAYERS} layers")
+        axes = len(_STACKED.findall(key))
+        limit = MAX_EXPERTS_IN_ALL_LAYERS if ".experts." in key else MAX_LAYERS
+        if not 0 < math.prod(entry.size[:axes]) <= limit:
+            raise ValueError(f"{key} must stack from 1 to {limit} layers or experts")
         yield key, (entry.size, chunks)
 
 

@@ -5,6 +5,7 @@ import pickle
 import shlex
 import shutil
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 import pytest
@@ -15,9 +16,10 @@ from megatron_lite.checkpoint.chunks import read_rows
 from megatron_lite.checkpoint.megatron import open_megatron
 from megatron_lite.commands.local_ranks import run_on_ranks
 from megatron_lite.errors import CheckpointError, ConfigError
+from megatron_lite.spec.model import logical_shapes
 from tests.checkpoint.models import PLAN, our_logits
 from tests.checkpoint.support import TRACKER, assert_same_logits, contents, flip_byte, refusal
-from tests.support import GOLDEN, LLAMA, golden, launch
+from tests.support import DEEPSEEK, GOLDEN, LLAMA, SPARSE_GPT, golden, launch
 
 FOLDERS = {"gpt": "gpt_torch_dist_0.20", "llama": "llama_torch_dist_0.16"}
 FLAGS = {
@@ -25,6 +27,14 @@ FLAGS = {
     for case in golden("models")["cases"]
 }
 TOKENS = torch.zeros(1, 12, dtype=torch.int64)
+LOCAL_NORM = "mlp.linear_fc1.layer_norm_"
+OUTSIDE_LAYERS = {
+    "embedding.word.weight": "embedding.word_embeddings.weight",
+    "embedding.position.weight": "embedding.position_embeddings.weight",
+    "final_norm.weight": "decoder.final_layernorm.weight",
+    "final_norm.bias": "decoder.final_layernorm.bias",
+    "output.weight": "output_layer.weight",
+}
 
 
 @pytest.fixture
@@ -148,3 +158,75 @@ def test_a_checkpoint_saved_in_parallel_with_its_optimizer_loads(tmp_path):
         "mlp.down": fc2[1].float(),
     }.items():
         assert torch.equal(read_rows(chunks[f"layers.1.{name}.weight"], expected.shape), expected)
+
+
+def as_megatron_saves(model, weights, mlp_norm):
+    """Our logical tensors under Megatron's keys, each with the axis along which to halve it."""
+
+    def joined(name, parts, kind, groups=1):
+        found = [weights[key] for part in parts if (key := f"{name}.{part}.{kind}") in weights]
+        grouped = [tensor.unflatten(0, (groups, -1)) for tensor in found]
+        return torch.cat(grouped, 1).flatten(0, 1) if found else None
+
+    def layer(name, kind):
+        experts = [f"{name}.mlp.experts.{number}" for number in range(model.num_experts)]
+        groups, is_sparse = model.num_query_groups, f"{name}.mlp.router.weight" in weights
+        yield "self_attention.linear_qkv.layer_norm_", joined(name, ["attention_norm"], kind)
+        yield "self_attention.linear_qkv.", joined(f"{name}.attention", "qkv", kind, groups)
+        yield "self_attention.linear_proj.", joined(name, ["attention.proj"], kind)
+        yield mlp_norm if is_sparse else LOCAL_NORM, joined(name, ["mlp_norm"], kind)
+        yield "mlp.router.", joined(name, ["mlp.router"], kind)
+        yield "mlp.shared_experts.gate_", joined(name, ["mlp.shared_gate"], kind)
+        for fc, parts in (("fc1", ["gate", "up"]), ("fc2", ["down"])):
+            yield f"mlp.linear_{fc}.", joined(f"{name}.mlp", parts, kind)
+            yield (
+                f"mlp.shared_experts.linear_{fc}.",
+                joined(f"{name}.mlp.shared_expert", parts, kind),
+            )
+            if joined(experts[0], parts, kind) is not None:
+                stack = torch.stack([joined(expert, parts, kind) for expert in experts])
+                yield f"mlp.experts.experts.linear_{fc}.", stack
+
+    layers = [
+        {
+            key + kind: tensor
+            for kind in ("weight", "bias", "expert_bias")
+            for key, tensor in layer(f"layers.{number}", kind)
+            if tensor is not None
+        }
+        for number in range(model.num_layers)
+    ]
+    if model.moe_layer_freq:
+        saved = {f"{n}.{key}": t for n, each in enumerate(layers) for key, t in each.items()}
+    else:
+        saved = {key: torch.stack([each[key] for each in layers]) for key in layers[0]}
+    saved = {f"decoder.layers.{key}": tensor for key, tensor in saved.items()}
+    saved |= {theirs: weights[ours] for ours, theirs in OUTSIDE_LAYERS.items() if ours in weights}
+    # Experts are split as under EP (fc1) and ETP (fc2), and the rest along their first axis.
+    axes = {"experts.linear_fc1.weight": -3, "experts.linear_fc2.weight": -1}
+    return {
+        key: (t, axes.get(key.partition("mlp.experts.")[2], 0) % t.ndim) for key, t in saved.items()
+    }
+
+
+def save_each_in_halves(checkpoints):
+    for folder, tensors in checkpoints.items():
+        save_in_halves(folder, tensors)
+
+
+def test_experts_load_stacked_or_not_and_under_either_name_of_their_norm(tmp_path):
+    models = (SPARSE_GPT, DEEPSEEK, replace(DEEPSEEK, moe_layer_freq=()))
+    generator, expected, checkpoints = torch.Generator().manual_seed(0), {}, {}
+    for number, (model, norm) in enumerate(product(models, (LOCAL_NORM, "pre_mlp_layernorm."))):
+        model, folder = replace(model, vocab_size=16), tmp_path / str(number)
+        shapes = logical_shapes(model).items()
+        weights = {name: torch.randn(shape, generator=generator) for name, shape in shapes}
+        expected[folder] = model, weights
+        checkpoints[folder] = as_megatron_saves(model, weights, norm)
+    run_on_ranks(2, save_each_in_halves, checkpoints)
+    for folder, (model, weights) in expected.items():
+        chunks, _ = open_megatron(folder, model)
+        loaded = {name: read_rows(chunks[name], weight.shape) for name, weight in weights.items()}
+        torch.testing.assert_close(loaded, weights, rtol=0, atol=0)
+        with pytest.raises(ConfigError, match=r"lacks the tensor .*experts\.experts\.\d+\.linear"):
+            open_megatron(folder, replace(model, num_experts=12))
