@@ -38,6 +38,8 @@ _LLAMA3 = {
     "original_max_position_embeddings": 48,
 }
 _LINEAR = {"rope_type": "linear", "rope_theta": 100.0, "factor": 2.0}
+_SPARSE = _GROUPED | {"num_experts": 4, "num_experts_per_tok": 2, "pad_token_id": None}
+_QWEN_SPARSE = _SPARSE | {"moe_intermediate_size": 24}
 FAMILIES = {
     "gpt2": ("gpt2", _SMALL),
     "llama2": ("llama", _GROUPED | {"num_key_value_heads": 4, "rope_parameters": _LINEAR}),
@@ -46,30 +48,46 @@ FAMILIES = {
     "mistral": ("mistral", _GROUPED | {"head_dim": 16, "sliding_window": 100}),
     "qwen2": ("qwen2", _GROUPED | {"num_key_value_heads": 1, "tie_word_embeddings": True}),
     "qwen3": ("qwen3", _GROUPED | {"head_dim": 12}),
+    "mixtral": ("mixtral", _SPARSE | {"router_jitter_noise": 0.1, "sliding_window": 100}),
+    "qwen2_moe": (
+        "qwen2_moe",
+        _QWEN_SPARSE | {"shared_expert_intermediate_size": 40, "decoder_sparse_step": 2},
+    ),
+    "qwen3_moe": (
+        "qwen3_moe",
+        _QWEN_SPARSE | {"head_dim": 12, "norm_topk_prob": True, "mlp_only_layers": [1]},
+    ),
+    "olmoe": ("olmoe", _SPARSE | {"num_key_value_heads": 1, "attention_bias": True}),
 }
+SPARSE_FAMILIES = [name for name, (_, settings) in FAMILIES.items() if "num_experts" in settings]
 
 
-def save_random_model(family, folder):
+def save_random_model(family, folder, fused_experts=False, **changes):
     """Biases and gains are random too: zeros and ones would hide a mix-up."""
     from transformers import AutoConfig, AutoModelForCausalLM
 
     model_type, settings = FAMILIES[family]
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **settings))
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **settings | changes))
     generator = torch.Generator().manual_seed(0)
     for name, weight in model.named_parameters():
         weight.detach().normal_(weight.ndim == 1 and "weight" in name, 0.2, generator=generator)
-    model.save_pretrained(folder, max_shard_size="30KB" if model_type == "llama" else "1GB")
+    size = "30KB" if model_type in ("llama", "mixtral") else "1GB"
+    model.save_pretrained(folder, max_shard_size=size, save_original_format=not fused_experts)
 
 
-@torch.no_grad()
-def their_logits(location, tokens=TOKENS):
+def their_model(location):
     from transformers import AutoModelForCausalLM
 
     model, report = AutoModelForCausalLM.from_pretrained(
         location, dtype=torch.float32, output_loading_info=True
     )
     assert not any(report.values()), report
-    return model.eval()(tokens).logits
+    return model.eval()
+
+
+@torch.no_grad()
+def their_logits(location, tokens=TOKENS):
+    return their_model(location)(tokens).logits
 
 
 def our_logits(commands, tokens=TOKENS, ranks=1):

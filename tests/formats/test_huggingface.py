@@ -53,6 +53,19 @@ def test_dropout_and_the_window_come_from_the_config(models, tmp_path):
     assert inherited(models / "mistral").max_seq_length == 100
 
 
+@pytest.mark.parametrize("family", FAMILIES)
+def test_an_absent_key_is_refused_or_means_what_transformers_assumes(models, family):
+    from transformers import AutoConfig
+
+    written = hf_config_of(models / family)
+    for key in written.keys() - {"model_type"}:
+        without = {name: value for name, value in written.items() if name != key}
+        with suppress(ConfigError):
+            ours = model_config_from_hf(without, family), sliding_window(without, family)
+            filled = AutoConfig.for_model(**without).to_dict()
+            assert ours == (model_config_from_hf(filled, ""), sliding_window(filled, "")), key
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_config_saved_on_windows_is_the_same_model(models, tmp_path, encoding):
     path = copied(models / "qwen3", tmp_path) / "config.json"

@@ -3,7 +3,7 @@
 import json
 import math
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,8 @@ from torch import Tensor
 from megatron_lite.checkpoint import durable_io
 from megatron_lite.checkpoint.chunks import StoredChunks, read_rows
 from megatron_lite.checkpoint.hf.architectures import ExportTarget, choose_target, config_json
-from megatron_lite.checkpoint.hf.load import WEIGHTS, WEIGHTS_INDEX, hf_tensors
+from megatron_lite.checkpoint.hf.load import WEIGHTS, WEIGHTS_INDEX
+from megatron_lite.checkpoint.hf.tensors import hf_tensors
 from megatron_lite.checkpoint.save_folder import staging_path
 from megatron_lite.checkpoint.settings import stored_shapes
 from megatron_lite.checkpoint.shard_files import open_chunks
@@ -22,6 +23,7 @@ from megatron_lite.config import ModelConfig, TokenizerConfig
 from megatron_lite.data.sft.stops import stop_tokens
 from megatron_lite.data.tokenizers import load_tokenizer
 from megatron_lite.errors import ConfigError
+from megatron_lite.formats.hf_families import MODEL_FAMILIES
 from megatron_lite.formats.manifest import HuggingFaceOrigin, read_manifest, stored_tokenizer
 from megatron_lite.spec.model import ParamSpec, model_spec
 
@@ -69,23 +71,27 @@ def export_huggingface(
 def _write_weights(
     folder: Path, read: _Reader, target: ExportTarget, dtype: torch.dtype, file_bytes: int
 ) -> None:
-    def content(key: str) -> memoryview:
-        parts = [read(param).to(dtype) for param in tensors[key].parts]
-        joined = torch.cat(parts) if len(parts) > 1 else parts[0]
-        return durable_io.bytes_of(joined.T if tensors[key].transposed else joined)
+    def content(keys: list[str]) -> Iterator[Tensor]:
+        for fused in (fused for key in keys for fused in tensors[key].slices.values()):
+            parts = (read(param).to(dtype) for param in fused.parts)
+            yield from [torch.cat(list(parts)).T] if fused.transposed else parts
 
-    tensors = hf_tensors(target.model_type, target.model)
-    sizes = {key: math.prod(fused.shape) * dtype.itemsize for key, fused in tensors.items()}
+    tensors = hf_tensors(MODEL_FAMILIES[target.model_type], target.model)
+    sizes = {key: math.prod(tensor.shape) * dtype.itemsize for key, tensor in tensors.items()}
     groups: list[list[str]] = []  # the keys in each file
+    room = 0
     for key, size in sizes.items():
-        if not groups or sum(sizes[other] for other in groups[-1]) + size > file_bytes:
+        if size > room:
             groups.append([])
+            room = file_bytes
         groups[-1].append(key)
+        room -= size
     weight_map: dict[str, str] = {}
     for number, keys in enumerate(groups, 1):
         name = f"model-{number:05d}-of-{len(groups):05d}.safetensors" if groups[1:] else WEIGHTS
         header = durable_io.safetensors_header({key: (dtype, tensors[key].shape) for key in keys})
-        durable_io.write_file(folder / name, chain([header], map(content, keys)))
+        values = map(durable_io.bytes_of, content(keys))
+        durable_io.write_file(folder / name, chain([header], values))
         weight_map |= dict.fromkeys(keys, name)
     if groups[1:]:
         index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": weight_map}

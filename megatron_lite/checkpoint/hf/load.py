@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,14 +12,9 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from megatron_lite.checkpoint.chunks import (
-    FusedTensor,
-    Slices,
-    StoredChunk,
-    StoredChunks,
-    shape_difference,
-)
+from megatron_lite.checkpoint.chunks import Slices, StoredChunk, StoredChunks, shape_difference
 from megatron_lite.checkpoint.durable_io import DTYPES
+from megatron_lite.checkpoint.hf.tensors import LM_HEAD, hf_tensors
 from megatron_lite.config import ModelConfig, ModelSource
 from megatron_lite.errors import CheckpointError, ConfigError
 from megatron_lite.formats.checked_json import decode_json, read_bytes
@@ -27,11 +22,10 @@ from megatron_lite.formats.hf_families import MODEL_FAMILIES
 from megatron_lite.formats.hub import fetch_file
 from megatron_lite.formats.huggingface import MAX_CONFIG_BYTES
 from megatron_lite.formats.storage import with_retries
-from megatron_lite.spec.model import OUTPUT, Shape, model_spec
+from megatron_lite.spec.model import Shape
 
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = f"{WEIGHTS}.index.json"
-_LM_HEAD = "lm_head.weight"
 _BUFFERS = re.compile(r"\.attn\.(masked_)?bias$|\.rotary_emb\.inv_freq$")
 
 
@@ -46,44 +40,33 @@ class _StoredTensor:
     key: str
     shape: Shape
 
-    def read(self, transposed: bool, slices: Slices) -> Tensor:
+    def read(self, slices: Slices, index: tuple[int, ...] = (), transposed: bool = False) -> Tensor:
         # Map the file again for each read, so that pages already read do not stay in memory.
         with _open_safetensors(self.path) as file:
-            whole = file.get_slice(self.key)
-            values: Tensor = whole[slices[::-1]].T if transposed else whole[slices]
-        return values
-
-
-def hf_tensors(model_type: str, model: ModelConfig) -> dict[str, FusedTensor]:
-    """The tensors of a transformers model, by their keys. Import and export both use this."""
-    family, spec = MODEL_FAMILIES[model_type], model_spec(model)
-    linears = {linear.weight for layer in spec.layers for linear in layer.linears}
-    fused: dict[str, FusedTensor] = {}
-    for name, param in spec.parameters.items():
-        layer, module, kind = re.split(r"^(?:layers\.(\d+)\.)?(.*)\.", name)[1:]
-        prefix = family.prefix + (f"{family.layers}.{layer}." if layer else "")
-        key = _LM_HEAD if name == OUTPUT else f"{prefix}{family.modules[module]}.{kind}"
-        transposed = family.transposed and param in linears
-        fused.setdefault(key, FusedTensor([], transposed=transposed)).parts.append(param)
-    return fused
+            values: Tensor = file.get_slice(self.key)[*index, *slices[:: -1 if transposed else 1]]
+        return values.T if transposed else values
 
 
 def open_huggingface(source: ModelSource, model_type: str, model: ModelConfig) -> StoredChunks:
     """Return the logical tensors' chunks. `model` is what the config.json describes."""
-    location, stored = source.location, _list_tensors(source, MODEL_FAMILIES[model_type].prefix)
-    expected = hf_tensors(model_type, model)
-    if model.tied_embeddings and (head := stored.pop(_LM_HEAD, None)):
+    family = MODEL_FAMILIES[model_type]
+    location, stored = source.location, _list_tensors(source, family.prefix)
+    spellings = (family, replace(family, tensors=family.tensors | family.other_spelling))
+    candidates = (hf_tensors(spelling, model) for spelling in spellings)
+    expected = max(candidates, key=lambda tensors: len(tensors.keys() & stored.keys()))
+    if model.tied_embeddings and (head := stored.pop(LM_HEAD, None)):
         _check_tied(stored.setdefault(next(iter(expected)), head), head, location)
     if difference := shape_difference(
         {key: tensor.shape for key, tensor in stored.items()},
-        {key: fused.shape for key, fused in expected.items()},
+        {key: tensor.shape for key, tensor in expected.items()},
     ):
         raise CheckpointError(f"{location} does not match its own config.json: {difference}")
     chunks: dict[str, list[StoredChunk]] = {}
-    for key, fused in expected.items():
-        size = fused.shape[::-1] if fused.transposed else fused.shape
-        whole = StoredChunk((0,) * len(size), size, partial(stored[key].read, fused.transposed))
-        chunks |= fused.split([whole])
+    for key, tensor in expected.items():
+        for index, fused in tensor.slices.items():
+            size = fused.shape[::-1] if fused.transposed else fused.shape
+            read = partial(stored[key].read, index=index, transposed=fused.transposed)
+            chunks |= fused.split([StoredChunk((0,) * len(size), size, read)])
     return chunks
 
 
@@ -99,7 +82,7 @@ def _list_tensors(source: ModelSource, prefix: str) -> dict[str, _StoredTensor]:
                         "not quantized."
                     )
                 # A model that was saved without its head has no prefix.
-                name = key if key == _LM_HEAD or key.startswith(prefix) else prefix + key
+                name = key if key == LM_HEAD or key.startswith(prefix) else prefix + key
                 stored[name] = _StoredTensor(path, key, tuple(tensor.get_shape()))
     return stored
 
@@ -124,9 +107,9 @@ def _weight_files(source: ModelSource) -> list[Path]:
 def _check_tied(embedding: _StoredTensor, head: _StoredTensor, location: str) -> None:
     """Refuse a head that is not the embedding. An untied one differs in any few rows."""
     rows = (slice(0, 64),)
-    if not torch.equal(embedding.read(False, rows).float(), head.read(False, rows).float()):
+    if not torch.equal(embedding.read(rows).float(), head.read(rows).float()):
         raise ConfigError(
-            f"config.json of {location} has tie_word_embeddings = true, but {_LM_HEAD} differs "
+            f"config.json of {location} has tie_word_embeddings = true, but {LM_HEAD} differs "
             "from the embeddings; set it to false."
         )
 

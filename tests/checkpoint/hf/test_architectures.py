@@ -12,7 +12,7 @@ from megatron_lite.config import ModelConfig, RopeScaling
 from megatron_lite.errors import ConfigError
 from megatron_lite.formats.hf_families import MODEL_FAMILIES
 from megatron_lite.formats.huggingface import model_config_from_hf
-from tests.support import GPT, LLAMA
+from tests.support import GPT, LLAMA, SPARSE
 
 EXAMPLES = {
     "gpt2": GPT,
@@ -24,6 +24,10 @@ EXAMPLES = {
     "nemotron": replace(GPT, position_embedding_type="rope"),
     "phi3": replace(LLAMA, rotary_percent=0.5),
     "stablelm": replace(LLAMA, normalization="LayerNorm"),
+    "mixtral": SPARSE,
+    "qwen2_moe": replace(SPARSE, qkv_bias=True, moe_layer_freq=(1, 0)),
+    "qwen3_moe": replace(SPARSE, qk_layernorm=True, moe_router_pre_softmax=True),
+    "olmoe": replace(SPARSE, qk_layernorm=True, qk_layernorm_across_heads=True),
 }
 
 

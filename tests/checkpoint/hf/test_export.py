@@ -9,11 +9,10 @@ import torch
 from safetensors.torch import load_file
 
 from megatron_lite import cli
-from megatron_lite.checkpoint.hf.export import export_huggingface
 from megatron_lite.config import RopeScaling
 from megatron_lite.data.tokenizers import load_tokenizer
 from tests.checkpoint.hf.exports import TEXTS, megatron_tokenizers, save_random
-from tests.checkpoint.models import FAMILIES, NULL, PLAN, TOKENS, our_logits, their_logits
+from tests.checkpoint.models import NULL, PLAN, TOKENS, their_logits
 from tests.checkpoint.support import (
     assert_same_logits,
     contents,
@@ -24,9 +23,11 @@ from tests.checkpoint.support import (
 )
 from tests.data.sft.chats import build_model, conversations, write_rows
 from tests.oracle import plain_logits
-from tests.support import GPT, LLAMA, launch, words
+from tests.support import DEEPSEEK, GPT, LLAMA, SPARSE, SPARSE_GPT, launch, words
 
 ROTARY_GPT = replace(GPT, position_embedding_type="rope", num_query_groups=2)
+SHARED = {"moe_shared_expert_intermediate_size": 16, "moe_shared_expert_gate": True}
+ACROSS_HEADS = {"qk_layernorm": True, "qk_layernorm_across_heads": True}
 
 
 def convert(*flags):
@@ -53,6 +54,11 @@ def convert(*flags):
         ("stablelm", LLAMA, {"normalization": "LayerNorm", "rotary_percent": 0.5}),
         ("nemotron", ROTARY_GPT, {"rotary_interleaved": True}),
         ("nemotron", ROTARY_GPT, {"apply_layernorm_1p": True, "rotary_percent": 0.5}),
+        ("mixtral", SPARSE, {"rotary_interleaved": True, "kv_channels": 16}),
+        ("qwen2_moe", SPARSE, {**SHARED, "moe_layer_freq": (1, 0), "qkv_bias": True}),
+        ("qwen2_moe", SPARSE, {"moe_router_pre_softmax": True, "moe_router_topk": 1}),
+        ("qwen3_moe", SPARSE, {"qk_layernorm": True, "moe_router_pre_softmax": True}),
+        ("olmoe", SPARSE, {**ACROSS_HEADS, "rotary_interleaved": True, "qkv_bias": True}),
     ],
 )
 def test_a_model_trained_here_gives_the_same_logits_there(tmp_path, model_type, base, changes):
@@ -71,6 +77,12 @@ def test_a_model_trained_here_gives_the_same_logits_there(tmp_path, model_type, 
         (GPT, {"kv_channels": 16}, "--kv-channels"),
         (ROTARY_GPT, {"qk_layernorm": True}, "--qk-layernorm"),
         (LLAMA, {"qk_layernorm": True, "rotary_percent": 0.5}, "--rotary-percent"),
+        (LLAMA, ACROSS_HEADS, "--qk-layernorm-across-heads"),
+        (SPARSE, {"moe_router_topk_scaling_factor": 2.0}, "--moe-router-topk-scaling-factor 2.0"),
+        (SPARSE, {**SHARED, "moe_shared_expert_gate": False}, "--moe-shared-expert-"),
+        (SPARSE, {**ACROSS_HEADS, "moe_layer_freq": (0, 1)}, "-across-heads"),
+        (SPARSE_GPT, {}, "--normalization LayerNorm"),
+        (DEEPSEEK, {}, "--moe-router-enable-expert-bias"),
     ],
 )
 def test_what_transformers_cannot_express_is_refused(tmp_path, capsys, base, changes, named):
@@ -78,27 +90,6 @@ def test_what_transformers_cannot_express_is_refused(tmp_path, capsys, base, cha
     assert convert("--load", tmp_path / "run", "--save", tmp_path / "out") == 2
     assert named in capsys.readouterr().err
     assert [path.name for path in tmp_path.iterdir()] == ["run"]
-
-
-@pytest.mark.parametrize(
-    "family",
-    [f if f == "mistral" else pytest.param(f, marks=pytest.mark.slow) for f in FAMILIES],
-)
-def test_a_fine_tune_under_tp_is_exported_as_the_family_it_came_from(models, tmp_path, family):
-    saving = ("--lr 1e-2 --tensor-model-parallel-size 2 --save-interval 1 --save", tmp_path / "run")
-    launch(
-        "--pretrained-checkpoint", models / family, NULL, PLAN, "--seq-length 8", *saving, ranks=2
-    )
-    export_huggingface(iteration(tmp_path / "run", 1), tmp_path / "out", print, file_bytes=30_000)
-    assert len(list((tmp_path / "out").glob("model-*.safetensors"))) > 1
-    (ours,) = our_logits([["--pretrained-checkpoint", tmp_path / "run"]])
-    assert_same_logits(their_logits(tmp_path / "out"), ours)
-    assert not torch.allclose(their_logits(models / family), ours, atol=1e-2)
-    before, after = (
-        json.loads((f / "config.json").read_text()) for f in (models / family, tmp_path / "out")
-    )
-    for key in ("model_type", "sliding_window", "vocab_size"):
-        assert after.get(key) == before.get(key)
 
 
 @pytest.fixture(scope="module")

@@ -7,7 +7,15 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from megatron_lite.errors import CheckpointError, ConfigError
-from tests.checkpoint.models import FAMILIES, NULL, PLAN, TOKENS, our_logits, their_logits
+from tests.checkpoint.models import (
+    FAMILIES,
+    NULL,
+    PLAN,
+    SPARSE_FAMILIES,
+    TOKENS,
+    our_logits,
+    their_logits,
+)
 from tests.checkpoint.support import (
     assert_same_logits,
     copied,
@@ -25,7 +33,9 @@ def load(folder, *flags):
 
 
 def test_every_family_matches_transformers_under_tp_and_pp(models):
-    commands = [["--pretrained-checkpoint", models / f, NULL, f"{TP} 2 {PP} 2"] for f in FAMILIES]
+    layouts = dict.fromkeys(FAMILIES, f"{TP} 2 {PP} 2")
+    layouts |= dict.fromkeys(SPARSE_FAMILIES, f"{TP} 2 {PP} 2 --sequence-parallel")
+    commands = [["--pretrained-checkpoint", models / f, NULL, layouts[f]] for f in FAMILIES]
     assert (models / "llama3" / "model.safetensors.index.json").exists()
     for family, logits in zip(FAMILIES, our_logits(commands, ranks=4), strict=True):
         assert_same_logits(logits, their_logits(models / family))
@@ -48,7 +58,7 @@ def test_real_models_match_transformers(name, tp):
 @pytest.mark.parametrize(
     ("family", "changes", "named"),
     [
-        ("llama3", {"model_type": "mixtral"}, "model_type = 'mixtral'"),
+        ("llama3", {"model_type": "jamba"}, "model_type = 'jamba'"),
         ("llama3", {"rope_scaling": {"type": "yarn", "factor": 4}}, "rope_type = 'yarn'"),
         ("llama3", {"rope_parameters": {"rope_type": "dynamic"}}, "rope_type = 'dynamic'"),
         ("llama3", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
@@ -60,6 +70,16 @@ def test_real_models_match_transformers(name, tp):
         ("mistral", {"sliding_window": 64}, "64"),
         ("qwen2", {"use_sliding_window": True, "sliding_window": 64}, "64"),
         ("qwen3", {"tie_word_embeddings": True}, "lm_head.weight differs"),
+        ("gpt2", {"embd_pdrop": 0.0}, "embd_pdrop = 0.0"),
+        ("mixtral", {"sliding_window": 64}, "64"),
+        ("mixtral", {"num_experts": 8}, "num_experts = 8 .* must equal num_local_experts"),
+        ("mixtral", {"num_experts_per_tok": 5}, "num_experts_per_tok = 5"),
+        ("mixtral", {"num_experts_per_tok": 1}, "num_experts_per_tok = 1"),
+        ("qwen2_moe", {"decoder_sparse_step": 3}, "decoder_sparse_step = 3"),
+        ("qwen2_moe", {"head_dim": 16}, "head_dim = 16"),
+        ("qwen3_moe", {"mlp_only_layers": "1"}, "mlp_only_layers"),
+        ("qwen3_moe", {"use_sliding_window": True, "sliding_window": 64}, "64"),
+        ("olmoe", {"clip_qkv": 8.0}, "clip_qkv = 8.0"),
     ],
 )
 def test_unsupported_settings_are_refused_by_name(models, tmp_path, family, changes, named):
