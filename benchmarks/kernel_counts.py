@@ -19,13 +19,22 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from benchmarks.contenders import GPT2, LLAMA, TINY, Shape
+from benchmarks.contenders import GPT2, LLAMA, QWEN_MOE, TINY, Shape
 from benchmarks.harness import ROOT, print_table
 from benchmarks.tracing import Kernel
 
 PRODUCTS, ATTENTION = "products", "attention"
 ELEMENTWISE, LOSS, OPTIMIZER = REST = ("elementwise and norms", "loss", "optimizer")
-PRODUCT_KERNELS = ("mm", "addmm", "addmm_", "bmm", "baddbmm", "_addmm_activation", "_scaled_mm")
+PRODUCT_KERNELS = (
+    "mm",
+    "addmm",
+    "addmm_",
+    "bmm",
+    "baddbmm",
+    "_addmm_activation",
+    "_scaled_mm",
+    "_grouped_mm",
+)
 
 
 @dataclass(frozen=True)
@@ -46,6 +55,7 @@ CASES = {
     "gpt2": Case(GPT2),
     "gpt2-dropout": Case(GPT2, dropout=0.1),
     "llama": Case(LLAMA),
+    "moe": Case(QWEN_MOE),
     "tiny": Case(TINY),
 }
 
@@ -75,11 +85,15 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     cases = [CASES[name] for name in args.cases]
     trees = {"Baseline": args.baseline} if args.baseline else {}
-    results = {name: measure(tree, cases) for name, tree in (trees | {"This": ROOT}).items()}
-    for number, case in enumerate(cases):
+    results = {}
+    for name, tree in (trees | {"This": ROOT}).items():
+        has_experts = (tree / "megatron_lite" / "model" / "moe").is_dir()
+        known = [case for case in cases if has_experts or not case.shape.experts]
+        results[name] = dict(zip(known, measure(tree, known), strict=True))
+    for case in cases:
         for scope in ("layer", "step"):
             print(f"{case.name}, {case.shape.batch} x {case.shape.seq_length}: one {scope}\n")
-            columns = {name: result[number][scope] for name, result in results.items()}
+            columns = {name: of[case][scope] for name, of in results.items() if case in of}
             print_summary(columns)
             if args.list:
                 print_kernels(columns)

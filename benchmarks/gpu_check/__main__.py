@@ -14,7 +14,7 @@ from functools import partial
 
 import torch
 
-from benchmarks.contenders import GPT2, LLAMA, TINY, Shape
+from benchmarks.contenders import GPT2, LLAMA, QWEN_MOE, TINY, TINY_MOE, Shape
 from benchmarks.gpu_check import kernel_profile, nccl, speed, suites
 from benchmarks.gpu_check.verdicts import PASSED, Verdicts, exit_code
 from benchmarks.harness import hardware, print_table
@@ -28,7 +28,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu_check", description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of: {', '.join(PARTS)} (default: all)")
     parser.add_argument("--no-tests", action="store_true", help="only the parts that measure")
-    parser.add_argument("--tiny", action="store_true", help="use a tiny model, on any device")
+    parser.add_argument("--tiny", action="store_true", help="use tiny models, on any device")
     args = parser.parse_args(argv)
     allowed = MEASUREMENTS if args.no_tests else PARTS
     if unknown := [name for name in args.parts if name not in allowed]:
@@ -42,7 +42,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 2
     print(f"{hardware()}; {gpus} GPUs\n")
 
-    parts = parts_for([TINY] if args.tiny else [GPT2, LLAMA])
+    parts = parts_for([TINY, TINY_MOE] if args.tiny else [GPT2, LLAMA, QWEN_MOE])
     results = {}
     for name in dict.fromkeys(args.parts or allowed):
         print(f"## {name}\n", flush=True)

@@ -14,6 +14,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Mapping, Sequence
+from functools import cache
 from pathlib import Path
 
 import torch
@@ -38,11 +39,13 @@ JOB = """
 TP = "--tensor-model-parallel-size 2 --sequence-parallel"
 PP = "--pipeline-model-parallel-size 2 --num-layers-per-virtual-pipeline-stage 1"
 DP = "--use-distributed-optimizer --overlap-grad-reduce --overlap-param-gather"
+SPARSE = "--num-experts 4 --moe-ffn-hidden-size 128 --moe-aux-loss-coeff 0.01"
 LAYOUTS = {
     "TP 2, sequence parallel": (2, TP),
     "PP 2, interleaved": (2, PP),
     "DP 2, distributed optimizer, overlapped": (2, DP),
     "CP 2": (2, "--context-parallel-size 2"),
+    "EP 2": (2, f"{SPARSE} --expert-model-parallel-size 2 {DP}"),
     "TP 2 x PP 2 x DP 2": (8, f"{TP} {PP} {DP}"),
 }
 TOLERANCE = 1e-4  # relative; the jobs run in fp32
@@ -73,6 +76,7 @@ def run(deadline: float, layouts: Mapping[str, tuple[int, str]] = LAYOUTS) -> Ve
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
 
+        @cache
         def train(name: str, ranks: int, flags: str) -> tuple[str, list[float]]:
             print(f"training: {name}", flush=True)
             metrics = folder / f"{name}.jsonl"
@@ -83,12 +87,15 @@ def run(deadline: float, layouts: Mapping[str, tuple[int, str]] = LAYOUTS) -> Ve
         # This has none of our code in it, so its failure is not ours.
         if gpus == 1 and launch(["-c", PROBE, (folder / "store").as_uri()], 2) != PASSED:
             return {"all layouts": f"{SKIPPED}: NCCL does not let two ranks share this GPU"}
-        verdict, expected = train("one process", 1, "")
-        if verdict != PASSED:
-            return {"one process": verdict}
-        verdicts = {}
-        for name, layout in layouts.items():
-            verdict, actual = train(name, *layout)
+        verdicts: Verdicts = {}
+        for name, (ranks, flags) in layouts.items():
+            is_sparse = SPARSE in flags
+            alone = "one process" + ", sparse" * is_sparse
+            verdict, expected = train(alone, 1, SPARSE * is_sparse)
+            if verdict != PASSED:
+                verdicts[alone] = verdict
+                continue
+            verdict, actual = train(name, ranks, flags)
             check = f"{name}, over {'NCCL' if gpus else 'gloo'}"
             verdicts[check] = compare(actual, expected) if verdict == PASSED else verdict
         return verdicts

@@ -59,7 +59,8 @@ def run(trials: Sequence[Trial], deadline: float) -> Verdicts:
 
 def local_trials(shapes: Sequence[Shape]) -> list[Trial]:
     """The `local` kernels. What matters most comes first, in case time runs out."""
-    smallest, largest = shapes[0], shapes[-1]
+    dense = [shape for shape in shapes if not shape.experts]
+    smallest, largest = dense[0], dense[-1]
     flags = f"--bf16 --transformer-impl local {MEGATRON_DROPOUT}"
     name = "megatron_lite, local, packed SFT, dropout 0.1"
     sft = Contender(name, partial(chats.finetune, largest, flags), tuned_allocator=True)

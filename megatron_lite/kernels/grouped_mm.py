@@ -117,7 +117,7 @@ def _distance(tensors: Sequence[Tensor]) -> int | None:
     """The elements from each tensor's start to the next's, if they lie evenly in one buffer."""
     if not tensors or any(x.untyped_storage() is not tensors[0].untyped_storage() for x in tensors):
         return None
-    distances = {b.storage_offset() - a.storage_offset() for a, b in pairwise(tensors)}
+    distances = {b - a for a, b in pairwise(int(x.storage_offset()) for x in tensors)}
     distance = min(distances, default=tensors[0].numel())
     return distance if len(distances) <= 1 and distance > 0 else None
 

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from benchmarks import contenders
-from benchmarks.contenders import GPT2, LLAMA, TINY
+from benchmarks.contenders import GPT2, LLAMA, QWEN_MOE, TINY, TINY_MOE
 from benchmarks.gpu_check import __main__ as command
 from benchmarks.gpu_check import chats, nccl, speed, suites
 from benchmarks.gpu_check.verdicts import OUT_OF_TIME, PASSED, exit_code, run_processes
@@ -28,7 +28,7 @@ def later():
     return time.monotonic() + command.SECONDS_PER_PART
 
 
-@pytest.mark.parametrize(("shape", "millions"), [(GPT2, 124), (LLAMA, 1703)])
+@pytest.mark.parametrize(("shape", "millions"), [(GPT2, 124), (LLAMA, 1703), (QWEN_MOE, 2618)])
 def test_the_models_have_the_size_of_their_names_and_fit_an_h100(shape, millions):
     config = parse([*shape.flags.split(), "--bf16"], world_size=1).config
     config = config.with_vocabulary(shape.vocabulary)
@@ -106,7 +106,9 @@ def test_peers_alone_pass_without_transformer_engine(monkeypatch):
 
 
 def test_targets_are_judged_on_an_h100_alone():
-    gpt2, llama, _, packed, dropout = speed.local_trials([GPT2, LLAMA])
+    gpt2, llama, sparse, _, packed, dropout = speed.local_trials([GPT2, LLAMA, QWEN_MOE])
+    assert sparse.shape.experts and packed.shape == LLAMA
+    assert speed.row(sparse, Result([1e5]), H100)[-1] == ""
     assert speed.row(gpt2, Result([530e3], 2**34), H100)[2:] == (
         *("530,000", "42.8%", "16.0"),
         "meets the target of 520,000 tokens/s",
@@ -175,15 +177,16 @@ def test_a_layout_must_log_the_figures_of_one_process():
 
 @pytest.mark.slow
 def test_a_layout_is_run_on_real_ranks_and_another_job_is_told_apart():
-    layouts = {"same": (2, nccl.TP), "other": (1, "--seed 7")}
-    same, other = nccl.run(later(), layouts).values()
-    assert same == PASSED and "where one process logged" in other
+    layouts = {"same": (2, nccl.TP), "sparse": nccl.LAYOUTS["EP 2"], "other": (1, "--seed 7")}
+    same, sparse, other = nccl.run(later(), layouts).values()
+    assert same == sparse == PASSED and "where one process logged" in other
 
 
 @pytest.mark.slow
 def test_a_trial_gives_a_rate_or_fails_alone():
     trial = speed.local_trials([TINY])[1]
     assert "8 microbatches" in trial.name and speed.measure(trial, later()).rate > 0
+    assert speed.measure(speed.local_trials([TINY, TINY_MOE])[1], later()).rate > 0
     broken = replace(trial, contender=contenders.ours("broken", "--no-such-flag", 1))
     assert speed.measure(broken, later()).startswith("failed")
 
@@ -205,6 +208,7 @@ def test_packed_sft_counts_each_real_token_once_and_downloads_nothing(tmp_path, 
 def test_the_profile_lists_kernels_by_their_time(capfd):
     assert command.main(["--tiny", "profile"]) == 0
     output = capfd.readouterr().out
-    shares = [float(share) for share in re.findall(r"([\d.]+)% \|$", output, re.MULTILINE)]
-    assert "kernels: local" in output and len(shares) > 10
-    assert shares == sorted(shares, reverse=True) and 50 < sum(shares) < 102
+    for table in output.split(f"{TINY_MOE.name}\n", 1):
+        shares = [float(share) for share in re.findall(r"([\d.]+)% \|$", table, re.MULTILINE)]
+        assert "kernels: local" in table and len(shares) > 10
+        assert shares == sorted(shares, reverse=True) and 50 < sum(shares) < 102

@@ -1,13 +1,14 @@
 """The counter of kernels and bytes, on cases that can be counted by hand."""
 
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
 import torch.nn.functional as F
 
 from benchmarks import kernel_counts
-from benchmarks.contenders import TINY
+from benchmarks.contenders import TINY, TINY_MOE
 from benchmarks.kernel_counts import ATTENTION, ELEMENTWISE, LOSS, OPTIMIZER, PRODUCTS, Case
 from benchmarks.tracing import Kernel
 from benchmarks.tracing.tracer import tracing
@@ -165,3 +166,16 @@ def test_a_layer_has_its_known_products_and_another_tree_is_counted_from_its_own
     for scope, layers in (("layer", 1), ("step", TINY.layers)):
         launches, total = ours[scope].total([ELEMENTWISE])
         assert other[scope].total([ELEMENTWISE]) == (launches + layers, total + 4000 * layers)
+
+
+@pytest.mark.slow
+def test_a_sparse_layer_launches_the_same_kernels_for_any_number_of_experts():
+    cases = [Case(replace(TINY_MOE, experts=experts)) for experts in (4, 24)]
+    few, many = (counts["layer"] for counts in kernel_counts.measure(ROOT, cases))
+    assert few.launches == many.launches and few.launches[PRODUCTS, "_grouped_mm"] == 6
+
+    # A pass over the tokens, and one over the experts' rows. Indices and weights come on top.
+    tokens = TINY_MOE.tokens * TINY_MOE.hidden * 2
+    rows, choices = tokens * TINY_MOE.topk, TINY_MOE.tokens * TINY_MOE.topk
+    assert few.bytes[ELEMENTWISE, "sum_rows"] == 2 * (rows + tokens + 8 * choices) + 4 * choices
+    assert few.bytes[ELEMENTWISE, "sum_rows_backward"] == 3 * rows + (8 + 4 + 4) * choices

@@ -120,6 +120,24 @@ def test_scoring_under_fp8_flags_is_that_of_local(tmp_path):
     assert all_losses(local) and all_losses(other) == pytest.approx(all_losses(local), rel=1e-6)
 
 
+def on_grouped_mm(argv):
+    """On a CPU it also takes float32, in which it can be held closely to the loop."""
+    choose.find_grouped_mm_problem = lambda config, device: None
+    return With([])(argv)
+
+
+@pytest.mark.slow
+def test_experts_on_grouped_mm_train_as_on_the_loop(tmp_path):
+    flags = f"""{SPARSE} {EP} --num-experts 8 --freeze *.1.mlp.experts.[15].* *.experts.2.up.bias
+        --use-distributed-optimizer --overlap-param-gather --overlap-grad-reduce
+        --recompute-granularity selective"""
+    looped = run(tmp_path / "looped", [], flags, ranks=4)
+    grouped = launch(JOB, flags, "--save", tmp_path / "grouped", ranks=4, main=on_grouped_mm)
+    assert "experts: a loop" in looped.output and "experts: grouped_mm" in grouped.output
+    assert all_losses(grouped) == pytest.approx(all_losses(looped), rel=1e-6)
+    assert_same_checkpoints(tmp_path / "looped", tmp_path / "grouped")
+
+
 def with_compiled_functions(argv):
     """Fails if a function needs more than one graph with gradients and one without."""
     torch._dynamo.config.fail_on_recompile_limit_hit = True

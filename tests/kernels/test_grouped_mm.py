@@ -176,6 +176,7 @@ BALANCED = RouterConfig(
 )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "layout", "lengths", "reads"),
     [
@@ -183,9 +184,7 @@ BALANCED = RouterConfig(
         pytest.param(SPARSE_GPT, {}, (8,), 0, id="biases"),
         pytest.param(SPARSE, {}, (), 0, id="no tokens"),
         pytest.param(DEEPSEEK, {"dp": 2, "ep": 2}, (5, 9), 1, id="EP"),
-        pytest.param(
-            SPARSE, {"dp": 4, "ep": 2, "etp": 2}, (8,), 1, id="EP and ETP", marks=pytest.mark.slow
-        ),
+        pytest.param(SPARSE, {"dp": 4, "ep": 2, "etp": 2}, (8,), 1, id="EP and ETP"),
     ],
 )
 def test_a_sparse_layer_reads_the_device_only_under_ep_and_never_loops_over_experts(

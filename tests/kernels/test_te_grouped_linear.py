@@ -7,14 +7,16 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from megatron_lite.arguments.parse import parse
 from megatron_lite.config import Fp8Config, KernelConfig
+from megatron_lite.errors import ConfigError
 from megatron_lite.kernels.choose import choose_kernels
 from megatron_lite.kernels.fused import with_bias
 from megatron_lite.kernels.gradients import attach_main_grad, main_grad
 from megatron_lite.kernels.interface import TokensPerExpert
 from megatron_lite.kernels.te_grouped_linear import run_padded
 from tests.kernels import doubles
-from tests.support import SPARSE, tiny_config
+from tests.support import SPARSE, TINY_JOB, tiny_config, words
 
 INPUTS, OUTPUTS = 32, 64
 
@@ -86,3 +88,10 @@ def test_each_expert_computes_what_a_linear_layer_of_its_own_does(
         assert all(parameter.grad is None for parameter in ours)
         grads = ([main_grad(p) for p in side if p.requires_grad] for side in (ours, theirs))
         torch.testing.assert_close(*grads)
+
+
+@pytest.mark.parametrize("flags", ["--expert-tensor-parallel-size 2", "--fp8-recipe mxfp8"])
+def test_an_experts_width_that_fp8_cannot_take_is_refused_before_any_rank_starts(flags):
+    job = f"{TINY_JOB} --num-experts 4 --moe-ffn-hidden-size 48 --disable-bias-linear --bf16"
+    with pytest.raises(ConfigError, match="--moe-ffn-hidden-size to be a multiple of 32"):
+        parse(words(job, "--fp8-format hybrid", flags), world_size=2)
