@@ -4,13 +4,14 @@ from os.path import isfile  # unlike Path.is_file, false in a folder that cannot
 from pathlib import Path
 
 from megatron_lite.config import TokenizerConfig
-from megatron_lite.data.tokenizers import HUGGING_FACE_TYPES, load_tokenizer
 from megatron_lite.errors import DataError
 
 
 def local_vocab_size(tokenizer: TokenizerConfig) -> int | None:
     if tokenizer.tokenizer_type == "NullTokenizer":
         return tokenizer.vocab_size
+    from megatron_lite.data.tokenizers import HUGGING_FACE_TYPES, load_tokenizer  # imports numpy
+
     if tokenizer.tokenizer_type in HUGGING_FACE_TYPES:
         return _hugging_face_vocabulary(tokenizer)
     files = [tokenizer.tokenizer_model]
