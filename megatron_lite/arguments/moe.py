@@ -125,9 +125,11 @@ def _sinkhorn_weights(k: int) -> dict[str, Any]:
 
 def _check_groups(experts: int, k: int, groups: int | None, group_topk: int) -> None:
     if groups is None or experts % groups:
+        sizes = divisors(experts)
+        sizes = [n for n in sizes if n >= group_topk >= k * n / experts] or sizes
         raise ConfigError(
             f"{_GROUP_TOPK} needs a {_GROUPS} that divides --num-experts {experts}; choose "
-            f"{one_of(divisors(experts))}."
+            f"{one_of(sizes)}."
         )
     fewest, most = -(-k * groups // experts), min(groups, k)
     if not fewest <= group_topk <= most:

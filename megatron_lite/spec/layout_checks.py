@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 from itertools import groupby
 
-from megatron_lite.config import Config, ModelConfig
+from megatron_lite.config import Config, ModelConfig, ParallelConfig
 from megatron_lite.errors import ConfigError
 from megatron_lite.spec.model import AttentionSpec, spec_of
 from megatron_lite.spec.stages import layers_per_stage
@@ -104,14 +104,16 @@ def _check_expert_parallel(config: Config) -> None:
         )
     if model.moe_ffn_hidden_size % etp or ranks % etp:
         sizes = divisors(math.gcd(model.moe_ffn_hidden_size, ranks))
+        sizes = [n for n in sizes if _places_experts(layout, layout.ep * n)] or sizes
         raise ConfigError(
             f"{etp_flag} must divide --moe-ffn-hidden-size {model.moe_ffn_hidden_size} and the "
             f"{ranks} ranks of a pipeline stage; choose {one_of(sizes)}."
         )
     sizes = divisors(math.gcd(model.num_experts, ranks // etp))
+    offered = one_of([n for n in sizes if _places_experts(layout, n * etp)] or sizes)
     if model.num_experts % layout.ep:
         raise ConfigError(
-            f"{ep_flag} does not divide --num-experts {model.num_experts}; choose {one_of(sizes)}."
+            f"{ep_flag} does not divide --num-experts {model.num_experts}; choose {offered}."
         )
     if layout.ep not in sizes:
         multiple = math.lcm(layout.ep * etp, layout.tp * layout.cp) * layout.pp
@@ -119,14 +121,21 @@ def _check_expert_parallel(config: Config) -> None:
             f"{ep_flag} with {etp_flag} needs a multiple of {multiple} ranks in this layout, and "
             f"the world size is {layout.world_size}; use "
             f"{nearest_multiples(layout.world_size, multiple)} ranks, or an "
-            f"--expert-model-parallel-size of {one_of(sizes)}."
+            f"--expert-model-parallel-size of {offered}."
         )
-    if layout.use_tp_pp_dp_mapping and layout.pp > 1 and layout.expert_dp != layout.dp:
+    if not _places_experts(layout, layout.ep * etp):
         raise ConfigError(
             f"--use-tp-pp-dp-mapping needs EP x ETP, which is {layout.ep * etp}, to equal TP x CP, "
             f"which is {layout.tp * layout.cp}, or a layer's experts would lie on other pipeline "
             "stages; leave the mapping out."
         )
+
+
+def _places_experts(layout: ParallelConfig, ranks: int) -> bool:
+    """Whether each pipeline stage falls into groups of `ranks` = EP x ETP."""
+    if layout.use_tp_pp_dp_mapping and layout.pp > 1:
+        return ranks == layout.tp * layout.cp
+    return layout.world_size // layout.pp % ranks == 0
 
 
 def _check_fp8(config: Config) -> None:

@@ -86,7 +86,7 @@ def test_any_other_expression_is_refused(text):
         ("--moe-router-topk 9", 1, "give 8 or less"),
         ("--moe-router-topk 1", 1, "add --moe-router-pre-softmax"),
         ("--moe-router-enable-expert-bias", 1, "add --moe-router-score-function sigmoid"),
-        ("--moe-router-group-topk 1 --moe-router-num-groups 3", 1, "choose 1, 2, 4 or 8"),
+        ("--moe-router-group-topk 1 --moe-router-num-groups 3", 1, "choose 1, 2 or 4\\."),
         ("--moe-router-group-topk 3 --moe-router-num-groups 4", 1, "choose from 1 to 2"),
         ("--moe-layer-freq [0,1]", 1, "each of the model's 4 layers"),
         ("--moe-layer-freq [0]*4", 1, "at least one 1"),
