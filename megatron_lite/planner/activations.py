@@ -7,14 +7,21 @@ have Triton and `torch.compile`.
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from megatron_lite.config import Config
+from megatron_lite.planner.moe_activations import MoeActivations
 from megatron_lite.spec.kernel_limits import max_add_norm_width
 from megatron_lite.spec.loss_chunks import loss_chunk_rows
-from megatron_lite.spec.model import LayerSpec, MlpSpec
+from megatron_lite.spec.model import LayerSpec, LinearSpec, MlpSpec, MoeSpec
 from megatron_lite.spec.stages import recompute_blocks
 
 BYTES = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
+
+
+class LayerBytes(NamedTuple):
+    saved: int  # by the forward pass, for the backward pass
+    transient: int  # the most that it needs for a moment, beyond that
 
 
 class Activations:
@@ -32,13 +39,14 @@ class Activations:
         self.hidden = self.gathered // (layout.tp if layout.sequence_parallel else 1)
         self.query = self.tokens * model.num_attention_heads // layout.tp * model.kv_channels
         self.key = self.tokens * self.groups * model.kv_channels
-        self.ffn = self.tokens * model.ffn_hidden_size // layout.tp
         self.hidden_bytes = self.hidden * self.size  # also the size of a message between stages
-        self._trained_layer = self._saved_by_trained_layer()
+        self.moe = MoeActivations(config, on_gpu, self.size)
+        self._known: dict[object, LayerBytes] = {}
 
     def saved(self, layers: Sequence[LayerSpec], embedding: bool) -> int:
         """What a model chunk saves in its forward pass for its backward pass."""
-        total = sum(self.hidden_bytes if again else size for size, again in self._blocks(layers))
+        blocks = self._blocks(layers)
+        total = sum(self.hidden_bytes if again else _saved(block) for block, again in blocks)
         if self.model.position_embedding_type == "rope":  # cosines and sines
             total += (
                 int(self.tokens * self.model.kv_channels * self.model.rotary_percent) * self.wide
@@ -47,43 +55,93 @@ class Activations:
 
     def transient(self, layers: Sequence[LayerSpec], head: bool) -> int:
         """The most that a chunk needs, for a moment, beyond what is saved."""
-        blocks = [] if self.config.training.skip_train else self._blocks(layers)
-        peak = self._layer_backward() if blocks else self._layer_forward() if layers else 0
-        # A recomputed block comes back whole, but only once the layers after it are freed.
-        recomputed = max((size for size, again in blocks if again), default=0)
-        peak += max(0, recomputed - sum(size for size, again in blocks if not again))
-        return max(peak, self._loss() if head else 0)
+        peak = self._loss() if head else 0
+        blocks = self._blocks(layers)
+        if not blocks:
+            return max([peak, *(self._layer(layer).transient for layer in layers)])
+        # Backward frees the layers from the last one on. A recomputed block first comes back whole.
+        extra = 0
+        for block, again in reversed(blocks):
+            extra += _saved(block) if again else 0
+            for layer in reversed(block):
+                peak, extra = max(peak, extra + layer.transient), extra - layer.saved
+        return peak
 
-    def _blocks(self, layers: Sequence[LayerSpec]) -> list[tuple[int, bool]]:
-        """For each block that has a backward pass: what it saves, and whether it is recomputed."""
-        sizes = [self._saved_by(layer) for layer in layers]
+    def _blocks(self, layers: Sequence[LayerSpec]) -> list[tuple[list[LayerBytes], bool]]:
+        """Each block that has a backward pass, and whether it is recomputed."""
+        sizes = [self._layer(layer) for layer in layers]
         blocks = recompute_blocks(len(layers), self.layout)
-        return [(size, again) for within, again in blocks if (size := sum(sizes[within]))]
+        return [(sizes[within], again) for within, again in blocks if _saved(sizes[within])]
 
-    def _saved_by(self, layer: LayerSpec) -> int:
-        if not self.config.training.freeze:
-            return self._trained_layer
-        if not (layer.needs_dgrad or layer.trains):
-            return 0
-        # A linear layer saves its input only for its weight's gradient.
-        attention, mlp = layer.attention, layer.mlp
-        if not isinstance(mlp, MlpSpec):
-            return self._trained_layer
-        inputs = {
-            (attention.q, attention.k, attention.v): self.hidden_bytes,
-            mlp.fc1: self.hidden_bytes,
-            (mlp.down,): 0 if self.selective else self.ffn * self.size,
-        }
-        unsaved = (n for linears, n in inputs.items() if not any(s.weight.trains for s in linears))
-        return self._trained_layer - sum(unsaved)
+    def _layer(self, layer: LayerSpec) -> LayerBytes:
+        kind = layer if self.config.training.freeze else type(layer.mlp)
+        if kind not in self._known:
+            has_backward = layer.needs_dgrad or layer.trains
+            self._known[kind] = self._trained(layer) if has_backward else self._forward_only(layer)
+        return self._known[kind]
 
-    def _saved_by_trained_layer(self) -> int:
+    def _trained(self, layer: LayerSpec) -> LayerBytes:
         # In each sublayer the norm keeps its input, the first linear the norm's output, and the
-        # dropout any mask.
-        residual = 2 * (2 * self.hidden_bytes + self._dropout_mask())
-        gated = self.model.activation == "swiglu"
-        mlp = (1 + gated + (not self.selective)) * self.ffn * self.size
-        return residual + self._attention() + mlp
+        # dropout any mask. A linear layer saves its input only for its weight's gradient.
+        attention, mlp = layer.attention, layer.mlp
+        saved = 2 * (self.hidden_bytes + self._dropout_mask()) + self._attention()
+        saved += _trains(attention.q, attention.k, attention.v) * self.hidden_bytes
+        if isinstance(mlp, MoeSpec):
+            in_mlp = self._sparse_mlp(mlp)
+        else:
+            inputs = _trains(*mlp.fc1) * self.hidden_bytes
+            in_mlp = LayerBytes(inputs + self._mlp_saved(mlp), self._mlp_backward(mlp))
+        # The MLP's gradients come first, while all that the layer kept is still there.
+        transient = in_mlp.transient
+        if self._attention_is_unfused():
+            transient = max(transient, self._scores() + self.selective * self._unfused_attention())
+        gradients = (self.hidden + self.gathered) * self.size
+        return LayerBytes(saved + in_mlp.saved, transient + gradients)
+
+    def _forward_only(self, layer: LayerSpec) -> LayerBytes:
+        """The residual stream, the last update, and the MLP's tensors."""
+        mlp, tensors = layer.mlp, 4 if self.model.activation == "swiglu" else 2
+        if isinstance(mlp, MoeSpec):
+            shared = tensors * self._ffn(mlp.shared_expert) * self.size if mlp.shared_expert else 0
+            peak = max(self.moe.forward(), self.moe.rows_bytes + shared)
+        else:
+            peak = tensors * self._ffn(mlp) * self.size
+        return LayerBytes(0, peak + 4 * self.hidden_bytes)
+
+    def _sparse_mlp(self, moe: MoeSpec) -> LayerBytes:
+        saved, transient = self.moe.saved(moe), self.moe.backward()
+        keeps_input = self.moe.router_keeps_input(moe)
+        if shared := moe.shared_expert:
+            # Its backward pass follows the routed experts', whose input's gradient is then alive.
+            transient = max(transient, self._mlp_backward(shared) + self.moe.rows_bytes - saved)
+            saved += self._mlp_saved(shared)
+            keeps_input |= _trains(*shared.fc1)
+        if gate := moe.shared_gate:
+            saved += self.hidden_bytes  # the shared expert's output
+            keeps_input |= _trains(gate)
+        saved += keeps_input * self.hidden_bytes
+        if self.layout.moe_layer_recompute and self.layout.recompute_granularity != "full":
+            return LayerBytes(self.hidden_bytes, saved - self.hidden_bytes + transient)
+        return LayerBytes(saved, transient)
+
+    def _ffn(self, mlp: MlpSpec) -> int:
+        return self.tokens * mlp.up.weight.shape[0] // self.layout.tp
+
+    def _mlp_saved(self, mlp: MlpSpec) -> int:
+        """The activation's input, and its output for the last linear layer."""
+        tensors = len(mlp.fc1) + (_trains(mlp.down) and not self.selective)
+        return tensors * self._ffn(mlp) * self.size
+
+    def _mlp_backward(self, mlp: MlpSpec) -> int:
+        # SwiGLU has the incoming gradient and the two halves' joined. Uncompiled, each half's too.
+        ffn, compiled = self._ffn(mlp), self.on_gpu and not self.config.kernels.deterministic_mode
+        tensors = (3 if compiled else 5) if mlp.gate else 2
+        # By then the activation's output has been freed, if it was kept.
+        peak = (tensors - (not self.selective)) * ffn * self.size
+        # A CPU widens both sides of the product that makes a weight's gradient.
+        if not self.on_gpu and self.size < self.wide:
+            peak = max(peak, ffn * self.size + (ffn + self.gathered) * self.wide)
+        return peak
 
     def _attention(self) -> int:
         cp, query, key = self.layout.cp, self.query, self.key
@@ -103,7 +161,8 @@ class Activations:
             total += qkv + copied * query * self.size
             total += query // self.model.kv_channels * self.wide  # each row's log-sum-exp
         if self.model.qk_layernorm:
-            total += (query + key) * self.size
+            across_ranks = self.model.qk_layernorm_across_heads and self.layout.tp > 1
+            total += (1 + across_ranks) * (query + key) * self.size
         return total
 
     def _attention_is_unfused(self) -> bool:
@@ -121,26 +180,6 @@ class Activations:
         fused = self.on_gpu and self.model.hidden_size <= max_add_norm_width(self.model, self.size)
         return self.hidden if self.model.hidden_dropout and not fused else 0
 
-    def _layer_forward(self) -> int:
-        """With no backward pass: the residual stream, the last update, and the MLP's tensors."""
-        tensors = 4 if self.model.activation == "swiglu" else 2
-        return tensors * self.ffn * self.size + 4 * self.hidden_bytes
-
-    def _layer_backward(self) -> int:
-        """The MLP's gradients, which come first, while all that the layer kept is still there."""
-        # SwiGLU has the incoming gradient and the two halves' joined. Uncompiled, each half's too.
-        compiled = self.on_gpu and not self.config.kernels.deterministic_mode
-        tensors = (3 if compiled else 5) if self.model.activation == "swiglu" else 2
-        # By then the activation's output has been freed, if it was kept.
-        mlp = (tensors - (not self.selective)) * self.ffn * self.size
-        # A CPU widens both sides of the product that makes a weight's gradient.
-        if not self.on_gpu and self.size < self.wide:
-            mlp = max(mlp, self.ffn * self.size + (self.ffn + self.gathered) * self.wide)
-        attention = 0
-        if self._attention_is_unfused():
-            attention = self._scores() + self.selective * self._unfused_attention()
-        return max(mlp, attention) + (self.hidden + self.gathered) * self.size
-
     def _loss(self) -> int:
         vocabulary = self.model.padded_vocab_size // self.layout.tp
         logits = loss_chunk_rows(self.tokens, vocabulary, self.on_gpu) * vocabulary
@@ -150,3 +189,11 @@ class Activations:
         trains = not self.config.training.skip_train
         states = (self.gathered + trains * (self.hidden + self.gathered)) * self.size
         return logits * self.size + widened + states
+
+
+def _saved(layers: Sequence[LayerBytes]) -> int:
+    return sum(layer.saved for layer in layers)
+
+
+def _trains(*linears: LinearSpec) -> bool:
+    return any(linear.weight.trains for linear in linears)

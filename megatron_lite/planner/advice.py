@@ -6,7 +6,7 @@ from megatron_lite.config import Config, ParallelConfig
 from megatron_lite.planner import memory
 from megatron_lite.planner.layout_search import USABLE_SHARE, best_layouts, layout_flags
 from megatron_lite.planner.memory import GIB, format_bytes
-from megatron_lite.spec.model import count_parameters
+from megatron_lite.spec.model import count_active_parameters, count_parameters
 from megatron_lite.spec.stages import layers_per_stage
 
 
@@ -15,6 +15,7 @@ def plan_record(config: Config) -> dict[str, object]:
     return {
         "event": "plan",
         "parameters": count_parameters(config.model),
+        "active_parameters": count_active_parameters(config.model),
         "flops_per_step": memory.flops_per_step(config),
         "layers_per_stage": layers_per_stage(config),
         "memory_bytes_per_stage": [stage.total for stage in memory.memory_per_stage(config)],
@@ -52,7 +53,8 @@ def describe_best_layouts(config: Config, gib: float) -> Iterator[str]:
     for candidate in candidates:
         layout = candidate.config.layout
         bubble = memory.pipeline_bubble(layout, memory.microbatches_per_step(candidate.config))
-        yield f"\n  # DP {layout.dp}, {format_bytes(candidate.peak_bytes)}, bubble {bubble:.1%}"
+        replicas = f"DP {layout.dp}" + f", EDP {layout.expert_dp}" * bool(config.model.num_experts)
+        yield f"\n  # {replicas}, {format_bytes(candidate.peak_bytes)}, bubble {bubble:.1%}"
         yield f"  {layout_flags(candidate.config)}"
 
 
@@ -60,7 +62,7 @@ def _flags_to_remove(layout: ParallelConfig) -> list[str]:
     """Those that no later flag can undo."""
     flags = {
         "the virtual-stage flags": layout.virtual_stages > 1,
-        "the recompute flags": layout.recompute_granularity,
+        "the recompute flags": layout.recompute_granularity or layout.moe_layer_recompute,
         "--sequence-parallel": layout.sequence_parallel,
         "--decoder-first-pipeline-num-layers": layout.decoder_first_pipeline_num_layers,
         "--decoder-last-pipeline-num-layers": layout.decoder_last_pipeline_num_layers,

@@ -1,22 +1,33 @@
 """The peak tensor memory of each pipeline rank, and the plan of a run in words.
 
 The estimate is for GPUs, unless the run asks for gloo. It leaves out what is not a tensor: the CUDA
-context, NCCL's buffers, kernels' workspaces and the allocator's slack.
+context, NCCL's buffers, kernels' workspaces and the allocator's slack. Experts are taken to receive
+equal numbers of tokens.
 """
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import astuple, dataclass, replace
 from functools import lru_cache
 from itertools import groupby
+from typing import NamedTuple
 
 from megatron_lite.config import Config, ParallelConfig
+from megatron_lite.errors import ConfigError
 from megatron_lite.planner.activations import BYTES, Activations
 from megatron_lite.schedules.batch_size import all_batch_sizes
 from megatron_lite.schedules.pipeline import peak_in_flight, task_order
 from megatron_lite.spec.flops import model_flops
 from megatron_lite.spec.freeze import describe_frozen
-from megatron_lite.spec.model import LayerSpec, ParamSpec, count_parameters, spec_of
+from megatron_lite.spec.layout_checks import check_layout, divisors
+from megatron_lite.spec.model import (
+    LayerSpec,
+    MoeSpec,
+    ParamSpec,
+    count_active_parameters,
+    count_parameters,
+    spec_of,
+)
 from megatron_lite.spec.stages import layers_of_stages, layers_per_stage, rank_flops
 from megatron_lite.state import TokenCounts
 
@@ -41,27 +52,38 @@ class MemoryEstimate:
         return self.weights + self.gradients + self.optimizer + self.activations
 
 
+class Elements(NamedTuple):
+    """How many elements of some parameters one rank holds, and how many of those train."""
+
+    held: int
+    trained: int
+
+
 def memory_per_stage(config: Config) -> Iterator[MemoryEstimate]:
-    """For each pipeline rank in turn. The config must have its vocabulary."""
+    """The fullest rank of each pipeline stage in turn. The config must have its vocabulary."""
     layout, spec, stages = config.layout, spec_of(config), layers_of_stages(config)
     activations = Activations(config, on_gpu=config.cluster.distributed_backend == "nccl")
     size = BYTES[config.kernels.dtype]
     main_size = max(4, size)
     moments = 2 if config.optimizer.optimizer == "adam" else 1
     state = (moments + (size < main_size)) * main_size  # with the master copy of 16-bit weights
-    dp_cp_size = layout.dp * layout.cp if layout.use_distributed_optimizer else 1
+    zero1 = layout.use_distributed_optimizer
+    dense_shards, expert_shards = (layout.dp * layout.cp, layout.expert_dp) if zero1 else (1, 1)
     for rank in range(layout.pp):
         chunks = [spec.layers[own.start : own.stop] for own in stages[rank :: layout.pp]]
-        ends = spec.end_parameters(first=rank == 0, last=rank == layout.pp - 1)
-        counts = [_layer_elements(layer, layout.tp) for chunk in chunks for layer in chunk]
-        held, trained = map(sum, zip(_elements(ends, layout.tp), *counts, strict=True))
+        layers = [layer for chunk in chunks for layer in chunk]
+        ends = dict.fromkeys(spec.end_parameters(first=rank == 0, last=rank == layout.pp - 1), 1)
+        counts = [_elements(ends, layout.tp), *(_dense_elements(n, layout.tp) for n in layers)]
+        dense = Elements(*map(sum, zip(*counts, strict=True)))
+        experts = _expert_elements(layers, layout)
+        sharded = [(dense.trained, dense_shards), (experts.trained, expert_shards)]
         working = _peak_activations(config, activations, rank, chunks)
-        if dp_cp_size > 1 and not activations.on_gpu:
-            working = max(working, trained * main_size)  # gloo reduce-scatters a copy of them
+        if not activations.on_gpu:  # gloo reduce-scatters a copy of each kind's gradients in turn
+            working = max([working, *(n * main_size for n, shards in sharded if shards > 1)])
         yield MemoryEstimate(
-            weights=held * size,
-            gradients=trained * main_size,
-            optimizer=trained * state // dp_cp_size,
+            weights=(dense.held + experts.held) * size,
+            gradients=(dense.trained + experts.trained) * main_size,
+            optimizer=sum(n * state // shards for n, shards in sharded if n),
             activations=working,
         )
 
@@ -110,14 +132,19 @@ def describe_plan(config: Config) -> str:
     facts = {
         "parameters": f"{count_parameters(model):,} (vocabulary {model.vocab_size}, {padding})"
         + describe_frozen(config),
+        "active": f"{count_active_parameters(model):,} for each token",
         "ranks": f"{layout.world_size} = TP {layout.tp} x CP {layout.cp} x DP {layout.dp} x PP "
         f"{layout.pp}",
+        "expert ranks": f"{layout.world_size} = ETP {layout.expert_tp} x EP {layout.ep} x EDP "
+        f"{layout.expert_dp} x PP {layout.pp}",
         "batch": f"{largest_batch(config)} x {at_most}{training.seq_length} tokens; microbatches "
         f"of {config.micro_batch_size}, {at_most}{microbatches} a step on each replica",
         "FLOPs per step": f"{at_most}{flops_per_step(config):.4g}",
         "layers per stage": ", ".join(map(str, layers_per_stage(config))),
         "pipeline bubble": f"{pipeline_bubble(layout, microbatches):.1%} of each step",
     }
+    if not model.num_experts:
+        del facts["active"], facts["expert ranks"]
     if (excess := _heaviest_stage(config)) >= 1.05:
         facts["pipeline bubble"] += f"; the busiest stage has {excess:.2f}x the mean work"
     lines = [f"{name + ':':<18}{fact}" for name, fact in facts.items()]
@@ -145,22 +172,40 @@ def format_bytes(count: float) -> str:
     return f"{count / GIB:.2f} GiB" if count >= GIB else f"{count / 2**20:.1f} MiB"
 
 
-def _elements(parameters: Iterable[ParamSpec], tp: int) -> tuple[int, int]:
-    """How many elements one TP rank holds, and how many of those train."""
-    sizes = [(math.prod(parameter.local_shape(tp)), parameter.trains) for parameter in parameters]
-    return sum(size for size, _ in sizes), sum(size for size, trains in sizes if trains)
+def _elements(tally: Mapping[ParamSpec, int], tp: int) -> Elements:
+    sizes = [(n * math.prod(p.local_shape(tp)), p.trains) for p, n in tally.items()]
+    return Elements(sum(size for size, _ in sizes), sum(size for size, trains in sizes if trains))
 
 
 @lru_cache(maxsize=4096)  # the layout search asks again for each candidate
-def _layer_elements(layer: LayerSpec, tp: int) -> tuple[int, int]:
-    return _elements(layer.parameters, tp)
+def _dense_elements(layer: LayerSpec, tp: int) -> Elements:
+    return _elements({p: n for p, n in layer.tally.items() if not p.is_expert}, tp)
+
+
+def _expert_elements(layers: Sequence[LayerSpec], layout: ParallelConfig) -> Elements:
+    """On the EP rank that trains the most. They differ only if single experts are frozen."""
+    moes = (layer.mlp for layer in layers if isinstance(layer.mlp, MoeSpec))
+    by_layer = [_expert_elements_by_rank(moe, layout.ep, layout.expert_tp) for moe in moes]
+    by_rank = zip(*(trained for _, trained in by_layer), strict=True)
+    return Elements(sum(held for held, _ in by_layer), max(map(sum, by_rank), default=0))
+
+
+@lru_cache(maxsize=4096)
+def _expert_elements_by_rank(moe: MoeSpec, ep: int, etp: int) -> tuple[int, list[int]]:
+    """How many each EP rank holds, and for each rank how many of those train."""
+    held, trained, local = 0, [0] * moe.num_experts, moe.num_experts // ep
+    for expert, numbers in moe.expert_kinds.items():
+        held, each = _elements(dict.fromkeys(expert.parameters, 1), etp)
+        for number in numbers:
+            trained[number] = each
+    return local * held, [sum(trained[rank * local : (rank + 1) * local]) for rank in range(ep)]
 
 
 def _peak_activations(
     config: Config, activations: Activations, rank: int, chunks: Sequence[Sequence[LayerSpec]]
 ) -> int:
     layout, microbatches = config.layout, microbatches_per_step(config)
-    transient = activations.transient(max(chunks, key=len), head=rank == layout.pp - 1)
+    transient = max(activations.transient(layers, head=rank == layout.pp - 1) for layers in chunks)
     transient += MESSAGES_IN_FLIGHT * activations.hidden_bytes if layout.pp > 1 else 0
     if config.training.skip_train:
         return transient
@@ -181,7 +226,8 @@ def _heaviest_stage(config: Config) -> float:
 
 def _memory_table(config: Config) -> Iterator[str]:
     device = "GPU" if config.cluster.distributed_backend == "nccl" else "CPU rank"
-    yield f"peak tensor memory of each {device}, in {config.kernels.dtype}:"
+    routing = ", if tokens are routed evenly" if config.model.num_experts else ""
+    yield f"peak tensor memory of each {device}, in {config.kernels.dtype}{routing}:"
     titles = ("weights", "gradients", "optimizer", "activations", "total")
     yield f"  {'stage':<8}" + "".join(f"{title:>13}" for title in titles)
     stage = 0
@@ -205,9 +251,27 @@ def _savings(config: Config) -> Iterator[tuple[str, Config]]:
     }
     if config.training.seq_length % (layout.tp * layout.cp) == 0:
         layouts["--sequence-parallel"] = replace(layout, sequence_parallel=True)
+    if config.model.num_experts:
+        layouts.update(_expert_savings(config))
     for flags, changed in layouts.items():
         yield flags, replace(config, layout=changed)
     one_by_one = replace(config.training, micro_batch_size=1)
     yield "--micro-batch-size 1", replace(config, training=one_by_one)
     if config.kernels.dtype == "float32":
         yield "--bf16", replace(config, kernels=replace(config.kernels, dtype="bfloat16"))
+
+
+def _expert_savings(config: Config) -> Iterator[tuple[str, ParallelConfig]]:
+    """Recomputation, every larger EP, and trading ETP for EP, which sends each token only once."""
+    layout, ep_flag = config.layout, "--expert-model-parallel-size"
+    yield "--moe-layer-recompute", replace(layout, moe_layer_recompute=True)
+    larger = [ep for ep in divisors(config.model.num_experts) if ep > layout.ep]
+    layouts = {f"{ep_flag} {ep}": replace(layout, ep=ep) for ep in larger}
+    if (ep := layout.ep * layout.expert_tp) > layout.ep:
+        layouts[f"{ep_flag} {ep} --expert-tensor-parallel-size 1"] = replace(layout, ep=ep, etp=1)
+    for flags, changed in layouts.items():
+        try:
+            check_layout(replace(config, layout=changed), batch_sizes=())
+        except ConfigError:
+            continue
+        yield flags, changed

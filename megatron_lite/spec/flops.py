@@ -37,13 +37,17 @@ def flops_per_expert_token(moe: MoeSpec) -> int:
     return sum(len(numbers) * _mlp_flops(expert) for expert, numbers in kinds) // moe.num_experts
 
 
+def mlp_flops_per_token(mlp: MlpSpec | MoeSpec) -> int:
+    if isinstance(mlp, MoeSpec):
+        return mlp.topk * flops_per_expert_token(mlp) + _mlp_flops(mlp.shared_expert)
+    return _mlp_flops(mlp)
+
+
 @lru_cache(maxsize=4096)
 def _flops_per_token(layer: LayerSpec) -> int:
-    attention, mlp = layer.attention, layer.mlp
+    attention = layer.attention
     flops = sum(map(_linear_flops, (attention.q, attention.k, attention.v, attention.proj)))
-    if isinstance(mlp, MoeSpec):
-        return flops + mlp.topk * flops_per_expert_token(mlp) + _mlp_flops(mlp.shared_expert)
-    return flops + _mlp_flops(mlp)
+    return flops + mlp_flops_per_token(layer.mlp)
 
 
 def _mlp_flops(mlp: MlpSpec | None) -> int:

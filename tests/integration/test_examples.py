@@ -26,6 +26,14 @@ LLAMA_8B = {
 }
 
 
+def plan_of(script, gpus, folder):
+    environ = SCRIPT_ENVIRON | {"OUT": str(folder / "out"), "MODEL": str(folder), "GPUS": "1"}
+    command = ["bash", f"examples/{script}", "--dry-run", "--world-size", str(gpus)]
+    done = subprocess.run(command, cwd=ROOT, env=environ, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return json.loads((folder / "out" / "metrics.jsonl").read_text())
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("script", "gpus", "billions"),
@@ -40,16 +48,27 @@ LLAMA_8B = {
 def test_an_example_passes_a_dry_run_and_fits_its_gpus(tmp_path, script, gpus, billions):
     (tmp_path / "config.json").write_text(json.dumps(LLAMA_8B))
     (tmp_path / "model.safetensors").touch()
-    environ = SCRIPT_ENVIRON | {"OUT": str(tmp_path / "out"), "MODEL": str(tmp_path), "GPUS": "1"}
-    command = ["bash", f"examples/{script}", "--dry-run", "--world-size", str(gpus or 1)]
-    done = subprocess.run(command, cwd=ROOT, env=environ, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    plan = json.loads((tmp_path / "out" / "metrics.jsonl").read_text())
+    plan = plan_of(script, gpus or 1, tmp_path)
     assert plan["parameters"] == pytest.approx(billions * 1e9, rel=0.005)
     assert not gpus or max(plan["memory_bytes_per_stage"]) < 75e9
 
 
-@pytest.mark.parametrize("script", ["llama3_70b.sbatch", "sft.sbatch"])
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("script", "gpus", "total", "active"),
+    [
+        ("mixtral_8x7b.sbatch", 32, 46_702_792_704, 12.9e9),
+        ("qwen3_30b_a3b.sbatch", 16, 30_532_122_624, 3.3e9),
+    ],
+)
+def test_a_sparse_example_has_its_published_size_and_fits(tmp_path, script, gpus, total, active):
+    plan = plan_of(script, gpus, tmp_path)
+    assert plan["parameters"] == total
+    assert plan["active_parameters"] == pytest.approx(active, abs=0.1e9)  # published to one decimal
+    assert max(plan["memory_bytes_per_stage"]) < 0.9 * 80e9
+
+
+@pytest.mark.parametrize("script", sorted(path.name for path in ROOT.glob("examples/*.sbatch")))
 @pytest.mark.parametrize(
     ("flags", "programs"),
     [

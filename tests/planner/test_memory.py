@@ -99,6 +99,50 @@ def test_the_estimate_is_within_15_percent_on_one_rank_of_a_70b_job():
     assert estimated_over_measured(flags, 512, job) == pytest.approx([1], abs=0.15)
 
 
+MOE = f"{LLAMA} --num-experts 8 --moe-ffn-hidden-size 96 --moe-aux-loss-coeff 0.01"
+EVEN = f"{MOE} --moe-router-force-load-balancing"  # as the estimate assumes
+EP2, ZERO1 = "--expert-model-parallel-size 2", "--use-distributed-optimizer"
+SHARED = "--moe-shared-expert-intermediate-size 192 --moe-shared-expert-gate"
+NARROW = "--num-experts 32 --moe-router-topk 8 --moe-ffn-hidden-size 16 --num-layers 2"
+WEIGHTS = "--hidden-size 128 --moe-ffn-hidden-size 256 --seq-length 16 --num-layers 2"
+SPARSE_JOBS = {
+    "experts": (1, f"{MOE} {SHARED} --moe-layer-freq 2"),
+    "expert-parallel": (2, f"{EVEN} {EP2} {NARROW}"),
+    "learned-routes": (2, f"{MOE} {EP2}"),
+    "gelu-and-biases": (1, "--num-experts 4 --moe-router-topk 1 --moe-router-pre-softmax"),
+    "expert-tensor-parallel": (2, f"{EVEN} {TP2} --sequence-parallel {SHARED}"),
+    "folded": (2, f"{EVEN} {TP2} --sequence-parallel {EP2} --expert-tensor-parallel-size 1 "
+               "--qk-layernorm --qk-layernorm-across-heads"),
+    "context-parallel": (2, f"{EVEN} {EP2} --context-parallel-size 2"),
+    "mostly-experts": (4, f"{EVEN} {EP2} {ZERO1} {WEIGHTS}"),
+    "unreplicated-experts": (2, f"{EVEN} {EP2} {ZERO1} {WEIGHTS}"),
+    "layer-recomputed": (1, f"{MOE} {SHARED} --moe-layer-recompute"),
+    "all-recomputed": (2, f"{EVEN} {EP2} --recompute-granularity full --moe-layer-freq 2"),
+    "wide-recomputed": (1, f"{MOE} --recompute-granularity full --num-experts 2 "
+                        "--moe-ffn-hidden-size 512 --num-layers 2"),
+    "selective": (1, f"{MOE} {SHARED} --recompute-granularity selective"),
+    "frozen-experts": (1, f"{MOE} --freeze *.experts.*"),
+    "only-experts-train": (1, f"{MOE} --freeze embedding.* layers.0.* *.attention* *.router.*"),
+    "capacity": (2, f"{EVEN} {EP2} {NARROW} --moe-expert-capacity-factor 0.5"),
+    "large-router": (1, f"""{MOE} --num-experts 128 --moe-ffn-hidden-size 2 --num-layers 2
+        --moe-router-score-function sqrtsoftplus --moe-router-dtype fp64 --moe-z-loss-coeff 0.01
+        --moe-input-jitter-eps 0.01 --moe-router-load-balancing-type seq_aux_loss"""),
+    "interleaved": (4, f"""{EVEN} {EP2} {PP2} --num-layers 8 --moe-layer-freq [0]*3+[1]*5
+        --num-virtual-stages-per-pipeline-rank 2 --balance-pipeline-stages"""),
+    "bf16": (1, f"{MOE} {NARROW} --bf16 --global-batch-size 2 --moe-router-dtype fp32"),
+    "skip-train": (1, f"{MOE} {NARROW} --skip-train --eval-iters 1"),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[slow] * (name != "experts")) for name in SPARSE_JOBS]
+)
+def test_the_estimate_of_a_sparse_model_is_within_10_percent_on_every_rank(name):
+    ranks, flags = SPARSE_JOBS[name]
+    job = launch(JOB, flags, ranks=ranks, main=report_peak)
+    assert estimated_over_measured(flags, ranks, job) == pytest.approx([1] * ranks, abs=0.1)
+
+
 def estimated_over_measured(flags, world_size, job):
     config = parse(words(JOB, flags), world_size=world_size).config
     stages = list(memory_per_stage(config.with_vocabulary(config.tokenizer.vocab_size)))

@@ -1,0 +1,138 @@
+"""A plain model of a step's time, on a cluster of today's usual proportions.
+
+It serves to order layouts, and is no forecast of speed. Tokens are taken to be routed evenly.
+"""
+
+import math
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+from megatron_lite.config import Config, ParallelConfig
+from megatron_lite.planner.activations import BYTES
+from megatron_lite.planner.memory import pipeline_bubble
+from megatron_lite.spec.flops import layer_flops, mlp_flops_per_token, output_flops
+from megatron_lite.spec.model import LayerSpec, ModelSpec, MoeSpec, ParamSpec, spec_of
+from megatron_lite.spec.stages import layers_of_stages
+from megatron_lite.state import TokenCounts
+
+GPUS_PER_NODE = 8
+FLOPS = 5e14  # a second, sustained by one GPU in large matrix products
+MEMORY_BANDWIDTH = 2.5e12  # bytes a second
+NODE_BANDWIDTH = 3e11  # for each GPU, within a node
+NETWORK_BANDWIDTH = 4e10  # between nodes
+LAYER_OVERHEAD = 5e-4  # seconds to launch one layer's kernels, forward and backward
+
+
+class StageLoad(NamedTuple):
+    """A pipeline stage before any other axis splits it. FLOPs are those of one sample."""
+
+    layers: int = 0
+    sparse_layers: int = 0
+    flops: int = 0
+    attention_flops: int = 0  # the parts of `flops` that can be recomputed alone
+    moe_flops: int = 0
+    output_flops: int = 0
+    trained_dense: int = 0  # elements
+    trained_experts: int = 0
+    experts: int = 0
+
+
+def stage_loads(config: Config) -> set[StageLoad]:
+    return _stage_loads(spec_of(config), config.training.seq_length, *layers_of_stages(config))
+
+
+def step_seconds(
+    config: Config, layout: ParallelConfig, loads: set[StageLoad], samples: int, microbatches: int
+) -> float:
+    """With `microbatches` of `samples` each, in a `layout` that replaces the config's own."""
+    model, size, tp_cp_size = config.model, BYTES[config.kernels.dtype], layout.tp * layout.cp
+    tokens, expert_ranks = samples * config.training.seq_length, layout.ep * layout.expert_tp
+    full, selective = (layout.recompute_granularity == kind for kind in ("full", "selective"))
+    passes, moe_passes = 2 + full, 2 + (full or layout.moe_layer_recompute)
+
+    hidden = tokens / layout.cp * model.hidden_size * size
+    heads = tokens / tp_cp_size * model.kv_channels * size
+    heads *= 2 * (model.num_attention_heads + max(model.num_query_groups, tp_cp_size))
+    all_reduce = 2 * _transfer_seconds(hidden, layout.tp, layout.tp)
+    # What attention and the MLP add to their FLOPs in each pass. Routed experts need no all-reduce,
+    # but an all-to-all each way, and launch as many kernels again as the rest of the layer.
+    attention = LAYER_OVERHEAD / 2 + all_reduce + _transfer_seconds(heads, layout.cp, tp_cp_size)
+    rows = hidden / layout.tp * model.moe_router_topk * layout.expert_tp
+    moe = LAYER_OVERHEAD / 2 + 2 * all_to_all_seconds(rows, expert_ranks, layout.world_size)
+    moe += all_reduce if model.moe_shared_expert_intermediate_size else 0
+
+    microbatch = sync = 0.0
+    for load in loads:
+        # Recomputation repeats a forward pass, which is a third of the work.
+        again = selective * load.attention_flops + layout.moe_layer_recompute * load.moe_flops
+        flops = load.flops + (load.flops if full else again) / 3 + load.output_flops
+        seconds = samples * flops / tp_cp_size / FLOPS + moe_passes * load.sparse_layers * moe
+        seconds += passes * (
+            load.layers * attention + (load.layers - load.sparse_layers) * all_reduce
+        )
+        # Each expert has few rows, so reading its weights and adding to its gradients counts too.
+        moved = load.experts * size * moe_passes + load.trained_experts * 8
+        microbatch = max(microbatch, seconds + moved / expert_ranks / MEMORY_BANDWIDTH)
+        sync = max(sync, _sync_seconds(load, layout, 4 + size))
+    if layout.pp > 1:
+        message = hidden / (layout.tp if layout.sequence_parallel else 1)
+        microbatch += 2 * layout.virtual_stages * message / _bandwidth(layout.world_size)
+
+    exposed = max(0.0, sync - microbatch)  # the replicas' traffic hides behind one microbatch
+    return microbatches * microbatch / (1 - pipeline_bubble(layout, microbatches)) + exposed
+
+
+def all_to_all_seconds(size: float, ranks: int, world_size: int) -> float:
+    """Among consecutive `ranks`, for the one with the fewest of them on its own node."""
+    near = ranks if world_size <= GPUS_PER_NODE else math.gcd(ranks, GPUS_PER_NODE)
+    return size / ranks * max((near - 1) / NODE_BANDWIDTH, (ranks - near) / NETWORK_BANDWIDTH)
+
+
+@lru_cache(maxsize=256)
+def _stage_loads(spec: ModelSpec, seq_length: int, *stages: range) -> set[StageLoad]:
+    """Without repeats: most stages are alike."""
+    loads = [[_layer_load(spec.layers[n], seq_length) for n in stage] for stage in stages]
+    loads[-1].append(StageLoad(output_flops=output_flops(spec, TokenCounts.of([seq_length]))))
+    return set(map(_sum, loads))
+
+
+@lru_cache(maxsize=4096)
+def _layer_load(layer: LayerSpec, seq_length: int) -> StageLoad:
+    def elements(tally: dict[ParamSpec, int], is_expert: bool) -> int:
+        return sum(n * math.prod(p.shape) for p, n in tally.items() if p.is_expert == is_expert)
+
+    trained = {parameter: n for parameter, n in layer.tally.items() if parameter.trains}
+    is_sparse = isinstance(layer.mlp, MoeSpec)
+    return StageLoad(
+        layers=1,
+        sparse_layers=is_sparse,
+        flops=layer_flops(layer, TokenCounts.of([seq_length])),
+        attention_flops=layer_flops(layer, TokenCounts(squared_lengths=seq_length**2)),
+        moe_flops=is_sparse * seq_length * mlp_flops_per_token(layer.mlp),
+        trained_dense=elements(trained, is_expert=False),
+        trained_experts=elements(trained, is_expert=True),
+        experts=elements(layer.tally, is_expert=True),
+    )
+
+
+def _sum(loads: Sequence[StageLoad]) -> StageLoad:
+    return StageLoad(*map(sum, zip(*loads, strict=True)))
+
+
+def _sync_seconds(load: StageLoad, layout: ParallelConfig, bytes_each: int) -> float:
+    """Summing the gradients over the replicas, and gathering the updated weights."""
+    replicas, ranks = layout.dp * layout.cp, layout.world_size // layout.pp
+    seconds = _transfer_seconds(load.trained_dense / layout.tp * bytes_each, replicas, ranks)
+    if experts := load.trained_experts / (layout.ep * layout.expert_tp):
+        seconds += _transfer_seconds(experts * bytes_each, layout.expert_dp, ranks)
+    return seconds
+
+
+def _transfer_seconds(size: float, ranks: int, span: int) -> float:
+    """A gather or scatter among `ranks` that lie within `span` consecutive ones."""
+    return size * (ranks - 1) / ranks / _bandwidth(span)
+
+
+def _bandwidth(span: int) -> float:
+    return NODE_BANDWIDTH if span <= GPUS_PER_NODE else NETWORK_BANDWIDTH
