@@ -77,11 +77,13 @@ def peer_trials(shapes: Sequence[Shape]) -> list[Trial]:
 
     def peer(shape: Shape, compiled: bool) -> Trial:
         name = f"{PEER}, {'compiled' if compiled else 'eager'}"
-        return Trial(shape, contenders.transformers(name, shape, compiled), ["transformers"])
+        looped = replace(shape, peer_experts="eager")  # its grouped_mm would ignore autocast
+        return Trial(shape, contenders.transformers(name, looped, compiled), ["transformers"])
 
     return [
         *(_pretraining(shape, "transformer_engine") for shape in shapes),
-        *(peer(shape, compiled) for compiled in (False, True) for shape in shapes),
+        *(peer(shape, compiled=False) for shape in shapes),
+        *(peer(shape, compiled=True) for shape in shapes if not shape.experts),
     ]
 
 
