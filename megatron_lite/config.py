@@ -68,6 +68,11 @@ class ModelConfig:
     moe_shared_expert_intermediate_size: int | None = None
     moe_shared_expert_gate: bool = False
 
+    def without_experts(self) -> Self:
+        """The dense model that has an MLP in place of each layer's experts."""
+        names = [name for name in vars(self) if name.startswith("moe_")]
+        return replace(self, num_experts=0, **{name: getattr(ModelConfig, name) for name in names})
+
 
 # These leave the meaning of trained weights alone, so a run may differ in them from its checkpoint.
 TRAINING_ONLY_FIELDS = frozenset(
@@ -363,7 +368,8 @@ class CheckpointConfig:
     async_save: bool = False
     save_optim: bool = True
     load_optim: bool = True
-    finetune: bool = False
+    finetune: bool = False  # --moe-use-upcycling implies it, unless --load is the --save folder
+    moe_use_upcycling: bool = False
     ckpt_step: int | None = None
     exit_on_missing_checkpoint: bool = False
     override_opt_param_scheduler: bool = False

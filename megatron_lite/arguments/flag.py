@@ -77,11 +77,11 @@ class Flags:
 
     def __init__(
         self,
-        table: Iterable[Flag],
+        table: Sequence[Flag],
         given: Mapping[str, Any],
         recipe: type[RecipeConfig] = PretrainConfig,
     ) -> None:
-        self.recipe = recipe
+        self._table, self.recipe = table, recipe
         self.given = dict(given)  # by flag name, in the order in which they took effect
         self.notes: list[str] = []
         self.values = {flag.dest: given.get(flag.name, flag.value_if_absent) for flag in table}
@@ -95,6 +95,13 @@ class Flags:
     def present(self, *names: str) -> list[str]:
         """Those of the named flags that were given, in the order of their last mention."""
         return [name for name in self.given if name in names]
+
+    def without(self, *names: str) -> "Flags":
+        """These flags as if the named ones had not been given. Both add to the same notes."""
+        given = {name: value for name, value in self.given.items() if name not in names}
+        fewer = Flags(self._table, given, self.recipe)
+        fewer.notes = self.notes
+        return fewer
 
     def as_typed(self, name: str) -> str:
         """A given flag with its value, for messages: `--num-layers 4`."""

@@ -19,6 +19,7 @@ class InheritedSettings:
     max_seq_length: int | None  # its sliding window, past which full attention would differ
     source: str
     huggingface: ModelSource | None = None
+    is_resumed: bool = False  # False if the run takes only the weights
 
 
 def inherited_settings(
@@ -31,7 +32,7 @@ def inherited_settings(
         return None
     found = start.found
     if found.kind == "megatron_lite":
-        return load_newest_valid(found, _from_checkpoint)
+        return replace(load_newest_valid(found, _from_checkpoint), is_resumed=start.resume)
     if found.kind == "huggingface":
         return _from_huggingface(found.location)
     if use_checkpoint_args:

@@ -63,6 +63,11 @@ def model_from_pretrained(flags: Flags, model: ModelConfig, source: str) -> Mode
     for flag, field, value in _fields_set_by_flags(flags, model):
         if field in free:
             changes[field] = value
+        elif field == "num_experts" and value and not model.num_experts:
+            conflicts.append(
+                f"{flags.as_typed(flag)} conflicts with {source}, whose num_experts is 0; add "
+                "--moe-use-upcycling to make experts of its MLPs."
+            )
         elif value != (actual := getattr(model, field)):
             conflicts.append(
                 f"{flags.as_typed(flag)} conflicts with {source}, whose {field} is {actual}; leave "

@@ -18,6 +18,7 @@ from megatron_lite.arguments.tokenizer import (
     explain_absent_tokenizer,
     missing_tokenizer_flags,
 )
+from megatron_lite.arguments.upcycling import upcycled_model
 from megatron_lite.config import (
     Config,
     DataConfig,
@@ -113,7 +114,9 @@ def _build_config(flags: Flags, world_size: int | None, planning: bool) -> Confi
     if for_a_run:
         flags.notes.append(f"a real run also needs {', '.join(for_a_run)}")
 
-    if inherited:
+    if flags.moe_use_upcycling:
+        model = upcycled_model(flags, inherited)
+    elif inherited:
         model = model_from_pretrained(flags, inherited.model, inherited.source)
     else:
         model = model_from_flags(flags)

@@ -12,6 +12,7 @@ from megatron_lite.config import (
     OptimizerConfig,
 )
 from megatron_lite.errors import ConfigError
+from megatron_lite.formats.resume import same_folder
 
 HANG_TIMEOUT_FRACTION = 0.8  # of the distributed timeout, so the stuck rank is named first
 LONG_WORK_FACTOR, MIN_LONG_WORK_SECONDS = 10, 60  # start-up's and a save's limit, in hang timeouts
@@ -63,7 +64,8 @@ def checkpoint_from_flags(flags: Flags) -> CheckpointConfig:
             f"{flags.as_typed('--ckpt-format')}: checkpoints are written in megatron_lite's own "
             "format, which loads under any layout"
         )
-    return flags.to_config(CheckpointConfig)
+    upcycles = flags.moe_use_upcycling and flags.load and not same_folder(flags.load, flags.save)
+    return flags.to_config(CheckpointConfig, finetune=bool(flags.finetune or upcycles))
 
 
 def logging_from_flags(flags: Flags, world_size: int) -> LoggingConfig:

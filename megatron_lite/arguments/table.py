@@ -335,6 +335,10 @@ CHECKPOINTS = (
     Flag("--pretrained-checkpoint", Text("SOURCE", is_path=True), "otherwise start from these "
          "weights: our checkpoint, a Hugging Face name or folder, or Megatron's torch_dist"),
     Flag("--finetune", None, "take only the weights from --load", needs="--load"),
+    Flag("--moe-use-upcycling", None, "make the experts from the MLPs of a dense --load or "
+         "--pretrained-checkpoint; a command run again resumes itself"),
+    Flag("--moe-upcycling-granularity", SIZE, "slices that each MLP is cut into (default 1, or "
+         "what the two widths imply)", needs="--moe-use-upcycling"),
     Flag("--no-load-optim", None, "start the optimizer and its schedule anew, once",
          needs="--load"),
     Flag("--ckpt-step", COUNT, "load this iteration, not the newest; a command run again "

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import product
 
@@ -49,7 +49,7 @@ class FusedTensor:
         start = 0
         for group, part in product(range(self.groups), self.parts):
             count = part.shape[0] // self.groups
-            by_name[part.name] += _slice_rows(chunks, start, count, group * count)
+            by_name[part.name] += narrow(chunks, 0, start, count, group * count)
             start += count
         return by_name
 
@@ -68,6 +68,20 @@ def read_rows(chunks: Sequence[StoredChunk], shape: Shape, rows: range | None = 
     values = torch.empty(len(rows), *shape[1:])
     load_shards([ShardedTensor("", shape, (rows.start, 0)[: len(shape)], values)], {"": chunks})
     return values
+
+
+def narrow(
+    chunks: Iterable[StoredChunk], axis: int, start: int, count: int, new_start: int = 0
+) -> Iterator[StoredChunk]:
+    """`torch.narrow` of a stored tensor, placed at `new_start` along that axis of another."""
+    for chunk in chunks:
+        first = max(start, chunk.offset[axis])
+        stop = min(start + count, chunk.offset[axis] + chunk.size[axis])
+        if first < stop:
+            offset, size = list(chunk.offset), list(chunk.size)
+            offset[axis], size[axis] = first - start + new_start, stop - first
+            read = partial(_read_from, chunk, axis, first - chunk.offset[axis])
+            yield replace(chunk, offset=tuple(offset), size=tuple(size), read=read)
 
 
 def with_mean_rows(
@@ -137,21 +151,9 @@ def _relative(block: Sequence[range], corner: Shape) -> Slices:
     return tuple(slice(r.start - at, r.stop - at) for r, at in zip(block, corner, strict=True))
 
 
-def _slice_rows(
-    chunks: Iterable[StoredChunk], start: int, count: int, new_start: int
-) -> Iterator[StoredChunk]:
-    """Chunks for `count` rows from `start`, placed at row `new_start` of another tensor."""
-    for chunk in chunks:
-        first = max(start, chunk.offset[0])
-        stop = min(start + count, chunk.offset[0] + chunk.size[0])
-        if first < stop:
-            offset = (first - start + new_start, *chunk.offset[1:])
-            read = partial(_read_from_row, chunk, first - chunk.offset[0])
-            yield StoredChunk(offset, (stop - first, *chunk.size[1:]), read)
-
-
-def _read_from_row(chunk: StoredChunk, row: int, slices: Slices) -> Tensor:
-    return chunk.read((slice(slices[0].start + row, slices[0].stop + row), *slices[1:]))
+def _read_from(chunk: StoredChunk, axis: int, start: int, slices: Slices) -> Tensor:
+    moved = slice(slices[axis].start + start, slices[axis].stop + start)
+    return chunk.read((*slices[:axis], moved, *slices[axis + 1 :]))
 
 
 def _and_more(names: Sequence[str]) -> str:

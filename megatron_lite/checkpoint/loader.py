@@ -12,7 +12,8 @@ from megatron_lite.checkpoint.hf.load import open_huggingface
 from megatron_lite.checkpoint.megatron import open_megatron
 from megatron_lite.checkpoint.run_tokenizer import check_tokenizer, count_known_tokens
 from megatron_lite.checkpoint.shard_files import open_chunks
-from megatron_lite.config import Config, ModelSource
+from megatron_lite.checkpoint.upcycling import upcycle
+from megatron_lite.config import Config, ModelConfig, ModelSource
 from megatron_lite.data.tokenizers import Tokenizer
 from megatron_lite.errors import ConfigError
 from megatron_lite.formats import huggingface
@@ -86,7 +87,7 @@ class Loader:
         return Restored(self.config, str(folder), huggingface=manifest.huggingface)
 
     def from_megatron(self, folder: Path) -> Restored:
-        model = self.config.model
+        model = self._source_model
         chunks, rows = open_megatron(folder, model)
         if rows < model.vocab_size - len(self.config.tokenizer.add_special_tokens):
             raise ConfigError(
@@ -102,11 +103,14 @@ class Loader:
             huggingface.read_hf_config(source), huggingface.read_generation_config(source)
         )
         model = huggingface.model_config_from_hf(origin.config, location)
-        settings.check_architecture(model, self.config.model, location, resume=False)
+        self._check_architecture(model, location, resume=False)
         self._check_window(origin, location)
         chunks = open_huggingface(source, origin.config["model_type"], model)
         known = count_known_tokens(self.config, self.tokenizer, source)
         self._fill_weights(chunks, model.vocab_size, known)
+        if self.optimizer:
+            for notice in huggingface.not_adopted(origin.config, self.config.router):
+                self.say(notice)
         return Restored(self.config, location, huggingface=origin)
 
     def _load_fp8_scales(self, folder: Path, manifest: Manifest, chunks: StoredChunks) -> None:
@@ -123,9 +127,21 @@ class Loader:
 
     def _check_fit(self, folder: Path, manifest: Manifest, resume: bool) -> None:
         check_tokenizer(folder, manifest, self.config, self.tokenizer, resume, self.say)
-        settings.check_architecture(manifest.settings.model, self.config.model, str(folder), resume)
+        self._check_architecture(manifest.settings.model, str(folder), resume)
         if manifest.huggingface:
             self._check_window(manifest.huggingface, str(folder))
+
+    @property
+    def _source_model(self) -> ModelConfig:
+        """The model that the first weights must be of."""
+        model = self.config.model
+        return model.without_experts() if self.config.checkpoint.moe_use_upcycling else model
+
+    def _check_architecture(self, saved: ModelConfig, source: str, resume: bool) -> None:
+        if self.config.checkpoint.moe_use_upcycling:
+            settings.check_upcycling(saved, self.config.model, source, resume)
+        model = self.config.model if resume else self._source_model
+        settings.check_architecture(saved, model, source, resume)
 
     def _check_window(self, origin: HuggingFaceOrigin, source: str) -> None:
         window = huggingface.sliding_window(origin.config, source)
@@ -163,4 +179,10 @@ class Loader:
             old = (known_tokens if spare else stored_rows, model.hidden_size)
             filled = {name: with_mean_rows(chunks[name], old, (spare, grown)) for name in names}
             chunks = {**chunks, **filled}
+        if self.config.checkpoint.moe_use_upcycling:
+            self.say(
+                f"upcycling: each MLP of width {model.ffn_hidden_size} becomes "
+                f"{model.num_experts} experts of width {model.moe_ffn_hidden_size}"
+            )
+            chunks = upcycle(chunks, model, self.config.training.seed)
         load_shards(self.store.sharded_weights(), chunks)

@@ -72,11 +72,30 @@ def check_architecture(saved: ModelConfig, model: ModelConfig, source: str, resu
     free = {"padded_vocab_size", *TRAINING_ONLY_FIELDS, *(() if resume else _FREE_IN_A_FINETUNE)}
     if model.position_embedding_type != "learned_absolute":
         free |= {"max_position_embeddings"}
+    if model.num_experts and not model.moe_layer_freq:  # no layer has a dense MLP
+        free |= {"ffn_hidden_size"}
     wanted = {name: value for name, value in asdict(model).items() if name not in free}
     if differences := "; ".join(_differences(asdict(saved), wanted)):
         raise ConfigError(
             f"{source} holds another architecture: {differences}. Give the same flags, or take "
             "them from the checkpoint with --use-checkpoint-args."
+        )
+
+
+def check_upcycling(saved: ModelConfig, model: ModelConfig, source: str, resume: bool) -> None:
+    """--moe-use-upcycling takes the weights of a dense model, or resumes a sparse one."""
+    if resume and not saved.num_experts:
+        raise ConfigError(
+            f"--moe-use-upcycling would save beside the dense {source}; give --save a folder of "
+            "its own. Nothing was changed."
+        )
+    if not resume and saved.num_experts:
+        raise ConfigError(f"{source} has experts already; leave out --moe-use-upcycling.")
+    if not resume and saved.ffn_hidden_size != model.ffn_hidden_size:
+        raise ConfigError(
+            f"{source} has MLPs of width {saved.ffn_hidden_size}, not {model.ffn_hidden_size}; "
+            "give an expert's --ffn-hidden-size and a --moe-upcycling-granularity whose product "
+            "is that, or take the width from the checkpoint with --use-checkpoint-args."
         )
 
 

@@ -60,6 +60,7 @@ def choose_start(flags: CheckpointConfig, skip_train: bool, rank: int = 0) -> St
     for flag, given in (
         ("--exit-on-missing-checkpoint", flags.exit_on_missing_checkpoint),
         ("--ckpt-step", flags.ckpt_step is not None),
+        ("--moe-use-upcycling", flags.moe_use_upcycling),
         ("--finetune", flags.finetune and not in_place),
     ):
         if flags.load and given:
