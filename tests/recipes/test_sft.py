@@ -11,7 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from megatron_lite import TrainingHooks, cli
 from megatron_lite.errors import ConfigError, DataError
-from tests.data.sft.chats import CHATML, Oracle, assistant, conversations, user, write_rows
+from tests.data.sft.chats import CASES, CHATML, Oracle, assistant, conversations, user, write_rows
 from tests.recipes.sft_jobs import answer, exported, scores
 
 ROWS = conversations(20)
@@ -275,3 +275,21 @@ def test_an_overfitted_base_model_answers_and_stops(jobs, chat_model, tmp_path, 
     jobs.run(schedule, tmp_path / "out", "--data-path", path, *flags)
 
     assert answer(exported(tmp_path / "out"), [user("cat?")]) == f"on the mat{terminator}"
+
+
+def test_start_up_and_show_batch_list_the_keys_that_were_not_read(jobs, tmp_path, capsys):
+    rows = [{"id": n, "messages": [user("a", lang="en"), assistant("the")]} for n in range(4)]
+    flags = ("--data-path", write_rows(tmp_path / "keys.jsonl", rows))
+    jobs.run(*flags)
+    assert cli.main(["sft", *jobs.flags(*flags, "--show-batch 1")]) == 0
+    listed = 'keys that were not read: "lang" in 4 messages, "id" in 4 rows\n'
+    assert capsys.readouterr().out.count(listed) == 2
+
+
+def test_the_export_stops_at_every_trained_terminator(jobs, tmp_path):
+    stops = ["<|im_end|>", "<|final|>", "<|over|>"]
+    flags = ("--chat-template", CASES / "09-last-turn-closer.jinja", "--save", tmp_path / "out")
+    jobs.run("--data-path", CASES / "plain.jsonl", *flags, "--add-special-tokens <|open|>", *stops)
+    folder = exported(tmp_path / "out")
+    ids = transformers.GenerationConfig.from_pretrained(folder).eos_token_id
+    assert transformers.AutoTokenizer.from_pretrained(folder).convert_ids_to_tokens(ids) == stops

@@ -1,9 +1,8 @@
 """What was read of a file's rows, and all that was left out or changed, for start-up to print."""
 
-from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Self
+from typing import Any, Self
 
 _MOST_KEYS = 200  # a file may use ids as keys; those past this many are counted together
 _OTHER_KEYS = "{} more"
@@ -48,16 +47,17 @@ class RowCounts:
     def __add__(self, other: Self) -> Self:
         theirs = vars(other)
         sums = {name: n + theirs[name] for name, n in vars(self).items() if isinstance(n, int)}
-        unread = Counter(self.unread)
+        unread = dict(self.unread)
         for key, count in other.unread.items():
-            unread[key if key in unread or len(unread) < _MOST_KEYS else _OTHER_KEYS] += count
-        first_bad = self.first_bad or other.first_bad
-        return replace(self, **sums, unread=dict(unread), first_bad=first_bad)
+            listed = key if key in unread or len(unread) < _MOST_KEYS else _OTHER_KEYS
+            unread[listed] = unread.get(listed, 0) + count
+        return type(self)(**sums, unread=unread, first_bad=self.first_bad or other.first_bad)
 
     def of_one_row(self) -> Self:
         """The sum over the conversations on one line, with each count of rows at most 1."""
         names = ("partly_rendered", "trimmed", "control_text", "outlast_a_stop", "corrected")
-        return replace(self, **{name: min(getattr(self, name), 1) for name in names})
+        capped: dict[str, Any] = {name: 1 for name in names if getattr(self, name) > 1}
+        return replace(self, **capped) if capped else self
 
     def describe(self, limit: int) -> str:
         clauses = [

@@ -3,8 +3,8 @@
 import json
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Container, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from megatron_lite.arguments.parser import shorten
@@ -23,7 +23,6 @@ WEIGHT_KEYS = {
 }
 _TEXT_PART_TYPES = ("text", "input_text", "output_text")
 _TEXT_PART_KEYS = ("text", "value", "content")
-_BOOLEANS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 
 
 class BadRow(Exception):
@@ -45,14 +44,19 @@ class Fields:
     def __contains__(self, key: str) -> bool:
         return key in self._values
 
+    def among(self, keys: Container[str]) -> list[str]:
+        """Those of `keys` that have a value which has not been taken."""
+        return [key for key in self._values if key in keys]
+
     def peek(self, key: str) -> Any:
         return self._values[key][1] if key in self._values else None
 
     def take(self, *keys: str) -> Any:
         """Remove and return the value of the first of `keys` that is not empty, or else None."""
         present = [key for key in keys if key in self._values]
-        key = min(present, key=lambda key: self.peek(key) in ("", []), default=None)
-        return None if key is None else self._values.pop(key)[1]
+        if len(present) > 1:
+            present.sort(key=lambda key: self.peek(key) in ("", []))
+        return self._values.pop(present[0])[1] if present else None
 
     def unread(self) -> list[str]:
         """The keys that are left, as they were written. An empty CSV cell is no value."""
@@ -72,7 +76,7 @@ class ValueReader:
         if not isinstance(raw, Mapping):
             raise BadRow(f"a {kind} must be an object, not {preview(raw)}")
         fields = Fields(raw)
-        for key in sorted(MEDIA_KEYS.intersection(key.strip().lower() for key in raw)):
+        for key in fields.among(MEDIA_KEYS):
             if fields.take(key) not in (None, False, "", "[]", [], {}):
                 raise BadRow(
                     f'"{key}" holds media, which a text model cannot read; remove the key if the '
@@ -96,8 +100,8 @@ class ValueReader:
     def _part(self, part: Mapping[str, Any]) -> str:
         with self.fields(part, "text part") as fields:
             fields.take("type")
-            for key, trains in WEIGHT_KEYS.items():
-                if as_boolean(fields.peek(key)) == (not trains):
+            for key in fields.among(WEIGHT_KEYS):
+                if as_boolean(fields.peek(key)) == (not WEIGHT_KEYS[key]):
                     raise BadRow(
                         f'"{key}" keeps a part of a message out of the loss, which only a whole '
                         'message can be; give the message "weight": 0, or remove the key'
@@ -124,8 +128,13 @@ def is_text_part(part: Any) -> bool:
 
 def as_boolean(value: Any) -> bool | None:
     """True and false in the spellings of JSON, CSV and pandas. Any other value gives None."""
-    is_scalar = isinstance(value, str | int | float)
-    return _BOOLEANS.get(str(value).strip().lower()) if is_scalar else None
+    if isinstance(value, str):
+        value = value.strip().lower()
+        with suppress(ValueError):  # a spreadsheet may write 0 as 0.00E+00
+            value = float(value)
+    if not isinstance(value, str | int | float):
+        return None
+    return True if value in ("true", 1) else False if value in ("false", 0) else None
 
 
 def as_list(value: Any, what: str) -> list[Any]:

@@ -97,7 +97,8 @@ def read_conversation(row: Mapping[str, Any]) -> Conversation:
             turns[:0] = reader.system_turn(fields, turns[0][0])
             tools = _read_tools(fields)
         # Of a whole row, only "do not train" is clear. Any other value is listed as not read.
-        silent = [k for k, yes in WEIGHT_KEYS.items() if as_boolean(fields.peek(k)) == (not yes)]
+        flags = fields.among(WEIGHT_KEYS)
+        silent = [key for key in flags if as_boolean(fields.peek(key)) == (not WEIGHT_KEYS[key])]
         fields.take(*silent)
     messages = [message for message, _ in turns]
     weighted = [weighted and not silent for _, weighted in turns]
@@ -125,7 +126,8 @@ def _choose_format(fields: Fields) -> tuple[str, ...]:
     def rank(keys: tuple[str, ...]) -> tuple[bool, bool, bool]:
         return filled(keys)[0], keys in MAIN_FORMATS, all(filled(keys))
 
-    present = [keys for keys in MAIN_FORMATS + _OTHER_FORMATS if all(k in fields for k in keys)]
+    given = set(fields.among(_CHAT_KEYS))
+    present = filter(given.issuperset, MAIN_FORMATS + _OTHER_FORMATS)
     if started := [keys for keys in present if any(filled(keys))]:
         return max(started, key=rank)
     # Beside half of a chat, "text" is more likely its prompt than a document to learn.
@@ -265,8 +267,9 @@ def _read_function(fields: Fields, call: Any) -> dict[str, Any]:
 def _read_weight(fields: Fields, role: str) -> bool:
     """False if any of a message's flags keeps it out of the loss."""
     weighted = True
-    for key, trains in WEIGHT_KEYS.items():
-        if (value := fields.peek(key)) in (None, ""):
+    for key in fields.among(WEIGHT_KEYS):
+        value, trains = fields.peek(key), WEIGHT_KEYS[key]
+        if value == "":
             continue
         if (flag := as_boolean(value)) is None:
             raise BadRow(f'"{key}" must be 0 or 1, or false or true, not {preview(value)}')
@@ -279,7 +282,7 @@ def _read_weight(fields: Fields, role: str) -> bool:
 
 def _refuse_bad_label(fields: Fields) -> None:
     """KTO's files label each reply as good or bad."""
-    for key in _LABEL_KEYS:
+    for key in fields.among(_LABEL_KEYS):
         if (good := as_boolean(fields.peek(key))) is False:
             raise BadRow(
                 f'"{key}" is {preview(fields.peek(key))}, which marks a bad reply in preference '
@@ -293,9 +296,9 @@ def _refuse_bad_label(fields: Fields) -> None:
 def _refuse_unread_choice(fields: Fields, turns: list[_Turn]) -> None:
     """DPO's files hold a better and a worse reply. Some also end their messages with the better."""
     last = turns[-1][0] if turns else None
-    for key in _CHOSEN_KEYS:
+    for key in fields.among(_CHOSEN_KEYS):
         chosen = fields.peek(key)
-        if chosen in (None, "") or as_boolean(chosen):
+        if chosen == "" or as_boolean(chosen):
             continue
         with suppress(BadRow):
             chosen = as_list(chosen, "")

@@ -83,6 +83,7 @@ def silenced(**flags):
         silenced(Loss="false"),
         silenced(training=False, weight=1),
         silenced(step_loss_mask=0.0),
+        silenced(weight="0.00E+00"),
     ],
 )
 def test_other_trainers_flags_act_as_weight_0(chatml, row):
