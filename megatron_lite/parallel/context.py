@@ -40,10 +40,6 @@ class ParallelContext:
     dp: HostGroup = field(default_factory=lambda: HostGroup("dp"))  # only for the data loader
 
     @property
-    def world_gloo(self) -> HostGroup:
-        return self.host
-
-    @property
     def rank(self) -> int:
         return self.world.rank
 
