@@ -7,7 +7,7 @@ import re
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,7 @@ from megatron_lite.errors import ConfigError, DataError
 
 MAX_LINE_LENGTH = 2**26  # characters; a straggler record takes about 200 for each rank
 
+_TITLE_LINES = 5  # how far to look for JSON after a title or a comment
 _METRICS = re.compile(r'\s*\{.*"event"\s*:')
 _GOLDEN = re.compile(r'\s*\{\s*($|"[^"]*"\s*:\s*\{)')
 
@@ -65,7 +66,13 @@ def _read_text(path: Path) -> History:
         return read_metrics(str(path), chain(head, lines))
     if _GOLDEN.match(first):
         return read_golden(str(path), chain(head, lines))
-    return read_stdout(str(path), chain(head, lines))
+    following = list(islice(lines, _TITLE_LINES))
+    history = read_stdout(str(path), chain(head, following, lines))
+    if history.is_empty and any(_METRICS.match(line) or _GOLDEN.match(line) for line in following):
+        raise DataError(
+            f"{path}:{len(head)}: this line is not like the JSON records after it; remove it."
+        )
+    return history
 
 
 def _read_lines(path: Path) -> Iterator[str]:

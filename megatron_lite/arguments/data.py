@@ -129,7 +129,7 @@ def _parse_blend(source: str, words: Sequence[str]) -> Blend:
     for weight, path in zip(numbers, words[1::2], strict=True):
         if not 0 <= weight * len(numbers) < math.inf:
             raise ConfigError(
-                f"{source} gives {path} the weight {weight:g}; give a finite number of 0 or more."
+                f"{source} gives {path} the weight {weight:g}; give a number from 0 to 1e300."
             )
     if not any(numbers):
         raise ConfigError(f"{source} gives all its data the weight 0; raise one above that.")

@@ -13,6 +13,7 @@ from typing import Any
 from megatron_lite.config import ModelSource
 from megatron_lite.errors import ConfigError
 from megatron_lite.formats.hub import fetch_file, folder_of
+from megatron_lite.formats.storage import is_file
 
 TOKENIZER_JSON = "tokenizer.json"
 SETTINGS = "tokenizer_config.json"
@@ -45,6 +46,8 @@ def fetch_tokenizer(source: ModelSource) -> Path:
         listed = source.files or [f"{_TEMPLATES}/tool_use.jinja"]
         for name in names + [name for name in listed if name.startswith(f"{_TEMPLATES}/")]:
             fetch_file(source, name)
+        if not _has_vocabulary(folder_of(source)):
+            raise _no_tokenizer(source.location)
     return folder_of(source)
 
 
@@ -60,6 +63,8 @@ def read_tokenizer(folder: Path, name: str) -> tuple[Any, dict[str, bytes]]:
             implied = tokenizer.special_tokens_map | {"padding_side": tokenizer.padding_side}
             tokenizer = PreTrainedTokenizerFast.from_pretrained(folder, **implied)
     except Exception as error:  # from JSON or from Rust, with no common base
+        if not _has_vocabulary(folder):  # transformers would ask for packages that cannot help
+            raise _no_tokenizer(name) from None
         cause = " ".join(str(error).split())
         raise ConfigError(
             f"--tokenizer-model {name} is not a folder or hub name with a tokenizer: {cause}"
@@ -67,13 +72,24 @@ def read_tokenizer(folder: Path, name: str) -> tuple[Any, dict[str, bytes]]:
     # Given a model's config.json alone, transformers makes a tokenizer with no vocabulary.
     has_words = tokenizer.get_vocab().keys() - set(tokenizer.all_special_tokens)
     if not (has_words and hasattr(tokenizer, "backend_tokenizer")):
-        raise ConfigError(f"--tokenizer-model {name} has no tokenizer.json or vocabulary file.")
+        raise _no_tokenizer(name)
     if tokenizer.eos_token_id is None:
         raise ConfigError(
             f"--tokenizer-model {name} has no token to end documents with; set eos_token in "
             f"its {SETTINGS}."
         )
     return tokenizer, files
+
+
+def _has_vocabulary(folder: Path) -> bool:
+    return any(is_file(folder / name) for name in (TOKENIZER_JSON, _SENTENCEPIECE, *_VOCABULARIES))
+
+
+def _no_tokenizer(name: str) -> ConfigError:
+    return ConfigError(
+        f"{name} has no tokenizer.json or vocabulary file; give --tokenizer-model a folder or Hub "
+        "name that has one."
+    )
 
 
 def write_tokenizer(

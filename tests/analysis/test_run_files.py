@@ -246,3 +246,9 @@ def test_any_file_gives_a_result_or_a_named_error(read, content):
     failed = [c for c in checks if c.outcome.value == "FAIL" and c.name not in ("drift", "length")]
     assert all("not finite" in check.detail for check in failed)
     assert format_table(checks) and format_junit(checks, "run") and render_report({"run": history})
+
+
+@pytest.mark.parametrize("rest", ['{"event": "train", "iteration": 1}\n', '{\n"lm loss": {}}\n'])
+def test_a_title_above_json_is_named(read, rest):
+    with pytest.raises(DataError, match=r"run:2: this line is not like the JSON"):
+        read(f"\n// recorded on Monday\n{rest}")

@@ -98,6 +98,15 @@ def test_the_release_is_kept_from_a_clock_that_it_would_misread(tmp_path, length
     assert manifest_of(iteration(tmp_path / "run", 1))["format_version"] == version
 
 
+def test_a_tail_longer_than_a_run_in_epochs_gets_a_warning():
+    flags = """--add-special-tokens <|end|> --chat-template chat.jinja --data-path sums.jsonl
+        --seq-length 48 --max-position-embeddings 48 --global-batch-size 4 --lr 0.05"""
+    job = launch(
+        flags, RAMP, "--lr-wsd-decay-iters 9 --pretrained-checkpoint", RELEASED, command="sft"
+    )
+    assert "--lr-wsd-decay-iters 9, is longer than the run of 5 iters" in job.output
+
+
 def test_a_run_counts_its_warm_up_and_tail_in_updates(tmp_path):
     flags = "--lr-warmup-iters 2 --lr-decay-style WSD --lr-wsd-decay-iters 2"
     flags += " --lr-wsd-decay-style linear --rampup-batch-size 2 2 40 --iterations-to-skip 2"

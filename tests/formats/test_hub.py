@@ -125,3 +125,13 @@ def test_all_ranks_read_one_commit_while_the_branch_moves(hub, tmp_path, monkeyp
     (commit,) = {revision for revision, name in hub.requests if name != "config.json"}
     assert f"{NAME} is read at commit {commit}" in job.output
     assert len(list(tmp_path.glob(f"hub-cache-*/*/snapshots/{commit}/model.safetensors"))) == 2
+
+
+@pytest.mark.parametrize("on_the_hub", [True, False])
+def test_a_model_without_a_tokenizer_is_named_as_it_was_given(hub, tmp_path, on_the_hub):
+    (folder := tmp_path / "bare").mkdir()
+    (folder / "config.json").write_text(json.dumps({"model_type": "llama"}))
+    hub.commit(folder)
+    name = NAME if on_the_hub else str(folder)
+    with pytest.raises(ConfigError, match=f"^{name} has no tokenizer.json or vocabulary file"):
+        load_tokenizer(TokenizerConfig("HuggingFaceTokenizer", tokenizer_model=name))
