@@ -136,13 +136,17 @@ def ours(name: str, flags: str, work: float, ranks: int = 1, threads: int = 2) -
 
 
 def transformers(name: str, shape: Shape, compiled: bool = False, tuned: bool = False) -> Contender:
-    """A plain loop: sdpa attention, fused AdamW and clipping. On a GPU, under bf16 autocast."""
-    return Contender(name, partial(_train_transformers, shape, compiled), tuned_allocator=tuned)
+    """A plain loop: sdpa attention, fused AdamW and clipping. On a GPU, under bf16 autocast.
+
+    `tuned` gives it our settings of the allocator and of oneDNN.
+    """
+    train = partial(_train_transformers, shape, compiled)
+    return Contender(name, train, tuned_allocator=tuned, onednn=tuned)
 
 
 def matmul_ceiling(name: str) -> Contender:
     """FLOP/s of the fastest of a few large fp32 matrix products."""
-    return Contender(name, _multiply, tuned_allocator=True)
+    return Contender(name, _multiply, tuned_allocator=True, onednn=True)
 
 
 def print_comparison(shape: Shape, trainers: Sequence[str], results: Mapping[str, Result]) -> None:

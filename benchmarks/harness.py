@@ -15,6 +15,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -35,6 +36,7 @@ class Contender:
     ranks: int = 1
     threads: int = 2  # of each rank
     tuned_allocator: bool = False
+    onednn: bool = False  # all of its fp32 products go to oneDNN, on the CPUs where ours do
 
 
 @dataclass
@@ -111,6 +113,8 @@ def _run_rank(contender: Contender, rank: int, folder: Path, pipe: Connection) -
     join_local_job(rank, contender.ranks, folder, dict(os.environ))
     import torch
 
+    from megatron_lite.kernels.gemm import onednn_is_faster, through_onednn
+
     torch.set_num_threads(contender.threads)
     pipe.recv()
     started = time.perf_counter()
@@ -133,4 +137,5 @@ def _run_rank(contender: Contender, rank: int, folder: Path, pipe: Connection) -
         pipe.recv()
         started = time.perf_counter()
 
-    contender.run(turn)
+    with through_onednn() if contender.onednn and onednn_is_faster() else nullcontext():
+        contender.run(turn)

@@ -5,9 +5,10 @@ from dataclasses import replace
 
 from benchmarks import contenders
 from benchmarks.contenders import SMALL_QWEN_MOE, TINY, Shape
-from benchmarks.harness import interleave, print_table
+from benchmarks.harness import Contender, interleave, print_table
 
 EP = "--expert-model-parallel-size 2 --overlap-grad-reduce"
+WARMUP = 8  # steps, in which oneDNN meets most of the shapes that routing gives
 
 
 def main() -> None:
@@ -24,18 +25,19 @@ def main() -> None:
 
 
 def against_transformers(shape: Shape, rounds: int, compiled: bool) -> None:
+    def peer(name: str, experts: str, compiles: bool = False, onednn: bool = False) -> Contender:
+        its_shape = replace(shape, peer_experts=experts)
+        tuned = contenders.transformers(f"transformers, {name}", its_shape, compiles, tuned=True)
+        return replace(tuned, onednn=onednn)
+
     peers = [
-        contenders.transformers(
-            f"transformers, {kernel} experts{', compiled' * compiles}",
-            replace(shape, peer_experts=kernel),
-            compiled=compiles,
-            tuned=True,
-        )
-        for kernel, compiles in [("eager", False), ("grouped_mm", False)]
-        + [("grouped_mm", True)] * compiled
+        peer("eager experts", "eager"),
+        peer("grouped_mm", "grouped_mm"),
+        peer("grouped_mm, oneDNN", "grouped_mm", onednn=True),
+        *[peer("grouped_mm, compiled", "grouped_mm", compiles=True)] * compiled,
     ]
     trainers = [contenders.ours("megatron_lite", shape.flags, shape.tokens), *peers]
-    results = interleave([contenders.matmul_ceiling("ceiling"), *trainers], rounds)
+    results = interleave([contenders.matmul_ceiling("ceiling"), *trainers], rounds, WARMUP)
     contenders.print_comparison(shape, [trainer.name for trainer in trainers], results)
 
 
@@ -46,7 +48,7 @@ def against_one_rank(shape: Shape, rounds: int) -> None:
         contenders.ours("one rank", flags, work, threads=1),
         contenders.ours("EP 2", f"{flags} {EP}", work, ranks=2, threads=1),
     ]
-    results = interleave(jobs, rounds)
+    results = interleave(jobs, rounds, WARMUP)
     rows = (
         (
             name,

@@ -30,7 +30,7 @@ def measure(shape: Shape, rounds: int, compiled: bool) -> None:
         fair += [
             contenders.transformers("transformers, compiled", shape, compiled=True, tuned=True)
         ]
-    peers = [*fair, contenders.transformers("transformers, eager, default allocator", shape)]
+    peers = [*fair, contenders.transformers("transformers, eager, default settings", shape)]
     trainers = [contenders.ours("megatron_lite", shape.flags, shape.tokens), *peers]
     evaluation = Contender("evaluation", partial(_evaluate, shape), tuned_allocator=True)
     results = interleave([evaluation, contenders.matmul_ceiling("ceiling"), *trainers], rounds)
@@ -38,7 +38,7 @@ def measure(shape: Shape, rounds: int, compiled: bool) -> None:
     ours, ceiling = results["megatron_lite"], results["ceiling"]
     print(
         f"{shape.name}: {min(ours.over(results[peer.name]) for peer in fair):.2f}x the faster peer "
-        "that has our allocator setting\n"
+        "that has our settings\n"
         f"matmul ceiling {ceiling.rate / 1e9:.0f} GFLOP/s; our evaluation runs at "
         f"{results['evaluation'].over(ours):.2f}x our training tokens/s\n"
     )

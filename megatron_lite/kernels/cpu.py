@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megatron_lite.kernels.fused import FusedOps, Rotary, VocabShard, with_bias
+from megatron_lite.kernels.gemm import matmul
 from megatron_lite.kernels.interface import LinearOutput
 
 # Exponentials are in base 2, because a CPU's `exp2` is up to twice as fast as its `exp`.
@@ -75,7 +76,7 @@ class CpuOps(FusedOps):
 
     def logits(self, x: Tensor, weight: Tensor, buffer: Tensor) -> Tensor:
         """Stored by columns: a CPU writes so wide a product up to a third faster that way."""
-        return torch.mm(x, weight.T, out=buffer[: len(x) * len(weight)].view(len(weight), -1).T)
+        return matmul(x, weight.T, out=buffer[: len(x) * len(weight)].view(len(weight), -1).T)
 
     def _own_softmax_(self, logits: Tensor, gain: float | None) -> Tensor:
         largest = logits.amax(dim=-1, keepdim=True)

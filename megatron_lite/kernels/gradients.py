@@ -1,6 +1,5 @@
 """Weight gradients, added in place to the full-precision buffer that the optimizer reduces."""
 
-import torch
 from torch import Tensor, nn
 
 
@@ -20,14 +19,6 @@ def _move_to_main_grad(parameter: Tensor) -> None:
     if parameter.grad is not None:
         main_grad(parameter).add_(parameter.grad)
         parameter.grad = None
-
-
-def accumulate_wgrad_(total: Tensor, a: Tensor, b: Tensor, alpha: float = 1.0) -> None:
-    """`total += alpha * a @ b`, with no temporary and no rounding to the inputs' precision."""
-    if total.is_cuda and a.dtype != total.dtype:
-        torch.addmm(total, a, b, out_dtype=total.dtype, alpha=alpha, out=total)
-    else:
-        total.addmm_(a.to(total.dtype), b.to(total.dtype), alpha=alpha)
 
 
 def accumulate_embedding_grad_(total: Tensor, rows: Tensor, values: Tensor) -> None:

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from megatron_lite.kernels.gradients import accumulate_wgrad_, main_grad
+from megatron_lite.kernels.gemm import accumulate_wgrad_, matmul
+from megatron_lite.kernels.gradients import main_grad
 from megatron_lite.kernels.interface import TokensPerExpert
 
 
@@ -44,10 +45,7 @@ class _LoopedProduct(torch.autograd.Function):
         out = x.new_empty(len(x), len(weights[0]))
         xs, outs = x.split_with_sizes(ctx.sizes), out.split_with_sizes(ctx.sizes)
         for expert in _with_rows(ctx.sizes):
-            if biases:
-                torch.addmm(biases[expert], xs[expert], weights[expert].T, out=outs[expert])
-            else:
-                torch.mm(xs[expert], weights[expert].T, out=outs[expert])
+            matmul(xs[expert], weights[expert].T, biases[expert] if biases else None, outs[expert])
         return out
 
     @staticmethod
@@ -59,7 +57,7 @@ class _LoopedProduct(torch.autograd.Function):
         )
         for expert in _with_rows(sizes):
             if grad_xs:
-                torch.mm(grads[expert], weights[expert], out=grad_xs[expert])
+                matmul(grads[expert], weights[expert], out=grad_xs[expert])
             if weights[expert].requires_grad:
                 accumulate_wgrad_(main_grad(weights[expert]), grads[expert].T, xs[expert])
             if biases and biases[expert].requires_grad:

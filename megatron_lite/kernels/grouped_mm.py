@@ -18,7 +18,8 @@ from torch import Tensor, nn
 from megatron_lite.config import Config
 from megatron_lite.kernels import libraries
 from megatron_lite.kernels.fused import FusedOps
-from megatron_lite.kernels.gradients import accumulate_wgrad_, attach_main_grad, main_grad
+from megatron_lite.kernels.gemm import accumulate_wgrad_
+from megatron_lite.kernels.gradients import attach_main_grad, main_grad
 from megatron_lite.kernels.interface import TokensPerExpert
 from megatron_lite.spec.kernel_limits import grouped_mm_obstacle
 

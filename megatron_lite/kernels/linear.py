@@ -3,10 +3,10 @@
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from megatron_lite.kernels.gradients import accumulate_wgrad_, main_grad
+from megatron_lite.kernels.gemm import accumulate_wgrad_, matmul
+from megatron_lite.kernels.gradients import main_grad
 from megatron_lite.kernels.interface import LinearOutput, TPComm
 
 
@@ -39,14 +39,14 @@ class _Linear(torch.autograd.Function):
         # Only wgrad needs the input. Under sequence parallelism this saves the rank's own slice.
         ctx.save_for_backward(x if weight.requires_grad else None)
         ctx.weight, ctx.tp_comm = weight, tp_comm
-        return F.linear(tp_comm.all_gather(x) if tp_comm else x, weight, bias)
+        return matmul(tp_comm.all_gather(x) if tp_comm else x, weight.T, bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None, None, None]:
         (x,), tp_comm = ctx.saved_tensors, ctx.tp_comm
         needs_dgrad, needs_wgrad = ctx.needs_input_grad[:2]
         finish_gather = tp_comm.all_gather_async(x) if tp_comm and needs_wgrad else None
-        grad_x = grad @ ctx.weight if needs_dgrad else None
+        grad_x = matmul(grad, ctx.weight) if needs_dgrad else None
         if finish_gather:
             x = finish_gather()
         finish_reduce = tp_comm.reduce_async(grad_x) if tp_comm and needs_dgrad else None

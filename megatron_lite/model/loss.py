@@ -10,7 +10,8 @@ from torch import Tensor
 
 from megatron_lite.kernels.functions import accumulation_dtype
 from megatron_lite.kernels.fused import VocabShard
-from megatron_lite.kernels.gradients import accumulate_wgrad_, main_grad
+from megatron_lite.kernels.gemm import accumulate_wgrad_, matmul
+from megatron_lite.kernels.gradients import main_grad
 from megatron_lite.kernels.interface import Kernels
 from megatron_lite.parallel.layers import VocabParallelEmbedding
 from megatron_lite.spec.loss_chunks import loss_chunk_rows
@@ -62,7 +63,7 @@ def fused_linear_cross_entropy(
         if weights_N is not None:
             factors_n = weights_N[chunk] if factors_n is None else weights_N[chunk] * factors_n
         if grad_NH is not None:
-            grad_nH = grad_NH[chunk].addmm_(grad_nv, weight_vH, beta=0, alpha=scale / gain)
+            grad_nH = matmul(grad_nv, weight_vH, out=grad_NH[chunk], alpha=scale / gain)
             if factors_n is not None:
                 grad_nH.mul_(factors_n[:, None])
         if weight_vH.requires_grad:
