@@ -19,6 +19,7 @@ from megatron_lite.errors import ConfigError
 from megatron_lite.parallel.barrier import StoreBarrier
 from megatron_lite.parallel.failure import name_ranks
 from megatron_lite.supervision import agreement, input_files
+from tests.checkpoint.support import write_manifest
 from tests.data.sft.chats import conversations, write_rows
 from tests.data.support import counting_dataset
 from tests.support import ROOT, TINY_JOB, words
@@ -145,7 +146,7 @@ def test_the_weights_of_a_blend_must_agree(nodes):
 
 
 def test_shared_files_are_not_read(nodes, monkeypatch):
-    monkeypatch.setattr(input_files, "_contents", None)
+    monkeypatch.setattr(input_files, "_contents", lambda *_: pytest.fail("it was read"))
     assert compare(*blends([nodes[0], nodes[0]])) is None
 
 
@@ -221,12 +222,15 @@ def test_each_node_must_see_the_checkpoint_that_is_resumed(tmp_path):
     assert compare(*configs) is None
 
     newest = max(saves[1].glob("iter_*"))
-    shutil.copytree(newest, saves[0] / "iter_0000099")
+    later = shutil.copytree(newest, saves[0] / "iter_0000099")
+    manifest = json.loads((later / "checkpoint.json").read_text())
+    del manifest["sha256"]
+    write_manifest(later, manifest | {"validation_loss": 1.0})
     (saves[0] / "latest_checkpointed_iteration.txt").write_text("99")
     assert f"rank 1 on {HOST} has no model in {saves[1]}/iter_0000099" in compare(*configs)
     assert f"rank 1 on {HOST} has {saves[0]}/iter_0000099" in compare(*configs[::-1])
 
-    shutil.copytree(newest, saves[1] / "iter_0000099")  # its tracker is only late to change
+    shutil.copytree(later, saves[1] / "iter_0000099")  # its tracker is only late to change
     assert compare(*configs) is None
     flip_byte(saves[1] / "iter_0000099" / "checkpoint.json", 200)
     assert "checkpoint.json in --load" in compare(*configs)

@@ -95,4 +95,4 @@ def test_a_dead_rack_is_one_short_message():
     statuses[64:1088] = [replace(b, roll_call=0, iteration=5) for b in statuses[64:1088]]
     message = job_failure.from_hang(detect(statuses), statuses, 1, "").message
     assert message.startswith("rank 64 on host64 at iteration 7 (training) stopped answering")
-    assert "72 and 1015 more" in message
+    assert "(likewise ranks 65-1087)" in message
