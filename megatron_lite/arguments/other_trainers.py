@@ -10,7 +10,8 @@ from megatron_lite.arguments.parser import normalize_name
 ADVICE = {
     # Batches and lengths
     "give --global-batch-size, which is micro-batch size x DP x accumulation steps":
-        "gradient-accumulation-steps grad-accum-steps grad-accum accumulate-grad-batches",
+        """gradient-accumulation-steps gradient-accumulation grad-accum-steps grad-accum
+        accumulation-steps accumulate-grad-batches""",
     "use --global-batch-size": "train-batch-size",
     "use --micro-batch-size": """per-device-train-batch-size per-gpu-train-batch-size
         train-micro-batch-size-per-gpu local-batch-size""",
@@ -78,6 +79,7 @@ ADVICE = {
     # Evaluation, checkpoints and logs
     "use --eval-interval":
         "eval-strategy evaluation-strategy evals-per-epoch do-eval validation.freq",
+    "use --eval-interval; here --eval-steps caps the batches that are scored": "eval-steps",
     "use --eval-iters": "validation.steps",
     "use --eval-at-start": "eval-on-start",
     "use --skip-train": "eval-only",

@@ -26,6 +26,7 @@ def flags_in(text):
         ("--gradient_accumulation_steps=4", "--global-batch-size"),
         ("--per_device_train_batch_size 4", "--micro-batch-size"),
         ("--gradient_checkpointing", "--recompute-granularity"),
+        ("--eval_steps 100", "--eval-interval"),
         ("--deepspeed ds.json", "--use-distributed-optimizer"),
         ("--training.steps 4", "--train-iters"),
         ("--validation.steps 4", "--eval-iters"),
@@ -44,7 +45,8 @@ def test_the_advice_names_our_flag(theirs, ours):
 def test_the_table_names_only_their_flags_and_advises_only_ours():
     names = [f"--{name}" for names in ADVICE.values() for name in names.split()]
     assert len(set(names)) == len(names)
-    assert not [name for name in names if name in OURS or name in IGNORED or refusal_reason(name)]
+    known = [name for name in names if name in OURS or name in IGNORED or refusal_reason(name)]
+    assert known == ["--eval-steps"]  # which has another meaning there, and an underscore
     assert {name for advice in ADVICE for name in flags_in(advice)} <= OURS
 
 
