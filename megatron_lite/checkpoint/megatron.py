@@ -116,7 +116,7 @@ def _unstack(stored: dict[str, _SavedTensor]) -> tuple[dict[str, Shape], StoredC
     load = lru_cache(maxsize=1)(_load_chunk)
 
     def read(chunk: _SavedChunk, index: Shape, slices: Slices) -> Tensor:
-        return load(chunk)[*index, *slices]
+        return load(chunk)[index][slices]
 
     shapes, by_key = {}, defaultdict(list)
     for key, (shape, chunks) in stored.items():

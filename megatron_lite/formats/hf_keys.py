@@ -79,7 +79,7 @@ class Key:
         return {self.name: float(value) if _FIELD_TYPES[field] is float else value}
 
 
-def derived_sizes(fields: dict[str, Any]) -> dict[str, int]:
+def derived_sizes(fields: dict[str, Any]) -> dict[str, Any]:
     """The sizes that follow from the hidden size and the heads, unless a key gives others."""
     if not {"hidden_size", "num_attention_heads"} <= fields.keys():
         return {}

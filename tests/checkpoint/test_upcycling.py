@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from megatron_lite.checkpoint.hf.export import export_huggingface
 from megatron_lite.errors import ConfigError
 from tests.arguments.support import PRETRAIN, parsed
 from tests.checkpoint.hf.exports import save_random
@@ -30,6 +31,15 @@ TP = "--tensor-model-parallel-size 2 --sequence-parallel"
 def test_whole_copies_compute_what_the_hugging_face_model_does(models, family):
     (logits,) = our_logits([["--pretrained-checkpoint", models / family, NULL, UPCYCLE]])
     assert_same_logits(logits, their_logits(models / family))
+
+
+def test_an_upcycled_mistral_is_exported_as_a_mixtral_with_its_window(models, tmp_path):
+    source = ("--pretrained-checkpoint", models / "mistral", NULL, PLAN, "--seq-length 8")
+    launch(*source, UPCYCLE, "--save-interval 1 --save", tmp_path / "run")
+    target = export_huggingface(iteration(tmp_path / "run", 1), tmp_path / "out", print)
+    assert target.model_type == "mixtral"
+    tokens = TOKENS.view(1, -1)[:, :128]  # longer than the window
+    assert_same_logits(*(their_logits(f, tokens) for f in (tmp_path / "out", models / "mistral")))
 
 
 def test_slices_of_a_squared_relu_compute_what_the_dense_model_does(tmp_path):

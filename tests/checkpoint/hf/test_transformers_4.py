@@ -4,20 +4,29 @@ import json
 import os
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 
 from megatron_lite import cli
-from megatron_lite.config import TokenizerConfig
+from megatron_lite.config import RopeScaling, TokenizerConfig
 from megatron_lite.data.tokenizers import load_tokenizer
 from tests.checkpoint.hf import digits
 from tests.checkpoint.hf.exports import TEXTS, megatron_tokenizers, save_random
+from tests.checkpoint.support import hf_config_of
 from tests.data.sft.chats import build_model, user
-from tests.support import GPT, LLAMA, ROOT, launch
+from tests.support import GPT, LLAMA, ROOT, SPARSE, launch
 
 pytestmark = pytest.mark.slow
+
+SPARSE_FAMILIES = {
+    "mixtral": {"kv_channels": 16},
+    "qwen2_moe": {"moe_layer_freq": (1, 0)},
+    "qwen3_moe": {"qk_layernorm": True, "kv_channels": 16, "moe_router_pre_softmax": True},
+    "olmoe": {"qk_layernorm": True, "qk_layernorm_across_heads": True},
+}
 
 # Run under each version. The result is, for each folder, what a user of it would see.
 SCRIPT = """
@@ -71,11 +80,15 @@ def test_both_versions_see_the_same_model(transformers_4, tmp_path, monkeypatch)
     runs = {base: f"{base}-run" for base in ("digits", "saved-by-5")}
     runs["released"] = ROOT / "tests" / "checkpoint" / "version_1_rebuilt_tokenizer"
     texts, expected = [digits.TEXT, "a<|tool|>", *TEXTS], {}
-    for config, model in zip(megatron_tokenizers(tmp_path), (GPT, LLAMA), strict=True):
+    bpe, pieces = megatron_tokenizers(tmp_path)
+    for config, model in ((bpe, GPT), (pieces, LLAMA)):
         name = config.tokenizer_type
         runs[name] = f"{name}-run"
         save_random(model, runs[name], config)
         expected[f"{name}-out"] = load_tokenizer(config).encode_batch(texts)
+    for name, changes in SPARSE_FAMILIES.items():
+        runs[name] = f"{name}-run"
+        save_random(replace(SPARSE, rope_scaling=RopeScaling(), **changes), runs[name], bpe)
     own = TokenizerConfig(
         "SFTTokenizer", tokenizer_model="digits", add_special_tokens=("<|tool|>",)
     )
@@ -92,3 +105,4 @@ def test_both_versions_see_the_same_model(transformers_4, tmp_path, monkeypatch)
         torch.testing.assert_close(*logits)
         assert old[folder] == new[folder], folder
     assert {folder: old[folder]["ids"] for folder in expected} == expected
+    assert all(hf_config_of(Path(f"{name}-out"))["model_type"] == name for name in SPARSE_FAMILIES)
