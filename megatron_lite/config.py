@@ -25,6 +25,19 @@ class RopeScaling:
 
 
 @dataclass(frozen=True)
+class YarnScaling:
+    """YaRN, which stretches the long wavelengths of RoPE and scales its cosines and sines."""
+
+    factor: float = 1.0
+    original_max_position_embeddings: int = 4096
+    beta_fast: float = 32.0
+    beta_slow: float = 1.0
+    mscale: float = 1.0
+    mscale_all_dim: float = 0.0
+    round_to_int: bool = True
+
+
+@dataclass(frozen=True)
 class ModelConfig:
     num_layers: int
     hidden_size: int
@@ -55,6 +68,38 @@ class ModelConfig:
     init_method_std: float = 0.02
     embedding_init_method_std: float = 0.02
     qk_layernorm_across_heads: bool = False
+    # The form of a layer.
+    norm_placement: Literal["pre", "post", "sandwich"] = "pre"  # of a branch: input, output, both
+    parallel_residual: bool = False
+    glu_linear_offset: float = 0.0
+    activation_func_clamp_value: float | None = None
+    embedding_multiplier: float = 1.0
+    residual_multiplier: float = 1.0
+    logits_divisor: float = 1.0
+    final_logit_softcapping: float | None = None
+    # Attention's scores.
+    window_size: int | None = None  # the earlier keys that a query sees: `sliding_window` - 1
+    window_attn_skip_freq: tuple[int, ...] = ()  # for each layer, 1 if windowed; empty if all are
+    softmax_type: Literal["vanilla", "off-by-one", "learnable"] = "vanilla"
+    softmax_scale: float | None = None  # None: one over the root of the head size
+    attn_logit_softcapping: float | None = None
+    attention_output_gate: bool = False
+    # Rotary positions.
+    yarn: YarnScaling | None = None
+    no_rope_freq: tuple[int, ...] = ()  # for each layer, 1 if it has no RoPE; empty if all have it
+    window_rotary_base: float | None = None  # windowed layers use this base, and no scaling
+    # Multi-latent attention (MLA). Without it, the fields below keep their defaults.
+    multi_latent_attention: bool = False
+    q_lora_rank: int | None = None
+    kv_lora_rank: int = 32
+    qk_head_dim: int = 128
+    qk_pos_emb_head_dim: int = 64
+    v_head_dim: int = 128
+    latent_norm_epsilon: float | None = None  # None is `norm_epsilon`
+    # Multi-token prediction (MTP).
+    mtp_num_layers: int = 0
+    mtp_use_repeated_layer: bool = False
+    # Mixture of experts.
     num_experts: int = 0  # 0 is a dense model, in which the fields below keep their defaults
     moe_ffn_hidden_size: int = 0
     moe_layer_freq: tuple[int, ...] = ()  # for each layer, 1 if it has experts; empty if all do

@@ -111,8 +111,8 @@ class Flags:
 
     def to_config(self, config_class: type[ConfigT], **derived: Any) -> ConfigT:
         """Build a config dataclass. A field that is not in `derived` takes the flag of its name."""
-        names = [field.name for field in fields(config_class)]  # type: ignore[arg-type]
-        plain = {name: self.values[name] for name in names if name not in derived}
+        names = {field.name for field in fields(config_class)}  # type: ignore[arg-type]
+        plain = {name: self.values[name] for name in names & self.values.keys() - derived.keys()}
         return config_class(**plain, **derived)
 
 
