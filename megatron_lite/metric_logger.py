@@ -138,6 +138,8 @@ class MetricLogger(TrainingHooks):
             "tokens_per_s": rate(self._tokens, step_time),
             "tflops_per_gpu": tflops,
             "mfu": tflops / self._peak if tflops and self._peak else None,
+            "world_size": self._launch.world_size,
+            **dict.fromkeys(("skipped_steps", "nan_steps", "vocab_row_flops")),
         }
         self._write(self.latest)
         self._marked = False
