@@ -155,6 +155,14 @@ class RouterConfig:
         return losses | ({"z_loss": self.moe_z_loss_coeff} if self.moe_z_loss_coeff else {})
 
 
+# What --recompute-modules can name. Without that flag, selective recomputation covers attention and
+# every MLP's activation function: `mlp_act` is that of dense MLPs and shared experts.
+RECOMPUTE_MODULES = (
+    "core_attn", "layernorm", "mla_up_proj", "mlp", "moe", "moe_act", "shared_experts",
+)  # fmt: skip
+_SELECTIVE_DEFAULT = ("core_attn", "mlp_act", "moe_act")
+
+
 @dataclass(frozen=True)
 class ParallelConfig:
     """The parallel layout, gradient communication and recomputation. None changes the maths."""
@@ -181,7 +189,19 @@ class ParallelConfig:
     recompute_granularity: Literal["full", "selective"] | None = None
     recompute_method: Literal["uniform", "block"] = "uniform"
     recompute_num_layers: int = 1
+    recompute_modules: tuple[str, ...] = ()
     moe_layer_recompute: bool = False
+    # Activation offloading is not done. These only size the warning that says so.
+    fine_grained_activation_offloading: bool = False
+    cpu_offloading_num_layers: int = 0
+
+    def recomputes(self, module: str) -> bool:
+        """Whether this part of a layer is recomputed by itself, and not within a larger one."""
+        is_selective = self.recompute_granularity == "selective"
+        chosen = {*(self.recompute_modules or _SELECTIVE_DEFAULT)} if is_selective else set()
+        if self.moe_layer_recompute and self.recompute_granularity != "full":
+            chosen.add("moe")
+        return module in (chosen - {"moe_act", "shared_experts"} if "moe" in chosen else chosen)
 
     @property
     def world_size(self) -> int:
@@ -219,6 +239,9 @@ class KernelConfig:
     transformer_impl: Literal["local", "transformer_engine"] | None = None  # None: TE if it runs
     attention_backend: Literal["auto", "flash", "fused"] = "auto"
     fp8: Fp8Config | None = None
+    first_last_layers_bf16: bool = False
+    num_layers_at_start_in_bf16: int = 1
+    num_layers_at_end_in_bf16: int = 1
     deterministic_mode: bool = False
 
 
@@ -299,6 +322,9 @@ class TokenizerConfig:
     padded_vocab_size: int | None = None
     chat_template: str | None = None  # a file
     add_special_tokens: tuple[str, ...] = ()
+    tiktoken_pattern: Literal["v1", "v2"] = "v2"
+    tiktoken_num_special_tokens: int = 1000
+    tiktoken_special_tokens: tuple[str, ...] = ()  # empty: Megatron's seven
 
 
 @dataclass(frozen=True)
@@ -424,6 +450,7 @@ class CheckpointConfig:
 @dataclass(frozen=True)
 class LoggingConfig:
     log_interval: int = 100
+    logging_level: int | None = None  # as in Python's `logging`
     log_throughput: bool = False
     log_params_norm: bool = False
     log_num_zeros_in_grad: bool = False

@@ -11,10 +11,10 @@ from megatron_lite.errors import CheckpointError, ConfigError
 from megatron_lite.formats.checked_json import decode_json, decode_value, read_bytes
 from megatron_lite.state import Progress
 
-# Version 2 adds `Settings.frozen`, `Manifest.fp8_scales`, `ScheduleConfig.samples_per_iteration`
-# and more model settings. A checkpoint gets the oldest version that can describe it, so that older
-# releases read what they can, and refuse the rest. For that, a model setting that version 1 lacks
-# is left out while it has its default.
+# Version 2 adds `Settings.frozen`, `Manifest.fp8_scales`, `ScheduleConfig.samples_per_iteration`,
+# TikTokenizer and more model settings. A checkpoint gets the oldest version that can describe it,
+# so that older releases read what they can, and refuse the rest. For that, a model setting that
+# version 1 lacks is left out while it has its default.
 FORMAT_VERSIONS = (1, 2)
 _VERSION_1_MODEL = """
     num_layers hidden_size num_attention_heads num_query_groups kv_channels ffn_hidden_size
@@ -95,15 +95,17 @@ class Manifest:
     def format_version(self) -> int:
         has_newer_model = _stored_model(self.settings.model).keys() > {*_VERSION_1_MODEL.split()}
         counts_updates = self.settings.schedule.samples_per_iteration
-        return (
-            2 if self.settings.frozen or self.fp8_scales or has_newer_model or counts_updates else 1
-        )
+        has_tiktoken = self.tokenizer.tokenizer_type == "TikTokenizer"
+        newer = self.settings.frozen, self.fp8_scales, has_newer_model, counts_updates, has_tiktoken
+        return 2 if any(newer) else 1
 
 
 def encode_manifest(manifest: Manifest) -> bytes:
     """JSON whose first line holds the checksum of all its other lines."""
     value = {"format_version": manifest.format_version, **asdict(manifest)}
     value["settings"]["model"] = _stored_model(manifest.settings.model)
+    if manifest.tokenizer.tokenizer_type != "TikTokenizer":
+        value["tokenizer"] = {k: v for k, v in value["tokenizer"].items() if "tiktoken" not in k}
     body = json.dumps(value, indent=1).removeprefix("{\n").encode() + b"\n"
     return _first_line(body) + body
 
