@@ -61,10 +61,17 @@ def plain_logits(model, weights, tokens, positions, router_logits=None):
         if model.position_embedding_type == "rope":
             q, k = turn(q), turn(k)
         group = torch.arange(q.shape[1]) // (q.shape[1] // k.shape[1])
-        scores = torch.einsum("ihd,jhd->hij", q, k[:, group]) / math.sqrt(model.kv_channels)
-        scores = scores + torch.full((len(x), len(x)), -math.inf).triu(1)
-        mixed = torch.einsum("hij,jhd->ihd", scores.softmax(-1), v[:, group])
-        return linear(mixed.flatten(1), f"{name}.proj")
+        mixed = core_attention(q, k[:, group], v[:, group], name, model.softmax_scale)
+        gate = linear(x, f"{name}.gate").sigmoid() if model.attention_output_gate else 1
+        return linear(mixed * gate, f"{name}.proj")
+
+    def core_attention(q, k, v, name, scale):
+        pattern = model.window_attn_skip_freq or [1] * model.num_layers
+        windowed = pattern[int(name.split(".")[1]) if name.startswith("layers.") else -1]
+        sinks = None if model.softmax_type == "vanilla" else torch.zeros_like(q[0, :, 0])
+        sinks = weights.get(f"{name}.softmax_offset", sinks)
+        window = model.window_size if windowed else None
+        return plain_attention(q, k, v, scale, window, model.attn_logit_softcapping, sinks)
 
     def mlp(x, name):
         up = linear(x, f"{name}.up")
@@ -96,6 +103,18 @@ def plain_logits(model, weights, tokens, positions, router_logits=None):
         block = moe if f"{name}.mlp.router.weight" in weights else mlp
         x = x + block(norm(x, f"{name}.mlp_norm"), f"{name}.mlp")
     return norm(x, "final_norm") @ weights.get("output.weight", weights["embedding.word.weight"]).T
+
+
+def plain_attention(q, k, v, scale=None, window=None, softcap=None, sinks=None):
+    """One segment, with a key and a value for each head: [tokens, heads, size] each."""
+    scores = torch.einsum("ihd,jhd->hij", q, k) * (scale or 1 / math.sqrt(q.shape[-1]))
+    if softcap:
+        scores = softcap * torch.tanh(scores / softcap)
+    back = torch.arange(len(q))[:, None] - torch.arange(len(q))
+    scores = scores.where((back >= 0) & (back <= (len(q) if window is None else window)), -math.inf)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks[:, None, None].expand(-1, len(q), 1)], -1)
+    return torch.einsum("hij,jhd->ihd", scores.softmax(-1)[..., : len(q)], v).flatten(1)
 
 
 def plain_scores(model, logits):

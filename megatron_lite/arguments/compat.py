@@ -70,8 +70,7 @@ REFUSED = {
     ),
     "attention is dense and causal, with plain or grouped heads": """--multi-latent-attention
         --q-lora-rank --kv-lora-rank --qk-head-dim --qk-pos-emb-head-dim --v-head-dim
-        --experimental-attention-variant --dsa-* --window-size --softmax-type
-        --attention-output-gate --qk-clip --qk-l2-norm""",
+        --experimental-attention-variant --dsa-* --qk-clip --qk-l2-norm""",
     "the model is a GPT-2, Llama or Qwen-style decoder": """--mtp-* --hybrid-* --mamba-* --spec
         --heterogeneous-layers-* --use-mup --mup-* --quick-geglu --no-rope-freq
         --apply-residual-connection-post-layernorm --init-method-xavier-uniform

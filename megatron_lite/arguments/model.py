@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+from megatron_lite.arguments.attention import window_fields, windowed_layers
 from megatron_lite.arguments.flag import Flags
 from megatron_lite.arguments.moe import check_moe, moe_fields, sparse_layers
 from megatron_lite.arguments.table import EXPERTS, MODEL
@@ -49,6 +50,7 @@ def model_from_flags(flags: Flags) -> ModelConfig:
         mlp_bias=bias,
         tied_embeddings=not flags.untie_embeddings_and_output_weights,
         embedding_init_method_std=embedding_std,
+        **window_fields(flags, flags.num_layers, flags.window_size),
         **moe_fields(flags, flags.num_layers, ffn_hidden_size),
     )
     _check_model(flags, model)
@@ -104,6 +106,8 @@ def _fields_set_by_flags(flags: Flags, model: ModelConfig) -> Iterator[tuple[str
             value = flags.given[flag.name]
             if flag.name == "--moe-layer-freq":
                 value = sparse_layers(flags, model.num_layers)
+            elif flag.name == "--window-attn-skip-freq":
+                value = windowed_layers(flags, model.num_layers)
             elif flag.name == "--moe-router-pre-softmax":  # which other scores do without
                 value = model.moe_router_score_function == "softmax"
             yield flag.name, flag.dest, value

@@ -5,6 +5,7 @@ field of the same name and has that field's default, unless a fourth entry gives
 means that the parser derives the value. `compat` lists Megatron's ignored and refused flags.
 """
 
+from megatron_lite.arguments.attention import ATTENTION
 from megatron_lite.arguments.flag import Flag
 from megatron_lite.arguments.values import (
     ABOVE_ZERO,
@@ -69,6 +70,7 @@ MODEL = (
     Flag("--qk-layernorm", None, "normalise each query and key head"),
     Flag("--qk-layernorm-across-heads", None, "normalise all heads together, as OLMoE does",
          needs="--qk-layernorm", ours=True),
+    *ATTENTION,
     Flag("--swiglu", None, "gated SiLU in place of GELU"),
     Flag("--squared-relu", None, "squared ReLU in place of GELU"),
     Flag("--no-bias-gelu-fusion", None, "exact GELU in place of the tanh form"),

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 if TYPE_CHECKING:
     from megatron_lite.kernels.adam import Adam
     from megatron_lite.kernels.fused import FusedOps
+    from megatron_lite.spec.core_attention import CoreAttentionSpec
 
 
 @dataclass(frozen=True)
@@ -105,12 +106,15 @@ class Norm(Protocol):
 
 
 class Attention(Protocol):
-    """Causal attention: q [T, heads, d], k and v [T, groups, d], output [T, heads * d].
+    """Causal attention: q [T, heads, d], k [T, groups, d], v [T, groups, e], output [T, heads * e].
 
-    Dropout draws from the device's default generator, which the caller has seeded.
+    `sinks` is a logit for each head, where the layer's spec has sinks. Dropout draws from the
+    device's default generator, which the caller has seeded.
     """
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, packed: PackedSeqParams) -> Tensor: ...
+    def __call__(
+        self, q: Tensor, k: Tensor, v: Tensor, packed: PackedSeqParams, sinks: Tensor | None = None
+    ) -> Tensor: ...
 
 
 class Kernels(Protocol):
@@ -136,7 +140,7 @@ class Kernels(Protocol):
 
     def norm(self, size: int) -> Norm: ...
 
-    def attention(self, heads: int, groups: int) -> Attention: ...
+    def attention(self, spec: CoreAttentionSpec, heads: int, groups: int) -> Attention: ...
 
     def recompute(self, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
         """Activation checkpointing: save only the inputs, and run `function` again in backward."""

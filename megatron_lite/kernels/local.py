@@ -26,6 +26,7 @@ from megatron_lite.kernels.interface import (
 )
 from megatron_lite.kernels.linear import LocalLinear
 from megatron_lite.kernels.local_attention import AttentionBackends, LocalAttention
+from megatron_lite.spec.core_attention import CoreAttentionSpec
 
 
 class LocalKernels:
@@ -65,8 +66,8 @@ class LocalKernels:
         bias = self._empty(size) if self.model.normalization == "LayerNorm" else None
         return LocalNorm(self._empty(size), bias, self.model)
 
-    def attention(self, heads: int, groups: int) -> Attention:
-        return LocalAttention(self.model.attention_dropout, self.attention_backends)
+    def attention(self, spec: CoreAttentionSpec, heads: int, groups: int) -> Attention:
+        return LocalAttention(spec, self.attention_backends)
 
     def recompute(self, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
         # Dropout seeds itself, so there is no random state to replay.

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from megatron_lite.config import Config
 from megatron_lite.kernels import libraries
+from megatron_lite.kernels.blockwise_attention import blockwise_attention
 from megatron_lite.kernels.flash_attention import (
     NewerFlashAttention,
     find_newer_flash_attention,
@@ -22,6 +23,7 @@ from megatron_lite.kernels.flash_attention import (
     trial_inputs,
 )
 from megatron_lite.kernels.interface import PackedSeqParams
+from megatron_lite.spec.core_attention import CoreAttentionSpec
 
 
 @dataclass(frozen=True)
@@ -50,15 +52,23 @@ class AttentionBackends:
 
 
 class LocalAttention(nn.Module):
-    def __init__(self, dropout: float, backends: AttentionBackends) -> None:
+    def __init__(self, spec: CoreAttentionSpec, backends: AttentionBackends) -> None:
         super().__init__()
-        self.dropout, self.backends = dropout, backends
+        self.spec, self.backends = spec, backends
 
     def forward(
-        self, q_THD: Tensor, k_TGD: Tensor, v_TGD: Tensor, packed: PackedSeqParams
+        self,
+        q_THD: Tensor,
+        k_TGD: Tensor,
+        v_TGD: Tensor,
+        packed: PackedSeqParams,
+        sinks_H: Tensor | None = None,
     ) -> Tensor:
         backends, longest = self.backends, packed.max_seqlen
-        dropout = self.dropout if self.training else 0.0
+        dropout = self.spec.dropout if self.training else 0.0
+        if self.spec.options or self.spec.scale:
+            qkv = (q_THD, k_TGD, v_TGD)
+            return blockwise_attention(self.spec, qkv, packed, sinks_H, dropout).flatten(1)
         equal_lengths = len(packed.lengths) * longest == len(q_THD)
         if equal_lengths and longest == backends.cudnn_length:
             return _dense(_cudnn, (q_THD, k_TGD, v_TGD), longest, dropout)

@@ -36,7 +36,12 @@ class TEAttention(nn.Module):
         self.module, self.seq_length, self.packed_fallback = module, seq_length, packed_fallback
 
     def forward(
-        self, q_THD: Tensor, k_TGD: Tensor, v_TGD: Tensor, packed: PackedSeqParams
+        self,
+        q_THD: Tensor,
+        k_TGD: Tensor,
+        v_TGD: Tensor,
+        packed: PackedSeqParams,
+        sinks_H: Tensor | None = None,
     ) -> Tensor:
         # cuDNN builds a plan for each dense shape, so only the shape that recurs is run as dense.
         dense = set(packed.lengths) == {self.seq_length}

@@ -42,6 +42,7 @@ from megatron_lite.kernels.te_grouped_linear import (
     run_padded,
 )
 from megatron_lite.kernels.te_linear import Fp8WeightCache, TEFp8Linear, TELinear
+from megatron_lite.spec.core_attention import CoreAttentionSpec
 
 
 def load_transformer_engine(device: torch.device) -> ModuleType | Unavailable:
@@ -152,9 +153,9 @@ class TransformerEngineKernels(LocalKernels):
         )
         return TENorm(module, has_bias)
 
-    def attention(self, heads: int, groups: int) -> Attention:
-        local, support = super().attention(heads, groups), self._attention_support
-        if not support.dense:
+    def attention(self, spec: CoreAttentionSpec, heads: int, groups: int) -> Attention:
+        local, support = super().attention(spec, heads, groups), self._attention_support
+        if not support.dense or spec.options or spec.scale:
             return local
         module = dot_product_attention(self._te, self.model, heads, groups)
         return TEAttention(module, self._seq_length, None if support.packed else local)

@@ -46,7 +46,7 @@ def mlp_flops_per_token(mlp: MlpSpec | MoeSpec) -> int:
 @lru_cache(maxsize=4096)
 def _flops_per_token(layer: LayerSpec) -> int:
     attention = layer.attention
-    flops = sum(map(_linear_flops, (attention.q, attention.k, attention.v, attention.proj)))
+    flops = sum(map(_linear_flops, (*attention.inputs, attention.proj)))
     return flops + mlp_flops_per_token(layer.mlp)
 
 

@@ -15,6 +15,7 @@ from functools import cached_property, lru_cache, partial
 from typing import Any, Literal, TypeVar
 
 from megatron_lite.config import Config, ModelConfig
+from megatron_lite.spec.core_attention import CoreAttentionSpec, core_attention_spec
 
 Shape = tuple[int, ...]
 T = TypeVar("T")
@@ -86,13 +87,20 @@ class AttentionSpec:
     num_heads: int
     num_query_groups: int
     head_dim: int
-    dropout: float
+    core: CoreAttentionSpec
     q: LinearSpec
     k: LinearSpec
     v: LinearSpec
+    gate: LinearSpec | None  # its sigmoid multiplies the heads' outputs
     q_norm: NormSpec | None
     k_norm: NormSpec | None
+    softmax_offset: ParamSpec | None  # the sinks' logits, if they are learned
     proj: LinearSpec
+
+    @property
+    def inputs(self) -> tuple[LinearSpec, ...]:
+        """The projections of the layer's input, which run as one product."""
+        return (self.q, self.k, self.v, *([self.gate] if self.gate else []))
 
 
 @dataclass(frozen=True)
@@ -271,25 +279,37 @@ class _SpecBuilder:
             self.upstream_trains,
             self.model.hidden_dropout,
             self.norm(f"{name}.attention_norm", self.model.hidden_size),
-            self.attention(f"{name}.attention"),
+            self.attention(f"{name}.attention", number),
             self.norm(f"{name}.mlp_norm", self.model.hidden_size),
             self.moe(f"{name}.mlp")
             if is_sparse
             else self.mlp(f"{name}.mlp", model.ffn_hidden_size),
         )
 
-    def attention(self, name: str) -> AttentionSpec:
+    def attention(self, name: str, number: int) -> AttentionSpec:
         model, dgrad = self.model, self.upstream_trains
         heads, groups, size = model.num_attention_heads, model.num_query_groups, model.kv_channels
         kv = {"max_tp_shards": groups, "replica_group": "kv"}
         q = self.column_linear(f"{name}.q", heads * size, model.qkv_bias, dgrad)
         k = self.column_linear(f"{name}.k", groups * size, model.qkv_bias, dgrad, **kv)
         v = self.column_linear(f"{name}.v", groups * size, model.qkv_bias, dgrad, **kv)
+        gate = None
+        if model.attention_output_gate:
+            gate = self.column_linear(f"{name}.gate", heads * size, model.qkv_bias, dgrad)
         q_norm = self.qk_norm(f"{name}.q_norm", q.weight) if model.qk_layernorm else None
         k_norm = self.qk_norm(f"{name}.k_norm", k.weight) if model.qk_layernorm else None
+        sinks = self.softmax_offset(name)
         proj = self.row_linear(f"{name}.proj", heads * size, model.projection_bias)
-        dropout = model.attention_dropout
-        return AttentionSpec(name, heads, groups, size, dropout, q, k, v, q_norm, k_norm, proj)
+        core = core_attention_spec(model, number)
+        return AttentionSpec(
+            name, heads, groups, size, core, q, k, v, gate, q_norm, k_norm, sinks, proj
+        )
+
+    def softmax_offset(self, name: str) -> ParamSpec | None:
+        if self.model.softmax_type != "learnable":
+            return None
+        shape, std = (self.model.num_attention_heads,), self.model.init_method_std
+        return self.param(f"{name}.softmax_offset", shape, "bias", init_std=std, tp_axis=0)
 
     def moe(self, name: str) -> MoeSpec:
         model, dgrad, bias_name = self.model, self.upstream_trains, f"{name}.router.expert_bias"

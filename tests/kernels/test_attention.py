@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from megatron_lite.config import KernelConfig
 from megatron_lite.kernels.choose import choose_kernels
 from megatron_lite.kernels.interface import PackedSeqParams
+from megatron_lite.spec.core_attention import core_attention_spec
 from tests.kernels import doubles
 from tests.kernels.doubles import FLASH_ATTENTION_3, FLASH_ATTENTION_4, TRANSFORMER_ENGINE
 from tests.support import LLAMA, TINY_JOB, launch, tiny_config
@@ -40,6 +41,10 @@ def choose(backend="auto", dtype="float16", deterministic_mode=False, **model):
     return choose_kernels(config, torch.device("cpu"), None)
 
 
+def attention_of(kernels):
+    return kernels.attention(core_attention_spec(kernels.model, 0).up_to(128), 4, 2)
+
+
 def batch(lengths, dtype=torch.float16):
     """q, k and v as the model has them: views of one product's output, with grouped heads."""
     qkv = torch.randn(sum(lengths), 8, 8, generator=torch.Generator().manual_seed(0)).to(dtype)
@@ -51,7 +56,7 @@ def kernels_called(kernels, lengths):
     """Run one batch, hold its output and gradients to masked attention, and count the calls."""
     qkv, packed = batch(lengths, kernels.dtype)
     doubles.state.counts.clear()
-    out = kernels.attention(4, 2)(*qkv.split([4, 2, 2], dim=1), packed)
+    out = attention_of(kernels)(*qkv.split([4, 2, 2], dim=1), packed)
 
     mask = torch.block_diag(*(torch.ones(n, n).tril() for n in lengths)).bool()
     q, k, v = qkv.float().transpose(0, 1).split([4, 2, 2])
@@ -91,7 +96,7 @@ def test_dropout_is_one_call_whose_mask_follows_the_seed_into_backward(
     gpu, backend, lengths, kernel
 ):
     gpu(FLASH_ATTENTION_3)
-    attention = choose(backend, attention_dropout=0.5).attention(4, 2)
+    attention = attention_of(choose(backend, attention_dropout=0.5))
     qkv, packed = batch(lengths)
     doubles.state.counts.clear()
 
@@ -222,6 +227,6 @@ def test_transformer_engine_gets_strides_that_it_recognises_for_one_token(gpu):
     gpu(TRANSFORMER_ENGINE)
     qkv, packed = batch((1,))
     q, k, v = qkv.split([4, 2, 2], dim=1)
-    out = choose().attention(4, 2)(q, k * 2, v, packed)
+    out = attention_of(choose())(q, k * 2, v, packed)
     torch.testing.assert_close(out, v.repeat_interleave(2, dim=1).flatten(1))
     assert "thd" in doubles.state.seen

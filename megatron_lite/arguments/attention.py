@@ -1,0 +1,73 @@
+"""The flags of attention's scores: sliding windows, sinks, the scale, the soft cap and the gate."""
+
+from argparse import ArgumentTypeError
+from dataclasses import dataclass
+from typing import Any
+
+from megatron_lite.arguments.flag import Flag, Flags
+from megatron_lite.arguments.parser import shorten
+from megatron_lite.arguments.values import ABOVE_ZERO, SIZE, Choice, Integer, LayerPattern
+from megatron_lite.errors import ConfigError
+
+_WINDOW, _SKIP = "--window-size", "--window-attn-skip-freq"
+
+
+@dataclass(frozen=True)
+class WindowSize:
+    """Megatron's `left,right`. The value is `left`, or None where that is -1, for no limit."""
+
+    metavar: str = "LEFT,0"
+
+    def __call__(self, word: str) -> int | None:
+        try:
+            sides = word.strip("\"' ()[]").split(",")
+            left, right = map(Integer(-1, SIZE.maximum), sides)
+        except (ValueError, ArgumentTypeError):
+            raise ArgumentTypeError(
+                f"expected the keys to the left and to the right of a query, not {shorten(word)!r}"
+                "; a window of 128 tokens is 127,0"
+            ) from None
+        if right:
+            raise ArgumentTypeError(
+                f"attention is causal, so no key is to the right; give {left},0"
+            )
+        return None if left < 0 else left
+
+
+# fmt: off
+ATTENTION = (
+    Flag(_WINDOW, WindowSize(), "sliding window: a query sees itself and LEFT earlier keys"),
+    Flag(_SKIP, LayerPattern(), "every Nth layer, counted from 1, has full attention; or for each "
+         "layer a 1 if it has the window, as in `([1]*5+[0])*4`", None, needs=_WINDOW),
+    Flag("--softmax-type", Choice("vanilla", "off-by-one", "learnable"),
+         "attention sinks: one more logit in each head's softmax, which is 0 or trained"),
+    Flag("--softmax-scale", ABOVE_ZERO,
+         "multiplies attention's scores (default 1 / sqrt(head size))", ours=True),
+    Flag("--attn-logit-softcapping", ABOVE_ZERO, "a score s becomes X * tanh(s / X)", ours=True),
+    Flag("--attention-output-gate", None, "multiply attention's output by a learned sigmoid gate"),
+)
+# fmt: on
+
+
+def window_fields(flags: Flags, num_layers: int, window: int | None) -> dict[str, Any]:
+    """The two fields of `ModelConfig`. What has no effect keeps its default, to compare equal."""
+    pattern = () if window is None else windowed_layers(flags, num_layers)
+    if pattern and not any(pattern):
+        flags.notes.append(f"{_WINDOW} has no effect, as {_SKIP} leaves no layer a window")
+        window, pattern = None, ()
+    return {"window_size": window, "window_attn_skip_freq": pattern}
+
+
+def windowed_layers(flags: Flags, num_layers: int) -> tuple[int, ...]:
+    """--window-attn-skip-freq as a 0 or 1 for each layer. Empty if all layers have the window."""
+    pattern: int | tuple[int, ...] | None = flags.window_attn_skip_freq
+    if pattern is None:
+        return ()
+    if isinstance(pattern, int):
+        pattern = tuple(int(layer % pattern != 0) for layer in range(1, num_layers + 1))
+    if len(pattern) != num_layers:
+        raise ConfigError(
+            f"{_SKIP} lists {len(pattern)} layers; give a 0 or 1 for each of the model's "
+            f"{num_layers} layers."
+        )
+    return () if all(pattern) else pattern

@@ -1,0 +1,59 @@
+"""What a layer's core attention computes: all that the choice of its kernel depends on."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+from megatron_lite.config import ModelConfig
+
+QUERY_BLOCK = 128  # the queries whose scores blockwise attention holds at one time
+
+
+@dataclass(frozen=True)
+class CoreAttentionSpec:
+    """Causal `softmax(q @ k.T * scale) @ v`, and its options."""
+
+    head_dim: int  # of a query and a key
+    v_head_dim: int
+    dropout: float = 0.0
+    scale: float | None = None  # None: one over the root of `head_dim`
+    window: int | None = None  # query i sees keys i - window to i
+    softcap: float | None = None  # a scaled score s becomes softcap * tanh(s / softcap)
+    has_sinks: bool = False  # each head has one more logit in its softmax, with no value
+
+    @property
+    def softmax_scale(self) -> float:
+        return self.head_dim**-0.5 if self.scale is None else self.scale
+
+    @property
+    def options(self) -> tuple[str, ...]:
+        """Those that SDPA's fused kernels lack, as the start-up line names them."""
+        used = {
+            "a window": self.window is not None,
+            "sinks": self.has_sinks,
+            "a soft cap": self.softcap is not None,
+            "unequal head sizes": self.v_head_dim != self.head_dim,
+        }
+        return tuple(name for name, is_used in used.items() if is_used)
+
+    def up_to(self, length: int) -> Self:
+        """The same for sequences of at most this length: without a window that hides no key."""
+        hides_keys = self.window is not None and length > self.window + 1
+        return self if hides_keys else replace(self, window=None)
+
+
+def layer_window(model: ModelConfig, number: int) -> int | None:
+    """A layer past the last, as in multi-token prediction, is of the last one's kind."""
+    pattern = model.window_attn_skip_freq
+    return model.window_size if not pattern or pattern[min(number, len(pattern) - 1)] else None
+
+
+def core_attention_spec(model: ModelConfig, number: int) -> CoreAttentionSpec:
+    return CoreAttentionSpec(
+        model.kv_channels,
+        model.kv_channels,
+        model.attention_dropout,
+        model.softmax_scale,
+        layer_window(model, number),
+        model.attn_logit_softcapping,
+        model.softmax_type != "vanilla",
+    )
