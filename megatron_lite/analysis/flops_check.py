@@ -15,11 +15,13 @@ _PADDING_ROWS = range(128, 8 * 128, 128)
 
 
 def check_flops(baseline: History, candidate: History, rtol: float) -> Check | None:
-    """Fail if a window's FLOPs differ beyond rounding. None unless both count them alike."""
-    writers = {baseline.written_by, candidate.written_by}
+    """Fail if a window's FLOPs differ beyond rounding, where both count them alike."""
+    runs, writers = (baseline, candidate), {baseline.written_by, candidate.written_by}
+    if unsigned := [run.source for run in runs if run.is_golden and run.written_by is None]:
+        detail = f'{unsigned[0]} has no "written_by", so it is taken to be another program\'s'
+        return Check("flops", Outcome.SKIP, detail)
     if None in writers or len(writers - {"unknown"}) > 1:
         return None
-    runs = (baseline, candidate)
     limit = rtol + sum(map(_rounding, runs)) + _OTHER_CONVENTIONS * ("unknown" in writers)
     totals = pair_windows(baseline.flops.known, candidate.flops.known)
     per_gpu = pair_windows(*(_flops_per_gpu(run) for run in runs))

@@ -94,6 +94,7 @@ class History:
     written_by: Writer | None = None  # None: Megatron, or some other program
     is_stale: bool = False  # a later run started, and has logged no step
     world_size: int | None = None
+    notes: list[str] = field(default_factory=list)  # on what the reader left out
 
     loss: Series = field(default_factory=Series)
     # How many of a window's steps had a NaN or infinite loss. No point where the file does not say.

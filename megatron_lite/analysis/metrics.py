@@ -18,18 +18,29 @@ from megatron_lite.telemetry.findings import StragglerFinding
 from megatron_lite.telemetry.lines import PHASES
 from megatron_lite.telemetry.metrics_file import MetricsRecord
 
+_OTHER_EVENTS = ("plan", "sample")  # of --dry-run and --show-batch; they measure no run
+
 
 def read_metrics(source: str, lines: Iterable[str]) -> History:
-    reader = _MetricsReader(History(source))
+    reader, unknown, first_unknown = _MetricsReader(History(source)), 0, ""
     for line_number, line in enumerate(lines, 1):
         if not line.strip():
             continue
         try:
-            reader.add(_parse_record(line))
+            if not reader.add(record := _parse_record(line)):
+                unknown += 1
+                first_unknown = first_unknown or (
+                    f"{source}:{line_number}: the event {json.dumps(record['event']):.40}"
+                )
         except ValueError as error:
             if not line.endswith("\n") and not line.rstrip().endswith("}"):
                 break  # the job is still writing this record, or was killed while it did
             raise DataError(f"{source}:{line_number}: {error}; fix or remove the line.") from error
+    if unknown:
+        more = f", as are {unknown - 1:,} more with unknown events" * (unknown > 1)
+        reader.history.notes.append(
+            f"{first_unknown} is not known, so this record is left out{more}."
+        )
     return reader.history
 
 
@@ -49,7 +60,8 @@ class _MetricsReader:
         self._consumed_samples = math.nan
         self._batch_size = math.nan
 
-    def add(self, record: MetricsRecord) -> None:
+    def add(self, record: MetricsRecord) -> bool:
+        """False if the record's event is not known."""
         match record["event"]:
             case "start":
                 self.history.is_stale = True
@@ -65,6 +77,9 @@ class _MetricsReader:
                 self._straggler(record)
             case "summary":
                 self._summary(record)
+            case other:
+                return other in _OTHER_EVENTS
+        return True
 
     def _train(self, record: MetricsRecord) -> None:
         history, end = self.history, _required_int(record, "iteration")

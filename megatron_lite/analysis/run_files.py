@@ -26,7 +26,10 @@ _GOLDEN = re.compile(r'\s*\{\s*($|"[^"]*"\s*:\s*\{)')
 
 
 def read_history(path: Path) -> History:
-    """Read a metrics file, a stdout log, a TensorBoard folder or a file of golden values."""
+    """Read a metrics file, a stdout log, a TensorBoard folder or a file of golden values.
+
+    It prints a warning about whatever the reader left out.
+    """
     try:
         if path.is_dir() or ".tfevents." in path.name:
             history = read_tensorboard(path)
@@ -34,6 +37,8 @@ def read_history(path: Path) -> History:
             history = _read_text(path)
     except (OSError, EOFError, zlib.error) as error:
         raise DataError(f"cannot read {path}: {getattr(error, 'strerror', 0) or error}.") from error
+    for note in history.notes:
+        print(f"warning: {note}")
     if history.is_empty:
         raise DataError(
             f"{path} holds no loss and no rate. Give a --metrics-file, a log with iteration lines, "

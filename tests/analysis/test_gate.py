@@ -6,7 +6,7 @@ import math
 
 import pytest
 
-from megatron_lite import MetricLogger
+from megatron_lite import MetricLogger, cli
 from megatron_lite.state import Progress
 from megatron_lite.telemetry.scalar_writers import TensorBoardWriter
 from tests.analysis.runs import (
@@ -17,6 +17,7 @@ from tests.analysis.runs import (
     write_megatron_golden,
     write_metrics,
 )
+from tests.support import words
 
 FLOPS, ROW = 2.1234567e13, 1e9  # of a step, and of one row of the vocabulary in a step
 
@@ -308,3 +309,33 @@ def test_the_optional_checks(gate, write):
 @pytest.mark.parametrize("flag", ["--grad-norm-rtol 1", "--memory-rtol 1", "--validation-rtol 1"])
 def test_a_check_that_is_asked_for_and_cannot_be_made_does_not_pass(gate, flag):
     assert gate(run(), run(), flag, writers=(write_released_golden, write_metrics)) == (2,)
+
+
+def test_golden_values_that_name_no_writer_say_that_flops_are_not_checked(tmp_path, capsys):
+    ours = write_golden(tmp_path / "ours.json", run())
+    scalars = json.loads(ours.read_text())
+    for entry in scalars.values():
+        del entry["written_by"]
+    ours.write_text(json.dumps(scalars))
+    theirs = write_megatron_golden(tmp_path / "theirs.json", of_kind(run(), "train"))
+    candidate = write_metrics(tmp_path / "run.jsonl", run(flops=2))
+    for baseline in (ours, theirs):
+        capsys.readouterr()
+        assert compare(baseline, candidate) == 0
+        rows = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
+        assert any(row.startswith(f'flops skipped {baseline} has no "written_by"') for row in rows)
+        assert compare(baseline, candidate, "--flops-rtol 0") == 2
+
+
+@pytest.mark.parametrize(
+    "event", ["Train", None, ["train"], "x" * 10_000], ids=lambda e: f"{e}"[:9]
+)
+def test_records_of_unknown_events_are_named_once(event, tmp_path, capsys):
+    known = [{"event": "plan"}, {"event": "sample"}, {"event": "start"}, *run()]
+    clean = write_metrics(tmp_path / "clean.jsonl", known)
+    odd = write_metrics(tmp_path / "odd.jsonl", [known[0], *[{"event": event}] * 3, *known[1:]])
+    for command in (["compare"], ["report", "--output", tmp_path / "run.html"]):
+        assert cli.main(words(*command, clean, odd)) == 0
+        (warning,) = (line for line in capsys.readouterr().out.splitlines() if "warning" in line)
+        assert warning.startswith(f"warning: {odd}:2: the event {json.dumps(event)[:40]} is not ")
+        assert "2 more" in warning
