@@ -1,5 +1,6 @@
 """Starting a run from Python, with the same flags as on the command line."""
 
+import logging
 import shlex
 import time
 from collections.abc import Mapping, Sequence
@@ -13,8 +14,10 @@ from megatron_lite.config import PretrainConfig, RecipeConfig, SftConfig
 from megatron_lite.data.sft.streams import UserSet
 from megatron_lite.errors import ConfigError
 from megatron_lite.hooks import TrainingHooks
+from megatron_lite.planner.offloading import offloading_warnings
 from megatron_lite.recipes import build_workload, sft
 from megatron_lite.run import WorkloadBuilder
+from megatron_lite.telemetry.console import root_logger_at
 from megatron_lite.telemetry.run_start import mark_outputs, mark_start
 from megatron_lite.telemetry.streams import flush_safely_at_exit, guard_streams
 
@@ -50,10 +53,12 @@ def run_invocation(
     clock: Clock = time.perf_counter,
     builder: WorkloadBuilder = build_workload,
 ) -> None:
-    config, notes = invocation.config, [*invocation.listing, *invocation.notes]
+    config, level = invocation.config, invocation.config.logging.logging_level
+    listing = () if level and level > logging.INFO else invocation.listing
+    notes = [*listing, *invocation.notes, *offloading_warnings(config)]
     mark_outputs(config.logging.metrics_file, config.logging.tensorboard_dir)
     flush_safely_at_exit()
-    with guard_streams("stdout", "stderr"):
+    with guard_streams("stdout", "stderr"), root_logger_at(level):
         training.pretrain(config, builder, hooks, clock, notes)
 
 

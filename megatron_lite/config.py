@@ -243,6 +243,7 @@ class KernelConfig:
     num_layers_at_start_in_bf16: int = 1
     num_layers_at_end_in_bf16: int = 1
     deterministic_mode: bool = False
+    disable_bf16_reduced_precision_matmul: bool = False
 
 
 @dataclass(frozen=True)
@@ -308,6 +309,9 @@ class OptimizerConfig:
     min_loss_scale: float = 1.0
     loss_scale_window: int = 1000
     hysteresis: int = 2
+
+
+TIKTOKEN_VOCAB_SIZE = 2**17  # without --vocab-size; special tokens included
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import argparse
 import difflib
+import re
 import textwrap
 from collections.abc import Container, Mapping, Sequence
 from typing import Any
@@ -124,8 +125,10 @@ def _check_recipe(given: Mapping[str, Any], recipe: type[RecipeConfig]) -> None:
 def _resolve_aliases(given: Mapping[str, Any]) -> dict[str, Any]:
     resolved = dict(given)
     for flag in FLAGS:
-        if flag.alias_for and flag.name in given:
-            name, _, value = flag.alias_for.partition(" ")
+        if not (flag.alias_for and flag.name in given):
+            continue
+        for target in re.split(" (?=--)", flag.alias_for):
+            name, _, value = target.partition(" ")
             meant = value or given[flag.name]
             if resolved.setdefault(name, meant) != meant:
                 raise ConfigError(

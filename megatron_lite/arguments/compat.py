@@ -58,7 +58,7 @@ IGNORED_FLAG_GROUPS = {
     ),
     "Other": _ignored(
         "--test-mode --log-progress --no-barrier-with-level-1-timing --enable-experimental",
-        with_value="--rerun-mode --tensorboard-queue-size --tiktoken-pattern",
+        with_value="--rerun-mode --tensorboard-queue-size",
     ),
 }
 IGNORED_FLAGS = tuple(flag for group in IGNORED_FLAG_GROUPS.values() for flag in group)
@@ -76,7 +76,7 @@ REFUSED = {
         --apply-residual-connection-post-layernorm --init-method-xavier-uniform
         --use-legacy-models""",
     "low precision is --bf16, --fp16 and the FP8 flags that --help lists": """--fp8-* --no-fp8-wgrad
-        --fp4-* --first-last-layers-bf16 --use-precision-aware-optimizer""",
+        --fp4-* --use-precision-aware-optimizer""",
     "use --use-distributed-optimizer to shard the optimizer": """--use-torch-fsdp2
         --use-megatron-fsdp --megatron-fsdp-* --data-parallel-sharding-strategy""",
     "use --balance-pipeline-stages or --decoder-last-pipeline-num-layers": (

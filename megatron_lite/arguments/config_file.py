@@ -45,10 +45,10 @@ def read_config_file(
             known.append((flag, key, node, line))
         else:
             unknown.append((name, group, line))
-    if unknown:  # all at once, since another trainer's file has many
-        shown, more = unknown[:MAX_UNKNOWN_KEYS_SHOWN], len(unknown) - MAX_UNKNOWN_KEYS_SHOWN
-        messages = [f"{path}:{line}: {explain_unknown(name, group)}" for name, group, line in shown]
-        raise ConfigError("\n".join(messages + [f"and {more} more unknown keys."] * (more > 0)))
+    # All at once, since another trainer's file has many.
+    shown, more = unknown[:MAX_UNKNOWN_KEYS_SHOWN], len(unknown) - MAX_UNKNOWN_KEYS_SHOWN
+    problems = [f"{path}:{line}: {explain_unknown(name, group)}" for name, group, line in shown]
+    problems += [f"and {more} more unknown keys."] * (more > 0)
     given: dict[str, object] = {}
     lines: dict[str, int] = {}
     for flag, key, node, line in known:
@@ -57,13 +57,16 @@ def read_config_file(
         try:
             value = _node_value(flag, node)
         except ArgumentTypeError as error:
-            raise ConfigError(f"{path}:{line}: {flag.name}: {error}.") from None
+            problems.append(f"{path}:{line}: {flag.name}: {error}.")
+            continue
         if given.setdefault(flag.name, value) != value:
             raise ConfigError(
                 f"{path}:{line}: {key.value} has another value on line {lines[flag.name]}; "
                 "keep one."
             )
         lines[flag.name] = line
+    if problems:
+        raise ConfigError("\n".join(problems[: 2 * MAX_UNKNOWN_KEYS_SHOWN]))
     return {name: value for name, value in given.items() if value is not None}
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, MISSING, dataclass, fields
 from typing import Any, Literal, TypeVar
 
+from megatron_lite.arguments.parser import Parser
 from megatron_lite.arguments.values import ValueType
 from megatron_lite.config import FLAG_CONFIGS, PretrainConfig, RecipeConfig
 
@@ -24,7 +25,7 @@ class Flag:
     nargs: Literal["+", "*", 3] | None = None  # as in argparse; None is one value
     accumulates: bool = False  # if given twice; otherwise the last mention wins
     alt_name: str | None = None  # a second spelling, passed to argparse
-    alias_for: str | None = None  # "--flag" or "--flag value", which this one stands for
+    alias_for: str | None = None  # the flags that it stands for; one with no value takes its own
     needs: str | None = None  # "--flag" or "--flag value", without which this one has no effect
     only: type[RecipeConfig] = RecipeConfig  # the recipes that take it
     required: bool = False
@@ -116,9 +117,7 @@ class Flags:
         return config_class(**plain, **derived)
 
 
-def add_flags(
-    parser: argparse.ArgumentParser, title: str, flags: Iterable[Flag], *, hidden: bool = False
-) -> None:
+def add_flags(parser: Parser, title: str, flags: Iterable[Flag], *, hidden: bool = False) -> None:
     """Add an argument group. Only given flags appear in the namespace, under their full names."""
     group = parser.add_argument_group(None if hidden else title)
     for flag in flags:
@@ -149,4 +148,5 @@ class _StoreFlag(argparse.Action):
                 self.flag.read([*earlier, *values] if self.flag.accumulates else values),
             )
         except argparse.ArgumentTypeError as error:
-            raise argparse.ArgumentError(self, str(error)) from None
+            parser.bad_values.append(f"{option}: {str(error).rstrip('.')}.")
+            setattr(namespace, self.dest, ())

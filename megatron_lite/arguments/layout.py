@@ -28,6 +28,7 @@ def layout_from_flags(flags: Flags, model: ModelConfig, world_size: int | None) 
             "--overlap-param-gather needs --use-distributed-optimizer, without which no weights "
             "are gathered; add that flag or remove this one."
         )
+    _note_absent_modules(flags, model)
     virtual_stages = _virtual_stages(flags, num_layers)
     counted = flags.present(*_ACCOUNT_FOR)
     if (slots := num_layers + len(counted)) % (pp * virtual_stages):
@@ -48,6 +49,18 @@ def layout_from_flags(flags: Flags, model: ModelConfig, world_size: int | None) 
         virtual_stages=virtual_stages,
         microbatch_group_size=_microbatch_group_size(flags, virtual_stages),
     )
+
+
+def _note_absent_modules(flags: Flags, model: ModelConfig) -> None:
+    has = {
+        "mla_up_proj": model.multi_latent_attention,
+        "mlp": not model.num_experts or model.moe_layer_freq,
+        "moe": model.num_experts,
+        "moe_act": model.num_experts,
+        "shared_experts": model.moe_shared_expert_intermediate_size,
+    }
+    if absent := [name for name in flags.recompute_modules if not has.get(name, True)]:
+        flags.notes.append(f"--recompute-modules: this model has no {' or '.join(absent)}")
 
 
 def _data_parallel_size(flags: Flags, replica_size: int, world_size: int) -> int:

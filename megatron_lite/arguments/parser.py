@@ -16,11 +16,12 @@ class Parser(argparse.ArgumentParser):
         super().__init__(*args, **{"allow_abbrev": False, **kwargs})
         # argparse takes `-1e-4` for a flag, and would complain of a missing value, not a bad one.
         self._negative_number_matcher = re.compile(r"-\.?\d")
+        self.bad_values: list[str] = []  # messages, held back so that one run shows every mistake
 
     def parse_args(self, args: Any = None, namespace: Any = None) -> Any:
         namespace, unknown = self.parse_known_args(args, namespace)
-        if unknown:
-            raise ConfigError(self.explain_unknown(unknown))
+        if problems := self.bad_values + ([self.explain_unknown(unknown)] if unknown else []):
+            raise ConfigError("\n".join(problems))
         return namespace
 
     def error(self, message: str) -> NoReturn:

@@ -27,6 +27,11 @@ def kernels_from_flags(flags: Flags) -> KernelConfig:
                 "--transformer-impl transformer_engine."
             )
         fp8 = Fp8Config(*(flags.values[f"fp8_{field.name}"] for field in fields(Fp8Config)))
+        if flags.first_last_layers_bf16 and fp8.recipe == "delayed":
+            raise ConfigError(
+                "--first-last-layers-bf16 cannot go with --fp8-recipe delayed, which is the "
+                "default; choose tensorwise, blockwise or mxfp8."
+            )
     dtype = "bfloat16" if flags.bf16 else "float16" if flags.fp16 else "float32"
     backend = flags.attention_backend
     if backend not in ("auto", "flash", "fused"):  # such as Megatron's unfused and local

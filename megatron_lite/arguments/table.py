@@ -31,6 +31,7 @@ from megatron_lite.arguments.values import (
 )
 from megatron_lite.config import (
     BALANCING_LOSSES,
+    RECOMPUTE_MODULES,
     Fp8Config,
     PretrainConfig,
     RopeScaling,
@@ -213,6 +214,14 @@ PRECISION = (
          needs="--fp8-format"),
     Flag("--fp8-amax-compute-algo", Choice("most_recent", "max"), "amax taken from that history",
          Fp8Config.amax_compute_algo, needs="--fp8-format"),
+    Flag("--first-last-layers-bf16", None, "keep the first and the last layers out of FP8",
+         needs="--fp8-format"),
+    Flag("--num-layers-at-start-in-bf16", COUNT, "how many of the first",
+         needs="--first-last-layers-bf16"),
+    Flag("--num-layers-at-end-in-bf16", COUNT, "how many of the last",
+         needs="--first-last-layers-bf16"),
+    Flag("--disable-bf16-reduced-precision-matmul", None,
+         "make cuBLAS keep the partial sums of bf16 products in fp32", needs="--bf16"),
 )
 
 PARALLELISM = (
@@ -245,23 +254,35 @@ PARALLELISM = (
     Flag("--recompute-granularity", Choice("full", "selective"),
          "recompute whole layers, or attention and the activation alone, in the backward pass"),
     Flag("--recompute-activations", alias_for="--recompute-granularity selective"),
+    Flag("--recompute-modules", Choice(*RECOMPUTE_MODULES),
+         "what `selective` recomputes, in place of attention and the activation", nargs="*",
+         needs="--recompute-granularity selective"),
     Flag("--recompute-method", Choice("uniform", "block"),
          "`uniform` recomputes all layers, N at a time; `block` only the first N of each stage",
          needs=_FULL),
     Flag("--recompute-num-layers", LAYERS, "N for --recompute-method", needs=_FULL),
     Flag("--moe-layer-recompute", None, "recompute each layer's router and experts", needs=_MOE),
+    Flag("--fine-grained-activation-offloading", None,
+         "accepted with a warning that gives the bytes at stake: nothing is offloaded"),
+    Flag("--cpu-offloading-num-layers", COUNT, "the same"),
 )
 
 TOKENIZER = (
     Flag("--tokenizer-type", Choice("GPT2BPETokenizer", "HuggingFaceTokenizer", "SFTTokenizer",
                                     "GPTSentencePieceTokenizer", "SentencePieceTokenizer",
-                                    "Llama2Tokenizer", "NullTokenizer"),
+                                    "Llama2Tokenizer", "TikTokenizer", "NullTokenizer"),
          "kind of tokenizer (default GPT2BPETokenizer, or what --tokenizer-model is)", None),
     Flag("--vocab-file", FILE, "GPT-2 BPE's vocabulary"),
     Flag("--merge-file", FILE, "GPT-2 BPE's merges"),
-    Flag("--tokenizer-model", PATH, "a SentencePiece file, or a Hugging Face folder or name"),
-    Flag("--vocab-size", SIZE, "size of NullTokenizer; also what --dry-run assumes of others"),
-    Flag("--null-tokenizer-eod-id", COUNT, "its end-of-document id (default the last)"),
+    Flag("--tokenizer-model", PATH,
+         "a SentencePiece file, TikTokenizer's JSON file, or a Hugging Face folder or name"),
+    Flag("--vocab-size", SIZE, "size of NullTokenizer, or of TikTokenizer (default 131072); also "
+         "what --dry-run assumes of others"),
+    Flag("--null-tokenizer-eod-id", COUNT, "NullTokenizer's end of document (default the last id)"),
+    Flag("--tiktoken-pattern", Choice("v1", "v2"), "how TikTokenizer splits text into words"),
+    Flag("--tiktoken-num-special-tokens", SIZE, "its special tokens, which take the first ids"),
+    Flag("--tiktoken-special-tokens", Text("TOKEN"), "the first of them, in order (default "
+         "`<unk> <s> </s> <mask> <pad> <cls> <sep>`)", nargs="+"),
     Flag("--make-vocab-size-divisible-by", SIZE, "pad the vocabulary to this times TP"),
     Flag("--padded-vocab-size", SIZE, "pad it to exactly this"),
 )
@@ -331,7 +352,7 @@ CHECKPOINTS = (
          needs="--save", ours=True),
     Flag("--async-save", None, "write in the background", needs="--save"),
     Flag("--no-save-optim", None, "leave the optimizer's state out", needs="--save"),
-    Flag("--ckpt-format", Choice("torch_dist", "torch"),
+    Flag("--ckpt-format", Choice("torch_dist", "torch", "torch_dcp", "fsdp_dtensor", "zarr"),
          "accepted with a notice: checkpoints are written in our own format"),
     Flag("--load", DIR, "resume from here, if it holds a checkpoint"),
     Flag("--pretrained-checkpoint", Text("SOURCE", is_path=True), "otherwise start from these "
@@ -355,6 +376,8 @@ CHECKPOINTS = (
 
 LOGGING = (
     Flag("--log-interval", POSITIVE, "iterations between log lines"),
+    Flag("--logging-level", COUNT, "level of Python's root logger; above 20 (INFO), the listing of "
+         "all arguments is left out too"),
     Flag("--log-throughput", None, "add TFLOP/s per GPU to the line"),
     Flag("--log-params-norm", None, "add the norm of the weights"),
     Flag("--log-num-zeros-in-grad", None, "add the count of zero gradient entries"),
@@ -423,6 +446,10 @@ OLD_SPELLINGS = (
     Flag("--encoder-num-layers", LAYERS, alias_for="--num-layers"),
     Flag("--encoder-seq-length", SIZE, alias_for="--seq-length"),
     Flag("--use-rotary-position-embeddings", alias_for=_ROPE),
+    Flag("--activations-checkpoint-method", Choice("uniform", "block"),
+         alias_for=f"{_FULL} --recompute-method"),
+    Flag("--activations-checkpoint-num-layers", LAYERS, alias_for="--recompute-num-layers"),
+    Flag("--persistent-save-interval", POSITIVE, alias_for="--save-interval"),
     Flag("--no-position-embedding", None, "accepted only together with rotary positions"),
 )
 # fmt: on

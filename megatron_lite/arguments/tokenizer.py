@@ -8,15 +8,16 @@ from megatron_lite.errors import ConfigError
 
 _HUGGING_FACE = ("HuggingFaceTokenizer", "SFTTokenizer")
 _INPUTS = ("--vocab-file", "--merge-file", "--tokenizer-model", "--vocab-size")
+_TIKTOKEN = ("--tiktoken-pattern", "--tiktoken-num-special-tokens", "--tiktoken-special-tokens")
 
 
 def choose_tokenizer(flags: Flags, inherited: TokenizerConfig | None) -> TokenizerConfig:
     """The tokenizer that the flags name, or else the pretrained model's."""
     tokenizer_type = flags.tokenizer_type or _infer_type(flags)
-    config = flags.to_config(TokenizerConfig, tokenizer_type=tokenizer_type)
+    config = flags.without(*_TIKTOKEN).to_config(TokenizerConfig, tokenizer_type=tokenizer_type)
     if inherited and not _overrides_inherited(flags, inherited):
         return replace(
-            inherited,
+            _with_tiktoken_flags(inherited, flags),
             make_vocab_size_divisible_by=config.make_vocab_size_divisible_by,
             padded_vocab_size=config.padded_vocab_size,
             chat_template=config.chat_template or inherited.chat_template,
@@ -28,10 +29,12 @@ def choose_tokenizer(flags: Flags, inherited: TokenizerConfig | None) -> Tokeniz
     if config.tokenizer_type == "NullTokenizer":
         read += ("--null-tokenizer-eod-id",)
         _check_eod(config)
+    if config.tokenizer_type == "TikTokenizer":
+        read += ("--vocab-size",)
     given = flags.present(*_INPUTS, "--null-tokenizer-eod-id")
     if unread := [name for name in given if name not in read]:
         flags.notes.append(f"{config.tokenizer_type} does not read {' or '.join(unread)}")
-    return config
+    return _with_tiktoken_flags(config, flags)
 
 
 def missing_tokenizer_flags(config: TokenizerConfig) -> str:
@@ -48,6 +51,15 @@ def explain_absent_tokenizer(flags: Flags, source: str) -> str:
         f"--tokenizer-model ({source} holds no tokenizer; name the Hugging Face folder or model, "
         "or the SentencePiece file, that it was trained with)"
     )
+
+
+def _with_tiktoken_flags(config: TokenizerConfig, flags: Flags) -> TokenizerConfig:
+    if config.tokenizer_type == "TikTokenizer":
+        given = flags.present(*_TIKTOKEN, "--vocab-size")
+        return replace(config, **{name[2:].replace("-", "_"): flags.given[name] for name in given})
+    if unread := flags.present(*_TIKTOKEN):
+        flags.notes.append(f"{config.tokenizer_type} does not read {' or '.join(unread)}")
+    return config
 
 
 def _required_flags(tokenizer_type: str) -> tuple[str, ...]:

@@ -20,6 +20,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from megatron_lite.config import TokenizerConfig
+from megatron_lite.data import tiktoken_vocabulary
 from megatron_lite.data.hf_tokenizer_files import fetch_tokenizer, read_tokenizer, write_tokenizer
 from megatron_lite.data.long_text import encode_in_windows
 from megatron_lite.errors import ConfigError, DataError
@@ -93,6 +94,9 @@ class Tokenizer(ABC):
         names = ("tokenizer_type", "vocab_file", "merge_file", "tokenizer_model", "vocab_size")
         values = {name: getattr(config, name) for name in names}
         values["add_special_tokens"] = " ".join(config.add_special_tokens)
+        if config.tokenizer_type == "TikTokenizer":
+            values |= {name: value for name, value in vars(config).items() if "tiktoken" in name}
+            values["tiktoken_special_tokens"] = " ".join(config.tiktoken_special_tokens)
         return " ".join(f"--{n.replace('_', '-')} {value}" for n, value in values.items() if value)
 
     def with_chat_template(self, template: str) -> Self:
@@ -286,7 +290,7 @@ class _SentencePieceTokenizer(Tokenizer):
 
 
 class _FastTokenizer(Tokenizer):
-    """Base of the GPT-2 BPE and Hugging Face tokenizers, which use the `tokenizers` library."""
+    """Base of the tokenizers that run on the `tokenizers` library."""
 
     library = "tokenizers"
     _backend: Any
@@ -368,6 +372,27 @@ class _GPT2BPETokenizer(_FastTokenizer):
         return replace(config, vocab_file="vocab.json", merge_file="merges.txt")
 
 
+class _TikTokenizer(_FastTokenizer):
+    def __init__(self, config: TokenizerConfig) -> None:
+        super().__init__(config)
+        self._file = _read_file(config, "--tokenizer-model", tiktoken_vocabulary.MAX_FILE_BYTES)
+        self._backend = tiktoken_vocabulary.build_backend(self._file, config)
+        special = tiktoken_vocabulary.special_tokens(config)
+        roles = {"unk": "<unk>", "bos": "<s>", "eos": "</s>", "pad": "<pad>"}
+        self._roles = {f"{role}_token": token for role, token in roles.items() if token in special}
+        self.vocab_size, self.eod = self._backend.get_vocab_size(), special.index("</s>")
+        self.pad = special.index("<pad>") if "<pad>" in special else None
+
+    def _to_transformers(self) -> Any:
+        from transformers import PreTrainedTokenizerFast
+
+        return PreTrainedTokenizerFast(tokenizer_object=self._backend, **self._roles)
+
+    def _write_files(self, folder: Path, config: TokenizerConfig) -> TokenizerConfig:
+        (folder / "tiktoken.json").write_bytes(self._file)
+        return replace(config, tokenizer_model="tiktoken.json")
+
+
 class _HuggingFaceTokenizer(_FastTokenizer):
     def __init__(self, config: TokenizerConfig) -> None:
         super().__init__(config)
@@ -406,6 +431,7 @@ _TOKENIZER_TYPES: dict[str, Callable[[TokenizerConfig], Tokenizer]] = {
     "NullTokenizer": _NullTokenizer,
     "SentencePieceTokenizer": _SentencePieceTokenizer,
     "SFTTokenizer": _HuggingFaceTokenizer,
+    "TikTokenizer": _TikTokenizer,
 }
 
 
@@ -435,9 +461,11 @@ def _required_flag(config: TokenizerConfig, flag: str) -> str:
     return str(value)
 
 
-def _read_file(config: TokenizerConfig, flag: str) -> bytes:
+def _read_file(config: TokenizerConfig, flag: str, max_bytes: int | None = None) -> bytes:
     path = _required_flag(config, flag)
     try:
+        if max_bytes and Path(path).stat().st_size > max_bytes:
+            raise ConfigError(f"{flag} {path} is over the limit of {max_bytes // 2**20} MiB.")
         return Path(path).read_bytes()
     except OSError as error:
         raise ConfigError(f"{flag} {path} cannot be read: {error.strerror}.") from None

@@ -3,7 +3,7 @@
 from os.path import isfile  # unlike Path.is_file, false in a folder that cannot be entered
 from pathlib import Path
 
-from megatron_lite.config import TokenizerConfig
+from megatron_lite.config import TIKTOKEN_VOCAB_SIZE, TokenizerConfig
 from megatron_lite.errors import DataError
 
 
@@ -19,6 +19,8 @@ def local_vocab_size(tokenizer: TokenizerConfig) -> int | None:
         files = [tokenizer.vocab_file, tokenizer.merge_file]
     if all(file and isfile(file) for file in files):  # noqa: PTH113
         return load_tokenizer(tokenizer).vocab_size
+    if tokenizer.tokenizer_type == "TikTokenizer":
+        return (tokenizer.vocab_size or TIKTOKEN_VOCAB_SIZE) + len(tokenizer.add_special_tokens)
     return None
 
 

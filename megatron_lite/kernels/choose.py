@@ -51,6 +51,9 @@ def choose_kernels(
             "where it works, or leave the --fp8 flags out."
         )
 
+    if settings.disable_bf16_reduced_precision_matmul:
+        torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
+
     kernels: LocalKernels
     te_attention = TEAttentionSupport()
     if not isinstance(te, Unavailable):

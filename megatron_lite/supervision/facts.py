@@ -15,7 +15,7 @@ _OWN_TO_A_RANK = frozenset({
     "wandb_entity", "wandb_save_dir", "profile", "use_pytorch_profiler", "profile_step_start",
     "profile_step_end", "profile_ranks", "exit_duration_in_mins", "distributed_timeout_minutes",
     "hang_timeout_seconds", "startup_timeout_seconds", "save_timeout_seconds",
-    "distributed_backend", "pretrained_source",
+    "distributed_backend", "pretrained_source", "logging_level",
 })  # fmt: skip
 # Of these, and of every path, only whether it is given is a setting.
 _GIVEN_OR_NOT = frozenset({"hooks", "straggler_ctrlr_port"})

@@ -1,9 +1,28 @@
 """Standard output, with a progress bar on a terminal."""
 
+import logging
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from tqdm import tqdm
+
+
+@contextmanager
+def root_logger_at(level: int | None) -> Iterator[None]:
+    """--logging-level, for the messages of hooks and libraries. Our own lines are printed."""
+    root = logging.getLogger()
+    earlier, handlers = root.level, list(root.handlers)
+    if level is not None:
+        logging.basicConfig()  # with no handler, nothing below a warning would show
+        root.setLevel(level)
+    try:
+        yield
+    finally:
+        if level is not None:
+            root.setLevel(earlier)
+            root.handlers = handlers
 
 
 class Console:
