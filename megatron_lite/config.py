@@ -156,11 +156,11 @@ class RouterConfig:
 
 
 # What --recompute-modules can name. Without that flag, selective recomputation covers attention and
-# every MLP's activation function: `mlp_act` is that of dense MLPs and shared experts.
+# the activation function of every kind of MLP.
 RECOMPUTE_MODULES = (
     "core_attn", "layernorm", "mla_up_proj", "mlp", "moe", "moe_act", "shared_experts",
 )  # fmt: skip
-_SELECTIVE_DEFAULT = ("core_attn", "mlp_act", "moe_act")
+_SELECTIVE_DEFAULT = ("core_attn", "mlp_act", "moe_act", "shared_experts_act")
 
 
 @dataclass(frozen=True)
@@ -201,7 +201,8 @@ class ParallelConfig:
         chosen = {*(self.recompute_modules or _SELECTIVE_DEFAULT)} if is_selective else set()
         if self.moe_layer_recompute and self.recompute_granularity != "full":
             chosen.add("moe")
-        return module in (chosen - {"moe_act", "shared_experts"} if "moe" in chosen else chosen)
+        is_inside_moe = module.startswith(("moe_", "shared_experts"))
+        return module in chosen and not (is_inside_moe and "moe" in chosen)
 
     @property
     def world_size(self) -> int:

@@ -145,6 +145,9 @@ class Kernels(Protocol):
     def recompute(self, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
         """Activation checkpointing: save only the inputs, and run `function` again in backward."""
 
+    def without_fp8(self) -> Kernels:
+        """The kernels of a layer that stays in the model's own precision, even in an FP8 region."""
+
     def forward_region(self, is_first_microbatch: bool) -> AbstractContextManager[None]:
         """Wraps one microbatch's forward pass through one model chunk, to switch FP8 on.
 

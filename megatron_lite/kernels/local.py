@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
@@ -73,6 +73,9 @@ class LocalKernels:
         # Dropout seeds itself, so there is no random state to replay.
         out: Tensor = checkpoint(function, *inputs, use_reentrant=False, preserve_rng_state=False)
         return out
+
+    def without_fp8(self) -> Self:
+        return self
 
     def forward_region(self, is_first_microbatch: bool) -> AbstractContextManager[None]:
         return nullcontext()

@@ -7,12 +7,13 @@ differ between releases.
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from importlib import import_module
 from types import ModuleType
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -56,6 +57,7 @@ class TransformerEngineKernels(LocalKernels):
     """`amax_group` holds the ranks of this pipeline stage, and is None for a stage of one rank."""
 
     description = "transformer_engine"
+    _has_local_products = False
 
     def __init__(
         self,
@@ -79,8 +81,15 @@ class TransformerEngineKernels(LocalKernels):
         if self._fp8:
             self._recipe = _recipe(te, self._fp8, reduce_amax=amax_group is not None)
             self.description += f", FP8 ({self._fp8.format}, {self._fp8.recipe} scaling)"
+            if (settings := config.kernels).first_last_layers_bf16:
+                self.description += (
+                    f" but in the first {settings.num_layers_at_start_in_bf16} and the last "
+                    f"{settings.num_layers_at_end_in_bf16} layers"
+                )
 
     def linear(self, inputs: int, outputs: int, bias: bool) -> Linear:
+        if self._has_local_products:
+            return super().linear(inputs, outputs, bias)
         if self._fp8:
             _check_fp8_shape(self._fp8, inputs, outputs)
         module = self._te.Linear(
@@ -139,6 +148,8 @@ class TransformerEngineKernels(LocalKernels):
     @property
     def _runs_experts(self) -> bool:
         """Outside FP8, not where it would add a wait for the device, nor with biases."""
+        if self._has_local_products:
+            return False
         adds_a_read = self.has_grouped_mm and not self._has_sizes_on_host
         return self._fp8 is not None or not (adds_a_read or self.model.mlp_bias)
 
@@ -168,6 +179,12 @@ class TransformerEngineKernels(LocalKernels):
         # torch's own checkpoint would run the second pass outside FP8.
         out: Tensor = self._te.checkpoint(function, *inputs, use_reentrant=True)
         return out
+
+    def without_fp8(self) -> Self:
+        # Transformer Engine's products would follow the FP8 region around them. Ours cannot.
+        kernels = copy.copy(self)
+        kernels._fp8, kernels._has_local_products = None, True
+        return kernels
 
     @contextmanager
     def forward_region(self, is_first_microbatch: bool) -> Iterator[None]:

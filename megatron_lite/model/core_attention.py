@@ -31,7 +31,7 @@ class CoreAttention(ShardedModule):
     ) -> None:
         super().__init__(build)
         self.name, self.spec, self.kernels, self.cp = name, spec, build.kernels, build.parallel.cp
-        self.recomputes = build.config.layout.recompute_granularity == "selective"
+        self.recomputes = build.config.layout.recomputes("core_attn")
         self.kv_repeats = groups_for_context(groups, self.cp.size) // groups
         self.softmax_offset = build.new_parameter(softmax_offset) if softmax_offset else None
         self.register_shard(softmax_offset, self.softmax_offset)

@@ -49,7 +49,10 @@ class GPTModel(nn.Module):
 
         self.embedding = LanguageModelEmbedding(spec, build) if pp.rank == 0 else None
         numbers = layers_of_rank(config, pp.rank)
-        chunks = [[TransformerLayer(spec.layers[n], build) for n in chunk] for chunk in numbers]
+        chunks = [
+            [TransformerLayer(spec.layers[n], build.for_layer(n)) for n in chunk]
+            for chunk in numbers
+        ]
         self.layers = nn.ModuleList(layer for chunk in chunks for layer in chunk)
         self.chunks = [
             [

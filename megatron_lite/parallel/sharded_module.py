@@ -3,7 +3,7 @@
 This is all that the parameter store, the optimizer and checkpoints know about the model.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import nn
@@ -28,6 +28,14 @@ class LayerBuildContext:
     @property
     def tp_region(self) -> TPRegion:
         return TPRegion(self.parallel.tp, self.config.layout.sequence_parallel)
+
+    def for_layer(self, number: int) -> "LayerBuildContext":
+        """That of a decoder layer, which --first-last-layers-bf16 may keep out of FP8."""
+        settings, layers = self.config.kernels, self.config.model.num_layers
+        first, last = settings.num_layers_at_start_in_bf16, settings.num_layers_at_end_in_bf16
+        if settings.fp8 and settings.first_last_layers_bf16 and not first <= number < layers - last:
+            return replace(self, kernels=self.kernels.without_fp8())
+        return self
 
     def new_parameter(self, spec: ParamSpec) -> nn.Parameter:
         """This rank's shard of a logical tensor, not yet initialised."""

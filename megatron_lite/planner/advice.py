@@ -62,7 +62,9 @@ def _flags_to_remove(layout: ParallelConfig) -> list[str]:
     """Those that no later flag can undo."""
     flags = {
         "the virtual-stage flags": layout.virtual_stages > 1,
-        "the recompute flags": layout.recompute_granularity or layout.moe_layer_recompute,
+        "the recompute flags": layout.recompute_granularity
+        or layout.moe_layer_recompute
+        or layout.recompute_modules,
         "--sequence-parallel": layout.sequence_parallel,
         "--decoder-first-pipeline-num-layers": layout.decoder_first_pipeline_num_layers,
         "--decoder-last-pipeline-num-layers": layout.decoder_last_pipeline_num_layers,

@@ -16,7 +16,7 @@ class MoeActivations:
         self.config, self.on_gpu, self.size, self.wide = config, on_gpu, size, max(4, size)
         model, layout = config.model, config.layout
         self.gated = model.activation == "swiglu"
-        self.selective = layout.recompute_granularity == "selective"
+        self.recomputes_act = layout.recomputes("moe_act")
         self.compiled = on_gpu and not config.kernels.deterministic_mode
         self.tokens = config.micro_batch_size * config.training.seq_length // layout.cp // layout.tp
         self.exchanges = layout.ep * layout.expert_tp > 1
@@ -38,7 +38,7 @@ class MoeActivations:
         # A linear layer saves its input only for its weight's gradient.
         if any(linear.weight.trains for expert in experts for linear in expert.fc1):
             total += self.rows_bytes
-        if any(expert.down.weight.trains for expert in experts) and not self.selective:
+        if any(expert.down.weight.trains for expert in experts) and not self.recomputes_act:
             total += self.ffn_bytes
         # Each row's expert, weight and three indices, and two more to regroup what has arrived.
         indices = 4 + 2 * (self.exchanges and self.local_experts > 1)
@@ -59,8 +59,8 @@ class MoeActivations:
         """The largest temporaries, less what the layer has freed by then."""
         # The activation's gradients are a dense MLP's. The experts' output is gone by then.
         tensors = 2 if not self.gated else 3 if self.compiled or self._in_place() else 5
-        activation = (tensors - (not self.selective)) * self.ffn_bytes - self.rows_bytes
-        down = (1 + self.selective) * self.ffn_bytes
+        activation = (tensors - (not self.recomputes_act)) * self.ffn_bytes - self.rows_bytes
+        down = (1 + self.recomputes_act) * self.ffn_bytes
         if self.on_gpu and self.config.kernels.dtype == "bfloat16":
             # The grouped product returns the weights' gradients, which are added up afterwards.
             matrices = self.local_experts * self.width * self.config.model.hidden_size * self.size

@@ -27,11 +27,11 @@ class MoELayer(ShardedModule):
 
     def __init__(self, spec: MoeSpec, build: LayerBuildContext) -> None:
         super().__init__(build)
-        self.spec, layout = spec, build.config.layout
-        self.recomputes = layout.moe_layer_recompute and layout.recompute_granularity != "full"
+        self.spec, self.recomputes = spec, build.config.layout.recomputes("moe")
         self.router = TopKRouter(spec, build)
         self.experts = GroupedMLP(spec, build)
-        self.shared_expert = MLP(spec.shared_expert, build) if spec.shared_expert else None
+        shared = spec.shared_expert
+        self.shared_expert = MLP(shared, build, "shared_experts") if shared else None
         self.shared_gate = ReplicatedLinear(spec.shared_gate, build) if spec.shared_gate else None
 
     def forward(self, x_tH: Tensor, ctx: ForwardContext) -> LinearOutput:
@@ -120,7 +120,7 @@ class GroupedMLP(ShardedModule):
         layout = build.config.layout
         count, ep_rank = len(spec.experts) // layout.ep, build.parallel.ep.rank // layout.expert_tp
         own = slice(ep_rank * count, (ep_rank + 1) * count)
-        self.recomputes = layout.recompute_granularity == "selective"
+        self.recomputes = layout.recomputes("moe_act")
         self.any_expert_trains = any(expert.trains for expert in spec.experts)
         self.fc1 = ExpertLinear([expert.fc1 for expert in spec.experts], own, build)
         self.fc2 = ExpertLinear([(expert.down,) for expert in spec.experts], own, build)
