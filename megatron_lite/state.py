@@ -17,11 +17,14 @@ class TokenCounts:
     tokens: int = 0
     loss_tokens: int = 0
     squared_lengths: int = 0  # summed over the segments that attention stays within
+    outside_window: int = 0  # the part of that sum which the model's sliding window hides
 
     @classmethod
-    def of(cls, lengths: Sequence[int]) -> TokenCounts:
+    def of(cls, lengths: Sequence[int], window: int | None = None) -> TokenCounts:
         """Samples of one segment each, in which every token has a target."""
-        return cls(len(lengths), sum(lengths), sum(lengths), sum(n * n for n in lengths))
+        squares = sum(n * n for n in lengths)
+        hidden = 0 if window is None else sum(max(n - window - 1, 0) ** 2 for n in lengths)
+        return cls(len(lengths), sum(lengths), sum(lengths), squares, hidden)
 
     def __add__(self, other: TokenCounts) -> TokenCounts:
         return TokenCounts(
@@ -29,6 +32,7 @@ class TokenCounts:
             self.tokens + other.tokens,
             self.loss_tokens + other.loss_tokens,
             self.squared_lengths + other.squared_lengths,
+            self.outside_window + other.outside_window,
         )
 
 

@@ -15,7 +15,7 @@ import torch
 from megatron_lite import divergence
 from megatron_lite.clock import Clock
 from megatron_lite.config import Config
-from megatron_lite.data.batch import StepBatch
+from megatron_lite.data.batch import StepBatch, total_work
 from megatron_lite.errors import DataError
 from megatron_lite.hooks import TrainingHooks
 from megatron_lite.model.forward_step import ForwardStep
@@ -117,7 +117,7 @@ def train_step(run: Run, progress: Progress, batch: StepBatch) -> Step:
     assert optimizer is not None
     iteration, objective = progress.iteration + 1, run.workload.objective
     microbatches = () if iteration in config.training.iterations_to_skip else batch.microbatches
-    own_work = sum((microbatch.work for microbatch in microbatches), TokenCounts())
+    own_work = total_work(microbatches, config.model.window_size)
 
     scale = optimizer.loss_scale.value / max(batch.expected_targets, 1)
     forward_step = ForwardStep(run.model, microbatches, objective, iteration, scale)

@@ -5,7 +5,7 @@ from the device to learn a shape.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -61,6 +61,16 @@ class MicroBatch:
             work=TokenCounts(len(samples), length, targets, sum(n * n for n in segments)),
             sample_lengths=tuple(len(sample.tokens) for sample in samples),
         )
+
+
+def total_work(microbatches: Sequence[MicroBatch], window: int | None) -> TokenCounts:
+    """The sum of their `work`, with what a model's sliding window hides in their segments."""
+    work = sum((microbatch.work for microbatch in microbatches), TokenCounts())
+    if window is None:
+        return work
+    real = (m.segments[:-1] if m.work.tokens < len(m.tokens) else m.segments for m in microbatches)
+    hidden = sum(TokenCounts.of(segments, window).outside_window for segments in real)
+    return replace(work, outside_window=hidden)
 
 
 @dataclass(frozen=True)

@@ -20,10 +20,15 @@ def conversation_flops(
     per_token = model_flops(model_spec(model), TokenCounts(tokens=1))
     per_pair = model_flops(model_spec(model), TokenCounts(squared_lengths=1))
     per_target = model_flops(model_spec(model), TokenCounts(loss_tokens=1))
-    return [
+    costs = [
         length * (per_token + length * per_pair) + count * per_target
         for length, count in zip(lengths, targets, strict=True)
     ]
+    if model.window_size is None:
+        return costs
+    per_hidden = model_flops(model_spec(model), TokenCounts(outside_window=1))  # negative
+    hidden = (TokenCounts.of([length], model.window_size).outside_window for length in lengths)
+    return [cost + pairs * per_hidden for cost, pairs in zip(costs, hidden, strict=True)]
 
 
 def assign_to_ranks(costs: Sequence[int], num_ranks: int) -> list[list[int]]:

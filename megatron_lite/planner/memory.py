@@ -17,7 +17,7 @@ from megatron_lite.errors import ConfigError
 from megatron_lite.planner.activations import BYTES, Activations
 from megatron_lite.schedules.batch_size import all_batch_sizes
 from megatron_lite.schedules.pipeline import peak_in_flight, task_order
-from megatron_lite.spec.flops import model_flops
+from megatron_lite.spec.flops import model_flops, sample_counts
 from megatron_lite.spec.freeze import describe_frozen
 from megatron_lite.spec.layout_checks import check_layout, divisors
 from megatron_lite.spec.model import (
@@ -29,7 +29,6 @@ from megatron_lite.spec.model import (
     spec_of,
 )
 from megatron_lite.spec.stages import layers_of_stages, layers_per_stage, rank_flops
-from megatron_lite.state import TokenCounts
 
 GIB = 2**30
 GPT2_VOCABULARY = 50257
@@ -104,8 +103,9 @@ def largest_batch(config: Config) -> int:
 
 
 def flops_per_step(config: Config) -> int:
-    sample = TokenCounts.of([config.training.seq_length])
-    return largest_batch(config) * model_flops(spec_of(config), sample)
+    spec = spec_of(config)
+    sample = sample_counts(spec, config.training.seq_length)
+    return largest_batch(config) * model_flops(spec, sample)
 
 
 def pipeline_bubble(layout: ParallelConfig, microbatches: int) -> float:
@@ -219,7 +219,7 @@ def _peak_activations(
 
 
 def _heaviest_stage(config: Config) -> float:
-    pp, sample = config.layout.pp, TokenCounts.of([config.training.seq_length])
+    pp, sample = config.layout.pp, sample_counts(spec_of(config), config.training.seq_length)
     flops = [rank_flops(config, rank, sample) for rank in range(pp)]
     return max(flops) * pp / sum(flops)
 

@@ -11,7 +11,12 @@ from typing import NamedTuple
 from megatron_lite.config import Config, ParallelConfig
 from megatron_lite.planner.activations import BYTES
 from megatron_lite.planner.memory import pipeline_bubble
-from megatron_lite.spec.flops import layer_flops, mlp_flops_per_token, output_flops
+from megatron_lite.spec.flops import (
+    core_attention_flops,
+    layer_flops,
+    mlp_flops_per_token,
+    output_flops,
+)
 from megatron_lite.spec.model import LayerSpec, ModelSpec, MoeSpec, ParamSpec, spec_of
 from megatron_lite.spec.stages import layers_of_stages
 from megatron_lite.state import TokenCounts
@@ -104,11 +109,12 @@ def _layer_load(layer: LayerSpec, seq_length: int) -> StageLoad:
 
     trained = {parameter: n for parameter, n in layer.tally.items() if parameter.trains}
     is_sparse = isinstance(layer.mlp, MoeSpec)
+    sample = TokenCounts.of([seq_length], layer.attention.core.window)
     return StageLoad(
         layers=1,
         sparse_layers=is_sparse,
-        flops=layer_flops(layer, TokenCounts.of([seq_length])),
-        attention_flops=layer_flops(layer, TokenCounts(squared_lengths=seq_length**2)),
+        flops=layer_flops(layer, sample),
+        attention_flops=core_attention_flops(layer, sample),
         moe_flops=is_sparse * seq_length * mlp_flops_per_token(layer.mlp),
         trained_dense=elements(trained, is_expert=False),
         trained_experts=elements(trained, is_expert=True),

@@ -3,9 +3,10 @@
 The count is Megatron's: the matrix products of the forward and backward passes, with attention
 halved for causality. Recomputation, norms, biases, embedding look-ups and padding tokens are not
 counted; the vocabulary's padding rows are, as in Megatron. A token counts for its top k experts,
-dropped or not, and routers count nothing. Two things differ from Megatron's count, because that
-work is never done: the output layer runs at target positions only, and --freeze removes the frozen
-weights' gradients and all of backward before the first trained tensor.
+dropped or not, and routers count nothing. Three things differ from Megatron's count, because that
+work is never done: the output layer runs at target positions only, a windowed layer reads only the
+keys inside its window, and --freeze removes the frozen weights' gradients and all of backward
+before the first trained tensor.
 """
 
 import math
@@ -16,10 +17,20 @@ from megatron_lite.state import TokenCounts
 
 
 def layer_flops(layer: LayerSpec, counts: TokenCounts) -> int:
-    attention = layer.attention
+    return counts.tokens * _flops_per_token(layer) + core_attention_flops(layer, counts)
+
+
+def core_attention_flops(layer: LayerSpec, counts: TokenCounts) -> int:
+    attention, core = layer.attention, layer.attention.core
     passes = 3 if attention.proj.needs_dgrad else 1  # backward is twice the forward pass
-    per_pair = 2 * passes * attention.num_heads * attention.head_dim
-    return counts.tokens * _flops_per_token(layer) + counts.squared_lengths * per_pair
+    pairs = counts.squared_lengths - (0 if core.window is None else counts.outside_window)
+    return passes * pairs * attention.num_heads * (core.head_dim + core.v_head_dim)
+
+
+def sample_counts(spec: ModelSpec, length: int) -> TokenCounts:
+    """One sample of one segment, under the model's sliding window."""
+    windows = (layer.attention.core.window for layer in spec.layers)
+    return TokenCounts.of([length], next((w for w in windows if w is not None), None))
 
 
 def output_flops(spec: ModelSpec, counts: TokenCounts) -> int:

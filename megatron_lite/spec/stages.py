@@ -10,7 +10,7 @@ from itertools import accumulate, chain, pairwise
 
 from megatron_lite.config import Config, ParallelConfig
 from megatron_lite.errors import ConfigError
-from megatron_lite.spec.flops import layer_flops, output_flops
+from megatron_lite.spec.flops import layer_flops, output_flops, sample_counts
 from megatron_lite.spec.model import ModelSpec, spec_of
 from megatron_lite.state import Routing, TokenCounts
 
@@ -126,7 +126,7 @@ def balanced_split(layers: int, pp: int, chunks: int, output_cost: float) -> lis
 @lru_cache(maxsize=32)
 def _costs(spec: ModelSpec, seq_length: int) -> tuple[tuple[int, ...], int]:
     """The FLOPs of one sample in each layer, and in the output layer."""
-    work = TokenCounts.of([seq_length])
+    work = sample_counts(spec, seq_length)
     return tuple(layer_flops(layer, work) for layer in spec.layers), output_flops(spec, work)
 
 
