@@ -11,6 +11,7 @@ from megatron_lite.config import ModelConfig
 
 SINKHORN_TOLERANCE = 1e-4
 MAX_SINKHORN_ITERATIONS = 1000
+MAX_SINKHORN_LOGIT = 50  # its exponential, times a column's factor, must fit fp32
 
 
 class Routes(NamedTuple):
@@ -78,7 +79,11 @@ def sinkhorn(logits_TE: Tensor) -> Tensor:
 
     The test for convergence reads the device in each iteration, as Megatron's does.
     """
-    cost_TE, (tokens, experts) = logits_TE.exp(), logits_TE.shape
+    # One overflow would make every factor NaN, and send all tokens to the same experts. Shifting a
+    # token's logits only changes its own factor.
+    largest_T1 = logits_TE.amax(dim=-1, keepdim=True)
+    shift_T1 = largest_T1 * (largest_T1.abs() > MAX_SINKHORN_LOGIT)
+    cost_TE, (tokens, experts) = (logits_TE - shift_T1).exp(), logits_TE.shape
     if not tokens:
         return cost_TE
     columns_E = cost_TE.new_ones(experts)

@@ -14,7 +14,7 @@ from megatron_lite.kernels.local import LocalKernels
 from megatron_lite.model.forward_context import ForwardContext
 from megatron_lite.model.moe.balancing import RoutingBatch, RoutingStep
 from megatron_lite.model.moe.layer import TopKRouter
-from megatron_lite.model.moe.routing import drop_over_capacity, topk_routing
+from megatron_lite.model.moe.routing import drop_over_capacity, sinkhorn, topk_routing
 from megatron_lite.model.seeds import NO_DROPOUT, hashed_uniform
 from megatron_lite.parallel.context import ParallelContext
 from megatron_lite.parallel.sharded_module import LayerBuildContext
@@ -127,3 +127,11 @@ def test_token_noise_is_uniform_and_uncorrelated():
     other = hashed_uniform(2**62 + 6, ids, positions, 16)
     columns = torch.cat([noise, other, noise.roll(1, 0), noise.roll(7, 0)], dim=1)
     assert (torch.corrcoef(columns.T) - torch.eye(64)).abs().max() < 0.08
+
+
+@pytest.mark.parametrize("shift", [200, -200])
+def test_sinkhorn_takes_logits_whose_exponential_does_not_fit(shift):
+    logits = torch.randn(32, 4, generator=torch.Generator().manual_seed(0))
+    shifted = logits.clone()
+    shifted[5] += shift
+    assert torch.equal(sinkhorn(shifted).topk(2).indices, sinkhorn(logits).topk(2).indices)
