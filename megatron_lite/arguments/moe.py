@@ -101,7 +101,7 @@ def router_from_flags(flags: Flags, model: ModelConfig) -> RouterConfig:
     _check_balancing(flags, router, model)
 
     is_fine_tuning = (flags.pretrained_checkpoint or flags.finetune) and not flags.moe_use_upcycling
-    moves_bias = model.moe_router_enable_expert_bias
+    moves_bias = model.moe_router_enable_expert_bias and router.moe_router_bias_update_rate > 0
     if moves_bias and is_fine_tuning and not flags.present(_BIAS, "--moe-router-bias-update-rate"):
         flags.notes.append("the expert bias stays fixed; --moe-router-bias-update-rate moves it")
         router = replace(router, moe_router_bias_update_rate=0.0)

@@ -4,6 +4,8 @@ All of it comes from the step's one all-reduce, so nothing here waits for the de
 Shapes: L sparse layers, E experts.
 """
 
+import math
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -44,7 +46,8 @@ class RoutingRecords:
         self._written_at = 0
 
     def add(self, step: Step) -> None:
-        if step.routing:
+        # With NaN scores, the top k are the same few experts, which would look like a collapse.
+        if step.routing and math.isfinite(step.loss or 0):
             self._tokens_LE = self._tokens_LE + np.array(step.routing.expert_tokens)
 
     def end_window(self, step: Step) -> MetricsRecord | None:

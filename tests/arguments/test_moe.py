@@ -143,6 +143,11 @@ def test_a_dry_run_assumes_enough_ranks_for_the_experts():
             "--moe-router-topk has no effect without --num-experts",
         ),
         (MOE, "nothing balances the experts' load"),
+        (
+            f"{MOE} --moe-router-score-function sigmoid --moe-router-enable-expert-bias "
+            "--moe-router-bias-update-rate 0",
+            "nothing balances the experts' load",
+        ),
         (f"{MOE} --moe-router-num-groups 2", "has no effect without --moe-router-group-topk"),
         (f"{MOE} --moe-router-load-balancing-type none --moe-aux-loss-coeff 1", "under --moe-r"),
         (

@@ -102,6 +102,13 @@ def test_a_batch_that_was_passed_over_has_no_scalars_and_no_table():
     assert routing_scalars(step.routing, per_layer=True) == {} and not records.end_window(step)
 
 
+def test_a_step_with_a_nan_loss_stays_out_of_the_table():
+    records = RoutingRecords()
+    records.add(step_with(1, EVEN))
+    records.add(step := replace(step_with(2, COLLAPSED, updated=False), loss=float("nan")))
+    assert records.end_window(step)["expert_tokens"] == [EVEN]
+
+
 def test_a_long_run_has_few_tables_and_each_is_of_its_own_window():
     records, written = RoutingRecords(), []
     for iteration in (*range(1, 1000), *range(1000, 10**6 + 1, 1000)):
