@@ -35,6 +35,11 @@ class YarnScaling:
     mscale: float = 1.0
     mscale_all_dim: float = 0.0
     round_to_int: bool = True
+    attention_factor: float | None = None  # on cosines and sines; None derives it from the mscales
+
+    def gain(self, mscale: float) -> float:
+        """On queries and keys, to keep attention as sharp in the stretched context."""
+        return 1 + 0.1 * mscale * math.log(self.factor) if self.factor > 1 else 1.0
 
 
 @dataclass(frozen=True)
@@ -88,7 +93,8 @@ class ModelConfig:
     yarn: YarnScaling | None = None
     no_rope_freq: tuple[int, ...] = ()  # for each layer, 1 if it has no RoPE; empty if all have it
     window_rotary_base: float | None = None  # windowed layers use this base, and no scaling
-    # Multi-latent attention (MLA). Without it, the fields below keep their defaults.
+    # Multi-latent attention (MLA). Without it, the fields below keep their defaults. With it,
+    # `kv_channels` is `qk_head_dim + qk_pos_emb_head_dim`, and `qkv_bias` is the down projections'.
     multi_latent_attention: bool = False
     q_lora_rank: int | None = None
     kv_lora_rank: int = 32

@@ -68,11 +68,10 @@ REFUSED = {
     "experts work at the full hidden size, and routing weights apply to their outputs": (
         "--moe-latent-size --moe-apply-probs-on-input"
     ),
-    "attention is dense and causal, with plain or grouped heads": """--multi-latent-attention
-        --q-lora-rank --kv-lora-rank --qk-head-dim --qk-pos-emb-head-dim --v-head-dim
+    "attention is dense and causal, with plain, grouped or latent heads": """
         --experimental-attention-variant --dsa-* --qk-clip --qk-l2-norm""",
     "the model is a GPT-2, Llama or Qwen-style decoder": """--mtp-* --hybrid-* --mamba-* --spec
-        --heterogeneous-layers-* --use-mup --mup-* --quick-geglu --no-rope-freq
+        --heterogeneous-layers-* --use-mup --mup-* --quick-geglu
         --apply-residual-connection-post-layernorm --init-method-xavier-uniform
         --use-legacy-models""",
     "low precision is --bf16, --fp16 and the FP8 flags that --help lists": """--fp8-* --no-fp8-wgrad

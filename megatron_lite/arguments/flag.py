@@ -43,8 +43,9 @@ class Flag:
 
     @property
     def dest(self) -> str:
-        """Its attribute in `Flags`, and its config field. `--no-x` turns `x` off."""
-        return self.name.removeprefix("--no-").removeprefix("--").replace("-", "_")
+        """Its attribute in `Flags`, and its config field. The switch `--no-x` turns `x` off."""
+        name = self.name if self.value_type else self.name.removeprefix("--no-")
+        return name.removeprefix("--").replace("-", "_")
 
     @property
     def value_if_absent(self) -> object:

@@ -9,11 +9,18 @@ from typing import Any
 
 from megatron_lite.arguments.attention import window_fields, windowed_layers
 from megatron_lite.arguments.flag import Flags
+from megatron_lite.arguments.latent_attention import (
+    check_latent_attention,
+    latent_fields_set,
+    with_latent_flags,
+    without_unused_attention_flags,
+)
 from megatron_lite.arguments.moe import check_moe, moe_fields, sparse_layers
+from megatron_lite.arguments.rotary import check_rotary, rotary_fields_set, with_rotary_flags
 from megatron_lite.arguments.table import EXPERTS, MODEL
-from megatron_lite.config import TRAINING_ONLY_FIELDS, ModelConfig, RopeScaling
+from megatron_lite.config import TRAINING_ONLY_FIELDS, ModelConfig
 from megatron_lite.errors import ConfigError
-from megatron_lite.spec.layout_checks import divisors, nearest_multiples, one_of
+from megatron_lite.spec.layout_checks import divisors, one_of
 
 REQUIRED_FLAGS = (
     "--num-layers",
@@ -24,8 +31,9 @@ REQUIRED_FLAGS = (
 
 
 def model_from_flags(flags: Flags) -> ModelConfig:
+    flags = without_unused_attention_flags(flags, flags.multi_latent_attention)
     hidden, heads = flags.hidden_size, flags.num_attention_heads
-    if flags.kv_channels is None and hidden % heads:
+    if flags.kv_channels is None and hidden % heads and not flags.multi_latent_attention:
         raise ConfigError(
             f"--num-attention-heads {heads} does not divide --hidden-size {hidden}; choose "
             f"{one_of(divisors(hidden))} heads, or give --kv-channels."
@@ -42,7 +50,6 @@ def model_from_flags(flags: Flags) -> ModelConfig:
         ffn_hidden_size=ffn_hidden_size,
         vocab_size=0,
         padded_vocab_size=0,
-        rope_scaling=RopeScaling(flags.rope_scaling_factor) if flags.use_rope_scaling else None,
         qk_layernorm_across_heads=flags.qk_layernorm and flags.qk_layernorm_across_heads,
         activation=_activation(flags),
         qkv_bias=bias or flags.add_qkv_bias,
@@ -53,11 +60,13 @@ def model_from_flags(flags: Flags) -> ModelConfig:
         **window_fields(flags, flags.num_layers, flags.window_size),
         **moe_fields(flags, flags.num_layers, ffn_hidden_size),
     )
+    model = with_rotary_flags(flags, with_latent_flags(flags, model))
     _check_model(flags, model)
     return model
 
 
 def model_from_pretrained(flags: Flags, model: ModelConfig, source: str) -> ModelConfig:
+    flags = without_unused_attention_flags(flags, model.multi_latent_attention)
     free = set(TRAINING_ONLY_FIELDS)
     if model.position_embedding_type != "learned_absolute":  # no learned table fixes the length
         free.add("max_position_embeddings")
@@ -84,8 +93,8 @@ def model_from_pretrained(flags: Flags, model: ModelConfig, source: str) -> Mode
 
 def _fields_set_by_flags(flags: Flags, model: ModelConfig) -> Iterator[tuple[str, str, Any]]:
     """(flag, field, value) for each `ModelConfig` field that a given flag sets."""
-    scaling = model.rope_scaling or RopeScaling()
-    rescaled = replace(scaling, factor=flags.rope_scaling_factor)
+    yield from rotary_fields_set(flags, model)
+    yield from latent_fields_set(flags, model)
     indirect: list[tuple[str, str, Any]] = [
         ("--swiglu", "activation", "swiglu"),
         ("--squared-relu", "activation", "squared_relu"),
@@ -94,8 +103,6 @@ def _fields_set_by_flags(flags: Flags, model: ModelConfig) -> Iterator[tuple[str
         ("--disable-bias-linear", "qkv_bias", flags.add_qkv_bias),
         ("--add-qkv-bias", "qkv_bias", True),
         ("--untie-embeddings-and-output-weights", "tied_embeddings", False),
-        ("--use-rope-scaling", "rope_scaling", scaling),
-        ("--rope-scaling-factor", "rope_scaling", rescaled),
     ]
     if model.activation == "gelu_tanh":
         indirect.append(("--no-bias-gelu-fusion", "activation", "gelu"))
@@ -136,21 +143,11 @@ def _activation(flags: Flags) -> str:
 
 def _check_model(flags: Flags, model: ModelConfig) -> None:
     check_moe(model)
-    heads, rope = model.num_attention_heads, model.position_embedding_type == "rope"
+    check_latent_attention(model)
+    check_rotary(flags, model)
+    heads = model.num_attention_heads
     if heads % model.num_query_groups:
         raise ConfigError(
             f"--num-query-groups {model.num_query_groups} does not divide --num-attention-heads "
             f"{heads}; choose {one_of(divisors(heads))}."
-        )
-    if not flags.position_embedding and not rope:
-        raise ConfigError(
-            "--no-position-embedding goes only with rotary positions; replace it with "
-            "--position-embedding-type rope or none."
-        )
-    rotated = int(model.kv_channels * model.rotary_percent)
-    if rope and (rotated % 2 or not rotated):
-        raise ConfigError(
-            f"rotary positions turn pairs of channels, but --rotary-percent "
-            f"{model.rotary_percent:g} of a head of {model.kv_channels} (--kv-channels) is "
-            f"{rotated}; change either so that it is {nearest_multiples(rotated, 2)}."
         )

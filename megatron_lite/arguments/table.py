@@ -7,6 +7,8 @@ means that the parser derives the value. `compat` lists Megatron's ignored and r
 
 from megatron_lite.arguments.attention import ATTENTION
 from megatron_lite.arguments.flag import Flag
+from megatron_lite.arguments.latent_attention import LATENT_ATTENTION
+from megatron_lite.arguments.rotary import POSITIONS
 from megatron_lite.arguments.values import (
     ABOVE_ZERO,
     BATCH,
@@ -34,7 +36,6 @@ from megatron_lite.config import (
     RECOMPUTE_MODULES,
     Fp8Config,
     PretrainConfig,
-    RopeScaling,
     ScheduleConfig,
     SftConfig,
 )
@@ -55,16 +56,6 @@ MODEL = (
     Flag("--kv-channels", SIZE, "size of one head (default hidden / heads)"),
     Flag("--group-query-attention", None, "GQA: query heads share key and value heads"),
     Flag("--num-query-groups", SIZE, "key and value heads under --group-query-attention", 1),
-    Flag("--position-embedding-type", Choice("learned_absolute", "rope", "none"),
-         "how positions are encoded"),
-    Flag("--rotary-base", ABOVE_ZERO, "base of the rotary frequencies", needs=_ROPE),
-    Flag("--rotary-percent", Float(positive=True, maximum=1), "share of each head that is rotated",
-         needs=_ROPE),
-    Flag("--rotary-interleaved", None, "rotate neighbouring channels, not halves", needs=_ROPE),
-    Flag("--rotary-seq-len-interpolation-factor", ABOVE_ZERO, "divisor of positions", needs=_ROPE),
-    Flag("--use-rope-scaling", None, "Llama 3's scaling of the long wavelengths", needs=_ROPE),
-    Flag("--rope-scaling-factor", ABOVE_ZERO, "scaling factor", RopeScaling.factor,
-         needs="--use-rope-scaling"),
     Flag("--normalization", Choice("LayerNorm", "RMSNorm"), "kind of norm"),
     Flag("--norm-epsilon", ABOVE_ZERO, "added to the variance"),
     Flag("--apply-layernorm-1p", None, "a norm's gain is 1 + its weight"),
@@ -457,6 +448,8 @@ OLD_SPELLINGS = (
 GROUPS = {
     "Before a run": BEFORE_A_RUN,
     "Model": MODEL,
+    "Positions": POSITIONS,
+    "Multi-latent attention": LATENT_ATTENTION,
     "Mixture of experts": EXPERTS + ROUTER,
     "Training": TRAINING,
     "Learning rate and weight decay": SCHEDULE,

@@ -30,18 +30,23 @@ class ApexKernels(LocalKernels):
         super().__init__(model, dtype, device)
         self._norms = norms
 
-    def norm(self, size: int) -> Norm:
+    def norm(self, size: int, epsilon: float | None = None) -> Norm:
         plain = super().norm(size)
-        return ApexNorm(self._norms, plain.weight, plain.bias, self.model)
+        return ApexNorm(self._norms, plain.weight, plain.bias, self.model, epsilon)
 
 
 class ApexNorm(LocalNorm):
     """Calls apex's functions and not its modules, which have no gain centred on zero."""
 
     def __init__(
-        self, norms: ModuleType, weight: nn.Parameter, bias: nn.Parameter | None, model: ModelConfig
+        self,
+        norms: ModuleType,
+        weight: nn.Parameter,
+        bias: nn.Parameter | None,
+        model: ModelConfig,
+        epsilon: float | None,
     ) -> None:
-        super().__init__(weight, bias, model)
+        super().__init__(weight, bias, model, epsilon)
         self._norms = norms
 
     def forward(self, x: Tensor) -> Tensor:

@@ -138,7 +138,8 @@ class Kernels(Protocol):
         `any_trains` is whether any expert of the layer trains, on any rank.
         """
 
-    def norm(self, size: int) -> Norm: ...
+    def norm(self, size: int, epsilon: float | None = None) -> Norm:
+        """With the model's epsilon, unless another is given."""
 
     def attention(self, spec: CoreAttentionSpec, heads: int, groups: int) -> Attention: ...
 

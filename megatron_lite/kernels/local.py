@@ -62,9 +62,9 @@ class LocalKernels:
             return "experts: grouped_mm"
         return f"experts: a loop; grouped_mm is not used, {why_not_grouped}"
 
-    def norm(self, size: int) -> Norm:
+    def norm(self, size: int, epsilon: float | None = None) -> Norm:
         bias = self._empty(size) if self.model.normalization == "LayerNorm" else None
-        return LocalNorm(self._empty(size), bias, self.model)
+        return LocalNorm(self._empty(size), bias, self.model, epsilon)
 
     def attention(self, spec: CoreAttentionSpec, heads: int, groups: int) -> Attention:
         return LocalAttention(spec, self.attention_backends)
@@ -94,10 +94,16 @@ class LocalKernels:
 class LocalNorm(nn.Module):
     """LayerNorm where there is a bias, and RMSNorm where there is none."""
 
-    def __init__(self, weight: nn.Parameter, bias: nn.Parameter | None, model: ModelConfig) -> None:
+    def __init__(
+        self,
+        weight: nn.Parameter,
+        bias: nn.Parameter | None,
+        model: ModelConfig,
+        epsilon: float | None = None,
+    ) -> None:
         super().__init__()
         self.weight, self.bias = weight, bias
-        self.epsilon, self.zero_centered = model.norm_epsilon, model.apply_layernorm_1p
+        self.epsilon, self.zero_centered = epsilon or model.norm_epsilon, model.apply_layernorm_1p
 
     def forward(self, x: Tensor) -> Tensor:
         gain = self.weight + 1 if self.zero_centered else self.weight

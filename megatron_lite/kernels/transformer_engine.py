@@ -153,11 +153,11 @@ class TransformerEngineKernels(LocalKernels):
         adds_a_read = self.has_grouped_mm and not self._has_sizes_on_host
         return self._fp8 is not None or not (adds_a_read or self.model.mlp_bias)
 
-    def norm(self, size: int) -> Norm:
+    def norm(self, size: int, epsilon: float | None = None) -> Norm:
         has_bias = self.model.normalization == "LayerNorm"
         module = (self._te.LayerNorm if has_bias else self._te.RMSNorm)(
             normalized_shape=size,
-            eps=self.model.norm_epsilon,
+            eps=epsilon or self.model.norm_epsilon,
             zero_centered_gamma=self.model.apply_layernorm_1p,
             dtype=self.dtype,
             device=self.device,

@@ -58,10 +58,11 @@ class SelfAttention(ShardedModule):
         self, qkv: LinearOutput, ctx: ForwardContext
     ) -> tuple[Tensor, Tensor, Tensor]:
         ops, heads = self.kernels.ops, (self.heads, self.groups, self.groups)
+        rotary = ctx.rotary.get(self.spec.rotary)
         if not (self.q_norm and self.k_norm):
-            return ops.split_qkv(qkv, heads, ctx.rotary)
+            return ops.split_qkv(qkv, heads, rotary)
         q_TaD, k_TgD, v_TgD = ops.split_qkv(qkv, heads, None)
         q_TaD, k_TgD = self.q_norm(q_TaD), self.k_norm(k_TgD)
-        if ctx.rotary:
-            q_TaD, k_TgD = ops.apply_rotary_emb(q_TaD, k_TgD, ctx.rotary)
+        if rotary:
+            q_TaD, k_TgD = ops.apply_rotary_emb(q_TaD, k_TgD, rotary)
         return q_TaD, k_TgD, v_TgD

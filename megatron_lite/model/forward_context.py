@@ -1,5 +1,6 @@
 """What a layer knows about a microbatch besides its hidden states, and how it adds a loss."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,12 +11,13 @@ from megatron_lite.kernels.fused import Rotary
 from megatron_lite.kernels.interface import PackedSeqParams
 from megatron_lite.model.moe.balancing import RoutingBatch
 from megatron_lite.model.seeds import Dropout, derive_seed, hashed_uniform
+from megatron_lite.spec.rotary import RotarySpec
 
 
 @dataclass(frozen=True)
 class ForwardContext:
     packed: PackedSeqParams
-    rotary: Rotary | None
+    rotary: Mapping[RotarySpec | None, Rotary]  # by a layer's kind of RoPE; None has no entry
     dropout: Dropout
     # The tokens of this rank's hidden states, without the padding that may follow them.
     own_ids: Tensor

@@ -14,7 +14,7 @@ from megatron_lite.kernels.interface import Kernels, LinearOutput, PackedSeqPara
 from megatron_lite.model.forward_context import ForwardContext
 from megatron_lite.model.moe.balancing import RoutingBatch
 from megatron_lite.model.moe.layer import MoELayer
-from megatron_lite.model.rotary import rotary_frequencies, rotary_table
+from megatron_lite.model.rotary import RotaryEmbedding
 from megatron_lite.model.seeds import NO_DROPOUT, Dropout
 from megatron_lite.model.transformer_layer import RecomputeBlock, TransformerLayer
 from megatron_lite.parallel.context import ParallelContext
@@ -65,10 +65,8 @@ class GPTModel(nn.Module):
         self.input_needs_grad = [spec.trains_before(chunk.start) for chunk in numbers]
         self.head = OutputHead(spec, build) if pp.rank == pp.size - 1 else None
 
-        self.frequencies = None
-        if config.model.position_embedding_type == "rope":
-            dtype = accumulation_dtype(self.dtype)
-            self.frequencies = rotary_frequencies(config.model).to(parallel.device, dtype)
+        kinds = (layer.attention.rotary for layer in spec.layers)
+        self.rotary = RotaryEmbedding(kinds, parallel.device, accumulation_dtype(self.dtype))
 
     @property
     def blocks(self) -> list[ShardedModule]:
@@ -134,7 +132,7 @@ class GPTModel(nn.Module):
         own = self.own_tokens(input_ids.numel(), padding)
         ctx = ForwardContext(
             PackedSeqParams(lengths, max(lengths), cu_seqlens),
-            None if self.frequencies is None else rotary_table(positions_T, self.frequencies),
+            self.rotary(positions_T),
             dropout,
             input_ids.flatten()[own],
             position_ids.flatten()[own],

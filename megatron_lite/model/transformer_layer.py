@@ -12,12 +12,14 @@ from megatron_lite.kernels.fused import Residual
 from megatron_lite.kernels.interface import Kernels
 from megatron_lite.model.attention import SelfAttention
 from megatron_lite.model.forward_context import ForwardContext
+from megatron_lite.model.latent_attention import LatentAttention
 from megatron_lite.model.mlp import MLP
 from megatron_lite.model.moe.layer import MoELayer
 from megatron_lite.parallel.layers import (
     ReplicatedNorm,
 )
 from megatron_lite.parallel.sharded_module import LayerBuildContext, ShardedModule
+from megatron_lite.spec.latent_attention import LatentAttentionSpec
 from megatron_lite.spec.model import LayerSpec, MoeSpec
 
 
@@ -28,7 +30,11 @@ class TransformerLayer(ShardedModule):
         super().__init__(build)
         self.spec = spec
         self.attention_norm = ReplicatedNorm(spec.attention_norm, build)
-        self.attention = SelfAttention(spec.attention, build)
+        self.attention = (
+            LatentAttention(spec.attention, build)
+            if isinstance(spec.attention, LatentAttentionSpec)
+            else SelfAttention(spec.attention, build)
+        )
         self.mlp_norm = ReplicatedNorm(spec.mlp_norm, build)
         mlp = spec.mlp
         self.mlp = MoELayer(mlp, build) if isinstance(mlp, MoeSpec) else MLP(mlp, build)

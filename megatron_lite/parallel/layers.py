@@ -21,12 +21,13 @@ class ColumnParallelLinear(ShardedModule):
     """Splits the output features over TP ranks. Several matrices, as in QKV, run as one product.
 
     A parameter is trained or frozen as a whole, so --freeze can split the product in several.
+    Matrices that TP does not split, as MLA's down projections, multiply this rank's tokens only.
     """
 
     def __init__(self, specs: Sequence[LinearSpec], build: LayerBuildContext) -> None:
         super().__init__(build)
         tp = build.parallel.tp.size
-        self.tp_comm = build.tp_region if tp > 1 else None
+        self.tp_comm = build.tp_region if tp > 1 and specs[0].weight.tp_axis is not None else None
         self.linears = nn.ModuleList()
         for _, alike in groupby(specs, lambda spec: spec.what_trains):
             fused = list(alike)
@@ -119,7 +120,7 @@ class ReplicatedNorm(ShardedModule):
 
     def __init__(self, spec: NormSpec, build: LayerBuildContext) -> None:
         super().__init__(build)
-        self.norm = build.kernels.norm(*spec.weight.shape)
+        self.norm = build.kernels.norm(spec.weight.shape[0], spec.epsilon)
         self.register_shard(spec.weight, self.norm.weight)
         self.register_shard(spec.bias, self.norm.bias)
 
@@ -136,7 +137,7 @@ class AcrossHeadsNorm(ShardedModule):
 
     def __init__(self, spec: NormSpec, build: LayerBuildContext) -> None:
         super().__init__(build)
-        self.norm = build.kernels.norm(*spec.weight.local_shape(build.parallel.tp.size))
+        self.norm = build.kernels.norm(spec.weight.local_shape(build.parallel.tp.size)[0])
         self.register_shard(spec.weight, self.norm.weight)
         self.register_shard(spec.bias, self.norm.bias)
 

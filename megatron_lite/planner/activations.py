@@ -85,7 +85,7 @@ class Activations:
         # dropout any mask. A linear layer saves its input only for its weight's gradient.
         attention, mlp = layer.attention, layer.mlp
         saved = 2 * (self.hidden_bytes + self._dropout_mask()) + self._attention()
-        saved += _trains(attention.q, attention.k, attention.v) * self.hidden_bytes
+        saved += _trains(*attention.inputs) * self.hidden_bytes
         if isinstance(mlp, MoeSpec):
             in_mlp = self._sparse_mlp(mlp)
         else:

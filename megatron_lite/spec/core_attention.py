@@ -48,11 +48,14 @@ def layer_window(model: ModelConfig, number: int) -> int | None:
 
 
 def core_attention_spec(model: ModelConfig, number: int) -> CoreAttentionSpec:
+    is_latent, scale, yarn = model.multi_latent_attention, model.softmax_scale, model.yarn
+    if is_latent and scale is None and yarn:
+        scale = yarn.gain(yarn.mscale_all_dim) ** 2 * model.kv_channels**-0.5
     return CoreAttentionSpec(
         model.kv_channels,
-        model.kv_channels,
+        model.v_head_dim if is_latent else model.kv_channels,
         model.attention_dropout,
-        model.softmax_scale,
+        scale,
         layer_window(model, number),
         model.attn_logit_softcapping,
         model.softmax_type != "vanilla",

@@ -11,7 +11,9 @@ before the first trained tensor.
 
 import math
 from functools import lru_cache
+from itertools import chain
 
+from megatron_lite.spec.latent_attention import LatentAttentionSpec
 from megatron_lite.spec.model import LayerSpec, LinearSpec, MlpSpec, ModelSpec, MoeSpec
 from megatron_lite.state import TokenCounts
 
@@ -57,7 +59,10 @@ def mlp_flops_per_token(mlp: MlpSpec | MoeSpec) -> int:
 @lru_cache(maxsize=4096)
 def _flops_per_token(layer: LayerSpec) -> int:
     attention = layer.attention
-    flops = sum(map(_linear_flops, (*attention.inputs, attention.proj)))
+    flops = sum(map(_linear_flops, chain(*attention.products, [attention.proj])))
+    if isinstance(attention, LatentAttentionSpec):
+        # Megatron counts each latent's norm as one more row of the matrix after it.
+        flops += sum(_linear_flops(up) // up.weight.shape[0] for up in attention.up)
     return flops + mlp_flops_per_token(layer.mlp)
 
 

@@ -147,6 +147,7 @@ def _check_fp8(config: Config) -> None:
         ("--hidden-size", model.hidden_size, fp8.size_multiple),
         *((flag, width, fp8.size_multiple * tp) for flag, width in _dense_widths(model).items()),
         ("--moe-ffn-hidden-size", model.moe_ffn_hidden_size, fp8.size_multiple * etp),
+        *_latent_sizes(model, fp8.size_multiple, tp),
     )
     for flag, size, multiple in sizes:
         if size % multiple:
@@ -154,8 +155,9 @@ def _check_fp8(config: Config) -> None:
                 f"{cause} needs {flag} to be a multiple of {multiple} in this layout, and it "
                 f"is {size}; use {nearest_multiples(size, multiple)}, or train without FP8."
             )
-    for layer in spec_of(config).layers:
-        for width in _attention_widths(layer.attention, tp):
+    attentions = (layer.attention for layer in spec_of(config).layers)
+    for attention in (each for each in attentions if isinstance(each, AttentionSpec)):
+        for width in _attention_widths(attention, tp):
             if width % fp8.size_multiple:
                 raise ConfigError(
                     f"{cause} needs each rank's attention projections to be a multiple of "
@@ -164,6 +166,20 @@ def _check_fp8(config: Config) -> None:
                     f"{nearest_multiples(model.kv_channels, fp8.size_multiple)}, or train without "
                     "FP8."
                 )
+
+
+def _latent_sizes(model: ModelConfig, multiple: int, tp: int) -> list[tuple[str, int, int]]:
+    """The flag, value and multiple of each size that makes up a side of one of MLA's matrices."""
+    if not model.multi_latent_attention:
+        return []
+    for_a_head = multiple // math.gcd(multiple, model.num_attention_heads // tp)
+    return [
+        ("--q-lora-rank", model.q_lora_rank or 0, multiple),
+        ("--kv-lora-rank", model.kv_lora_rank, multiple),
+        ("--qk-pos-emb-head-dim", model.qk_pos_emb_head_dim, multiple),
+        ("--qk-head-dim", model.qk_head_dim, for_a_head),
+        ("--v-head-dim", model.v_head_dim, for_a_head),
+    ]
 
 
 def _attention_widths(attention: AttentionSpec, tp: int) -> list[int]:

@@ -16,6 +16,8 @@ from typing import Any, Literal, TypeVar
 
 from megatron_lite.config import Config, ModelConfig
 from megatron_lite.spec.core_attention import CoreAttentionSpec, core_attention_spec
+from megatron_lite.spec.latent_attention import LatentAttentionSpec, latent_attention
+from megatron_lite.spec.rotary import RotarySpec, rotary_spec
 
 Shape = tuple[int, ...]
 T = TypeVar("T")
@@ -65,6 +67,7 @@ class ParamSpec:
 class NormSpec:
     weight: ParamSpec
     bias: ParamSpec | None  # LayerNorm has one, and RMSNorm has none
+    epsilon: float | None = None  # None is the model's
 
 
 @dataclass(frozen=True)
@@ -88,6 +91,7 @@ class AttentionSpec:
     num_query_groups: int
     head_dim: int
     core: CoreAttentionSpec
+    rotary: RotarySpec | None
     q: LinearSpec
     k: LinearSpec
     v: LinearSpec
@@ -101,6 +105,11 @@ class AttentionSpec:
     def inputs(self) -> tuple[LinearSpec, ...]:
         """The projections of the layer's input, which run as one product."""
         return (self.q, self.k, self.v, *([self.gate] if self.gate else []))
+
+    @property
+    def products(self) -> tuple[tuple[LinearSpec, ...], ...]:
+        """The matrices before core attention, grouped by the product that they run in."""
+        return (self.inputs,)
 
 
 @dataclass(frozen=True)
@@ -156,7 +165,7 @@ class LayerSpec:
     needs_dgrad: bool
     hidden_dropout: float
     attention_norm: NormSpec
-    attention: AttentionSpec
+    attention: AttentionSpec | LatentAttentionSpec
     mlp_norm: NormSpec
     mlp: MlpSpec | MoeSpec
 
@@ -233,7 +242,7 @@ def spec_of(config: Config) -> ModelSpec:
 @lru_cache(maxsize=32)
 def model_spec(model: ModelConfig, freeze: tuple[str, ...] = ()) -> ModelSpec:
     """Tensors whose names match one of the shell patterns in `freeze` do not train."""
-    return _SpecBuilder(model, freeze).gpt()
+    return SpecBuilder(model, freeze).gpt()
 
 
 def logical_shapes(model: ModelConfig) -> dict[str, Shape]:
@@ -250,7 +259,7 @@ def count_active_parameters(model: ModelConfig) -> int:
     return sum((topk if p.is_expert else 1) * math.prod(p.shape) for p in tally)
 
 
-class _SpecBuilder:
+class SpecBuilder:
     """Describes the model in the order of the forward pass."""
 
     def __init__(self, model: ModelConfig, freeze: tuple[str, ...], dgrad: bool = False) -> None:
@@ -286,7 +295,9 @@ class _SpecBuilder:
             else self.mlp(f"{name}.mlp", model.ffn_hidden_size),
         )
 
-    def attention(self, name: str, number: int) -> AttentionSpec:
+    def attention(self, name: str, number: int) -> AttentionSpec | LatentAttentionSpec:
+        if self.model.multi_latent_attention:
+            return latent_attention(self, name, number)
         model, dgrad = self.model, self.upstream_trains
         heads, groups, size = model.num_attention_heads, model.num_query_groups, model.kv_channels
         kv = {"max_tp_shards": groups, "replica_group": "kv"}
@@ -300,9 +311,9 @@ class _SpecBuilder:
         k_norm = self.qk_norm(f"{name}.k_norm", k.weight) if model.qk_layernorm else None
         sinks = self.softmax_offset(name)
         proj = self.row_linear(f"{name}.proj", heads * size, model.projection_bias)
-        core = core_attention_spec(model, number)
+        core, rotary = core_attention_spec(model, number), rotary_spec(model, number)
         return AttentionSpec(
-            name, heads, groups, size, core, q, k, v, gate, q_norm, k_norm, sinks, proj
+            name, heads, groups, size, core, rotary, q, k, v, gate, q_norm, k_norm, sinks, proj
         )
 
     def softmax_offset(self, name: str) -> ParamSpec | None:
@@ -352,8 +363,10 @@ class _SpecBuilder:
             self.row_linear(f"{name}.down", ffn, bias, **kind),
         )
 
-    def column_linear(self, name: str, rows: int, bias: bool, dgrad: bool, **tp: Any) -> LinearSpec:
-        shape, std = (rows, self.model.hidden_size), self.model.init_method_std
+    def column_linear(
+        self, name: str, rows: int, bias: bool, dgrad: bool, columns: int = 0, **tp: Any
+    ) -> LinearSpec:
+        shape, std = (rows, columns or self.model.hidden_size), self.model.init_method_std
         return LinearSpec(
             self.param(f"{name}.weight", shape, "matrix", init_std=std, tp_axis=0, **tp),
             self.param(f"{name}.bias", (rows,), "bias", tp_axis=0, **tp) if bias else None,
@@ -414,7 +427,7 @@ class _SpecBuilder:
 def _describe_expert(
     model: ModelConfig, freeze: tuple[str, ...], dgrad: bool, prefix: str, number: int
 ) -> MlpSpec:
-    builder = _SpecBuilder(model, freeze, dgrad)
+    builder = SpecBuilder(model, freeze, dgrad)
     return builder.mlp(f"{prefix}.{number}", model.moe_ffn_hidden_size, is_expert=True)
 
 

@@ -17,7 +17,6 @@ from megatron_lite.config import (
 )
 from megatron_lite.data.batch import MicroBatch, Sample
 from megatron_lite.model.forward_step import ForwardStep
-from megatron_lite.model.rotary import rotary_table
 from megatron_lite.parallel.context import ParallelContext
 from megatron_lite.pipeline.executor import run_pipeline
 from megatron_lite.spec import loss_chunks
@@ -283,7 +282,7 @@ def test_editing_one_packed_document_leaves_its_neighbours_alone():
 
 def test_rotary_angles_stay_in_fp32_under_bf16():
     model, _ = build(replace(tiny_config(LLAMA), kernels=KernelConfig("bfloat16")), ALONE)
-    cos, _ = rotary_table(torch.tensor([256, 257]), model.frequencies)
+    ((cos, _),) = model.rotary(torch.tensor([256, 257])).values()
     torch.testing.assert_close(cos[:, 0, 0], torch.tensor([256.0, 257.0]).cos())
 
 

@@ -1,0 +1,65 @@
+"""Multi-latent attention (MLA): the projections around the core attention kernel.
+
+Shapes are in the names: T tokens, H hidden, A heads, D head size, L a latent, R the rotary channels
+of a head. Lower case is this rank's shard of a dimension.
+"""
+
+import torch
+from torch import Tensor
+
+from megatron_lite.kernels.fused import Rotary, with_bias
+from megatron_lite.kernels.interface import LinearOutput
+from megatron_lite.model.core_attention import CoreAttention
+from megatron_lite.model.forward_context import ForwardContext
+from megatron_lite.parallel.layers import ColumnParallelLinear, ReplicatedNorm, RowParallelLinear
+from megatron_lite.parallel.sharded_module import LayerBuildContext, ShardedModule
+from megatron_lite.spec.latent_attention import LatentAttentionSpec
+
+
+class LatentAttention(ShardedModule):
+    """The tensor-parallel region starts at the latents, so its collectives carry only those."""
+
+    def __init__(self, spec: LatentAttentionSpec, build: LayerBuildContext) -> None:
+        super().__init__(build)
+        self.spec, self.kernels, self.tp_region = spec, build.kernels, build.tp_region
+        self.heads = heads = spec.num_heads // build.parallel.tp.size
+        ranks = [linear.weight.shape[1] for linear in spec.up]
+        self.widths = [*ranks, spec.kv_down.weight.shape[0] - ranks[-1]]
+
+        self.down = ColumnParallelLinear(spec.down, build)
+        self.q_norm = ReplicatedNorm(spec.q_norm, build) if spec.q_norm else None
+        self.kv_norm = ReplicatedNorm(spec.kv_norm, build) if spec.kv_norm else None
+        self.q_up = ColumnParallelLinear([each for each in (spec.q, spec.q_up) if each], build)
+        self.kv_up = ColumnParallelLinear([spec.kv_up], build)
+        self.core = CoreAttention(spec.name, spec.core, spec.softmax_offset, heads, heads, build)
+        self.proj = RowParallelLinear(spec.proj, build)
+
+    def forward(self, x_tH: Tensor, ctx: ForwardContext) -> LinearOutput:
+        qkv = self._query_key_value(*self._latents(x_tH), ctx.rotary.get(self.spec.rotary))
+        out: LinearOutput = self.proj(self.core(*qkv, ctx))
+        return out
+
+    def _latents(self, x_tH: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The queries' latent (`x_tH` if they have none), that of keys and values, and the key."""
+        *latents, key_tR = with_bias(self.down(x_tH)).split(self.widths, dim=1)
+        q_tL, kv_tL = latents[0] if self.spec.q_down else x_tH, latents[-1]
+        return (
+            self.q_norm(q_tL) if self.q_norm else q_tL,
+            self.kv_norm(kv_tL) if self.kv_norm else kv_tL,
+            key_tR,
+        )
+
+    def _query_key_value(
+        self, q_tL: Tensor, kv_tL: Tensor, key_tR: Tensor, rotary: Rotary | None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        q_TaD = self.q_up(q_tL).values.unflatten(1, (self.heads, -1))
+        kv_TaD = self.kv_up(kv_tL).values.unflatten(1, (self.heads, -1))
+        key_T1R = self.tp_region.copy_to_tp_region(key_tR.contiguous())[:, None]
+        plain = q_TaD.shape[-1] - key_T1R.shape[-1]
+        if rotary:
+            q_plain, q_TaR = q_TaD.split([plain, key_T1R.shape[-1]], dim=-1)
+            q_TaR, key_T1R = self.kernels.ops.apply_rotary_emb(q_TaR, key_T1R, rotary)
+            q_TaD = torch.cat([q_plain, q_TaR], dim=-1)
+        k_plain, v_TaD = kv_TaD.split([plain, self.spec.core.v_head_dim], dim=-1)
+        k_TaD = torch.cat([k_plain, key_T1R.expand(-1, self.heads, -1)], dim=-1)
+        return q_TaD, k_TaD, v_TaD.contiguous()  # as a view, v would keep the plain keys alive
