@@ -188,6 +188,7 @@ class ParallelConfig:
     account_for_embedding_in_pipeline_split: bool = False
     account_for_loss_in_pipeline_split: bool = False
     balance_pipeline_stages: bool = False
+    pipeline_model_parallel_layout: str | None = None  # written out, as in "Ett|ttt|tmL"
     use_distributed_optimizer: bool = False
     overlap_grad_reduce: bool = False
     overlap_param_gather: bool = False
@@ -268,6 +269,7 @@ class TrainingConfig:
     freeze: tuple[str, ...] = ()  # shell patterns over logical tensor names
     iterations_to_skip: tuple[int, ...] = ()
     skip_grad_spikes: float | None = None  # a multiple of the recent median gradient norm
+    mtp_loss_scaling_factor: float = 0.1
     check_for_nan_in_loss_and_grad: bool = True
     check_weight_hash_across_dp_replicas_interval: int | None = None
     train_sync_interval: int | None = None

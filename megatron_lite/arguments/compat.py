@@ -70,7 +70,7 @@ REFUSED = {
     ),
     "attention is dense and causal, with plain, grouped or latent heads": """
         --experimental-attention-variant --dsa-* --qk-clip --qk-l2-norm""",
-    "the model is a GPT-2, Llama or Qwen-style decoder": """--mtp-* --hybrid-* --mamba-* --spec
+    "the model is a GPT-2, Llama or Qwen-style decoder": """--hybrid-* --mamba-* --spec
         --heterogeneous-layers-* --use-mup --mup-* --quick-geglu
         --apply-residual-connection-post-layernorm --init-method-xavier-uniform
         --use-legacy-models""",
@@ -78,9 +78,6 @@ REFUSED = {
         --fp4-* --use-precision-aware-optimizer""",
     "use --use-distributed-optimizer to shard the optimizer": """--use-torch-fsdp2
         --use-megatron-fsdp --megatron-fsdp-* --data-parallel-sharding-strategy""",
-    "use --balance-pipeline-stages or --decoder-last-pipeline-num-layers": (
-        "--pipeline-model-parallel-layout"
-    ),
     "use --reset-attention-mask": "--dataloader-inter-document-masking",
     "name the sets, as in --valid-data-path a=PATH b=PATH": "--multiple-validation-sets",
     "use --config": "--yaml-cfg",

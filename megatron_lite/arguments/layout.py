@@ -3,6 +3,7 @@
 import math
 
 from megatron_lite.arguments.flag import Flags
+from megatron_lite.arguments.pipeline_layout import LAYOUT_FLAG, check_pipeline_layout
 from megatron_lite.config import ModelConfig, ParallelConfig
 from megatron_lite.errors import ConfigError
 from megatron_lite.spec.layout_checks import nearest_multiples
@@ -12,6 +13,10 @@ _FIRST_LAST_STAGE = ("--decoder-first-pipeline-num-layers", "--decoder-last-pipe
 _ACCOUNT_FOR = (
     "--account-for-embedding-in-pipeline-split",
     "--account-for-loss-in-pipeline-split",
+)
+_VIRTUAL_STAGES = (
+    "--num-virtual-stages-per-pipeline-rank",
+    "--num-layers-per-virtual-pipeline-stage",
 )
 
 
@@ -29,7 +34,11 @@ def layout_from_flags(flags: Flags, model: ModelConfig, world_size: int | None) 
             "are gathered; add that flag or remove this one."
         )
     _note_absent_modules(flags, model)
-    virtual_stages = _virtual_stages(flags, num_layers)
+    if given_layout := flags.pipeline_model_parallel_layout if pp > 1 else None:
+        check_pipeline_layout(given_layout, model, pp)
+        virtual_stages = (given_layout.count("|") + 1) // pp
+    else:
+        virtual_stages = _virtual_stages(flags, num_layers)
     counted = flags.present(*_ACCOUNT_FOR)
     if (slots := num_layers + len(counted)) % (pp * virtual_stages):
         flags.notes.extend(
@@ -47,6 +56,7 @@ def layout_from_flags(flags: Flags, model: ModelConfig, world_size: int | None) 
         etp=etp,
         sequence_parallel=flags.sequence_parallel and tp > 1,
         virtual_stages=virtual_stages,
+        pipeline_model_parallel_layout=given_layout,
         microbatch_group_size=_microbatch_group_size(flags, virtual_stages),
     )
 
@@ -78,8 +88,10 @@ def _data_parallel_size(flags: Flags, replica_size: int, world_size: int) -> int
 
 
 def _check_stage_flags(flags: Flags) -> None:
-    ways = (_FIRST_LAST_STAGE, _ACCOUNT_FOR, ("--balance-pipeline-stages",))
+    ways = (_FIRST_LAST_STAGE, _ACCOUNT_FOR, ("--balance-pipeline-stages",), (LAYOUT_FLAG,))
     used = [given[0] for way in ways if (given := flags.present(*way))]
+    if LAYOUT_FLAG in used:
+        used += flags.present(*_VIRTUAL_STAGES)
     if len(used) > 1:
         raise ConfigError(f"{' and '.join(used)} each decide how layers are split; keep one.")
 

@@ -16,6 +16,7 @@ from megatron_lite.arguments.latent_attention import (
     without_unused_attention_flags,
 )
 from megatron_lite.arguments.moe import check_moe, moe_fields, sparse_layers
+from megatron_lite.arguments.mtp import with_checked_mtp
 from megatron_lite.arguments.rotary import check_rotary, rotary_fields_set, with_rotary_flags
 from megatron_lite.arguments.table import EXPERTS, MODEL
 from megatron_lite.config import TRAINING_ONLY_FIELDS, ModelConfig
@@ -62,12 +63,12 @@ def model_from_flags(flags: Flags) -> ModelConfig:
     )
     model = with_rotary_flags(flags, with_latent_flags(flags, model))
     _check_model(flags, model)
-    return model
+    return with_checked_mtp(model)
 
 
 def model_from_pretrained(flags: Flags, model: ModelConfig, source: str) -> ModelConfig:
     flags = without_unused_attention_flags(flags, model.multi_latent_attention)
-    free = set(TRAINING_ONLY_FIELDS)
+    free = {*TRAINING_ONLY_FIELDS, "mtp_num_layers", "mtp_use_repeated_layer"}
     if model.position_embedding_type != "learned_absolute":  # no learned table fixes the length
         free.add("max_position_embeddings")
     changes, conflicts = {}, []
@@ -88,7 +89,7 @@ def model_from_pretrained(flags: Flags, model: ModelConfig, source: str) -> Mode
         raise ConfigError("\n".join(conflicts))
     model = replace(model, **changes)
     _check_model(flags, model)
-    return model
+    return with_checked_mtp(model)
 
 
 def _fields_set_by_flags(flags: Flags, model: ModelConfig) -> Iterator[tuple[str, str, Any]]:

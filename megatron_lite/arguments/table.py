@@ -8,6 +8,7 @@ means that the parser derives the value. `compat` lists Megatron's ignored and r
 from megatron_lite.arguments.attention import ATTENTION
 from megatron_lite.arguments.flag import Flag
 from megatron_lite.arguments.latent_attention import LATENT_ATTENTION
+from megatron_lite.arguments.pipeline_layout import LAYOUT_FLAG, PipelineLayout
 from megatron_lite.arguments.rotary import POSITIONS
 from megatron_lite.arguments.values import (
     ABOVE_ZERO,
@@ -69,6 +70,10 @@ MODEL = (
     Flag("--disable-bias-linear", None, "no biases in the linear layers; GELU is then exact"),
     Flag("--add-qkv-bias", None, "keep the QKV bias under --disable-bias-linear"),
     Flag("--untie-embeddings-and-output-weights", None, "a separate output matrix"),
+    Flag("--mtp-num-layers", Integer(0, 64), "multi-token prediction (MTP): also predict this many "
+         "further tokens, each with a layer of its own"),
+    Flag("--mtp-use-repeated-layer", None, "one MTP layer serves every depth",
+         needs="--mtp-num-layers"),
     Flag("--hidden-dropout", FRACTION, "dropout after the embedding and each sublayer"),
     Flag("--attention-dropout", FRACTION, "dropout on attention probabilities"),
     Flag("--init-method-std", NUMBER, "standard deviation of the initial weights"),
@@ -136,6 +141,8 @@ TRAINING = (
     Flag("--iterations-to-skip", POSITIVE, "skip these iterations' batches", nargs="*"),
     Flag("--skip-grad-spikes", Float(positive=True, metavar="K"),
          "skip an update whose gradient norm is over K times the recent median", ours=True),
+    Flag("--mtp-loss-scaling-factor", NUMBER, "weight of the mean of the MTP losses",
+         needs="--mtp-num-layers"),
     Flag("--freeze", Text("PATTERN"),
          "do not train the tensors whose names match, as in 'embedding.*' 'layers.[0-3].*'",
          nargs="+", accumulates=True, ours=True),
@@ -238,6 +245,8 @@ PARALLELISM = (
     Flag("--account-for-loss-in-pipeline-split", None, "count it as a layer", needs=_PP),
     Flag("--balance-pipeline-stages", None, "split by FLOPs, the output layer's included",
          needs=_PP, ours=True),
+    Flag(LAYOUT_FLAG, PipelineLayout(), "what each stage holds, virtual stages included: the "
+         "embedding (E), layers (t), MTP layers (m) and the loss (L)", needs=_PP),
     Flag("--use-distributed-optimizer", None, "ZeRO-1: shard the optimizer state over DP"),
     Flag("--overlap-grad-reduce", None, "reduce gradients during the last backward pass"),
     Flag("--overlap-param-gather", None, "all-gather weights during the next forward pass"),

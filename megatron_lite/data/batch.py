@@ -62,6 +62,18 @@ class MicroBatch:
             sample_lengths=tuple(len(sample.tokens) for sample in samples),
         )
 
+    def shifted(self, places: int) -> Self:
+        """With each segment's tokens and labels moved left, for multi-token prediction.
+
+        The places at a segment's end get token 0, as in Megatron, and no target.
+        """
+        ends = np.repeat(np.cumsum(self.segments), self.segments)
+        sources = np.arange(len(ends)) + places
+        inside, sources = sources < ends, np.minimum(sources, ends - 1)
+        labels = np.where(inside, self.labels[sources], NO_TARGET)
+        work = replace(self.work, loss_tokens=int(np.count_nonzero(labels != NO_TARGET)))
+        return replace(self, tokens=self.tokens[sources] * inside, labels=labels, work=work)
+
 
 def total_work(microbatches: Sequence[MicroBatch], window: int | None) -> TokenCounts:
     """The sum of their `work`, with what a model's sliding window hides in their segments."""

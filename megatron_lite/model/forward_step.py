@@ -4,13 +4,16 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from megatron_lite.data.batch import NO_TARGET, MicroBatch
 from megatron_lite.data.objective import MEAN_CROSS_ENTROPY, Objective
+from megatron_lite.kernels.functions import accumulation_dtype
 from megatron_lite.model.gpt import GPTModel
 from megatron_lite.model.loss import fused_linear_cross_entropy
 from megatron_lite.model.moe.balancing import RoutingBatch, RoutingStep
+from megatron_lite.model.mtp_loss import MtpStep
 from megatron_lite.model.seeds import NO_DROPOUT, Dropout
 from megatron_lite.parallel.transfers import to_device
 from megatron_lite.state import Routing, TokenCounts
@@ -45,13 +48,17 @@ class ForwardStep:
             self._routing = RoutingStep(
                 model.config, model.parallel, iteration, work, objective.normalizer(work), scale
             )
+        self._mtp = None
+        if iteration is not None and model.spec.mtp:
+            self._mtp = MtpStep(model, microbatches, objective)
 
     def __len__(self) -> int:
         return len(self.microbatches)
 
     def sums(self) -> list[Tensor]:
         """This rank's terms of the sums that `report` needs."""
-        return [*self.metrics.values(), *([self._routing.sums()] if self._routing else [])]
+        parts = (part.sums() for part in (self._mtp, self._routing) if part)
+        return [*self.metrics.values(), *parts]
 
     def report(
         self, sums: Sequence[float], work: TokenCounts
@@ -59,15 +66,21 @@ class ForwardStep:
         """A step's named metrics, and where its tokens went, from the whole job's sums and work."""
         normalizer = max(self.objective.normalizer(work), 1)
         metrics = {name: sums[index] / normalizer for index, name in enumerate(self.metrics)}
+        sums = sums[len(metrics) :]
+        if self._mtp:
+            metrics |= self._mtp.report(sums[: (count := self._mtp.sums().numel())])
+            sums = sums[count:]
         if self._routing is None:
             return metrics, None
-        routing = self._routing.report(sums[len(metrics) :], work)
+        routing = self._routing.report(sums, work)
         return metrics | routing.metrics, routing
 
-    def recv_buffer(self, microbatch: int) -> Tensor:
+    def recv_buffer(self, chunk: int, microbatch: int, backward: bool) -> Tensor:
         """A buffer for the hidden states that pass between stages, or for their gradient."""
         model, own = self.model, self.model.own_tokens(len(self.microbatches[microbatch].tokens))
-        shape = (own.stop - own.start, model.config.model.hidden_size)
+        sender = model.stage_of(chunk) - (not backward)
+        depths = self._mtp.depths if self._mtp and sender >= model.mtp_stage else 0
+        shape = (own.stop - own.start, (1 + depths) * model.config.model.hidden_size)
         return torch.empty(shape, dtype=model.dtype, device=model.parallel.device)
 
     def forward(
@@ -79,6 +92,8 @@ class ForwardStep:
             x.requires_grad_(model.input_needs_grad[chunk])
         own = model.own_tokens(len(batch.tokens))
         routing = self._routing and RoutingBatch(self._routing, batch.sample_lengths, own)
+        shifted = self._mtp.batches[microbatch][1:] if self._mtp else []
+        runs_mtp = model.stage_of(chunk) == model.mtp_stage
         region = model.kernels.forward_region(is_first_microbatch=microbatch == 0)
         with torch.set_grad_enabled(not self.forward_only), region:
             x = model(
@@ -90,34 +105,62 @@ class ForwardStep:
                 chunk=chunk,
                 dropout=self._dropout(microbatch),
                 routing=routing,
+                mtp_ids=[to_device(each.tokens, device) for each in shifted if runs_mtp],
                 return_logits=False,
             )
-            return self._loss(x, batch) if model.is_last_stage(chunk) else (x, None)
+            return self._loss(x, [batch, *shifted]) if model.is_last_stage(chunk) else (x, None)
 
-    def _loss(self, x_TH: Tensor, batch: MicroBatch) -> tuple[Tensor, Tensor | None]:
-        """Run the output layer at this rank's N target positions only."""
-        model, parallel = self.model, self.model.parallel
-        first = parallel.cp.rank * len(x_TH)
-        (targets,) = np.nonzero(batch.labels[first : first + len(x_TH)] != NO_TARGET)
-        x_NH = x_TH
-        if len(targets) < len(x_TH):
-            x_NH = x_TH.index_select(0, to_device(targets, parallel.device))
-        labels_N = to_device(batch.labels[first + targets], parallel.device)
+    def _loss(self, x: Tensor, batches: Sequence[MicroBatch]) -> tuple[Tensor, Tensor | None]:
+        """Run the output layer at this rank's N target positions only.
+
+        `batches` are the microbatch and its shift for each MTP depth. `x` has the hidden states of
+        them all, side by side.
+        """
+        parallel, x_TH = self.model.parallel, x
+        first = parallel.cp.rank * len(x)
+        targets = [np.flatnonzero(b.labels[first : first + len(x)] != NO_TARGET) for b in batches]
+        if self._mtp is None:
+            if len(targets[0]) < len(x_TH):
+                x_TH = x_TH.index_select(0, to_device(targets[0], parallel.device))
+            return x_TH, self._cross_entropy(0, x_TH, batches[0], first + targets[0])
+
+        rows = np.concatenate([own * len(batches) + depth for depth, own in enumerate(targets)])
+        x = x.reshape(len(x) * len(batches), -1).index_select(0, to_device(rows, parallel.device))
+        grads = []
+        for depth, x_NH in enumerate(x.split([len(own) for own in targets])):
+            # MTP may train on top of a frozen model, whose own loss then needs no gradient.
+            x_NH = x_NH if depth or self.model.spec.output.needs_dgrad else x_NH.detach()
+            grad_NH = self._cross_entropy(depth, x_NH, batches[depth], first + targets[depth])
+            grads.append(torch.zeros_like(x_NH) if grad_NH is None else grad_NH)
+        return x, torch.cat(grads)
+
+    def _cross_entropy(
+        self, depth: int, x_NH: Tensor, batch: MicroBatch, targets: NDArray[np.intp]
+    ) -> Tensor | None:
+        """Add up the loss of the next token, or of an MTP depth. Returns the input's gradient."""
+        model, device, mtp = self.model, self.model.parallel.device, self._mtp if depth else None
+        labels_N = to_device(batch.labels[targets], device)
         weights = self.objective.token_weights(batch)
-        weights_N = (
-            None if weights is None else to_device(weights[first + targets], parallel.device)
-        )
+        factors_N = weights_N = None if weights is None else to_device(weights[targets], device)
+        if mtp:
+            factor = mtp.factors_D[depth - 1].to(accumulation_dtype(x_NH.dtype))
+            factors_N = factor.expand(len(targets)) if weights_N is None else factor * weights_N
         scale = None if self.forward_only else self.scale
+        is_top_N = torch.zeros_like(labels_N, dtype=torch.bool) if mtp else None
         losses_N, grad_NH = fused_linear_cross_entropy(
-            x_NH, labels_N, model.output_layer, model.kernels, scale, weights_N
+            x_NH, labels_N, model.output_layer, model.kernels, scale, factors_N, is_top_N
         )
-        if parallel.tp.rank == 0:
-            weighted_N = losses_N if weights_N is None else losses_N * weights_N
-            self.loss += weighted_N.sum(dtype=torch.float64)
-            if not self.forward_only:
-                for name, total in self.objective.metric_sums(losses_N, labels_N).items():
-                    self.metrics[name] += total
-        return x_NH, grad_NH
+        if model.parallel.tp.rank > 0:
+            return grad_NH
+        loss = (losses_N if weights_N is None else losses_N * weights_N).sum(dtype=torch.float64)
+        if mtp and is_top_N is not None:
+            mtp.add(depth, loss, is_top_N)
+            return grad_NH
+        self.loss += loss
+        if not self.forward_only:
+            for name, total in self.objective.metric_sums(losses_N, labels_N).items():
+                self.metrics[name] += total
+        return grad_NH
 
     def _dropout(self, microbatch: int) -> Dropout:
         if self.iteration is None:

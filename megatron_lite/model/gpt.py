@@ -1,6 +1,8 @@
 """The GPT model: this rank's part of it, built from the spec. Shapes are in the names."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import cast
 
 import numpy as np
 import torch
@@ -14,6 +16,7 @@ from megatron_lite.kernels.interface import Kernels, LinearOutput, PackedSeqPara
 from megatron_lite.model.forward_context import ForwardContext
 from megatron_lite.model.moe.balancing import RoutingBatch
 from megatron_lite.model.moe.layer import MoELayer
+from megatron_lite.model.mtp import MultiTokenPredictionLayer
 from megatron_lite.model.rotary import RotaryEmbedding
 from megatron_lite.model.seeds import NO_DROPOUT, Dropout
 from megatron_lite.model.transformer_layer import RecomputeBlock, TransformerLayer
@@ -24,7 +27,7 @@ from megatron_lite.parallel.mappings import gather_from_group
 from megatron_lite.parallel.sharded_module import LayerBuildContext, ShardedModule
 from megatron_lite.parallel.transfers import to_device
 from megatron_lite.spec.model import ModelSpec, spec_of
-from megatron_lite.spec.stages import layers_of_rank, recompute_blocks
+from megatron_lite.spec.stages import layers_of_rank, mtp_rank, mtp_stage, recompute_blocks
 from megatron_lite.state import Routing
 
 PreForwardHook = Callable[[Sequence[ShardedModule], Tensor], Tensor]
@@ -47,7 +50,12 @@ class GPTModel(nn.Module):
         self.tp_region = build.tp_region
         self.pre_forward_hook: PreForwardHook = lambda blocks, x: x
 
-        self.embedding = LanguageModelEmbedding(spec, build) if pp.rank == 0 else None
+        self.mtp_stage, has_final_norm = (
+            mtp_stage(config.layout),
+            pp.rank == mtp_rank(config.layout),
+        )
+        depths = {depth.name: depth for depth in spec.mtp if has_final_norm}
+        self.embedding = LanguageModelEmbedding(spec, build) if pp.rank == 0 or depths else None
         numbers = layers_of_rank(config, pp.rank)
         chunks = [
             [TransformerLayer(spec.layers[n], build.for_layer(n)) for n in chunk]
@@ -62,16 +70,24 @@ class GPTModel(nn.Module):
             for chunk in chunks
         ]
         # For each chunk, whether anything before it trains.
-        self.input_needs_grad = [spec.trains_before(chunk.start) for chunk in numbers]
-        self.head = OutputHead(spec, build) if pp.rank == pp.size - 1 else None
+        self.input_needs_grad = [
+            spec.mtp[-1].output_needs_dgrad
+            if spec.mtp and self.stage_of(chunk) > self.mtp_stage
+            else spec.trains_before(own.start)
+            for chunk, own in enumerate(numbers)
+        ]
+        self.head = None
+        if has_final_norm or pp.rank == pp.size - 1:
+            self.head = OutputHead(spec, build, has_final_norm, self.embedding is not None)
+        self.mtp = nn.ModuleList(MultiTokenPredictionLayer(each, build) for each in depths.values())
 
         kinds = (layer.attention.rotary for layer in spec.layers)
         self.rotary = RotaryEmbedding(kinds, parallel.device, accumulation_dtype(self.dtype))
 
     @property
     def blocks(self) -> list[ShardedModule]:
-        """The embedding, the layers and the head, in the order of the forward pass."""
-        blocks = (self.embedding, *self.layers, self.head)
+        """The embedding, the layers, the head and MTP, in the order of the forward pass."""
+        blocks = (self.embedding, *self.layers, self.head, *self.mtp)
         return [block for block in blocks if isinstance(block, ShardedModule)]
 
     @property
@@ -82,8 +98,11 @@ class GPTModel(nn.Module):
         assert self.embedding is not None
         return self.embedding.words
 
+    def stage_of(self, chunk: int) -> int:
+        return chunk * self.parallel.pp.size + self.parallel.pp.rank
+
     def is_last_stage(self, chunk: int) -> bool:
-        return self.head is not None and chunk == len(self.chunks) - 1
+        return self.stage_of(chunk) == len(self.chunks) * self.parallel.pp.size - 1
 
     def own_tokens(self, length: int, padding: int = 0) -> slice:
         """The tokens of a microbatch whose hidden states this rank holds between layers."""
@@ -97,10 +116,12 @@ class GPTModel(nn.Module):
         if routing is None or not self.config.model.moe_router_enable_expert_bias:
             return
         tokens_LE = to_device(np.array(routing.expert_tokens), self.parallel.device)
-        rows = dict(zip(self.spec.moe_layers.values(), tokens_LE, strict=True))
-        for layer in self.layers:
+        rows: dict[str, Tensor] = {}
+        for moe, row in zip(self.spec.moe_layers.values(), tokens_LE, strict=True):
+            rows[moe.name] = rows[moe.name] + row if moe.name in rows else row  # a repeated layer
+        for layer in (*self.layers, *(depth.layer for depth in self.mtp)):
             if isinstance(layer.mlp, MoELayer):
-                layer.mlp.router.update_expert_bias(rows[layer.mlp.spec])
+                layer.mlp.router.update_expert_bias(rows[layer.mlp.spec.name])
 
     def forward(
         self,
@@ -113,6 +134,7 @@ class GPTModel(nn.Module):
         chunk: int = 0,
         dropout: Dropout = NO_DROPOUT,
         routing: RoutingBatch | None = None,
+        mtp_ids: Sequence[Tensor] = (),
         return_logits: bool = True,
     ) -> Tensor:
         """Run one chunk. Every TP and CP rank passes all the ids, and gets all the logits.
@@ -121,6 +143,8 @@ class GPTModel(nn.Module):
         Its last `padding` tokens go to no expert.
         A stage before the last returns its hidden states, which the next takes as `hidden_states`.
         Without `return_logits` the last returns the output layer's input, for the fused loss.
+        MTP runs only if it is given `mtp_ids`, the shifted ids of each depth, and each depth's
+        hidden states then follow the model's own along the last dimension.
         """
         cp, length = self.parallel.cp, input_ids.shape[-1]
         lengths = tuple(seq_lengths or [length] * (input_ids.numel() // length))
@@ -140,23 +164,52 @@ class GPTModel(nn.Module):
         )
 
         if hidden_states is None:
-            assert self.embedding is not None, "a later pipeline stage needs `hidden_states`"
+            assert self.embedding and not self.stage_of(chunk), "this stage needs `hidden_states`"
             ids_T = self.pre_forward_hook([self.embedding], cp.local_chunk(input_ids.flatten()))
             x = self.embedding(ids_T, positions_T, dropout)
         else:
             x = Residual(hidden_states)
         for block in self.chunks[chunk]:
             x = block(self._enter(block.layers, x), ctx, self.kernels)
-        if self.head is None or not self.is_last_stage(chunk):
-            return self.kernels.ops.add(x)
+        if self.head and self.head.norm and self.stage_of(chunk) == self.mtp_stage:
+            x_tH = self.head.norm.after_add(self._enter([self.head], x))[1]
+            if mtp_ids:
+                x_tH = self._with_mtp(x_tH, mtp_ids, own, positions_T, ctx)
+        elif self.head and not self.head.norm and self.is_last_stage(chunk):
+            x_tH = self.kernels.ops.add(self._enter([self.head], x))
+        else:
+            x_tH = self.kernels.ops.add(x)
+        if not self.is_last_stage(chunk):
+            return x_tH
 
-        x_tH = self.head.norm.after_add(self._enter([self.head], x))[1]
         x_TH = self.tp_region.copy_to_tp_region(x_tH)
         if not return_logits:
             return x_TH
         logits_VT = gather_from_group(F.linear(self.output_layer.weight, x_TH), self.parallel.tp)
         logits_TV = gather_from_group(logits_VT[: self.config.model.vocab_size].T, cp)
         return logits_TV.unflatten(0, input_ids.shape)
+
+    def _with_mtp(
+        self,
+        x_tH: Tensor,
+        mtp_ids: Sequence[Tensor],
+        own: slice,
+        positions_T: Tensor,
+        ctx: ForwardContext,
+    ) -> Tensor:
+        assert self.embedding is not None
+        states = [x_tH]
+        for depth, ids in enumerate(mtp_ids):
+            repeat, index = divmod(depth, len(self.mtp))
+            block = cast(MultiTokenPredictionLayer, self.mtp[index])
+            # A repeated layer is entered once, so that its gradients wait for all of its depths.
+            hidden_tH = states[-1] if repeat else self.pre_forward_hook([block], states[-1])
+            ids_T = self.pre_forward_hook([self.embedding], self.parallel.cp.local_chunk(ids))
+            dropout = replace(ctx.dropout, key=ctx.dropout.key and (*ctx.dropout.key, depth))
+            routing = ctx.routing and ctx.routing.repeated(repeat)
+            shifted = replace(ctx, dropout=dropout, own_ids=ids[own], routing=routing)
+            states.append(block(hidden_tH, self.embedding(ids_T, positions_T, dropout), shifted))
+        return torch.cat(states, dim=-1)
 
     def _enter(self, blocks: Sequence[ShardedModule], x: Residual) -> Residual:
         """Call the pre-forward hook, on the newer of the input's two terms."""
@@ -188,10 +241,17 @@ class LanguageModelEmbedding(ShardedModule):
 
 
 class OutputHead(ShardedModule):
-    """The final norm, and the output layer unless this rank's tied embedding serves as one."""
+    """The final norm, and the output layer unless this rank's tied embedding serves as one.
 
-    def __init__(self, spec: ModelSpec, build: LayerBuildContext) -> None:
+    Where MTP has a stage before the last, the norm is there, and each stage has half of a head.
+    """
+
+    def __init__(
+        self, spec: ModelSpec, build: LayerBuildContext, has_norm: bool, has_embedding: bool
+    ) -> None:
         super().__init__(build)
-        self.norm, weight = ReplicatedNorm(spec.final_norm, build), spec.output.weight
-        is_here_already = weight is spec.word_embedding and build.parallel.pp.size == 1
-        self.output_layer = None if is_here_already else VocabParallelEmbedding(weight, build)
+        pp, weight = build.parallel.pp, spec.output.weight
+        self.norm = ReplicatedNorm(spec.final_norm, build) if has_norm else None
+        is_here_already = weight is spec.word_embedding and has_embedding
+        has_output = pp.rank == pp.size - 1 and not is_here_already
+        self.output_layer = VocabParallelEmbedding(weight, build) if has_output else None

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from megatron_lite.kernels.functions import accumulation_dtype
-from megatron_lite.kernels.fused import VocabShard
+from megatron_lite.kernels.fused import PADDING_LOGIT, VocabShard
 from megatron_lite.kernels.gemm import accumulate_wgrad_, matmul
 from megatron_lite.kernels.gradients import main_grad
 from megatron_lite.kernels.interface import Kernels
@@ -28,11 +28,13 @@ def fused_linear_cross_entropy(
     kernels: Kernels,
     scale: float | None,
     weights_N: Tensor | None = None,
+    is_top_N: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """Each target's loss, and this TP rank's term of the gradient for `x_NH`, if it needs one.
 
     The gradients are those of `scale * (weights_N * losses).sum()`. The output layer's is added to
-    its `main_grad`, unless it is frozen. With no scale there are no gradients.
+    its `main_grad`, unless it is frozen. With no scale there are no gradients. `is_top_N`, if
+    given, is filled with whether each label has the largest logit.
     """
     weight_vH, tp = output.weight, output.tp
     gain = FP16_GAIN if x_NH.dtype == torch.float16 else 1.0
@@ -47,6 +49,9 @@ def fused_linear_cross_entropy(
     for start in range(0, len(x_NH), rows):
         chunk = slice(start, start + rows)
         x_nH = x_NH[chunk]
+        if is_top_N is not None:
+            logits_nv = kernels.ops.logits(x_nH, weight_vH, buffer)
+            is_top_N[chunk] = _top_ids(logits_nv, vocab) == labels_N[chunk]
         grad_nv, factors_n = kernels.ops.linear_cross_entropy(
             x_nH,
             weight_vH,
@@ -70,3 +75,14 @@ def fused_linear_cross_entropy(
             x_nH = x_nH if factors_n is None else (x_nH * factors_n[:, None]).to(x_nH.dtype)
             accumulate_wgrad_(main_grad(weight_vH), grad_nv.T, x_nH, alpha=scale / gain)
     return losses_N, grad_NH
+
+
+def _top_ids(logits_nv: Tensor, vocab: VocabShard) -> Tensor:
+    """The vocab-parallel argmax. It overwrites the logits of padding rows."""
+    logits_nv[:, vocab.real_size :] = PADDING_LOGIT
+    largest_n, columns_n = logits_nv.max(dim=-1)
+    ids_n = columns_n + vocab.first_id
+    if vocab.all_gather is None:
+        return ids_n
+    both = vocab.all_gather(torch.stack([largest_n.double(), ids_n.double()])[None])
+    return both[:, 1].gather(0, both[:, 0].argmax(dim=0, keepdim=True))[0].long()

@@ -17,6 +17,7 @@ from megatron_lite.parallel.group import Group
 from megatron_lite.parallel.host_group import HostGroup
 from megatron_lite.parallel.rendezvous import explain_connection_errors, join_job
 from megatron_lite.spec.ranks import expert_rank_groups, rank_groups
+from megatron_lite.spec.stages import embedding_ranks
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class ParallelContext:
     edp: Group | None = None  # replicas of the same experts; None where those are `dp_cp`
     stage: Group = field(default_factory=lambda: Group("stage"))  # one stage, for FP8's amax
     kv: Group = field(default_factory=lambda: Group("kv"))  # replicas of a KV head under GQA
-    embedding: Group = field(default_factory=lambda: Group("embedding"))  # for tied weights
+    embedding: Group = field(default_factory=lambda: Group("embedding"))  # its copies, under PP
     host: HostGroup = field(default_factory=lambda: HostGroup("host"))  # all ranks
     dp: HostGroup = field(default_factory=lambda: HostGroup("dp"))  # only for the data loader
 
@@ -122,7 +123,7 @@ def _create_groups(
     kv = [ranks[i : i + copies] for ranks in tensor_groups for i in range(0, layout.tp, copies)]
     is_sparse = config.model.num_experts > 0
     has_own_replicas = is_sparse and (layout.ep, layout.expert_tp) != (1, layout.tp)
-    tied = config.model.tied_embeddings and layout.pp > 1
+    holders = embedding_ranks(config)
     context = ParallelContext(
         device,
         recorder,
@@ -136,7 +137,7 @@ def _create_groups(
         edp=create("edp", expert_rank_groups(layout, "edp")) if has_own_replicas else None,
         stage=create("stage", rank_groups(layout, "tp", "cp", "dp") if config.kernels.fp8 else []),
         kv=create("kv", kv),
-        embedding=create("embedding", [(p[0], p[-1]) for p in pipelines] if tied else []),
+        embedding=create("embedding", [tuple(p[i] for i in holders) for p in pipelines]),
         host=on_host("host", [all_ranks]),
         dp=on_host("dp", rank_groups(layout, "dp")),
     )

@@ -22,8 +22,8 @@ class StageRunner(Protocol):
 
     def __len__(self) -> int: ...
 
-    def recv_buffer(self, microbatch: int) -> Tensor:
-        """A buffer of the shape that this microbatch has between stages."""
+    def recv_buffer(self, chunk: int, microbatch: int, backward: bool) -> Tensor:
+        """A buffer for a chunk's input, or in backward for the gradient of its output."""
 
     def forward(
         self, chunk: int, microbatch: int, x: Tensor | None
@@ -81,7 +81,7 @@ class _Executor:
             self.outbox[task] = x.detach() if x.grad is None else x.grad.contiguous()
 
     def communicate(self, batch: P2PBatch) -> None:
-        buffers = {task: self.runner.recv_buffer(task.microbatch) for _, task in batch.receives}
+        buffers = {task: self.runner.recv_buffer(*task) for _, task in batch.receives}
         pending = self.pp.batch_isend_irecv(
             [(peer, self.outbox.pop(task)) for peer, task in batch.sends],
             [(peer, buffers[task]) for peer, task in batch.receives],

@@ -10,6 +10,7 @@ before the first trained tensor.
 """
 
 import math
+from dataclasses import replace
 from functools import lru_cache
 from itertools import chain
 
@@ -36,11 +37,25 @@ def sample_counts(spec: ModelSpec, length: int) -> TokenCounts:
 
 
 def output_flops(spec: ModelSpec, counts: TokenCounts) -> int:
-    return counts.loss_tokens * _linear_flops(spec.output)
+    """As in Megatron, each MTP depth counts for as many targets as the next token has."""
+    depths = (replace(spec.output, needs_dgrad=depth.output_needs_dgrad) for depth in spec.mtp)
+    return counts.loss_tokens * sum(map(_linear_flops, (spec.output, *depths)))
+
+
+def mtp_flops(spec: ModelSpec, counts: TokenCounts) -> int:
+    """Every depth, without the output layer. Megatron counts its three norms as products."""
+    total = 0
+    for depth in spec.mtp:
+        norms = (depth.enorm, depth.hnorm, depth.final_norm)
+        gains = (LinearSpec(norm.weight, None, depth.eh_proj.needs_dgrad) for norm in norms)
+        per_token = sum(map(_linear_flops, (depth.eh_proj, *gains)))
+        total += counts.tokens * per_token + layer_flops(depth.layer, counts)
+    return total
 
 
 def model_flops(spec: ModelSpec, counts: TokenCounts) -> int:
-    return sum(layer_flops(layer, counts) for layer in spec.layers) + output_flops(spec, counts)
+    layers = sum(layer_flops(layer, counts) for layer in spec.layers)
+    return layers + mtp_flops(spec, counts) + output_flops(spec, counts)
 
 
 @lru_cache(maxsize=4096)

@@ -9,7 +9,7 @@ key in checkpoints and seeds its initial values, so names never change.
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import dataclass, fields, is_dataclass, replace
 from fnmatch import fnmatchcase
 from functools import cached_property, lru_cache, partial
 from typing import Any, Literal, TypeVar
@@ -191,12 +191,36 @@ class LayerSpec:
 
 
 @dataclass(frozen=True, eq=False)
+class MtpSpec:
+    """One depth of multi-token prediction. Depths that repeat a layer have the same names."""
+
+    name: str
+    enorm: NormSpec  # of the embedding
+    hnorm: NormSpec  # of the hidden states
+    eh_proj: LinearSpec  # from both, side by side
+    layer: LayerSpec
+    final_norm: NormSpec
+    output_needs_dgrad: bool
+
+    @property
+    def own_parameters(self) -> list[ParamSpec]:
+        """Those outside its transformer layer."""
+        return list(_find(ParamSpec, (self.enorm, self.hnorm, self.eh_proj, self.final_norm)))
+
+
+@dataclass(frozen=True, eq=False)
 class ModelSpec:
     word_embedding: ParamSpec
     position_embedding: ParamSpec | None
     layers: tuple[LayerSpec, ...]
     final_norm: NormSpec
     output: LinearSpec  # with tied embeddings, its weight is `word_embedding`
+    mtp: tuple[MtpSpec, ...] = ()
+
+    @cached_property
+    def all_layers(self) -> tuple[LayerSpec, ...]:
+        """The model's own, and then each MTP depth's, which are numbered on from them."""
+        return (*self.layers, *(depth.layer for depth in self.mtp))
 
     @cached_property
     def parameters(self) -> dict[str, ParamSpec]:
@@ -207,14 +231,15 @@ class ModelSpec:
     def tally(self) -> dict[ParamSpec, int]:
         """As `LayerSpec.tally`, but without buffers."""
         tally = dict.fromkeys(_find(ParamSpec, (self.word_embedding, self.position_embedding)), 1)
-        for layer in self.layers:
+        for layer in self.all_layers:
             tally |= {p: n for p, n in layer.tally.items() if p.role != "buffer"}
+        tally |= {p: 1 for depth in self.mtp for p in depth.own_parameters}
         return tally | dict.fromkeys(_find(ParamSpec, (self.final_norm, self.output)), 1)
 
     @cached_property
     def moe_layers(self) -> dict[int, MoeSpec]:
         """By layer number."""
-        mlps = enumerate(layer.mlp for layer in self.layers)
+        mlps = enumerate(layer.mlp for layer in self.all_layers)
         return {number: mlp for number, mlp in mlps if isinstance(mlp, MoeSpec)}
 
     @cached_property
@@ -231,12 +256,14 @@ class ModelSpec:
         """What the first and the last pipeline stage hold besides their layers."""
         embedding = (self.word_embedding, self.position_embedding) if first else ()
         head = (self.final_norm, self.output) if last else ()
-        return set(_find(ParamSpec, (embedding, head)))
+        mtp = [p for depth in self.mtp for p in depth.own_parameters if last]
+        return {*_find(ParamSpec, (embedding, head)), *mtp}
 
 
 def spec_of(config: Config) -> ModelSpec:
-    training = config.training
-    return model_spec(config.model, ("*",) if training.skip_train else training.freeze)
+    if config.training.skip_train:  # evaluation does not run MTP, and so does not hold it
+        return model_spec(replace(config.model, mtp_num_layers=0), ("*",))
+    return model_spec(config.model, config.training.freeze)
 
 
 @lru_cache(maxsize=32)
@@ -278,10 +305,26 @@ class SpecBuilder:
         final_norm, needs_dgrad = self.norm("final_norm", model.hidden_size), self.upstream_trains
         weight = words if model.tied_embeddings else self.vocabulary(OUTPUT, model.init_method_std)
         output = LinearSpec(weight, None, needs_dgrad)
-        return ModelSpec(words, positions, layers, final_norm, output)
+        self.upstream_trains = needs_dgrad
+        mtp = tuple(self.mtp(depth) for depth in range(model.mtp_num_layers))
+        return ModelSpec(words, positions, layers, final_norm, output, mtp)
 
-    def layer(self, number: int) -> LayerSpec:
-        name, model = f"layers.{number}", self.model
+    def mtp(self, depth: int) -> MtpSpec:
+        model, hidden = self.model, self.model.hidden_size
+        name = f"mtp.{0 if model.mtp_use_repeated_layer else depth}"
+        enorm, hnorm = self.norm(f"{name}.enorm", hidden), self.norm(f"{name}.hnorm", hidden)
+        dgrad, details = self.upstream_trains, {"init_std": model.init_method_std, "tp_axis": 0}
+        weight = self.param(f"{name}.eh_proj.weight", (hidden, 2 * hidden), "matrix", **details)
+        layer = self.layer(model.num_layers - 1, f"{name}.layer")
+        final_norm, eh_proj = (
+            self.norm(f"{name}.final_norm", hidden),
+            LinearSpec(weight, None, dgrad),
+        )
+        return MtpSpec(name, enorm, hnorm, eh_proj, layer, final_norm, self.upstream_trains)
+
+    def layer(self, number: int, name: str | None = None) -> LayerSpec:
+        """Layer `number`, or one of its kind under another name."""
+        name, model = name or f"layers.{number}", self.model
         is_sparse = model.num_experts and (not model.moe_layer_freq or model.moe_layer_freq[number])
         return LayerSpec(
             name,
@@ -415,7 +458,8 @@ class SpecBuilder:
         model = self.model
         shape = (model.vocab_size, model.hidden_size)
         padding = max(model.padded_vocab_size - model.vocab_size, 0)
-        sharding = {"tp_axis": 0, "padding": padding, "replica_group": "embedding"}
+        group = "embedding" if name == WORD_EMBEDDING else None
+        sharding = {"tp_axis": 0, "padding": padding, "replica_group": group}
         return self.param(name, shape, "vocabulary", init_std=std, **sharding)
 
     def param(self, name: str, shape: Shape, role: Any, **details: Any) -> ParamSpec:

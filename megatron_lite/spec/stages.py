@@ -10,8 +10,8 @@ from itertools import accumulate, chain, pairwise
 
 from megatron_lite.config import Config, ParallelConfig
 from megatron_lite.errors import ConfigError
-from megatron_lite.spec.flops import layer_flops, output_flops, sample_counts
-from megatron_lite.spec.model import ModelSpec, spec_of
+from megatron_lite.spec.flops import layer_flops, mtp_flops, output_flops, sample_counts
+from megatron_lite.spec.model import ModelSpec, ParamSpec, spec_of
 from megatron_lite.state import Routing, TokenCounts
 
 
@@ -21,13 +21,16 @@ def layers_per_stage(config: Config) -> list[int]:
     stages = layout.pp * layout.virtual_stages
     if stages == 1:
         return [layers]
+    if layout.pipeline_model_parallel_layout:
+        return [stage.count("t") for stage in layout.pipeline_model_parallel_layout.split("|")]
     ends = (layout.decoder_first_pipeline_num_layers, layout.decoder_last_pipeline_num_layers)
     if ends != (None, None):
         return _with_given_ends(layout, layers)
 
     embedding = layout.account_for_embedding_in_pipeline_split
     loss = layout.account_for_loss_in_pipeline_split
-    units = layers + embedding + loss
+    # Balancing may leave the last stage nothing but the output layer.
+    units = layers + embedding + (loss or layout.balance_pipeline_stages)
     if units < stages:
         raise ConfigError(
             f"--num-layers {layers} cannot fill {stages} pipeline stages; choose a "
@@ -52,6 +55,34 @@ def layers_of_rank(config: Config, pp_rank: int) -> list[range]:
     return layers_of_stages(config)[pp_rank :: config.layout.pp]
 
 
+def mtp_stage(layout: ParallelConfig) -> int:
+    """The stage of the final norm and any MTP layers: the last, unless a given layout says not."""
+    before_mtp, found, _ = (layout.pipeline_model_parallel_layout or "").partition("m")
+    return before_mtp.count("|") if found else layout.pp * layout.virtual_stages - 1
+
+
+def mtp_rank(layout: ParallelConfig) -> int:
+    return mtp_stage(layout) % layout.pp
+
+
+def embedding_ranks(config: Config) -> list[int]:
+    """The pipeline ranks that hold the word embedding: for the input, MTP, or a tied output."""
+    ranks = {0, config.layout.pp - 1} if config.model.tied_embeddings else {0}
+    return sorted(ranks | {mtp_rank(config.layout)} if spec_of(config).mtp else ranks)
+
+
+def end_parameters_of_rank(config: Config, pp_rank: int) -> set[ParamSpec]:
+    """What a pipeline rank holds besides transformer layers."""
+    spec, layout = spec_of(config), config.layout
+    found = spec.end_parameters(first=pp_rank == 0, last=False)
+    if pp_rank in embedding_ranks(config):
+        found.add(spec.word_embedding)
+    if pp_rank == mtp_rank(layout):
+        found.update(filter(None, (spec.final_norm.weight, spec.final_norm.bias)))
+        found.update(parameter for depth in spec.mtp for parameter in depth.own_parameters)
+    return found | {spec.output.weight} if pp_rank == layout.pp - 1 else found
+
+
 def rank_flops(
     config: Config, pp_rank: int, work: TokenCounts, routing: Routing | None = None
 ) -> float:
@@ -62,6 +93,8 @@ def rank_flops(
     layout, spec = config.layout, spec_of(config)
     numbers = chain.from_iterable(layers_of_rank(config, pp_rank))
     flops = sum(layer_flops(spec.layers[number], work) for number in numbers)
+    if pp_rank == mtp_rank(layout):
+        flops += mtp_flops(spec, work)
     if pp_rank == layout.pp - 1:
         flops += output_flops(spec, work)
     return flops / (layout.tp * layout.cp) + (routing.own_extra_flops if routing else 0)
@@ -72,11 +105,9 @@ def balancing_gain(config: Config) -> float:
     layout = config.layout
     costs, output_cost = _costs(spec_of(config), config.training.seq_length)
     balanced = weighted_split(costs, layout.pp, layout.virtual_stages, output_cost)
-    now, best = (
-        _busiest(split, costs, layout.pp, output_cost)
-        for split in (layers_per_stage(config), balanced)
-    )
-    return 1 - best / now
+    sample = sample_counts(spec_of(config), config.training.seq_length)
+    now = max(rank_flops(config, rank, sample) for rank in range(layout.pp)) * layout.tp * layout.cp
+    return 1 - _busiest(balanced, costs, layout.pp, output_cost) / now
 
 
 def recompute_blocks(layers: int, layout: ParallelConfig) -> list[tuple[slice, bool]]:
@@ -85,6 +116,11 @@ def recompute_blocks(layers: int, layout: ParallelConfig) -> list[tuple[slice, b
     if count and layout.recompute_method == "uniform":
         return [(slice(i, i + count), True) for i in range(0, layers, count)]
     return [(slice(i, i + 1), i < count) for i in range(layers)]
+
+
+def recomputes_mtp(layout: ParallelConfig) -> bool:
+    """Whether each MTP depth recomputes its transformer layer. `block` leaves MTP alone."""
+    return layout.recompute_granularity == "full" and layout.recompute_method == "uniform"
 
 
 @lru_cache(maxsize=1024)  # each step, and each candidate of the layout search, asks again
@@ -125,9 +161,10 @@ def balanced_split(layers: int, pp: int, chunks: int, output_cost: float) -> lis
 
 @lru_cache(maxsize=32)
 def _costs(spec: ModelSpec, seq_length: int) -> tuple[tuple[int, ...], int]:
-    """The FLOPs of one sample in each layer, and in the output layer."""
+    """The FLOPs of one sample in each layer, and in what follows them: MTP and the output."""
     work = sample_counts(spec, seq_length)
-    return tuple(layer_flops(layer, work) for layer in spec.layers), output_flops(spec, work)
+    layers = tuple(layer_flops(layer, work) for layer in spec.layers)
+    return layers, mtp_flops(spec, work) + output_flops(spec, work)
 
 
 def _partition(costs: Sequence[int], loads: Sequence[int]) -> list[int]:

@@ -42,11 +42,13 @@ class RoutingStep:
         self.config, self.parallel, self.seed = config, parallel, (config.training.seed, iteration)
         self.coefficients = config.router.loss_coefficients
         self.layers = spec_of(config).moe_layers
-        self.rows = {spec.name: row for row, spec in enumerate(self.layers.values())}
+        # A repeated MTP layer has a row for each depth. This gives the first.
+        self.rows = {spec.name: row for row, spec in [*enumerate(self.layers.values())][::-1]}
         self.num_experts = config.model.num_experts
 
         def zeros(columns: int) -> Tensor:
-            return torch.zeros(len(self.rows), columns, dtype=torch.float64, device=parallel.device)
+            shape = len(self.layers), columns
+            return torch.zeros(shape, dtype=torch.float64, device=parallel.device)
 
         self.expert_tokens_LE = zeros(self.num_experts)
         self.losses = zeros(len(self.coefficients))
@@ -66,7 +68,7 @@ class RoutingStep:
 
     def report(self, sums: Sequence[float], work: TokenCounts) -> Routing:
         """`sums` and `work` are those of the whole job."""
-        table = np.reshape(sums, (len(self.rows), -1))
+        table = np.reshape(sums, (len(self.layers), -1))
         tokens_LE, losses = table[:, : self.num_experts], table[:, self.num_experts :]
         return Routing(
             layers=tuple(self.layers),
@@ -84,6 +86,7 @@ class RoutingBatch:
     step: RoutingStep
     sample_lengths: Sequence[int]
     own_tokens: slice  # where this rank's tokens lie in the microbatch
+    repeat: int = 0  # how many earlier MTP depths have used the same layer
     # For each layer that has run: the gradient of each balancing loss for the probabilities.
     _slopes: dict[str, dict[str, Tensor]] = field(default_factory=dict)
 
@@ -93,12 +96,16 @@ class RoutingBatch:
         parallel = self.step.parallel
         return sum(self.sample_lengths) / (parallel.tp.size * parallel.cp.size)
 
+    def repeated(self, repeat: int) -> RoutingBatch:
+        """The same microbatch, for one more use of a layer that has counted it already."""
+        return RoutingBatch(self.step, self.sample_lengths, self.own_tokens, repeat)
+
     def has_counted(self, layer: MoeSpec) -> bool:
         return layer.name in self._slopes
 
     def auxiliary_loss(self, layer: MoeSpec, logits_tE: Tensor, routes: Routes) -> Tensor | None:
         """Count a layer's tokens and losses. Returns what to add to the step's scaled loss."""
-        step, row = self.step, self.step.rows[layer.name]
+        step, row = self.step, self.step.rows[layer.name] + self.repeat
         is_new, losses = not self.has_counted(layer), {}
         slopes = self._slopes.setdefault(layer.name, {})
         if balancing := [key for key in step.coefficients if key != "z_loss"]:
