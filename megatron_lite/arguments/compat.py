@@ -20,45 +20,82 @@ IGNORED_FLAG_GROUPS = {
         """--calculate-per-token-loss --accumulate-allreduce-grads-in-fp32 --use-mcore-models
         --no-create-attention-mask-in-dataloader --dist-ckpt-optim-fully-reshardable
         --ckpt-fully-parallel-save --ckpt-fully-parallel-load --auto-detect-ckpt-format
-        --verify-integrity --no-one-logger"""
+        --verify-integrity --no-one-logger --disable-msc --mla-down-proj-fusion"""
     ),
-    "No random state exists to save or load": _ignored("--no-save-rng --no-load-rng"),
+    "No random state exists to save or load": _ignored(
+        "--no-save-rng --no-load-rng --te-rng-tracker"
+    ),
     "Kernels": _ignored(
         """--no-gradient-accumulation-fusion --attention-softmax-in-fp32
         --apply-query-key-layer-scaling --cross-entropy-loss-fusion --no-rope-fusion
         --no-masked-softmax-fusion --no-persist-layer-norm --no-bias-swiglu-fusion
-        --no-bias-dropout-fusion --use-flash-attn --use-cpu-initialization --openai-gelu""",
-        with_value="--cross-entropy-fusion-impl --fp8-interval",
+        --no-bias-dropout-fusion --use-flash-attn --use-cpu-initialization --openai-gelu
+        --use-transformer-engine-op-fuser --use-te-activation-func --use-fused-weighted-squared-relu
+        --fp16-lm-cross-entropy --use-legacy-models --export-te-mcore-model
+        --export-force-local-attention --init-model-with-meta-device --no-initialization
+        --no-clone-scatter-output-in-embedding --no-gradient-reduce-div-fusion""",
+        with_value="--cross-entropy-fusion-impl --fp8-interval --flash-attention-version",
+    ),
+    "CUDA graphs": _ignored(
+        "--enable-cuda-graph --external-cuda-graph --optimizer-cuda-graph --moe-paged-stash",
+        with_value="--cuda-graph-impl --cuda-graph-warmup-steps --moe-expert-rank-capacity-factor",
+        with_list="--cuda-graph-scope --cuda-graph-modules",
     ),
     "Memory (a job that needed one to fit may not fit here)": _ignored(
-        "--distribute-saved-activations --grad-reduce-in-bf16 --fp8-param-gather",
+        """--distribute-saved-activations --grad-reduce-in-bf16 --fp8-param-gather
+        --reuse-grad-buf-for-mxfp8-param-ag""",
         with_value="--empty-unused-memory-level --num-distributed-optimizer-instances",
+        with_list="--offload-modules",
     ),
     "Communication": _ignored(
         """--overlap-param-gather-with-optimizer-step --tp-comm-overlap --ddp-average-in-collective
         --defer-embedding-wgrad-compute --no-overlap-p2p-communication
         --overlap-p2p-communication-warmup-flush --disable-gloo-process-groups
-        --no-async-tensor-model-parallel-allreduce --no-scatter-gather-tensors-in-pipeline""",
-        with_value="--tp-comm-overlap-cfg --wgrad-deferral-limit --local-rank --DDP-impl",
-        with_list="--cp-comm-type --hierarchical-context-parallel-sizes",
+        --no-async-tensor-model-parallel-allreduce --no-scatter-gather-tensors-in-pipeline
+        --disable-tp-comm-overlap-ag --disable-tp-comm-overlap-rs --disable-tp-comm-split-ag
+        --disable-tp-comm-split-rs --disable-tp-comm-bulk-dgrad --disable-tp-comm-bulk-wgrad
+        --tp-comm-overlap-rs-dgrad --no-align-grad-reduce --no-align-param-gather
+        --ddp-pad-buckets-for-high-nccl-busbw --ddp-reduce-scatter-with-fp32-accumulation
+        --use-ring-exchange-p2p --use-nccl-ub --disable-symmetric-registration --use-sharp""",
+        with_value="""--tp-comm-overlap-cfg --wgrad-deferral-limit --local-rank --DDP-impl
+        --tp-comm-bootstrap-backend --ddp-num-buckets --sharp-enabled-group
+        --nccl-communicator-config-path --pipeline-model-parallel-comm-backend""",
+        with_list="""--cp-comm-type --hierarchical-context-parallel-sizes
+        --high-priority-stream-groups""",
     ),
     "Checkpoint and data I/O": _ignored(
         """--use-persistent-ckpt-worker --no-ckpt-fully-parallel-save --use-dist-ckpt
-        --ckpt-assume-constant-structure --async-ckpt-use-cpu-shm --no-mmap-bin-files""",
+        --ckpt-assume-constant-structure --async-ckpt-use-cpu-shm --no-mmap-bin-files
+        --dist-ckpt-save-pre-mcore-014 --distrib-optim-fully-reshardable-mem-efficient
+        --load-main-params-from-ckpt --exit-signal-handler-for-dataloader""",
         with_value="""--dist-ckpt-strictness --dist-ckpt-format --async-strategy --num-workers
-        --num-dataset-builder-threads""",
+        --num-dataset-builder-threads --async-ckpt-cpu-priority --async-ckpt-io-priority
+        --ckpt-fully-parallel-load-exchange-algo --ckpt-fully-parallel-load-process-group
+        --ckpt-fully-parallel-save-process-group""",
     ),
     "Experts (one dispatcher and one grouped product serve all)": _ignored(
         """--moe-grouped-gemm --moe-use-legacy-grouped-gemm --moe-permute-fusion --moe-router-fusion
         --moe-shared-expert-overlap --moe-enable-deepep --moe-pad-expert-input-to-capacity
         --moe-router-padding-for-fp8 --moe-router-padding-for-quantization
-        --overlap-moe-expert-parallel-comm --delay-wgrad-compute""",
+        --overlap-moe-expert-parallel-comm --delay-wgrad-compute --moe-use-grouped-tensor""",
         with_value="""--moe-token-dispatcher-type --moe-flex-dispatcher-backend --moe-deepep-num-sms
         --moe-hybridep-num-sms""",
     ),
+    "Watchdogs (hangs and NaNs are detected by other means)": _ignored(
+        "--enable-ft-package --calc-ft-timeouts --check-for-spiky-loss --check-for-large-grads",
+        with_value="""--rerun-mode --result-rejected-tracker-filename
+        --distributed-timeout-seconds-after-init""",
+    ),
+    "Logs that are not written": _ignored(
+        """--log-progress --log-energy --log-device-memory-used --log-max-attention-logit
+        --record-memory-history --one-logger-async --run-workload-inspector-server""",
+        with_value="""--memory-snapshot-path --config-logger-dir --one-logger-project
+        --one-logger-run-name --app-tag-run-name --app-tag-run-version""",
+    ),
     "Other": _ignored(
-        "--test-mode --log-progress --no-barrier-with-level-1-timing --enable-experimental",
-        with_value="--rerun-mode --tensorboard-queue-size",
+        """--test-mode --no-barrier-with-level-1-timing --enable-experimental
+        --no-log-loss-scale-to-tensorboard""",
+        with_value="--tensorboard-queue-size",
     ),
 }
 IGNORED_FLAGS = tuple(flag for group in IGNORED_FLAG_GROUPS.values() for flag in group)
@@ -69,15 +106,28 @@ REFUSED = {
         "--moe-latent-size --moe-apply-probs-on-input"
     ),
     "attention is dense and causal, with plain, grouped or latent heads": """
-        --experimental-attention-variant --dsa-* --qk-clip --qk-l2-norm""",
+        --experimental-attention-variant --dsa-* --linear-* --qk-clip --qk-l2-norm""",
     "the model is a GPT-2, Llama or Qwen-style decoder": """--hybrid-* --mamba-* --spec
         --heterogeneous-layers-* --use-mup --mup-* --quick-geglu
         --apply-residual-connection-post-layernorm --init-method-xavier-uniform
-        --use-legacy-models""",
+        --is-hybrid-model --disable-mamba-mem-eff-path --mrope-section --relative-attention-*""",
+    "that belongs to Megatron's BERT, T5, Retro, retrieval or vision models": """--bert-* --retro-*
+        --decoder-num-layers --decoder-seq-length --vocab-extra-ids --mask-prob --short-seq-prob
+        --biencoder-* --ict-* --retriever-* --vision-* --dino-* --img-h --img-w --patch-dim""",
+    "that belongs to Megatron's inference engine": """--inference-* --flash-decode
+        --max-tokens-to-oom --cache-mla-latents""",
     "low precision is --bf16, --fp16 and the FP8 flags that --help lists": """--fp8-* --no-fp8-wgrad
-        --fp4-* --use-precision-aware-optimizer""",
+        --fp4-* --kitchen-* --fp32-residual-connection""",
+    "the optimizer's state is in fp32, on the device": """--use-precision-aware-optimizer
+        --main-grads-dtype --main-params-dtype --exp-avg-dtype --exp-avg-sq-dtype
+        --optimizer-cpu-offload --optimizer-offload-fraction --use-torch-optimizer-for-cpu-offload
+        --overlap-cpu-optimizer-d2h-h2d --no-pin-cpu-*""",
+    "the optimizers are AdamW and SGD": "--muon-* --no-use-layer-wise-param-layout",
     "use --use-distributed-optimizer to shard the optimizer": """--use-torch-fsdp2
-        --use-megatron-fsdp --megatron-fsdp-* --data-parallel-sharding-strategy""",
+        --use-megatron-fsdp --megatron-fsdp-* --data-parallel-sharding-strategy --fsdp-*
+        --torch-fsdp2-* --outer-dp-sharding-strategy --enable-full-sharding-in-hsdp
+        --suggested-communication-unit-size --keep-fp8-transpose-cache
+        --no-strict-fsdp-dtensor-load""",
     "use --reset-attention-mask": "--dataloader-inter-document-masking",
     "name the sets, as in --valid-data-path a=PATH b=PATH": "--multiple-validation-sets",
     "use --config": "--yaml-cfg",
@@ -87,7 +137,19 @@ REFUSED = {
     "code that comes with a model is never run": "--trust-remote-code",
     "there is no such mode of training": """--fim-* --start-eval-at-iter
         --decrease-batch-size-if-needed --phase-transition-iterations --non-persistent-*
-        --error-injection-* --export-* --perform-rl-step""",
+        --error-injection-* --export-* --perform-rl-step --rl-* --grpo-* --langrl-*
+        --data-parallel-random-init --allow-ambiguous-pad-tokens --save-wgrads-interval
+        --save-dgrads-interval""",
+    "a job that is started again resumes its own --save; see --exit-status-file": (
+        "--inprocess-* --adlr-autoresume* --replication*"
+    ),
+    "use tools/convert_checkpoint.py": "--ckpt-convert-*",
+    "datasets are read from a file system": "--object-storage-cache-path",
+    "--tokenizer-type and the flags that --help lists with it describe a tokenizer": (
+        "--legacy-tokenizer --tokenizer-metadata --no-use-tokenizer-model-from-checkpoint-args"
+    ),
+    "use --apply-wd-to-qk-layernorm": "--no-weight-decay-cond-type",
+    "use --expert-tensor-parallel-size": "--moe-extended-tp",
     "use --micro-batch-size": "--batch-size",
     "use --lr-warmup-fraction": "--warmup",
     "use --tensor-model-parallel-size": "--model-parallel-size",

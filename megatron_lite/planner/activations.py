@@ -32,7 +32,7 @@ class Activations:
         self.wide = max(4, self.size)
         self.tokens = config.micro_batch_size * config.training.seq_length // layout.cp
         self.groups = max(1, model.num_query_groups // layout.tp)
-        self.selective = layout.recompute_granularity == "selective"
+        self.recomputes_attention = layout.recomputes("core_attn")
 
         # Elements of the hidden states inside and outside a tensor-parallel region, and so on.
         self.gathered = self.tokens * model.hidden_size
@@ -40,6 +40,8 @@ class Activations:
         self.query = self.tokens * model.num_attention_heads // layout.tp * model.kv_channels
         self.key = self.tokens * self.groups * model.kv_channels
         self.hidden_bytes = self.hidden * self.size  # also the size of a message between stages
+        # A norm's output, where the linear layer after it saves that.
+        self.normed_bytes = 0 if layout.recomputes("layernorm") else self.hidden_bytes
         self.moe = MoeActivations(config, on_gpu, self.size)
         self._known: dict[object, LayerBytes] = {}
 
@@ -85,16 +87,19 @@ class Activations:
         # dropout any mask. A linear layer saves its input only for its weight's gradient.
         attention, mlp = layer.attention, layer.mlp
         saved = 2 * (self.hidden_bytes + self._dropout_mask()) + self._attention()
-        saved += _trains(*attention.inputs) * self.hidden_bytes
+        saved += _trains(*attention.inputs) * self.normed_bytes
         if isinstance(mlp, MoeSpec):
             in_mlp = self._sparse_mlp(mlp)
         else:
-            inputs = _trains(*mlp.fc1) * self.hidden_bytes
-            in_mlp = LayerBytes(inputs + self._mlp_saved(mlp), self._mlp_backward(mlp))
+            saved_in_mlp, backward = self._mlp(mlp, "mlp")
+            keeps_input = _trains(*mlp.fc1) or self.layout.recomputes("mlp")
+            in_mlp = LayerBytes(keeps_input * self.normed_bytes + saved_in_mlp, backward)
         # The MLP's gradients come first, while all that the layer kept is still there.
         transient = in_mlp.transient
         if self._attention_is_unfused():
-            transient = max(transient, self._scores() + self.selective * self._unfused_attention())
+            transient = max(
+                transient, self._scores() + self.recomputes_attention * self._unfused_attention()
+            )
         gradients = (self.hidden + self.gathered) * self.size
         return LayerBytes(saved + in_mlp.saved, transient + gradients)
 
@@ -113,31 +118,40 @@ class Activations:
         keeps_input = self.moe.router_keeps_input(moe)
         if shared := moe.shared_expert:
             # Its backward pass follows the routed experts', whose input's gradient is then alive.
-            transient = max(transient, self._mlp_backward(shared) + self.moe.rows_bytes - saved)
-            saved += self._mlp_saved(shared)
-            keeps_input |= _trains(*shared.fc1)
+            in_shared = self._mlp(shared, "shared_experts")
+            transient = max(transient, in_shared.transient + self.moe.rows_bytes - saved)
+            saved += in_shared.saved
+            keeps_input |= _trains(*shared.fc1) or self.layout.recomputes("shared_experts")
         if gate := moe.shared_gate:
             saved += self.hidden_bytes  # the shared expert's output
             keeps_input |= _trains(gate)
-        saved += keeps_input * self.hidden_bytes
-        if self.layout.moe_layer_recompute and self.layout.recompute_granularity != "full":
-            return LayerBytes(self.hidden_bytes, saved - self.hidden_bytes + transient)
-        return LayerBytes(saved, transient)
+        if self.layout.recomputes("moe"):
+            inside = saved + keeps_input * self.hidden_bytes + transient
+            return LayerBytes(self.normed_bytes, inside - self.normed_bytes)
+        return LayerBytes(saved + keeps_input * self.normed_bytes, transient)
+
+    def _mlp(self, mlp: MlpSpec, module: str) -> LayerBytes:
+        """Without its input. `module` is its name in --recompute-modules."""
+        keeps_output = not self.layout.recomputes(f"{module}_act")
+        saved, backward = self._mlp_saved(mlp, keeps_output), self._mlp_backward(mlp, keeps_output)
+        if self.layout.recomputes(module):
+            return LayerBytes(0, saved + backward)
+        return LayerBytes(saved, backward)
 
     def _ffn(self, mlp: MlpSpec) -> int:
         return self.tokens * mlp.up.weight.shape[0] // self.layout.tp
 
-    def _mlp_saved(self, mlp: MlpSpec) -> int:
+    def _mlp_saved(self, mlp: MlpSpec, keeps_output: bool) -> int:
         """The activation's input, and its output for the last linear layer."""
-        tensors = len(mlp.fc1) + (_trains(mlp.down) and not self.selective)
+        tensors = len(mlp.fc1) + (_trains(mlp.down) and keeps_output)
         return tensors * self._ffn(mlp) * self.size
 
-    def _mlp_backward(self, mlp: MlpSpec) -> int:
+    def _mlp_backward(self, mlp: MlpSpec, keeps_output: bool) -> int:
         # SwiGLU has the incoming gradient and the two halves' joined. Uncompiled, each half's too.
         ffn, compiled = self._ffn(mlp), self.on_gpu and not self.config.kernels.deterministic_mode
         tensors = (3 if compiled else 5) if mlp.gate else 2
         # By then the activation's output has been freed, if it was kept.
-        peak = (tensors - (not self.selective)) * ffn * self.size
+        peak = (tensors - keeps_output) * ffn * self.size
         # A CPU widens both sides of the product that makes a weight's gradient.
         if not self.on_gpu and self.size < self.wide:
             peak = max(peak, ffn * self.size + (ffn + self.gathered) * self.wide)
@@ -147,7 +161,7 @@ class Activations:
         cp, query, key = self.layout.cp, self.query, self.key
         qkv = (query + 2 * key * math.lcm(self.groups, cp) // self.groups) * self.size
         total = query * self.size  # the input of the projection
-        if self.selective:
+        if self.recomputes_attention:
             total += qkv
         elif self._attention_is_unfused():
             total += self._unfused_attention()

@@ -60,11 +60,10 @@ def describe_best_layouts(config: Config, gib: float) -> Iterator[str]:
 
 def _flags_to_remove(layout: ParallelConfig) -> list[str]:
     """Those that no later flag can undo."""
+    recompute = layout.recompute_granularity, layout.recompute_modules, layout.moe_layer_recompute
     flags = {
         "the virtual-stage flags": layout.virtual_stages > 1,
-        "the recompute flags": layout.recompute_granularity
-        or layout.moe_layer_recompute
-        or layout.recompute_modules,
+        "the recompute flags": any(recompute),
         "--sequence-parallel": layout.sequence_parallel,
         "--decoder-first-pipeline-num-layers": layout.decoder_first_pipeline_num_layers,
         "--decoder-last-pipeline-num-layers": layout.decoder_last_pipeline_num_layers,
