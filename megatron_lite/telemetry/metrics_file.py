@@ -29,12 +29,19 @@ def append_record(path: str | Path, record: MetricsRecord) -> None:
 
 
 def write_record(path: Path, record: MetricsRecord) -> None:
-    """Append one record, on a new line even if the file does not end with a newline."""
+    """Append one record, on a new line even if the file does not end with a newline.
+
+    A `start` record stays the last line until the run logs a step or finishes, and then it goes.
+    """
     event_first = {"event": record["event"], **record}
     line = json.dumps(_null_non_finite(event_first), allow_nan=False) + "\n"
     path.parent.mkdir(parents=True, exist_ok=True)
     if _ends_mid_line(path):
         line = "\n" + line
+    elif _is_marked(path):
+        os.truncate(path, path.stat().st_size - len(_START_LINE))
+        if record["event"] != "train" and record.get("status") != "finished":
+            line += _START_LINE.decode()
     with path.open("a", encoding="utf-8") as file:
         file.write(line)
 
@@ -44,7 +51,7 @@ def mark_start(path: Path) -> bool:
     if not path.is_file() or not path.stat().st_size:
         return False
     prepare_file(path)
-    if _tail(path, len(_START_LINE)) != _START_LINE:
+    if not _is_marked(path):
         append_record(path, json.loads(_START_LINE))
     return True
 
@@ -136,6 +143,10 @@ def _set_aside(path: Path, lines: Sequence[bytes], stale: Collection[int]) -> Pa
         os.fsync(file.fileno())
     replace_atomically(path, (line for number, line in enumerate(lines) if number not in stale))
     return aside
+
+
+def _is_marked(path: Path) -> bool:
+    return path.is_file() and _tail(path, len(_START_LINE)) == _START_LINE
 
 
 def _ends_mid_line(path: Path) -> bool:
