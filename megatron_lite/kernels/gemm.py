@@ -8,6 +8,7 @@ expert and by microbatch. So it gets a round number of the tokens, and MKL gets 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -65,7 +66,7 @@ def _onednn_rows(tokens: int, weight: Tensor, x: Tensor) -> int:
 @cache
 def onednn_is_faster() -> bool:
     """Decided by the kind of CPU and never by timing, so that a run repeats bit for bit."""
-    cpu = getattr(torch.cpu, "get_capabilities", dict)()
+    cpu: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
     may_narrow = cpu.get("amx_bf16") or cpu.get("avx10_2")
     if "AMD" not in cpu.get("cpu_name", "") or not cpu.get("avx512_f") or may_narrow:
         return False
@@ -77,7 +78,7 @@ def onednn_is_faster() -> bool:
 @contextmanager
 def through_onednn() -> Iterator[None]:
     """torch's one switch for oneDNN *allows* bf16 products. Without AMX, oneDNN stays in fp32."""
-    settings = torch.backends.mkldnn.matmul
+    settings = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
     before, settings.fp32_precision = settings.fp32_precision, "bf16"
     try:
         yield
