@@ -33,10 +33,21 @@ class LatentAttention(ShardedModule):
         self.kv_up = ColumnParallelLinear([spec.kv_up], build)
         self.core = CoreAttention(spec.name, spec.core, spec.softmax_offset, heads, heads, build)
         self.proj = RowParallelLinear(spec.proj, build)
+        # Core attention is recomputed with the up-projections, since it is what saves their output.
+        self.recomputes = build.config.layout.recomputes("mla_up_proj")
+        self.core.recomputes &= not self.recomputes
 
     def forward(self, x_tH: Tensor, ctx: ForwardContext) -> LinearOutput:
-        qkv = self._query_key_value(*self._latents(x_tH), ctx.rotary.get(self.spec.rotary))
-        out: LinearOutput = self.proj(self.core(*qkv, ctx))
+        def attend(q_tL: Tensor, kv_tL: Tensor, key_tR: Tensor) -> Tensor:
+            qkv = self._query_key_value(q_tL, kv_tL, key_tR, ctx.rotary.get(self.spec.rotary))
+            out_Tf: Tensor = self.core(*qkv, ctx)
+            return out_Tf
+
+        latents = self._latents(x_tH)
+        again = self.recomputes and torch.is_grad_enabled()
+        out: LinearOutput = self.proj(
+            self.kernels.recompute(attend, *latents) if again else attend(*latents)
+        )
         return out
 
     def _latents(self, x_tH: Tensor) -> tuple[Tensor, Tensor, Tensor]:
