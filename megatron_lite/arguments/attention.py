@@ -43,7 +43,7 @@ ATTENTION = (
          "attention sinks: one more logit in each head's softmax, which is 0 or trained"),
     Flag("--softmax-scale", ABOVE_ZERO,
          "multiplies attention's scores (default 1 / sqrt(head size))", ours=True),
-    Flag("--attn-logit-softcapping", ABOVE_ZERO, "a score s becomes X * tanh(s / X)", ours=True),
+    Flag("--attn-logit-softcapping", ABOVE_ZERO, "a score s becomes X * tanh(s / X)"),
     Flag("--attention-output-gate", None, "multiply attention's output by a learned sigmoid gate"),
 )
 # fmt: on

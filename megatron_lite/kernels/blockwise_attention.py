@@ -10,7 +10,7 @@ Q its queries for each head of a group.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -30,12 +30,10 @@ def first_keys(lengths: tuple[int, ...], window: int | None) -> NDArray[np.int64
 
 
 def blockwise_attention(
-    spec: CoreAttentionSpec,
-    qkv: tuple[Tensor, ...],
-    packed: PackedSeqParams,
-    sinks_H: Tensor | None,
-    dropout: float,
+    spec: CoreAttentionSpec, inputs: Sequence[Tensor], packed: PackedSeqParams, dropout: float = 0.0
 ) -> Tensor:
+    """`inputs` are q, k, v and any sinks' logits."""
+    qkv, sinks_H = inputs[:3], inputs[3] if spec.has_sinks else None
     out_THD: Tensor = _BlockwiseAttention.apply(*qkv, sinks_H, spec, packed.lengths, dropout)
     return out_THD
 
@@ -143,22 +141,20 @@ class _Blocks:
     def softmax_(
         self, scores_GQK: Tensor, rows: slice, keys: slice
     ) -> tuple[Tensor, Tensor | None]:
-        """The probabilities of the keys, and that of any sink. It overwrites the scores."""
+        """The probabilities of the keys, and that of any sink. It masks the scores in place."""
         by_head = scores_GQK.view(self.q_THD.shape[1], -1, scores_GQK.shape[2])
         # Only the first and the last keys of a block are hidden from any of its queries.
         early = self.tokens_T[keys.start : self.first_keys[rows.stop - 1]]
         by_head[..., : len(early)].masked_fill_(early < self.first_keys_T[rows, None], -math.inf)
         own = self.tokens_T[rows]
         by_head[..., -len(own) :].masked_fill_(own > own[:, None], -math.inf)
+        probs_GQK = scores_GQK.softmax(dim=-1)
         if self.sinks_H is None:
-            return scores_GQK.softmax(dim=-1), None
-
-        sinks = self.sinks_H.to(self.wide)[:, None, None]
-        top = by_head.amax(dim=-1, keepdim=True).maximum(sinks)
-        sunk = (sinks - top).exp()
-        total = by_head.sub_(top).exp_().sum(dim=-1, keepdim=True) + sunk
-        by_head /= total
-        return scores_GQK, (sunk / total).view(len(scores_GQK), -1, 1)
+            return probs_GQK, None
+        # The top score and its probability give the log-sum-exp, with no second exponential.
+        log_sum_GQ1 = scores_GQK.amax(-1, keepdim=True) - probs_GQK.amax(-1, keepdim=True).log()
+        lead_GQ1 = log_sum_GQ1 - self.sinks_H.repeat_interleave(len(own)).view_as(log_sum_GQ1)
+        return probs_GQK.mul_(lead_GQ1.sigmoid()), lead_GQ1.neg().sigmoid()
 
 
 def _dropout_factors(like: Tensor, dropout: float, generator: torch.Generator | None) -> Tensor:

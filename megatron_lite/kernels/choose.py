@@ -14,14 +14,14 @@ from megatron_lite.errors import ConfigError
 from megatron_lite.kernels import libraries
 from megatron_lite.kernels.adam import choose_library_adam
 from megatron_lite.kernels.apex import ApexKernels, load_apex_norms
+from megatron_lite.kernels.choose_attention import attention_kinds, choose_local_attention
 from megatron_lite.kernels.compiled import check_compiler, compile_over_tokens
 from megatron_lite.kernels.fused import Compiler, FusedOps
 from megatron_lite.kernels.grouped_mm import find_grouped_mm_problem
 from megatron_lite.kernels.interface import Kernels
 from megatron_lite.kernels.libraries import Unavailable, try_import
 from megatron_lite.kernels.local import LocalKernels
-from megatron_lite.kernels.local_attention import choose_attention_backends
-from megatron_lite.kernels.te_attention import TEAttentionSupport, choose_te_attention
+from megatron_lite.kernels.te_attention import choose_te_attention
 from megatron_lite.kernels.transformer_engine import (
     TransformerEngineKernels,
     load_transformer_engine,
@@ -55,9 +55,10 @@ def choose_kernels(
         torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
 
     kernels: LocalKernels
-    te_attention = TEAttentionSupport()
+    te_attention = {}
     if not isinstance(te, Unavailable):
-        te_attention = choose_te_attention(te, config, device)
+        for spec in attention_kinds(config):
+            te_attention[spec] = choose_te_attention(te, config, spec, device)
         kernels = TransformerEngineKernels(te, config, device, amax_group, te_attention)
     elif dtype != torch.float64 and not isinstance(norms := load_apex_norms(device), Unavailable):
         kernels = ApexKernels(norms, config.model, dtype, device)
@@ -76,12 +77,8 @@ def choose_kernels(
         why = _first_problem("grouped_mm", ranks)
         kernels.has_grouped_mm = why is None
         notices += [kernels.describe_experts(why)]
-    kernels.description += "".join(f"; {notice}" for notice in (*notices, *te_attention.notices))
-    if not te_attention.packed:
-        backends = kernels.attention_backends = choose_attention_backends(config, device)
-        if backends.description and not te_attention.dense:
-            kernels.description += f"; attention: {backends.description}"
-        kernels.description += "".join(f"; {notice}" for notice in backends.notices)
+    kernels.attention_backends, clauses = choose_local_attention(config, device, te_attention)
+    kernels.description += "".join(f"; {notice}" for notice in (*notices, *clauses))
     # A user who asked for Transformer Engine, or installed it, is told why it is not used.
     if isinstance(te, Unavailable) and (
         settings.transformer_impl == "transformer_engine" or te.broken

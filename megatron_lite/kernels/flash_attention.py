@@ -6,9 +6,8 @@ then raise an error on dropout. So they are called directly.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate
 from typing import Any
 
 import torch
@@ -17,20 +16,20 @@ from torch import Tensor
 
 from megatron_lite.config import Config
 from megatron_lite.kernels import libraries
+from megatron_lite.kernels.attention_trial import find_problem
 from megatron_lite.kernels.interface import PackedSeqParams
 from megatron_lite.kernels.libraries import Unavailable
+from megatron_lite.spec.core_attention import CoreAttentionSpec
 
 # In order of preference: the name, the module, and the major compute capabilities that it is for.
 NEWER_VERSIONS = (
     ("FlashAttention-3", "flash_attn_interface", (9,)),
     ("FlashAttention-4", "flash_attn.cute.interface", (9, 10)),
 )
-TRIAL_LENGTHS = (150, 1, 41)  # the first is longer than one of the kernels' tiles
-TRIAL_TOLERANCE = 0.03  # of each tensor's norm; rounding to bf16 accounts for about 0.003
 
 
 def flash_attention_2(
-    q_THD: Tensor, k_TGD: Tensor, v_TGD: Tensor, packed: PackedSeqParams, dropout: float
+    spec: CoreAttentionSpec, qkv: Sequence[Tensor], packed: PackedSeqParams, dropout: float = 0.0
 ) -> Tensor:
     """The operator under torch's `varlen_attn`, which itself does not pass dropout on.
 
@@ -38,9 +37,7 @@ def flash_attention_2(
     """
     cu_seqlens, longest = packed.cu_seqlens, packed.max_seqlen
     out_THD: Tensor = torch.ops.aten._flash_attention_forward.default(
-        q_THD,
-        k_TGD,
-        v_TGD,
+        *with_one_head_size(qkv),
         cum_seq_q=cu_seqlens,
         cum_seq_k=cu_seqlens,
         max_q=longest,
@@ -48,39 +45,55 @@ def flash_attention_2(
         dropout_p=dropout,
         is_causal=True,
         return_debug_mask=False,
+        scale=spec.kernel_scale,
+        window_size_left=spec.window,
+        window_size_right=None if spec.window is None else 0,
     )[0]
-    return out_THD
+    return without_padding(out_THD, spec)
 
 
 @dataclass(frozen=True)
 class NewerFlashAttention:
-    """FlashAttention-3 or 4. Neither has dropout."""
+    """FlashAttention-3 or 4. Both have the soft cap, and neither has dropout."""
 
     name: str
-    flash_attn_varlen_func: Callable[..., Any]
+    module: Any
     deterministic: bool
 
     def __call__(
-        self, q_THD: Tensor, k_TGD: Tensor, v_TGD: Tensor, packed: PackedSeqParams
+        self, spec: CoreAttentionSpec, qkv: Sequence[Tensor], packed: PackedSeqParams
     ) -> Tensor:
-        result = self.flash_attn_varlen_func(
-            q_THD,
-            k_TGD,
-            v_TGD,
+        options = {
+            "softmax_scale": spec.kernel_scale,
+            "window_size": None if spec.window is None else (spec.window, 0),
+            "softcap": spec.softcap,
+        }
+        result = self.module.flash_attn_varlen_func(
+            *with_one_head_size(qkv),
             cu_seqlens_q=packed.cu_seqlens,  # by keyword: the two versions order them differently
             cu_seqlens_k=packed.cu_seqlens,
             max_seqlen_q=packed.max_seqlen,
             max_seqlen_k=packed.max_seqlen,
             causal=True,
             deterministic=self.deterministic,
+            **{name: value for name, value in options.items() if value is not None},
         )
         # Version 4, and early builds of version 3, also return the log-sum-exp.
-        out_THD: Tensor = result[0] if isinstance(result, tuple) else result
-        return out_THD
+        return without_padding(result[0] if isinstance(result, tuple) else result, spec)
+
+
+def with_one_head_size(qkv: Sequence[Tensor]) -> list[Tensor]:
+    """Pad the narrower heads with zeros, which add nothing to a score or to an output."""
+    size = max(x.shape[2] for x in qkv)
+    return [x if x.shape[2] == size else F.pad(x, (0, size - x.shape[2])) for x in qkv]
+
+
+def without_padding(out_THD: Tensor, spec: CoreAttentionSpec) -> Tensor:
+    return out_THD[..., : spec.v_head_dim] if spec.v_head_dim < spec.head_dim else out_THD
 
 
 def find_newer_flash_attention(
-    config: Config, device: torch.device
+    config: Config, spec: CoreAttentionSpec, device: torch.device
 ) -> tuple[NewerFlashAttention | None, list[str]]:
     """The first installed version that passes a trial, and a notice for each one that failed."""
     notices: list[str] = []
@@ -92,50 +105,8 @@ def find_newer_flash_attention(
             if module.broken:
                 notices.append(f"{name} is not used, because {module.reason}")
             continue
-        try:
-            kernel = NewerFlashAttention(
-                name, module.flash_attn_varlen_func, config.kernels.deterministic_mode
-            )
-            if _agrees_with_torch(kernel, config, device):
-                return kernel, notices
-            reason = "its results differ from torch's"
-        except Exception as error:  # each build has its own limits, and its own errors
-            reason = f"a trial raised {libraries.describe(error)}"
-        notices.append(f"{name} is not used, because {reason}")
+        kernel = NewerFlashAttention(name, module, config.kernels.deterministic_mode)
+        if not (problem := find_problem(kernel, config, spec, device)):
+            return kernel, notices
+        notices.append(f"{name} is not used, because {problem}")
     return None, notices
-
-
-def trial_inputs(
-    config: Config, device: torch.device, lengths: tuple[int, ...]
-) -> tuple[list[Tensor], PackedSeqParams]:
-    """Zeros for q, k and v, with the model's head size and its ratio of query heads to groups."""
-    model, dtype = config.model, getattr(torch, config.kernels.dtype)
-    groups = min(model.num_query_groups, 2)
-    heads = groups * model.num_attention_heads // model.num_query_groups
-    qkv = [
-        torch.zeros(sum(lengths), count, model.kv_channels, dtype=dtype, device=device)
-        for count in (heads, groups, groups)
-    ]
-    cu_seqlens = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=device)
-    return [x.requires_grad_() for x in qkv], PackedSeqParams(lengths, max(lengths), cu_seqlens)
-
-
-@torch.enable_grad()
-def _agrees_with_torch(kernel: NewerFlashAttention, config: Config, device: torch.device) -> bool:
-    """Compare the output and the three gradients with masked attention in fp32."""
-    qkv, packed = trial_inputs(config, device, TRIAL_LENGTHS)
-    generator = torch.Generator().manual_seed(0)
-    q, k, v, grad = (torch.randn(x.shape, generator=generator).to(x) for x in (*qkv, qkv[0]))
-    qkv = [x.requires_grad_() for x in (q, k, v)]
-
-    mask = torch.block_diag(*(torch.ones(n, n).tril() for n in packed.lengths)).bool().to(device)
-    q_HTD, k_GTD, v_GTD = (x.float().transpose(0, 1) for x in qkv)
-    reference = F.scaled_dot_product_attention(q_HTD, k_GTD, v_GTD, mask, enable_gqa=True)
-    expected, actual = (
-        [out.detach(), *torch.autograd.grad(out, qkv, grad.to(out.dtype))]
-        for out in (reference.transpose(0, 1), kernel(q, k, v, packed))
-    )
-    return all(
-        (a.float() - e.float()).norm() <= TRIAL_TOLERANCE * e.float().norm()
-        for a, e in zip(actual, expected, strict=True)
-    )

@@ -1,6 +1,6 @@
 """The kernels that need nothing but torch, and run on every device."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Self
 
@@ -34,7 +34,7 @@ class LocalKernels:
 
     description = "local"
     adam: type[Adam] = TorchAdam
-    attention_backends = AttentionBackends()
+    attention_backends: Mapping[CoreAttentionSpec, AttentionBackends] = {}
     has_grouped_mm = False
 
     def __init__(self, model: ModelConfig, dtype: torch.dtype, device: torch.device) -> None:
@@ -67,7 +67,7 @@ class LocalKernels:
         return LocalNorm(self._empty(size), bias, self.model, epsilon)
 
     def attention(self, spec: CoreAttentionSpec, heads: int, groups: int) -> Attention:
-        return LocalAttention(spec, self.attention_backends)
+        return LocalAttention(spec, self.attention_backends.get(spec, AttentionBackends()))
 
     def recompute(self, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
         # Dropout seeds itself, so there is no random state to replay.

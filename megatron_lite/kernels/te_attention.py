@@ -10,10 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from megatron_lite.config import Config, ModelConfig
-from megatron_lite.kernels.flash_attention import TRIAL_LENGTHS, trial_inputs
+from megatron_lite.config import Config
+from megatron_lite.kernels.attention_trial import TRIAL_LENGTHS, trial_inputs
 from megatron_lite.kernels.interface import Attention, PackedSeqParams
 from megatron_lite.kernels.libraries import describe
+from megatron_lite.spec.core_attention import CoreAttentionSpec
 
 # In float32 it has only its unfused kernel, whose memory is quadratic in the length.
 ATTENTION_DTYPES = ("bfloat16", "float16")
@@ -46,7 +47,9 @@ class TEAttention(nn.Module):
         # cuDNN builds a plan for each dense shape, so only the shape that recurs is run as dense.
         dense = set(packed.lengths) == {self.seq_length}
         if self.packed_fallback is not None and not dense:
-            return self.packed_fallback(q_THD, k_TGD, v_TGD, packed)
+            return self.packed_fallback(q_THD, k_TGD, v_TGD, packed, sinks_H)
+        if sinks_H is not None:
+            vars(self.module)["softmax_offset"] = sinks_H
         # Transformer Engine infers the layout from strides, even those of a dimension of size 1,
         # which `contiguous()` would leave as they are.
         qkv = [x.reshape(-1).view(x.shape) for x in (q_THD, k_TGD, v_TGD)]
@@ -65,19 +68,35 @@ class TEAttention(nn.Module):
         return out_TF
 
 
-def dot_product_attention(te: ModuleType, model: ModelConfig, heads: int, groups: int) -> Any:
+def dot_product_attention(te: ModuleType, spec: CoreAttentionSpec, heads: int, groups: int) -> Any:
+    # An option is named only where it is used: older releases lack the soft cap.
+    options = {
+        "softmax_scale": spec.scale,
+        "window_size": None if spec.window is None else (spec.window, 0),
+        "softcap": spec.softcap,
+        "softmax_type": "learnable" if spec.has_sinks else None,
+    }
+    sizes = (spec.head_dim, spec.v_head_dim)
     # Given no RNG tracker, its dropout draws from the default generator, which the caller seeds.
-    return te.DotProductAttention(
+    module = te.DotProductAttention(
         num_attention_heads=heads,
-        kv_channels=model.kv_channels,
+        kv_channels=sizes if spec.v_head_dim != spec.head_dim else spec.head_dim,
         num_gqa_groups=groups,
-        attention_dropout=model.attention_dropout,
+        attention_dropout=spec.dropout,
         qkv_format="bshd",
         attn_mask_type="causal",
+        **{name: value for name, value in options.items() if value is not None},
     )
+    if spec.has_sinks:
+        del (
+            module.softmax_offset
+        )  # the model owns the logits, and lends this CP rank's to each call
+    return module
 
 
-def choose_te_attention(te: ModuleType, config: Config, device: torch.device) -> TEAttentionSupport:
+def choose_te_attention(
+    te: ModuleType, config: Config, spec: CoreAttentionSpec, device: torch.device
+) -> TEAttentionSupport:
     """Try both kinds of batch, since Transformer Engine falls back to unfused attention silently.
 
     --attention-backend flash is left to the local attention: torch always has that kernel, and
@@ -89,17 +108,14 @@ def choose_te_attention(te: ModuleType, config: Config, device: torch.device) ->
     if wanted == "fused":  # these variables are its only way to be told
         os.environ.update(NVTE_FLASH_ATTN="0", NVTE_FUSED_ATTN="1")
 
+    not_used = f"Transformer Engine's {spec.title} is not used"
     unfused = os.environ.get("NVTE_UNFUSED_ATTN", "1")
     os.environ["NVTE_UNFUSED_ATTN"] = "0"
     try:
-        if error := _trial(te, config, device, (config.training.seq_length,)):
-            notice = f"Transformer Engine's attention is not used, because a trial raised {error}"
-            return TEAttentionSupport(notices=(notice,))
-        if error := _trial(te, config, device, TRIAL_LENGTHS):
-            notice = (
-                "Transformer Engine's attention is not used for packed batches, because a trial "
-                f"raised {error}"
-            )
+        if error := _trial(te, config, spec, device, (config.training.seq_length,)):
+            return TEAttentionSupport(notices=(f"{not_used}, because a trial raised {error}",))
+        if error := _trial(te, config, spec, device, TRIAL_LENGTHS):
+            notice = f"{not_used} for packed batches, because a trial raised {error}"
             # Under delayed FP8 scaling, a module joins the amax all-reduce when it first runs.
             # Ranks must not differ, by the batches that they get, in whether it ever does.
             if (fp8 := config.kernels.fp8) and fp8.recipe == "delayed":
@@ -112,14 +128,18 @@ def choose_te_attention(te: ModuleType, config: Config, device: torch.device) ->
 
 @torch.enable_grad()
 def _trial(
-    te: ModuleType, config: Config, device: torch.device, lengths: tuple[int, ...]
+    te: ModuleType,
+    config: Config,
+    spec: CoreAttentionSpec,
+    device: torch.device,
+    lengths: tuple[int, ...],
 ) -> str | None:
     """Run one batch forward and backward, and return the error if there is one."""
-    (q, k, v), packed = trial_inputs(config, device, lengths)
+    (q, k, v, *sinks), packed = trial_inputs(config, spec, device, lengths)
     try:
-        module = dot_product_attention(te, config.model, q.shape[1], k.shape[1])
-        out = TEAttention(module, config.training.seq_length, None)(q, k, v, packed)
-        out.backward(torch.zeros_like(out))
+        module = dot_product_attention(te, spec, q.shape[1], k.shape[1])
+        out = TEAttention(module, config.training.seq_length, None)(q, k, v, packed, *sinks)
+        torch.autograd.grad(out, (q, k, v, *sinks), torch.zeros_like(out))
     except Exception as error:  # a ValueError where it has no backend, and others from cuDNN
         return describe(error)
     return None

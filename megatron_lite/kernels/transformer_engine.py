@@ -8,7 +8,7 @@ differ between releases.
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from importlib import import_module
@@ -65,7 +65,7 @@ class TransformerEngineKernels(LocalKernels):
         config: Config,
         device: torch.device,
         amax_group: ProcessGroup | None,
-        attention_support: TEAttentionSupport,
+        attention_support: Mapping[CoreAttentionSpec, TEAttentionSupport],
     ) -> None:
         super().__init__(config.model, getattr(torch, config.kernels.dtype), device)
         self._te, self._fp8, self._amax_group = te, config.kernels.fp8, amax_group
@@ -76,7 +76,7 @@ class TransformerEngineKernels(LocalKernels):
         self._discarded_grad = cache(
             lambda shape: torch.zeros(shape, dtype=torch.float32, device=device)
         )
-        if not attention_support.dense:
+        if not any(support.dense for support in attention_support.values()):
             self.description += ", local attention"
         if self._fp8:
             self._recipe = _recipe(te, self._fp8, reduce_amax=amax_group is not None)
@@ -165,10 +165,11 @@ class TransformerEngineKernels(LocalKernels):
         return TENorm(module, has_bias)
 
     def attention(self, spec: CoreAttentionSpec, heads: int, groups: int) -> Attention:
-        local, support = super().attention(spec, heads, groups), self._attention_support
-        if not support.dense or spec.options or spec.scale:
+        local = super().attention(spec, heads, groups)
+        support = self._attention_support.get(spec, TEAttentionSupport())
+        if not support.dense:
             return local
-        module = dot_product_attention(self._te, self.model, heads, groups)
+        module = dot_product_attention(self._te, spec, heads, groups)
         return TEAttention(module, self._seq_length, None if support.packed else local)
 
     def recompute(self, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:

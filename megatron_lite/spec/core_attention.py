@@ -25,6 +25,11 @@ class CoreAttentionSpec:
         return self.head_dim**-0.5 if self.scale is None else self.scale
 
     @property
+    def kernel_scale(self) -> float | None:
+        """None where a kernel's default is right: not once keys are padded to the values' size."""
+        return self.softmax_scale if self.v_head_dim > self.head_dim else self.scale
+
+    @property
     def options(self) -> tuple[str, ...]:
         """Those that SDPA's fused kernels lack, as the start-up line names them."""
         used = {
@@ -34,6 +39,10 @@ class CoreAttentionSpec:
             "unequal head sizes": self.v_head_dim != self.head_dim,
         }
         return tuple(name for name, is_used in used.items() if is_used)
+
+    @property
+    def title(self) -> str:
+        return f"attention with {' and '.join(self.options)}" if self.options else "attention"
 
     def up_to(self, length: int) -> Self:
         """The same for sequences of at most this length: without a window that hides no key."""

@@ -402,10 +402,20 @@ class DotProductAttention(nn.Module):
         attention_dropout=0.0,
         qkv_format="sbhd",
         attn_mask_type="causal",
+        window_size=None,
+        softcap=0.0,
+        softmax_scale=None,
+        softmax_type="vanilla",
     ):
         super().__init__()
+        assert window_size is None or window_size[1] == 0
+        self.options = {"scale": softmax_scale, "window": window_size and window_size[0]}
+        self.softcap, self.softmax_type = softcap, softmax_type
+        learns = softmax_type == "learnable"
+        self.softmax_offset = nn.Parameter(torch.zeros(num_attention_heads)) if learns else None
         self.heads, self.groups = num_attention_heads, num_gqa_groups or num_attention_heads
-        self.size, self.dropout = kv_channels, attention_dropout
+        self.size, self.v_size = (kv_channels,) * 2 if type(kv_channels) is int else kv_channels
+        self.dropout = attention_dropout
         self.format, self.mask = qkv_format, attn_mask_type
 
     def forward(
@@ -424,8 +434,11 @@ class DotProductAttention(nn.Module):
         q, k, v = inputs = (query_layer, key_layer, value_layer)
         layout = (qkv_format or self.format, attn_mask_type or self.mask)
         assert q.shape[-2:] == (self.heads, self.size) and q.dtype == k.dtype == v.dtype
-        assert k.shape[-2:] == v.shape[-2:] == (self.groups, self.size)
-        assert k.stride() == v.stride() and all(x.is_contiguous() for x in inputs)
+        assert (*k.shape[-2:], *v.shape[-2:]) == (self.groups, self.size, self.groups, self.v_size)
+        assert [n / self.size for n in k.stride()[:-1]] == [
+            n / self.v_size for n in v.stride()[:-1]
+        ]
+        assert all(x.is_contiguous() for x in inputs)
         backend = self._choose_backend(layout[0])
         if q.any():  # not the trial at start-up
             state.seen |= {layout[0], f"{layout[0]} on {backend}"}
@@ -442,36 +455,48 @@ class DotProductAttention(nn.Module):
 
     def _choose_backend(self, qkv_format):
         able = [name for name, formats in state.te_backends.items() if qkv_format in formats]
-        for name in (*able, "UNFUSED"):
+        lacking = {"FUSED": self.softcap, "FLASH": self.softmax_type != "vanilla"}
+        for name in (*(name for name in able if not lacking[name]), "UNFUSED"):
             if int(os.environ.get(f"NVTE_{name}_ATTN", "1")):
                 return name
         raise ValueError("No dot product attention backend is available for the provided inputs.")
 
     def _attend(self, q, k, v):
-        return _attend(q, k, v, self.dropout * self.training).flatten(1)
+        options = self.options | {"softcap": self.softcap, "sinks": self.softmax_offset}
+        return _attend(q, k, v, self.dropout * self.training, **options).flatten(1)
 
 
-def _attend(q, k, v, dropout, generator=None):
+def _attend(q, k, v, dropout, generator=None, scale=None, window=None, softcap=0.0, sinks=None):
     """One sequence, as [tokens, heads, head size]."""
     k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for x in (k, v))
-    scores = torch.einsum("qhd,khd->hqk", q.float(), k.float()) / q.shape[-1] ** 0.5
-    future = torch.ones_like(scores, dtype=torch.bool).triu(1)
-    weights = scores.masked_fill(future, -torch.inf).softmax(-1)
+    scores = torch.einsum("qhd,khd->hqk", q.float(), k.float()) * (scale or q.shape[-1] ** -0.5)
+    scores = softcap * (scores / softcap).tanh() if softcap else scores
+    seen = (
+        torch.ones_like(scores, dtype=torch.bool)
+        .tril()
+        .triu(-len(q) if window is None else -window)
+    )
+    scores = scores.masked_fill(~seen, -torch.inf)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks.float()[:, None, None].expand(-1, len(q), 1)], dim=-1)
+    weights = scores.softmax(-1)[..., : len(q)]
     if dropout:
         kept = torch.rand(weights.shape, generator=generator, device=q.device) >= dropout
         weights = weights * kept / (1 - dropout)
     return torch.einsum("hqk,khd->qhd", weights, v.float()).to(q.dtype)
 
 
-def _attend_packed(q, k, v, cu_seqlens, max_seqlen, dropout=0.0, seed=0):
+def _attend_packed(q, k, v, cu_seqlens, max_seqlen, dropout=0.0, seed=0, **options):
     """With the checks of flash attention's `mha_varlen_fwd`."""
     assert q.dtype == k.dtype == v.dtype and q.dtype in (torch.bfloat16, torch.float16)
     assert cu_seqlens.dtype == torch.int32 and all(x.stride(-1) == 1 for x in (q, k, v))
+    assert q.shape[-1] == k.shape[-1] == v.shape[-1]
     assert q.shape[-1] % 8 == 0 and q.shape[-1] <= 256 and q.shape[1] % k.shape[1] == 0
     spans = list(pairwise(cu_seqlens.tolist()))
     assert spans[-1][1] == len(q) and max_seqlen >= max(stop - start for start, stop in spans)
     generator = torch.Generator().manual_seed(int(seed))
-    return torch.cat([_attend(q[a:b], k[a:b], v[a:b], dropout, generator) for a, b in spans])
+    sequences = ((q[a:b], k[a:b], v[a:b]) for a, b in spans)
+    return torch.cat([_attend(*each, dropout, generator, **options) for each in sequences])
 
 
 def flash_attn_varlen_func(
@@ -483,13 +508,22 @@ def flash_attn_varlen_func(
     cu_seqlens_k,
     max_seqlen_q,
     max_seqlen_k,
+    softmax_scale=None,
     causal=False,
+    window_size=(-1, -1),
+    softcap=0.0,
     deterministic=False,
 ):
     """FlashAttention-3's."""
     assert causal and cu_seqlens_q is cu_seqlens_k and max_seqlen_q == max_seqlen_k
     state.counts["deterministic " * deterministic + "newer flash"] += 1
-    return _attend_packed(q, k, v, cu_seqlens_q, max_seqlen_q)
+    options = _flash_options(softmax_scale, *window_size)
+    return _attend_packed(q, k, v, cu_seqlens_q, max_seqlen_q, softcap=softcap, **options)
+
+
+def _flash_options(scale=None, window_size_left=-1, window_size_right=-1):
+    assert window_size_right == (0 if window_size_left >= 0 else -1)
+    return {"scale": scale, "window": window_size_left if window_size_left >= 0 else None}
 
 
 def flash_attn_4_varlen_func(*qkv, **options):
@@ -508,40 +542,45 @@ def _gradients(attend, grad, *qkv):
         return torch.autograd.grad(attend(*qkv), qkv, grad)
 
 
-def _flash_forward(q, k, v, cu_q, cu_k, max_q, max_k, dropout, causal, debug_mask):
+def _flash_forward(q, k, v, cu_q, cu_k, max_q, max_k, dropout, causal, debug_mask, **named):
     assert causal and not debug_mask and torch.equal(cu_q, cu_k) and max_q == max_k
     state.counts["flash 2"] += 1
     seed = _draw_seed(dropout)
-    out = _attend_packed(q, k, v, cu_q, max_q, dropout, seed)
+    out = _attend_packed(q, k, v, cu_q, max_q, dropout, seed, **_flash_options(**named))
     return out, torch.empty(q.shape[1], len(q)), seed, torch.empty(()), torch.empty(0)
 
 
-def _flash_backward(grad, q, k, v, out, lse, cu_q, cu_k, max_q, max_k, dropout, causal, seed, _):
-    return _gradients(lambda *qkv: _attend_packed(*qkv, cu_q, max_q, dropout, seed), grad, q, k, v)
+def _flash_backward(
+    grad, q, k, v, out, lse, cu_q, cu_k, max_q, max_k, dropout, causal, seed, _, **named
+):
+    def attend(*qkv):
+        return _attend_packed(*qkv, cu_q, max_q, dropout, seed, **_flash_options(**named))
+
+    return _gradients(attend, grad, q, k, v)
 
 
-def _attend_dense(q, k, v, dropout, seed):
+def _attend_dense(q, k, v, dropout, seed, scale):
     batch, _, length, _ = q.shape
     qkv = (x.transpose(1, 2).flatten(0, 1) for x in (q, k, v))
     cu_seqlens = torch.arange(batch + 1, dtype=torch.int32) * length
-    out = _attend_packed(*qkv, cu_seqlens, length, dropout, seed)
+    out = _attend_packed(*qkv, cu_seqlens, length, dropout, seed, scale=scale)
     return out.unflatten(0, (batch, length)).transpose(1, 2)
 
 
-def _cudnn_forward(q, k, v, bias, compute_log_sumexp, dropout, causal):
+def _cudnn_forward(q, k, v, bias, compute_log_sumexp, dropout, causal, scale=None):
     assert causal and bias is None
     state.counts["cudnn"] += 1
     seed, length = _draw_seed(dropout), q.shape[2]
     lse = torch.empty(q.shape[:3] if compute_log_sumexp else 0)
-    out = _attend_dense(q, k, v, dropout, seed)
+    out = _attend_dense(q, k, v, dropout, seed, scale)
     cu_q, cu_k, offset, debug_mask = (torch.empty(0) for _ in range(4))
     return out, lse, cu_q, cu_k, length, length, seed, offset, debug_mask
 
 
-def _cudnn_backward(grad, q, k, v, out, lse, seed, *others):
+def _cudnn_backward(grad, q, k, v, out, lse, seed, *others, scale=None):
     assert lse.numel()
     *_, dropout, _ = others
-    return _gradients(lambda *qkv: _attend_dense(*qkv, dropout, seed), grad, q, k, v)
+    return _gradients(lambda *qkv: _attend_dense(*qkv, dropout, seed, scale), grad, q, k, v)
 
 
 @cache
@@ -631,6 +670,15 @@ def install_gpu_attention(monkeypatch, capability=(9, 0), flash=True, cudnn=True
     monkeypatch.setattr(libraries, "compute_capability", lambda device: capability)
     monkeypatch.setattr(torch.backends.cuda, "can_use_flash_attention", lambda params: flash)
     monkeypatch.setattr(torch.backends.cuda, "can_use_cudnn_attention", lambda params: cudnn)
+
+
+def install_flex_attention(monkeypatch):
+    """torch's real flex attention, traced but not fused, which needs no GPU for its backward."""
+    from megatron_lite.kernels import flex_attention
+
+    monkeypatch.setattr(flex_attention.flex, "_validate_device", lambda *qkv: None)
+    monkeypatch.setattr(flex_attention, "COMPILER_BACKEND", "aot_eager")
+    monkeypatch.setattr(flex_attention, "_compiled", cache(flex_attention._compiled.__wrapped__))
 
 
 @dataclass(frozen=True)
