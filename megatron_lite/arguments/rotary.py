@@ -44,7 +44,8 @@ POSITIONS = (
          YarnScaling.beta_fast),
     Flag("--yarn-beta-slow", ABOVE_ZERO, "pairs with fewer turns are stretched in full",
          YarnScaling.beta_slow),
-    Flag(f"--no-yarn-{_ROUNDING}", None, "leave the range between those pairs unrounded"),
+    Flag(f"--yarn-{_ROUNDING}", None, "round the range between those pairs outwards (the default)"),
+    Flag(f"--no-yarn-{_ROUNDING}", None, "leave it unrounded, as gpt-oss does"),
     Flag("--yarn-attention-factor", ABOVE_ZERO, "the gain on the rotated channels, in place of "
          "the one from --mscale and --mscale-all-dim", ours=True),
 )
@@ -58,6 +59,7 @@ _YARN_FIELDS = {
     _LATENT_CONTEXT: "original_max_position_embeddings",
     "--yarn-beta-fast": "beta_fast",
     "--yarn-beta-slow": "beta_slow",
+    f"--yarn-{_ROUNDING}": "round_to_int",
     f"--no-yarn-{_ROUNDING}": "round_to_int",
     "--yarn-attention-factor": "attention_factor",
 }
@@ -74,7 +76,7 @@ def with_rotary_flags(flags: Flags, model: ModelConfig) -> ModelConfig:
         )
     if is_latent and kind == "learned_absolute":
         flags.notes.append(f"{_MLA} gets learned positions besides RoPE; {_TYPE} rope drops them")
-    model = replace(model, position_embedding_type=_stored_type(flags, model))
+    model = replace(model, position_embedding_type=_stored_type(flags, model), rotary_percent=1.0)
     is_yarn = flags.rope_type == "yarn" if is_latent else kind == "yarn"
     flags = _without_unused(flags, model, is_yarn)
     model = replace(
@@ -158,20 +160,21 @@ def _without_unused(flags: Flags, model: ModelConfig, is_yarn: bool) -> Flags:
         unused.update({name: why for name in flags.present(*names) if name not in unused})
 
     if model.multi_latent_attention:
-        fixed = [name for name in _YARN_FIELDS if "yarn" in name and "attention" not in name]
+        fixed = [f.name for f in POSITIONS if "yarn-" in f.name and not f.ours]
         drop(f"under {_MLA}", *fixed, *_PLAIN_SCALING, "--no-rope-freq")
-        if is_yarn:
-            drop("under --rope-type yarn", "--rotary-percent")
-        else:
+        if not is_yarn:
             drop("under --rope-type rope", "--mscale", "--yarn-attention-factor", _LATENT_CONTEXT)
+            if not _unstretched_scale(flags, model):
+                drop("under --rope-type rope", *_YARN_FIELDS)
         if flags.position_embedding_type == "none":
             flags.notes.append(f"{_TYPE} none has no effect under {_MLA}, which always has RoPE")
     else:
         drop(f"without {_MLA}", "--rope-type", _LATENT_CONTEXT)
-        if is_yarn:
-            drop(f"under {_TYPE} yarn", *_PLAIN_SCALING)
-        else:
+        if not is_yarn:
             drop(f"without {_TYPE} yarn", *_YARN_FIELDS)
+    if is_yarn:
+        partial = ["--rotary-percent"] * (flags.rotary_percent != model.rotary_percent)
+        drop("under YaRN", *_PLAIN_SCALING, *partial)
     if not has_rope(model):
         drop(f"without {_TYPE} rope", "--no-rope-freq", "--window-rotary-base")
         # These are stored all the same, as they are in existing checkpoints.
