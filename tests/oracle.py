@@ -28,30 +28,64 @@ def plain_logits(model, weights, tokens, positions, router_logits=None):
     def linear(x, name):
         return F.linear(x, weights[f"{name}.weight"], weights.get(f"{name}.bias"))
 
-    def norm(x, name):
+    def norm(x, name, epsilon=None):
         if model.normalization == "LayerNorm":
             x = x - x.mean(-1, keepdim=True)
-        x = x / (x.square().mean(-1, keepdim=True) + model.norm_epsilon).sqrt()
+        x = x / (x.square().mean(-1, keepdim=True) + (epsilon or model.norm_epsilon)).sqrt()
         gain = weights[f"{name}.weight"] + model.apply_layernorm_1p
         return x * gain + weights.get(f"{name}.bias", 0)
 
-    def turn(x):
-        r = int(model.kv_channels * model.rotary_percent)
+    def turn(x, name):
+        layer = int(name.split(".")[1]) if name.startswith("layers.") else -1
+        if model.no_rope_freq and model.no_rope_freq[layer]:
+            return x
+        windowed = not model.window_attn_skip_freq or model.window_attn_skip_freq[layer]
+        own_base = windowed and model.window_rotary_base
+        r, yarn = int(x.shape[-1] * model.rotary_percent), None if own_base else model.yarn
         channels = list(x.unbind(-1))
         for j in range(r // 2):
-            omega = model.rotary_base ** (-2 * j / r)
+            omega, gain = model.rotary_base ** (-2 * j / r), 1
+            if yarn:
+                omega, gain = plain_yarn(yarn, model.rotary_base, r, j)
             if model.rope_scaling:
                 t = min(max((8192 * omega / (2 * math.pi) - 1) / 3, 0), 1)
                 omega *= t + (1 - t) / model.rope_scaling.factor
-            angle = positions[:, None].double() * omega
-            angle = angle / (model.rotary_seq_len_interpolation_factor or 1)
+            omega /= model.rotary_seq_len_interpolation_factor or 1
+            angle = positions[:, None].double() * (own_base ** (-2 * j / r) if own_base else omega)
             a, b = (2 * j, 2 * j + 1) if model.rotary_interleaved else (j, j + r // 2)
-            u, v = channels[a], channels[b]
+            u, v = gain * channels[a], gain * channels[b]
             channels[a] = u * angle.cos() - v * angle.sin()
             channels[b] = v * angle.cos() + u * angle.sin()
         return torch.stack(channels, -1)
 
+    def latent_attention(x, name):
+        def expand(c, part):
+            if model.qk_layernorm:
+                c = norm(c, f"{name}.{part}_norm", model.latent_norm_epsilon)
+            return linear(c, f"{name}.{part}_up")
+
+        n, r, heads = model.qk_head_dim, model.kv_lora_rank, (model.num_attention_heads, -1)
+        q = (
+            expand(linear(x, f"{name}.q_down"), "q")
+            if model.q_lora_rank
+            else linear(x, f"{name}.q")
+        )
+        down = linear(x, f"{name}.kv_down")
+        q, kv = q.unflatten(1, heads), expand(down[:, :r], "kv").unflatten(1, heads)
+        shared = turn(down[:, None, r:], name).repeat(1, heads[0], 1)
+        q, k = (
+            torch.cat([q[..., :n], turn(q[..., n:], name)], -1),
+            torch.cat([kv[..., :n], shared], -1),
+        )
+        gain = (
+            1 + 0.1 * model.yarn.mscale_all_dim * math.log(model.yarn.factor) if model.yarn else 1
+        )
+        scale = model.softmax_scale or gain**2 / math.sqrt(q.shape[-1])
+        return linear(core_attention(q, k, kv[..., n:], name, scale), f"{name}.proj")
+
     def attention(x, name):
+        if model.multi_latent_attention:
+            return latent_attention(x, name)
         q, k, v = (linear(x, f"{name}.{m}").unflatten(1, (-1, model.kv_channels)) for m in "qkv")
         if model.qk_layernorm_across_heads:
             q = norm(q.flatten(1), f"{name}.q_norm").view_as(q)
@@ -59,7 +93,7 @@ def plain_logits(model, weights, tokens, positions, router_logits=None):
         elif model.qk_layernorm:
             q, k = norm(q, f"{name}.q_norm"), norm(k, f"{name}.k_norm")
         if model.position_embedding_type == "rope":
-            q, k = turn(q), turn(k)
+            q, k = turn(q, name), turn(k, name)
         group = torch.arange(q.shape[1]) // (q.shape[1] // k.shape[1])
         mixed = core_attention(q, k[:, group], v[:, group], name, model.softmax_scale)
         gate = linear(x, f"{name}.gate").sigmoid() if model.attention_output_gate else 1
@@ -115,6 +149,18 @@ def plain_attention(q, k, v, scale=None, window=None, softcap=None, sinks=None):
     if sinks is not None:
         scores = torch.cat([scores, sinks[:, None, None].expand(-1, len(q), 1)], -1)
     return torch.einsum("hij,jhd->ihd", scores.softmax(-1)[..., : len(q)], v).flatten(1)
+
+
+def plain_yarn(yarn, base, channels, pair):
+    """One pair's frequency, and the gain on its channels."""
+    turns = yarn.original_max_position_embeddings / (2 * math.pi)  # of the first pair
+    low, high = (channels / 2 * math.log(turns / b, base) for b in (yarn.beta_fast, yarn.beta_slow))
+    low, high = (math.floor(low), math.ceil(high)) if yarn.round_to_int else (low, high)
+    low, high = max(low, 0), min(high, channels - 1)
+    ramp = min(max((pair - low) / (high - low), 0), 1)
+    a, b = (1 + 0.1 * m * math.log(yarn.factor) for m in (yarn.mscale, yarn.mscale_all_dim))
+    omega = base ** (-2 * pair / channels) * (1 - ramp + ramp / yarn.factor)
+    return omega, yarn.attention_factor or a / b
 
 
 def plain_scores(model, logits):

@@ -17,6 +17,7 @@ from megatron_lite.config import (
     ParallelConfig,
     TokenizerConfig,
     TrainingConfig,
+    YarnScaling,
 )
 
 ROOT = Path(__file__).parent.parent
@@ -44,6 +45,20 @@ LLAMA = replace(
     mlp_bias=False,
     tied_embeddings=False,
 )
+MLA = {
+    "multi_latent_attention": True,
+    "num_query_groups": 4,
+    "q_lora_rank": 12,
+    "kv_lora_rank": 10,
+    "qk_head_dim": 6,
+    "qk_pos_emb_head_dim": 8,
+    "kv_channels": 14,
+    "v_head_dim": 5,
+    "qk_layernorm": True,
+    "rotary_interleaved": True,
+    "yarn": YarnScaling(40.0, 64, mscale=0.5, mscale_all_dim=1.0),
+}
+LATENT = replace(LLAMA, **MLA)
 SPARSE = replace(LLAMA, num_experts=4, moe_ffn_hidden_size=24)
 SPARSE_GPT = replace(
     GPT,

@@ -21,6 +21,8 @@ _FREE_IN_A_FINETUNE = {
     "rotary_base",
     "rope_scaling",
     "rotary_seq_len_interpolation_factor",
+    "yarn",
+    "window_rotary_base",
 }
 _FLAGS = {
     "activation": "the activation (--swiglu, --squared-relu, --no-bias-gelu-fusion)",
@@ -29,6 +31,8 @@ _FLAGS = {
     "mlp_bias": "the MLP's bias (--disable-bias-linear)",
     "tied_embeddings": "tying (--untie-embeddings-and-output-weights)",
     "rope_scaling": "--use-rope-scaling",
+    "yarn": "YaRN (--rotary-scaling-factor and its other flags)",
+    "latent_norm_epsilon": "--attention-latent-norm-epsilon",
     "vocab_size": "the size of the vocabulary",
     "lr_decay_samples": "the decay's length in samples (--lr-decay-iters, else the run's length)",
     "lr_warmup_samples": "the warm-up's length in samples (--lr-warmup-iters or -fraction)",

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from megatron_lite.config import Config, ModelConfig, ParallelConfig
 from megatron_lite.spec.model import LayerSpec, MlpSpec, MoeSpec, spec_of
+from megatron_lite.spec.rotary import has_rope
 
 T = TypeVar("T")
 
@@ -20,6 +21,7 @@ def small_model(
     """A model of so many layers that `layout` can split, and the names of its frozen tensors."""
     originals = _thinned(spec_of(config).layers, _layer_kind, layers)
     model = _shrink_model(config.model, config.layout.tp, layout, layers)
+    model = _shrink_positions(_shrink_latents(model))
     model = _shrink_experts(model, layout.ep, originals)
     return model, _shrink_freeze(config, originals, model.num_experts)
 
@@ -31,7 +33,7 @@ def _shrink_model(model: ModelConfig, tp: int, layout: ParallelConfig, layers: i
         groups *= 2 if model.num_query_groups > tp else 1
         heads = math.lcm(2 * groups, layout.tp * layout.cp)
     rotated = (n for n in count(8, 2) if int(n * model.rotary_percent) in range(2, n + 1, 2))
-    size = next(rotated) if model.position_embedding_type == "rope" else 8
+    size = next(rotated) if has_rope(model) else 8
     usual_width = model.num_attention_heads * model.kv_channels == model.hidden_size
     return replace(
         model,
@@ -48,6 +50,28 @@ def _shrink_model(model: ModelConfig, tp: int, layout: ParallelConfig, layers: i
         init_method_std=0.1,  # large enough for attention to be far from uniform
         embedding_init_method_std=0.1,
     )
+
+
+def _shrink_latents(model: ModelConfig) -> ModelConfig:
+    """No two sizes are equal, so that mixing them up shows. The head so far is the rotated part."""
+    if not model.multi_latent_attention:
+        return model
+    return replace(
+        model,
+        q_lora_rank=model.q_lora_rank and 12,
+        kv_lora_rank=10,
+        qk_head_dim=6,
+        qk_pos_emb_head_dim=model.kv_channels,
+        kv_channels=model.kv_channels + 6,
+        v_head_dim=4,
+    )
+
+
+def _shrink_positions(model: ModelConfig) -> ModelConfig:
+    """Every third layer goes without RoPE, if any does, and YaRN stretches angles that matter."""
+    pattern = tuple(int(n % 3 == 1 or all(model.no_rope_freq)) for n in range(model.num_layers))
+    yarn = model.yarn and replace(model.yarn, original_max_position_embeddings=4 * SEQ_LENGTH)
+    return replace(model, no_rope_freq=model.no_rope_freq and pattern, yarn=yarn)
 
 
 def _shrink_experts(model: ModelConfig, ep: int, originals: Sequence[LayerSpec]) -> ModelConfig:

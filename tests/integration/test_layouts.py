@@ -15,10 +15,11 @@ from megatron_lite.config import KernelConfig, OptimizerConfig, RouterConfig, Sc
 from megatron_lite.verify.miniature import in_one_process, miniature
 from megatron_lite.verify.traces import differences, report, trace_rank
 from tests.collectives import find_deadlock, record_communication
-from tests.support import DEEPSEEK, GPT, LLAMA, SPARSE, SPARSE_GPT, tiny_config
+from tests.support import DEEPSEEK, GPT, LATENT, LLAMA, MLA, SPARSE, SPARSE_GPT, tiny_config
 
 QWEN = replace(LLAMA, qkv_bias=True, qk_layernorm=True, kv_channels=12)
-MODELS = [GPT, replace(QWEN, tied_embeddings=True), QWEN]
+STRETCHED = replace(QWEN, yarn=LATENT.yarn, no_rope_freq=(0, 1))
+MODELS = [GPT, replace(QWEN, tied_embeddings=True), STRETCHED]
 OVERLAPPED = {
     "use_distributed_optimizer": True,
     "overlap_grad_reduce": True,
@@ -34,6 +35,7 @@ BALANCED = RouterConfig(("seq_aux_loss",), (0.5,), 0.1, 0.1, moe_router_bias_upd
 def job(model=GPT, layers=2, rows=2, batch=8, steps=2, freeze=(), router=BALANCED, **layout):
     pattern = (model.moe_layer_freq * layers)[:layers]
     model = replace(model, num_layers=layers, init_method_std=0.1, moe_layer_freq=pattern)
+    model = replace(model, no_rope_freq=(model.no_rope_freq * layers)[:layers])
     config = tiny_config(model, **layout)
     sizes = {"micro_batch_size": rows, "global_batch_size": batch, "train_iters": steps}
     return replace(
@@ -153,6 +155,20 @@ def test_a_norm_across_heads_spans_the_tp_ranks(model, layout):
     assert_matches_one_process(job(model, recompute_granularity="full", **layout))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("model", "layout"),
+    [
+        (LATENT, {"tp": 2, "cp": 2, "freeze": ("embedding.*", "*0.attention_norm.*", "*.kv_d*")}),
+        (replace(GPT, **MLA | {"q_lora_rank": None}), {"tp": 2, **RECOMPUTED_IN_PAIRS}),
+        (replace(GPT, **MLA | {"q_lora_rank": None, "qk_layernorm": False}), SP),
+    ],
+    ids=["frozen", "biases", "no norms"],
+)
+def test_latent_attention_sums_the_gradients_of_what_every_tp_rank_holds(model, layout):
+    assert_matches_one_process(job(model, **layout))
+
+
 @pytest.mark.parametrize(
     ("model", "layout"),
     [
@@ -254,8 +270,8 @@ def sweep(seed=0):
 def sweep_job(number, features, model=None):
     model = model or MODELS[number % 3]
     if "experts" in features:
-        model = (DEEPSEEK, SPARSE)[number % 2]
-    if "more ranks than groups" in features:
+        model = (replace(DEEPSEEK, **MLA), SPARSE)[number % 2]
+    if "more ranks than groups" in features and not model.multi_latent_attention:
         model = replace(model, num_query_groups=1)
     layout = layout_of(features)
     if model.num_experts and "tp" in layout:

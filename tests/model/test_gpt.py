@@ -14,6 +14,7 @@ from megatron_lite.config import (
     ParallelConfig,
     RopeScaling,
     ScheduleConfig,
+    YarnScaling,
 )
 from megatron_lite.data.batch import MicroBatch, Sample
 from megatron_lite.model.forward_step import ForwardStep
@@ -25,7 +26,7 @@ from megatron_lite.spec.model import spec_of
 from megatron_lite.verify.probe import probe_samples
 from megatron_lite.verify.traces import trace_rank, whole_tensors
 from tests.oracle import build, initial_weights, logits_of, plain_logits, plain_loss
-from tests.support import GOLDEN, GPT, LLAMA, golden, tiny_config
+from tests.support import GOLDEN, GPT, LATENT, LLAMA, MLA, golden, tiny_config
 
 ALONE = ParallelContext()
 MODELS = {
@@ -44,6 +45,22 @@ MODELS = {
         rotary_percent=0.5,
         rotary_interleaved=True,
         rotary_seq_len_interpolation_factor=2,
+    ),
+    "latent": replace(LATENT, latent_norm_epsilon=1e-3),
+    "latent with biases and sinks": replace(
+        GPT,
+        **MLA | {"q_lora_rank": None, "v_head_dim": 16, "yarn": None, "rotary_percent": 0.5},
+        softmax_type="learnable",
+        no_rope_freq=(0, 1),
+    ),
+    "three kinds of RoPE": replace(
+        LLAMA,
+        num_layers=3,
+        yarn=YarnScaling(8.0, 64, round_to_int=False),
+        no_rope_freq=(0, 0, 1),
+        window_size=2,
+        window_attn_skip_freq=(1, 0, 1),
+        window_rotary_base=50.0,
     ),
     "no positions": replace(GPT, activation="gelu", position_embedding_type="none"),
 }

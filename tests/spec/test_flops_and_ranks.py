@@ -34,9 +34,10 @@ def test_rank_groups_are_megatrons(case):
         assert [list(group) for group in rank_groups(layout, *name.split("-"))] == expected
 
 
-@pytest.mark.parametrize("case", golden("golden_moe")["flops"][:2], ids=lambda case: case["name"])
+@pytest.mark.parametrize("case", golden("golden_moe")["flops"][:5], ids=lambda case: case["name"])
 def test_sparse_flops_are_megatrons(case):
     batch = ["--micro-batch-size", str(case["batch_size"]), "--max-position-embeddings", "4096"]
+    batch += ["--position-embedding-type", "rope"]
     config = parse(case["flags"] + batch, world_size=1, planning=True).config.with_vocabulary(1)
     assert flops_per_step(config) == pytest.approx(case["flops"], rel=1e-12)
     packed = model_flops(model_spec(config.model), TokenCounts.of(case["lengths"]))
