@@ -18,7 +18,7 @@ from megatron_lite.telemetry.streams import guard_streams
 COMMANDS = {name: recipe.summary for name, recipe in RECIPES.items()} | {
     "preprocess": "tokenize text into .bin and .idx files",
     "merge": "join preprocessed datasets",
-    "convert": "export a checkpoint to Hugging Face",
+    "convert": "export a checkpoint to Hugging Face or Megatron",
     "compare": "check a run's loss and throughput against a baseline",
     "report": "write an HTML page about one or more runs",
     "verify": "prove that a parallel layout computes what one process does",

@@ -32,7 +32,7 @@ class CheckpointError(Error):
 
 
 class StorageError(CheckpointError):
-    """The file system keeps failing a read. That is no damage, so no older checkpoint stands in."""
+    """A write fails, or a read keeps failing. That is no damage, so no older checkpoint will do."""
 
 
 class TrainingError(Error):

@@ -1,4 +1,4 @@
-"""Export a checkpoint to Hugging Face. The same as `megatron-lite convert`."""
+"""Export a checkpoint to Hugging Face or Megatron. The same as `megatron-lite convert`."""
 
 import sys
 from pathlib import Path

@@ -7,8 +7,11 @@ from megatron_lite.arguments.environment import read_launch
 from megatron_lite.config import CheckpointConfig, ModelConfig, ModelSource, TokenizerConfig
 from megatron_lite.errors import ConfigError
 from megatron_lite.formats import hub, huggingface
+from megatron_lite.formats.checked_json import decode_json, read_bytes
+from megatron_lite.formats.folders import VOCABULARY
 from megatron_lite.formats.manifest import read_manifest, stored_tokenizer
 from megatron_lite.formats.resume import choose_start, load_newest_valid
+from megatron_lite.formats.storage import is_file
 
 
 @dataclass(frozen=True)
@@ -20,6 +23,11 @@ class InheritedSettings:
     source: str
     huggingface: ModelSource | None = None
     is_resumed: bool = False  # False if the run takes only the weights
+
+
+@dataclass(frozen=True)
+class _Vocabulary:
+    vocab_size: int
 
 
 def inherited_settings(
@@ -41,6 +49,16 @@ def inherited_settings(
             "leave it out and give the architecture as flags."
         )
     return None
+
+
+def exported_vocab_size(checkpoint: CheckpointConfig, skip_train: bool) -> int:
+    """That of an export to Megatron, which may be above its tokenizer's. 0 for any other start."""
+    rank = read_launch().rank
+    start = choose_start(checkpoint, skip_train, rank) if checkpoint.pretrained_checkpoint else None
+    for folder in start.found.candidates[:1] if start else ():
+        if is_file(path := folder / VOCABULARY):
+            return decode_json(_Vocabulary, read_bytes(path), path).vocab_size
+    return 0
 
 
 def _from_checkpoint(folder: Path) -> InheritedSettings:

@@ -8,7 +8,11 @@ from megatron_lite.arguments.command_line import no_effect_notes, read_flags
 from megatron_lite.arguments.data import data_from_flags
 from megatron_lite.arguments.evaluation import evaluation_from_flags
 from megatron_lite.arguments.flag import Flags
-from megatron_lite.arguments.inherited import InheritedSettings, inherited_settings
+from megatron_lite.arguments.inherited import (
+    InheritedSettings,
+    exported_vocab_size,
+    inherited_settings,
+)
 from megatron_lite.arguments.layout import layout_from_flags
 from megatron_lite.arguments.model import REQUIRED_FLAGS, model_from_flags, model_from_pretrained
 from megatron_lite.arguments.moe import router_from_flags
@@ -120,6 +124,8 @@ def _build_config(flags: Flags, world_size: int | None, planning: bool) -> Confi
         model = model_from_pretrained(flags, inherited.model, inherited.source)
     else:
         model = model_from_flags(flags)
+    if not inherited:
+        model = replace(model, vocab_size=exported_vocab_size(checkpoint, flags.skip_train))
     _check_length(seq_length, model, inherited)
     layout = layout_from_flags(flags, model, world_size)
     training = training_from_flags(flags, seq_length, layout.dp)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from megatron_lite.data.cache import fsync_path
-from megatron_lite.errors import CheckpointError
+from megatron_lite.errors import StorageError
 from megatron_lite.spec.model import Shape
 
 DTYPES = {"F64": torch.float64, "F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
@@ -20,11 +20,11 @@ DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 @contextmanager
 def wrap_os_errors(action: str, path: Path) -> Iterator[None]:
-    """Raise an OSError as a CheckpointError with the path, which a failed write does not name."""
+    """Raise an OSError as a StorageError with the path, which a failed write does not name."""
     try:
         yield
     except OSError as error:
-        raise CheckpointError(f"cannot {action} {path}: {error.strerror or error}") from error
+        raise StorageError(f"cannot {action} {path}: {error.strerror or error}") from error
 
 
 def write_file(path: Path, chunks: Iterable[bytes | memoryview]) -> None:

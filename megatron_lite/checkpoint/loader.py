@@ -9,7 +9,7 @@ from megatron_lite.checkpoint import settings
 from megatron_lite.checkpoint.chunks import StoredChunks, load_shards, with_mean_rows
 from megatron_lite.checkpoint.fp8_scales import Fp8Scales
 from megatron_lite.checkpoint.hf.load import open_huggingface
-from megatron_lite.checkpoint.megatron import open_megatron
+from megatron_lite.checkpoint.megatron.load import open_megatron
 from megatron_lite.checkpoint.run_tokenizer import check_tokenizer, count_known_tokens
 from megatron_lite.checkpoint.shard_files import open_chunks
 from megatron_lite.checkpoint.upcycling import upcycle
@@ -88,7 +88,7 @@ class Loader:
 
     def from_megatron(self, folder: Path) -> Restored:
         model = self._source_model
-        chunks, rows = open_megatron(folder, model)
+        chunks, rows = open_megatron(folder, model, self.say)
         if rows < model.vocab_size - len(self.config.tokenizer.add_special_tokens):
             raise ConfigError(
                 f"{folder} has embeddings for {rows} tokens, and the tokenizer has "

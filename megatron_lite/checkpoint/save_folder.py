@@ -5,13 +5,14 @@ Only rank 0 calls these functions. A checkpoint has a hidden name while it is wr
 
 import fnmatch
 import shutil
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 
 from megatron_lite.checkpoint.durable_io import sync_folder, wrap_os_errors, write_file
 from megatron_lite.config import CheckpointConfig
+from megatron_lite.data.cache import fsync_path
 from megatron_lite.errors import CheckpointError, Error
 from megatron_lite.formats import folders
 from megatron_lite.formats.manifest import MANIFEST, Manifest, encode_manifest, read_manifest
@@ -20,6 +21,22 @@ from megatron_lite.formats.storage import is_folder
 
 def staging_path(folder: Path) -> Path:
     return folder.with_name(f".{folder.name}.partial")
+
+
+@contextmanager
+def staged(output: Path) -> Iterator[Path]:
+    """A hidden folder for an export, which becomes `output` once the block has filled it."""
+    staging = staging_path(output)
+    shutil.rmtree(staging, ignore_errors=True)
+    try:
+        yield staging
+        with wrap_os_errors("publish", output):
+            for path in (*staging.rglob("*"), staging):
+                fsync_path(path)
+            staging.replace(output)
+        sync_folder(output.parent)
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
 
 
 def clear_killed_save(root: Path) -> None:

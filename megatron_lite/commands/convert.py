@@ -1,4 +1,4 @@
-"""Export a checkpoint as a folder that transformers loads."""
+"""Export a checkpoint for transformers or for Megatron."""
 
 import os
 from collections.abc import Sequence
@@ -23,14 +23,29 @@ def main(argv: Sequence[str]) -> int:
         )
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise ConfigError(f"--save {flags.save} is not an empty folder; give a new one.")
-    from megatron_lite.checkpoint.hf.export import export_huggingface
 
     def attempt(folder: Path) -> None:
-        target = export_huggingface(folder, output, print, flags.dtype)
-        print(f"exported {folder} to {flags.save} as a {target.model_type} model")
+        outcome = _FORMATS[flags.to](folder, output, flags.dtype)
+        print(f"exported {folder} to {flags.save} {outcome}")
 
     load_newest_valid(found, attempt, print)
     return 0
+
+
+def _to_huggingface(folder: Path, output: Path, dtype: str | None) -> str:
+    from megatron_lite.checkpoint.hf.export import export_huggingface
+
+    return f"as a {export_huggingface(folder, output, print, dtype).model_type} model"
+
+
+def _to_megatron(folder: Path, output: Path, dtype: str | None) -> str:
+    from megatron_lite.checkpoint.megatron.export import FLAGS_FILE, export_megatron
+
+    flags = export_megatron(folder, output, print, dtype)
+    return f"as torch_dist weights; load them with these flags, from its {FLAGS_FILE}:\n{flags}"
+
+
+_FORMATS = {"hf": _to_huggingface, "megatron": _to_megatron}
 
 
 def _parser() -> Parser:
@@ -38,7 +53,7 @@ def _parser() -> Parser:
     add = parser.add_argument
     add("--load", required=True, metavar="DIR", help="a --save folder, or one iter_* folder in it")
     add("--save", required=True, metavar="DIR", help="the folder to write; new or empty")
-    add("--to", choices=["hf"], default="hf", help="the format to write")
+    add("--to", choices=list(_FORMATS), default="hf", help="the format to write (default hf)")
     add("--ckpt-step", type=int, metavar="N", help="export iteration N, not the latest")
     dtypes = ["float32", "bfloat16", "float16"]
     add("--dtype", choices=dtypes, help="of the weights (default: the one used in training)")

@@ -16,6 +16,7 @@ TRACKER = "latest_checkpointed_iteration.txt"
 # a save killed just before updating the tracker from a tracker that the user set back on purpose.
 NEXT_TRACKER = f".{TRACKER}.next"
 RUINED = "ruined.txt"  # in a checkpoint whose weights have given a loss that is not finite
+VOCABULARY = "vocabulary.json"  # in an export to Megatron: the rows that are not padding
 
 CheckpointKind = Literal["megatron_lite", "megatron", "huggingface"]
 

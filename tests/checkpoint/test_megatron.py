@@ -13,7 +13,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 from megatron_lite.checkpoint.chunks import read_rows
-from megatron_lite.checkpoint.megatron import open_megatron
+from megatron_lite.checkpoint.megatron.load import open_megatron
 from megatron_lite.commands.local_ranks import run_on_ranks
 from megatron_lite.errors import CheckpointError, ConfigError
 from megatron_lite.spec.model import logical_shapes

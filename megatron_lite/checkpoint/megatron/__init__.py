@@ -1,0 +1,1 @@
+"""Megatron's `torch_dist` checkpoints, in and out, with Megatron not installed."""

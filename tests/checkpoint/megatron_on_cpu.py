@@ -1,0 +1,71 @@
+"""Megatron's own parser, GPTModel, loader and writer, on one CPU. Run it as a script.
+
+`jobs.pt` holds a list of flags and tokens. A job with `--save` writes a random model, and any other
+loads one. Each job's outputs go to `outputs.pt`.
+"""
+
+import sys
+import typing
+from contextlib import nullcontext
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+import typing_extensions
+
+# Stand-ins for what a CPU and Python 3.11 lack. None of them touches a tensor's name or value.
+typing.override = typing_extensions.override
+torch.cuda.current_device = lambda: "cpu"
+torch.cuda.synchronize = lambda *_: None
+torch.cuda.get_rng_state = torch.get_rng_state
+torch.cuda.get_device_properties = lambda *_: SimpleNamespace(major=9)
+torch.Tensor.cuda = lambda tensor, *_, **__: tensor
+
+ON_CPU = """--transformer-impl local --use-cpu-initialization --disable-jit-fuser
+    --no-gradient-accumulation-fusion --no-masked-softmax-fusion --no-persist-layer-norm
+    --no-rope-fusion --micro-batch-size 1 --train-iters 1 --lr 0 --no-save-optim --no-save-rng"""
+
+
+def run(flags, tokens):
+    from megatron.core.process_groups_config import ProcessGroupCollection
+    from megatron.training import argument_utils, arguments, checkpointing, global_vars
+    from megatron.training.models.gpt import GPTModelBuilder
+
+    sys.argv[1:] = [*ON_CPU.split(), "--seq-length", str(tokens.shape[1]), *flags]
+    global_vars.unset_global_variables()
+    args = arguments.parse_and_validate_args()
+    config = argument_utils.pretrain_cfg_container_from_args(args)
+    global_vars.set_run_config(config)
+    config.finalize()
+    global_vars.initialize_runtime_services(args, training=True)
+    groups = ProcessGroupCollection.use_mpu_process_groups()
+    model = GPTModelBuilder(config.model).build_model(groups).eval()
+    weights = {k: t for k, t in model.state_dict().items() if isinstance(t, torch.Tensor)}
+    for name, weight in weights.items():
+        if args.save:
+            weight.normal_(weight.ndim == 1 and "weight" in name, 0.2)
+        else:
+            weight.fill_(torch.nan)
+    if args.save:
+        checkpointing.save_checkpoint(1, [model], None, None, 0)
+    else:
+        checkpointing.load_checkpoint([model], None, None, restore_training_state=True)
+    length = tokens.shape[1]
+    future = torch.ones(1, 1, length, length, dtype=torch.bool).triu(1)
+    with torch.no_grad():
+        return {"logits": model(tokens, torch.arange(length).expand_as(tokens), future)}
+
+
+def main(folder):
+    from megatron.core import parallel_state, tensor_parallel
+
+    store = torch.distributed.HashStore()
+    torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+    parallel_state.initialize_model_parallel()
+    type(tensor_parallel.get_cuda_rng_tracker()).fork = lambda *_: nullcontext()
+    torch.manual_seed(0)
+    torch.save([run(*job) for job in torch.load(folder / "jobs.pt")], folder / "outputs.pt")
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
