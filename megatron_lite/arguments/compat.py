@@ -124,7 +124,8 @@ REFUSED = {
         --overlap-cpu-optimizer-d2h-h2d --no-pin-cpu-*""",
     "the optimizers are AdamW and SGD": "--muon-* --no-use-layer-wise-param-layout",
     "use --use-distributed-optimizer to shard the optimizer": """--use-torch-fsdp2
-        --use-megatron-fsdp --megatron-fsdp-* --data-parallel-sharding-strategy --fsdp-*
+        --use-megatron-fsdp --megatron-fsdp-* --data-parallel-sharding-strategy
+        --fsdp-double-buffer --fsdp-manual-registration
         --torch-fsdp2-* --outer-dp-sharding-strategy --enable-full-sharding-in-hsdp
         --suggested-communication-unit-size --keep-fp8-transpose-cache
         --no-strict-fsdp-dtensor-load""",

@@ -68,7 +68,8 @@ def test_all_the_keys_of_another_trainers_file_are_answered_at_once(tmp_path):
         '{"bf16": "auto",\n "zero_optimization": {"stage": 2},\n "fp16": {"enabled": true},\n'
         ' "optimizer": {"params": {"lr": 1, "betas": [0.9, 0.95]}},\n "datasets": [{"path": "a"}]}'
     )
-    lines = refusal("--config", path).splitlines()
+    *lines, bad_value = refusal("--config", path).splitlines()
+    assert bad_value.endswith(":1: --bf16: expected true or false, not 'auto'.")
     assert [(line.split(":")[1], flags_in(line)[1]) for line in lines] == [
         ("2", "--use-distributed-optimizer"),
         ("3", "--bf16"),

@@ -139,7 +139,7 @@ def test_the_listing_is_in_megatrons_form():
         ("--save ''", 1, "--save: expected a value"),
         ("--normalization rmsnorm", 1, "did you mean RMSNorm?"),
         ("--position-embedding-type mrope", 1, "'mrope' is not supported"),
-        ("--ckpt-format fsdp_dtensor", 1, "'fsdp_dtensor' is not supported"),
+        ("--ckpt-format onnx", 1, "'onnx' is not supported"),
         ("--expert-model-parallel-size 2", 1, "add --num-experts"),
         ("--lr -1e-4", 1, "--lr: expected a number of 0 or more, not '-1e-4'"),
         ("--hidden-dropout 1", 1, "below 1"),
