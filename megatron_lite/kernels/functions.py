@@ -64,6 +64,21 @@ def apply_rotary_emb_to_both(
     return apply_rotary_emb(q, cos, sin, interleaved), apply_rotary_emb(k, cos, sin, interleaved)
 
 
+def join_latent_heads(
+    q: Tensor, kv: Tensor, key: Tensor, cos: Tensor | None, sin: Tensor | None, interleaved: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    """MLA's q, k and v. `kv` is each head's plain key and then its value; `key` is the rotary part
+    that all heads share, and the end of each query matches it."""
+    plain = q.shape[-1] - key.shape[-1]
+    if cos is not None and sin is not None:
+        q_plain, turned = q.split([plain, key.shape[-1]], dim=-1)
+        turned, key = apply_rotary_emb_to_both(turned, key, cos, sin, interleaved)
+        q = torch.cat([q_plain, turned], dim=-1)
+    k_plain, v = kv.split([plain, kv.shape[-1] - plain], dim=-1)
+    k = torch.cat([k_plain, key.expand(-1, kv.shape[1], -1)], dim=-1)
+    return q, k, v.contiguous()  # as a view, v would keep the plain keys alive
+
+
 def sum_rows(rows_TK: Tensor, x_NH: Tensor, weights_TK: Tensor | None) -> Tensor:
     """For each token, the weighted sum of its K rows, added up in fp32."""
     x_TKH = x_NH[rows_TK].to(accumulation_dtype(x_NH.dtype))

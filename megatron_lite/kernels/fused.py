@@ -59,6 +59,7 @@ class FusedOps:
         self._apply_rotary_emb = compiler(functions.apply_rotary_emb_to_both)
         self._sum_rows = compiler(functions.sum_rows)
         self._sum_rows_backward = compiler(functions.sum_rows_backward)
+        self._join_latent_heads = compiler(functions.join_latent_heads)
         self._logsumexp = compiler(functions.logsumexp)
         self._softmax_ = compiler(functions.softmax_)
 
@@ -95,6 +96,14 @@ class FusedOps:
     def apply_rotary_emb(self, q: Tensor, k: Tensor, rotary: Rotary) -> tuple[Tensor, Tensor]:
         q, k = self._apply_rotary_emb(q, k, *rotary, self.model.rotary_interleaved)
         return q, k
+
+    def join_latent_heads(
+        self, q: Tensor, kv: Tensor, key: Tensor, rotary: Rotary | None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Multi-latent attention's `split_qkv`, from the outputs of its up projections."""
+        cos, sin = rotary or (None, None)
+        q, k, v = self._join_latent_heads(q, kv, key, cos, sin, self.model.rotary_interleaved)
+        return q, k, v
 
     def sum_rows(self, rows_TK: Tensor, x_NH: Tensor, weights_TK: Tensor | None) -> Tensor:
         """MoE's unpermute: for each token, the weighted sum of the rows that `rows_TK` names."""

@@ -66,11 +66,4 @@ class LatentAttention(ShardedModule):
         q_TaD = self.q_up(q_tL).values.unflatten(1, (self.heads, -1))
         kv_TaD = self.kv_up(kv_tL).values.unflatten(1, (self.heads, -1))
         key_T1R = self.tp_region.copy_to_tp_region(key_tR.contiguous())[:, None]
-        plain = q_TaD.shape[-1] - key_T1R.shape[-1]
-        if rotary:
-            q_plain, q_TaR = q_TaD.split([plain, key_T1R.shape[-1]], dim=-1)
-            q_TaR, key_T1R = self.kernels.ops.apply_rotary_emb(q_TaR, key_T1R, rotary)
-            q_TaD = torch.cat([q_plain, q_TaR], dim=-1)
-        k_plain, v_TaD = kv_TaD.split([plain, self.spec.core.v_head_dim], dim=-1)
-        k_TaD = torch.cat([k_plain, key_T1R.expand(-1, self.heads, -1)], dim=-1)
-        return q_TaD, k_TaD, v_TaD.contiguous()  # as a view, v would keep the plain keys alive
+        return self.kernels.ops.join_latent_heads(q_TaD, kv_TaD, key_T1R, rotary)

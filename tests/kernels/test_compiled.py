@@ -74,6 +74,22 @@ def test_rotation_of_a_slice_of_the_heads(backend, interleaved, pairs):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
+def test_joining_the_heads_of_latent_attention(backend):
+    def join(ops, x):
+        q, kv, key = (part.contiguous() for part in (x[:, :3, :10], x[:, 3:6], x[:, 6:, :4]))
+        angles = draw(len(x), 1, 2)
+        return torch.cat(ops.join_latent_heads(q, kv, key, (angles.cos(), angles.sin())), dim=-1)
+
+    eager, compiled = pair(backend, rotary_interleaved=True)
+    for stance, tokens in (("default", 24), ("fail_on_recompile", 7)):
+        x = draw(tokens, 7, 11)
+        with torch.compiler.set_stance(stance):
+            actual = output_and_gradient(partial(join, compiled), x)
+        torch.testing.assert_close(actual, output_and_gradient(partial(join, eager), x))
+        assert "CompiledFunction" in actual[0].grad_fn.next_functions[0][0].name()
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
 @torch.no_grad()
 def test_the_losses_softmax_writes_into_its_own_rows_of_the_buffer(backend):
     softmax_ = compile_over_tokens(functions.softmax_, backend)
