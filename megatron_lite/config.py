@@ -115,6 +115,7 @@ class ModelConfig:
     moe_router_topk_scaling_factor: float | None = None
     moe_router_num_groups: int | None = None
     moe_router_group_topk: int | None = None
+    moe_router_group_score_topk: int | None = None  # None is `topk // group_topk`, as in Megatron
     moe_router_enable_expert_bias: bool = False
     moe_shared_expert_intermediate_size: int | None = None
     moe_shared_expert_gate: bool = False

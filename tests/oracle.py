@@ -180,7 +180,8 @@ def plain_routing(model, logits, bias):
     choice = scores + bias
     if model.moe_router_num_groups:
         groups = choice.unflatten(1, (model.moe_router_num_groups, -1))
-        merit = (groups * is_top(groups, k // model.moe_router_group_topk)).sum(-1)
+        counted = model.moe_router_group_score_topk or k // model.moe_router_group_topk
+        merit = (groups * is_top(groups, counted)).sum(-1)
         allowed = is_top(merit, model.moe_router_group_topk)[..., None]
         choice = groups.where(allowed, -math.inf).flatten(1)
     shares = scores * is_top(choice, k)

@@ -12,6 +12,7 @@ MAX_EXPERTS_IN_ALL_LAYERS = 100_000  # each is described, named and saved by its
 
 _TYPE, _COEFFICIENT = "--moe-router-load-balancing-type", "--moe-aux-loss-coeff"
 _GROUPS, _GROUP_TOPK = "--moe-router-num-groups", "--moe-router-group-topk"
+_GROUP_SCORE = "--moe-router-group-score-topk"
 _BIAS, _SCALING = "--moe-router-enable-expert-bias", "--moe-router-topk-scaling-factor"
 
 
@@ -26,8 +27,10 @@ def moe_fields(flags: Flags, num_layers: int, ffn_hidden_size: int) -> dict[str,
     if flags.moe_router_score_function != "softmax" and flags.moe_router_pre_softmax:
         flags.notes.append("--moe-router-pre-softmax has no effect on scores other than softmax")
         fields["moe_router_pre_softmax"] = False
-    if not flags.moe_router_group_topk:
+    if not (group_topk := flags.moe_router_group_topk):
         fields["moe_router_num_groups"] = None
+    if not group_topk or flags.moe_router_group_score_topk == flags.moe_router_topk // group_topk:
+        fields["moe_router_group_score_topk"] = None
     if not flags.moe_shared_expert_intermediate_size:
         fields["moe_shared_expert_gate"] = False
     if "sinkhorn" in flags.moe_router_load_balancing_type:
@@ -78,7 +81,8 @@ def check_moe(model: ModelConfig) -> None:
                 f"{_BIAS} does not go with softmax scores; add --moe-router-score-function sigmoid."
             )
     if model.moe_router_group_topk:
-        _check_groups(experts, k, model.moe_router_num_groups, model.moe_router_group_topk)
+        groups = (model.moe_router_num_groups, model.moe_router_group_topk)
+        _check_groups(experts, k, *groups, model.moe_router_group_score_topk)
 
 
 def router_from_flags(flags: Flags, model: ModelConfig) -> RouterConfig:
@@ -119,11 +123,14 @@ def _sinkhorn_weights(k: int) -> dict[str, Any]:
         "moe_router_topk_scaling_factor": None,
         "moe_router_num_groups": None,
         "moe_router_group_topk": None,
+        "moe_router_group_score_topk": None,
         "moe_router_enable_expert_bias": False,
     }
 
 
-def _check_groups(experts: int, k: int, groups: int | None, group_topk: int) -> None:
+def _check_groups(
+    experts: int, k: int, groups: int | None, group_topk: int, score_topk: int | None
+) -> None:
     if groups is None or experts % groups:
         sizes = divisors(experts)
         sizes = [n for n in sizes if n >= group_topk >= k * n / experts] or sizes
@@ -131,7 +138,12 @@ def _check_groups(experts: int, k: int, groups: int | None, group_topk: int) -> 
             f"{_GROUP_TOPK} needs a {_GROUPS} that divides --num-experts {experts}; choose "
             f"{one_of(sizes)}."
         )
-    fewest, most = -(-k * groups // experts), min(groups, k)
+    if score_topk and score_topk > (size := experts // groups):
+        raise ConfigError(
+            f"{_GROUP_SCORE} {score_topk} is above the {size} experts of a group; give {size} or "
+            "less."
+        )
+    fewest, most = -(-k * groups // experts), groups if score_topk else min(groups, k)
     if not fewest <= group_topk <= most:
         raise ConfigError(
             f"{_GROUP_TOPK} {group_topk} cannot give --moe-router-topk {k} experts from {groups} "

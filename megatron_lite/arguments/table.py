@@ -99,6 +99,9 @@ EXPERTS = (
     Flag("--moe-router-num-groups", SIZE, "groups of consecutive experts",
          needs="--moe-router-group-topk"),
     Flag("--moe-router-group-topk", SIZE, "groups from which a token's experts come", needs=_MOE),
+    Flag("--moe-router-group-score-topk", SIZE, "a group's score is the sum of its best N experts "
+         "(default top-k over group top-k; DeepSeek-V3's is 2)", needs="--moe-router-group-topk",
+         ours=True),
     Flag("--moe-router-enable-expert-bias", None,
          "balance with no loss, by a bias on the choice of experts", needs=_MOE),
 )

@@ -86,6 +86,7 @@ def _shrink_experts(model: ModelConfig, ep: int, originals: Sequence[LayerSpec])
         moe_router_topk=min(model.moe_router_topk, 2),
         moe_router_num_groups=model.moe_router_num_groups and 4,
         moe_router_group_topk=model.moe_router_group_topk and min(model.moe_router_group_topk, 2),
+        moe_router_group_score_topk=model.moe_router_group_score_topk and 2,
         moe_shared_expert_intermediate_size=model.moe_shared_expert_intermediate_size and 40,
     )
 

@@ -88,6 +88,11 @@ def test_any_other_expression_is_refused(text):
         ("--moe-router-enable-expert-bias", 1, "add --moe-router-score-function sigmoid"),
         ("--moe-router-group-topk 1 --moe-router-num-groups 3", 1, "choose 1, 2 or 4\\."),
         ("--moe-router-group-topk 3 --moe-router-num-groups 4", 1, "choose from 1 to 2"),
+        (
+            "--moe-router-group-topk 1 --moe-router-num-groups 2 --moe-router-group-score-topk 3",
+            1,
+            "above the 2 experts of a group",
+        ),
         ("--moe-layer-freq [0,1]", 1, "each of the model's 4 layers"),
         ("--moe-layer-freq [0]*4", 1, "at least one 1"),
         ("--moe-aux-loss-coeff 1 2", 1, "give 1, for aux_loss"),

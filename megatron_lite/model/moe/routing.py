@@ -35,7 +35,8 @@ def topk_routing(
         choice_TE = choice_TE + bias_E
     if model.moe_router_num_groups and model.moe_router_group_topk:
         groups = (model.moe_router_num_groups, model.moe_router_group_topk)
-        choice_TE = _limit_to_best_groups(choice_TE, k, *groups)
+        score_topk = model.moe_router_group_score_topk or k // model.moe_router_group_topk
+        choice_TE = _limit_to_best_groups(choice_TE, score_topk, *groups)
     experts_TK = choice_TE.topk(k, dim=-1).indices
 
     weights_TK = scores_TE.gather(1, experts_TK)
@@ -108,10 +109,12 @@ def _normalized(scores: Tensor) -> Tensor:
     return scores / (scores.sum(dim=-1, keepdim=True) + 1e-20)
 
 
-def _limit_to_best_groups(choice_TE: Tensor, k: int, groups: int, group_topk: int) -> Tensor:
+def _limit_to_best_groups(
+    choice_TE: Tensor, score_topk: int, groups: int, group_topk: int
+) -> Tensor:
     """DeepSeek's group-limited routing: rule out the experts outside a token's best groups."""
     choice_TGe = choice_TE.unflatten(1, (groups, -1))
-    group_scores_TG = choice_TGe.topk(k // group_topk, dim=-1).values.sum(dim=-1)
+    group_scores_TG = choice_TGe.topk(score_topk, dim=-1).values.sum(dim=-1)
     best = group_scores_TG.topk(group_topk, dim=-1).indices
     ruled_out_TG = torch.ones_like(group_scores_TG, dtype=torch.bool).scatter_(1, best, False)
     return choice_TGe.masked_fill(ruled_out_TG[..., None], -math.inf).flatten(1)
