@@ -91,6 +91,7 @@ class _BlockwiseAttention(torch.autograd.Function):
             dq_GQD = dscores_GQK @ blocks.k_GTD[:, keys]
             blocks.write(dq_THD, rows, dq_GQD.mul_(spec.softmax_scale))
             dk_GTD[:, keys] += dscores_GQK.mT @ blocks.queries(rows)
+            del scores_GQK, slopes_GQK, probs_GQK, kept_GQK, dscores_GQK  # before the next block's
         dk_TGD, dv_TGD = (x.transpose(0, 1).to(q_THD.dtype) for x in (dk_GTD, dv_GTD))
         dsinks = None if sinks_H is None else dsinks_H.to(sinks_H.dtype)
         return dq_THD, dk_TGD, dv_TGD, dsinks, None, None, None

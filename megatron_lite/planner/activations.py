@@ -5,11 +5,11 @@ and a CPU differ where one has a fused kernel and the other composes smaller one
 have Triton and `torch.compile`.
 """
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from megatron_lite.config import Config
+from megatron_lite.planner.attention_activations import CoreAttentionActivations
 from megatron_lite.planner.moe_activations import MoeActivations
 from megatron_lite.spec.kernel_limits import max_add_norm_width
 from megatron_lite.spec.loss_chunks import loss_chunk_rows
@@ -32,7 +32,6 @@ class Activations:
         self.wide = max(4, self.size)
         self.tokens = config.micro_batch_size * config.training.seq_length // layout.cp
         self.groups = max(1, model.num_query_groups // layout.tp)
-        self.recomputes_attention = layout.recomputes("core_attn")
 
         # Elements of the hidden states inside and outside a tensor-parallel region, and so on.
         self.gathered = self.tokens * model.hidden_size
@@ -76,7 +75,7 @@ class Activations:
         return [(sizes[within], again) for within, again in blocks if _saved(sizes[within])]
 
     def _layer(self, layer: LayerSpec) -> LayerBytes:
-        kind = layer if self.config.training.freeze else type(layer.mlp)
+        kind = layer if self.config.training.freeze else (type(layer.mlp), layer.attention.core)
         if kind not in self._known:
             has_backward = layer.needs_dgrad or layer.trains
             self._known[kind] = self._trained(layer) if has_backward else self._forward_only(layer)
@@ -86,7 +85,8 @@ class Activations:
         # In each sublayer the norm keeps its input, the first linear the norm's output, and the
         # dropout any mask. A linear layer saves its input only for its weight's gradient.
         attention, mlp = layer.attention, layer.mlp
-        saved = 2 * (self.hidden_bytes + self._dropout_mask()) + self._attention()
+        core = CoreAttentionActivations(self.config, attention.core, self.on_gpu, self.size)
+        saved = 2 * (self.hidden_bytes + self._dropout_mask()) + core.saved() + self._around_core()
         saved += _trains(*attention.inputs) * self.normed_bytes
         if isinstance(mlp, MoeSpec):
             in_mlp = self._sparse_mlp(mlp)
@@ -95,11 +95,7 @@ class Activations:
             keeps_input = _trains(*mlp.fc1) or self.layout.recomputes("mlp")
             in_mlp = LayerBytes(keeps_input * self.normed_bytes + saved_in_mlp, backward)
         # The MLP's gradients come first, while all that the layer kept is still there.
-        transient = in_mlp.transient
-        if self._attention_is_unfused():
-            transient = max(
-                transient, self._scores() + self.recomputes_attention * self._unfused_attention()
-            )
+        transient = max(in_mlp.transient, core.transient(freed=in_mlp.saved))
         gradients = (self.hidden + self.gathered) * self.size
         return LayerBytes(saved + in_mlp.saved, transient + gradients)
 
@@ -157,37 +153,13 @@ class Activations:
             peak = max(peak, ffn * self.size + (ffn + self.gathered) * self.wide)
         return peak
 
-    def _attention(self) -> int:
-        cp, query, key = self.layout.cp, self.query, self.key
-        qkv = (query + 2 * key * math.lcm(self.groups, cp) // self.groups) * self.size
-        total = query * self.size  # the input of the projection
-        if self.recomputes_attention:
-            total += qkv
-        elif self._attention_is_unfused():
-            total += self._unfused_attention()
-        else:
-            # The kernel's own output is that input, unless that was reordered or joined from parts.
-            packed = self.config.recipe.packs_samples or self.config.data.reset_attention_mask
-            flash = self.on_gpu and self.size == 2
-            copied = cp > 1 or (packed and not flash)
-            if self.on_gpu and not flash:  # the other fused kernel needs k and v for every head
-                qkv = 3 * query * self.size
-            total += qkv + copied * query * self.size
-            total += query // self.model.kv_channels * self.wide  # each row's log-sum-exp
+    def _around_core(self) -> int:
+        """The inputs of the query and key norms; the output gate's sigmoid, and its product."""
+        elements = 2 * self.query * self.model.attention_output_gate
         if self.model.qk_layernorm:
             across_ranks = self.model.qk_layernorm_across_heads and self.layout.tp > 1
-            total += (1 + across_ranks) * (query + key) * self.size
-        return total
-
-    def _attention_is_unfused(self) -> bool:
-        return not self.on_gpu and self.model.attention_dropout > 0
-
-    def _scores(self) -> int:
-        return self.query // self.model.kv_channels * self.config.training.seq_length * self.wide
-
-    def _unfused_attention(self) -> int:
-        """Probabilities, the dropout's mask and their product; q, k and v for every query head."""
-        return 3 * self._scores() + 3 * self.query * self.wide
+            elements += (1 + across_ranks) * (self.query + self.key)
+        return elements * self.size
 
     def _dropout_mask(self) -> int:
         """The fused kernel keeps none: its backward draws the mask again."""
