@@ -26,7 +26,7 @@ E4M3_MAX, E5M2_MAX = 448.0, 57344.0
 
 def fp8_shapes(model: ModelConfig, recipe: DelayedScaling) -> dict[str, Shape]:
     kinds = {SCALE: (COLUMNS,), AMAX_HISTORY: (recipe.amax_history_len, COLUMNS)}
-    linears = (linear for layer in model_spec(model).layers for linear in layer.linears)
+    linears = model_spec(model).linears
     return {f"{kind}.{each.weight.name}": kinds[kind] for each in linears for kind in kinds}
 
 

@@ -10,6 +10,7 @@ from megatron_lite.checkpoint.chunks import StoredChunks, load_shards, with_mean
 from megatron_lite.checkpoint.fp8_scales import Fp8Scales
 from megatron_lite.checkpoint.hf.load import open_huggingface
 from megatron_lite.checkpoint.megatron.load import open_megatron
+from megatron_lite.checkpoint.mtp import with_mtp_layers
 from megatron_lite.checkpoint.run_tokenizer import check_tokenizer, count_known_tokens
 from megatron_lite.checkpoint.shard_files import open_chunks
 from megatron_lite.checkpoint.upcycling import upcycle
@@ -25,7 +26,7 @@ from megatron_lite.formats.manifest import (
 )
 from megatron_lite.optim.optimizer import Optimizer
 from megatron_lite.parallel.param_store import ParamStore
-from megatron_lite.spec.model import model_spec, spec_of
+from megatron_lite.spec.model import held_model, model_spec, spec_of
 from megatron_lite.state import Progress
 
 
@@ -179,10 +180,13 @@ class Loader:
             old = (known_tokens if spare else stored_rows, model.hidden_size)
             filled = {name: with_mean_rows(chunks[name], old, (spare, grown)) for name in names}
             chunks = {**chunks, **filled}
+        if self.optimizer:  # evaluation does not hold MTP
+            seed = self.config.training.seed
+            chunks = with_mtp_layers(chunks, self._source_model, seed, self.say)
         if self.config.checkpoint.moe_use_upcycling:
             self.say(
                 f"upcycling: each MLP of width {model.ffn_hidden_size} becomes "
                 f"{model.num_experts} experts of width {model.moe_ffn_hidden_size}"
             )
-            chunks = upcycle(chunks, model, self.config.training.seed)
+            chunks = upcycle(chunks, held_model(self.config), self.config.training.seed)
         load_shards(self.store.sharded_weights(), chunks)

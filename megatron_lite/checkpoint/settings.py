@@ -16,7 +16,10 @@ from megatron_lite.schedules.learning_rate import schedule_lengths
 from megatron_lite.spec.model import Shape, logical_shapes, model_spec, spec_of
 
 # A fine-tune may add tokens, and stretch the rotary positions to a longer context.
+# It may also add or drop MTP layers.
 _FREE_IN_A_FINETUNE = {
+    "mtp_num_layers",
+    "mtp_use_repeated_layer",
     "vocab_size",
     "rotary_base",
     "rope_scaling",
@@ -249,12 +252,13 @@ def _schedule_values(settings: Settings) -> dict[str, Any]:
 
 def _purpose(config: Config) -> dict[str, str]:
     """On what and how a run trains its model. Its layout, length and logging are left out."""
-    training = config.training
+    training, mtp_factor = config.training, config.training.mtp_loss_scaling_factor
     values = {
         **asdict(config.data),
         **asdict(config.optimizer),
         **config.recipe.loss_settings(),
         **(asdict(config.router) if config.model.num_experts else {}),
+        **({"mtp_loss_scaling_factor": mtp_factor} if config.model.mtp_num_layers else {}),
         "seed": training.seed,
         "seq_length": training.seq_length,
         "global_batch_size": training.global_batch_size,

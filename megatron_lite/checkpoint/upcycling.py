@@ -25,12 +25,12 @@ def upcycle(dense: StoredChunks, model: ModelConfig, seed: int) -> StoredChunks:
     chunks: dict[str, Sequence[StoredChunk]] = {}
     for name, param in spec.parameters.items():
         is_old = name in dense_spec.parameters
-        chunks[name] = dense[name] if is_old else _drawn(param, spec, seed)
+        chunks[name] = dense[name] if is_old else drawn(param, spec, seed)
     for number, moe in spec.moe_layers.items():
-        mlp = dense_spec.layers[number].mlp
+        mlp = dense_spec.all_layers[number].mlp
         assert isinstance(mlp, MlpSpec)
         for param in filter(None, (moe.router.weight, moe.router.bias)):
-            chunks[param.name] = _drawn(param, spec, seed, repeats=slices)
+            chunks[param.name] = drawn(param, spec, seed, repeats=slices)
         for index, expert in enumerate(moe.experts):
             for param, whole in zip(_parameters(expert), _parameters(mlp), strict=True):
                 chunks[param.name] = _slice(param, dense[whole.name], index % slices, scale)
@@ -63,7 +63,7 @@ def _slice(
     return [replace(part, read=partial(read, part)) for part in parts]
 
 
-def _drawn(param: ParamSpec, spec: ModelSpec, seed: int, repeats: int = 1) -> list[StoredChunk]:
+def drawn(param: ParamSpec, spec: ModelSpec, seed: int, repeats: int = 1) -> list[StoredChunk]:
     """A new run's initial values, with each of the first rows `repeats` times in a row."""
 
     def read(slices: Slices) -> Tensor:

@@ -13,8 +13,8 @@ from megatron_lite.planner.attention_activations import CoreAttentionActivations
 from megatron_lite.planner.moe_activations import MoeActivations
 from megatron_lite.spec.kernel_limits import max_add_norm_width
 from megatron_lite.spec.loss_chunks import loss_chunk_rows
-from megatron_lite.spec.model import LayerSpec, LinearSpec, MlpSpec, MoeSpec
-from megatron_lite.spec.stages import recompute_blocks
+from megatron_lite.spec.model import LayerSpec, LinearSpec, MlpSpec, MoeSpec, MtpSpec
+from megatron_lite.spec.stages import recompute_blocks, recomputes_mtp
 
 BYTES = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
 
@@ -44,9 +44,11 @@ class Activations:
         self.moe = MoeActivations(config, on_gpu, self.size)
         self._known: dict[object, LayerBytes] = {}
 
-    def saved(self, layers: Sequence[LayerSpec], embedding: bool) -> int:
+    def saved(
+        self, layers: Sequence[LayerSpec], embedding: bool, mtp: Sequence[MtpSpec] = ()
+    ) -> int:
         """What a model chunk saves in its forward pass for its backward pass."""
-        blocks = self._blocks(layers)
+        blocks = self._blocks(layers) + self._mtp_blocks(mtp)
         total = sum(self.hidden_bytes if again else _saved(block) for block, again in blocks)
         if self.model.position_embedding_type == "rope":  # cosines and sines
             total += (
@@ -54,10 +56,12 @@ class Activations:
             )
         return total + (self._dropout_mask() if embedding else 0)
 
-    def transient(self, layers: Sequence[LayerSpec], head: bool) -> int:
+    def transient(
+        self, layers: Sequence[LayerSpec], head: bool, mtp: Sequence[MtpSpec] = ()
+    ) -> int:
         """The most that a chunk needs, for a moment, beyond what is saved."""
         peak = self._loss() if head else 0
-        blocks = self._blocks(layers)
+        blocks = self._blocks(layers) + self._mtp_blocks(mtp)
         if not blocks:
             return max([peak, *(self._layer(layer).transient for layer in layers)])
         # Backward frees the layers from the last one on. A recomputed block first comes back whole.
@@ -73,6 +77,17 @@ class Activations:
         sizes = [self._layer(layer) for layer in layers]
         blocks = recompute_blocks(len(layers), self.layout)
         return [(sizes[within], again) for within, again in blocks if _saved(sizes[within])]
+
+    def _mtp_blocks(self, depths: Sequence[MtpSpec]) -> list[tuple[list[LayerBytes], bool]]:
+        """Each depth's three norms keep their inputs, and its projection two normed states."""
+        blocks: list[tuple[list[LayerBytes], bool]] = []
+        states = 2 * (1 + len(depths)) * self.gathered * self.size  # the loss's gradient, twice
+        for depth in (depth for depth in depths if depth.output_needs_dgrad):
+            own = (3 + 2 * _trains(depth.eh_proj)) * self.hidden_bytes + self._dropout_mask()
+            layer = self._layer(depth.layer)
+            layer = layer._replace(transient=layer.transient + states)
+            blocks += [([LayerBytes(own, 0)], False), ([layer], recomputes_mtp(self.layout))]
+        return blocks
 
     def _layer(self, layer: LayerSpec) -> LayerBytes:
         kind = layer if self.config.training.freeze else (type(layer.mlp), layer.attention.core)
@@ -174,6 +189,9 @@ class Activations:
         # The last layer's output, as the final norm keeps it; the loss's input, and its gradient.
         trains = not self.config.training.skip_train
         states = (self.gathered + trains * (self.hidden + self.gathered)) * self.size
+        # With MTP every depth's states are there too, side by side and again at their targets.
+        if depths := self.model.mtp_num_layers * trains:
+            states += (3 * depths + 1) * self.gathered * self.size
         return logits * self.size + widened + states
 
 

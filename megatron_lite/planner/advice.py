@@ -62,11 +62,13 @@ def _flags_to_remove(layout: ParallelConfig) -> list[str]:
     """Those that no later flag can undo."""
     recompute = layout.recompute_granularity, layout.recompute_modules, layout.moe_layer_recompute
     flags = {
-        "the virtual-stage flags": layout.virtual_stages > 1,
+        "the virtual-stage flags": layout.virtual_stages > 1
+        and not layout.pipeline_model_parallel_layout,
         "the recompute flags": any(recompute),
         "--sequence-parallel": layout.sequence_parallel,
         "--decoder-first-pipeline-num-layers": layout.decoder_first_pipeline_num_layers,
         "--decoder-last-pipeline-num-layers": layout.decoder_last_pipeline_num_layers,
+        "--pipeline-model-parallel-layout": layout.pipeline_model_parallel_layout,
         "--account-for-embedding-in-pipeline-split": layout.account_for_embedding_in_pipeline_split,
         "--account-for-loss-in-pipeline-split": layout.account_for_loss_in_pipeline_split,
     }

@@ -28,7 +28,14 @@ from megatron_lite.spec.model import (
     count_parameters,
     spec_of,
 )
-from megatron_lite.spec.stages import layers_of_stages, layers_per_stage, rank_flops
+from megatron_lite.spec.stages import (
+    end_parameters_of_rank,
+    layers_of_stages,
+    layers_per_stage,
+    mtp_rank,
+    mtp_stage,
+    rank_flops,
+)
 
 GIB = 2**30
 GPT2_VOCABULARY = 50257
@@ -71,7 +78,9 @@ def memory_per_stage(config: Config) -> Iterator[MemoryEstimate]:
     for rank in range(layout.pp):
         chunks = [spec.layers[own.start : own.stop] for own in stages[rank :: layout.pp]]
         layers = [layer for chunk in chunks for layer in chunk]
-        ends = dict.fromkeys(spec.end_parameters(first=rank == 0, last=rank == layout.pp - 1), 1)
+        if rank == mtp_rank(layout):  # a repeated layer counts once
+            layers += {depth.name: depth.layer for depth in spec.mtp}.values()
+        ends = dict.fromkeys(end_parameters_of_rank(config, rank), 1)
         counts = [_elements(ends, layout.tp), *(_dense_elements(n, layout.tp) for n in layers)]
         dense = Elements(*map(sum, zip(*counts, strict=True)))
         experts = _expert_elements(layers, layout)
@@ -205,11 +214,17 @@ def _peak_activations(
     config: Config, activations: Activations, rank: int, chunks: Sequence[Sequence[LayerSpec]]
 ) -> int:
     layout, microbatches = config.layout, microbatches_per_step(config)
-    transient = max(activations.transient(layers, head=rank == layout.pp - 1) for layers in chunks)
-    transient += MESSAGES_IN_FLIGHT * activations.hidden_bytes if layout.pp > 1 else 0
+    depths, mtp_at = spec_of(config).mtp, mtp_stage(layout)
+    stages = range(rank, layout.pp * len(chunks), layout.pp)
+    mtp = [depths if stage == mtp_at else () for stage in stages]
+    is_last = rank == layout.pp - 1
+    transient = max(activations.transient(c, is_last, m) for c, m in zip(chunks, mtp, strict=True))
+    if layout.pp > 1:  # MTP on a stage of its own sends on the states of every depth
+        width = 1 + len(depths) * (mtp_at <= stages[-1] and mtp_at < layout.pp * len(chunks) - 1)
+        transient += MESSAGES_IN_FLIGHT * width * activations.hidden_bytes
     if config.training.skip_train:
         return transient
-    kept = [activations.saved(layers, embedding=rank == i == 0) for i, layers in enumerate(chunks)]
+    kept = [activations.saved(layers, rank == i == 0, mtp[i]) for i, layers in enumerate(chunks)]
     if len(chunks) == 1:
         return min(microbatches, layout.pp - rank) * kept[0] + transient
     # The schedule repeats itself from the third group of microbatches on.

@@ -15,10 +15,12 @@ from megatron_lite.spec.flops import (
     core_attention_flops,
     layer_flops,
     mlp_flops_per_token,
+    mtp_flops,
     output_flops,
+    sample_counts,
 )
 from megatron_lite.spec.model import LayerSpec, ModelSpec, MoeSpec, ParamSpec, spec_of
-from megatron_lite.spec.stages import layers_of_stages
+from megatron_lite.spec.stages import layers_of_stages, mtp_stage
 from megatron_lite.state import TokenCounts
 
 GPUS_PER_NODE = 8
@@ -37,14 +39,15 @@ class StageLoad(NamedTuple):
     flops: int = 0
     attention_flops: int = 0  # the parts of `flops` that can be recomputed alone
     moe_flops: int = 0
-    output_flops: int = 0
+    output_flops: int = 0  # never recomputed: the output layer, and MTP's projections
     trained_dense: int = 0  # elements
     trained_experts: int = 0
     experts: int = 0
 
 
 def stage_loads(config: Config) -> set[StageLoad]:
-    return _stage_loads(spec_of(config), config.training.seq_length, *layers_of_stages(config))
+    spec, length = spec_of(config), config.training.seq_length
+    return _stage_loads(spec, length, mtp_stage(config.layout), *layers_of_stages(config))
 
 
 def step_seconds(
@@ -95,10 +98,14 @@ def all_to_all_seconds(size: float, ranks: int, world_size: int) -> float:
 
 
 @lru_cache(maxsize=256)
-def _stage_loads(spec: ModelSpec, seq_length: int, *stages: range) -> set[StageLoad]:
+def _stage_loads(spec: ModelSpec, seq_length: int, mtp_at: int, *stages: range) -> set[StageLoad]:
     """Without repeats: most stages are alike."""
     loads = [[_layer_load(spec.layers[n], seq_length) for n in stage] for stage in stages]
-    loads[-1].append(StageLoad(output_flops=output_flops(spec, TokenCounts.of([seq_length]))))
+    sample, of_mtp = sample_counts(spec, seq_length), [depth.layer for depth in spec.mtp]
+    projections = mtp_flops(spec, sample) - sum(layer_flops(layer, sample) for layer in of_mtp)
+    loads[mtp_at] += [_layer_load(layer, seq_length) for layer in of_mtp]
+    loads[mtp_at].append(StageLoad(output_flops=projections))
+    loads[-1].append(StageLoad(output_flops=output_flops(spec, sample)))
     return set(map(_sum, loads))
 
 

@@ -59,7 +59,7 @@ def describe_frozen(config: Config) -> str:
 
 def _all_names(spec: ModelSpec) -> Iterator[str]:
     """The keys of `spec.parameters`, in any order, without describing every expert."""
-    for layer in spec.layers:
+    for layer in spec.all_layers:
         yield from (parameter.name for parameter in layer.tally)
     yield from (parameter.name for parameter in spec.end_parameters(first=True, last=True))
     for moe in spec.moe_layers.values():

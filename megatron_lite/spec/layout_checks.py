@@ -65,6 +65,11 @@ def _check_tensor_parallel(config: Config) -> None:
         else:
             fault = f"is no divisor or multiple of --num-query-groups {model.num_query_groups}"
         raise ConfigError(f"{flag} {fault}; choose {one_of(sizes)}.")
+    if model.mtp_num_layers and model.hidden_size % tp:
+        raise ConfigError(
+            f"{flag} does not divide --hidden-size {model.hidden_size}, as --mtp-num-layers needs; "
+            f"choose {one_of(size for size in sizes if model.hidden_size % size == 0)}."
+        )
     if (padded := config.tokenizer.padded_vocab_size) and padded % tp:
         raise ConfigError(
             f"{flag} does not divide --padded-vocab-size {padded}; make that "
@@ -144,7 +149,11 @@ def _check_fp8(config: Config) -> None:
     model, tp, etp = config.model, config.layout.tp, config.layout.expert_tp
     cause = "--fp8-recipe mxfp8" if fp8.recipe == "mxfp8" else "--fp8-format"
     sizes = (
-        ("--hidden-size", model.hidden_size, fp8.size_multiple),
+        (
+            "--hidden-size",
+            model.hidden_size,
+            fp8.size_multiple * (tp if model.mtp_num_layers else 1),
+        ),
         *((flag, width, fp8.size_multiple * tp) for flag, width in _dense_widths(model).items()),
         ("--moe-ffn-hidden-size", model.moe_ffn_hidden_size, fp8.size_multiple * etp),
         *_latent_sizes(model, fp8.size_multiple, tp),

@@ -222,6 +222,12 @@ class ModelSpec:
         """The model's own, and then each MTP depth's, which are numbered on from them."""
         return (*self.layers, *(depth.layer for depth in self.mtp))
 
+    @property
+    def linears(self) -> list[LinearSpec]:
+        """Those that the kernels multiply: the layers' own, and MTP's projections."""
+        of_layers = [linear for layer in self.all_layers for linear in layer.linears]
+        return of_layers + [depth.eh_proj for depth in self.mtp]
+
     @cached_property
     def parameters(self) -> dict[str, ParamSpec]:
         """By name, in the order of the forward pass."""
@@ -261,9 +267,13 @@ class ModelSpec:
 
 
 def spec_of(config: Config) -> ModelSpec:
-    if config.training.skip_train:  # evaluation does not run MTP, and so does not hold it
-        return model_spec(replace(config.model, mtp_num_layers=0), ("*",))
-    return model_spec(config.model, config.training.freeze)
+    training = config.training
+    return model_spec(held_model(config), ("*",) if training.skip_train else training.freeze)
+
+
+def held_model(config: Config) -> ModelConfig:
+    """Evaluation does not run MTP, so under --skip-train its layers are not built."""
+    return replace(config.model, mtp_num_layers=0) if config.training.skip_train else config.model
 
 
 @lru_cache(maxsize=32)

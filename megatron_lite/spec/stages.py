@@ -65,6 +65,13 @@ def mtp_rank(layout: ParallelConfig) -> int:
     return mtp_stage(layout) % layout.pp
 
 
+def all_layers_of_rank(config: Config, pp_rank: int) -> list[int]:
+    """The numbers in `ModelSpec.all_layers` that one pipeline rank runs, MTP's included."""
+    spec, numbers = spec_of(config), list(chain.from_iterable(layers_of_rank(config, pp_rank)))
+    of_mtp = range(len(spec.layers), len(spec.all_layers))
+    return [*numbers, *of_mtp] if pp_rank == mtp_rank(config.layout) else numbers
+
+
 def embedding_ranks(config: Config) -> list[int]:
     """The pipeline ranks that hold the word embedding: for the input, MTP, or a tied output."""
     ranks = {0, config.layout.pp - 1} if config.model.tied_embeddings else {0}

@@ -26,6 +26,11 @@ def perplexity(loss: float) -> float:
     return math.exp(min(loss, 20))
 
 
+def mtp_loss_names(config: Config) -> dict[str, str]:
+    """For each MTP depth, its loss's key in records, and Megatron's name for it."""
+    return {f"mtp_{j}_loss": f"mtp_{j} loss" for j in range(1, config.model.mtp_num_layers + 1)}
+
+
 def iteration_line(
     config: Config,
     step: Step,
@@ -45,9 +50,10 @@ def iteration_line(
     fields += [f"learning rate: {step.lr:.6E}", f"global batch size: {batch_size:5d}"]
     if loss is not None and not math.isnan(loss):
         fields.append(f"lm loss: {loss:.6E}")
-    for key in step.routing.losses if step.routing else ():
+    names = {key: key for key in (step.routing.losses if step.routing else ())}
+    for key, name in (names | mtp_loss_names(config)).items():
         if (mean := window.metrics[key]) is not None and not math.isnan(mean):
-            fields.append(f"{key}: {mean:.6E}")
+            fields.append(f"{name}: {mean:.6E}")
     fields.append(f"loss scale: {step.loss_scale:.1f}")
     if step.grad_norm is not None:
         fields.append(f"grad norm: {step.grad_norm:.3f}")

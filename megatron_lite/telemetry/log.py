@@ -142,6 +142,9 @@ class RunLog:
         self.write_scalars(scalars, step.iteration, step.consumed_samples)
         if routing := routing_scalars(step.routing, logging.moe_per_layer_logging):
             self.write_scalars(routing, step.iteration)
+        if step.loss is not None and (names := lines.mtp_loss_names(self._config)):
+            of_mtp = {key: value for key, value in step.metrics.items() if key.startswith("mtp_")}
+            self.write_scalars({names.get(k, k): v for k, v in of_mtp.items()}, step.iteration)
         if logging.log_memory_to_tensorboard:
             memory = read_memory(self._parallel.device)
             sizes = {

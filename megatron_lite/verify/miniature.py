@@ -1,6 +1,7 @@
 """A job shrunk until a laptop can run it, with every feature of its model and layout kept."""
 
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -36,7 +37,15 @@ def miniature(config: Config) -> Config:
     model, freeze = small_model(config, layout, layers)
     return Config(
         model,
-        TrainingConfig(SEQ_LENGTH, rows, batch, STEPS, seed=training.seed, freeze=freeze),
+        TrainingConfig(
+            SEQ_LENGTH,
+            rows,
+            batch,
+            STEPS,
+            seed=training.seed,
+            freeze=freeze,
+            mtp_loss_scaling_factor=float(training.mtp_loss_scaling_factor > 0),
+        ),
         layout,
         KernelConfig("float64", "local"),
         ScheduleConfig(lr=1e-3, lr_decay_style="constant"),
@@ -117,6 +126,9 @@ def _shrink_cuts(cuts: Sequence[Sequence[int]]) -> list[list[int]]:
 def _shrink_stages(config: Config, layout: ParallelConfig) -> tuple[int, ParallelConfig]:
     """The number of layers, and the layout with its uneven ends scaled to it."""
     chunks, big = layout.virtual_stages, config.layout
+    if big.pipeline_model_parallel_layout:
+        small = _shrink_given_layout(big.pipeline_model_parallel_layout, layout.pp * chunks)
+        return small.count("t"), replace(layout, pipeline_model_parallel_layout=small)
     given = (big.decoder_first_pipeline_num_layers, big.decoder_last_pipeline_num_layers)
     if layout.pp > 1 and given != (None, None):
         first, last = (None if n is None else min(n, chunks) for n in given)
@@ -128,6 +140,18 @@ def _shrink_stages(config: Config, layout: ParallelConfig) -> tuple[int, Paralle
     extra = big.account_for_embedding_in_pipeline_split + big.account_for_loss_in_pipeline_split
     uneven = (config.model.num_layers + extra) % (big.pp * big.virtual_stages) > 0
     return 2 * layout.pp * chunks - extra * (layout.pp > 1) + uneven, layout
+
+
+def _shrink_given_layout(layout: str, stages: int) -> str:
+    """Both ends and, as far as there is room, MTP's stage, an empty one and some with layers."""
+    first, *middle, last = layout.split("|")
+    empty = middle.index("") if "" in middle else None
+    by_need = sorted(
+        range(len(middle)), key=lambda i: ("m" not in middle[i], i != empty, not middle[i])
+    )
+    kept = "|".join([first, *(middle[i] for i in sorted(by_need[: stages - 2])), last])
+    small = re.sub(r"([tm])\1+", r"\1\1", kept)
+    return "E" + "t" * (min(layout.count("t"), 2) - small.count("t")) + small[1:]
 
 
 def _shrink_router(router: RouterConfig, layout: ParallelConfig) -> RouterConfig:

@@ -38,6 +38,7 @@ def _shrink_model(model: ModelConfig, tp: int, layout: ParallelConfig, layers: i
     return replace(
         model,
         num_layers=layers,
+        mtp_num_layers=min(model.mtp_num_layers, 2),
         hidden_size=heads * size + (0 if usual_width else 8),
         num_attention_heads=heads,
         num_query_groups=groups,
@@ -97,11 +98,13 @@ def _shrink_freeze(config: Config, originals: Sequence[LayerSpec], experts: int)
         return ()
     ends = spec_of(config).end_parameters(first=True, last=True)
     names = sorted(p.name for p in ends if not p.trains)
-    for number, layer in enumerate(originals):
-        names += [f"layers.{number}{end}" for end in _frozen_in(layer) if ".experts." not in end]
+    layers = {f"layers.{number}": layer for number, layer in enumerate(originals)}
+    layers |= {depth.layer.name: depth.layer for depth in spec_of(config).mtp}
+    for name, layer in layers.items():
+        names += [f"{name}{end}" for end in _frozen_in(layer) if ".experts." not in end]
         if isinstance(moe := layer.mlp, MoeSpec):
             for place, expert in enumerate(_thinned(moe.experts, _frozen_in_expert, experts)):
-                prefix = f"layers.{number}.mlp.experts.{place}"
+                prefix = f"{name}.mlp.experts.{place}"
                 names += [f"{prefix}.{end}" for end in _frozen_in_expert(expert)]
     return tuple(names)
 

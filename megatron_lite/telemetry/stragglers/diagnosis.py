@@ -197,12 +197,15 @@ def _balance_advice(layout: ParallelConfig, stage: int) -> str:
         ends != (None, None)
         or layout.account_for_embedding_in_pipeline_split
         or layout.account_for_loss_in_pipeline_split
+        or layout.pipeline_model_parallel_layout is not None
     )
     instead = " in place of the flags that split the layers now" * is_split_by_flags
     return f"Try --balance-pipeline-stages{instead}."
 
 
 def _rebalance_advice(layout: ParallelConfig, stage: int) -> str:
+    if layout.pipeline_model_parallel_layout:
+        return "give the stage fewer layers in --pipeline-model-parallel-layout."
     if end := {0: "first", layout.pp - 1: "last"}.get(stage):
         return f"give the stage fewer layers with --decoder-{end}-pipeline-num-layers."
     return "try a --pipeline-model-parallel-size that the layers fill more evenly."

@@ -7,15 +7,13 @@ Shapes: T steps, R ranks, S pipeline stages, P ranks of a stage, L sparse layers
 C candidate prices.
 """
 
-from itertools import chain
-
 import numpy as np
 
 from megatron_lite.config import Config, ParallelConfig
 from megatron_lite.spec.flops import flops_per_expert_token
 from megatron_lite.spec.model import spec_of
 from megatron_lite.spec.ranks import expert_rank_groups
-from megatron_lite.spec.stages import layers_of_rank
+from megatron_lite.spec.stages import all_layers_of_rank
 from megatron_lite.state import Step
 from megatron_lite.telemetry.stragglers.timings import AnyArray, JobTimings
 
@@ -28,7 +26,7 @@ def expert_work(config: Config, pp_rank: int, ep_rank: int, step: Step) -> tuple
     """One rank's `expert_flops` and `expert_excess` in a step. Empty for a dense model."""
     if step.routing is None:
         return ()
-    layout, own_layers = config.layout, set(chain(*layers_of_rank(config, pp_rank)))
+    layout, own_layers = config.layout, set(all_layers_of_rank(config, pp_rank))
     layers = spec_of(config).moe_layers.items()
     flops_L = np.array([flops_per_expert_token(moe) * (n in own_layers) for n, moe in layers])
     assignments = step.own_tokens * config.model.moe_router_topk / (layout.tp * layout.cp)
