@@ -89,9 +89,9 @@ def test_any_other_expression_is_refused(text):
         ("--moe-router-group-topk 1 --moe-router-num-groups 3", 1, "choose 1, 2 or 4\\."),
         ("--moe-router-group-topk 3 --moe-router-num-groups 4", 1, "choose from 1 to 2"),
         (
-            "--moe-router-group-topk 1 --moe-router-num-groups 2 --moe-router-group-score-topk 3",
+            "--moe-router-group-topk 1 --moe-router-num-groups 2 --moe-router-group-score-topk 9",
             1,
-            "above the 2 experts of a group",
+            "above the 4 experts of a group",
         ),
         ("--moe-layer-freq [0,1]", 1, "each of the model's 4 layers"),
         ("--moe-layer-freq [0]*4", 1, "at least one 1"),
