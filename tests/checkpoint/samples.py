@@ -1,5 +1,6 @@
 """The jobs and inputs that the committed sample checkpoints were made with."""
 
+import base64
 import json
 import shutil
 from pathlib import Path
@@ -37,6 +38,9 @@ def write_inputs():
     vocabulary = [*sorted(ByteLevel.alphabet()), "in", "<|endoftext|>"]
     Path("vocab.json").write_text(json.dumps({token: n for n, token in enumerate(vocabulary)}))
     Path("merges.txt").write_text("i n\n")
+    tokens = [base64.b64encode(t).decode() for t in (*(bytes([n]) for n in range(256)), b"in")]
+    ranked = [{"rank": rank, "token_bytes": token} for rank, token in enumerate(tokens)]
+    Path("tiktoken.json").write_text(json.dumps(ranked))
     for name, stride in (("first", 3), ("second", 7)):
         write_documents(name, (np.arange(90) * stride % 41).reshape(9, 1, 10).tolist())
     Path("chat.jinja").write_text(TEMPLATE)

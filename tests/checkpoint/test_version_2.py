@@ -22,8 +22,13 @@ SPARSE = """
     --moe-router-bias-update-rate 0.02 --moe-shared-expert-intermediate-size 4
     --moe-shared-expert-gate
 """
+TIKTOKEN = """
+    --tokenizer-type TikTokenizer --tokenizer-model tiktoken.json --vocab-size 260
+    --tiktoken-pattern v1 --tiktoken-num-special-tokens 3 --tiktoken-special-tokens <s> </s>
+"""
 # The flags of each kind, the layout that saved it on two ranks, and the losses that followed.
 SAMPLES = {
+    "tiktoken": (TIKTOKEN, "", [5.1353923, 4.7670264, 4.6909005, 4.4932886, 4.3154723]),
     "frozen": (
         FREEZE,
         "--use-distributed-optimizer",

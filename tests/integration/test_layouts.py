@@ -229,6 +229,14 @@ def test_routing_over_a_ranks_tokens_is_the_same_at_any_ep(router):
     assert_matches_one_process(job(SPARSE, router=router, dp=4, rows=1, batch=7, ep=2, etp=2))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", [{**SP, "cp": 2, "ep": 2}, {"dp": 2, "pp": 2, **OVERLAPPED}])
+def test_recomputed_modules(layout):
+    modules = ("layernorm", "mla_up_proj", "mlp", "moe_act", "shared_experts")
+    recompute = {"recompute_granularity": "selective", "recompute_modules": modules}
+    assert_matches_one_process(job(replace(DEEPSEEK, **MLA), **layout, **recompute))
+
+
 # Each feature, with the least that it needs.
 FEATURES = {
     "sequence parallel": {"tp": 2, "sequence_parallel": True},

@@ -1,6 +1,7 @@
 """Whole jobs on real ranks, with the doubles in the libraries' place, against `local`."""
 
 import json
+import re
 from functools import partial
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from megatron_lite.arguments.parse import parse
 from megatron_lite.commands.local_ranks import run_on_ranks
 from megatron_lite.kernels import choose
 from megatron_lite.kernels.compiled import compile_over_tokens
+from megatron_lite.parallel.sharded_module import ShardedModule
 from megatron_lite.verify.miniature import miniature
 from megatron_lite.verify.traces import trace_rank
 from tests.checkpoint.support import tensors_in
@@ -97,6 +99,15 @@ def case(library, ranks, flags, *expected, slow=False):
             2,
             f"{LLAMA} {SPARSE} {EP} --freeze *.experts.3.* --moe-layer-recompute",
             "experts in training: NoneType",
+            "checkpoint",
+            slow=True,
+        ),
+        case(
+            TRANSFORMER_ENGINE,
+            2,
+            f"""{SPARSE} {EP} --moe-layer-freq 2 --moe-shared-expert-intermediate-size 16
+            --multi-latent-attention --disable-bias-linear --recompute-activations
+            --recompute-modules layernorm mlp moe_act shared_experts mla_up_proj""",
             "checkpoint",
             slow=True,
         ),
@@ -227,6 +238,45 @@ def test_ranks_reduce_their_amaxes_together_where_only_one_has_an_expert_that_tr
         TINY_JOB, flags, "--distributed-backend gloo", ranks=2, main=With([TRANSFORMER_ENGINE])
     )
     assert find_deadlock(logs) == {}
+
+
+def listing_fp8_layers(argv):
+    """Prints the layers whose products run in an FP8 region, by the names of their weights."""
+    names, register = {}, ShardedModule.register_shard
+
+    def register_shard(module, spec, parameter, *rows):
+        names[parameter] = spec and spec.name
+        register(module, spec, parameter, *rows)
+
+    def report(module, inputs):
+        if isinstance(module, doubles.Linear | doubles.GroupedLinear) and doubles.state.recipe:
+            print(f"in FP8: {names[next(module.parameters())]}", flush=True)
+
+    ShardedModule.register_shard = register_shard
+    torch.nn.modules.module.register_module_forward_pre_hook(report)
+    return With([TRANSFORMER_ENGINE])(argv)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "flags", "expected"),
+    [
+        (1, "", "12"),
+        pytest.param(
+            4,
+            f"""{LLAMA} {SPARSE} {EP} {RECOMPUTE} --pipeline-model-parallel-size 2
+            --num-layers-at-start-in-bf16 3 --num-layers-at-end-in-bf16 0""",
+            "3",
+            marks=pytest.mark.slow,
+        ),
+    ],
+)
+def test_the_first_and_last_layers_stay_out_of_fp8(ranks, flags, expected):
+    flags += " --num-layers 4 --train-iters 2 --optimizer sgd --lr 0.1"
+    fp8 = "--fp8-format hybrid --fp8-recipe tensorwise --first-last-layers-bf16"
+    job = launch(JOB, flags, fp8, ranks=ranks, main=listing_fp8_layers)
+    found = set(re.findall(r"in FP8: layers\.(\d)\.(attention|mlp)", job.output))
+    assert found == {(layer, part) for layer in expected for part in ("attention", "mlp")}
+    assert all_losses(job) == pytest.approx(all_losses(launch(JOB, flags, ranks=ranks)), rel=1e-2)
 
 
 def without_the_weight_cache(argv):
