@@ -63,7 +63,9 @@ class ModelConfig:
     norm_epsilon: float = 1e-5
     apply_layernorm_1p: bool = False
     qk_layernorm: bool = False
-    activation: Literal["gelu_tanh", "gelu", "swiglu", "squared_relu"] = "gelu_tanh"
+    activation: Literal[
+        "gelu_tanh", "gelu", "squared_relu", "swiglu", "geglu_tanh", "geglu", "quick_geglu"
+    ] = "gelu_tanh"
     qkv_bias: bool = True
     projection_bias: bool = True
     mlp_bias: bool = True
@@ -76,6 +78,7 @@ class ModelConfig:
     # The form of a layer.
     norm_placement: Literal["pre", "post", "sandwich"] = "pre"  # of a branch: input, output, both
     parallel_residual: bool = False
+    parallel_residual_shared_norm: bool = False  # the MLP reads the output of attention's norm
     glu_linear_offset: float = 0.0
     activation_func_clamp_value: float | None = None
     embedding_multiplier: float = 1.0
@@ -119,6 +122,16 @@ class ModelConfig:
     moe_router_enable_expert_bias: bool = False
     moe_shared_expert_intermediate_size: int | None = None
     moe_shared_expert_gate: bool = False
+
+    @property
+    def gated_linear_unit(self) -> bool:
+        """Whether an MLP has a gate matrix beside its up projection."""
+        return self.activation in ("swiglu", "geglu_tanh", "geglu", "quick_geglu")
+
+    @property
+    def has_plain_swiglu(self) -> bool:
+        is_plain = not (self.glu_linear_offset or self.activation_func_clamp_value)
+        return self.activation == "swiglu" and is_plain
 
     def without_experts(self) -> Self:
         """The dense model that has an MLP in place of each layer's experts."""
@@ -313,6 +326,7 @@ class OptimizerConfig:
     adam_beta2: float = 0.999
     adam_eps: float = 1e-8
     sgd_momentum: float = 0.9
+    apply_wd_to_qk_layernorm: bool = False
     clip_grad: float = 1.0
     loss_scale: float | None = None
     initial_loss_scale: float = 2.0**32

@@ -108,7 +108,7 @@ REFUSED = {
     "attention is dense and causal, with plain, grouped or latent heads": """
         --experimental-attention-variant --dsa-* --linear-* --qk-clip --qk-l2-norm""",
     "the model is a GPT-2, Llama or Qwen-style decoder": """--hybrid-* --mamba-* --spec
-        --heterogeneous-layers-* --use-mup --mup-* --quick-geglu
+        --heterogeneous-layers-* --use-mup --mup-*
         --apply-residual-connection-post-layernorm --init-method-xavier-uniform
         --is-hybrid-model --disable-mamba-mem-eff-path --mrope-section --relative-attention-*""",
     "that belongs to Megatron's BERT, T5, Retro, retrieval or vision models": """--bert-* --retro-*

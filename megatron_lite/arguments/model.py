@@ -15,6 +15,11 @@ from megatron_lite.arguments.latent_attention import (
     with_latent_flags,
     without_unused_attention_flags,
 )
+from megatron_lite.arguments.layer_form import (
+    activation_flags,
+    checked_layer_form,
+    layer_form_fields,
+)
 from megatron_lite.arguments.moe import check_moe, moe_fields, sparse_layers
 from megatron_lite.arguments.mtp import with_checked_mtp
 from megatron_lite.arguments.rotary import check_rotary, rotary_fields_set, with_rotary_flags
@@ -52,16 +57,17 @@ def model_from_flags(flags: Flags) -> ModelConfig:
         vocab_size=0,
         padded_vocab_size=0,
         qk_layernorm_across_heads=flags.qk_layernorm and flags.qk_layernorm_across_heads,
-        activation=_activation(flags),
         qkv_bias=bias or flags.add_qkv_bias,
         projection_bias=bias,
         mlp_bias=bias,
         tied_embeddings=not flags.untie_embeddings_and_output_weights,
         embedding_init_method_std=embedding_std,
+        **layer_form_fields(flags),
         **window_fields(flags, flags.num_layers, flags.window_size),
         **moe_fields(flags, flags.num_layers, ffn_hidden_size),
     )
     model = with_rotary_flags(flags, with_latent_flags(flags, model))
+    model = checked_layer_form(flags, model)
     _check_model(flags, model)
     return with_checked_mtp(model)
 
@@ -97,8 +103,7 @@ def _fields_set_by_flags(flags: Flags, model: ModelConfig) -> Iterator[tuple[str
     yield from rotary_fields_set(flags, model)
     yield from latent_fields_set(flags, model)
     indirect: list[tuple[str, str, Any]] = [
-        ("--swiglu", "activation", "swiglu"),
-        ("--squared-relu", "activation", "squared_relu"),
+        *((flag, "activation", name) for flag, name in activation_flags(flags)),
         ("--disable-bias-linear", "mlp_bias", False),
         ("--disable-bias-linear", "projection_bias", False),
         ("--disable-bias-linear", "qkv_bias", flags.add_qkv_bias),
@@ -131,15 +136,6 @@ def _default_ffn_size(flags: Flags) -> int:
             "give --ffn-hidden-size."
         )
     return size
-
-
-def _activation(flags: Flags) -> str:
-    if flags.swiglu:
-        return "swiglu"
-    if flags.squared_relu:
-        return "squared_relu"
-    # Megatron's fused bias-GELU kernel is the tanh form, and its unfused GELU is the exact one.
-    return "gelu_tanh" if flags.bias_gelu_fusion and not flags.disable_bias_linear else "gelu"
 
 
 def _check_model(flags: Flags, model: ModelConfig) -> None:

@@ -8,6 +8,7 @@ means that the parser derives the value. `compat` lists Megatron's ignored and r
 from megatron_lite.arguments.attention import ATTENTION
 from megatron_lite.arguments.flag import Flag
 from megatron_lite.arguments.latent_attention import LATENT_ATTENTION
+from megatron_lite.arguments.layer_form import LAYER_FORM
 from megatron_lite.arguments.pipeline_layout import LAYOUT_FLAG, PipelineLayout
 from megatron_lite.arguments.rotary import POSITIONS
 from megatron_lite.arguments.values import (
@@ -64,9 +65,7 @@ MODEL = (
     Flag("--qk-layernorm-across-heads", None, "normalise all heads together, as OLMoE does",
          needs="--qk-layernorm", ours=True),
     *ATTENTION,
-    Flag("--swiglu", None, "gated SiLU in place of GELU"),
-    Flag("--squared-relu", None, "squared ReLU in place of GELU"),
-    Flag("--no-bias-gelu-fusion", None, "exact GELU in place of the tanh form"),
+    *LAYER_FORM,
     Flag("--disable-bias-linear", None, "no biases in the linear layers; GELU is then exact"),
     Flag("--add-qkv-bias", None, "keep the QKV bias under --disable-bias-linear"),
     Flag("--untie-embeddings-and-output-weights", None, "a separate output matrix"),
@@ -190,6 +189,8 @@ OPTIMIZER = (
     Flag("--adam-beta2", FRACTION, "decay of the second moment", needs="--optimizer adam"),
     Flag("--adam-eps", ABOVE_ZERO, "added to the denominator", needs="--optimizer adam"),
     Flag("--sgd-momentum", FRACTION, "momentum of SGD", needs="--optimizer sgd"),
+    Flag("--apply-wd-to-qk-layernorm", None, "decay the query and key norms, alone among norms",
+         needs="--qk-layernorm"),
     Flag("--clip-grad", Float(in_fp32=False), "largest global gradient norm; 0 turns clipping off"),
 )
 
@@ -483,7 +484,7 @@ FLAGS = tuple(flag for group in GROUPS.values() for flag in group)
 MUTUALLY_EXCLUSIVE = (
     ("--num-layers", "--encoder-num-layers"),
     ("--seq-length", "--encoder-seq-length"),
-    ("--swiglu", "--squared-relu"),
+    ("--swiglu", "--geglu", "--quick-geglu", "--squared-relu"),
     ("--bf16", "--fp16"),
     ("--train-iters", "--train-samples", "--train-epochs"),
     ("--rampup-batch-size", "--step-batch-size-schedule"),

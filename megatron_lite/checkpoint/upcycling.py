@@ -41,7 +41,7 @@ def _weight_scale(model: ModelConfig) -> float:
     """Megatron's factor for each matrix, which makes up for the router's weights on the outputs."""
     slices = model.ffn_hidden_size // model.moe_ffn_hidden_size
     share = model.moe_router_topk / model.num_experts if model.moe_router_pre_softmax else 1
-    degree = 3 if model.activation in ("swiglu", "squared_relu") else 2
+    degree = 3 if model.gated_linear_unit or model.activation == "squared_relu" else 2
     return float((slices / share) ** (1 / degree))
 
 

@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from megatron_lite.kernels.functions import PADDING_LOGIT
 from megatron_lite.kernels.fused import FusedOps, Rotary, VocabShard, with_bias
 from megatron_lite.kernels.gemm import matmul
 from megatron_lite.kernels.interface import LinearOutput
@@ -20,11 +21,13 @@ from megatron_lite.kernels.interface import LinearOutput
 LOG2_E = math.log2(math.e)
 # The sums of exp(logit) for which no term that matters has overflowed or underflowed in fp32.
 SAFE_SUMS = (2.0**-40, 2.0**80)
+# Columns of logits that the soft cap's softmax takes at a time, so that they stay in the cache.
+CAPPED_COLUMNS = 256
 
 
 class CpuOps(FusedOps):
     def activation(self, x: LinearOutput) -> Tensor:
-        if self.model.activation != "swiglu":
+        if not self.model.has_plain_swiglu:
             return super().activation(x)
         out: Tensor = _SwiGLU.apply(with_bias(x))
         return out
@@ -60,8 +63,9 @@ class CpuOps(FusedOps):
     ) -> tuple[Tensor, Tensor | None]:
         """Two passes over the logits in place of five: no maximum is subtracted where the sums show
         that none was needed, and the division by the sums is left to the caller's factors."""
+        is_plain = vocab.all_gather is None and not self.model.final_logit_softcapping
         # One logit a row spots a model whose logits are all far from 0, as GPT-2's are.
-        if vocab.all_gather is None and (x @ weight[0]).abs().max() < 25:
+        if is_plain and (x @ weight[0]).abs().max() < 25:
             exps = self.logits(x * LOG2_E, weight, buffer)
             targets = exps.gather(1, labels[:, None])[:, 0] / LOG2_E
             exps.exp2_()[:, vocab.real_size :] = 0
@@ -85,6 +89,24 @@ class CpuOps(FusedOps):
         if gain is not None:
             logits.mul_((gain / sums)[:, None])
         return largest[:, 0] + sums.log()
+
+    def _own_capped_softmax_(
+        self, logits: Tensor, gain: float | None, cap: float, real_size: int
+    ) -> Tensor:
+        """The slope needs the tanh beside the exponentials, so those exist a block at a time."""
+        logits[:, real_size:] = 0
+        if not real_size:
+            return logits.new_full((len(logits),), PADDING_LOGIT)
+        tanh = logits[:, :real_size].div_(cap).tanh_()
+        largest, sums = tanh.amax(dim=-1, keepdim=True), tanh.new_zeros(len(tanh))
+        for block in tanh.split(CAPPED_COLUMNS, dim=1):
+            exps = (block - largest).mul_(cap * LOG2_E).exp2_()
+            sums += exps.sum(dim=-1)
+            if gain is not None:
+                torch.addcmul(exps, block.square_(), exps, value=-1, out=block)
+        if gain is not None:
+            tanh.mul_((gain / sums)[:, None])
+        return cap * largest[:, 0] + sums.log()
 
 
 class _SwiGLU(torch.autograd.Function):

@@ -1,49 +1,16 @@
 """The arithmetic between matrix products, as pure functions that `torch.compile` can fuse."""
 
-from typing import Any
-
 import torch
-import torch.nn.functional as F
 from torch import Tensor
+
+# Far below any real logit, yet of moderate size: a rank may hold nothing but padding rows, and the
+# softmax over them must stay finite, in fp16 and when scaled.
+PADDING_LOGIT = -30000.0
 
 
 def accumulation_dtype(dtype: torch.dtype) -> torch.dtype:
     """The type in which to sum, and to hold angles and master weights: fp32 at the least."""
     return torch.promote_types(dtype, torch.float32)
-
-
-def gelu(x: Tensor) -> Tensor:
-    return F.gelu(x)
-
-
-def gelu_tanh(x: Tensor) -> Tensor:
-    return F.gelu(x, approximate="tanh")
-
-
-def squared_relu(x: Tensor) -> Tensor:
-    return F.relu(x).square()
-
-
-def swiglu(x: Tensor) -> Tensor:
-    result: Tensor = _SwiGLU.apply(x)
-    return result
-
-
-class _SwiGLU(torch.autograd.Function):
-    """Keeps only its input; autograd would keep the activated gate as well."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor) -> Tensor:
-        ctx.save_for_backward(x)
-        gate, up = x.chunk(2, dim=-1)
-        # Not in place: compiled by torch 2.11, that gives gradients of zero and no error.
-        return F.silu(gate) * up
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
-        gate, up = ctx.saved_tensors[0].chunk(2, dim=-1)
-        grad_gate = torch.ops.aten.silu_backward(grad * up, gate)
-        return torch.cat([grad_gate, F.silu(gate).mul_(grad)], dim=-1)
 
 
 def apply_rotary_emb(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
@@ -101,4 +68,24 @@ def softmax_(logits: Tensor, gain: float) -> Tensor:
     """Leave `gain` times the softmax in `logits`, and return each row's log-sum-exp."""
     total = logsumexp(logits)
     logits.copy_((logits - total[:, None]).exp() * gain)
+    return total
+
+
+def softcap(x: Tensor, cap: float) -> Tensor:
+    """Gemma 2's soft cap, which keeps `x` within +- `cap` and leaves small values as they are."""
+    return torch.tanh(x / cap) * cap
+
+
+def capped_softmax_(logits: Tensor, gain: float | None, cap: float, real_size: int) -> Tensor:
+    """Each row's log-sum-exp under a soft cap, which must not lift the padding columns.
+
+    Given a gain, leaves that times the softmax and the cap's slope in `logits`.
+    """
+    is_padding = torch.arange(logits.shape[1], device=logits.device) >= real_size
+    capped = (logits.to(accumulation_dtype(logits.dtype)) / cap).tanh_().mul_(cap)
+    total = capped.masked_fill_(is_padding, PADDING_LOGIT).logsumexp(dim=-1)
+    if gain is not None:
+        probabilities = (capped - total[:, None]).exp_()
+        slopes = capped.div_(cap).square_().neg_().add_(1).clamp_(min=0)
+        logits.copy_(probabilities.mul_(slopes).mul_(gain))
     return total

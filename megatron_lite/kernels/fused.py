@@ -14,13 +14,9 @@ import torch
 from torch import Tensor
 
 from megatron_lite.config import ModelConfig
-from megatron_lite.kernels import functions
+from megatron_lite.kernels import activations, functions
 from megatron_lite.kernels.gradients import main_grad
 from megatron_lite.kernels.interface import LinearOutput, Norm
-
-# Far below any real logit, yet of moderate size: a rank may hold nothing but padding rows, and the
-# softmax over them must stay finite, in fp16 and when scaled.
-PADDING_LOGIT = -30000.0
 
 Rotary = tuple[Tensor, Tensor]
 """The cosines and sines of the rotary angles, each [tokens, 1, pairs]."""
@@ -53,15 +49,14 @@ class FusedOps:
 
     def __init__(self, model: ModelConfig, compiler: Compiler = lambda function: function) -> None:
         self.model = model
-        self._activation: Callable[[Tensor], Tensor] = compiler(
-            getattr(functions, model.activation)
-        )
+        self._any_activation = compiler(activations.activation)
         self._apply_rotary_emb = compiler(functions.apply_rotary_emb_to_both)
         self._sum_rows = compiler(functions.sum_rows)
         self._sum_rows_backward = compiler(functions.sum_rows_backward)
         self._join_latent_heads = compiler(functions.join_latent_heads)
         self._logsumexp = compiler(functions.logsumexp)
         self._softmax_ = compiler(functions.softmax_)
+        self._capped_softmax_ = compiler(functions.capped_softmax_)
 
     def add(self, x: Residual) -> Tensor:
         """Megatron's `bias_dropout_add`: the hidden states that `x` stands for."""
@@ -80,8 +75,15 @@ class FusedOps:
         return total, norm(total)
 
     def activation(self, x: LinearOutput) -> Tensor:
-        """The MLP's non-linearity. Under SwiGLU, `x` is the gate's columns and then the up's."""
+        """The MLP's non-linearity. If gated, `x` is the gate's columns and then the up's."""
         return self._activation(with_bias(x))
+
+    def _activation(self, x: Tensor) -> Tensor:
+        model = self.model
+        out: Tensor = self._any_activation(
+            x, model.activation, model.glu_linear_offset, model.activation_func_clamp_value
+        )
+        return out
 
     def split_qkv(
         self, qkv: LinearOutput, heads: Sequence[int], rotary: Rotary | None
@@ -152,15 +154,20 @@ class FusedOps:
     ) -> None:
         """Write each row's loss to `losses`, and `gain` times the loss's gradient over `logits`.
 
+        The model's soft cap is applied here, so the gradient is that of the logits before the cap.
         With no gain there is no gradient, but `logits` may still be overwritten.
         """
-        logits[:, vocab.real_size :] = PADDING_LOGIT
+        logits[:, vocab.real_size :] = functions.PADDING_LOGIT
         offsets = labels - vocab.first_id
         columns = offsets.clamp(0, logits.shape[1] - 1)
         is_here, columns = columns == offsets, columns[:, None]
         target = torch.where(is_here, logits.gather(1, columns)[:, 0], 0).to(losses.dtype)
 
-        log_sum = own_log_sum = self._own_softmax_(logits, gain)
+        if cap := self.model.final_logit_softcapping:
+            target = functions.softcap(target, cap)
+            log_sum = own_log_sum = self._own_capped_softmax_(logits, gain, cap, vocab.real_size)
+        else:
+            log_sum = own_log_sum = self._own_softmax_(logits, gain)
         if vocab.all_gather:
             log_sums, targets = vocab.all_gather(torch.stack([own_log_sum, target])[None]).unbind(1)
             log_sum, target = log_sums.logsumexp(dim=0), targets.sum(dim=0)
@@ -171,12 +178,21 @@ class FusedOps:
         if vocab.all_gather:
             logits.mul_((own_log_sum - log_sum).exp()[:, None])
         # Probability minus one is taken from the loss: in 16 bits the subtraction would cancel.
-        at_target = (gain * torch.expm1(-losses[:, None])).to(logits.dtype)
+        at_target = gain * torch.expm1(-losses[:, None])
+        if cap:
+            at_target *= 1 - (target[:, None] / cap).square()
+        at_target = at_target.to(logits.dtype)
         logits.scatter_(1, columns, at_target.where(is_here[:, None], logits.gather(1, columns)))
 
     def _own_softmax_(self, logits: Tensor, gain: float | None) -> Tensor:
         """Each row's log-sum-exp. Given a gain, leaves that times the softmax in `logits`."""
         log_sum: Tensor = self._logsumexp(logits) if gain is None else self._softmax_(logits, gain)
+        return log_sum
+
+    def _own_capped_softmax_(
+        self, logits: Tensor, gain: float | None, cap: float, real_size: int
+    ) -> Tensor:
+        log_sum: Tensor = self._capped_softmax_(logits, gain, cap, real_size)
         return log_sum
 
 

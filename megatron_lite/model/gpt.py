@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from megatron_lite.config import Config
-from megatron_lite.kernels.functions import accumulation_dtype
+from megatron_lite.kernels.functions import accumulation_dtype, softcap
 from megatron_lite.kernels.fused import Residual
 from megatron_lite.kernels.interface import Kernels, LinearOutput, PackedSeqParams
 from megatron_lite.model.forward_context import ForwardContext
@@ -186,11 +186,16 @@ class GPTModel(nn.Module):
             return x_tH
 
         x_TH = self.tp_region.copy_to_tp_region(x_tH)
-        if not return_logits:
-            return x_TH
-        logits_VT = gather_from_group(F.linear(self.output_layer.weight, x_TH), self.parallel.tp)
-        logits_TV = gather_from_group(logits_VT[: self.config.model.vocab_size].T, cp)
-        return logits_TV.unflatten(0, input_ids.shape)
+        return self._logits(x_TH).unflatten(0, input_ids.shape) if return_logits else x_TH
+
+    def _logits(self, x_TH: Tensor) -> Tensor:
+        model, parallel = self.config.model, self.parallel
+        x_TH = x_TH if model.logits_divisor == 1 else x_TH / model.logits_divisor
+        logits_vT = F.linear(self.output_layer.weight, x_TH)
+        if model.final_logit_softcapping:
+            logits_vT = softcap(logits_vT, model.final_logit_softcapping)
+        logits_VT = gather_from_group(logits_vT, parallel.tp)
+        return gather_from_group(logits_VT[: model.vocab_size].T, parallel.cp)
 
     def _with_mtp(
         self,
@@ -236,6 +241,8 @@ class LanguageModelEmbedding(ShardedModule):
 
     def forward(self, ids_T: Tensor, positions_T: Tensor, dropout: Dropout) -> Residual:
         x_tH = self.tp_region.reduce_from_tp_region(self.words(ids_T))
+        if (multiplier := self.build.config.model.embedding_multiplier) != 1:
+            x_tH = x_tH * multiplier
         if self.positions is not None:
             sp_group = self.tp_region.sp_group
             positions_t = sp_group.local_chunk(positions_T) if sp_group else positions_T

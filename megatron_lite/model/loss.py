@@ -8,8 +8,8 @@ because the factor on each token's loss is known before the forward pass starts.
 import torch
 from torch import Tensor
 
-from megatron_lite.kernels.functions import accumulation_dtype
-from megatron_lite.kernels.fused import PADDING_LOGIT, VocabShard
+from megatron_lite.kernels.functions import PADDING_LOGIT, accumulation_dtype
+from megatron_lite.kernels.fused import VocabShard
 from megatron_lite.kernels.gemm import accumulate_wgrad_, matmul
 from megatron_lite.kernels.gradients import main_grad
 from megatron_lite.kernels.interface import Kernels
@@ -34,9 +34,10 @@ def fused_linear_cross_entropy(
 
     The gradients are those of `scale * (weights_N * losses).sum()`. The output layer's is added to
     its `main_grad`, unless it is frozen. With no scale there are no gradients. `is_top_N`, if
-    given, is filled with whether each label has the largest logit.
+    given, is filled with whether each label has the largest logit. The logits have the model's
+    divisor and soft cap, as those of `GPTModel.forward` do.
     """
-    weight_vH, tp = output.weight, output.tp
+    weight_vH, tp, divisor = output.weight, output.tp, kernels.ops.model.logits_divisor
     gain = FP16_GAIN if x_NH.dtype == torch.float16 else 1.0
     losses_N = x_NH.new_empty(len(x_NH), dtype=accumulation_dtype(x_NH.dtype))
     if not (x_NH.requires_grad or weight_vH.requires_grad):
@@ -48,7 +49,7 @@ def fused_linear_cross_entropy(
 
     for start in range(0, len(x_NH), rows):
         chunk = slice(start, start + rows)
-        x_nH = x_NH[chunk]
+        x_nH = x_NH[chunk] if divisor == 1 else x_NH[chunk] / divisor
         if is_top_N is not None:
             logits_nv = kernels.ops.logits(x_nH, weight_vH, buffer)
             is_top_N[chunk] = _top_ids(logits_nv, vocab) == labels_N[chunk]
@@ -68,7 +69,7 @@ def fused_linear_cross_entropy(
         if weights_N is not None:
             factors_n = weights_N[chunk] if factors_n is None else weights_N[chunk] * factors_n
         if grad_NH is not None:
-            grad_nH = matmul(grad_nv, weight_vH, out=grad_NH[chunk], alpha=scale / gain)
+            grad_nH = matmul(grad_nv, weight_vH, out=grad_NH[chunk], alpha=scale / gain / divisor)
             if factors_n is not None:
                 grad_nH.mul_(factors_n[:, None])
         if weight_vH.requires_grad:

@@ -1,4 +1,4 @@
-"""The transformer layer: self-attention and an MLP, each with a norm before it and a residual add.
+"""The transformer layer: self-attention and an MLP, each with its norms and a residual add.
 
 Shapes are in the names: t this rank's tokens, H hidden.
 """
@@ -7,20 +7,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
-from megatron_lite.kernels.fused import Residual
-from megatron_lite.kernels.interface import Kernels
+from megatron_lite.kernels.fused import Residual, with_bias
+from megatron_lite.kernels.interface import Kernels, LinearOutput
 from megatron_lite.model.attention import SelfAttention
 from megatron_lite.model.forward_context import ForwardContext
 from megatron_lite.model.latent_attention import LatentAttention
 from megatron_lite.model.mlp import MLP
 from megatron_lite.model.moe.layer import MoELayer
-from megatron_lite.parallel.layers import (
-    ReplicatedNorm,
-)
+from megatron_lite.parallel.layers import ReplicatedNorm
 from megatron_lite.parallel.sharded_module import LayerBuildContext, ShardedModule
 from megatron_lite.spec.latent_attention import LatentAttentionSpec
-from megatron_lite.spec.model import LayerSpec, MoeSpec
+from megatron_lite.spec.model import LayerSpec, MoeSpec, NormSpec
 
 
 class TransformerLayer(ShardedModule):
@@ -29,23 +28,50 @@ class TransformerLayer(ShardedModule):
     def __init__(self, spec: LayerSpec, build: LayerBuildContext) -> None:
         super().__init__(build)
         self.spec = spec
-        self.attention_norm = ReplicatedNorm(spec.attention_norm, build)
+
+        def norm(spec: NormSpec | None) -> ReplicatedNorm | None:
+            return ReplicatedNorm(spec, build) if spec else None
+
+        self.attention_norm = norm(spec.attention_norm)
         self.attention = (
             LatentAttention(spec.attention, build)
             if isinstance(spec.attention, LatentAttentionSpec)
             else SelfAttention(spec.attention, build)
         )
-        self.mlp_norm = ReplicatedNorm(spec.mlp_norm, build)
+        self.attention_post_norm = norm(spec.attention_post_norm)
+        self.mlp_norm = norm(spec.mlp_norm)
         mlp = spec.mlp
         self.mlp = MoELayer(mlp, build) if isinstance(mlp, MoeSpec) else MLP(mlp, build)
+        self.mlp_post_norm = norm(spec.mlp_post_norm)
 
     def forward(self, x: Residual, ctx: ForwardContext) -> Residual:
         name, dropout = self.spec.name, self.spec.hidden_dropout
-        x_tH, normed_tH = self.attention_norm.after_add(x)
-        x_tH, normed_tH = self.mlp_norm.after_add(
-            ctx.dropout.add(x_tH, self.attention(normed_tH, ctx), dropout, f"{name}.attention.proj")
-        )
-        return ctx.dropout.add(x_tH, self.mlp(normed_tH, ctx), dropout, f"{name}.mlp")
+        x_tH, input_tH = self._add_and_norm(x, self.attention_norm)
+        update = self._norm_and_scale(self.attention(input_tH, ctx), self.attention_post_norm)
+        x = ctx.dropout.add(x_tH, update, dropout, f"{name}.attention.proj")
+        if self.spec.parallel_residual:
+            input_tH = self.mlp_norm(x_tH) if self.mlp_norm else input_tH
+            x_tH = self.build.kernels.ops.add(x)
+        else:
+            x_tH, input_tH = self._add_and_norm(x, self.mlp_norm)
+        del x, update  # so that attention's output is freed before the MLP runs
+        update = self._norm_and_scale(self.mlp(input_tH, ctx), self.mlp_post_norm)
+        return ctx.dropout.add(x_tH, update, dropout, f"{name}.mlp")
+
+    def _add_and_norm(self, x: Residual, norm: ReplicatedNorm | None) -> tuple[Tensor, Tensor]:
+        """The hidden states, and the input of the next branch."""
+        if norm:
+            return norm.after_add(x)
+        x_tH = self.build.kernels.ops.add(x)
+        return x_tH, x_tH
+
+    def _norm_and_scale(self, update: LinearOutput, norm: ReplicatedNorm | None) -> LinearOutput:
+        """What a branch adds to the hidden states, before dropout."""
+        if norm:
+            update = LinearOutput(norm.after_add(Residual(with_bias(update)))[1])
+        if (multiplier := self.spec.residual_multiplier) != 1:
+            update = LinearOutput(with_bias(update) * multiplier)
+        return update
 
 
 @dataclass(frozen=True)

@@ -113,13 +113,14 @@ class Optimizer:
 
     def _param_groups(self) -> dict[tuple[bool, bool], list[FlatBuffers]]:
         """By whether they have weight decay, and whether they have the decoupled learning rate."""
-        groups = defaultdict(list)
+        groups, decays_qk_norms = defaultdict(list), self._settings.apply_wd_to_qk_layernorm
         for bucket in self._store.trained:
             own, spans = bucket.optimizer_range, defaultdict(list)
             for part in bucket.slices():
                 spec, within = part.shard.spec, part.in_bucket
                 span = slice(within.start - own.start, within.stop - own.start)
-                spans[spec.has_weight_decay, spec.has_decoupled_lr].append(span)
+                decays = spec.has_weight_decay or (spec.in_qk_norm and decays_qk_norms)
+                spans[decays, spec.has_decoupled_lr].append(span)
             moments = [moment[bucket] for moment in self._moments.values()]
             model_params = bucket.weights[own] if bucket.has_master else None
             for key in spans:

@@ -116,7 +116,7 @@ class Activations:
 
     def _forward_only(self, layer: LayerSpec) -> LayerBytes:
         """The residual stream, the last update, and the MLP's tensors."""
-        mlp, tensors = layer.mlp, 4 if self.model.activation == "swiglu" else 2
+        mlp, tensors = layer.mlp, 4 if self.model.gated_linear_unit else 2
         if isinstance(mlp, MoeSpec):
             shared = tensors * self._ffn(mlp.shared_expert) * self.size if mlp.shared_expert else 0
             peak = max(self.moe.forward(), self.moe.rows_bytes + shared)

@@ -15,7 +15,7 @@ class MoeActivations:
     def __init__(self, config: Config, on_gpu: bool, size: int) -> None:
         self.config, self.on_gpu, self.size, self.wide = config, on_gpu, size, max(4, size)
         model, layout = config.model, config.layout
-        self.gated = model.activation == "swiglu"
+        self.gated = model.gated_linear_unit
         self.recomputes_act = layout.recomputes("moe_act")
         self.compiled = on_gpu and not config.kernels.deterministic_mode
         self.tokens = config.micro_batch_size * config.training.seq_length // layout.cp // layout.tp
@@ -58,7 +58,8 @@ class MoeActivations:
     def backward(self) -> int:
         """The largest temporaries, less what the layer has freed by then."""
         # The activation's gradients are a dense MLP's. The experts' output is gone by then.
-        tensors = 2 if not self.gated else 3 if self.compiled or self._in_place() else 5
+        in_place = self._in_place() and self.config.model.has_plain_swiglu
+        tensors = 2 if not self.gated else 3 if self.compiled or in_place else 5
         activation = (tensors - (not self.recomputes_act)) * self.ffn_bytes - self.rows_bytes
         down = (1 + self.recomputes_act) * self.ffn_bytes
         if self.on_gpu and self.config.kernels.dtype == "bfloat16":

@@ -67,7 +67,7 @@ def latent_attention(builder: SpecBuilder, name: str, number: int) -> LatentAtte
             down = replace(down, bias=builder.param(*bias, replica_group="sp"))
         norm = None
         if model.qk_layernorm:
-            norm = builder.norm(f"{name}.{part}_norm", rank)
+            norm = builder.norm(f"{name}.{part}_norm", rank, in_qk_norm=part == "q")
             norm = replace(norm, epsilon=model.latent_norm_epsilon)
         up_name, up_dgrad = f"{name}.{part}_up", builder.upstream_trains
         return down, norm, builder.column_linear(up_name, rows, False, up_dgrad, columns=rank)

@@ -43,6 +43,7 @@ class ParamSpec:
     init_std: float | None = None  # None fills it with `init_value`
     init_value: float = 0.0
     is_expert: bool = False  # held by one EP rank, and split by ETP in place of TP
+    in_qk_norm: bool = False  # for --apply-wd-to-qk-layernorm
 
     @property
     def has_weight_decay(self) -> bool:
@@ -114,7 +115,7 @@ class AttentionSpec:
 
 @dataclass(frozen=True)
 class MlpSpec:
-    gate: LinearSpec | None  # only under SwiGLU
+    gate: LinearSpec | None  # only in a gated linear unit, such as SwiGLU
     up: LinearSpec
     down: LinearSpec
 
@@ -164,10 +165,14 @@ class LayerSpec:
     name: str
     needs_dgrad: bool
     hidden_dropout: float
-    attention_norm: NormSpec
+    parallel_residual: bool  # the MLP reads the layer's input, not its sum with attention's output
+    residual_multiplier: float  # on each branch's output
+    attention_norm: NormSpec | None
     attention: AttentionSpec | LatentAttentionSpec
-    mlp_norm: NormSpec
+    attention_post_norm: NormSpec | None
+    mlp_norm: NormSpec | None  # with none, a parallel MLP has the same input as attention
     mlp: MlpSpec | MoeSpec
+    mlp_post_norm: NormSpec | None
 
     @cached_property
     def linears(self) -> list[LinearSpec]:
@@ -336,16 +341,36 @@ class SpecBuilder:
         """Layer `number`, or one of its kind under another name."""
         name, model = name or f"layers.{number}", self.model
         is_sparse = model.num_experts and (not model.moe_layer_freq or model.moe_layer_freq[number])
+        has_pre, has_post = model.norm_placement != "post", model.norm_placement != "pre"
+
+        def norm(part: str, exists: bool) -> NormSpec | None:
+            return self.norm(f"{name}.{part}", model.hidden_size) if exists else None
+
+        dgrad = self.upstream_trains
+        attention_norm = norm("attention_norm", has_pre)
+        before_mlp = self.upstream_trains if model.parallel_residual_shared_norm else dgrad
+        attention = self.attention(f"{name}.attention", number)
+        attention_post_norm = norm("attention_post_norm", has_post)
+        after_attention = self.upstream_trains
+        if model.parallel_residual:
+            self.upstream_trains = before_mlp
+        mlp_norm = norm("mlp_norm", has_pre and not model.parallel_residual_shared_norm)
+        mlp_name = f"{name}.mlp"
+        mlp = self.moe(mlp_name) if is_sparse else self.mlp(mlp_name, model.ffn_hidden_size)
+        mlp_post_norm = norm("mlp_post_norm", has_post)
+        self.upstream_trains |= after_attention
         return LayerSpec(
             name,
-            self.upstream_trains,
-            self.model.hidden_dropout,
-            self.norm(f"{name}.attention_norm", self.model.hidden_size),
-            self.attention(f"{name}.attention", number),
-            self.norm(f"{name}.mlp_norm", self.model.hidden_size),
-            self.moe(f"{name}.mlp")
-            if is_sparse
-            else self.mlp(f"{name}.mlp", model.ffn_hidden_size),
+            dgrad,
+            model.hidden_dropout,
+            model.parallel_residual,
+            model.residual_multiplier,
+            attention_norm,
+            attention,
+            attention_post_norm,
+            mlp_norm,
+            mlp,
+            mlp_post_norm,
         )
 
     def attention(self, name: str, number: int) -> AttentionSpec | LatentAttentionSpec:
@@ -409,7 +434,7 @@ class SpecBuilder:
 
     def mlp(self, name: str, ffn: int, **kind: Any) -> MlpSpec:
         bias, dgrad = self.model.mlp_bias, self.upstream_trains
-        gated = self.model.activation == "swiglu"
+        gated = self.model.gated_linear_unit
         return MlpSpec(
             self.column_linear(f"{name}.gate", ffn, bias, dgrad, **kind) if gated else None,
             self.column_linear(f"{name}.up", ffn, bias, dgrad, **kind),
@@ -452,8 +477,8 @@ class SpecBuilder:
     def qk_norm(self, name: str, projection: ParamSpec) -> NormSpec:
         if not self.model.qk_layernorm_across_heads:
             # Each TP rank normalises only its own heads, and so has only part of the gradients.
-            return self.norm(name, self.model.kv_channels, "tp")
-        split = {"tp_axis": 0, "max_tp_shards": projection.max_tp_shards}
+            return self.norm(name, self.model.kv_channels, "tp", in_qk_norm=True)
+        split = {"tp_axis": 0, "max_tp_shards": projection.max_tp_shards, "in_qk_norm": True}
         return self.norm(name, projection.shape[0], projection.replica_group, **split)
 
     def norm(self, name: str, size: int, group: str | None = "sp", **split: Any) -> NormSpec:

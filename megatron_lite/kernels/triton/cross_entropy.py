@@ -20,7 +20,12 @@ _RUN = tl.constexpr(8)  # neighbouring logits that one thread loads together
 
 
 def cross_entropy_(
-    logits: Tensor, labels: Tensor, losses: Tensor, vocab: VocabShard, gain: float | None
+    logits: Tensor,
+    labels: Tensor,
+    losses: Tensor,
+    vocab: VocabShard,
+    gain: float | None,
+    cap: float | None,
 ) -> None:
     """See `FusedOps.cross_entropy_`."""
     rows, width = logits.shape
@@ -32,6 +37,7 @@ def cross_entropy_(
         "row_stride": logits.stride(0),
         "first_id": vocab.first_id,
         "real_width": vocab.real_size,
+        "CAP": cap,
         "STRIDE": logits.stride(1),  # 1 on a GPU
         "WIDTH": width,
         "BLOCK": block,
@@ -61,6 +67,7 @@ def _row_statistics(
     row_stride: int,
     first_id: tl.int32,
     real_width: tl.int32,
+    CAP: tl.constexpr,
     STRIDE: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -69,7 +76,7 @@ def _row_statistics(
     row = tl.program_id(0)
     logits += row.to(tl.int64) * row_stride
     target_column = tl.load(labels + row) - first_id
-    log_sum, target = _first_pass(logits, target_column, real_width, STRIDE, WIDTH, BLOCK)
+    log_sum, target = _first_pass(logits, target_column, real_width, CAP, STRIDE, WIDTH, BLOCK)
     tl.store(statistics + row, log_sum)
     tl.store(statistics + tl.num_programs(0) + row, target)
 
@@ -88,6 +95,7 @@ def _cross_entropy(
     real_width: tl.int32,
     GAIN: tl.constexpr,
     RANKS: tl.constexpr,
+    CAP: tl.constexpr,
     STRIDE: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -97,7 +105,7 @@ def _cross_entropy(
     logits += row.to(tl.int64) * row_stride
     target_column = tl.load(labels + row) - first_id
     if statistics is None:
-        log_sum, target = _first_pass(logits, target_column, real_width, STRIDE, WIDTH, BLOCK)
+        log_sum, target = _first_pass(logits, target_column, real_width, CAP, STRIDE, WIDTH, BLOCK)
         tl.debug_barrier()  # every thread has the target's logit before one overwrites it
     else:
         largest = tl.load(statistics + row)
@@ -115,8 +123,10 @@ def _cross_entropy(
         at_target = _expm1(-loss)  # its probability minus one
         for start in range(0, WIDTH, BLOCK):
             column = start + tl.arange(0, BLOCK)
-            x = tl.load(logits + column * STRIDE, column < WIDTH).to(tl.float32)
+            x = _softcap(tl.load(logits + column * STRIDE, column < WIDTH).to(tl.float32), CAP)
             grad = tl.where(column == target_column.to(tl.int32), at_target, tl.exp(x - log_sum))
+            if CAP is not None:
+                grad *= 1 - x * x * (1 / (CAP * CAP))
             grad = tl.where(column < real_width, grad * GAIN, 0.0)
             tl.store(logits + column * STRIDE, grad, column < WIDTH)
 
@@ -126,12 +136,13 @@ def _first_pass(
     logits: Read,
     target_column: tl.tensor,
     real_width: tl.tensor,
+    CAP: tl.constexpr,
     STRIDE: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tl.tuple:
     is_here = (target_column >= 0) & (target_column < real_width)
-    target = tl.load(logits + target_column * STRIDE, is_here, 0.0).to(tl.float32)
+    target = _softcap(tl.load(logits + target_column * STRIDE, is_here, 0.0).to(tl.float32), CAP)
     # A maximum and a sum for each run, so that threads exchange nothing until the loop ends. The
     # maximum starts finite: a run, or a whole rank, may see nothing but padding.
     largest = tl.full((BLOCK // _RUN,), -1e30, tl.float32)
@@ -140,12 +151,21 @@ def _first_pass(
         column = start + tl.arange(0, BLOCK // _RUN)[:, None] * _RUN + tl.arange(0, _RUN)[None, :]
         # Masking the load by the real width, which is seldom a round number, would unvectorize it.
         x = tl.load(logits + column * STRIDE, column < WIDTH).to(tl.float32)
-        x = tl.where(column < real_width, x, float("-inf"))
+        x = tl.where(column < real_width, _softcap(x, CAP), float("-inf"))
         raised = tl.maximum(largest, tl.max(x, axis=1))
         sums = sums * tl.exp(largest - raised) + tl.sum(tl.exp(x - raised[:, None]), axis=1)
         largest = raised
     row_largest = tl.max(largest)
     return row_largest + tl.log(tl.sum(sums * tl.exp(largest - row_largest))), target
+
+
+@triton.jit
+def _softcap(x: tl.tensor, CAP: tl.constexpr) -> tl.tensor:
+    """`CAP * tanh(x / CAP)`, or `x` with no cap. Through `expm1`, small logits stay exact."""
+    if CAP is not None:
+        below_one = _expm1(tl.abs(x) * (-2 / CAP))
+        x = tl.where(x < 0, CAP, -CAP) * below_one / (2 + below_one)
+    return x
 
 
 @triton.jit

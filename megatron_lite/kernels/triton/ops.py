@@ -44,7 +44,7 @@ class TritonOps(FusedOps):
         bias = _trained_bias(x)
         if "activation" not in self._kernels or bias is None:
             return super().activation(x)
-        return activation(x.values, bias, self.model.activation, self._activation)
+        return activation(x.values, bias, self.model, self._activation)
 
     def split_qkv(
         self, qkv: LinearOutput, heads: Sequence[int], rotary: Rotary | None
@@ -78,7 +78,8 @@ class TritonOps(FusedOps):
     ) -> None:
         if "cross-entropy" not in self._kernels:
             return super().cross_entropy_(logits, labels, losses, vocab, gain)
-        return cross_entropy_(logits, labels, losses, vocab, gain)
+        cap = self.model.final_logit_softcapping
+        return cross_entropy_(logits, labels, losses, vocab, gain, cap)
 
 
 def _trained_bias(x: LinearOutput) -> Tensor | None:

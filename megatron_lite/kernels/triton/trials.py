@@ -84,7 +84,7 @@ def _try_add_norm(side: _Side) -> Sequence[Tensor]:
 
 def _try_activation(side: _Side) -> Sequence[Tensor]:
     model = side.config.model
-    width = model.ffn_hidden_size // side.config.layout.tp * (1 + (model.activation == "swiglu"))
+    width = model.ffn_hidden_size // side.config.layout.tp * (1 + model.gated_linear_unit)
     bias = side.parameter(width) if model.mlp_bias else None
     return side.with_gradients(side.ops.activation(LinearOutput(side.input(ROWS, width), bias)))
 
