@@ -13,6 +13,7 @@ from yaml import MappingNode, Node, ScalarNode, SequenceNode
 
 from megatron_lite.arguments.flag import Flag
 from megatron_lite.arguments.parser import shorten
+from megatron_lite.arguments.pipeline_layout import PipelineLayout
 from megatron_lite.arguments.text_files import read_text
 from megatron_lite.errors import ConfigError
 
@@ -135,6 +136,8 @@ def _leaf_entries(
 
 def _node_value(flag: Flag, node: Node) -> object:
     items = node.value if isinstance(node, SequenceNode) else [node]
+    if isinstance(flag.value_type, PipelineLayout) and isinstance(node, SequenceNode):
+        return flag.read([_as_text(node)])
     if not all(isinstance(item, ScalarNode) for item in items):
         raise ArgumentTypeError("expected a value or a flat list of values")
     words = [item.value.strip() for item in items]
@@ -148,6 +151,13 @@ def _node_value(flag: Flag, node: Node) -> object:
     elif flag.nargs and isinstance(node, ScalarNode):
         words = words[0].split()  # as a shell would; a list keeps the spaces in its items
     return flag.read(words)
+
+
+def _as_text(node: Node) -> str:
+    """Nested lists as they would be typed on the command line."""
+    if isinstance(node, SequenceNode):
+        return f"[{', '.join(map(_as_text, node.value))}]"
+    return node.value if isinstance(node, ScalarNode) else "{...}"
 
 
 def _flag_name(key: str) -> str:

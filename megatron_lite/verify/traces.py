@@ -14,6 +14,7 @@ from megatron_lite.config import Config
 from megatron_lite.parallel.sharded_tensor import ShardedTensor
 from megatron_lite.run import start_run
 from megatron_lite.spec.model import Shape, logical_shapes
+from megatron_lite.telemetry.lines import mtp_loss_names
 from megatron_lite.verify.probe import probe_recipe
 
 Array = NDArray[np.float64]
@@ -66,6 +67,8 @@ def trace_rank(config: Config) -> list[TracedTensor]:
             progress = progress.after(step)
             moments = run.optimizer.sharded_moments() if run.optimizer else []
             add_scalar("loss", "training loss", step.loss)
+            for key, name in mtp_loss_names(config).items():
+                add_scalar("loss", name, step.metrics[key])
             add_shards("gradients", (moment for moment in moments if "_sq." not in moment.name))
             add_scalar("norm", "gradient norm", step.grad_norm)
             add_shards("weights", run.store.sharded_weights())
