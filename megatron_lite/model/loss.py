@@ -50,18 +50,13 @@ def fused_linear_cross_entropy(
     for start in range(0, len(x_NH), rows):
         chunk = slice(start, start + rows)
         x_nH = x_NH[chunk] if divisor == 1 else x_NH[chunk] / divisor
-        if is_top_N is not None:
-            logits_nv = kernels.ops.logits(x_nH, weight_vH, buffer)
-            is_top_N[chunk] = _top_ids(logits_nv, vocab) == labels_N[chunk]
-        grad_nv, factors_n = kernels.ops.linear_cross_entropy(
-            x_nH,
-            weight_vH,
-            buffer,
-            labels_N[chunk],
-            losses_N[chunk],
-            vocab,
-            None if scale is None else gain,
-        )
+        scoring = labels_N[chunk], losses_N[chunk], vocab, None if scale is None else gain
+        if is_top_N is None:
+            grad_nv, factors_n = kernels.ops.linear_cross_entropy(x_nH, weight_vH, buffer, *scoring)
+        else:  # in two steps, to read the logits before their gradient replaces them
+            grad_nv, factors_n = kernels.ops.logits(x_nH, weight_vH, buffer), None
+            is_top_N[chunk] = _top_ids(grad_nv, vocab) == labels_N[chunk]
+            kernels.ops.cross_entropy_(grad_nv, *scoring)
         if scale is None:
             continue
 
