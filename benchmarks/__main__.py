@@ -11,6 +11,7 @@ from benchmarks.harness import hardware
 SPEED = (
     "pretrain",
     "moe",
+    "attention",
     "sft",
     "parallel",
     "data",

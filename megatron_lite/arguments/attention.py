@@ -14,11 +14,11 @@ _WINDOW, _SKIP = "--window-size", "--window-attn-skip-freq"
 
 @dataclass(frozen=True)
 class WindowSize:
-    """Megatron's `left,right`. The value is `left`, or None where that is -1, for no limit."""
+    """Megatron's `left,right`, in which -1 is no limit. The value is that text, tidied."""
 
     metavar: str = "LEFT,0"
 
-    def __call__(self, word: str) -> int | None:
+    def __call__(self, word: str) -> str:
         try:
             sides = word.strip("\"' ()[]").split(",")
             left, right = map(Integer(-1, SIZE.maximum), sides)
@@ -31,14 +31,14 @@ class WindowSize:
             raise ArgumentTypeError(
                 f"attention is causal, so no key is to the right; give {left},0"
             )
-        return None if left < 0 else left
+        return f"{left},0"
 
 
 # fmt: off
 ATTENTION = (
     Flag(_WINDOW, WindowSize(), "sliding window: a query sees itself and LEFT earlier keys"),
     Flag(_SKIP, LayerPattern(), "every Nth layer, counted from 1, has full attention; or for each "
-         "layer a 1 if it has the window, as in `([1]*5+[0])*4`", None, needs=_WINDOW),
+         "layer a 1 if it has the window, as in `([1]*5+[0])*4`", None),
     Flag("--softmax-type", Choice("vanilla", "off-by-one", "learnable"),
          "attention sinks: one more logit in each head's softmax, which is 0 or trained"),
     Flag("--softmax-scale", ABOVE_ZERO,
@@ -49,16 +49,24 @@ ATTENTION = (
 # fmt: on
 
 
-def window_fields(flags: Flags, num_layers: int, window: int | None) -> dict[str, Any]:
-    """The two fields of `ModelConfig`. What has no effect keeps its default, to compare equal."""
-    pattern = () if window is None else windowed_layers(flags, num_layers)
+def window_fields(flags: Flags, num_layers: int, window: int | None = None) -> dict[str, Any]:
+    """The two fields of `ModelConfig`. What has no effect keeps its default, to compare equal.
+
+    `window` is that of a pretrained model, which stands in for the flag.
+    """
+    if flags.window_size:
+        left = int(flags.window_size.partition(",")[0])
+        window = None if left < 0 else left
+    if window is None and _SKIP in flags.given:
+        flags.notes.append(f"{_SKIP} has no effect without {_WINDOW}")
+    pattern = () if window is None else _windowed_layers(flags, num_layers)
     if pattern and not any(pattern):
         flags.notes.append(f"{_WINDOW} has no effect, as {_SKIP} leaves no layer a window")
         window, pattern = None, ()
     return {"window_size": window, "window_attn_skip_freq": pattern}
 
 
-def windowed_layers(flags: Flags, num_layers: int) -> tuple[int, ...]:
+def _windowed_layers(flags: Flags, num_layers: int) -> tuple[int, ...]:
     """--window-attn-skip-freq as a 0 or 1 for each layer. Empty if all layers have the window."""
     pattern: int | tuple[int, ...] | None = flags.window_attn_skip_freq
     if pattern is None:

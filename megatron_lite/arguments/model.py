@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from megatron_lite.arguments.attention import window_fields, windowed_layers
+from megatron_lite.arguments.attention import window_fields
 from megatron_lite.arguments.flag import Flags
 from megatron_lite.arguments.latent_attention import (
     check_latent_attention,
@@ -63,7 +63,7 @@ def model_from_flags(flags: Flags) -> ModelConfig:
         tied_embeddings=not flags.untie_embeddings_and_output_weights,
         embedding_init_method_std=embedding_std,
         **layer_form_fields(flags),
-        **window_fields(flags, flags.num_layers, flags.window_size),
+        **window_fields(flags, flags.num_layers),
         **moe_fields(flags, flags.num_layers, ffn_hidden_size),
     )
     model = with_rotary_flags(flags, with_latent_flags(flags, model))
@@ -113,14 +113,15 @@ def _fields_set_by_flags(flags: Flags, model: ModelConfig) -> Iterator[tuple[str
     if model.activation == "gelu_tanh":
         indirect.append(("--no-bias-gelu-fusion", "activation", "gelu"))
     yield from (row for row in indirect if row[0] in flags.given)
+    windows = window_fields(flags, model.num_layers, model.window_size)
     # Without experts, only --num-experts has an effect.
     for flag in MODEL + (EXPERTS if model.num_experts else EXPERTS[:1]):
         if flag.name in flags.given and hasattr(model, flag.dest):
             value = flags.given[flag.name]
             if flag.name == "--moe-layer-freq":
                 value = sparse_layers(flags, model.num_layers)
-            elif flag.name == "--window-attn-skip-freq":
-                value = windowed_layers(flags, model.num_layers)
+            elif flag.dest in windows:
+                value = windows[flag.dest]
             elif flag.name == "--moe-router-pre-softmax":  # which other scores do without
                 value = model.moe_router_score_function == "softmax"
             yield flag.name, flag.dest, value

@@ -31,16 +31,17 @@ def flex_attention(
     # gradients for all inputs or for none, need four: for one length and for any, in each mode.
     tokens = len(inputs[0])
     padding = max(-tokens % BLOCK, 2 * BLOCK - tokens)
-    qkv = [F.pad(x, (0, 0, 0, 0, 0, padding)).transpose(0, 1)[None] for x in inputs[:3]]
+    copies = [F.pad(x, (0, 0, 0, 0, 0, padding)).contiguous() for x in inputs[:3]]
+    copies += [x.clone() for x in inputs[3:]]  # a view would need a graph for its kind of base
     needs_grad = torch.is_grad_enabled() and any(x.requires_grad for x in inputs)
     arguments = [
         x if needs_grad and x.requires_grad else x.detach().requires_grad_(needs_grad)
-        for x in (*qkv, *inputs[3:])
+        for x in copies
     ]
     mask = block_mask(packed.lengths + (padding,) * (padding > 0), spec.window, inputs[0].device)
     with torch.set_grad_enabled(needs_grad):
         out_1HTD = _compiled(spec.softmax_scale, spec.softcap)(mask, *arguments)
-    return out_1HTD[0, :, :tokens].transpose(0, 1)
+    return out_1HTD.squeeze(0).transpose(0, 1)[:tokens]
 
 
 @lru_cache(maxsize=4)  # a microbatch's layers share it
@@ -72,6 +73,7 @@ def _compiled(scale: float, softcap: float | None) -> Callable[..., Tensor]:
     def attend(mask: Any, q: Tensor, k: Tensor, v: Tensor, sinks_H: Tensor | None = None) -> Tensor:
         if not torch.compiler.is_compiling():  # it would keep the score of every pair
             raise RuntimeError("torch.compile is switched off in the environment")
+        q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
         wanted = flex.AuxRequest(lse=sinks_H is not None)
         result: Any = flex.flex_attention(
             q, k, v, capped, mask, scale, enable_gqa=k.shape[1] != q.shape[1], return_aux=wanted

@@ -25,7 +25,7 @@ def layer_flops(layer: LayerSpec, counts: TokenCounts) -> int:
 
 def core_attention_flops(layer: LayerSpec, counts: TokenCounts) -> int:
     attention, core = layer.attention, layer.attention.core
-    passes = 3 if attention.proj.needs_dgrad else 1  # backward is twice the forward pass
+    passes = 3 if attention.core_has_backward else 1  # backward is twice the forward pass
     pairs = counts.squared_lengths - (0 if core.window is None else counts.outside_window)
     return passes * pairs * attention.num_heads * (core.head_dim + core.v_head_dim)
 

@@ -52,6 +52,10 @@ class LatentAttentionSpec:
         """The matrices before core attention, grouped by the product that they run in."""
         return (self.down, *((linear,) for linear in (self.q, self.q_up, self.kv_up) if linear))
 
+    @property
+    def core_has_backward(self) -> bool:
+        return self.proj.needs_dgrad
+
 
 def latent_attention(builder: SpecBuilder, name: str, number: int) -> LatentAttentionSpec:
     model, dgrad = builder.model, builder.upstream_trains

@@ -112,6 +112,12 @@ class AttentionSpec:
         """The matrices before core attention, grouped by the product that they run in."""
         return (self.inputs,)
 
+    @cached_property
+    def core_has_backward(self) -> bool:
+        """The gate's gradient does not pass through it."""
+        before = (self.q, self.k, self.v, self.q_norm, self.k_norm, self.softmax_offset)
+        return self.q.needs_dgrad or any(p.trains for p in _find(ParamSpec, before))
+
 
 @dataclass(frozen=True)
 class MlpSpec:

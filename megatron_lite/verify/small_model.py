@@ -21,7 +21,7 @@ def small_model(
     """A model of so many layers that `layout` can split, and the names of its frozen tensors."""
     originals = _thinned(spec_of(config).layers, _layer_kind, layers)
     model = _shrink_model(config.model, config.layout.tp, layout, layers)
-    model = _shrink_positions(_shrink_latents(model))
+    model = _shrink_scores(_shrink_positions(_shrink_latents(model)))
     model = _shrink_experts(model, layout.ep, originals)
     return model, _shrink_freeze(config, originals, model.num_experts)
 
@@ -73,6 +73,18 @@ def _shrink_positions(model: ModelConfig) -> ModelConfig:
     pattern = tuple(int(n % 3 == 1 or all(model.no_rope_freq)) for n in range(model.num_layers))
     yarn = model.yarn and replace(model.yarn, original_max_position_embeddings=4 * SEQ_LENGTH)
     return replace(model, no_rope_freq=model.no_rope_freq and pattern, yarn=yarn)
+
+
+def _shrink_scores(model: ModelConfig) -> ModelConfig:
+    """A window that most segments outgrow, in every other layer unless in all; a cap that bites."""
+    pattern = tuple(1 - n % 2 for n in range(model.num_layers))
+    return replace(
+        model,
+        window_size=None if model.window_size is None else 2,
+        window_attn_skip_freq=model.window_attn_skip_freq and pattern,
+        softmax_scale=model.softmax_scale and 0.9,
+        attn_logit_softcapping=model.attn_logit_softcapping and 0.25,
+    )
 
 
 def _shrink_experts(model: ModelConfig, ep: int, originals: Sequence[LayerSpec]) -> ModelConfig:

@@ -19,7 +19,9 @@ from tests.support import DEEPSEEK, GPT, LATENT, LLAMA, MLA, SPARSE, SPARSE_GPT,
 
 QWEN = replace(LLAMA, qkv_bias=True, qk_layernorm=True, kv_channels=12)
 STRETCHED = replace(QWEN, yarn=LATENT.yarn, no_rope_freq=(0, 1))
-MODELS = [GPT, replace(QWEN, tied_embeddings=True), STRETCHED]
+WINDOWS = {"window_size": 2, "window_attn_skip_freq": (1, 0), "softmax_type": "learnable"}
+SCORES = {"softmax_scale": 0.9, "attn_logit_softcapping": 0.5, "attention_output_gate": True}
+MODELS = [GPT, replace(QWEN, tied_embeddings=True, **WINDOWS, **SCORES), STRETCHED]
 OVERLAPPED = {
     "use_distributed_optimizer": True,
     "overlap_grad_reduce": True,
@@ -36,6 +38,7 @@ def job(model=GPT, layers=2, rows=2, batch=8, steps=2, freeze=(), router=BALANCE
     pattern = (model.moe_layer_freq * layers)[:layers]
     model = replace(model, num_layers=layers, init_method_std=0.1, moe_layer_freq=pattern)
     model = replace(model, no_rope_freq=(model.no_rope_freq * layers)[:layers])
+    model = replace(model, window_attn_skip_freq=(model.window_attn_skip_freq * layers)[:layers])
     config = tiny_config(model, **layout)
     sizes = {"micro_batch_size": rows, "global_batch_size": batch, "train_iters": steps}
     return replace(
@@ -278,7 +281,7 @@ def sweep(seed=0):
 def sweep_job(number, features, model=None):
     model = model or MODELS[number % 3]
     if "experts" in features:
-        model = (replace(DEEPSEEK, **MLA), SPARSE)[number % 2]
+        model = (replace(DEEPSEEK, **MLA), replace(SPARSE, **WINDOWS))[number % 2]
     if "more ranks than groups" in features and not model.multi_latent_attention:
         model = replace(model, num_query_groups=1)
     layout = layout_of(features)

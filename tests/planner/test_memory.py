@@ -143,6 +143,25 @@ def test_the_estimate_of_a_sparse_model_is_within_10_percent_on_every_rank(name)
     assert estimated_over_measured(flags, ranks, job) == pytest.approx([1] * ranks, abs=0.1)
 
 
+LONG = f"""{LLAMA} --seq-length 512 --max-position-embeddings 512 --num-layers 2
+    --micro-batch-size 1 --global-batch-size 2"""
+ATTENTION_JOBS = {
+    "windows": (1, "--window-size 63,0 --window-attn-skip-freq 2 --attention-output-gate"),
+    "windows-dropout": (1, "--window-size 63,0 --window-attn-skip-freq 2 --attention-dropout 0.1"),
+    "cap": (1, "--attn-logit-softcapping 50 --attention-dropout 0.1"),
+    "sinks": (2, "--softmax-type learnable --context-parallel-size 2 --recompute-activations"),
+}
+
+
+@slow
+@pytest.mark.parametrize("name", ATTENTION_JOBS)
+def test_the_estimate_with_attention_options_is_within_10_percent(name):
+    ranks, flags = ATTENTION_JOBS[name]
+    job = launch(JOB, LONG, flags, ranks=ranks, main=report_peak)
+    ratios = estimated_over_measured(f"{LONG} {flags}", ranks, job)
+    assert ratios == pytest.approx([1] * ranks, abs=0.1)
+
+
 def estimated_over_measured(flags, world_size, job):
     config = parse(words(JOB, flags), world_size=world_size).config
     stages = list(memory_per_stage(config.with_vocabulary(config.tokenizer.vocab_size)))

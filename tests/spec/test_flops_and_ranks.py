@@ -44,6 +44,17 @@ def test_sparse_flops_are_megatrons(case):
     assert packed == pytest.approx(case["packed_flops"], rel=1e-12)
 
 
+def test_windowed_flops_are_megatrons_less_the_keys_outside_the_window():
+    (case,) = (c for c in golden("golden_moe")["flops"] if c["name"] == "window_quick_geglu")
+    # Megatron counts that activation's MLP as two matrices, like GELU's.
+    flags = [flag for flag in case["flags"] if flag != "--quick-geglu"]
+    flags += ["--micro-batch-size", "4", "--max-position-embeddings", "128"]
+    config = parse(flags, world_size=1, planning=True).config.with_vocabulary(1)
+    samples, windowed_layers, width = 4, 2, 256
+    outside = samples * windowed_layers * 6 * width * (128 - 16) ** 2
+    assert flops_per_step(config) == case["flops"] - outside
+
+
 @pytest.mark.parametrize("case", golden("golden_moe")["rank_groups"])
 def test_expert_rank_groups_are_megatrons(case):
     sizes = {key: case[key] for key in ("etp", "ep", "pp", "use_tp_pp_dp_mapping")}

@@ -1,16 +1,20 @@
+from dataclasses import replace
 from itertools import product
 
 import pytest
 
 from megatron_lite import cli
 from megatron_lite.arguments.parse import parse
+from megatron_lite.config import ModelConfig
 from megatron_lite.errors import ConfigError
 from megatron_lite.schedules.batch_size import all_batch_sizes
 from megatron_lite.spec.layout_checks import check_layout
 from megatron_lite.spec.model import spec_of
 from megatron_lite.spec.stages import layers_per_stage
 from megatron_lite.verify.miniature import MAX_RANKS, describe_miniature, miniature
-from tests.support import golden, words
+from megatron_lite.verify.probe import probe_samples
+from tests.oracle import initial_weights, plain_loss
+from tests.support import TINY_JOB, golden, words
 
 FLAGSETS = {case["name"]: case for case in golden("flagsets")["flagsets"]}
 LLAMA_70B = """
@@ -44,6 +48,24 @@ def test_megatrons_own_scripts_shrink_to_jobs_with_the_same_features(name):
         assert (getattr(small.layout, axis) > 1) == (getattr(big.layout, axis) > 1)
     for flag in ("sequence_parallel", "use_distributed_optimizer", "overlap_grad_reduce"):
         assert getattr(small.layout, flag) == getattr(big.layout, flag)
+
+
+def test_windows_sinks_and_the_cap_each_change_the_miniatures_loss():
+    flags = """--window-size 4095,0 --window-attn-skip-freq 6 --softmax-type learnable
+        --attn-logit-softcapping 50 --softmax-scale 0.06"""
+    small = shrunk(TINY_JOB, "--num-layers 12", flags, world_size=1)
+    weights, samples = initial_weights(small), probe_samples(small, 1)
+    weights = {name: w for name, w in weights.items() if "softmax_offset" not in name}
+    loss = plain_loss(small.model, weights, samples)
+    for field in [
+        "window_size",
+        "window_attn_skip_freq",
+        "softmax_type",
+        "softmax_scale",
+        "attn_logit_softcapping",
+    ]:
+        without = replace(small.model, **{field: getattr(ModelConfig, field)})
+        assert abs(plain_loss(without, weights, samples) - loss) > 1e-6, field
 
 
 def test_awkward_structure_survives():
