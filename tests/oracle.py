@@ -12,6 +12,13 @@ from megatron_lite.parallel.param_store import ParamStore
 from megatron_lite.parallel.sharded_tensor import ShardedTensor
 from megatron_lite.spec.model import logical_shapes, model_spec
 
+GATES = {
+    "swiglu": F.silu,
+    "geglu": F.gelu,
+    "geglu_tanh": lambda x: F.gelu(x, approximate="tanh"),
+    "quick_geglu": lambda x: x * (1.702 * x).sigmoid(),
+}
+
 
 def initial_weights(config):
     weights = {
@@ -109,8 +116,10 @@ def plain_logits(model, weights, tokens, positions, router_logits=None):
 
     def mlp(x, name):
         up = linear(x, f"{name}.up")
-        if model.activation == "swiglu":
-            hidden = F.silu(linear(x, f"{name}.gate")) * up
+        if model.activation in GATES:
+            limit = model.activation_func_clamp_value or math.inf
+            gate, up = linear(x, f"{name}.gate").clamp(max=limit), up.clamp(-limit, limit)
+            hidden = GATES[model.activation](gate) * (up + model.glu_linear_offset)
         elif model.activation == "squared_relu":
             hidden = up.clamp(min=0) ** 2
         else:
@@ -129,14 +138,27 @@ def plain_logits(model, weights, tokens, positions, router_logits=None):
         gate = linear(x, f"{name}.shared_gate").sigmoid() if model.moe_shared_expert_gate else 1
         return out + gate * mlp(x, f"{name}.shared_expert")
 
-    x = weights["embedding.word.weight"][tokens]
+    def branch(x, name, part, function):
+        shared = model.parallel_residual_shared_norm
+        if model.norm_placement != "post":
+            x = norm(x, f"{name}.attention_norm" if shared else f"{name}.{part}_norm")
+        x = function(x, f"{name}.{part}")
+        x = x if model.norm_placement == "pre" else norm(x, f"{name}.{part}_post_norm")
+        return model.residual_multiplier * x
+
+    x = model.embedding_multiplier * weights["embedding.word.weight"][tokens]
     if model.position_embedding_type == "learned_absolute":
         x = x + weights["embedding.position.weight"][positions]
     for name in (f"layers.{layer}" for layer in range(model.num_layers)):
-        x = x + attention(norm(x, f"{name}.attention_norm"), f"{name}.attention")
+        attended = x + branch(x, name, "attention", attention)
         block = moe if f"{name}.mlp.router.weight" in weights else mlp
-        x = x + block(norm(x, f"{name}.mlp_norm"), f"{name}.mlp")
-    return norm(x, "final_norm") @ weights.get("output.weight", weights["embedding.word.weight"]).T
+        x = attended + branch(x if model.parallel_residual else attended, name, "mlp", block)
+    output = weights.get("output.weight", weights["embedding.word.weight"])
+    logits, cap = (
+        norm(x, "final_norm") @ output.T / model.logits_divisor,
+        model.final_logit_softcapping,
+    )
+    return cap * (logits / cap).tanh() if cap else logits
 
 
 def plain_attention(q, k, v, scale=None, window=None, softcap=None, sinks=None):

@@ -82,6 +82,22 @@ DEEPSEEK = replace(
     moe_shared_expert_intermediate_size=16,
 )
 
+# Forms of a layer, to apply to a model. Caps and clamps bite where the weights' deviation is 0.1.
+SANDWICH = {
+    "norm_placement": "sandwich",
+    "activation": "geglu_tanh",
+    "embedding_multiplier": 5.5,
+    "logits_divisor": 0.7,
+    "final_logit_softcapping": 0.8,
+}
+POST_NORM = {"norm_placement": "post", "qk_layernorm": True, "qk_layernorm_across_heads": True}
+PARALLEL = {"parallel_residual": True, "residual_multiplier": 0.6}
+CLAMPED = {
+    "activation": "quick_geglu",
+    "glu_linear_offset": 1.0,
+    "activation_func_clamp_value": 0.5,
+}
+
 # A whole pretraining job that takes milliseconds a step. Later flags override these.
 TINY_JOB = f"""
     --num-layers 2 --hidden-size 32 --num-attention-heads 4 --seq-length 16

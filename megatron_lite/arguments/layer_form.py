@@ -5,11 +5,12 @@ from dataclasses import replace
 from typing import Any
 
 from megatron_lite.arguments.flag import Flag, Flags
-from megatron_lite.arguments.values import ABOVE_ZERO, Choice, SignedFloat
+from megatron_lite.arguments.values import ABOVE_ZERO, Choice, Float, SignedFloat
 from megatron_lite.config import ModelConfig
 from megatron_lite.errors import ConfigError
 
 _GLU_FLAGS = ("--glu-linear-offset", "--activation-func-clamp-value")
+_LIMIT = Float(positive=True, maximum=1e4)  # well within the range of fp16
 
 # fmt: off
 LAYER_FORM = (
@@ -20,7 +21,7 @@ LAYER_FORM = (
     Flag("--squared-relu", None, "squared ReLU in place of GELU"),
     Flag("--no-bias-gelu-fusion", None, "exact GELU in place of the tanh form"),
     Flag("--glu-linear-offset", SignedFloat(), "added to the half that a gate multiplies"),
-    Flag("--activation-func-clamp-value", ABOVE_ZERO,
+    Flag("--activation-func-clamp-value", _LIMIT,
          "first clamp a gate's input to at most X, and the other half to +- X"),
     Flag("--norm-placement", Choice("pre", "post", "sandwich"), "normalise the input of attention "
          "and of the MLP, their output (OLMo 2), or both (Gemma 2)", ours=True),
@@ -31,8 +32,7 @@ LAYER_FORM = (
     Flag("--residual-multiplier", ABOVE_ZERO, "multiplies the output of attention and of the MLP",
          ours=True),
     Flag("--logits-divisor", ABOVE_ZERO, "divides the logits", ours=True),
-    Flag("--final-logit-softcapping", ABOVE_ZERO, "the logits become X tanh(logits / X)",
-         ours=True),
+    Flag("--final-logit-softcapping", _LIMIT, "the logits become X tanh(logits / X)", ours=True),
 )
 # fmt: on
 

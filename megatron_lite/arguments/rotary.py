@@ -48,6 +48,8 @@ POSITIONS = (
     Flag(f"--no-yarn-{_ROUNDING}", None, "leave it unrounded, as gpt-oss does"),
     Flag("--yarn-attention-factor", ABOVE_ZERO, "the gain on the rotated channels, in place of "
          "the one from --mscale and --mscale-all-dim", ours=True),
+    Flag("--enable-gpt-oss", None, "accepted with a notice: as in Megatron's training, it changes "
+         "nothing"),
 )
 # fmt: on
 
@@ -120,6 +122,12 @@ def rotary_fields_set(flags: Flags, model: ModelConfig) -> Iterator[tuple[str, s
 
 
 def check_rotary(flags: Flags, model: ModelConfig) -> None:
+    if flags.enable_gpt_oss:
+        flags.notes.append(
+            "--enable-gpt-oss has no effect, as in Megatron, where only ModelOpt's models read it; "
+            f"gpt-oss's positions are {_TYPE} yarn --rotary-base 150000 --rotary-scaling-factor 32 "
+            f"--no-yarn-{_ROUNDING}"
+        )
     if not flags.position_embedding and model.position_embedding_type != "rope":
         raise ConfigError(
             f"--no-position-embedding goes only with rotary positions; replace it with {_TYPE} "
