@@ -12,7 +12,7 @@ from megatron_lite.kernels.compiled import check_compiler, compile_over_tokens
 from megatron_lite.kernels.fused import FusedOps
 from megatron_lite.kernels.interface import LinearOutput
 from megatron_lite.kernels.local import LocalKernels
-from tests.support import LLAMA
+from tests.support import CLAMPED, LLAMA
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 BACKENDS = ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
@@ -56,9 +56,11 @@ def assert_same_for_any_token_count(eager, compiled, *shape):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("activation", ["gelu", "gelu_tanh", "squared_relu", "swiglu"])
-def test_activations(backend, activation):
-    eager, compiled = pair(backend, activation=activation)
+@pytest.mark.parametrize(
+    "name", ["gelu", "gelu_tanh", "squared_relu", "swiglu", "geglu", "clamped"]
+)
+def test_activations(backend, name):
+    eager, compiled = pair(backend, **CLAMPED if name == "clamped" else {"activation": name})
     assert_same_for_any_token_count(partial(activate, eager), partial(activate, compiled), 32)
 
 
@@ -102,6 +104,19 @@ def test_the_losses_softmax_writes_into_its_own_rows_of_the_buffer(backend):
         torch.testing.assert_close(
             buffer, torch.cat([4 * wide.softmax(-1), logits[rows:]]).bfloat16()
         )
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@torch.no_grad()
+def test_so_does_the_softmax_under_a_soft_cap(backend):
+    capped_softmax_ = compile_over_tokens(functions.capped_softmax_, backend)
+    for rows in (12, 5):
+        logits = draw(12, 40).bfloat16()
+        buffer, tanh = logits.clone(), (logits[:rows, :37].float() / 2).tanh()
+        total = capped_softmax_(buffer[:rows], 4.0, 2.0, 37)
+        torch.testing.assert_close(total, (2 * tanh).logsumexp(-1))
+        logits[:rows, :37], logits[:rows, 37:] = 4 * (2 * tanh).softmax(-1) * (1 - tanh**2), 0
+        torch.testing.assert_close(buffer, logits)
 
 
 def test_microbatches_of_different_lengths_are_recomputed_out_of_order():

@@ -10,6 +10,7 @@ from megatron_lite.arguments.environment import read_launch
 from megatron_lite.clock import Recorder
 from megatron_lite.commands.local_ranks import run_on_ranks
 from megatron_lite.config import KernelConfig
+from megatron_lite.kernels import cpu
 from megatron_lite.kernels.gradients import main_grad
 from megatron_lite.model.loss import fused_linear_cross_entropy
 from megatron_lite.parallel.context import ParallelContext, init_distributed
@@ -38,7 +39,9 @@ def assert_matches_plain_torch(
         x.requires_grad_(input_trains), labels, output, model.kernels, SCALE, weights
     )
     x, whole = (tensor.detach().double().requires_grad_() for tensor in (x, whole))
-    expected = F.cross_entropy(x @ whole.T, labels, reduction="none")
+    logits, cap = x @ whole.T / config.model.logits_divisor, config.model.final_logit_softcapping
+    logits = cap * (logits / cap).tanh() if cap else logits
+    expected = F.cross_entropy(logits, labels, reduction="none")
     (SCALE * (expected * weights if weighted else expected).sum()).backward()
 
     def assert_close(ours, plain):
@@ -54,8 +57,9 @@ def assert_matches_plain_torch(
         assert not main_grad(output.weight)[output.real_rows :].any()
 
 
-def config_of(dtype="float64", freeze=(), **layout):
-    config = tiny_config(replace(LLAMA, num_layers=1), vocabulary=150, **layout)
+def config_of(dtype="float64", freeze=(), cap=None, **layout):
+    capped = {"final_logit_softcapping": cap, "logits_divisor": 1.7} if cap else {}
+    config = tiny_config(replace(LLAMA, num_layers=1, **capped), vocabulary=150, **layout)
     training = replace(config.training, freeze=freeze)
     return replace(config, kernels=KernelConfig(dtype, "local"), training=training)
 
@@ -74,9 +78,18 @@ def test_logits_far_beyond_the_range_of_exp():
 @pytest.mark.parametrize(
     ("dtype", "tolerance"), [("float32", 1e-5), ("bfloat16", 3e-2), ("float16", 4e-3)]
 )
-def test_lower_precisions(dtype, tolerance):
+@pytest.mark.parametrize("cap", [None, 1.5, 30.0])
+def test_lower_precisions(dtype, tolerance, cap):
     options = {"weighted": True, "spread": 0.3, "tolerance": tolerance}
-    assert_matches_plain_torch(config_of(dtype), ParallelContext(), **options)
+    assert_matches_plain_torch(config_of(dtype, cap=cap), ParallelContext(), **options)
+
+
+@pytest.mark.parametrize(("cap", "spread"), [(2.0, 1.0), (30.0, 1.0), (1000.0, 300.0)])
+def test_a_soft_cap_and_a_divisor(cap, spread, monkeypatch):
+    """Under a small cap, padding rows that were capped too would take much of the probability."""
+    monkeypatch.setattr(loss_chunks, "CPU_ROWS", 8)
+    monkeypatch.setattr(cpu, "CAPPED_COLUMNS", 64)
+    assert_matches_plain_torch(config_of(cap=cap), ParallelContext(), weighted=True, spread=spread)
 
 
 def test_either_side_may_be_frozen():
@@ -88,6 +101,9 @@ def on_one_rank(config):
     launch = read_launch()
     with init_distributed(config, launch, choose_device(config, launch), Recorder()) as parallel:
         assert_matches_plain_torch(config, parallel, weighted=True)
+        assert_matches_plain_torch(config_of(cap=2.0, tp=4), parallel)
+        in_fp16 = config_of("float16", cap=2.0, tp=4)
+        assert_matches_plain_torch(in_fp16, parallel, spread=0.3, tolerance=4e-3)
         return build(config, parallel)[0].output_layer.real_rows
 
 

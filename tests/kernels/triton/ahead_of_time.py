@@ -30,7 +30,7 @@ from megatron_lite.kernels.triton import launcher
 from megatron_lite.kernels.triton.adam import TritonAdam
 from megatron_lite.kernels.triton.ops import TritonOps
 from megatron_lite.kernels.triton.trials import TRIALS
-from tests.support import GPT, LLAMA
+from tests.support import CLAMPED, GPT, LLAMA
 
 H100 = GPUTarget("cuda", 90, 32)
 TOKENS = 4096
@@ -81,6 +81,11 @@ SIZES = {
         torch.bfloat16,
         2,
     ),
+    "clamped-and-capped": (
+        sized(GPT, 2304, 8, 4, 9216, 256000, **CLAMPED, final_logit_softcapping=30.0),
+        torch.bfloat16,
+        1,
+    ),
     "interleaved": (
         sized(
             GPT, 4096, 16, 16, 11008, 50400, activation="swiglu", rotary_interleaved=True, **ROPE
@@ -119,7 +124,7 @@ def launch_everything(model, dtype, tp):
     backward(*ops.add_norm(Residual(states(width)), norm))  # the start of a stage
     backward(ops.add(within_a_stage))  # and its end
 
-    ffn = model.ffn_hidden_size // tp * (1 + (model.activation == "swiglu"))
+    ffn = model.ffn_hidden_size // tp * (1 + model.gated_linear_unit)
     backward(ops.activation(LinearOutput(states(ffn), parameter(ffn, model.mlp_bias))))
 
     if experts := model.num_experts:

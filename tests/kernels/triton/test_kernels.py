@@ -16,6 +16,7 @@ from megatron_lite.kernels.interface import LinearOutput
 from megatron_lite.kernels.local import LocalNorm
 from megatron_lite.kernels.permutation import Permutation
 from tests.kernels.triton.support import runs_kernels
+from tests.oracle import GATES
 from tests.support import GPT
 
 pytest.importorskip("triton")
@@ -211,6 +212,30 @@ def test_activation(dtype, name, shape):
     )
 
 
+@every_dtype
+@pytest.mark.parametrize(
+    ("name", "offset", "limit"),
+    [
+        ("quick_geglu", 1.0, 2.5),
+        ("swiglu", 0.0, 2.5),
+        ("geglu", -1.0, None),
+        ("geglu_tanh", 0, None),
+    ],
+)
+def test_other_gates(dtype, name, offset, limit):
+    model = replace(
+        GPT, activation=name, glu_linear_offset=offset, activation_func_clamp_value=limit
+    )
+    values = 3 * draw(dtype, 9, 20)
+    values[0] = 2.5  # torch's clamp passes the gradient at its bound
+    leaves = values.requires_grad_(), parameter(dtype, 20)
+    out = TritonOps(model, TRIALS).activation(LinearOutput(*leaves))
+    x, bias = twins = [twin(leaf) for leaf in leaves]
+    (gate, up), limit = (x + (bias - bias.detach())).chunk(2, dim=1), limit or math.inf
+    expected = GATES[name](gate.clamp(max=limit)) * (up.clamp(-limit, limit) + offset)
+    assert_same_both_ways([out], [expected], leaves, twins, dtype)
+
+
 def rotated(x, angles, interleaved):
     pairs = torch.arange(angles.shape[-1])
     real, imaginary = (2 * pairs, 2 * pairs + 1) if interleaved else (pairs, pairs + len(pairs))
@@ -290,6 +315,23 @@ def test_cross_entropy(dtype, ops, rows, vocabulary, padded, ranks):
     rtol = max(2 * torch.finfo(dtype).eps, 2e-5)
     torch.testing.assert_close(grad.double(), gain * wide.grad, rtol=rtol, atol=2**-23)
     assert torch.equal(cross_entropy(ops, logits, labels, vocabulary, ranks, None)[0], losses)
+
+
+@every_dtype
+@pytest.mark.parametrize("kernels", [TRIALS, ()], ids=["triton", "plain"])
+@pytest.mark.parametrize(("cap", "ranks"), [(2.0, 1), (2.0, 3), (1e4, 1)])
+def test_cross_entropy_under_a_soft_cap(dtype, kernels, cap, ranks):
+    ops, gain = TritonOps(replace(GPT, final_logit_softcapping=cap), kernels), 2.0**14
+    logits, labels = 3 * draw(dtype, 4, 96), torch.tensor([0, 7, 31, 32], device=DEVICE)
+    logits[:, 33:] = torch.nan
+    wide = logits.double().requires_grad_()
+    expected = F.cross_entropy(cap * (wide[:, :33] / cap).tanh(), labels, reduction="none")
+    expected.sum().backward()
+
+    losses, grad = cross_entropy(ops, logits, labels, 33, ranks, gain)
+    assert_close(losses, expected.expand(ranks, -1), torch.float32)
+    assert_close(grad, gain * wide.grad, dtype)
+    assert torch.equal(cross_entropy(ops, logits, labels, 33, ranks, None)[0], losses)
 
 
 @every_dtype
