@@ -63,6 +63,7 @@ def layout_from_flags(flags: Flags, model: ModelConfig, world_size: int | None) 
 
 def _note_absent_modules(flags: Flags, model: ModelConfig) -> None:
     has = {
+        "layernorm": model.norm_placement != "post",  # only a norm before a branch counts
         "mla_up_proj": model.multi_latent_attention,
         "mlp": not model.num_experts or model.moe_layer_freq,
         "moe": model.num_experts,

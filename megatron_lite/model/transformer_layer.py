@@ -4,6 +4,7 @@ Shapes are in the names: t this rank's tokens, H hidden.
 """
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -16,6 +17,7 @@ from megatron_lite.model.forward_context import ForwardContext
 from megatron_lite.model.latent_attention import LatentAttention
 from megatron_lite.model.mlp import MLP
 from megatron_lite.model.moe.layer import MoELayer
+from megatron_lite.model.recompute import discarding
 from megatron_lite.parallel.layers import ReplicatedNorm
 from megatron_lite.parallel.sharded_module import LayerBuildContext, ShardedModule
 from megatron_lite.spec.latent_attention import LatentAttentionSpec
@@ -27,7 +29,7 @@ class TransformerLayer(ShardedModule):
 
     def __init__(self, spec: LayerSpec, build: LayerBuildContext) -> None:
         super().__init__(build)
-        self.spec = spec
+        self.spec, self.recomputes_norms = spec, build.config.layout.recomputes("layernorm")
 
         def norm(spec: NormSpec | None) -> ReplicatedNorm | None:
             return ReplicatedNorm(spec, build) if spec else None
@@ -47,15 +49,21 @@ class TransformerLayer(ShardedModule):
     def forward(self, x: Residual, ctx: ForwardContext) -> Residual:
         name, dropout = self.spec.name, self.spec.hidden_dropout
         x_tH, input_tH = self._add_and_norm(x, self.attention_norm)
-        update = self._norm_and_scale(self.attention(input_tH, ctx), self.attention_post_norm)
+        with self._recomputing(input_tH, self.attention_norm, x_tH):
+            update = self.attention(input_tH, ctx)
+        update = self._norm_and_scale(update, self.attention_post_norm)
         x = ctx.dropout.add(x_tH, update, dropout, f"{name}.attention.proj")
         if self.spec.parallel_residual:
             input_tH = self.mlp_norm(x_tH) if self.mlp_norm else input_tH
+            recomputing = self._recomputing(input_tH, self.mlp_norm or self.attention_norm, x_tH)
             x_tH = self.build.kernels.ops.add(x)
         else:
             x_tH, input_tH = self._add_and_norm(x, self.mlp_norm)
+            recomputing = self._recomputing(input_tH, self.mlp_norm, x_tH)
         del x, update  # so that attention's output is freed before the MLP runs
-        update = self._norm_and_scale(self.mlp(input_tH, ctx), self.mlp_post_norm)
+        with recomputing:
+            update = self.mlp(input_tH, ctx)
+        update = self._norm_and_scale(update, self.mlp_post_norm)
         return ctx.dropout.add(x_tH, update, dropout, f"{name}.mlp")
 
     def _add_and_norm(self, x: Residual, norm: ReplicatedNorm | None) -> tuple[Tensor, Tensor]:
@@ -64,6 +72,14 @@ class TransformerLayer(ShardedModule):
             return norm.after_add(x)
         x_tH = self.build.kernels.ops.add(x)
         return x_tH, x_tH
+
+    def _recomputing(
+        self, normed_tH: Tensor, norm: ReplicatedNorm | None, x_tH: Tensor
+    ) -> AbstractContextManager[None]:
+        """Under `--recompute-modules layernorm`, a block that does not keep `norm(x_tH)`."""
+        if not (norm and self.recomputes_norms and self.training):
+            return nullcontext()
+        return discarding(normed_tH, lambda: norm.after_add(Residual(x_tH.detach()))[1])
 
     def _norm_and_scale(self, update: LinearOutput, norm: ReplicatedNorm | None) -> LinearOutput:
         """What a branch adds to the hidden states, before dropout."""
