@@ -22,7 +22,7 @@ def small_model(
     originals = _thinned(spec_of(config).layers, _layer_kind, layers)
     model = _shrink_model(config.model, config.layout.tp, layout, layers)
     model = _shrink_scores(_shrink_positions(_shrink_latents(model)))
-    model = _shrink_experts(model, layout.ep, originals)
+    model = _shrink_experts(_shrink_limits(model), layout.ep, originals)
     return model, _shrink_freeze(config, originals, model.num_experts)
 
 
@@ -84,6 +84,16 @@ def _shrink_scores(model: ModelConfig) -> ModelConfig:
         window_attn_skip_freq=model.window_attn_skip_freq and pattern,
         softmax_scale=model.softmax_scale and 0.9,
         attn_logit_softcapping=model.attn_logit_softcapping and 0.25,
+    )
+
+
+def _shrink_limits(model: ModelConfig) -> ModelConfig:
+    """A gate's clamp and the cap on the logits come down to the size of the values they act on."""
+    size = model.init_method_std * math.sqrt(model.hidden_size)
+    return replace(
+        model,
+        activation_func_clamp_value=model.activation_func_clamp_value and size,
+        final_logit_softcapping=model.final_logit_softcapping and size / model.logits_divisor,
     )
 
 

@@ -15,13 +15,30 @@ from megatron_lite.config import KernelConfig, OptimizerConfig, RouterConfig, Sc
 from megatron_lite.verify.miniature import in_one_process, miniature
 from megatron_lite.verify.traces import differences, report, trace_rank
 from tests.collectives import find_deadlock, record_communication
-from tests.support import DEEPSEEK, GPT, LATENT, LLAMA, MLA, SPARSE, SPARSE_GPT, tiny_config
+from tests.support import (
+    CLAMPED,
+    DEEPSEEK,
+    GPT,
+    LATENT,
+    LLAMA,
+    MLA,
+    PARALLEL,
+    POST_NORM,
+    SANDWICH,
+    SPARSE,
+    SPARSE_GPT,
+    tiny_config,
+)
 
 QWEN = replace(LLAMA, qkv_bias=True, qk_layernorm=True, kv_channels=12)
-STRETCHED = replace(QWEN, yarn=LATENT.yarn, no_rope_freq=(0, 1))
+STRETCHED = replace(QWEN, yarn=LATENT.yarn, no_rope_freq=(0, 1), **POST_NORM)
 WINDOWS = {"window_size": 2, "window_attn_skip_freq": (1, 0), "softmax_type": "learnable"}
 SCORES = {"softmax_scale": 0.9, "attn_logit_softcapping": 0.5, "attention_output_gate": True}
-MODELS = [GPT, replace(QWEN, tied_embeddings=True, **WINDOWS, **SCORES), STRETCHED]
+MODELS = [
+    replace(GPT, **CLAMPED),
+    replace(QWEN, tied_embeddings=True, **WINDOWS, **SCORES),
+    STRETCHED,
+]
 OVERLAPPED = {
     "use_distributed_optimizer": True,
     "overlap_grad_reduce": True,
@@ -150,12 +167,32 @@ SP = {"tp": 2, "sequence_parallel": True}
     [
         (QWEN, {"tp": 4}),  # two copies of each key head
         (replace(GPT, qk_layernorm=True, apply_layernorm_1p=True), {**SP, "cp": 2}),
+        (replace(QWEN, **POST_NORM, num_query_groups=1), {**SP, "cp": 2}),  # copies under CP too
     ],
-    ids=["RMSNorm", "LayerNorm"],
+    ids=["RMSNorm", "LayerNorm", "post-norm"],
 )
 def test_a_norm_across_heads_spans_the_tp_ranks(model, layout):
     model = replace(model, qk_layernorm_across_heads=True)
     assert_matches_one_process(job(model, recompute_granularity="full", **layout))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("model", "layout"),
+    [
+        # Under TP a branch's last bias is added late, but before the norm and the multiplier.
+        (replace(GPT, **SANDWICH, residual_multiplier=0.6), {"tp": 2, "dp": 2, **OVERLAPPED}),
+        (
+            replace(
+                SPARSE_GPT, **CLAMPED, parallel_residual=True, parallel_residual_shared_norm=True
+            ),
+            {"dp": 2, "ep": 2, "layers": 3, "freeze": ("embedding.*", "*0.mlp*"), **OVERLAPPED},
+        ),
+    ],
+    ids=["sandwich", "parallel"],
+)
+def test_other_forms_of_a_layer(model, layout):
+    assert_matches_one_process(job(model, **layout))
 
 
 @pytest.mark.slow
@@ -281,7 +318,9 @@ def sweep(seed=0):
 def sweep_job(number, features, model=None):
     model = model or MODELS[number % 3]
     if "experts" in features:
-        model = (replace(DEEPSEEK, **MLA), replace(SPARSE, **WINDOWS))[number % 2]
+        model = (replace(DEEPSEEK, **MLA), replace(SPARSE, **WINDOWS, **SANDWICH, **PARALLEL))[
+            number % 2
+        ]
     if "more ranks than groups" in features and not model.multi_latent_attention:
         model = replace(model, num_query_groups=1)
     layout = layout_of(features)
