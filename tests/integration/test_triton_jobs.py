@@ -98,6 +98,14 @@ def assert_same(first, second):
         ),
         pytest.param(
             2,
+            f"""{TP} --quick-geglu --glu-linear-offset 1 --activation-func-clamp-value 0.5
+            --norm-placement sandwich --parallel-residual --residual-multiplier 0.5
+            --final-logit-softcapping 1 --logits-divisor 2""",
+            {"_activation_backward", "_row_statistics"},
+            id="other forms of a layer",
+        ),
+        pytest.param(
+            2,
             f"""{TP} --sequence-parallel {RECOMPUTE} --position-embedding-type rope --num-layers 3
             --freeze embedding.* layers.0.* layers.1.attention* *.k.bias *.up.bias *norm.weight""",
             {"_split_qkv"},

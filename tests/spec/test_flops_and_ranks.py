@@ -53,6 +53,10 @@ def test_windowed_flops_are_megatrons_less_the_keys_outside_the_window():
     samples, windowed_layers, width = 4, 2, 256
     outside = samples * windowed_layers * 6 * width * (128 - 16) ** 2
     assert flops_per_step(config) == case["flops"] - outside
+    gated = parse([*flags, "--quick-geglu"], world_size=1, planning=True).config.with_vocabulary(1)
+    layers, topk, ffn = 4, 2, 512
+    gates = 6 * samples * 128 * layers * topk * width * ffn
+    assert flops_per_step(gated) == case["flops"] - outside + gates
 
 
 @pytest.mark.parametrize("case", golden("golden_moe")["rank_groups"])
