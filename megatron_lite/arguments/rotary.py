@@ -121,6 +121,19 @@ def rotary_fields_set(flags: Flags, model: ModelConfig) -> Iterator[tuple[str, s
     return (row for row in rows if row[0] in flags.given)
 
 
+def rotary_values(model: ModelConfig) -> dict[str, object]:
+    """For the list of arguments: the final values of the flags that have no field of their own."""
+    yarn, is_latent = model.yarn or YarnScaling(), model.multi_latent_attention
+    fields = ((flag.dest, _YARN_FIELDS.get(flag.name)) for flag in POSITIONS)
+    values = {dest: getattr(yarn, field) for dest, field in fields if field}
+    if model.yarn and not is_latent:
+        values["position_embedding_type"] = "yarn"
+    return values | {
+        "use_rope_scaling": model.rope_scaling is not None,
+        "rope_type": "yarn" if model.yarn and is_latent else "rope",
+    }
+
+
 def check_rotary(flags: Flags, model: ModelConfig) -> None:
     if flags.enable_gpt_oss:
         flags.notes.append(

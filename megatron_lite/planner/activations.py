@@ -10,8 +10,10 @@ from typing import NamedTuple
 
 from megatron_lite.config import Config
 from megatron_lite.planner.attention_activations import CoreAttentionActivations
+from megatron_lite.planner.latent_activations import LatentActivations
 from megatron_lite.planner.moe_activations import MoeActivations
 from megatron_lite.spec.kernel_limits import max_add_norm_width
+from megatron_lite.spec.latent_attention import LatentAttentionSpec
 from megatron_lite.spec.loss_chunks import loss_chunk_rows
 from megatron_lite.spec.model import LayerSpec, LinearSpec, MlpSpec, MoeSpec, MtpSpec
 from megatron_lite.spec.stages import recompute_blocks, recomputes_mtp
@@ -50,10 +52,8 @@ class Activations:
         """What a model chunk saves in its forward pass for its backward pass."""
         blocks = self._blocks(layers) + self._mtp_blocks(mtp)
         total = sum(self.hidden_bytes if again else _saved(block) for block, again in blocks)
-        if self.model.position_embedding_type == "rope":  # cosines and sines
-            total += (
-                int(self.tokens * self.model.kv_channels * self.model.rotary_percent) * self.wide
-            )
+        rotaries = {layer.attention.rotary for layer in layers}  # each has its cosines and sines
+        total += sum(self.tokens * rotary.channels * self.wide for rotary in rotaries if rotary)
         return total + (self._dropout_mask() if embedding else 0)
 
     def transient(
@@ -99,8 +99,7 @@ class Activations:
     def _trained(self, layer: LayerSpec) -> LayerBytes:
         # In each sublayer the norm keeps its input, the first linear the norm's output, and the
         # dropout any mask. A linear layer saves its input only for its weight's gradient.
-        attention, mlp = layer.attention, layer.mlp
-        core = CoreAttentionActivations(self.config, attention.core, self.on_gpu, self.size)
+        attention, mlp, core = layer.attention, layer.mlp, self._attention(layer)
         saved = 2 * (self.hidden_bytes + self._dropout_mask()) + core.saved() + self._around_core()
         saved += _trains(*attention.inputs) * self.normed_bytes
         if isinstance(mlp, MoeSpec):
@@ -114,6 +113,11 @@ class Activations:
         gradients = (self.hidden + self.gathered) * self.size
         return LayerBytes(saved + in_mlp.saved, transient + gradients)
 
+    def _attention(self, layer: LayerSpec) -> CoreAttentionActivations | LatentActivations:
+        spec = layer.attention
+        core = CoreAttentionActivations(self.config, spec.core, self.on_gpu, self.size)
+        return LatentActivations(spec, core) if isinstance(spec, LatentAttentionSpec) else core
+
     def _forward_only(self, layer: LayerSpec) -> LayerBytes:
         """The residual stream, the last update, and the MLP's tensors."""
         mlp, tensors = layer.mlp, 4 if self.model.gated_linear_unit else 2
@@ -122,6 +126,8 @@ class Activations:
             peak = max(self.moe.forward(), self.moe.rows_bytes + shared)
         else:
             peak = tensors * self._ffn(mlp) * self.size
+        if isinstance(attention := self._attention(layer), LatentActivations):
+            peak = max(peak, attention.forward())
         return LayerBytes(0, peak + 4 * self.hidden_bytes)
 
     def _sparse_mlp(self, moe: MoeSpec) -> LayerBytes:
@@ -171,7 +177,7 @@ class Activations:
     def _around_core(self) -> int:
         """The inputs of the query and key norms; the output gate's sigmoid, and its product."""
         elements = 2 * self.query * self.model.attention_output_gate
-        if self.model.qk_layernorm:
+        if self.model.qk_layernorm and not self.model.multi_latent_attention:
             across_ranks = self.model.qk_layernorm_across_heads and self.layout.tp > 1
             elements += (1 + across_ranks) * (self.query + self.key)
         return elements * self.size

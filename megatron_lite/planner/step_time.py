@@ -60,8 +60,9 @@ def step_seconds(
     passes, moe_passes = 2 + full, 2 + (full or layout.moe_layer_recompute)
 
     hidden = tokens / layout.cp * model.hidden_size * size
-    heads = tokens / tp_cp_size * model.kv_channels * size
-    heads *= 2 * (model.num_attention_heads + max(model.num_query_groups, tp_cp_size))
+    value_size = model.v_head_dim if model.multi_latent_attention else model.kv_channels
+    heads = tokens / tp_cp_size * (model.kv_channels + value_size) * size
+    heads *= model.num_attention_heads + max(model.num_query_groups, tp_cp_size)
     all_reduce = 2 * _transfer_seconds(hidden, layout.tp, layout.tp)
     # What attention and the MLP add to their FLOPs in each pass. Routed experts need no all-reduce,
     # but an all-to-all each way, and launch as many kernels again as the rest of the layer.

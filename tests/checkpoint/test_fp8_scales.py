@@ -135,6 +135,25 @@ def test_each_expert_has_scales_that_resume_exactly_and_pass_between_layouts(tmp
     )
 
 
+@pytest.mark.slow
+def test_latent_attention_follows_fp32_and_resumes_with_a_scale_for_each_matrix(tmp_path):
+    latent = """--multi-latent-attention --q-lora-rank 16 --qk-head-dim 8 --qk-pos-emb-head-dim 16
+        --v-head-dim 8 --qk-layernorm --num-layers 2 --optimizer sgd --lr 0.1 --init-method-std 0.1
+        --tensor-model-parallel-size 2 --sequence-parallel"""
+    source, exact = tmp_path / "unbroken", tmp_path / "fp32"
+    train(source, FP8, latent, ranks=2)
+    train(tmp_path / "resumed", FP8, latent, "--load", iteration(source, 2), ranks=2)
+    assert_identical(iteration(source, 4), iteration(tmp_path / "resumed", 4))
+
+    train(exact, latent, ranks=2)
+    ours, plain = ([tensors_in(iteration(f, n)) for n in (3, 4)] for f in (source, exact))
+    for matrix in ("q_down", "q_up", "kv_down", "kv_up", "proj"):
+        name = f"layers.1.attention.{matrix}.weight"
+        assert (ours[1][f"fp8_scale.{name}"] > 1).all()
+        update, expected = (after[name] - before[name] for before, after in (ours, plain))
+        assert (update - expected).norm() < 0.3 * expected.norm()  # E5M2 has two bits of mantissa
+
+
 @pytest.mark.parametrize(
     ("flags", "factors", "rows"),
     [

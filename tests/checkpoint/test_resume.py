@@ -22,6 +22,8 @@ SPARSE = """--num-experts 4 --moe-ffn-hidden-size 24 --disable-bias-linear --moe
     --moe-router-score-function sigmoid --moe-router-enable-expert-bias --moe-input-jitter-eps 0.1
     --moe-router-bias-update-rate 0.01 --moe-shared-expert-intermediate-size 16
     --moe-router-load-balancing-type seq_aux_loss --moe-aux-loss-coeff 0.1"""
+LATENT = """--multi-latent-attention --q-lora-rank 12 --qk-head-dim 8 --qk-pos-emb-head-dim 4
+    --v-head-dim 6 --qk-layernorm --rotary-scaling-factor 4 --position-embedding-type rope"""
 LONGER = "--train-iters 7 --override-opt-param-scheduler"
 TP, PP = "--tensor-model-parallel-size", "--pipeline-model-parallel-size"
 EP, ETP = "--expert-model-parallel-size", "--expert-tensor-parallel-size"
@@ -64,8 +66,8 @@ def test_a_run_stopped_again_and_again_equals_the_unbroken_one(tmp_path, ranks, 
 
 @pytest.mark.parametrize(
     "model",
-    ["", *(pytest.param(flags, marks=pytest.mark.slow) for flags in (LLAMA, SPARSE))],
-    ids=["gpt", "llama", "sparse"],
+    ["", *(pytest.param(flags, marks=pytest.mark.slow) for flags in (LLAMA, SPARSE, LATENT))],
+    ids=["gpt", "llama", "sparse", "latent"],
 )
 def test_resuming_under_other_layouts_keeps_weights_moments_and_samples(tmp_path, model):
     common = (model, "--global-batch-size 12 --save-interval 1")

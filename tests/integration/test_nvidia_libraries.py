@@ -27,6 +27,9 @@ JOB = f"""{TINY_JOB} --train-iters 4 --adam-eps 1e-4 --init-method-std 0.1 --wei
     --eval-iters 1 --eval-interval 2 --save-interval 2 --distributed-backend gloo"""
 LLAMA = """--swiglu --ffn-hidden-size 64 --normalization RMSNorm --position-embedding-type rope
     --disable-bias-linear --group-query-attention --num-query-groups 2"""
+LATENT = """--multi-latent-attention --q-lora-rank 16 --qk-head-dim 16 --qk-pos-emb-head-dim 16
+    --v-head-dim 16 --rotary-scaling-factor 4 --mscale-all-dim 1 --position-embedding-type rope
+    --qk-layernorm --attention-latent-norm-epsilon 0.1"""
 PACKED = "--reset-attention-mask --reset-position-ids"
 RECOMPUTE = "--recompute-granularity full --recompute-method uniform --recompute-num-layers 1"
 SPARSE = "--num-experts 4 --moe-ffn-hidden-size 32 --moe-aux-loss-coeff 0.1"
@@ -111,6 +114,16 @@ def case(library, ranks, flags, *expected, slow=False):
             "checkpoint",
             slow=True,
         ),
+        case(
+            TRANSFORMER_ENGINE,
+            2,
+            f"{LATENT} {PACKED} --tensor-model-parallel-size 2 --recompute-activations "
+            "--recompute-modules mla_up_proj",
+            "checkpoint",
+            "thd",
+            slow=True,
+        ),
+        case(APEX, 1, f"{LATENT} --multi-latent-attention", "apex LayerNorm", slow=True),
         case(APEX, 1, "--apply-layernorm-1p", "apex LayerNorm"),
         case(APEX, 1, f"{LLAMA} --qk-layernorm", "apex RMSNorm", slow=True),
     ],

@@ -162,6 +162,29 @@ def test_the_estimate_with_attention_options_is_within_10_percent(name):
     assert ratios == pytest.approx([1] * ranks, abs=0.1)
 
 
+MLA = """--multi-latent-attention --position-embedding-type rope --normalization RMSNorm --swiglu
+    --ffn-hidden-size 192 --qk-head-dim 32 --qk-pos-emb-head-dim 16 --v-head-dim 32
+    --kv-lora-rank 32 --disable-bias-linear --global-batch-size 4"""
+LATENTS = "--q-lora-rank 96 --qk-layernorm"
+LATENT_JOBS = {
+    "latents": (1, f"{LATENTS} --num-layers 2"),
+    "equal-heads": (1, "--v-head-dim 48 --num-attention-heads 16"),
+    "sequence-parallel": (2, f"{LATENTS} --q-lora-rank 512 {TP2} --sequence-parallel"),
+    "context-parallel": (2, f"{LATENTS} --context-parallel-size 2"),
+    "recomputed": (1, f"{LATENTS} --recompute-granularity full --num-attention-heads 16"),
+    "up-projections": (1, f"{LATENTS} --recompute-activations --recompute-modules mla_up_proj"),
+    "skip-train": (1, "--skip-train --eval-iters 1 --num-attention-heads 16"),
+}
+
+
+@slow
+@pytest.mark.parametrize("name", LATENT_JOBS)
+def test_the_estimate_of_latent_attention_is_within_10_percent_on_every_rank(name):
+    ranks, flags = LATENT_JOBS[name][0], f"{MLA} {LATENT_JOBS[name][1]}"
+    job = launch(JOB, flags, ranks=ranks, main=report_peak)
+    assert estimated_over_measured(flags, ranks, job) == pytest.approx([1] * ranks, abs=0.1)
+
+
 def estimated_over_measured(flags, world_size, job):
     config = parse(words(JOB, flags), world_size=world_size).config
     stages = list(memory_per_stage(config.with_vocabulary(config.tokenizer.vocab_size)))

@@ -98,6 +98,17 @@ def test_the_command_proves_a_large_layout(capsys):
     assert "4 ranks (TP 2, CP 1, DP 2, PP 1)" in output and "match: everything" in output
 
 
+def test_latent_attention_and_each_kind_of_rope_survive():
+    latent = LLAMA_70B.replace("--group-query-attention", "--multi-latent-attention")
+    flags = "--q-lora-rank 1536 --rotary-scaling-factor 40 --tensor-model-parallel-size 8"
+    attention = spec_of(shrunk(latent, flags, world_size=8)).layers[0].attention
+    assert attention.q_up.weight.shape == (4 * 14, 12) and attention.core.v_head_dim == 4
+    assert (attention.rotary.channels, attention.rotary.yarn.factor) == (8, 40)
+
+    layers = spec_of(shrunk(LLAMA_70B, "--no-rope-freq 40", world_size=1)).layers
+    assert {layer.attention.rotary is None for layer in layers} == {True, False}
+
+
 def test_every_axis_of_a_sparse_layout_survives():
     names = ("tensor-model", "context", "pipeline-model", "expert-model", "expert-tensor")
     fewer = "--num-layers 8 --moe-layer-freq [0]+[1]*7 --global-batch-size 768"
