@@ -40,7 +40,8 @@ class CoreAttentionActivations:
         if not self.blockwise:
             return 0
         core, length = self.core, self.config.training.seq_length
-        keys = min(QUERY_BLOCK + (length if core.window is None else core.window), self.tokens)
+        whole = length + QUERY_BLOCK * bool(length % QUERY_BLOCK)  # a block can span two samples
+        keys = min(whole if core.window is None else QUERY_BLOCK + core.window, self.tokens)
         block = self.heads * min(QUERY_BLOCK, self.tokens) * keys
         # Scores, probabilities and their gradient; the cap's slope; what dropout keeps.
         blocks = 3 + bool(core.softcap) + bool(core.dropout)
