@@ -47,7 +47,8 @@ def _rounding(run: History) -> float:
     if run.format != "log":
         return _FLOAT_ROUNDING
     shortest = min((p.value for p in run.step_seconds.known if p.value > 0), default=math.inf)
-    return _PRINTED_RATE_ROUNDING + run.time_rounding / shortest
+    true_time = max(shortest - run.time_rounding, shortest / 2)  # the least that it can have been
+    return _PRINTED_RATE_ROUNDING + run.time_rounding / true_time
 
 
 def _flops_per_gpu(run: History) -> list[Point]:
