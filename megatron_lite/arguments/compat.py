@@ -33,19 +33,23 @@ IGNORED_FLAG_GROUPS = {
         --use-transformer-engine-op-fuser --use-te-activation-func --use-fused-weighted-squared-relu
         --fp16-lm-cross-entropy --use-legacy-models --export-te-mcore-model
         --export-force-local-attention --init-model-with-meta-device --no-initialization
-        --no-clone-scatter-output-in-embedding --no-gradient-reduce-div-fusion""",
+        --no-clone-scatter-output-in-embedding --no-gradient-reduce-div-fusion
+        --fused-residual-rmsnorm --disable-jit-fuser --use-grouped-gemm-for-dense-mlp
+        --no-pad-vocab-size --use-gigatoken""",
         with_value="--cross-entropy-fusion-impl --fp8-interval --flash-attention-version",
     ),
     "CUDA graphs": _ignored(
         "--enable-cuda-graph --external-cuda-graph --optimizer-cuda-graph --moe-paged-stash",
-        with_value="--cuda-graph-impl --cuda-graph-warmup-steps --moe-expert-rank-capacity-factor",
+        with_value="""--cuda-graph-impl --cuda-graph-warmup-steps --moe-expert-rank-capacity-factor
+        --moe-paged-stash-page-size --moe-paged-stash-buffer-size-factor-cuda
+        --moe-paged-stash-buffer-size-factor-cpu --cuda-graph-thd-max-packed-sequences""",
         with_list="--cuda-graph-scope --cuda-graph-modules",
     ),
     "Memory (a job that needed one to fit may not fit here)": _ignored(
         """--distribute-saved-activations --grad-reduce-in-bf16 --fp8-param-gather
-        --reuse-grad-buf-for-mxfp8-param-ag""",
-        with_value="--empty-unused-memory-level --num-distributed-optimizer-instances",
-        with_list="--offload-modules",
+        --reuse-grad-buf-for-mxfp8-param-ag --eval-empty-cuda-cache --mtp-loss-early-backward""",
+        with_value="""--empty-unused-memory-level --num-distributed-optimizer-instances
+        --expert-num-distributed-optimizer-instances""",
     ),
     "Communication": _ignored(
         """--overlap-param-gather-with-optimizer-step --tp-comm-overlap --ddp-average-in-collective
@@ -56,10 +60,14 @@ IGNORED_FLAG_GROUPS = {
         --disable-tp-comm-split-rs --disable-tp-comm-bulk-dgrad --disable-tp-comm-bulk-wgrad
         --tp-comm-overlap-rs-dgrad --no-align-grad-reduce --no-align-param-gather
         --ddp-pad-buckets-for-high-nccl-busbw --ddp-reduce-scatter-with-fp32-accumulation
-        --use-ring-exchange-p2p --use-nccl-ub --disable-symmetric-registration --use-sharp""",
+        --use-ring-exchange-p2p --use-nccl-ub --disable-symmetric-registration --use-sharp
+        --no-tp-comm-bulk-wgrad --no-tp-comm-bulk-dgrad --no-tp-comm-overlap-ag
+        --no-tp-comm-overlap-rs --no-tp-comm-split-ag --no-tp-comm-split-rs
+        --create-separate-param-all-gather-groups --skip-sync-grad-norm-across-mp""",
         with_value="""--tp-comm-overlap-cfg --wgrad-deferral-limit --local-rank --DDP-impl
         --tp-comm-bootstrap-backend --ddp-num-buckets --sharp-enabled-group
-        --nccl-communicator-config-path --pipeline-model-parallel-comm-backend""",
+        --nccl-communicator-config-path --pipeline-model-parallel-comm-backend --symmetric-ar-type
+        --attention-cp-layout""",
         with_list="""--cp-comm-type --hierarchical-context-parallel-sizes
         --high-priority-stream-groups""",
     ),
@@ -67,30 +75,55 @@ IGNORED_FLAG_GROUPS = {
         """--use-persistent-ckpt-worker --no-ckpt-fully-parallel-save --use-dist-ckpt
         --ckpt-assume-constant-structure --async-ckpt-use-cpu-shm --no-mmap-bin-files
         --dist-ckpt-save-pre-mcore-014 --distrib-optim-fully-reshardable-mem-efficient
-        --load-main-params-from-ckpt --exit-signal-handler-for-dataloader""",
+        --load-main-params-from-ckpt --exit-signal-handler-for-dataloader
+        --dataloader-fast-cache-load --dataloader-defer-npy-index-mmap --no-pin-memory
+        --no-persistent-workers --ckpt-fully-parallel-load-per-rank-objects
+        --ckpt-pg-tensors-cache-create --no-ckpt-load-validate-sharding-integrity
+        --no-save-tokenizer-assets --ckpt-drop-redundant-extra-state""",
         with_value="""--dist-ckpt-strictness --dist-ckpt-format --async-strategy --num-workers
         --num-dataset-builder-threads --async-ckpt-cpu-priority --async-ckpt-io-priority
         --ckpt-fully-parallel-load-exchange-algo --ckpt-fully-parallel-load-process-group
-        --ckpt-fully-parallel-save-process-group""",
+        --ckpt-fully-parallel-save-process-group --per-dataset-sequences-path
+        --async-write-results-mp-mode --ckpt-pg-tensors-cache-path --dist-ckpt-workers""",
     ),
     "Experts (one dispatcher and one grouped product serve all)": _ignored(
         """--moe-grouped-gemm --moe-use-legacy-grouped-gemm --moe-permute-fusion --moe-router-fusion
         --moe-shared-expert-overlap --moe-enable-deepep --moe-pad-expert-input-to-capacity
         --moe-router-padding-for-fp8 --moe-router-padding-for-quantization
-        --overlap-moe-expert-parallel-comm --delay-wgrad-compute --moe-use-grouped-tensor""",
+        --overlap-moe-expert-parallel-comm --delay-wgrad-compute --moe-use-grouped-tensor
+        --no-moe-grouped-gemm --use-grouped-gemm-for-shared-expert --moe-single-grouped-weight
+        --moe-single-grouped-bias --moe-router-aux-loss-fusion --moe-permute-fusion-into-hybridep
+        --moe-hybridep-pad-uneven-dispatch-inputs --moe-ncclep-zero-copy
+        --moe-virtual-expert-load-balance --high-priority-a2a-comm-stream
+        --overlap-dispatch-backward-with-experts-wgrad --ep-overlap-early-attn-memory-release""",
         with_value="""--moe-token-dispatcher-type --moe-flex-dispatcher-backend --moe-deepep-num-sms
-        --moe-hybridep-num-sms""",
+        --moe-hybridep-num-sms --moe-flex-dispatcher-num-sms --moe-hybridep-num-blocks-permute
+        --moe-hybridep-num-blocks-unpermute --moe-hybridep-num-sms-preprocessing
+        --moe-hybridep-routing-map-mode --moe-megakernel-backend --moe-megakernel-backend-config""",
     ),
     "Watchdogs (hangs and NaNs are detected by other means)": _ignored(
-        "--enable-ft-package --calc-ft-timeouts --check-for-spiky-loss --check-for-large-grads",
+        """--enable-ft-package --calc-ft-timeouts --check-for-spiky-loss --check-for-large-grads
+        --no-check-optimizer-step-success --exit-signal-handler-for-training""",
         with_value="""--rerun-mode --result-rejected-tracker-filename
-        --distributed-timeout-seconds-after-init""",
+        --distributed-timeout-seconds-after-init --ft-num-warmup-iters --spiky-loss-factor
+        --gpu-sniff-test-interval""",
     ),
     "Logs that are not written": _ignored(
         """--log-progress --log-energy --log-device-memory-used --log-max-attention-logit
-        --record-memory-history --one-logger-async --run-workload-inspector-server""",
+        --record-memory-history --one-logger-async --run-workload-inspector-server --nvtx-ranges
+        --record-shapes --pytorch-profiler-collect-shapes --pytorch-profiler-collect-callstack
+        --pytorch-profiler-collect-chakra --otel-enabled""",
         with_value="""--memory-snapshot-path --config-logger-dir --one-logger-project
-        --one-logger-run-name --app-tag-run-name --app-tag-run-version""",
+        --one-logger-run-name --app-tag-run-name --app-tag-run-version --otel-service-name
+        --otel-span-groups""",
+        with_list="--tensor-metrics",
+    ),
+    "Tuning of activation offloading, which itself draws a warning": _ignored(
+        "--delay-offload-until-cuda-graph --cpu-offloading-retain-pinned-cpu-buffers",
+        with_value="""--min-offloaded-tensor-size --delta-offload-bytes-across-pp-ranks
+        --activation-offload-fraction --fine-grained-offloading-max-inflight-offloads
+        --fine-grained-offloading-buffer-size-gib""",
+        with_list="--offload-modules",
     ),
     "Other": _ignored(
         """--test-mode --no-barrier-with-level-1-timing --enable-experimental
@@ -103,51 +136,79 @@ IGNORED_FLAGS = tuple(flag for group in IGNORED_FLAG_GROUPS.values() for flag in
 # Reason -> shell patterns of flags. Ignoring these would change the model, the numbers or the data.
 REFUSED = {
     "experts work at the full hidden size, and routing weights apply to their outputs": (
-        "--moe-latent-size --moe-apply-probs-on-input"
+        "--moe-latent-size --moe-apply-probs-on-input --moe-use-norm-before-up-proj"
     ),
-    "attention is dense and causal, with plain, grouped or latent heads": """
-        --experimental-attention-variant --dsa-* --linear-* --qk-clip --qk-l2-norm""",
-    "the model is a GPT-2, Llama or Qwen-style decoder": """--hybrid-* --mamba-* --spec
-        --heterogeneous-layers-* --use-mup --mup-*
-        --apply-residual-connection-post-layernorm --init-method-xavier-uniform
-        --is-hybrid-model --disable-mamba-mem-eff-path --mrope-section --relative-attention-*""",
-    "that belongs to Megatron's BERT, T5, Retro, retrieval or vision models": """--bert-* --retro-*
-        --decoder-num-layers --decoder-seq-length --vocab-extra-ids --mask-prob --short-seq-prob
-        --biencoder-* --ict-* --retriever-* --vision-* --dino-* --img-h --img-w --patch-dim""",
-    "that belongs to Megatron's inference engine": """--inference-* --flash-decode
-        --max-tokens-to-oom --cache-mla-latents""",
-    "low precision is --bf16, --fp16 and the FP8 flags that --help lists": """--fp8-* --no-fp8-wgrad
-        --fp4-* --kitchen-* --fp32-residual-connection""",
-    "the optimizer's state is in fp32, on the device": """--use-precision-aware-optimizer
-        --main-grads-dtype --main-params-dtype --exp-avg-dtype --exp-avg-sq-dtype
-        --optimizer-cpu-offload --optimizer-offload-fraction --use-torch-optimizer-for-cpu-offload
-        --overlap-cpu-optimizer-d2h-h2d --no-pin-cpu-*""",
-    "the optimizers are AdamW and SGD": "--muon-* --no-use-layer-wise-param-layout",
-    "use --use-distributed-optimizer to shard the optimizer": """--use-torch-fsdp2
-        --use-megatron-fsdp --megatron-fsdp-* --data-parallel-sharding-strategy
-        --fsdp-double-buffer --fsdp-manual-registration
-        --torch-fsdp2-* --outer-dp-sharding-strategy --enable-full-sharding-in-hsdp
-        --suggested-communication-unit-size --keep-fp8-transpose-cache
-        --no-strict-fsdp-dtensor-load""",
+    "attention is dense and causal, with plain, grouped or latent heads": (
+        """--experimental-attention-variant --dsa-* --linear-* --qk-l2-norm --qk-clip* --no-dsa-*
+        --csa-* --gdn-* --gdp-* --output-projection-*"""
+    ),
+    "the model is a GPT-2, Llama or Qwen-style decoder": (
+        """--hybrid-* --mamba-* --spec --heterogeneous-layers-* --use-mup --mup-*
+        --apply-residual-connection-post-layernorm --init-method-xavier-uniform --is-hybrid-model
+        --disable-mamba-mem-eff-path --mrope-section --relative-attention-* --wide-residual* --*mhc*
+        --residual-stream-* --activation-func-tanh-* --rmsnorm-impl"""
+    ),
+    "that belongs to Megatron's BERT, T5, Retro, retrieval or vision models": (
+        """--bert-* --retro-* --decoder-num-layers --decoder-seq-length --vocab-extra-ids
+        --mask-prob --short-seq-prob --biencoder-* --ict-* --retriever-* --vision-* --dino-* --img-h
+        --img-w --patch-dim --output-bert-embeddings --sample-rate --num-classes --num-channels
+        --data-per-class-fraction --classes-fraction --head-lr-mult --swin-* --mask-type
+        --mask-factor --iter-per-epoch"""
+    ),
+    "that belongs to Megatron's inference engine": (
+        """--inference-* --flash-decode --max-tokens-to-oom --cache-mla-latents --*-prefill
+        --*-inference --use-legacy-static-engine --decode-only-cuda-graphs --num-speculative-tokens
+        --use-same-sampling-seed-* --host --coordinator-host --disagg-* --stream-ckpt-dequant
+        --batch-invariant-* --moe-ep-invariant-combine --refit-* --onnx-safe"""
+    ),
+    "low precision is --bf16, --fp16 and the FP8 flags that --help lists": (
+        """--fp8-* --no-fp8-wgrad --fp4-* --kitchen-* --fp32-residual-connection
+        --use-kitchen-attention --te-precision-config-file --output-logit-dtype
+        --cross-entropy-mxfp8-grad --moe-dispatch-fwd-dtype --moe-combine-bwd-dtype
+        --ddp-param-name-patterns-*"""
+    ),
+    "the optimizer's state is in fp32, on the device": (
+        """--use-precision-aware-optimizer --main-grads-dtype --main-params-dtype --exp-avg-dtype
+        --exp-avg-sq-dtype --optimizer-cpu-offload --optimizer-offload-fraction
+        --use-torch-optimizer-for-cpu-offload --overlap-cpu-optimizer-d2h-h2d --no-pin-cpu-*"""
+    ),
+    "the optimizers are AdamW and SGD": (
+        """--muon-* --no-use-layer-wise-param-layout --layer-wise-param-layout
+        --moe-router-skip-muon --lion-* --rmsnorm-weight-decay-mult --embedding-min-norm"""
+    ),
+    "use --use-distributed-optimizer to shard the optimizer": (
+        """--use-torch-fsdp2 --use-megatron-fsdp --megatron-fsdp-* --data-parallel-sharding-strategy
+        --fsdp-double-buffer --fsdp-manual-registration --torch-fsdp2-* --outer-dp-sharding-strategy
+        --enable-full-sharding-in-hsdp --suggested-communication-unit-size
+        --keep-fp8-transpose-cache --no-strict-fsdp-dtensor-load --expert-*-sharding-strategy
+        --hfsdp-* --no-megatron-fsdp-* --fsdp-db-* --overlap-outer-communication --gtp-*
+        --*-parallel-num-*-shards"""
+    ),
     "use --reset-attention-mask": "--dataloader-inter-document-masking",
-    "name the sets, as in --valid-data-path a=PATH b=PATH": "--multiple-validation-sets",
+    "name the sets, as in --valid-data-path a=PATH b=PATH": (
+        "--multiple-validation-sets --validation-set-names"
+    ),
     "use --config": "--yaml-cfg",
     "a checkpoint loads under any layout, so give the one you want": (
         "--use-mp-args-from-checkpoint-args"
     ),
     "code that comes with a model is never run": "--trust-remote-code",
-    "there is no such mode of training": """--fim-* --start-eval-at-iter
-        --decrease-batch-size-if-needed --phase-transition-iterations --non-persistent-*
-        --error-injection-* --export-* --perform-rl-step --rl-* --grpo-* --langrl-*
-        --data-parallel-random-init --allow-ambiguous-pad-tokens --save-wgrads-interval
-        --save-dgrads-interval""",
+    "there is no such mode of training": (
+        """--fim-* --start-eval-at-iter --decrease-batch-size-if-needed
+        --phase-transition-iterations --non-persistent-* --error-injection-* --export-*
+        --perform-rl-step --rl-* --grpo-* --langrl-* --data-parallel-random-init
+        --allow-ambiguous-pad-tokens --logits-save-* --logits-load-* --train-full-dataset
+        --step-lr-rescale-* --override-ckpt-iteration --fake-process-group --lazy-mpu-init
+        --external-gpu-device-mapping"""
+    ),
     "a job that is started again resumes its own --save; see --exit-status-file": (
         "--inprocess-* --adlr-autoresume* --replication*"
     ),
     "use tools/convert_checkpoint.py": "--ckpt-convert-*",
-    "datasets are read from a file system": "--object-storage-cache-path",
+    "datasets are read from a file system": "--object-storage-cache-path --enable-msc",
     "--tokenizer-type and the flags that --help lists with it describe a tokenizer": (
-        "--legacy-tokenizer --tokenizer-metadata --no-use-tokenizer-model-from-checkpoint-args"
+        """--legacy-tokenizer --tokenizer-metadata --no-use-tokenizer-model-from-checkpoint-args
+        --tokenizer-hf-* --*tokenizer-sentencepiece-* --null-tokenizer-pad-id"""
     ),
     "use --apply-wd-to-qk-layernorm": "--no-weight-decay-cond-type",
     "use --expert-tensor-parallel-size": "--moe-extended-tp",
@@ -155,6 +216,28 @@ REFUSED = {
     "use --lr-warmup-fraction": "--warmup",
     "use --tensor-model-parallel-size": "--model-parallel-size",
     "use --recompute-activations": "--checkpoint-activations",
+    "the routers are those that --help lists, and gates and up matrices are not interleaved": (
+        """--moe-shortcut-* --moe-num-hash-layers --moe-router-quantile-* --moe-router-qb-*
+        --moe-router-force-biased --moe-enable-routing-replay --moe-*-glu-interleave-size"""
+    ),
+    "multi-token prediction has one cross-entropy loss, in the model's precision": (
+        """--mtp-ce-* --mtp-kl-* --mtp-kd-* --mtp-detach-heads --mtp-hsm --mtp-hybrid-*
+        --mtp-standalone --mtp-normalize-loss-by-main-tokens --keep-mtp-in-bf16"""
+    ),
+    "tensors and traces are not dumped; a hook can write your own": (
+        """--save-*grads-interval --save-params-interval --save-activations-interval
+        --save-tokens-per-expert-interval --moe-routing-trace-* --dump-param-to-param-group-map"""
+    ),
+    "samples are packed one way, at a fixed context-parallel size": (
+        """--*dynamic-context-parallel* --max-seqlen-per-dp-cp-rank --max-seq-length-per-sample
+        --sequence-packing-scheduler --pad-packed-seq-alignment --*varlen*
+        --sft-mock-dataset-config-json --sft-loss-log-mode"""
+    ),
+    "set torch's own TORCH_NCCL_* variables": "--flight-recorder-* --no-flight-recorder-*",
+    "use --freeze, or --skip-train": "--freeze-all-layers --freeze-base-model-for-mtp",
+    "use --recompute-modules mlp": "--mlp-chunks-for-training",
+    "the kernels choose their own block sizes": "--triton-autotune-*",
+    "set WANDB_RUN_ID": "--wandb-run-id",
 }
 
 

@@ -287,6 +287,7 @@ TOKENIZER = (
     Flag("--tiktoken-num-special-tokens", SIZE, "its special tokens, which take the first ids"),
     Flag("--tiktoken-special-tokens", Text("TOKEN"), "the first of them, in order (default "
          "`<unk> <s> </s> <mask> <pad> <cls> <sep>`)", nargs="+"),
+    Flag("--tokenizer-special-tokens", Text("TOKEN"), "the same; for TikTokenizer only", nargs="+"),
     Flag("--make-vocab-size-divisible-by", SIZE, "pad the vocabulary to this times TP"),
     Flag("--padded-vocab-size", SIZE, "pad it to exactly this"),
 )
@@ -486,6 +487,7 @@ MUTUALLY_EXCLUSIVE = (
     ("--seq-length", "--encoder-seq-length"),
     ("--swiglu", "--geglu", "--quick-geglu", "--squared-relu"),
     ("--bf16", "--fp16"),
+    ("--tiktoken-special-tokens", "--tokenizer-special-tokens"),
     ("--train-iters", "--train-samples", "--train-epochs"),
     ("--rampup-batch-size", "--step-batch-size-schedule"),
     ("--num-virtual-stages-per-pipeline-rank", "--num-layers-per-virtual-pipeline-stage"),

@@ -56,7 +56,15 @@ def explain_absent_tokenizer(flags: Flags, source: str) -> str:
 def _with_tiktoken_flags(config: TokenizerConfig, flags: Flags) -> TokenizerConfig:
     if config.tokenizer_type == "TikTokenizer":
         given = flags.present(*_TIKTOKEN, "--vocab-size")
-        return replace(config, **{name[2:].replace("-", "_"): flags.given[name] for name in given})
+        values = {name[2:].replace("-", "_"): flags.given[name] for name in given}
+        if flags.tokenizer_special_tokens:
+            values["tiktoken_special_tokens"] = flags.tokenizer_special_tokens
+        return replace(config, **values)
+    if flags.tokenizer_special_tokens:
+        raise ConfigError(
+            f"--tokenizer-special-tokens is supported for TikTokenizer, not {config.tokenizer_type}"
+            "; in SFT, --add-special-tokens adds tokens to any tokenizer."
+        )
     if unread := flags.present(*_TIKTOKEN):
         flags.notes.append(f"{config.tokenizer_type} does not read {' or '.join(unread)}")
     return config

@@ -94,6 +94,17 @@ def test_tiktoken_flags_leave_other_tokenizers_as_they_are():
     assert invocation.notes == ("NullTokenizer does not read --tiktoken-pattern",)
 
 
+@pytest.mark.parametrize("flag", ["--tiktoken-special-tokens", "--tokenizer-special-tokens"])
+def test_both_names_of_tiktokens_special_tokens(flag):
+    tiktoken = "--tokenizer-type TikTokenizer --tokenizer-model a.json"
+    tokenizer = parsed(PRETRAIN, tiktoken, flag, "<s> </s>").config.tokenizer
+    assert (tokenizer.tiktoken_special_tokens, tokenizer.vocab_size) == (("<s>", "</s>"), 100)
+
+
+def test_special_tokens_that_another_tokenizer_would_drop_are_refused():
+    assert "--add-special-tokens" in refusal(PRETRAIN, "--tokenizer-special-tokens <a>")
+
+
 @pytest.mark.parametrize(
     "flag", ["--fine-grained-activation-offloading", "--cpu-offloading-num-layers 2"]
 )
