@@ -52,11 +52,11 @@ def _choose_backends(
     """What --attention-backend asks for where that can run, and the default choice elsewhere."""
     wanted, cuda = config.kernels.attention_backend, torch.backends.cuda
     problem = _obstacle(cuda.can_use_flash_attention, config, spec, device)
-    problem = problem or ("it has no sinks" if spec.has_sinks else None)
     newer_flash, notices = (
         (None, []) if problem else find_newer_flash_attention(config, spec, device)
     )
-    problem = problem or ("torch's build of it has no soft cap" if spec.softcap else None)
+    if not problem and (spec.has_sinks or spec.softcap):
+        problem = f"torch's build of it has no {'sinks' if spec.has_sinks else 'soft cap'}"
     if (
         spec.options
         and not problem

@@ -54,22 +54,23 @@ def flash_attention_2(
 
 @dataclass(frozen=True)
 class NewerFlashAttention:
-    """FlashAttention-3 or 4. Both have the soft cap, and neither has dropout."""
+    """FlashAttention-3 or 4. Both have the soft cap, only 4 has sinks, and neither has dropout."""
 
     name: str
     module: Any
     deterministic: bool
 
     def __call__(
-        self, spec: CoreAttentionSpec, qkv: Sequence[Tensor], packed: PackedSeqParams
+        self, spec: CoreAttentionSpec, inputs: Sequence[Tensor], packed: PackedSeqParams
     ) -> Tensor:
         options = {
             "softmax_scale": spec.kernel_scale,
             "window_size": None if spec.window is None else (spec.window, 0),
             "softcap": spec.softcap,
+            "learnable_sink": inputs[3] if spec.has_sinks else None,
         }
         result = self.module.flash_attn_varlen_func(
-            *with_one_head_size(qkv),
+            *with_one_head_size(inputs[:3]),
             cu_seqlens_q=packed.cu_seqlens,  # by keyword: the two versions order them differently
             cu_seqlens_k=packed.cu_seqlens,
             max_seqlen_q=packed.max_seqlen,
@@ -98,7 +99,8 @@ def find_newer_flash_attention(
     """The first installed version that passes a trial, and a notice for each one that failed."""
     notices: list[str] = []
     for name, module_name, capabilities in NEWER_VERSIONS:
-        if libraries.compute_capability(device)[0] not in capabilities:
+        lacks_sinks = spec.has_sinks and name == "FlashAttention-3"
+        if lacks_sinks or libraries.compute_capability(device)[0] not in capabilities:
             continue
         module = libraries.load(module_name, device)
         if isinstance(module, Unavailable):

@@ -128,7 +128,8 @@ class Activations:
             peak = tensors * self._ffn(mlp) * self.size
         if isinstance(attention := self._attention(layer), LatentActivations):
             peak = max(peak, attention.forward())
-        return LayerBytes(0, peak + 4 * self.hidden_bytes)
+        core = CoreAttentionActivations(self.config, layer.attention.core, self.on_gpu, self.size)
+        return LayerBytes(0, max(peak, core.forward_only()) + 4 * self.hidden_bytes)
 
     def _sparse_mlp(self, moe: MoeSpec) -> LayerBytes:
         saved, transient = self.moe.saved(moe), self.moe.backward()

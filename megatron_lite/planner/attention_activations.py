@@ -39,13 +39,23 @@ class CoreAttentionActivations:
             return self._scores() + self.recomputes * self._unfused()
         if not self.blockwise:
             return 0
+        # Scores, probabilities and their gradient; the cap's slope; what dropout keeps.
+        blocks = 3 + bool(self.core.softcap) + bool(self.core.dropout)
+        return (blocks * self._block() + 2 * self.kv) * self.wide + self.query * self.size - freed
+
+    def forward_only(self) -> int:
+        """Only blockwise attention can need more than the MLP does."""
+        if not self.blockwise:
+            return 0
+        # A block's scores and probabilities, and the probabilities of the block before.
+        return (3 * self._block() + self.kv) * self.wide + self.saved()
+
+    def _block(self) -> int:
+        """The scores of a block of queries, in elements."""
         core, length = self.core, self.config.training.seq_length
         whole = length + QUERY_BLOCK * bool(length % QUERY_BLOCK)  # a block can span two samples
         keys = min(whole if core.window is None else QUERY_BLOCK + core.window, self.tokens)
-        block = self.heads * min(QUERY_BLOCK, self.tokens) * keys
-        # Scores, probabilities and their gradient; the cap's slope; what dropout keeps.
-        blocks = 3 + bool(core.softcap) + bool(core.dropout)
-        return (blocks * block + 2 * self.kv) * self.wide + self.query * self.size - freed
+        return self.heads * min(QUERY_BLOCK, self.tokens) * keys
 
     def _fused(self) -> int:
         config, core = self.config, self.core

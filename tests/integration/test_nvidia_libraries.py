@@ -124,6 +124,15 @@ def case(library, ranks, flags, *expected, slow=False):
             slow=True,
         ),
         case(APEX, 1, f"{LATENT} --multi-latent-attention", "apex LayerNorm", slow=True),
+        case(
+            TRANSFORMER_ENGINE,
+            2,
+            f"""{LLAMA} {PACKED} --context-parallel-size 2 --recompute-activations --window-size 3,0
+            --window-attn-skip-freq 2 --softmax-type learnable --attention-output-gate""",
+            "thd",
+            "checkpoint",
+            slow=True,
+        ),
         case(APEX, 1, "--apply-layernorm-1p", "apex LayerNorm"),
         case(APEX, 1, f"{LLAMA} --qk-layernorm", "apex RMSNorm", slow=True),
     ],

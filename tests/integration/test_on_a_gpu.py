@@ -38,6 +38,20 @@ def test_local_in_bf16(assert_follows_fp32):
     assert_follows_fp32("--bf16", "local, torch.compile, Triton", 5e-3)
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        "--window-size 15,0",
+        "--window-size 15,0 --softmax-type learnable --attn-logit-softcapping 1",
+    ],
+)
+def test_attention_options_run_fused_and_follow_fp32(options):
+    job = f"{JOB} {MODELS['packed llama']} {options} --window-attn-skip-freq 2"
+    run, reference = launch(job, "--bf16"), launch(job, "--distributed-backend gloo")
+    assert "attention with a window" in run.output and "plain torch" not in run.output
+    assert run.losses == pytest.approx(reference.losses, rel=5e-3)
+
+
 def test_apex_norms(assert_follows_fp32):
     require(load_apex_norms)
     assert_follows_fp32("--fp16 --loss-scale 1024", "local, apex norms", 5e-3)

@@ -513,11 +513,12 @@ def flash_attn_varlen_func(
     window_size=(-1, -1),
     softcap=0.0,
     deterministic=False,
+    _sinks=None,
 ):
     """FlashAttention-3's."""
     assert causal and cu_seqlens_q is cu_seqlens_k and max_seqlen_q == max_seqlen_k
     state.counts["deterministic " * deterministic + "newer flash"] += 1
-    options = _flash_options(softmax_scale, *window_size)
+    options = _flash_options(softmax_scale, *window_size) | {"sinks": _sinks}
     return _attend_packed(q, k, v, cu_seqlens_q, max_seqlen_q, softcap=softcap, **options)
 
 
@@ -526,8 +527,8 @@ def _flash_options(scale=None, window_size_left=-1, window_size_right=-1):
     return {"scale": scale, "window": window_size_left if window_size_left >= 0 else None}
 
 
-def flash_attn_4_varlen_func(*qkv, **options):
-    return flash_attn_varlen_func(*qkv, **options), None
+def flash_attn_4_varlen_func(*qkv, learnable_sink=None, **options):
+    return flash_attn_varlen_func(*qkv, _sinks=learnable_sink, **options), None
 
 
 def _draw_seed(dropout):

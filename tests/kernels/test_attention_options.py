@@ -18,7 +18,7 @@ from megatron_lite.kernels.interface import PackedSeqParams
 from megatron_lite.kernels.local_attention import AttentionBackends, LocalAttention
 from megatron_lite.spec.core_attention import CoreAttentionSpec
 from tests.kernels import doubles
-from tests.kernels.doubles import FLASH_ATTENTION_3, TRANSFORMER_ENGINE
+from tests.kernels.doubles import FLASH_ATTENTION_3, FLASH_ATTENTION_4, TRANSFORMER_ENGINE
 from tests.oracle import plain_attention
 from tests.planner.peaks import TensorPeak
 from tests.support import LLAMA, tiny_config
@@ -182,6 +182,7 @@ def gpu(monkeypatch):
         (WIDE | WINDOW | CAP, "flash", [FLASH_ATTENTION_3], "newer flash", "newer flash", "-3 ("),
         (CAP | DROPOUT, "flash", [], "", "", "flash is not used, because torch's build of it has"),
         (SINKS | DROPOUT, "auto", [FLASH_ATTENTION_3], "", "", "sinks: blockwise, in plain torch"),
+        (SINKS, "auto", [FLASH_ATTENTION_3, FLASH_ATTENTION_4], "newer flash", "newer flash", "-4"),
         (WINDOW | SINKS | SCALE, "auto", [TRANSFORMER_ENGINE], "FUSED", "FUSED", "engine"),
         (NARROW, "auto", [TRANSFORMER_ENGINE], "FUSED", "FUSED", "engine"),
         (CAP, "auto", [TRANSFORMER_ENGINE, FLASH_ATTENTION_3], "newer flash", "newer flash",

@@ -97,6 +97,11 @@ def test_llama_with_flash_attention_over_packed_batches(monkeypatch, dropout):
     take_a_step(bf16(model, recompute_granularity="selective"))
 
 
+def test_blockwise_attention_with_sinks_and_a_gate():
+    options = {"window_size": 2, "softmax_type": "learnable", "attention_output_gate": True}
+    take_a_step(bf16(replace(LLAMA, num_layers=1, attn_logit_softcapping=5.0, **options)))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("stage", [0, 1])
 def test_every_kind_of_parallelism_at_once(stage):
