@@ -39,7 +39,8 @@ IGNORED_FLAG_GROUPS = {
         with_value="--cross-entropy-fusion-impl --fp8-interval --flash-attention-version",
     ),
     "CUDA graphs": _ignored(
-        "--enable-cuda-graph --external-cuda-graph --optimizer-cuda-graph --moe-paged-stash",
+        """--enable-cuda-graph --external-cuda-graph --optimizer-cuda-graph --moe-paged-stash
+        --cuda-graph-pair-hybrid-layers""",
         with_value="""--cuda-graph-impl --cuda-graph-warmup-steps --moe-expert-rank-capacity-factor
         --moe-paged-stash-page-size --moe-paged-stash-buffer-size-factor-cuda
         --moe-paged-stash-buffer-size-factor-cpu --cuda-graph-thd-max-packed-sequences""",

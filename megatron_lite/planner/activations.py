@@ -42,7 +42,8 @@ class Activations:
         self.key = self.tokens * self.groups * model.kv_channels
         self.hidden_bytes = self.hidden * self.size  # also the size of a message between stages
         # A norm's output, where the linear layer after it saves that.
-        self.normed_bytes = 0 if layout.recomputes("layernorm") else self.hidden_bytes
+        drops_normed = layout.recomputes("layernorm") and model.norm_placement != "post"
+        self.normed_bytes = 0 if drops_normed else self.hidden_bytes
         self.moe = MoeActivations(config, on_gpu, self.size)
         self._known: dict[object, LayerBytes] = {}
 

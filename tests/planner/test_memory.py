@@ -121,6 +121,9 @@ SPARSE_JOBS = {
     "wide-recomputed": (1, f"{MOE} --recompute-granularity full --num-experts 2 "
                         "--moe-ffn-hidden-size 512 --num-layers 2"),
     "selective": (1, f"{MOE} {SHARED} --recompute-granularity selective"),
+    "modules": (1, f"""{MOE} {SHARED} --moe-layer-freq 2 --recompute-activations
+        --recompute-modules layernorm mlp moe_act shared_experts"""),
+    "selective-and-layer": (1, f"{MOE} {SHARED} --recompute-activations --moe-layer-recompute"),
     "frozen-experts": (1, f"{MOE} --freeze *.experts.*"),
     "only-experts-train": (1, f"{MOE} --freeze embedding.* layers.0.* *.attention* *.router.*"),
     "capacity": (2, f"{EVEN} {EP2} {NARROW} --moe-expert-capacity-factor 0.5"),
