@@ -5,6 +5,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 TRANSFORMERS_4 := $(VENV)/transformers-4
+MEGATRON_CORE := $(VENV)/megatron-core
 CHATS ?= $(MEGATRON_LITE_REFERENCE_DIR)/data/sft_messages.jsonl
 
 .PHONY: install demo test test-slow test-all lint check-install bench bench-scale gpu-check clean
@@ -17,8 +18,9 @@ demo: $(VENV)/installed
 test: $(VENV)/installed-dev
 	$(PYTEST) -m "not slow"
 
-test-slow: $(VENV)/installed-dev $(TRANSFORMERS_4)/installed
-	MEGATRON_LITE_TRANSFORMERS_4=$(TRANSFORMERS_4) $(PYTEST) -m slow
+test-slow: $(VENV)/installed-dev $(TRANSFORMERS_4)/installed $(MEGATRON_CORE)/installed
+	MEGATRON_LITE_TRANSFORMERS_4=$(TRANSFORMERS_4) MEGATRON_LITE_MEGATRON_CORE=$(MEGATRON_CORE) \
+		$(PYTEST) -m slow
 
 test-all: test test-slow
 
@@ -59,4 +61,10 @@ $(VENV)/installed-dev: $(VENV)/installed
 $(TRANSFORMERS_4)/installed: | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --upgrade --no-warn-conflicts --target $(TRANSFORMERS_4) \
 		transformers==4.57.6 tokenizers==0.22.2 huggingface_hub==0.36.2
+	touch $@
+
+# Exports must load in Megatron. Its wheel is for Python 3.12, but the tests use no compiled part.
+$(MEGATRON_CORE)/installed: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target $(MEGATRON_CORE) \
+		--python-version 3.12 --only-binary :all: --ignore-requires-python megatron-core==0.21.0
 	touch $@

@@ -22,7 +22,12 @@ from megatron_lite.checkpoint.chunks import (
     read_rows,
     with_mean_rows,
 )
-from megatron_lite.checkpoint.megatron.flags import as_megatron_holds, model_flags, tokenizer_flags
+from megatron_lite.checkpoint.megatron.flags import (
+    as_megatron_holds,
+    export_notices,
+    model_flags,
+    tokenizer_flags,
+)
 from megatron_lite.checkpoint.megatron.tensors import megatron_tensors, stacked
 from megatron_lite.checkpoint.megatron.torch_dist import Entry, write_checkpoint
 from megatron_lite.checkpoint.save_folder import staged
@@ -58,8 +63,8 @@ def export_megatron(
     saved, dtype = manifest.settings.model, dtype or manifest.settings.dtype
     model = as_megatron_holds(saved)
     words = model_flags(model) + _PRECISION.get(dtype, [])
-    if model != saved:
-        say("Megatron has one switch for all biases, so the export has zeros for those it lacks")
+    for notice in export_notices(saved):
+        say(notice)
     tokenizer = stored_tokenizer(folder, manifest)
     multiple = tokenizer.make_vocab_size_divisible_by
     rows = tokenizer.padded_vocab_size or math.ceil(model.vocab_size / multiple) * multiple

@@ -1,7 +1,7 @@
 """The flags that describe a model to Megatron. What they cannot describe is refused by name."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import fields, replace
+from dataclasses import fields, is_dataclass, replace
 from typing import Any
 
 from megatron_lite.arguments.command_line import read_flags
@@ -23,6 +23,7 @@ _YARN_CONTEXT = YarnScaling.original_max_position_embeddings
 _OPTION_NAMES = {
     "qkv_bias": "a bias on the latents of --multi-latent-attention",
     "rotary_interleaved": "--multi-latent-attention that rotates halves, not neighbours",
+    "latent_norm_epsilon": "--attention-latent-norm-epsilon, which Megatron's MLA ignores",
 }
 
 
@@ -47,11 +48,21 @@ def model_flags(model: ModelConfig) -> list[str]:
     except ConfigError as error:
         raise ConfigError(f"Megatron's flags cannot describe this model: {error}") from error
     for name in _FIELDS:
-        if (value := getattr(model, name)) != getattr(described, name):
-            lacking.append(_OPTION_NAMES.get(name) or _option(name, value))
+        if (ours := getattr(model, name)) != (theirs := getattr(described, name)):
+            lacking.append(_OPTION_NAMES.get(name) or _option(name, ours, theirs))
     if lacking:
         raise ConfigError(f"Megatron cannot express this model, which has {'; '.join(lacking)}.")
     return words
+
+
+def export_notices(model: ModelConfig) -> Iterator[str]:
+    if as_megatron_holds(model) != model:
+        yield "Megatron has one switch for all biases, so those that the model lacks are zeros"
+    if model.activation == "gelu_tanh" and model.num_experts:
+        yield (
+            "WARNING: Megatron's experts have no tanh form of GELU; add --no-bias-gelu-fusion "
+            "there, for the exact form, which differs by up to 5e-4"
+        )
 
 
 def tokenizer_flags(tokenizer: TokenizerConfig) -> list[str]:
@@ -74,7 +85,10 @@ def _derived(model: ModelConfig) -> _Values:
         "--group-query-attention": is_grouped,
         "--num-query-groups": is_grouped and model.num_query_groups,
         **{_flag(name): model.activation == name for name in _ACTIVATIONS},
-        "--no-bias-gelu-fusion": has_bias and model.activation == "gelu",
+        # Megatron's fused activations fail on the others, or clamp before they add the bias.
+        "--no-bias-gelu-fusion": has_bias and model.activation not in ("gelu_tanh", "swiglu"),
+        "--no-bias-swiglu-fusion": model.activation == "swiglu"
+        and bool(model.glu_linear_offset or (has_bias and model.num_experts)),
         "--disable-bias-linear": not has_bias,
         "--add-qkv-bias": model.qkv_bias and not has_bias and not is_latent,
         "--untie-embeddings-and-output-weights": not model.tied_embeddings,
@@ -84,7 +98,6 @@ def _derived(model: ModelConfig) -> _Values:
         "--use-rope-scaling": model.rope_scaling is not None,
         "--rope-scaling-factor": model.rope_scaling and model.rope_scaling.factor,
         "--attn-logit-softcapping": model.attn_logit_softcapping,  # Megatron's since core 0.21
-        "--attention-latent-norm-epsilon": model.latent_norm_epsilon,
     }
     if is_latent:
         values["--rope-type"] = "yarn" if model.yarn else "rope"
@@ -111,10 +124,12 @@ def _beyond_megatrons_limits(model: ModelConfig, values: _Values) -> Iterator[st
     for name in _INTEGERS:
         if values.get(name, 0) % 1:
             yield f"{name} {values[name]}, which is not a whole number"
-    if model.activation == "swiglu" and model.glu_linear_offset:
-        yield "--glu-linear-offset with --swiglu"
-    if model.activation == "swiglu" and model.activation_func_clamp_value and not model.num_experts:
-        yield "--activation-func-clamp-value with --swiglu and no experts"
+    if model.yarn and values.get("--rotary-interleaved"):
+        yield "--rotary-interleaved with YaRN"
+    is_clamped = model.activation == "swiglu" and model.activation_func_clamp_value
+    if is_clamped and (model.glu_linear_offset or not model.num_experts):
+        beside = "--glu-linear-offset" if model.glu_linear_offset else "no experts"
+        yield f"--activation-func-clamp-value with --swiglu and {beside}"
 
 
 def _words(values: _Values) -> list[str]:
@@ -138,8 +153,11 @@ def _flag(field: str) -> str:
     return "--" + field.replace("_", "-")
 
 
-def _option(field: str, value: object) -> str:
-    """A setting by its flag, or else by its field."""
+def _option(field: str, value: object, nearest: object) -> str:
+    """A setting by its flag, or else by its field. `nearest` is what Megatron would make of it."""
+    if is_dataclass(value) and nearest:
+        changed = (f"{k} {_word(v)}" for k, v in vars(value).items() if v != getattr(nearest, k))
+        return f"{field} with {' and '.join(changed)}"
     if all(flag.dest != field for flag in _MODEL_FLAGS):
         return f"the {field.replace('_', ' ')} {value}"
     return _flag(field) if value is True else f"{_flag(field)} {_word(value)}"
