@@ -1,5 +1,6 @@
 """A fine-tune may have more or fewer MTP layers than its checkpoint. New ones start at random."""
 
+import re
 from collections.abc import Callable
 
 from megatron_lite.checkpoint.chunks import StoredChunks
@@ -12,8 +13,8 @@ def with_mtp_layers(
     chunks: StoredChunks, model: ModelConfig, seed: int, say: Callable[[str], None]
 ) -> StoredChunks:
     """The stored tensors, and initial values for those of each MTP layer that is not among them."""
-    spec, marker = model_spec(model), ".eh_proj.weight"
-    stored = [name.removesuffix(marker) for name in chunks if name.endswith(marker)]
+    spec = model_spec(model)
+    stored = sorted({found[0] for name in chunks if (found := re.match(r"mtp\.\d+", name))})
     wanted = dict.fromkeys(depth.name for depth in spec.mtp)
     if dropped := [name for name in stored if name not in wanted]:
         say(

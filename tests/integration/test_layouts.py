@@ -277,6 +277,36 @@ def test_recomputed_modules(layout):
     assert_matches_one_process(job(replace(DEEPSEEK, **MLA), **layout, **recompute))
 
 
+def stages(layout, pp):
+    chunks = (layout.count("|") + 1) // pp
+    given = {"pipeline_model_parallel_layout": layout, "virtual_stages": chunks}
+    return {"pp": pp, "layers": layout.count("t"), **given}
+
+
+MTP = replace(LLAMA, mtp_num_layers=2)
+TIED_MTP = replace(MTP, tied_embeddings=True)
+REPEATED_MTP = replace(DEEPSEEK, mtp_num_layers=2, mtp_use_repeated_layer=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("model", "layout"),
+    [
+        (MTP, {"tp": 2, "pp": 2, "dp": 2, **OVERLAPPED}),  # an untied embedding's copy
+        (TIED_MTP, {**SP, "cp": 2, "pp": 2, "recompute_granularity": "full"}),
+        (REPEATED_MTP, {"dp": 4, "ep": 2, "rows": 1, "batch": 7, **OVERLAPPED}),
+        # MTP on a stage of its own: three copies of the embedding; and on the first rank.
+        (TIED_MTP, {**stages("Ett|mm|L", 3), "dp": 2, **OVERLAPPED}),
+        (REPEATED_MTP, {**stages("E|tt|mm|||L", 2), **SP, "dp": 2, **OVERLAPPED}),
+        (MTP, {**stages("Et|tmm||L", 2), "freeze": ("[elfo]*", "mtp.0.*")}),
+        (GPT, {**stages("Et||tL", 3), "dp": 2, **OVERLAPPED}),  # a rank with no parameters
+    ],
+    ids=lambda value: name_of(value) if isinstance(value, dict) else "",
+)
+def test_multi_token_prediction_and_given_stages(model, layout):
+    assert_matches_one_process(job(model, **layout))
+
+
 # Each feature, with the least that it needs.
 FEATURES = {
     "sequence parallel": {"tp": 2, "sequence_parallel": True},
@@ -323,6 +353,8 @@ def sweep_job(number, features, model=None):
         ]
     if "more ranks than groups" in features and not model.multi_latent_attention:
         model = replace(model, num_query_groups=1)
+    if model.position_embedding_type == "rope" and number % 4 < 2:
+        model = replace(model, mtp_num_layers=2, mtp_use_repeated_layer=number % 8 > 3)
     layout = layout_of(features)
     if model.num_experts and "tp" in layout:
         layout["sequence_parallel"] = True

@@ -188,6 +188,24 @@ def test_the_estimate_of_latent_attention_is_within_10_percent_on_every_rank(nam
     assert estimated_over_measured(flags, ranks, job) == pytest.approx([1] * ranks, abs=0.1)
 
 
+MTP_JOBS = {
+    "two-depths": (1, "--num-layers 2"),
+    "recomputed": (1, "--recompute-granularity full --mtp-use-repeated-layer"),
+    "mostly-logits": (2, f"{TP2} --sequence-parallel --vocab-size 20000 --optimizer sgd"),
+    "on-a-frozen-model": (1, "--freeze [elfo]* --mtp-num-layers 1"),
+    "sparse": (2, f"{EVEN} {PP2}"),
+    "own-stage": (3, "--pipeline-model-parallel-size 3 --pipeline-model-parallel-layout Et*4|mm|L"),
+}
+
+
+@slow
+@pytest.mark.parametrize("name", MTP_JOBS)
+def test_the_estimate_with_multi_token_prediction_is_within_10_percent(name):
+    ranks, flags = MTP_JOBS[name][0], f"{LLAMA} --mtp-num-layers 2 {MTP_JOBS[name][1]}"
+    job = launch(JOB, flags, ranks=ranks, main=report_peak)
+    assert estimated_over_measured(flags, ranks, job) == pytest.approx([1] * ranks, abs=0.1)
+
+
 def estimated_over_measured(flags, world_size, job):
     config = parse(words(JOB, flags), world_size=world_size).config
     stages = list(memory_per_stage(config.with_vocabulary(config.tokenizer.vocab_size)))

@@ -17,7 +17,7 @@ from megatron_lite.spec.stages import (
     weighted_split,
 )
 from megatron_lite.state import TokenCounts
-from tests.support import GPT, SPARSE, tiny_config
+from tests.support import GPT, LATENT, LLAMA, SPARSE, tiny_config
 
 FIRST, LAST = "decoder_first_pipeline_num_layers", "decoder_last_pipeline_num_layers"
 BOTH_ENDS = {
@@ -115,6 +115,31 @@ def test_balancing_weighs_sparse_and_frozen_layers():
     frozen = replace(config.training, freeze=("embedding.*", "layers.[0-7].*"))
     assert layers_per_stage(config) == [6, 6]
     assert layers_per_stage(replace(config, training=frozen)) == [9, 3]
+
+
+def balanced(model, pp=2, seq_length=16, **changes):
+    config = tiny_config(replace(model, **changes), 100, pp=pp, balance_pipeline_stages=True)
+    return layers_per_stage(
+        replace(config, training=replace(config.training, seq_length=seq_length))
+    )
+
+
+def test_balancing_weighs_mtp_and_may_leave_its_stage_no_layer():
+    # A layer has 9,728 multiply-adds a token here, the output layer 4,096, and a depth 15,968.
+    assert balanced(LLAMA, num_layers=8) == [4, 4]
+    assert balanced(LLAMA, num_layers=8, mtp_num_layers=1) == [5, 3]
+    assert balanced(LLAMA, pp=3, num_layers=2, mtp_num_layers=1) == [1, 1, 0]
+
+
+def test_balancing_weighs_windowed_and_latent_layers():
+    # At 2,048 tokens a full layer has eight times the FLOPs of one with a window of 4.
+    windows = {"window_size": 3, "window_attn_skip_freq": (1,) * 4 + (0,) * 4}
+    assert balanced(LLAMA, seq_length=2048, num_layers=8) == [4, 4]
+    assert balanced(LLAMA, seq_length=2048, num_layers=8, **windows) == [6, 2]
+    # The output layer is worth about two of the narrow latent layers, and a tenth of a wide one.
+    narrow = {"num_layers": 8, "ffn_hidden_size": 1, "kv_lora_rank": 1, "q_lora_rank": 1}
+    assert balanced(LATENT, **narrow) == [5, 3]
+    assert balanced(LATENT, **narrow | {"kv_lora_rank": 500}) == [4, 4]
 
 
 def test_balancing_gains_only_where_it_changes_the_split():
