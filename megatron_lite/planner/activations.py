@@ -101,8 +101,11 @@ class Activations:
         # In each sublayer the norm keeps its input, the first linear the norm's output, and the
         # dropout any mask. A linear layer saves its input only for its weight's gradient.
         attention, mlp, core = layer.attention, layer.mlp, self._attention(layer)
-        saved = 2 * (self.hidden_bytes + self._dropout_mask()) + core.saved() + self._around_core()
-        saved += _trains(*attention.inputs) * self.normed_bytes
+        saved = _norm_inputs(layer) * self.hidden_bytes + 2 * self._dropout_mask()
+        saved += core.saved() + self._around_core()
+        mlp_keeps_input = isinstance(mlp, MoeSpec) or _trains(*mlp.fc1)
+        if not (layer.parallel_residual and layer.mlp_norm is None and mlp_keeps_input):
+            saved += _trains(*attention.inputs) * self.normed_bytes  # else it is the MLP's too
         if isinstance(mlp, MoeSpec):
             in_mlp = self._sparse_mlp(mlp)
         else:
@@ -201,6 +204,13 @@ class Activations:
         if depths := self.model.mtp_num_layers * trains:
             states += (3 * depths + 1) * self.gathered * self.size
         return logits * self.size + widened + states
+
+
+def _norm_inputs(layer: LayerSpec) -> int:
+    """The tensors that a layer's norms read. Those before parallel branches read the same one."""
+    before_mlp = None if layer.parallel_residual else layer.mlp_norm
+    norms = (layer.attention_norm, before_mlp, layer.attention_post_norm, layer.mlp_post_norm)
+    return sum(norm is not None for norm in norms)
 
 
 def _saved(layers: Sequence[LayerBytes]) -> int:

@@ -39,6 +39,11 @@ def steps(*jobs):
     [
         (1, "--async-save"),
         (1, "--optimizer sgd --dataloader-type cyclic"),
+        pytest.param(
+            1,
+            "--geglu tanh --norm-placement post --parallel-residual --final-logit-softcapping 2",
+            marks=pytest.mark.slow,
+        ),
         (2, f"{PP} 2 --fp16 --initial-loss-scale 4194304 --loss-scale-window 3"),
         pytest.param(
             4,

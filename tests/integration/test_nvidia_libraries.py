@@ -133,6 +133,15 @@ def case(library, ranks, flags, *expected, slow=False):
             "checkpoint",
             slow=True,
         ),
+        case(
+            TRANSFORMER_ENGINE,
+            2,
+            f"""{SPARSE} --moe-layer-freq 2 {EP} {RECOMPUTE} --quick-geglu --parallel-residual
+            --activation-func-clamp-value 0.5 --norm-placement sandwich""",
+            "checkpoint",
+            slow=True,
+        ),
+        case(APEX, 1, "--freeze embedding.* --norm-placement post", "apex LayerNorm", slow=True),
         case(APEX, 1, "--apply-layernorm-1p", "apex LayerNorm"),
         case(APEX, 1, f"{LLAMA} --qk-layernorm", "apex RMSNorm", slow=True),
     ],

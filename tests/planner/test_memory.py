@@ -206,6 +206,27 @@ def test_the_estimate_with_multi_token_prediction_is_within_10_percent(name):
     assert estimated_over_measured(flags, ranks, job) == pytest.approx([1] * ranks, abs=0.1)
 
 
+NARROW_MLP = "--ffn-hidden-size 64"  # so that each tensor of hidden states counts
+CLAMP = "--glu-linear-offset 1 --activation-func-clamp-value 7"
+LAYER_FORMS = {
+    "sandwich": f"{NARROW_MLP} --norm-placement sandwich --residual-multiplier 0.5",
+    "post-norm": f"{NARROW_MLP} --norm-placement post --recompute-activations "
+    "--recompute-modules layernorm",
+    "parallel": f"{NARROW_MLP} --parallel-residual",
+    "shared-norm": f"{NARROW_MLP} --parallel-residual --parallel-residual-shared-norm",
+    "clamped-experts": f"--quick-geglu {CLAMP} --num-experts 2 --recompute-granularity full",
+    "capped-logits": "--geglu tanh --final-logit-softcapping 30 --vocab-size 20000 --optimizer sgd",
+}
+
+
+@slow
+@pytest.mark.parametrize("name", LAYER_FORMS)
+def test_the_estimate_of_each_form_of_a_layer_is_within_10_percent(name):
+    flags = f"{LAYER_FORMS[name]} --global-batch-size 2"
+    job = launch(JOB, flags, main=report_peak)
+    assert estimated_over_measured(flags, 1, job) == pytest.approx([1], abs=0.1)
+
+
 def estimated_over_measured(flags, world_size, job):
     config = parse(words(JOB, flags), world_size=world_size).config
     stages = list(memory_per_stage(config.with_vocabulary(config.tokenizer.vocab_size)))

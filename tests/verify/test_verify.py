@@ -2,6 +2,7 @@ from dataclasses import replace
 from itertools import product
 
 import pytest
+import torch
 
 from megatron_lite import cli
 from megatron_lite.arguments.parse import parse
@@ -13,7 +14,7 @@ from megatron_lite.spec.model import spec_of
 from megatron_lite.spec.stages import layers_per_stage
 from megatron_lite.verify.miniature import MAX_RANKS, describe_miniature, miniature
 from megatron_lite.verify.probe import probe_samples
-from tests.oracle import initial_weights, plain_loss
+from tests.oracle import initial_weights, plain_logits, plain_loss
 from tests.support import TINY_JOB, golden, words
 
 FLAGSETS = {case["name"]: case for case in golden("flagsets")["flagsets"]}
@@ -66,6 +67,17 @@ def test_windows_sinks_and_the_cap_each_change_the_miniatures_loss():
     ]:
         without = replace(small.model, **{field: getattr(ModelConfig, field)})
         assert abs(plain_loss(without, weights, samples) - loss) > 1e-6, field
+
+
+def test_the_clamp_and_the_final_cap_bite_in_the_miniature():
+    flags = """--quick-geglu --activation-func-clamp-value 7 --final-logit-softcapping 30
+        --logits-divisor 16 --norm-placement post"""
+    small = shrunk(TINY_JOB, flags, world_size=1)
+    weights, tokens = initial_weights(small), torch.arange(16)
+    logits = plain_logits(small.model, weights, tokens, tokens)
+    for field in ("activation_func_clamp_value", "final_logit_softcapping"):
+        without = plain_logits(replace(small.model, **{field: None}), weights, tokens, tokens)
+        assert (without - logits).norm() > 0.1 * logits.norm(), field
 
 
 def test_awkward_structure_survives():
