@@ -25,7 +25,7 @@ class Fp8WeightCache:
     every pipeline schedule runs a layer's backward passes in the order of its forward passes.
     """
 
-    refresh: bool = False
+    refresh: bool | None = False  # None: quantise at every use, and always add to `main_grad`
 
 
 class DelayedScales(nn.Module):

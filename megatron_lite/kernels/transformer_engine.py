@@ -187,6 +187,13 @@ class TransformerEngineKernels(LocalKernels):
         kernels._fp8, kernels._has_local_products = None, True
         return kernels
 
+    def for_repeated_use(self) -> Self:
+        # A use that refreshed the cached FP8 weights would overwrite the other uses' gradients.
+        kernels = copy.copy(self)
+        kernels._weight_cache = Fp8WeightCache()
+        kernels._weight_cache.refresh = None
+        return kernels
+
     @contextmanager
     def forward_region(self, is_first_microbatch: bool) -> Iterator[None]:
         # Evaluation does not use FP8. It would leave its maxima in the amax history that training

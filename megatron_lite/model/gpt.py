@@ -80,8 +80,7 @@ class GPTModel(nn.Module):
         if has_final_norm or pp.rank == pp.size - 1:
             self.head = OutputHead(spec, build, has_final_norm, self.embedding is not None)
         if len(depths) < len(spec.mtp):
-            # An FP8 layer overwrites its gradient in a step's first microbatch, once for each use.
-            build = replace(build, kernels=kernels.without_fp8())
+            build = replace(build, kernels=kernels.for_repeated_use())
         self.mtp = nn.ModuleList(MultiTokenPredictionLayer(each, build) for each in depths.values())
 
         kinds = (layer.attention.rotary for layer in spec.layers)

@@ -152,6 +152,8 @@ def describe_plan(config: Config) -> str:
         "layers per stage": ", ".join(map(str, layers_per_stage(config))),
         "pipeline bubble": f"{pipeline_bubble(layout, microbatches):.1%} of each step",
     }
+    if depths := len(spec_of(config).mtp):
+        facts["layers per stage"] += f"; and {depths} of MTP on stage {mtp_stage(layout)}"
     if not model.num_experts:
         del facts["active"], facts["expert ranks"]
     if (excess := _heaviest_stage(config)) >= 1.05:

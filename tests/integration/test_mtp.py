@@ -105,7 +105,7 @@ def test_fp8_keeps_every_gradient_and_saves_its_scales(repeated, tmp_path):
     assert norms[1:] == pytest.approx(column(local, "grad_norm")[1:], rel=0.03)
     assert "holds no FP8 scales" not in jobs[1].output
     stored = tensors_in(iteration(tmp_path, 4))
-    assert ("fp8_scale.mtp.0.eh_proj.weight" in stored) == (not repeated)
+    assert "fp8_scale.mtp.0.eh_proj.weight" in stored
 
 
 def test_flags_that_cannot_work_are_refused_or_noted():
