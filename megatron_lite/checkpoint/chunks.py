@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from megatron_lite.parallel.sharded_tensor import ShardedTensor
-from megatron_lite.spec.model import ParamSpec, Shape
+from megatron_lite.spec.tensors import ParamSpec, Shape
 
 Slices = tuple[slice, ...]
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from megatron_lite.data.cache import fsync_path
 from megatron_lite.errors import StorageError
-from megatron_lite.spec.model import Shape
+from megatron_lite.spec.tensors import Shape
 
 DTYPES = {"F64": torch.float64, "F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}

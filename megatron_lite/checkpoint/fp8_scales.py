@@ -17,7 +17,8 @@ from megatron_lite.formats.manifest import DelayedScaling
 from megatron_lite.kernels.te_linear import DelayedScales
 from megatron_lite.model.gpt import GPTModel
 from megatron_lite.parallel.sharded_tensor import ShardedTensor
-from megatron_lite.spec.model import ParamSpec, Shape, model_spec
+from megatron_lite.spec.model import model_spec
+from megatron_lite.spec.tensors import ParamSpec, Shape
 
 SCALE, AMAX_HISTORY = "fp8_scale", "fp8_amax_history"  # prefixes of the weight's name
 COLUMNS = 3  # the input, the weight and the output's gradient

@@ -28,7 +28,7 @@ from megatron_lite.formats.checked_json import decode_json
 from megatron_lite.formats.manifest import Manifest, inside, read_verified
 from megatron_lite.formats.storage import is_file, read_range, read_stored
 from megatron_lite.parallel.sharded_tensor import ShardedTensor
-from megatron_lite.spec.model import Shape
+from megatron_lite.spec.tensors import Shape
 
 INDEX = "index.json"
 BLOCK_BYTES = 2**18  # each block has a checksum, so a read is rounded out to whole blocks

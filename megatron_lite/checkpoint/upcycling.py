@@ -15,7 +15,8 @@ from megatron_lite.checkpoint.chunks import Slices, StoredChunk, StoredChunks, n
 from megatron_lite.config import ModelConfig
 from megatron_lite.model.init import initialize
 from megatron_lite.parallel.sharded_tensor import ShardedTensor
-from megatron_lite.spec.model import MlpSpec, ModelSpec, ParamSpec, model_spec
+from megatron_lite.spec.model import MlpSpec, ModelSpec, model_spec
+from megatron_lite.spec.tensors import ParamSpec
 
 
 def upcycle(dense: StoredChunks, model: ModelConfig, seed: int) -> StoredChunks:

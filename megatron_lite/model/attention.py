@@ -17,7 +17,7 @@ from megatron_lite.parallel.layers import (
     RowParallelLinear,
 )
 from megatron_lite.parallel.sharded_module import LayerBuildContext, ShardedModule
-from megatron_lite.spec.model import AttentionSpec
+from megatron_lite.spec.attention import AttentionSpec
 
 
 class SelfAttention(ShardedModule):

@@ -11,7 +11,7 @@ from megatron_lite.model.forward_context import ForwardContext
 from megatron_lite.parallel.mappings import groups_for_context, heads_to_tokens, tokens_to_heads
 from megatron_lite.parallel.sharded_module import LayerBuildContext, ShardedModule
 from megatron_lite.spec.core_attention import CoreAttentionSpec
-from megatron_lite.spec.model import ParamSpec
+from megatron_lite.spec.tensors import ParamSpec
 
 
 class CoreAttention(ShardedModule):

@@ -21,7 +21,8 @@ from megatron_lite.model.recompute import discarding
 from megatron_lite.parallel.layers import ReplicatedNorm
 from megatron_lite.parallel.sharded_module import LayerBuildContext, ShardedModule
 from megatron_lite.spec.latent_attention import LatentAttentionSpec
-from megatron_lite.spec.model import LayerSpec, MoeSpec, NormSpec
+from megatron_lite.spec.model import LayerSpec, MoeSpec
+from megatron_lite.spec.tensors import NormSpec
 
 
 class TransformerLayer(ShardedModule):

@@ -14,7 +14,7 @@ from megatron_lite.kernels.gradients import accumulate_embedding_grad_, main_gra
 from megatron_lite.kernels.interface import LinearOutput, TokensPerExpert
 from megatron_lite.parallel.mappings import mean_over_group
 from megatron_lite.parallel.sharded_module import LayerBuildContext, ShardedModule
-from megatron_lite.spec.model import LinearSpec, NormSpec, ParamSpec
+from megatron_lite.spec.tensors import LinearSpec, NormSpec, ParamSpec
 
 
 class ColumnParallelLinear(ShardedModule):

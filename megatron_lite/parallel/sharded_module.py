@@ -14,7 +14,7 @@ from megatron_lite.kernels.interface import Kernels
 from megatron_lite.parallel.context import ParallelContext
 from megatron_lite.parallel.group import Group
 from megatron_lite.parallel.mappings import TPRegion
-from megatron_lite.spec.model import ParamSpec, Shape
+from megatron_lite.spec.tensors import ParamSpec, Shape
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from megatron_lite.spec.model import Shape
+from megatron_lite.spec.tensors import Shape
 
 
 @dataclass(frozen=True, eq=False)

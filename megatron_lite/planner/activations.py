@@ -15,8 +15,9 @@ from megatron_lite.planner.moe_activations import MoeActivations
 from megatron_lite.spec.kernel_limits import max_add_norm_width
 from megatron_lite.spec.latent_attention import LatentAttentionSpec
 from megatron_lite.spec.loss_chunks import loss_chunk_rows
-from megatron_lite.spec.model import LayerSpec, LinearSpec, MlpSpec, MoeSpec, MtpSpec
+from megatron_lite.spec.model import LayerSpec, MlpSpec, MoeSpec, MtpSpec
 from megatron_lite.spec.stages import recompute_blocks, recomputes_mtp
+from megatron_lite.spec.tensors import LinearSpec
 
 BYTES = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
 

@@ -23,7 +23,6 @@ from megatron_lite.spec.layout_checks import check_layout, divisors
 from megatron_lite.spec.model import (
     LayerSpec,
     MoeSpec,
-    ParamSpec,
     count_active_parameters,
     count_parameters,
     spec_of,
@@ -36,6 +35,7 @@ from megatron_lite.spec.stages import (
     mtp_stage,
     rank_flops,
 )
+from megatron_lite.spec.tensors import ParamSpec
 
 GIB = 2**30
 GPT2_VOCABULARY = 50257

@@ -19,8 +19,9 @@ from megatron_lite.spec.flops import (
     output_flops,
     sample_counts,
 )
-from megatron_lite.spec.model import LayerSpec, ModelSpec, MoeSpec, ParamSpec, spec_of
+from megatron_lite.spec.model import LayerSpec, ModelSpec, MoeSpec, spec_of
 from megatron_lite.spec.stages import layers_of_stages, mtp_stage
+from megatron_lite.spec.tensors import ParamSpec
 from megatron_lite.state import TokenCounts
 
 GPUS_PER_NODE = 8

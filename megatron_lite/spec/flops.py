@@ -15,7 +15,8 @@ from functools import lru_cache
 from itertools import chain
 
 from megatron_lite.spec.latent_attention import LatentAttentionSpec
-from megatron_lite.spec.model import LayerSpec, LinearSpec, MlpSpec, ModelSpec, MoeSpec
+from megatron_lite.spec.model import LayerSpec, MlpSpec, ModelSpec, MoeSpec
+from megatron_lite.spec.tensors import LinearSpec
 from megatron_lite.state import TokenCounts
 
 

@@ -1,15 +1,11 @@
 """The spec of multi-latent attention (MLA), as in DeepSeek-V2 and V3."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
+from megatron_lite.spec.attention import softmax_offset
 from megatron_lite.spec.core_attention import CoreAttentionSpec, core_attention_spec
 from megatron_lite.spec.rotary import RotarySpec, rotary_spec
-
-if TYPE_CHECKING:
-    from megatron_lite.spec.model import LinearSpec, NormSpec, ParamSpec, SpecBuilder
+from megatron_lite.spec.tensors import LinearSpec, NormSpec, ParamSpec, TensorBuilder
 
 
 @dataclass(frozen=True)
@@ -57,7 +53,7 @@ class LatentAttentionSpec:
         return self.proj.needs_dgrad
 
 
-def latent_attention(builder: SpecBuilder, name: str, number: int) -> LatentAttentionSpec:
+def latent_attention(builder: TensorBuilder, name: str, number: int) -> LatentAttentionSpec:
     model, dgrad = builder.model, builder.upstream_trains
     heads, q_rows = model.num_attention_heads, model.num_attention_heads * model.kv_channels
 
@@ -100,6 +96,6 @@ def latent_attention(builder: SpecBuilder, name: str, number: int) -> LatentAtte
         kv_norm,
         q_up,
         kv_up,
-        builder.softmax_offset(name),
+        softmax_offset(builder, name),
         builder.row_linear(f"{name}.proj", heads * model.v_head_dim, model.projection_bias),
     )

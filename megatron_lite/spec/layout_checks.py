@@ -6,7 +6,8 @@ from itertools import groupby
 
 from megatron_lite.config import Config, ModelConfig, ParallelConfig
 from megatron_lite.errors import ConfigError
-from megatron_lite.spec.model import AttentionSpec, spec_of
+from megatron_lite.spec.attention import AttentionSpec
+from megatron_lite.spec.model import spec_of
 from megatron_lite.spec.stages import layers_per_stage
 
 

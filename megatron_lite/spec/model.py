@@ -1,122 +1,34 @@
 """The architecture, written down once: every layer and parameter of the whole, unsharded model.
 
 The modules are built from this spec, and initial weights, the optimizer, memory estimates, FLOPs
-and checkpoints all read it. A parameter here is a *logical tensor*: the same in every layout,
-[out, in] if it is a matrix, with heads in their natural order and no padding rows. Its name is its
-key in checkpoints and seeds its initial values, so names never change.
+and checkpoints all read it. `tensors` describes single parameters, and each kind of attention has
+a module of its own.
 """
 
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, is_dataclass, replace
-from fnmatch import fnmatchcase
 from functools import cached_property, lru_cache, partial
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 from megatron_lite.config import Config, ModelConfig
-from megatron_lite.spec.core_attention import CoreAttentionSpec, core_attention_spec
+from megatron_lite.spec.attention import AttentionSpec, self_attention
 from megatron_lite.spec.latent_attention import LatentAttentionSpec, latent_attention
-from megatron_lite.spec.rotary import RotarySpec, rotary_spec
+from megatron_lite.spec.tensors import (
+    LinearSpec,
+    NormSpec,
+    ParamSpec,
+    Shape,
+    TensorBuilder,
+    is_frozen,
+)
 
-Shape = tuple[int, ...]
 T = TypeVar("T")
 
 WORD_EMBEDDING = "embedding.word.weight"
 POSITION_EMBEDDING = "embedding.position.weight"
 OUTPUT = "output.weight"
-
-
-@dataclass(frozen=True)
-class ParamSpec:
-    name: str
-    shape: Shape
-    # A buffer is state that is saved with the weights, in fp32, but is no parameter.
-    role: Literal["vocabulary", "matrix", "bias", "gain", "buffer"]
-    trains: bool  # whether it has a gradient: not a buffer, nor under --freeze or --skip-train
-    tp_axis: int | None = None  # the dimension that TP splits; None if every rank holds it all
-    max_tp_shards: int | None = None  # under GQA, TP ranks beyond the KV heads hold copies
-    padding: int = 0  # rows added to a vocabulary before it is split
-    # The ranks of one model replica that hold copies, and whose gradients must be summed: the TP
-    # group (always, or only under sequence parallelism), a KV head's copies, or a pipeline's ends.
-    replica_group: Literal["tp", "sp", "kv", "embedding"] | None = None
-    init_std: float | None = None  # None fills it with `init_value`
-    init_value: float = 0.0
-    is_expert: bool = False  # held by one EP rank, and split by ETP in place of TP
-    in_qk_norm: bool = False  # for --apply-wd-to-qk-layernorm
-
-    @property
-    def has_weight_decay(self) -> bool:
-        return self.role in ("vocabulary", "matrix")
-
-    @property
-    def has_decoupled_lr(self) -> bool:
-        return self.role == "vocabulary"
-
-    def tp_shards(self, tp: int) -> int:
-        return 1 if self.tp_axis is None else min(tp, self.max_tp_shards or tp)
-
-    def local_shape(self, tp: int) -> Shape:
-        """The shape on one of `tp` ranks, padding included."""
-        shape = list(self.shape)
-        if self.tp_axis is not None:
-            shape[self.tp_axis] = (shape[self.tp_axis] + self.padding) // self.tp_shards(tp)
-        return tuple(shape)
-
-
-@dataclass(frozen=True)
-class NormSpec:
-    weight: ParamSpec
-    bias: ParamSpec | None  # LayerNorm has one, and RMSNorm has none
-    epsilon: float | None = None  # None is the model's
-
-
-@dataclass(frozen=True)
-class LinearSpec:
-    weight: ParamSpec
-    bias: ParamSpec | None
-    needs_dgrad: bool  # whether anything before it trains, so that its input needs a gradient
-
-    @property
-    def what_trains(self) -> tuple[bool, bool]:
-        """Matrices can run as one product only if they are alike in this."""
-        return self.weight.trains, self.bias is not None and self.bias.trains
-
-
-@dataclass(frozen=True)
-class AttentionSpec:
-    """Causal self-attention, multi-head or grouped-query (GQA)."""
-
-    name: str
-    num_heads: int
-    num_query_groups: int
-    head_dim: int
-    core: CoreAttentionSpec
-    rotary: RotarySpec | None
-    q: LinearSpec
-    k: LinearSpec
-    v: LinearSpec
-    gate: LinearSpec | None  # its sigmoid multiplies the heads' outputs
-    q_norm: NormSpec | None
-    k_norm: NormSpec | None
-    softmax_offset: ParamSpec | None  # the sinks' logits, if they are learned
-    proj: LinearSpec
-
-    @property
-    def inputs(self) -> tuple[LinearSpec, ...]:
-        """The projections of the layer's input, which run as one product."""
-        return (self.q, self.k, self.v, *([self.gate] if self.gate else []))
-
-    @property
-    def products(self) -> tuple[tuple[LinearSpec, ...], ...]:
-        """The matrices before core attention, grouped by the product that they run in."""
-        return (self.inputs,)
-
-    @cached_property
-    def core_has_backward(self) -> bool:
-        """The gate's gradient does not pass through it."""
-        before = (self.q, self.k, self.v, self.q_norm, self.k_norm, self.softmax_offset)
-        return self.q.needs_dgrad or any(p.trains for p in _find(ParamSpec, before))
 
 
 @dataclass(frozen=True)
@@ -290,7 +202,7 @@ def held_model(config: Config) -> ModelConfig:
 @lru_cache(maxsize=32)
 def model_spec(model: ModelConfig, freeze: tuple[str, ...] = ()) -> ModelSpec:
     """Tensors whose names match one of the shell patterns in `freeze` do not train."""
-    return SpecBuilder(model, freeze).gpt()
+    return _ModelBuilder(model, freeze).gpt()
 
 
 def logical_shapes(model: ModelConfig) -> dict[str, Shape]:
@@ -307,12 +219,8 @@ def count_active_parameters(model: ModelConfig) -> int:
     return sum((topk if p.is_expert else 1) * math.prod(p.shape) for p in tally)
 
 
-class SpecBuilder:
+class _ModelBuilder(TensorBuilder):
     """Describes the model in the order of the forward pass."""
-
-    def __init__(self, model: ModelConfig, freeze: tuple[str, ...], dgrad: bool = False) -> None:
-        self.model, self.freeze = model, freeze
-        self.upstream_trains = dgrad  # whether any parameter described so far trains
 
     def gpt(self) -> ModelSpec:
         model, positions = self.model, None
@@ -355,7 +263,8 @@ class SpecBuilder:
         dgrad = self.upstream_trains
         attention_norm = norm("attention_norm", has_pre)
         before_mlp = self.upstream_trains if model.parallel_residual_shared_norm else dgrad
-        attention = self.attention(f"{name}.attention", number)
+        describe = latent_attention if model.multi_latent_attention else self_attention
+        attention = describe(self, f"{name}.attention", number)
         attention_post_norm = norm("attention_post_norm", has_post)
         after_attention = self.upstream_trains
         if model.parallel_residual:
@@ -378,33 +287,6 @@ class SpecBuilder:
             mlp,
             mlp_post_norm,
         )
-
-    def attention(self, name: str, number: int) -> AttentionSpec | LatentAttentionSpec:
-        if self.model.multi_latent_attention:
-            return latent_attention(self, name, number)
-        model, dgrad = self.model, self.upstream_trains
-        heads, groups, size = model.num_attention_heads, model.num_query_groups, model.kv_channels
-        kv = {"max_tp_shards": groups, "replica_group": "kv"}
-        q = self.column_linear(f"{name}.q", heads * size, model.qkv_bias, dgrad)
-        k = self.column_linear(f"{name}.k", groups * size, model.qkv_bias, dgrad, **kv)
-        v = self.column_linear(f"{name}.v", groups * size, model.qkv_bias, dgrad, **kv)
-        gate = None
-        if model.attention_output_gate:
-            gate = self.column_linear(f"{name}.gate", heads * size, model.qkv_bias, dgrad)
-        q_norm = self.qk_norm(f"{name}.q_norm", q.weight) if model.qk_layernorm else None
-        k_norm = self.qk_norm(f"{name}.k_norm", k.weight) if model.qk_layernorm else None
-        sinks = self.softmax_offset(name)
-        proj = self.row_linear(f"{name}.proj", heads * size, model.projection_bias)
-        core, rotary = core_attention_spec(model, number), rotary_spec(model, number)
-        return AttentionSpec(
-            name, heads, groups, size, core, rotary, q, k, v, gate, q_norm, k_norm, sinks, proj
-        )
-
-    def softmax_offset(self, name: str) -> ParamSpec | None:
-        if self.model.softmax_type != "learnable":
-            return None
-        shape, std = (self.model.num_attention_heads,), self.model.init_method_std
-        return self.param(f"{name}.softmax_offset", shape, "bias", init_std=std, tp_axis=0)
 
     def moe(self, name: str) -> MoeSpec:
         model, dgrad, bias_name = self.model, self.upstream_trains, f"{name}.router.expert_bias"
@@ -429,7 +311,7 @@ class SpecBuilder:
             model.moe_router_topk,
             branch(self.replicated_linear(f"{name}.router", count, model.mlp_bias)),
             ParamSpec(bias_name, (count,), "buffer", trains=False) if has_bias else None,
-            has_bias and not _is_frozen(bias_name, self.freeze),
+            has_bias and not is_frozen(bias_name, self.freeze),
             kinds,
             expert,
             branch(self.mlp(f"{name}.shared_expert", shared)) if shared else None,
@@ -447,54 +329,6 @@ class SpecBuilder:
             self.row_linear(f"{name}.down", ffn, bias, **kind),
         )
 
-    def column_linear(
-        self, name: str, rows: int, bias: bool, dgrad: bool, columns: int = 0, **tp: Any
-    ) -> LinearSpec:
-        shape, std = (rows, columns or self.model.hidden_size), self.model.init_method_std
-        return LinearSpec(
-            self.param(f"{name}.weight", shape, "matrix", init_std=std, tp_axis=0, **tp),
-            self.param(f"{name}.bias", (rows,), "bias", tp_axis=0, **tp) if bias else None,
-            dgrad,
-        )
-
-    def row_linear(
-        self, name: str, columns: int, bias: bool, is_expert: bool = False
-    ) -> LinearSpec:
-        """A projection into the residual stream, whose initial scale shrinks with the depth."""
-        hidden, dgrad = self.model.hidden_size, self.upstream_trains
-        std = self.model.init_method_std / math.sqrt(2 * self.model.num_layers)
-        split = {"tp_axis": 1, "is_expert": is_expert}
-        copied = {"is_expert": True} if is_expert else {"replica_group": "sp"}
-        return LinearSpec(
-            self.param(f"{name}.weight", (hidden, columns), "matrix", init_std=std, **split),
-            self.param(f"{name}.bias", (hidden,), "bias", **copied) if bias else None,
-            dgrad,
-        )
-
-    def replicated_linear(self, name: str, rows: int, bias: bool) -> LinearSpec:
-        shape, dgrad = (rows, self.model.hidden_size), self.upstream_trains
-        details = {"init_std": self.model.init_method_std, "replica_group": "sp"}
-        return LinearSpec(
-            self.param(f"{name}.weight", shape, "matrix", **details),
-            self.param(f"{name}.bias", (rows,), "bias", **details) if bias else None,
-            dgrad,
-        )
-
-    def qk_norm(self, name: str, projection: ParamSpec) -> NormSpec:
-        if not self.model.qk_layernorm_across_heads:
-            # Each TP rank normalises only its own heads, and so has only part of the gradients.
-            return self.norm(name, self.model.kv_channels, "tp", in_qk_norm=True)
-        split = {"tp_axis": 0, "max_tp_shards": projection.max_tp_shards, "in_qk_norm": True}
-        return self.norm(name, projection.shape[0], projection.replica_group, **split)
-
-    def norm(self, name: str, size: int, group: str | None = "sp", **split: Any) -> NormSpec:
-        gain, bias = float(not self.model.apply_layernorm_1p), self.model.normalization != "RMSNorm"
-        sharding = {"replica_group": group, **split}
-        return NormSpec(
-            self.param(f"{name}.weight", (size,), "gain", init_value=gain, **sharding),
-            self.param(f"{name}.bias", (size,), "bias", **sharding) if bias else None,
-        )
-
     def vocabulary(self, name: str, std: float) -> ParamSpec:
         model = self.model
         shape = (model.vocab_size, model.hidden_size)
@@ -503,16 +337,11 @@ class SpecBuilder:
         sharding = {"tp_axis": 0, "padding": padding, "replica_group": group}
         return self.param(name, shape, "vocabulary", init_std=std, **sharding)
 
-    def param(self, name: str, shape: Shape, role: Any, **details: Any) -> ParamSpec:
-        trains = not _is_frozen(name, self.freeze)
-        self.upstream_trains |= trains
-        return ParamSpec(name, shape, role, trains, **details)
-
 
 def _describe_expert(
     model: ModelConfig, freeze: tuple[str, ...], dgrad: bool, prefix: str, number: int
 ) -> MlpSpec:
-    builder = SpecBuilder(model, freeze, dgrad)
+    builder = _ModelBuilder(model, freeze, dgrad)
     return builder.mlp(f"{prefix}.{number}", model.moe_ffn_hidden_size, is_expert=True)
 
 
@@ -525,12 +354,8 @@ def _frozen_alike(
         return [range(count)]
     groups = defaultdict(list)
     for n in range(count):
-        groups[tuple(_is_frozen(f"{prefix}.{n}{tensor}", freeze) for tensor in tensors)].append(n)
+        groups[tuple(is_frozen(f"{prefix}.{n}{tensor}", freeze) for tensor in tensors)].append(n)
     return list(groups.values())
-
-
-def _is_frozen(name: str, freeze: tuple[str, ...]) -> bool:
-    return any(fnmatchcase(name, pattern) for pattern in freeze)
 
 
 def _find(kind: type, node: Any, in_experts: bool = True) -> Iterator[Any]:

@@ -11,7 +11,8 @@ from itertools import accumulate, chain, pairwise
 from megatron_lite.config import Config, ParallelConfig
 from megatron_lite.errors import ConfigError
 from megatron_lite.spec.flops import layer_flops, mtp_flops, output_flops, sample_counts
-from megatron_lite.spec.model import ModelSpec, ParamSpec, spec_of
+from megatron_lite.spec.model import ModelSpec, spec_of
+from megatron_lite.spec.tensors import ParamSpec
 from megatron_lite.state import Routing, TokenCounts
 
 

@@ -13,7 +13,8 @@ from megatron_lite import training
 from megatron_lite.config import Config
 from megatron_lite.parallel.sharded_tensor import ShardedTensor
 from megatron_lite.run import start_run
-from megatron_lite.spec.model import Shape, logical_shapes
+from megatron_lite.spec.model import logical_shapes
+from megatron_lite.spec.tensors import Shape
 from megatron_lite.telemetry.lines import mtp_loss_names
 from megatron_lite.verify.probe import probe_recipe
 

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megatron_lite.checkpoint.chunks import FusedTensor, StoredChunk, covers_once, read_rows
-from megatron_lite.spec.model import ParamSpec
+from megatron_lite.spec.tensors import ParamSpec
 from tests.checkpoint.fuzzing import spans
 
 

@@ -14,7 +14,7 @@ from megatron_lite.parallel.buckets import (
 )
 from megatron_lite.parallel.group import Group
 from megatron_lite.parallel.sharded_module import ParamShardSpec
-from megatron_lite.spec.model import ParamSpec
+from megatron_lite.spec.tensors import ParamSpec
 
 SHAPES = st.lists(st.lists(st.integers(1, 40), min_size=1, max_size=2), min_size=1, max_size=5)
 ALONE = Group("alone")

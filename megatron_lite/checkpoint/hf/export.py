@@ -25,7 +25,8 @@ from megatron_lite.data.tokenizers import load_tokenizer
 from megatron_lite.errors import ConfigError
 from megatron_lite.formats.hf_families import MODEL_FAMILIES
 from megatron_lite.formats.manifest import HuggingFaceOrigin, read_manifest, stored_tokenizer
-from megatron_lite.spec.model import ParamSpec, model_spec
+from megatron_lite.spec.model import model_spec
+from megatron_lite.spec.tensors import ParamSpec
 
 _Reader = Callable[[ParamSpec], Tensor]
 

@@ -22,7 +22,7 @@ from megatron_lite.formats.hf_families import MODEL_FAMILIES
 from megatron_lite.formats.hub import fetch_file
 from megatron_lite.formats.huggingface import MAX_CONFIG_BYTES
 from megatron_lite.formats.storage import with_retries
-from megatron_lite.spec.model import Shape
+from megatron_lite.spec.tensors import Shape
 
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = f"{WEIGHTS}.index.json"

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from megatron_lite.checkpoint.chunks import FusedTensor
 from megatron_lite.config import ModelConfig
 from megatron_lite.formats.hf_families import ModelFamily
-from megatron_lite.spec.model import OUTPUT, ParamSpec, Shape, model_spec
+from megatron_lite.spec.model import OUTPUT, model_spec
+from megatron_lite.spec.tensors import ParamSpec, Shape
 
 LM_HEAD = "lm_head.weight"
 

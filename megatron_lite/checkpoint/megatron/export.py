@@ -37,7 +37,8 @@ from megatron_lite.config import ModelConfig, TokenizerConfig
 from megatron_lite.data.tokenizers import HUGGING_FACE_TYPES, load_tokenizer
 from megatron_lite.formats.folders import TRACKER, VOCABULARY
 from megatron_lite.formats.manifest import TOKENIZER_FOLDER, read_manifest, stored_tokenizer
-from megatron_lite.spec.model import Shape, model_spec
+from megatron_lite.spec.model import model_spec
+from megatron_lite.spec.tensors import Shape
 
 FLAGS_FILE = "flags.txt"
 FILE_BYTES = 5 * 10**9

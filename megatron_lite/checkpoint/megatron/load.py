@@ -18,7 +18,7 @@ from megatron_lite.checkpoint.megatron.torch_dist import INDEX, SavedChunk, load
 from megatron_lite.config import ModelConfig
 from megatron_lite.errors import CheckpointError, ConfigError
 from megatron_lite.formats.hf_keys import MAX_LAYERS
-from megatron_lite.spec.model import Shape
+from megatron_lite.spec.tensors import Shape
 
 _MTP_DEPTH = re.compile(r"mtp\.layers\.([0-9]{1,9})\.")
 

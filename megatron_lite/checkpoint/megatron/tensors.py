@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from megatron_lite.checkpoint.chunks import FusedTensor
 from megatron_lite.config import ModelConfig
-from megatron_lite.spec.model import ParamSpec, Shape, model_spec
+from megatron_lite.spec.model import model_spec
+from megatron_lite.spec.tensors import ParamSpec, Shape
 
 WORD_EMBEDDING = "embedding.word_embeddings.weight"
 # Where a key lacks the number of its layer or expert, as those are stacked along leading axes.

@@ -25,7 +25,7 @@ from megatron_lite.errors import CheckpointError, ConfigError, StorageError
 from megatron_lite.formats.checked_json import read_bytes
 from megatron_lite.formats.manifest import inside
 from megatron_lite.formats.storage import read_range
-from megatron_lite.spec.model import Shape
+from megatron_lite.spec.tensors import Shape
 
 INDEX = ".metadata"
 _BACKENDS = {
