@@ -66,7 +66,7 @@ def export_notices(model: ModelConfig) -> Iterator[str]:
 
 
 def tokenizer_flags(tokenizer: TokenizerConfig) -> list[str]:
-    return _words(_same_named(TOKENIZER, tokenizer))
+    return _words(_same_named((f for f in TOKENIZER if hasattr(tokenizer, f.dest)), tokenizer))
 
 
 def _same_named(table: Iterable[Flag], config: object) -> _Values:
