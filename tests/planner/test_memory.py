@@ -222,7 +222,7 @@ LAYER_FORMS = {
 @slow
 @pytest.mark.parametrize("name", LAYER_FORMS)
 def test_the_estimate_of_each_form_of_a_layer_is_within_10_percent(name):
-    flags = f"{LAYER_FORMS[name]} --global-batch-size 2"
+    flags = f"{LAYER_FORMS[name]} --micro-batch-size 8"
     job = launch(JOB, flags, main=report_peak)
     assert estimated_over_measured(flags, 1, job) == pytest.approx([1], abs=0.1)
 
