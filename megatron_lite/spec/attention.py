@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 from megatron_lite.spec.core_attention import CoreAttentionSpec, core_attention_spec
 from megatron_lite.spec.rotary import RotarySpec, rotary_spec
@@ -48,7 +49,7 @@ class AttentionSpec:
 def self_attention(builder: TensorBuilder, name: str, number: int) -> AttentionSpec:
     model, dgrad = builder.model, builder.upstream_trains
     heads, groups, size = model.num_attention_heads, model.num_query_groups, model.kv_channels
-    kv = {"max_tp_shards": groups, "replica_group": "kv"}
+    kv: dict[str, Any] = {"max_tp_shards": groups, "replica_group": "kv"}
     q = builder.column_linear(f"{name}.q", heads * size, model.qkv_bias, dgrad)
     k = builder.column_linear(f"{name}.k", groups * size, model.qkv_bias, dgrad, **kv)
     v = builder.column_linear(f"{name}.v", groups * size, model.qkv_bias, dgrad, **kv)
