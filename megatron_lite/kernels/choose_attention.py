@@ -30,7 +30,8 @@ def choose_local_attention(
     config: Config, device: torch.device, te: Mapping[CoreAttentionSpec, TEAttentionSupport]
 ) -> tuple[dict[CoreAttentionSpec, AttentionBackends], list[str]]:
     """The backends for what Transformer Engine leaves, and the start-up line's clauses."""
-    kinds, chosen, clauses = attention_kinds(config), {}, []
+    kinds, chosen = attention_kinds(config), {}
+    clauses: list[str] = []
     for spec in kinds:
         support = te.get(spec, TEAttentionSupport())
         clauses += support.notices

@@ -152,6 +152,7 @@ ATTENTION_JOBS = {
     "windows": (1, "--window-size 63,0 --window-attn-skip-freq 2 --attention-output-gate"),
     "windows-dropout": (1, "--window-size 63,0 --window-attn-skip-freq 2 --attention-dropout 0.1"),
     "cap": (1, "--attn-logit-softcapping 50 --attention-dropout 0.1"),
+    "skip-train": (1, "--attn-logit-softcapping 50 --skip-train --eval-iters 1 --split 1,1,0"),
     "sinks": (2, "--softmax-type learnable --context-parallel-size 2 --recompute-activations"),
 }
 
