@@ -66,7 +66,9 @@ def export_notices(model: ModelConfig) -> Iterator[str]:
 
 
 def tokenizer_flags(tokenizer: TokenizerConfig) -> list[str]:
-    return _words(_same_named((f for f in TOKENIZER if hasattr(tokenizer, f.dest)), tokenizer))
+    values = _same_named((flag for flag in TOKENIZER if hasattr(tokenizer, flag.dest)), tokenizer)
+    values["--tokenizer-special-tokens"] = values.pop("--tiktoken-special-tokens", None)  # renamed
+    return _words(values)
 
 
 def _same_named(table: Iterable[Flag], config: object) -> _Values:
