@@ -121,9 +121,10 @@ class GPTModel(nn.Module):
         rows: dict[str, Tensor] = {}
         for moe, row in zip(self.spec.moe_layers.values(), tokens_LE, strict=True):
             rows[moe.name] = rows[moe.name] + row if moe.name in rows else row  # a repeated layer
-        for layer in (*self.layers, *(depth.layer for depth in self.mtp)):
-            if isinstance(layer.mlp, MoELayer):
-                layer.mlp.router.update_expert_bias(rows[layer.mlp.spec.name])
+        of_mtp = (cast(MultiTokenPredictionLayer, depth).layer for depth in self.mtp)
+        for mlp in (layer.mlp for layer in (*self.layers, *of_mtp)):
+            if isinstance(mlp, MoELayer):
+                mlp.router.update_expert_bias(rows[mlp.spec.name])
 
     def forward(
         self,

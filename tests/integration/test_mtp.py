@@ -7,7 +7,9 @@ import torch
 
 from tests.arguments.support import PRETRAIN, parsed, refusal
 from tests.checkpoint.support import iteration, tensors_in
+from tests.data.sft.chats import conversations, write_rows
 from tests.kernels.doubles import TRANSFORMER_ENGINE, With
+from tests.recipes.sft_jobs import Jobs
 from tests.support import TINY_JOB, launch
 from tests.telemetry.boards import curves
 
@@ -47,11 +49,12 @@ def test_megatrons_keys_are_logged_and_lm_loss_is_the_next_tokens(tmp_path):
 def test_a_run_resumes_in_another_layout_and_logs_the_same(tmp_path):
     flags = (JOB, MTP2, UNTIED, "--swiglu --ffn-hidden-size 32 --train-iters 12 --hidden-dropout 0")
     saving = ("--save", tmp_path, "--load", tmp_path, "--save-interval 9")
-    layout = """--tensor-model-parallel-size 2 --pipeline-model-parallel-size 2
-        --pipeline-model-parallel-layout Ettmm|L"""
+    layout = """--tensor-model-parallel-size 2 --pipeline-model-parallel-size 3
+        --pipeline-model-parallel-layout Ettmm||L --log-params-norm --log-num-zeros-in-grad
+        --log-straggler --check-weight-hash-across-dp-replicas-interval 1 --eval-iters 1"""
     whole = launch(*flags)
     launch(*flags, *saving, "--exit-interval 9")
-    resumed = launch(*flags, *saving, layout, ranks=4)
+    resumed = launch(*flags, *saving, layout, ranks=6)
     for key in ("loss", "mtp_1_loss", "mtp_2_loss", "mtp_1_acceptance_rate"):
         assert column(resumed, key) == pytest.approx(column(whole, key)[9:], rel=1e-4)
     assert min(column(resumed, "mtp_1_acceptance_rate")) > 0
@@ -106,6 +109,18 @@ def test_fp8_keeps_every_gradient_and_saves_its_scales(repeated, tmp_path):
     assert "holds no FP8 scales" not in jobs[1].output
     stored = tensors_in(iteration(tmp_path, 4))
     assert "fp8_scale.mtp.0.eh_proj.weight" in stored
+
+
+@slow
+def test_sft_adds_mtp_to_a_hugging_face_model_and_packing_changes_nothing(chat_model, tmp_path):
+    jobs, data = Jobs(chat_model, tmp_path), write_rows(tmp_path / "chats.jsonl", conversations(15))
+    flags = ("--data-path", data, "--global-batch-size 5 --optimizer sgd --lr 0.3")
+    plain, alone = jobs.run(*flags), jobs.run(*flags, MTP2)
+    packed = jobs.on_ranks(2, {"dp": ((*flags, MTP2, "--micro-batch-size 4"), None)})["dp"]
+    assert alone.losses[0] == pytest.approx(plain.losses[0], rel=1e-6)
+    for key in ("loss", "grad_norm", "mtp_1_loss", "mtp_2_loss"):
+        assert column(packed, key) == pytest.approx(column(alone, key), rel=1e-4)
+    assert column(alone, "mtp_1_loss")[-1] < column(alone, "mtp_1_loss")[0]
 
 
 def test_flags_that_cannot_work_are_refused_or_noted():
