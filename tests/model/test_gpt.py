@@ -198,13 +198,14 @@ def test_logits_loss_and_gradient_norm_are_megatrons(case):
         ("layers.1.*",),
         ("embedding.*", "layers.0.*"),
         ("embedding.*", "layers.0.attention*", "layers.0.mlp_norm.*", "*.k.*", "*.up.weight"),
+        ("embedding.*", "layers.0.attention_norm.*", "*_down.*", "*.kv_norm.*"),
         ("embedding.*", "layers.*"),
     ],
     ids=str,
 )
-@pytest.mark.parametrize("name", ["gpt2", "llama3", "qwen"])
+@pytest.mark.parametrize("name", ["gpt2", "llama3", "qwen", "latent"])
 def test_flops_are_those_that_the_operators_perform(name, freeze):
-    config = tiny_config(MODELS[name])
+    config = tiny_config(replace(MODELS[name], v_head_dim=14))  # as the keys, so that SDPA runs
     config = replace(config, training=replace(config.training, freeze=freeze))
     batch = MicroBatch.pack(probe_samples(config, 1))
 
@@ -223,7 +224,11 @@ def test_flops_are_those_that_the_operators_perform(name, freeze):
     with FlopCounterMode(display=False, custom_mapping=uncounted) as counter:
         gradients(config, [batch])
     assert 0 < batch.work.loss_tokens < batch.work.tokens
-    assert counter.get_total_flops() == model_flops(spec_of(config), batch.work)
+    # Megatron also counts the norm of each latent, as one more row of the matrix after it.
+    ups = [up for layer in spec_of(config).layers for up in getattr(layer.attention, "up", ())]
+    norms = sum(2 * (1 + up.needs_dgrad + up.weight.trains) * up.weight.shape[1] for up in ups)
+    counted = counter.get_total_flops() + norms * batch.work.tokens
+    assert counted == model_flops(spec_of(config), batch.work)
 
 
 def test_initial_weights_have_megatrons_deviations_and_are_no_copies():
