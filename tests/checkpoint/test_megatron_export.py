@@ -6,6 +6,7 @@ import shlex
 import shutil
 import subprocess
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -119,9 +120,16 @@ def test_biases_that_only_megatron_needs_are_zeros(tmp_path, capsys, changes):
     torch.testing.assert_close(our_outputs(flags), our_outputs("--pretrained-checkpoint", run))
 
 
-def test_experts_with_the_tanh_gelu_draw_a_warning(tmp_path, capsys):
-    export(save_model(tmp_path / "run", "--num-experts 2"), tmp_path / "out")
-    assert "add --no-bias-gelu-fusion there" in capsys.readouterr().out
+@pytest.mark.parametrize(
+    ("flags", "warning"),
+    [
+        ("--num-experts 2", "add --no-bias-gelu-fusion there"),
+        ("--multi-latent-attention --qk-layernorm", "adds a norm before MLA's queries"),
+    ],
+)
+def test_what_megatron_may_run_in_another_way_draws_a_warning(tmp_path, capsys, flags, warning):
+    export(save_model(tmp_path / "run", flags), tmp_path / "out")
+    assert warning in capsys.readouterr().out
 
 
 @pytest.mark.slow
@@ -173,6 +181,8 @@ def test_multi_token_prediction_is_left_out_with_a_notice(tmp_path, capsys):
         (f"{MODELS['gpt_oss']} --rotary-interleaved", {}, "--rotary-interleaved with YaRN"),
         (f"{MODELS['gpt_oss']} --yarn-attention-factor 2", {}, "attention_factor 2"),
         (f"{MODELS['llama']} --activation-func-clamp-value 2", {}, "--swiglu and no experts"),
+        (f"{MODELS['gpt_oss']} --mtp-num-layers 1", {}, "--mtp-num-layers with"),
+        (MODELS["qwen_moe"], {"mlp_bias": True}, "biases and a shared expert"),
         (MODELS["deepseek"], {"latent_norm_epsilon": 0.1}, "--attention-latent-norm-epsilon"),
         (MODELS["deepseek"], {"rotary_interleaved": False}, "rotates halves"),
         (MODELS["deepseek"], {"qkv_bias": True}, "a bias on the latents"),
@@ -183,6 +193,13 @@ def test_what_megatron_cannot_express_is_refused_by_name(tmp_path, capsys, flags
     assert convert(save_model(tmp_path / "run", flags, **changes), tmp_path / "out") == 2
     assert named in capsys.readouterr().err
     assert list(tmp_path.iterdir()) == [tmp_path / "run"]
+
+
+@pytest.mark.parametrize("sample", ["version_1", "version_1_sft", "version_2_tiktoken"])
+def test_stored_samples_export_and_load_back(tmp_path, sample):
+    run, tokens = Path(__file__).with_name(sample), TOKENS[:, :8] % 32
+    flags = shlex.join(export(run, tmp_path / "out"))
+    assert torch.equal(*our_logits([[flags], ["--pretrained-checkpoint", run]], tokens))
 
 
 def test_a_damaged_checkpoint_gives_way_to_the_one_before(folder, tmp_path, capsys):

@@ -63,6 +63,11 @@ def export_notices(model: ModelConfig) -> Iterator[str]:
             "WARNING: Megatron's experts have no tanh form of GELU; add --no-bias-gelu-fusion "
             "there, for the exact form, which differs by up to 5e-4"
         )
+    if model.multi_latent_attention and model.qk_layernorm and not model.q_lora_rank:
+        yield (
+            "WARNING: under --qk-layernorm with no --q-lora-rank, megatron-core 0.21 adds a norm "
+            "before MLA's queries that this model lacks; load it in a version without, such as 0.16"
+        )
 
 
 def tokenizer_flags(tokenizer: TokenizerConfig) -> list[str]:
@@ -128,6 +133,10 @@ def _beyond_megatrons_limits(model: ModelConfig, values: _Values) -> Iterator[st
             yield f"{name} {values[name]}, which is not a whole number"
     if model.yarn and values.get("--rotary-interleaved"):
         yield "--rotary-interleaved with YaRN"
+    if model.mtp_num_layers and values.get("--position-embedding-type") == "yarn":
+        yield "--mtp-num-layers with --position-embedding-type yarn"
+    if model.moe_shared_expert_intermediate_size and model.mlp_bias:
+        yield "biases and a shared expert (--moe-shared-expert-intermediate-size)"
     is_clamped = model.activation == "swiglu" and model.activation_func_clamp_value
     if is_clamped and (model.glu_linear_offset or not model.num_experts):
         beside = "--glu-linear-offset" if model.glu_linear_offset else "no experts"
