@@ -19,7 +19,6 @@ class InheritedSettings:
     model: ModelConfig
     tokenizer: TokenizerConfig | None
     seq_length: int | None
-    max_seq_length: int | None  # its sliding window, past which full attention would differ
     source: str
     huggingface: ModelSource | None = None
     is_resumed: bool = False  # False if the run takes only the weights
@@ -63,12 +62,10 @@ def exported_vocab_size(checkpoint: CheckpointConfig, skip_train: bool) -> int:
 
 def _from_checkpoint(folder: Path) -> InheritedSettings:
     manifest = read_manifest(folder)
-    origin = manifest.huggingface
     return InheritedSettings(
         replace(manifest.settings.model, padded_vocab_size=0),
         stored_tokenizer(folder, manifest),
         manifest.settings.seq_length,
-        huggingface.sliding_window(origin.config, str(folder)) if origin else None,
         str(folder),
     )
 
@@ -81,7 +78,6 @@ def _from_huggingface(location: str) -> InheritedSettings:
         huggingface.model_config_from_hf(settings, location),
         tokenizer if huggingface.has_tokenizer(location) else None,
         None,
-        huggingface.sliding_window(settings, location),
         location,
         source,
     )

@@ -175,11 +175,6 @@ def _explain_missing(flags: Flags, missing: Sequence[str]) -> str:
 
 
 def _check_length(seq_length: int, model: ModelConfig, inherited: InheritedSettings | None) -> None:
-    if inherited and inherited.max_seq_length and seq_length > inherited.max_seq_length:
-        raise ConfigError(
-            f"--seq-length {seq_length} is above the sliding window of {inherited.source}; give "
-            f"{inherited.max_seq_length} or less."
-        )
     if seq_length > (positions := model.max_position_embeddings):
         fixed = inherited and model.position_embedding_type == "learned_absolute"
         fix = "" if fixed else f", or --max-position-embeddings {seq_length}"

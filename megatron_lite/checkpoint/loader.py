@@ -9,6 +9,7 @@ from megatron_lite.checkpoint import settings
 from megatron_lite.checkpoint.chunks import StoredChunks, load_shards, with_mean_rows
 from megatron_lite.checkpoint.fp8_scales import Fp8Scales
 from megatron_lite.checkpoint.hf.load import open_huggingface
+from megatron_lite.checkpoint.hf.tensors import mtp_modules
 from megatron_lite.checkpoint.megatron.load import open_megatron
 from megatron_lite.checkpoint.mtp import with_mtp_layers
 from megatron_lite.checkpoint.run_tokenizer import check_tokenizer, count_known_tokens
@@ -100,18 +101,14 @@ class Loader:
 
     def from_huggingface(self, location: str) -> Restored:
         source = self.config.pretrained_source or ModelSource(location)
-        origin = HuggingFaceOrigin(
-            huggingface.read_hf_config(source), huggingface.read_generation_config(source)
-        )
-        model = huggingface.model_config_from_hf(origin.config, location)
-        self._check_architecture(model, location, resume=False)
-        self._check_window(origin, location)
-        chunks = open_huggingface(source, origin.config["model_type"], model)
+        described = huggingface.describe(huggingface.read_hf_config(source), location)
+        origin = HuggingFaceOrigin(described.config, huggingface.read_generation_config(source))
+        self._check_architecture(described.model, location, resume=False)
+        for notice in huggingface.notices(described, self.config):
+            self.say(notice)
+        chunks = open_huggingface(source, described, mtp_modules(self.config.model), self.say)
         known = count_known_tokens(self.config, self.tokenizer, source)
-        self._fill_weights(chunks, model.vocab_size, known)
-        if self.optimizer:
-            for notice in huggingface.not_adopted(origin.config, self.config.router):
-                self.say(notice)
+        self._fill_weights(chunks, described.model.vocab_size, known)
         return Restored(self.config, location, huggingface=origin)
 
     def _load_fp8_scales(self, folder: Path, manifest: Manifest, chunks: StoredChunks) -> None:
@@ -128,9 +125,7 @@ class Loader:
 
     def _check_fit(self, folder: Path, manifest: Manifest, resume: bool) -> None:
         check_tokenizer(folder, manifest, self.config, self.tokenizer, resume, self.say)
-        self._check_architecture(manifest.settings.model, str(folder), resume)
-        if manifest.huggingface:
-            self._check_window(manifest.huggingface, str(folder))
+        self._check_architecture(settings.saved_model(manifest, self.config), str(folder), resume)
 
     @property
     def _source_model(self) -> ModelConfig:
@@ -143,14 +138,6 @@ class Loader:
             settings.check_upcycling(saved, self.config.model, source, resume)
         model = self.config.model if resume else self._source_model
         settings.check_architecture(saved, model, source, resume)
-
-    def _check_window(self, origin: HuggingFaceOrigin, source: str) -> None:
-        window = huggingface.sliding_window(origin.config, source)
-        if window and self.config.training.seq_length > window:
-            raise ConfigError(
-                f"{source} has sliding_window = {window}, and windowed attention is not "
-                f"supported; give a --seq-length of at most {window}."
-            )
 
     def _fill_weights(self, chunks: StoredChunks, stored_rows: int, known_tokens: int) -> None:
         model = self.config.model

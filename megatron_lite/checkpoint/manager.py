@@ -211,7 +211,7 @@ class Checkpoints:
             with self._parallel.barrier.sync_errors():
                 if start.auto_resume and self._optimizer and self._parallel.rank == 0:
                     # It holds rank 0's paths, and the ranks have compared their files.
-                    check_same_command(read_manifest(folder).settings, self._config)
+                    check_same_command(read_manifest(folder), self._config)
                 if start.resume:
                     return loader.resume(folder, start.auto_resume)
                 if found.kind == "megatron":

@@ -13,7 +13,8 @@ from megatron_lite.formats.resume import same_folder, start_over_advice
 from megatron_lite.optim.optimizer import MOMENTS
 from megatron_lite.schedules.batch_size import samples_after
 from megatron_lite.schedules.learning_rate import schedule_lengths
-from megatron_lite.spec.model import Shape, logical_shapes, model_spec, spec_of
+from megatron_lite.spec.model import logical_shapes, model_spec, spec_of
+from megatron_lite.spec.tensors import Shape
 
 # A fine-tune may add tokens, and stretch the rotary positions to a longer context.
 # It may also add or drop MTP layers.
@@ -75,6 +76,15 @@ def stored_shapes(manifest: Manifest) -> dict[str, Shape]:
     return shapes
 
 
+def saved_model(manifest: Manifest, config: Config) -> ModelConfig:
+    """The model to compare a run's with. Flags need not give an imported window that is idle."""
+    model = manifest.settings.model
+    if manifest.huggingface and model.window_size is not None and config.model.window_size is None:
+        is_idle = config.training.seq_length <= model.window_size + 1
+        return replace(model, window_size=None, window_attn_skip_freq=()) if is_idle else model
+    return model
+
+
 def check_architecture(saved: ModelConfig, model: ModelConfig, source: str, resume: bool) -> None:
     free = {"padded_vocab_size", *TRAINING_ONLY_FIELDS, *(() if resume else _FREE_IN_A_FINETUNE)}
     if model.position_embedding_type != "learned_absolute":
@@ -106,9 +116,10 @@ def check_upcycling(saved: ModelConfig, model: ModelConfig, source: str, resume:
         )
 
 
-def check_same_command(saved: Settings, config: Config) -> None:
+def check_same_command(manifest: Manifest, config: Config) -> None:
     """A --save that no flag asks to load is resumed only by a command that trains the same."""
     flags = config.checkpoint
+    saved = replace(manifest.settings, model=saved_model(manifest, config))
     theirs, ours = (asdict(each.model) | each.purpose for each in (saved, settings_of(config)))
     found = [*_differences(ours | theirs, ours), *freeze_differences(saved, config)]
     if differences := "; ".join(found):

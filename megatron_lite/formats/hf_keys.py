@@ -1,61 +1,20 @@
-"""How a config.json spells our model options. Each kind of key can be both read and written."""
+"""How a config.json spells our model options. Each kind of key can be both read and written.
 
-from dataclasses import asdict, dataclass, replace
+A key writes as much of a value as it can hold. Export reads the key back to see if that was all.
+"""
+
+import math
+from dataclasses import dataclass
 from typing import Any, get_type_hints
 
-from megatron_lite.config import ModelConfig, RopeScaling
-from megatron_lite.errors import ConfigError
+from megatron_lite.config import ModelConfig
+from megatron_lite.formats.hf_reader import ConfigReader
 
 MAX_LAYERS = 10_000
-ROPE_SCALING_FIELDS = ("rope_scaling", "rotary_seq_len_interpolation_factor")
+GROUP_FIELDS = ("moe_router_num_groups", "moe_router_group_topk", "moe_router_group_score_topk")
 
 _FIELD_TYPES = get_type_hints(ModelConfig)
 _LIMITS = {"num_layers": MAX_LAYERS, "hidden_dropout": 1, "attention_dropout": 1}
-
-
-@dataclass(frozen=True)
-class ConfigReader:
-    """Type-checked access to a config.json. Every error names the key and its value."""
-
-    given: dict[str, Any]
-    location: str
-    defaults: dict[str, Any]  # what transformers assumes for absent keys
-
-    def size(self, key: str, default: int | None = None, limit: int = 2**31) -> int:
-        value = self.get(key, default)
-        if type(value) is not int or not 0 < value <= limit:
-            raise self.refuse(key, f"it must be a whole number from 1 to {limit}")
-        return value
-
-    def number(self, key: str, default: float | None = None, below: float = 1e30) -> float:
-        value = self.get(key, default)
-        if type(value) not in (int, float) or not 0 <= value < below:
-            raise self.refuse(key, f"it must be a number from 0 to below {below:g}")
-        return float(value)
-
-    def positive(self, key: str, default: float | None = None) -> float:
-        if not (value := self.number(key, default)):
-            raise self.refuse(key, "it must be above 0")
-        return value
-
-    def flag(self, key: str) -> bool:
-        return bool(self.choice(key, False, True))
-
-    def choice(self, key: str, *supported: Any) -> Any:
-        """The first of the supported values is the default."""
-        if (value := self.get(key, supported[0])) not in supported:
-            raise self.refuse(key, f"supported: {', '.join(map(repr, supported))}")
-        return value
-
-    def get(self, key: str, default: Any = None) -> Any:
-        """`default` stands in for a null, and for an absent key of which nothing is assumed."""
-        value = self.given.get(key, self.defaults.get(key))
-        return default if value is None else value
-
-    def refuse(self, key: str, reason: str) -> ConfigError:
-        values = self.defaults | self.given
-        what = f"= {values[key]!r:.80} is not supported" if key in values else "is absent"
-        return ConfigError(f"config.json of {self.location}: {key} {what} ({reason}).")
 
 
 @dataclass(frozen=True)
@@ -138,70 +97,90 @@ class Paired(Key):
 
 @dataclass(frozen=True)
 class Named(Key):
-    """One of several words. The first is the default, and export writes the first match."""
+    """One of several words. Export writes the first match."""
 
     ours: dict[str, str]  # by config.json's word
 
     def read(self, config: ConfigReader, field: str, earlier: dict[str, Any]) -> str:
-        return self.ours[config.choice(self.name, *self.ours)]
+        return self.ours[config.choice(self.name, config.defaults[self.name], *self.ours)]
 
     def write(self, model: ModelConfig, field: str) -> dict[str, Any]:
         value = getattr(model, field)
-        return {self.name: next((word for word, ours in self.ours.items() if ours == value), None)}
+        return {self.name: next((word for word, ours in self.ours.items() if ours == value), "")}
 
 
 @dataclass(frozen=True)
-class SparseLayers(Key):
-    """Qwen's: every Nth layer has experts, counted from 1, unless a list names it as dense."""
+class Positive(Key):
+    """A factor or a limit. `neutral` is the value that has no effect, for which we store None."""
 
-    dense_layers: str
+    neutral: float | None = None
 
-    def read(self, config: ConfigReader, field: str, earlier: dict[str, Any]) -> tuple[int, ...]:
-        step, dense = config.size(self.name, 1), config.get(self.dense_layers, [])
-        if not isinstance(dense, list) or any(type(layer) is not int for layer in dense):
-            raise config.refuse(self.dense_layers, "it must be a list of layer numbers")
-        sparse = set(range(step - 1, earlier["num_layers"], step)) - set(dense)
-        if not sparse:
-            raise config.refuse(self.dense_layers if dense else self.name, "no layer has experts")
-        pattern = tuple(int(layer in sparse) for layer in range(earlier["num_layers"]))
-        return () if all(pattern) else pattern
+    def read(self, config: ConfigReader, field: str, earlier: dict[str, Any]) -> float | None:
+        value = config.positive(self.name, config.defaults[self.name])
+        return None if value == self.neutral else value
 
     def write(self, model: ModelConfig, field: str) -> dict[str, Any]:
-        dense = [layer for layer, is_sparse in enumerate(model.moe_layer_freq) if not is_sparse]
-        return {self.name: 1, self.dense_layers: dense}
+        value = getattr(model, field) or self.neutral
+        return {self.name: value and float(value)}
 
 
 @dataclass(frozen=True)
-class Rotary(Key):
-    """transformers 5 keeps in `rope_parameters` what was `rope_theta` and `rope_scaling`."""
+class Nullable(Key):
+    """A key whose null switches an option off."""
 
-    def read(self, config: ConfigReader, field: str, earlier: dict[str, Any]) -> Any:
-        key = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
-        nested = config.get(key) or {}
-        if not isinstance(nested, dict) or any(isinstance(each, dict) for each in nested.values()):
-            raise config.refuse(key, "all layers must share one set of rotary settings")
-        rope = replace(config, given=config.given | {"rope_type": nested.get("type")} | nested)
-        rope.choice("partial_rotary_factor", 1.0)
-        values: dict[str, Any] = dict.fromkeys(ROPE_SCALING_FIELDS)
-        values["rotary_base"] = rope.positive("rope_theta", config.defaults.get("rope_theta", 1e4))
-        kind = rope.choice("rope_type", "default", "linear", "llama3")
-        if kind == "linear":
-            values["rotary_seq_len_interpolation_factor"] = rope.positive("factor")
-        if kind == "llama3":
-            if rope.positive("high_freq_factor") <= rope.positive("low_freq_factor"):
-                raise rope.refuse("high_freq_factor", "it must be above low_freq_factor")
-            values["rope_scaling"] = RopeScaling(
-                rope.positive("factor"),
-                rope.positive("low_freq_factor"),
-                rope.positive("high_freq_factor"),
-                rope.size("original_max_position_embeddings", earlier["max_position_embeddings"]),
+    def read(self, config: ConfigReader, field: str, earlier: dict[str, Any]) -> float | None:
+        if config.get(self.name) is None:
+            return None
+        is_size = _FIELD_TYPES[field] == int | None
+        return config.size(self.name) if is_size else config.positive(self.name)
+
+
+@dataclass(frozen=True)
+class SoftmaxScale(Key):
+    """The scale of attention's scores. Gemma stores a whole number, whose inverse root it is."""
+
+    inverse_root: bool = False
+
+    def read(self, config: ConfigReader, field: str, earlier: dict[str, Any]) -> float | None:
+        scale = config.positive(self.name, config.defaults[self.name])
+        scale = scale**-0.5 if self.inverse_root else scale
+        return None if math.isclose(scale, earlier["kv_channels"] ** -0.5) else scale
+
+    def write(self, model: ModelConfig, field: str) -> dict[str, Any]:
+        scale = model.softmax_scale or model.kv_channels**-0.5
+        return {self.name: round(scale**-2) if self.inverse_root else scale}
+
+
+@dataclass(frozen=True)
+class SharedExperts(Key):
+    """DeepSeek's count of shared experts, which together are one wide MLP."""
+
+    def read(self, config: ConfigReader, field: str, earlier: dict[str, Any]) -> int | None:
+        return config.size(self.name, least=0) * earlier["moe_ffn_hidden_size"] or None
+
+    def write(self, model: ModelConfig, field: str) -> dict[str, Any]:
+        return {self.name: (getattr(model, field) or 0) // model.moe_ffn_hidden_size}
+
+
+@dataclass(frozen=True)
+class ExpertGroups(Key):
+    """DeepSeek's group-limited routing, which scores a group by its best two experts."""
+
+    chosen: str
+
+    def read(self, config: ConfigReader, field: str, earlier: dict[str, Any]) -> int | None:
+        groups, experts = config.size(self.name), earlier["num_experts"]
+        chosen, k = config.size(self.chosen, limit=groups), earlier["moe_router_topk"]
+        if experts % groups or experts < 2 * groups:
+            raise config.refuse(
+                self.name, f"it must cut {experts} experts into groups of 2 or more"
             )
-        return values[field]
+        if chosen == groups:  # no expert is ruled out
+            return None
+        if chosen * experts // groups < k:
+            raise config.refuse(self.chosen, f"those groups must hold a token's {k} experts")
+        return (groups, chosen, None if k // chosen == 2 else 2)[GROUP_FIELDS.index(field)]
 
     def write(self, model: ModelConfig, field: str) -> dict[str, Any]:
-        if field not in ROPE_SCALING_FIELDS:
-            return super().write(model, field)
-        if model.rope_scaling:
-            return {self.name: {"rope_type": "llama3", **asdict(model.rope_scaling)}}
-        factor = model.rotary_seq_len_interpolation_factor
-        return {self.name: {"rope_type": "linear", "factor": float(factor)} if factor else None}
+        groups, chosen = model.moe_router_num_groups, model.moe_router_group_topk
+        return {self.name: groups or 1, self.chosen: chosen or 1}

@@ -1,18 +1,44 @@
 """Reads a Hugging Face model's config.json without transformers."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from megatron_lite.config import ModelConfig, ModelSource, RouterConfig
+from megatron_lite.config import Config, ModelConfig, ModelSource, RouterConfig
 from megatron_lite.errors import CheckpointError, ConfigError, StorageError
 from megatron_lite.formats.checked_json import decode_json, read_bytes
-from megatron_lite.formats.hf_families import MODEL_FAMILIES, TRAINING_KEYS, ModelFamily
-from megatron_lite.formats.hf_keys import ConfigReader, derived_sizes
+from megatron_lite.formats.hf_families import MODEL_FAMILIES, ModelFamily
+from megatron_lite.formats.hf_keys import MAX_LAYERS, derived_sizes
+from megatron_lite.formats.hf_reader import ConfigReader
+from megatron_lite.formats.hf_unread import REQUIRED, TRAINING_KEYS, unknown_keys
 from megatron_lite.formats.hub import fetch_file
 from megatron_lite.formats.storage import is_file, is_folder
 
 MAX_CONFIG_BYTES = 2**26
+# A multimodal `model_type`, and the family of the language model in its `text_config`.
+_MULTIMODAL = {"gemma3": "gemma3_text"}
+# The keys beside `text_config` that are about the language model too.
+_OUTER_KEYS = ("tie_word_embeddings", "quantization_config", "eos_token_id")
+
+
+@dataclass(frozen=True)
+class Quantization:
+    method: str  # "fp8" or "mxfp4"
+    block: tuple[int, int] = (128, 128)  # under FP8, the rows and columns that share a scale
+
+
+@dataclass(frozen=True)
+class HfModel:
+    """What a config.json describes."""
+
+    config: dict[str, Any]  # of the language model alone
+    family: ModelFamily
+    model: ModelConfig  # without multi-token prediction
+    is_multimodal: bool
+    quantization: Quantization | None
+    mtp_layers: int  # as the config counts them; the folder may hold fewer
+    unknown_keys: dict[str, Any]
 
 
 def read_hf_config(source: ModelSource) -> dict[str, Any]:
@@ -41,50 +67,91 @@ def has_tokenizer(location: str) -> bool:
     return not is_folder(Path(location)) or any(is_file(Path(location, name)) for name in names)
 
 
-def model_config_from_hf(hf_config: dict[str, Any], location: str) -> ModelConfig:
+def describe(hf_config: dict[str, Any], location: str) -> HfModel:
     """Read the keys that the family's table lists. Settings we cannot follow are refused."""
-    family, config = _family_of(hf_config, location)
-    for name, value in {"quantization_config": None, **family.required}.items():
-        config.choice(name, value)
+    outer = ConfigReader(hf_config, location, {})
+    names = (*MODEL_FAMILIES, *_MULTIMODAL)
+    if (name := outer.get("model_type")) not in names:
+        raise outer.refuse("model_type", f"supported: {', '.join(sorted(names))}")
+    if name in _MULTIMODAL:
+        hf_config = _language_model(outer, _MULTIMODAL[name])
+    family = MODEL_FAMILIES[hf_config["model_type"]]
+    config = ConfigReader(hf_config, location, family.defaults, seen={"model_type"})
+    quantization = _quantization(config)
+    for key, value in (REQUIRED | family.required).items():
+        config.choice(key, value)
     values = dict(family.fixed)
-    for field, key in family.keys.items():
-        values[field] = key.read(config, field, values)
+    for field, spelling in family.keys.items():
+        values[field] = spelling.read(config, field, values)
+    values |= {field: formula(values) for field, formula in family.derived.items()}
     model = ModelConfig(**derived_sizes(values) | values)
+    for key, formula in family.implied.items():
+        if config.get(key, value := formula(values)) != value:
+            raise config.refuse(key, f"with this model's other settings, only {value} is")
     _check_sizes(model, family, config)
-    return model
+    counts = [key for key in family.mtp_keys if key in hf_config] or family.mtp_keys
+    mtp_layers = config.size(counts[0], 0, MAX_LAYERS, least=0) if counts else 0
+    unknown = unknown_keys(config, family)
+    return HfModel(hf_config, family, model, name in _MULTIMODAL, quantization, mtp_layers, unknown)
 
 
-def sliding_window(hf_config: dict[str, Any], location: str) -> int | None:
-    """The model's attention window, if any. Up to this length it is plain causal attention."""
-    family, config = _family_of(hf_config, location)
-    if family.window and all(map(config.flag, family.window[1:])) and config.get(family.window[0]):
-        return config.size(family.window[0])
-    return None
+def model_config_from_hf(hf_config: dict[str, Any], location: str) -> ModelConfig:
+    return describe(hf_config, location).model
 
 
-def not_adopted(hf_config: dict[str, Any], router: RouterConfig) -> Iterator[str]:
-    """A notice for each of the model's own training settings that no flag replaces."""
-    for key, field in TRAINING_KEYS.items():
-        if hf_config.get(key) and getattr(router, field) == getattr(RouterConfig(), field):
-            yield (
-                f"config.json's {key} = {hf_config[key]!r:.80} is not adopted; "
-                f"--{field.replace('_', '-')} sets ours"
-            )
+def notices(source: HfModel, config: Config) -> Iterator[str]:
+    """What a run leaves unused of a config.json."""
+    if source.unknown_keys:
+        listed = ", ".join(f"{k!s:.40} = {v!r:.40}" for k, v in [*source.unknown_keys.items()][:20])
+        yield (
+            f"WARNING: config.json has keys that are not followed, here or in transformers' "
+            f"{source.family.architecture}: {listed}"
+        )
+    ours = vars(config.router) | {"hidden_dropout": config.model.hidden_dropout}
+    unset = vars(RouterConfig()) | {"hidden_dropout": 0.0}
+    for key, field in () if config.training.skip_train else TRAINING_KEYS.items():
+        is_adopted = field in source.family.keys
+        if (value := source.config.get(key)) and not is_adopted and ours[field] == unset[field]:
+            flag = field.replace("_", "-")
+            yield f"config.json's {key} = {value!r:.80} is not adopted; --{flag} sets ours"
 
 
-def _family_of(hf_config: dict[str, Any], location: str) -> tuple[ModelFamily, ConfigReader]:
-    names = [name for name, family in MODEL_FAMILIES.items() if family.defaults]
-    if (name := hf_config.get("model_type")) not in names:
-        supported = f"supported: {', '.join(names)}"
-        raise ConfigReader(hf_config, location, {}).refuse("model_type", supported)
-    return MODEL_FAMILIES[name], ConfigReader(hf_config, location, MODEL_FAMILIES[name].defaults)
+def _language_model(outer: ConfigReader, model_type: str) -> dict[str, Any]:
+    if not (text := outer.nested("text_config")).given:
+        raise outer.refuse("text_config", "it must describe the language model")
+    text.choice("model_type", model_type)
+    text.choice("final_logit_softcapping", None)  # which the multimodal class never applies
+    shared = {key: outer.given[key] for key in _OUTER_KEYS if outer.get(key) is not None}
+    return text.given | shared | {"model_type": model_type}
+
+
+def _quantization(config: ConfigReader) -> Quantization | None:
+    settings = config.get("quantization_config")
+    if settings is None:
+        return None
+    method = settings.get("quant_method") if isinstance(settings, dict) else None
+    reader = ConfigReader(settings if method else {}, config.location, {}, "quantization_config.")
+    if method not in ("fp8", "mxfp4"):
+        why = "only fp8 in blocks and mxfp4 can be dequantized; give the unquantized model"
+        if method:
+            raise reader.refuse("quant_method", why)
+        raise config.refuse("quantization_config", why)
+    if method == "mxfp4":
+        return Quantization(method)
+    reader.choice("activation_scheme", "dynamic")
+    reader.choice("expert_dtype", "fp8")
+    block = settings.get("weight_block_size", [*Quantization.block])
+    is_pair = isinstance(block, list) and len(block) == 2
+    if not is_pair or not all(type(side) is int and 0 < side <= 2**31 for side in block):
+        raise reader.refuse("weight_block_size", "it must be the rows and columns of a block")
+    return Quantization(method, (block[0], block[1]))
 
 
 def _check_sizes(model: ModelConfig, family: ModelFamily, config: ConfigReader) -> None:
     names, heads = {field: key.name for field, key in family.keys.items()}, "num_attention_heads"
     if model.num_attention_heads % model.num_query_groups:
         raise config.refuse(names["num_query_groups"], f"it must divide {names[heads]}")
-    if "kv_channels" not in names:
+    if "kv_channels" not in names.keys() | family.derived.keys():
         if model.hidden_size % model.num_attention_heads:
             raise config.refuse(names[heads], f"it must divide {names['hidden_size']}")
         config.choice("head_dim", model.kv_channels)

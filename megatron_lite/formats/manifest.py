@@ -9,6 +9,7 @@ from typing import Any, Literal
 from megatron_lite.config import ModelConfig, RecipeName, ScheduleConfig, TokenizerConfig
 from megatron_lite.errors import CheckpointError, ConfigError
 from megatron_lite.formats.checked_json import decode_json, decode_value, read_bytes
+from megatron_lite.formats.hf_families import with_original_window
 from megatron_lite.state import Progress
 
 # Version 2 adds `Settings.frozen`, `Manifest.fp8_scales`, `ScheduleConfig.samples_per_iteration`,
@@ -139,6 +140,10 @@ def _parse_manifest(text: bytes, path: Path) -> Manifest:
     # Elsewhere an unknown setting is harmless. Here it would mean computing another model.
     if unknown := value["settings"]["model"].keys() - {known.name for known in fields(ModelConfig)}:
         raise CheckpointError(f"{path}: the model has the unknown setting {min(unknown)}")
+    if origin := manifest.huggingface:
+        # Release 0.1.0 stored no window, and kept sequences within the imported model's.
+        model = with_original_window(manifest.settings.model, origin.config)
+        manifest = replace(manifest, settings=replace(manifest.settings, model=model))
     return manifest
 
 

@@ -2,6 +2,7 @@
 
 import codecs
 from contextlib import suppress
+from copy import deepcopy
 
 import pytest
 from hypothesis import given
@@ -10,9 +11,9 @@ from hypothesis import strategies as st
 from megatron_lite.arguments.inherited import inherited_settings
 from megatron_lite.config import CheckpointConfig
 from megatron_lite.errors import ConfigError
-from megatron_lite.formats.huggingface import model_config_from_hf, sliding_window
+from megatron_lite.formats.huggingface import model_config_from_hf
 from tests.checkpoint.fuzzing import mutated
-from tests.checkpoint.models import FAMILIES
+from tests.checkpoint.models import FAMILIES, their_config
 from tests.checkpoint.support import (
     copied,
     edited,
@@ -23,11 +24,9 @@ from tests.checkpoint.support import (
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
     """A folder for each family, with the config.json that transformers writes."""
-    from transformers import AutoConfig
-
     root = tmp_path_factory.mktemp("configs")
-    for family, (model_type, settings) in FAMILIES.items():
-        AutoConfig.for_model(model_type, **settings).save_pretrained(root / family)
+    for family in FAMILIES:
+        their_config(family).save_pretrained(root / family)
     return root
 
 
@@ -49,8 +48,8 @@ def test_dropout_and_the_window_come_from_the_config(models, tmp_path):
     gpt2 = inherited(edited(models / "gpt2", tmp_path, attn_pdrop=0.3)).model
     assert (gpt2.hidden_dropout, gpt2.attention_dropout) == (0.1, 0.3)
     qwen2 = inherited(edited(models / "qwen2", tmp_path, sliding_window=64))
-    assert (qwen2.model.hidden_dropout, qwen2.max_seq_length) == (0, None)
-    assert inherited(models / "mistral").max_seq_length == 100
+    assert (qwen2.model.hidden_dropout, qwen2.model.window_size) == (0, None)
+    assert inherited(models / "mistral").model.window_size == 4
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -61,9 +60,9 @@ def test_an_absent_key_is_refused_or_means_what_transformers_assumes(models, fam
     for key in written.keys() - {"model_type"}:
         without = {name: value for name, value in written.items() if name != key}
         with suppress(ConfigError):
-            ours = model_config_from_hf(without, family), sliding_window(without, family)
-            filled = AutoConfig.for_model(**without).to_dict()
-            assert ours == (model_config_from_hf(filled, ""), sliding_window(filled, "")), key
+            ours = model_config_from_hf(without, family)
+            filled = AutoConfig.for_model(**deepcopy(without)).to_dict()
+            assert ours == model_config_from_hf(filled, ""), key
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -79,4 +78,3 @@ def test_any_config_gives_a_model_or_a_named_error(models, family, data):
     with suppress(ConfigError):
         if isinstance(settings, dict):
             assert model_config_from_hf(settings, family).kv_channels > 0
-            sliding_window(settings, family)

@@ -12,10 +12,15 @@ import torch
 from torch import Tensor
 
 from megatron_lite.checkpoint import durable_io
-from megatron_lite.checkpoint.chunks import StoredChunks, read_rows
-from megatron_lite.checkpoint.hf.architectures import ExportTarget, choose_target, config_json
-from megatron_lite.checkpoint.hf.load import WEIGHTS, WEIGHTS_INDEX
-from megatron_lite.checkpoint.hf.tensors import hf_tensors
+from megatron_lite.checkpoint.chunks import FusedTensor, StoredChunks, read_rows
+from megatron_lite.checkpoint.hf.architectures import (
+    ExportTarget,
+    choose_target,
+    config_json,
+    export_notices,
+)
+from megatron_lite.checkpoint.hf.files import WEIGHTS, WEIGHTS_INDEX
+from megatron_lite.checkpoint.hf.tensors import hf_tensors, mtp_copies
 from megatron_lite.checkpoint.save_folder import staging_path
 from megatron_lite.checkpoint.settings import stored_shapes
 from megatron_lite.checkpoint.shard_files import open_chunks
@@ -26,6 +31,7 @@ from megatron_lite.errors import ConfigError
 from megatron_lite.formats.hf_families import MODEL_FAMILIES
 from megatron_lite.formats.manifest import HuggingFaceOrigin, read_manifest, stored_tokenizer
 from megatron_lite.spec.model import model_spec
+from megatron_lite.spec.rotary import has_rope
 from megatron_lite.spec.tensors import ParamSpec
 
 _Reader = Callable[[ParamSpec], Tensor]
@@ -45,6 +51,8 @@ def export_huggingface(
     manifest = read_manifest(folder)
     model, origin = manifest.settings.model, manifest.huggingface or HuggingFaceOrigin({}, {})
     target = choose_target(model, origin.config.get("model_type"))
+    for notice in export_notices(model, target):
+        say(notice)
     dtype = dtype or manifest.settings.dtype
     chunks = open_chunks(folder, manifest, stored_shapes(manifest))
     tokenizer = stored_tokenizer(folder, manifest)
@@ -73,12 +81,16 @@ def _write_weights(
     folder: Path, read: _Reader, target: ExportTarget, dtype: torch.dtype, file_bytes: int
 ) -> None:
     def content(keys: list[str]) -> Iterator[Tensor]:
-        for fused in (fused for key in keys for fused in tensors[key].slices.values()):
-            parts = (read(param).to(dtype) for param in fused.parts)
-            yield from [torch.cat(list(parts)).T] if fused.transposed else parts
+        for key in keys:
+            for fused in tensors[key].slices.values():
+                yield from _fuse(fused, read, dtypes[key])
 
-    tensors = hf_tensors(MODEL_FAMILIES[target.model_type], target.model)
-    sizes = {key: math.prod(tensor.shape) * dtype.itemsize for key, tensor in tensors.items()}
+    family = MODEL_FAMILIES[target.model_type]
+    tensors = hf_tensors(family, target.model)
+    tensors |= {key: tensors[same] for key, same in mtp_copies(family, target.model).items()}
+    # The expert bias moves in steps that 16 bits would round away.
+    dtypes = {key: torch.float32 if tensor.is_buffer else dtype for key, tensor in tensors.items()}
+    sizes = {key: math.prod(tensor.shape) * dtypes[key].itemsize for key, tensor in tensors.items()}
     groups: list[list[str]] = []  # the keys in each file
     room = 0
     for key, size in sizes.items():
@@ -90,7 +102,7 @@ def _write_weights(
     weight_map: dict[str, str] = {}
     for number, keys in enumerate(groups, 1):
         name = f"model-{number:05d}-of-{len(groups):05d}.safetensors" if groups[1:] else WEIGHTS
-        header = durable_io.safetensors_header({key: (dtype, tensors[key].shape) for key in keys})
+        header = durable_io.safetensors_header({k: (dtypes[k], tensors[k].shape) for k in keys})
         values = map(durable_io.bytes_of, content(keys))
         durable_io.write_file(folder / name, chain([header], values))
         weight_map |= dict.fromkeys(keys, name)
@@ -99,14 +111,24 @@ def _write_weights(
         _write_json(folder / WEIGHTS_INDEX, index)
 
 
+def _fuse(fused: FusedTensor, read: _Reader, dtype: torch.dtype) -> Iterator[Tensor]:
+    """Pieces whose bytes, one after another, are those of the fused tensor."""
+    parts = (read(param).to(dtype) for param in fused.parts)
+    if fused.groups == 1 and not fused.transposed:
+        yield from parts
+        return
+    whole = torch.cat([part.unflatten(0, (fused.groups, -1)) for part in parts], 1).flatten(0, 1)
+    yield whole.T if fused.transposed else whole
+
+
 def _converting_reader(chunks: StoredChunks, model: ModelConfig, target: ModelConfig) -> _Reader:
     """A function that gives each parameter of `target` the values that make it equal `model`."""
     spec, head = model_spec(model), model.kv_channels
-    attentions = [layer.attention for layer in spec.layers]
+    # De-interleave the channels. Permuting queries and keys alike leaves the scores unchanged.
+    interleaved = has_rope(model) and model.rotary_interleaved and not target.rotary_interleaved
+    attentions = [layer.attention for layer in spec.layers if interleaved]
     rotated = [module for a in attentions for module in (a.q, a.k, a.q_norm, a.k_norm) if module]
     rotated_params = {param for module in rotated for param in (module.weight, module.bias)}
-    # De-interleave the channels. Permuting queries and keys alike leaves the scores unchanged.
-    interleaved = model.position_embedding_type == "rope" and model.rotary_interleaved
     rotary_dim = int(head * model.rotary_percent)
     order = [*range(0, rotary_dim, 2), *range(1, rotary_dim, 2), *range(rotary_dim, head)]
     copies = target.num_query_groups // model.num_query_groups
@@ -117,7 +139,7 @@ def _converting_reader(chunks: StoredChunks, model: ModelConfig, target: ModelCo
         values = read_rows(chunks[param.name], param.shape)
         if param.role == "gain":
             values += int(model.apply_layernorm_1p) - int(target.apply_layernorm_1p)
-        if interleaved and param in rotated_params:
+        if param in rotated_params:
             values = values.unflatten(0, (-1, head))[:, order].flatten(0, 1)
         if copies > 1 and param.replica_group == "kv":
             values = values.unflatten(0, (-1, head)).repeat_interleave(copies, 0).flatten(0, 1)

@@ -16,6 +16,7 @@ from megatron_lite.commands.local_ranks import run_on_ranks
 from megatron_lite.config import ModelSource
 from megatron_lite.errors import CheckpointError
 from megatron_lite.formats.hf_families import MODEL_FAMILIES
+from megatron_lite.formats.huggingface import describe
 from megatron_lite.parallel.sharded_tensor import ShardedTensor
 from megatron_lite.spec.model import logical_shapes
 from tests.checkpoint.hf.exports import save_random
@@ -26,7 +27,7 @@ from tests.checkpoint.models import (
     save_random_model,
     their_logits,
 )
-from tests.checkpoint.support import assert_same_logits, edited, iteration
+from tests.checkpoint.support import assert_same_logits, edited, hf_config_of, iteration
 from tests.support import SPARSE
 
 STATM = Path("/proc/self/statm")
@@ -38,7 +39,7 @@ def keys_in(folder):
     return {key for path in folder.glob("*.safetensors") for key in load_file(path)}
 
 
-@pytest.mark.parametrize("family", SPARSE_FAMILIES)
+@pytest.mark.parametrize("family", [name for name in SPARSE_FAMILIES if name != "gpt_oss"])
 def test_experts_load_apart_and_fused(models, tmp_path, family):
     save_random_model(family, fused := tmp_path / "fused", fused_experts=True)
     for folder, part in ((fused, "mlp.experts.gate_up_proj"), (models / family, ".experts.3.")):
@@ -90,7 +91,9 @@ def growth_in_export_and_import(folder, model):
             export_huggingface(iteration(folder / "run", 1), folder / name, print)
         MODEL_FAMILIES["mixtral"] = MIXTRAL
         with MemoryGrowth() as importing:
-            load_shards(shards, open_huggingface(ModelSource(str(folder / name)), "mixtral", model))
+            described = describe(hf_config_of(folder / name), name)
+            source = ModelSource(str(folder / name))
+            load_shards(shards, open_huggingface(source, described, 0, print))
         peaks += [exporting.peak, importing.peak]
     return peaks
 

@@ -15,6 +15,7 @@ from tests.checkpoint.models import (
     TOKENS,
     our_logits,
     their_logits,
+    tp_flags,
 )
 from tests.checkpoint.support import (
     assert_same_logits,
@@ -32,9 +33,10 @@ def load(folder, *flags):
     return our_logits([["--pretrained-checkpoint", folder, NULL, *flags]])[0]
 
 
+@pytest.mark.slow
 def test_every_family_matches_transformers_under_tp_and_pp(models):
     layouts = dict.fromkeys(FAMILIES, f"{TP} 2 {PP} 2")
-    layouts |= dict.fromkeys(SPARSE_FAMILIES, f"{TP} 2 {PP} 2 --sequence-parallel")
+    layouts |= {family: f"{tp_flags(family)} {PP} 2" for family in SPARSE_FAMILIES}
     commands = [["--pretrained-checkpoint", models / f, NULL, layouts[f]] for f in FAMILIES]
     assert (models / "llama3" / "model.safetensors.index.json").exists()
     for family, logits in zip(FAMILIES, our_logits(commands, ranks=4), strict=True):
@@ -59,26 +61,21 @@ def test_real_models_match_transformers(name, tp):
     ("family", "changes", "named"),
     [
         ("llama3", {"model_type": "jamba"}, "model_type = 'jamba'"),
-        ("llama3", {"rope_scaling": {"type": "yarn", "factor": 4}}, "rope_type = 'yarn'"),
         ("llama3", {"rope_parameters": {"rope_type": "dynamic"}}, "rope_type = 'dynamic'"),
         ("llama3", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
-        ("llama3", {"hidden_act": "gelu"}, "hidden_act"),
+        ("llama3", {"hidden_act": "relu"}, "hidden_act"),
         ("llama3", {"quantization_config": {"bits": 4}}, "quantization_config"),
         ("llama3", {"num_hidden_layers": 10**9}, "num_hidden_layers"),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
         ("gpt2", {"activation_function": "relu"}, "activation_function"),
-        ("mistral", {"sliding_window": 64}, "64"),
-        ("qwen2", {"use_sliding_window": True, "sliding_window": 64}, "64"),
         ("qwen3", {"tie_word_embeddings": True}, "lm_head.weight differs"),
         ("gpt2", {"embd_pdrop": 0.0}, "embd_pdrop = 0.0"),
-        ("mixtral", {"sliding_window": 64}, "64"),
         ("mixtral", {"num_experts": 8}, "num_experts = 8 .* must equal num_local_experts"),
         ("mixtral", {"num_experts_per_tok": 5}, "num_experts_per_tok = 5"),
         ("mixtral", {"num_experts_per_tok": 1}, "num_experts_per_tok = 1"),
         ("qwen2_moe", {"decoder_sparse_step": 3}, "decoder_sparse_step = 3"),
         ("qwen2_moe", {"head_dim": 16}, "head_dim = 16"),
         ("qwen3_moe", {"mlp_only_layers": "1"}, "mlp_only_layers"),
-        ("qwen3_moe", {"use_sliding_window": True, "sliding_window": 64}, "64"),
         ("olmoe", {"clip_qkv": 8.0}, "clip_qkv = 8.0"),
     ],
 )
