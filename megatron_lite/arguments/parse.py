@@ -16,6 +16,7 @@ from megatron_lite.arguments.inherited import (
 from megatron_lite.arguments.layout import layout_from_flags
 from megatron_lite.arguments.model import REQUIRED_FLAGS, model_from_flags, model_from_pretrained
 from megatron_lite.arguments.moe import router_from_flags
+from megatron_lite.arguments.rotary import rotary_values
 from megatron_lite.arguments.schedules import schedule_from_flags, training_from_flags
 from megatron_lite.arguments.tokenizer import (
     choose_tokenizer,
@@ -205,12 +206,12 @@ def _resolved_values(flags: Flags, config: Config) -> dict[str, object]:
     for section in (config.model, config.training, config.layout, config.tokenizer, config.cluster):
         final = {field.name: getattr(section, field.name) for field in fields(section)}
         resolved |= {name: value for name, value in final.items() if name in resolved}
+    resolved |= rotary_values(config.model)
     return resolved | {
         "world_size": config.layout.world_size,
         "data_parallel_size": config.layout.dp,
         "swiglu": config.model.activation == "swiglu",
         "add_bias_linear": config.model.mlp_bias,
-        "use_rope_scaling": config.model.rope_scaling is not None,
         "group_query_attention": config.model.num_query_groups < config.model.num_attention_heads,
         "untie_embeddings_and_output_weights": not config.model.tied_embeddings,
         "eval_steps": config.evaluation.steps,

@@ -69,6 +69,12 @@ def test_deepseek_v3_has_its_published_size():
     assert count_active_parameters(model) == 37_552_282_624
 
 
+def test_the_list_of_arguments_shows_yarn():
+    lines = (line.split() for line in parsed(PRETRAIN, YARN, STRETCH).listing)
+    listed = {line[0]: line[-1] for line in lines}
+    assert (listed["position_embedding_type"], listed["rotary_scaling_factor"]) == ("yarn", "4.0")
+
+
 def test_as_in_megatron_plain_rope_keeps_yarns_gain_on_the_scores():
     flags = f"{MLA} --rope-type rope --rotary-scaling-factor 40 --mscale-all-dim 1"
     model = model_of(flags)
