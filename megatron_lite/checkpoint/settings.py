@@ -29,7 +29,7 @@ _FREE_IN_A_FINETUNE = {
     "window_rotary_base",
 }
 _FLAGS = {
-    "activation": "the activation (--swiglu, --squared-relu, --no-bias-gelu-fusion)",
+    "activation": "the activation (--swiglu, --squared-relu, --no-bias-gelu-fusion or a GeGLU)",
     "qkv_bias": "the QKV bias (--disable-bias-linear, --add-qkv-bias)",
     "projection_bias": "the projection's bias (--disable-bias-linear)",
     "mlp_bias": "the MLP's bias (--disable-bias-linear)",

@@ -17,6 +17,7 @@ from megatron_lite.state import Progress
 # so that older releases read what they can, and refuse the rest. For that, a model setting that
 # version 1 lacks is left out while it has its default.
 FORMAT_VERSIONS = (1, 2)
+_VERSION_1_ACTIVATIONS = ("gelu_tanh", "gelu", "swiglu", "squared_relu")
 _VERSION_1_MODEL = """
     num_layers hidden_size num_attention_heads num_query_groups kv_channels ffn_hidden_size
     max_position_embeddings vocab_size padded_vocab_size position_embedding_type rotary_base
@@ -95,6 +96,7 @@ class Manifest:
     @property
     def format_version(self) -> int:
         has_newer_model = _stored_model(self.settings.model).keys() > {*_VERSION_1_MODEL.split()}
+        has_newer_model |= self.settings.model.activation not in _VERSION_1_ACTIVATIONS
         counts_updates = self.settings.schedule.samples_per_iteration
         has_tiktoken = self.tokenizer.tokenizer_type == "TikTokenizer"
         newer = self.settings.frozen, self.fp8_scales, has_newer_model, counts_updates, has_tiktoken

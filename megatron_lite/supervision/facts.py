@@ -30,7 +30,7 @@ _LABELS = {
     "virtual_stages": "--num-virtual-stages-per-pipeline-rank",
     "microbatch_group_size": "--microbatch-group-size-per-virtual-pipeline-stage",
     "dtype": "the precision (--bf16, --fp16)",
-    "activation": "the activation (--swiglu, --squared-relu, --no-bias-gelu-fusion)",
+    "activation": "the activation (--swiglu, --squared-relu, --no-bias-gelu-fusion or a GeGLU)",
     "qkv_bias": "the QKV bias (--add-qkv-bias, --disable-bias-linear)",
     "projection_bias": "the projection's bias (--disable-bias-linear)",
     "mlp_bias": "the MLP's bias (--disable-bias-linear)",

@@ -60,7 +60,9 @@ def test_it_can_be_exported(tmp_path):
     assert json.loads((tmp_path / "config.json").read_text())["vocab_size"] == 258
 
 
-@pytest.mark.parametrize(("flags", "version"), [("", 1), (FREEZE, 2), (SPARSE, 2)])
+@pytest.mark.parametrize(
+    ("flags", "version"), [("", 1), ("--quick-geglu", 2), (FREEZE, 2), (SPARSE, 2)]
+)
 def test_only_what_older_releases_would_misread_gets_the_new_version(tmp_path, flags, version):
     train(tmp_path, flags, "--train-iters 1")
     manifest = json.loads((iteration(tmp_path, 1) / "checkpoint.json").read_text())

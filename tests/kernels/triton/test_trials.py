@@ -10,7 +10,7 @@ from megatron_lite.config import KernelConfig
 from megatron_lite.kernels import choose
 from megatron_lite.kernels.adam import TorchAdam
 from tests.kernels.triton.support import runs_kernels
-from tests.support import GPT, LLAMA, tiny_config
+from tests.support import CLAMPED, GPT, LLAMA, SANDWICH, tiny_config
 
 pytest.importorskip("triton")
 
@@ -31,6 +31,7 @@ def config(model, dtype="float16", **layout):
     [
         config(EVERYTHING, tp=2),
         config(LLAMA, "float32"),
+        config(replace(GPT, **SANDWICH | CLAMPED), "bfloat16", tp=2),
         config(replace(GPT, num_attention_heads=8, num_query_groups=8), tp=8),
         config(replace(GPT, hidden_dropout=0.9, apply_layernorm_1p=True), "bfloat16"),
     ],
