@@ -153,3 +153,11 @@ def test_if_one_rank_must_fall_back_on_torchs_dropout_all_do(tmp_path):
     assert "Triton is not used for add-norm, because on rank 1 its trial failed" in job.output
     assert "_adamw" in launched(job) and "_add_norm_forward" not in launched(job)
     assert_same(mixed, plain)
+
+
+def test_multi_token_prediction_gives_the_same_numbers_through_the_kernels(tmp_path):
+    flags = f"{LLAMA} {TP} --num-layers 1 --mtp-num-layers 2 --mtp-use-repeated-layer"
+    flags += " --mtp-loss-scaling-factor 2"
+    job, ours = run(tmp_path / "triton", flags, ranks=2, main=OnTriton())
+    assert launched(job) >= ALWAYS
+    assert_same(ours, run(tmp_path / "plain", flags, ranks=2)[1])
