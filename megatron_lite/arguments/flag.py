@@ -112,7 +112,7 @@ class Flags:
         return " ".join([name, *(str(word).removesuffix(".0") for word in words)])
 
     def to_config(self, config_class: type[ConfigT], **derived: Any) -> ConfigT:
-        """Build a config dataclass. A field that is not in `derived` takes the flag of its name."""
+        """Build a config. A field not in `derived` takes the flag of its name, or its default."""
         names = {field.name for field in fields(config_class)}  # type: ignore[arg-type]
         plain = {name: self.values[name] for name in names & self.values.keys() - derived.keys()}
         return config_class(**plain, **derived)

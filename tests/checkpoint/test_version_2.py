@@ -26,6 +26,19 @@ TIKTOKEN = """
     --tokenizer-type TikTokenizer --tokenizer-model tiktoken.json --vocab-size 260
     --tiktoken-pattern v1 --tiktoken-num-special-tokens 3 --tiktoken-special-tokens <s> </s>
 """
+OPTIONS = """
+    --num-layers 2 --window-size 2,0 --window-attn-skip-freq 2 --window-rotary-base 50
+    --softmax-type learnable --softmax-scale 0.7 --attn-logit-softcapping 2 --attention-output-gate
+    --qk-layernorm --qk-layernorm-across-heads --no-rope-freq 2 --norm-placement sandwich
+    --parallel-residual --glu-linear-offset 1 --activation-func-clamp-value 0.5
+    --embedding-multiplier 3 --residual-multiplier 0.5 --logits-divisor 2
+    --final-logit-softcapping 3
+"""
+LATENT = """
+    --multi-latent-attention --qk-layernorm --q-lora-rank 6 --kv-lora-rank 4 --qk-head-dim 2
+    --qk-pos-emb-head-dim 4 --v-head-dim 3 --rotary-scaling-factor 4 --mscale-all-dim 1
+    --mtp-num-layers 1
+"""
 # The flags of each kind, the layout that saved it on two ranks, and the losses that followed.
 SAMPLES = {
     "tiktoken": (TIKTOKEN, "", [5.1353923, 4.7670264, 4.6909005, 4.4932886, 4.3154723]),
@@ -33,6 +46,16 @@ SAMPLES = {
         FREEZE,
         "--use-distributed-optimizer",
         [5.5160624, 5.5080596, 5.5279378, 5.5189430, 5.5079016],
+    ),
+    "options": (
+        OPTIONS,
+        "--context-parallel-size 2",
+        [5.4048001, 5.2462071, 5.1857726, 5.086626, 4.9303864],
+    ),
+    "latent": (
+        LATENT,
+        "--tensor-model-parallel-size 2",
+        [5.1118106, 4.7598924, 4.6794935, 4.5056741, 4.3132636],
     ),
     "sparse": (
         SPARSE,
