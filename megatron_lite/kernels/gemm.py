@@ -70,7 +70,7 @@ def onednn_is_faster() -> bool:
     may_narrow = cpu.get("amx_bf16") or cpu.get("avx10_2")
     if "AMD" not in cpu.get("cpu_name", "") or not cpu.get("avx512_f") or may_narrow:
         return False
-    x, identity = torch.full((256, 256), 1 + 2**-20, dtype=torch.float32), torch.eye(256).float()
+    x, identity = torch.full((64, 64), 1 + 2**-20, dtype=torch.float32), torch.eye(64).float()
     with through_onednn():
         return torch.equal(x @ identity, x)
 
