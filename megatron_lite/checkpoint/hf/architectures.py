@@ -27,6 +27,7 @@ _OPTION_NAMES = dict.fromkeys(BIAS_FIELDS, _BIASES) | {
     "window_attn_skip_freq": "such layers without a window (--window-attn-skip-freq)",
     "no_rope_freq": "layers without RoPE (--no-rope-freq)",
     "moe_layer_freq": "such dense layers among the sparse (--moe-layer-freq)",
+    "latent_norm_epsilon": "form without --attention-latent-norm-epsilon 1e-06",
     "moe_router_group_score_topk": "groups scored by other than their best two experts",
 }
 # Keys of the original config that would contradict ours, or that name code we do not export.

@@ -3,12 +3,14 @@
 from dataclasses import replace
 from pydoc_data.topics import topics
 
+import numpy as np
 import sentencepiece
 import torch
 from tokenizers import ByteLevelBPETokenizer
 
 from megatron_lite.checkpoint.manager import Checkpoints
 from megatron_lite.config import CheckpointConfig, RopeScaling, TokenizerConfig, YarnScaling
+from megatron_lite.data.indexed import write_dataset
 from megatron_lite.data.tokenizers import load_tokenizer
 from megatron_lite.parallel.context import ParallelContext
 from megatron_lite.state import Progress
@@ -89,6 +91,12 @@ def save_random(model, folder, tokenizer=None):
     tokenizer = load_tokenizer(config.tokenizer)
     Checkpoints(config, parallel, tokenizer, store, None, print).save(Progress(1), None, None)
     return config.model
+
+
+def one_document(prefix, tokens):
+    with write_dataset(prefix, np.uint16) as builder:
+        builder.add(tokens.numpy(), np.array([len(tokens)]), np.array([1]))
+    return prefix
 
 
 def megatron_tokenizers(folder):

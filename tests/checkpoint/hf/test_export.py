@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from megatron_lite import cli
 from megatron_lite.config import RopeScaling
 from megatron_lite.data.tokenizers import load_tokenizer
-from tests.checkpoint.hf.exports import TEXTS, megatron_tokenizers, save_random
+from tests.checkpoint.hf.exports import EXAMPLES, TEXTS, megatron_tokenizers, save_random
 from tests.checkpoint.models import NULL, PLAN, TOKENS, their_logits
 from tests.checkpoint.support import (
     assert_same_logits,
@@ -59,6 +59,8 @@ def convert(*flags):
         ("qwen2_moe", SPARSE, {"moe_router_pre_softmax": True, "moe_router_topk": 1}),
         ("qwen3_moe", SPARSE, {"qk_layernorm": True, "moe_router_pre_softmax": True}),
         ("olmoe", SPARSE, {**ACROSS_HEADS, "rotary_interleaved": True, "qkv_bias": True}),
+        ("llama", LLAMA, {"mtp_num_layers": 1}),
+        *((name, model, {}) for name, model in EXAMPLES.items() if model is not GPT),
     ],
 )
 def test_a_model_trained_here_gives_the_same_logits_there(tmp_path, model_type, base, changes):
@@ -81,6 +83,13 @@ def test_a_model_trained_here_gives_the_same_logits_there(tmp_path, model_type, 
         (SPARSE, {"moe_router_topk_scaling_factor": 2.0}, "--moe-router-topk-scaling-factor 2.0"),
         (SPARSE, {**SHARED, "moe_shared_expert_gate": False}, "--moe-shared-expert-"),
         (SPARSE, {**ACROSS_HEADS, "moe_layer_freq": (0, 1)}, "-across-heads"),
+        (EXAMPLES["gemma2"], {"softmax_scale": 0.3}, "--softmax-scale 0.3"),
+        (EXAMPLES["gemma2"], {"embedding_multiplier": 2.0}, "--embedding-multiplier 2.0"),
+        (EXAMPLES["phi3"], {"window_attn_skip_freq": (1, 0)}, "--rotary-percent 0.5"),
+        (EXAMPLES["deepseek_v3"], {"moe_layer_freq": (1, 0)}, "--moe-layer-freq"),
+        (EXAMPLES["deepseek_v3"], {"moe_router_topk": 1}, "their best two experts"),
+        (EXAMPLES["deepseek_v3"], {"latent_norm_epsilon": None}, "latent-norm-epsilon 1e-06"),
+        (LLAMA, {"attention_output_gate": True}, "--attention-output-gate"),
         (SPARSE_GPT, {}, "--normalization LayerNorm"),
         (DEEPSEEK, {}, "--moe-router-enable-expert-bias"),
     ],

@@ -5,16 +5,15 @@ import re
 from dataclasses import replace
 from functools import cache, partial
 
-import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 
 from megatron_lite import cli
 from megatron_lite.checkpoint.hf.export import export_huggingface
-from megatron_lite.data.indexed import write_dataset
 from megatron_lite.formats.hf_families import MODEL_FAMILIES
 from megatron_lite.formats.huggingface import describe
+from tests.checkpoint.hf.exports import one_document
 from tests.checkpoint.models import FAMILIES, NULL, SPARSE_FAMILIES, TOKENS, their_model, tp_flags
 from tests.checkpoint.support import hf_config_of, iteration
 from tests.support import Job, launch, words
@@ -42,8 +41,7 @@ def run_all(commands, argv):
 def trained(models, tmp_path_factory):
     """Gives the folder of a case's run. The quick cases share one launch, and the slow another."""
     root = tmp_path_factory.mktemp("families")
-    with write_dataset(root / "document", np.uint16) as builder:
-        builder.add(DOCUMENT.numpy(), np.array([len(DOCUMENT)]), np.array([1]))
+    one_document(root / "document", DOCUMENT)
 
     def command(family, layout):
         run = root / f"{family}-{layout}"

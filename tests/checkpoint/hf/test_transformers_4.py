@@ -4,29 +4,21 @@ import json
 import os
 import subprocess
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 
 from megatron_lite import cli
-from megatron_lite.config import RopeScaling, TokenizerConfig
+from megatron_lite.config import TokenizerConfig
 from megatron_lite.data.tokenizers import load_tokenizer
 from tests.checkpoint.hf import digits
-from tests.checkpoint.hf.exports import TEXTS, megatron_tokenizers, save_random
+from tests.checkpoint.hf.exports import EXAMPLES, TEXTS, megatron_tokenizers, save_random
 from tests.checkpoint.support import hf_config_of
 from tests.data.sft.chats import build_model, user
-from tests.support import GPT, LLAMA, ROOT, SPARSE, launch
+from tests.support import GPT, LLAMA, ROOT, launch
 
 pytestmark = pytest.mark.slow
-
-SPARSE_FAMILIES = {
-    "mixtral": {"kv_channels": 16},
-    "qwen2_moe": {"moe_layer_freq": (1, 0)},
-    "qwen3_moe": {"qk_layernorm": True, "kv_channels": 16, "moe_router_pre_softmax": True},
-    "olmoe": {"qk_layernorm": True, "qk_layernorm_across_heads": True},
-}
 
 # Run under each version. The result is, for each folder, what a user of it would see.
 SCRIPT = """
@@ -36,7 +28,7 @@ texts, chat, folders = json.load(sys.stdin)
 results = {}
 for folder in folders:
     tokenizer = AutoTokenizer.from_pretrained(folder)
-    model = AutoModelForCausalLM.from_pretrained(folder)
+    model = AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
     inputs = tokenizer(texts[0], return_tensors="pt")
     model.generate(**inputs, max_new_tokens=1)
     results[folder] = {
@@ -86,9 +78,9 @@ def test_both_versions_see_the_same_model(transformers_4, tmp_path, monkeypatch)
         runs[name] = f"{name}-run"
         save_random(model, runs[name], config)
         expected[f"{name}-out"] = load_tokenizer(config).encode_batch(texts)
-    for name, changes in SPARSE_FAMILIES.items():
+    for name, model in EXAMPLES.items():
         runs[name] = f"{name}-run"
-        save_random(replace(SPARSE, rope_scaling=RopeScaling(), **changes), runs[name], bpe)
+        save_random(model, runs[name], bpe)
     own = TokenizerConfig(
         "SFTTokenizer", tokenizer_model="digits", add_special_tokens=("<|tool|>",)
     )
@@ -102,7 +94,7 @@ def test_both_versions_see_the_same_model(transformers_4, tmp_path, monkeypatch)
     assert not five.startswith("4.")
     for folder in folders:
         logits = [torch.tensor(results[folder].pop("logits")) for results in (old, new)]
-        torch.testing.assert_close(*logits)
+        torch.testing.assert_close(*logits, msg=lambda text, name=folder: f"{name}: {text}")
         assert old[folder] == new[folder], folder
     assert {folder: old[folder]["ids"] for folder in expected} == expected
-    assert all(hf_config_of(Path(f"{name}-out"))["model_type"] == name for name in SPARSE_FAMILIES)
+    assert all(hf_config_of(Path(f"{name}-out"))["model_type"] == name for name in EXAMPLES)
