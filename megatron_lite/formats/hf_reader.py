@@ -38,8 +38,9 @@ class ConfigReader:
         return bool(self.choice(key, False, True))
 
     def choice(self, key: str, *supported: Any) -> Any:
-        """The first of the supported values is the default."""
-        if (value := self.get(key, supported[0])) not in supported:
+        """The first of the supported values is the default. A switch that is null is off."""
+        is_off = supported[0] is True and key in self.given
+        if (value := self.get(key, False if is_off else supported[0])) not in supported:
             raise self.refuse(key, f"supported: {', '.join(map(repr, dict.fromkeys(supported)))}")
         return value
 

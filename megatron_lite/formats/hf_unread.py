@@ -1,6 +1,7 @@
 """What becomes of the keys of a config.json that its family's table does not read."""
 
-from fnmatch import fnmatchcase
+import fnmatch
+import re
 from typing import Any
 
 from megatron_lite.formats.hf_families import ModelFamily
@@ -39,11 +40,12 @@ def unknown_keys(config: ConfigReader, family: ModelFamily) -> dict[str, Any]:
 
     They are refused if the folder has modelling code of its own, which may well read them.
     """
-    harmless = (*_HARMLESS.split(), *TRAINING_KEYS, *family.unused, *family.mtp_keys)
+    patterns = (*_HARMLESS.split(), *TRAINING_KEYS, *family.unused, *family.mtp_keys)
+    harmless = re.compile("|".join(map(fnmatch.translate, patterns)))
     unknown = {
         key: value
         for key, value in config.unread()
-        if value != _OFF.get(key) and not any(fnmatchcase(key, each) for each in harmless)
+        if value != _OFF.get(key) and not harmless.match(key)
     }
     own_code = config.get("auto_map")
     if unknown and isinstance(own_code, dict) and any("AutoModel" in name for name in own_code):

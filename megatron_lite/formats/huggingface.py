@@ -18,6 +18,8 @@ from megatron_lite.formats.storage import is_file, is_folder
 MAX_CONFIG_BYTES = 2**26
 # A multimodal `model_type`, and the family of the language model in its `text_config`.
 _MULTIMODAL = {"gemma3": "gemma3_text"}
+# transformers saves a Mistral that has `layer_types` under another name.
+_OTHER_NAMES = {"ministral": "mistral"}
 # The keys beside `text_config` that are about the language model too.
 _OUTER_KEYS = ("tie_word_embeddings", "quantization_config", "eos_token_id")
 
@@ -70,11 +72,13 @@ def has_tokenizer(location: str) -> bool:
 def describe(hf_config: dict[str, Any], location: str) -> HfModel:
     """Read the keys that the family's table lists. Settings we cannot follow are refused."""
     outer = ConfigReader(hf_config, location, {})
-    names = (*MODEL_FAMILIES, *_MULTIMODAL)
+    names = (*MODEL_FAMILIES, *_MULTIMODAL, *_OTHER_NAMES)
     if (name := outer.get("model_type")) not in names:
         raise outer.refuse("model_type", f"supported: {', '.join(sorted(names))}")
     if name in _MULTIMODAL:
         hf_config = _language_model(outer, _MULTIMODAL[name])
+    if name in _OTHER_NAMES:
+        hf_config = hf_config | {"model_type": _OTHER_NAMES[name]}
     family = MODEL_FAMILIES[hf_config["model_type"]]
     config = ConfigReader(hf_config, location, family.defaults, seen={"model_type"})
     quantization = _quantization(config)
@@ -86,8 +90,7 @@ def describe(hf_config: dict[str, Any], location: str) -> HfModel:
     values |= {field: formula(values) for field, formula in family.derived.items()}
     model = ModelConfig(**derived_sizes(values) | values)
     for key, formula in family.implied.items():
-        if config.get(key, value := formula(values)) != value:
-            raise config.refuse(key, f"with this model's other settings, only {value} is")
+        config.choice(key, formula(values))
     _check_sizes(model, family, config)
     counts = [key for key in family.mtp_keys if key in hf_config] or family.mtp_keys
     mtp_layers = config.size(counts[0], 0, MAX_LAYERS, least=0) if counts else 0
