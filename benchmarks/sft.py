@@ -29,7 +29,7 @@ from benchmarks.harness import Contender, Turn, hardware, interleave, print_tabl
 from megatron_lite.arguments.parse import parse
 from megatron_lite.config import SftConfig
 from megatron_lite.data.batch import NO_TARGET
-from megatron_lite.data.records import read_records
+from megatron_lite.data.readers import read_records
 from megatron_lite.data.workload import Workload
 from megatron_lite.parallel.context import ParallelContext
 from megatron_lite.recipes.sft import build_workload

@@ -12,8 +12,8 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from megatron_lite.config import Config, ModelSource, TokenizerConfig
-from megatron_lite.data.hf_tokenizer_files import GENERIC_CLASSES, SETTINGS, fetch_tokenizer
 from megatron_lite.data.tokenizers import HUGGING_FACE_TYPES, Tokenizer, load_tokenizer
+from megatron_lite.data.tokenizers.hf_files import GENERIC_CLASSES, SETTINGS, fetch_tokenizer
 from megatron_lite.errors import ConfigError, Error
 from megatron_lite.formats import hub
 from megatron_lite.formats.checked_json import decode_json

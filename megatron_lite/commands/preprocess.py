@@ -18,7 +18,8 @@ from megatron_lite.arguments.tokenizer import choose_tokenizer, missing_tokenize
 from megatron_lite.arguments.values import FILE, POSITIVE, Text
 from megatron_lite.data.patterns import matching_files
 from megatron_lite.data.preprocess import DocumentEncoder, preprocess
-from megatron_lite.data.records import Record, read_records
+from megatron_lite.data.readers import read_records
+from megatron_lite.data.records import Record
 from megatron_lite.data.tokenizers import load_tokenizer
 from megatron_lite.errors import ConfigError
 

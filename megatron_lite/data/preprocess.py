@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from megatron_lite.data.indexed import IntArray, token_dtype, write_dataset
-from megatron_lite.data.long_text import WINDOW
 from megatron_lite.data.records import Record, batch_records, in_batches
 from megatron_lite.data.tokenizer_record import TokenizerRecord
 from megatron_lite.data.tokenizers import Tokenizer
+from megatron_lite.data.tokenizers.long_text import WINDOW
 from megatron_lite.data.workers import parallel_map
 from megatron_lite.errors import DataError
 

@@ -14,14 +14,14 @@ from megatron_lite.errors import ConfigError
 from megatron_lite.kernels import libraries
 from megatron_lite.kernels.adam import choose_library_adam
 from megatron_lite.kernels.apex import ApexKernels, load_apex_norms
-from megatron_lite.kernels.choose_attention import attention_kinds, choose_local_attention
+from megatron_lite.kernels.attention.choose import attention_kinds, choose_local_attention
+from megatron_lite.kernels.attention.te import choose_te_attention
 from megatron_lite.kernels.compiled import check_compiler, compile_over_tokens
 from megatron_lite.kernels.fused import Compiler, FusedOps
 from megatron_lite.kernels.grouped_mm import find_grouped_mm_problem
 from megatron_lite.kernels.interface import Kernels
 from megatron_lite.kernels.libraries import Unavailable, try_import
 from megatron_lite.kernels.local import LocalKernels
-from megatron_lite.kernels.te_attention import choose_te_attention
 from megatron_lite.kernels.transformer_engine import (
     TransformerEngineKernels,
     load_transformer_engine,

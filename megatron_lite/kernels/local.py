@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from megatron_lite.config import ModelConfig
 from megatron_lite.kernels import functions
 from megatron_lite.kernels.adam import Adam, TorchAdam
+from megatron_lite.kernels.attention.local import AttentionBackends, LocalAttention
 from megatron_lite.kernels.cpu import CpuOps
 from megatron_lite.kernels.fused import FusedOps
 from megatron_lite.kernels.grouped_linear import LocalGroupedLinear
@@ -25,7 +26,6 @@ from megatron_lite.kernels.interface import (
     TokensPerExpert,
 )
 from megatron_lite.kernels.linear import LocalLinear
-from megatron_lite.kernels.local_attention import AttentionBackends, LocalAttention
 from megatron_lite.spec.core_attention import CoreAttentionSpec
 
 

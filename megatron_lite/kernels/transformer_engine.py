@@ -21,6 +21,11 @@ from torch.distributed import ProcessGroup
 
 from megatron_lite.config import Config, Fp8Config
 from megatron_lite.errors import ConfigError
+from megatron_lite.kernels.attention.te import (
+    TEAttention,
+    TEAttentionSupport,
+    dot_product_attention,
+)
 from megatron_lite.kernels.interface import (
     Attention,
     Experts,
@@ -31,11 +36,6 @@ from megatron_lite.kernels.interface import (
 )
 from megatron_lite.kernels.libraries import Unavailable, load
 from megatron_lite.kernels.local import LocalKernels
-from megatron_lite.kernels.te_attention import (
-    TEAttention,
-    TEAttentionSupport,
-    dot_product_attention,
-)
 from megatron_lite.kernels.te_grouped_linear import (
     TEFp8GroupedLinear,
     TEGroupedLinear,

@@ -24,7 +24,8 @@ import torch.nn.functional as F
 from torch import nn
 
 from megatron_lite import cli
-from megatron_lite.kernels import choose, libraries, te_attention
+from megatron_lite.kernels import choose, libraries
+from megatron_lite.kernels.attention import te as te_attention
 
 
 @dataclass
@@ -675,7 +676,7 @@ def install_gpu_attention(monkeypatch, capability=(9, 0), flash=True, cudnn=True
 
 def install_flex_attention(monkeypatch):
     """torch's real flex attention, traced but not fused, which needs no GPU for its backward."""
-    from megatron_lite.kernels import flex_attention
+    from megatron_lite.kernels.attention import flex as flex_attention
 
     monkeypatch.setattr(flex_attention.flex, "_validate_device", lambda *qkv: None)
     monkeypatch.setattr(flex_attention, "COMPILER_BACKEND", "aot_eager")

@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 from torch.utils.flop_counter import FlopCounterMode
 
 from megatron_lite.config import KernelConfig
-from megatron_lite.kernels import blockwise_attention as blockwise
+from megatron_lite.kernels.attention import blockwise
+from megatron_lite.kernels.attention.choose import attention_kinds
+from megatron_lite.kernels.attention.local import AttentionBackends, LocalAttention
 from megatron_lite.kernels.choose import choose_kernels
-from megatron_lite.kernels.choose_attention import attention_kinds
 from megatron_lite.kernels.interface import PackedSeqParams
-from megatron_lite.kernels.local_attention import AttentionBackends, LocalAttention
 from megatron_lite.spec.core_attention import CoreAttentionSpec
 from tests.kernels import doubles
 from tests.kernels.doubles import FLASH_ATTENTION_3, FLASH_ATTENTION_4, TRANSFORMER_ENGINE
@@ -285,7 +285,7 @@ def test_flex_attention_never_runs_uncompiled(gpu, monkeypatch):
 @settings(max_examples=15, derandomize=True, deadline=None)
 @given(st.lists(st.integers(1, 500), min_size=1, max_size=4), st.none() | st.integers(0, 400))
 def test_the_block_mask_is_the_one_that_torch_derives(lengths, window):
-    from megatron_lite.kernels.flex_attention import block_mask, flex
+    from megatron_lite.kernels.attention.flex import block_mask, flex
 
     lengths = (*lengths, 128 - sum(lengths) % 128)
     sequence = torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths))

@@ -13,7 +13,7 @@ from inspect import Parameter
 import pytest
 
 from megatron_lite.config import Fp8Config
-from megatron_lite.kernels.flash_attention import NEWER_VERSIONS
+from megatron_lite.kernels.attention.flash import NEWER_VERSIONS
 from tests.kernels import doubles
 
 ATTENTION = "pytorch/attention/dot_product_attention/dot_product_attention"

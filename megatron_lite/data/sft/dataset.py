@@ -20,7 +20,8 @@ from megatron_lite.arguments.environment import available_cpus
 from megatron_lite.data.batch import Sample
 from megatron_lite.data.cache import cached_folder
 from megatron_lite.data.indexed import mmap_array
-from megatron_lite.data.records import Record, batch_records, read_records
+from megatron_lite.data.readers import read_records
+from megatron_lite.data.records import Record, batch_records
 from megatron_lite.data.sft.counts import RowCounts
 from megatron_lite.data.sft.encoding import (
     TOKEN_DTYPE,

@@ -17,7 +17,7 @@ import numpy as np
 from megatron_lite.config import Config
 from megatron_lite.data.cache import cached_folder
 from megatron_lite.data.indexed import mmap_array
-from megatron_lite.data.records import read_records
+from megatron_lite.data.readers import read_records
 from megatron_lite.data.sft.dataset import SFTDataset
 from megatron_lite.data.sft.encoding import ConversationEncoder
 from megatron_lite.data.sft.fields import BadRow, is_missing, unwrap_json

@@ -10,7 +10,8 @@ from typing import Any
 from megatron_lite.data.batch import MicroBatch, Sample
 from megatron_lite.data.file_watch import WatchedFile, unchanged
 from megatron_lite.data.packing import pack
-from megatron_lite.data.records import parse_object, read_records
+from megatron_lite.data.readers import read_records
+from megatron_lite.data.records import parse_object
 from megatron_lite.data.sft.batches import BatchPacker, eval_sample_limit
 from megatron_lite.data.sft.counts import RowCounts
 from megatron_lite.data.sft.encoding import ConversationEncoder, UnparsedRow, as_sample

@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from megatron_lite.data.records import read_records
+from megatron_lite.data.readers import read_records
 from megatron_lite.data.sft.dataset import load_sft_dataset
 from megatron_lite.data.sft.rows import read_conversation
 from megatron_lite.errors import DataError

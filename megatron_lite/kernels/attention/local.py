@@ -13,14 +13,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from megatron_lite.kernels.attention_trial import Kernel
-from megatron_lite.kernels.blockwise_attention import blockwise_attention
-from megatron_lite.kernels.flash_attention import (
+from megatron_lite.kernels.attention.blockwise import blockwise_attention
+from megatron_lite.kernels.attention.flash import (
     NewerFlashAttention,
     flash_attention_2,
     with_one_head_size,
     without_padding,
 )
+from megatron_lite.kernels.attention.trial import Kernel
 from megatron_lite.kernels.interface import PackedSeqParams
 from megatron_lite.spec.core_attention import CoreAttentionSpec
 

@@ -10,11 +10,10 @@ from hypothesis import strategies as st
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 
 from megatron_lite.config import TokenizerConfig
-from megatron_lite.data import long_text
-from megatron_lite.data.long_text import WINDOW
 from megatron_lite.data.preprocess import DocumentEncoder
 from megatron_lite.data.records import Record
-from megatron_lite.data.tokenizers import load_tokenizer
+from megatron_lite.data.tokenizers import load_tokenizer, long_text
+from megatron_lite.data.tokenizers.long_text import WINDOW
 
 PROSE = topics["assignment"] + topics["specialnames"][:20_000]
 RUNS = ["a", " ", "\n", "ab", "1234567", "\u65e5\u672c", "\U0001f600", "<s>", "e\u0301", " x"]

@@ -8,14 +8,14 @@ import torch
 
 from megatron_lite.config import Config
 from megatron_lite.kernels import libraries
-from megatron_lite.kernels.attention_trial import Kernel, find_problem, trial_inputs
-from megatron_lite.kernels.flash_attention import (
+from megatron_lite.kernels.attention.flash import (
     find_newer_flash_attention,
     flash_attention_2,
     with_one_head_size,
 )
-from megatron_lite.kernels.local_attention import AttentionBackends
-from megatron_lite.kernels.te_attention import TEAttentionSupport
+from megatron_lite.kernels.attention.local import AttentionBackends
+from megatron_lite.kernels.attention.te import TEAttentionSupport
+from megatron_lite.kernels.attention.trial import Kernel, find_problem, trial_inputs
 from megatron_lite.spec.core_attention import CoreAttentionSpec
 from megatron_lite.spec.model import spec_of
 
@@ -101,7 +101,7 @@ def _find_flex(config: Config, spec: CoreAttentionSpec, device: torch.device) ->
         return "it has no float64 kernels"
     if config.kernels.deterministic_mode:
         return "--deterministic-mode rules out torch.compile"
-    from megatron_lite.kernels.flex_attention import flex_attention  # slow to import
+    from megatron_lite.kernels.attention.flex import flex_attention  # slow to import
 
     return find_problem(flex_attention, config, spec, device) or flex_attention
 

@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import flex_attention as flex
 
-from megatron_lite.kernels.blockwise_attention import first_keys
+from megatron_lite.kernels.attention.blockwise import first_keys
 from megatron_lite.kernels.interface import PackedSeqParams
 from megatron_lite.spec.core_attention import CoreAttentionSpec
 

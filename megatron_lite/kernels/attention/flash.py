@@ -16,7 +16,7 @@ from torch import Tensor
 
 from megatron_lite.config import Config
 from megatron_lite.kernels import libraries
-from megatron_lite.kernels.attention_trial import find_problem
+from megatron_lite.kernels.attention.trial import find_problem
 from megatron_lite.kernels.interface import PackedSeqParams
 from megatron_lite.kernels.libraries import Unavailable
 from megatron_lite.spec.core_attention import CoreAttentionSpec

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from megatron_lite.config import Config
-from megatron_lite.kernels.attention_trial import TRIAL_LENGTHS, trial_inputs
+from megatron_lite.kernels.attention.trial import TRIAL_LENGTHS, trial_inputs
 from megatron_lite.kernels.interface import Attention, PackedSeqParams
 from megatron_lite.kernels.libraries import describe
 from megatron_lite.spec.core_attention import CoreAttentionSpec

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from megatron_lite.config import Config
-from megatron_lite.kernels.blockwise_attention import blockwise_attention
+from megatron_lite.kernels.attention.blockwise import blockwise_attention
 from megatron_lite.kernels.interface import PackedSeqParams
 from megatron_lite.kernels.libraries import describe
 from megatron_lite.spec.core_attention import CoreAttentionSpec

@@ -15,9 +15,8 @@ from tokenizers import ByteLevelBPETokenizer
 
 from megatron_lite import cli
 from megatron_lite.config import TokenizerConfig
-from megatron_lite.data import tiktoken_vocabulary
 from megatron_lite.data.indexed import IndexedDataset
-from megatron_lite.data.tokenizers import load_tokenizer
+from megatron_lite.data.tokenizers import load_tokenizer, tiktoken_vocabulary
 from megatron_lite.data.vocab_size import local_vocab_size
 from megatron_lite.errors import UserError
 from megatron_lite.formats.manifest import read_manifest

@@ -9,8 +9,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from megatron_lite.data import records
-from megatron_lite.data.records import MAX_NESTING, read_records
+from megatron_lite.data import readers
+from megatron_lite.data.parquet import UNREAD
+from megatron_lite.data.readers import read_records
+from megatron_lite.data.records import MAX_NESTING
 from megatron_lite.errors import DataError
 
 ROWS = [{"text": 'Zo\u00eb said,\n"yes"; \U0001f600\u2028', "id": "1"}, {"text": "]}", "id": "2"}]
@@ -122,7 +124,7 @@ def test_a_broken_file_is_named(name, content, message, tmp_path):
 
 @pytest.mark.parametrize("layout", ['{{}}\n{{"a": "{}"}}', '[{{}},\n{{"a": "{}"}}]'])
 def test_a_record_past_the_limit_is_refused(layout, tmp_path, monkeypatch):
-    monkeypatch.setattr(records, "MAX_RECORD_CHARACTERS", 100)
+    monkeypatch.setattr(readers, "MAX_RECORD_CHARACTERS", 100)
     assert len(read(tmp_path, "a.json", layout.format("x" * 91))) == 2
     with pytest.raises(DataError, match=r"a\.json:2: the record is longer than 100 characters"):
         read(tmp_path, "a.json", layout.format("x" * 92))
@@ -140,7 +142,7 @@ VALUES = st.recursive(
     chunk=st.integers(8, 40),
 )
 def test_an_array_is_streamed_wherever_its_chunks_end(rows, chunk, tmp_path, monkeypatch):
-    monkeypatch.setattr(records, "READ_SIZE", chunk)
+    monkeypatch.setattr(readers, "READ_SIZE", chunk)
     assert read(tmp_path, "a.json", json.dumps(rows, indent=1)) == rows
 
 
@@ -180,7 +182,7 @@ def test_parquet_columns_that_are_not_wanted_are_not_read_and_times_never_fail(t
         (record,) = read_records(path, is_read=wanted.__contains__)
         return record.parse()
 
-    assert row() == dict.fromkeys(columns, records.UNREAD)
+    assert row() == dict.fromkeys(columns, UNREAD)
     assert row("text") == row() | {"text": "a"}
     (turn,) = row("text", "seen", "turns")["turns"]
     assert str(turn["at"]).endswith("00:00:00.000000001")
@@ -204,8 +206,8 @@ def test_parquet_columns_that_are_not_wanted_are_not_read_and_times_never_fail(t
 )
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le"])
 def test_a_gzip_of_endless_blanks_is_refused(name, start, blank, encoding, tmp_path, monkeypatch):
-    monkeypatch.setattr(records, "MAX_BLANK_LINES", 1000)
-    monkeypatch.setattr(records, "MAX_BLANK_BYTES", 100_000)
+    monkeypatch.setattr(readers, "MAX_BLANK_LINES", 1000)
+    monkeypatch.setattr(readers, "MAX_BLANK_BYTES", 100_000)
     blanks = gzip.compress((blank * (2**18 // len(blank))).encode(encoding))
     content = gzip.compress(start.encode(encoding)) + blanks * 4000
     with pytest.raises(DataError, match=rf"{name}\.gz:\d+: .* blank lines"):
@@ -213,5 +215,5 @@ def test_a_gzip_of_endless_blanks_is_refused(name, start, blank, encoding, tmp_p
 
 
 def test_blank_lines_between_records_never_add_up_to_the_limit(tmp_path, monkeypatch):
-    monkeypatch.setattr(records, "MAX_BLANK_LINES", 1000)
+    monkeypatch.setattr(readers, "MAX_BLANK_LINES", 1000)
     assert len(read(tmp_path, "a.txt", "abc\n\n\n\n" * 20_000)) == 20_000

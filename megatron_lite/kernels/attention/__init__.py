@@ -1,0 +1,1 @@
+"""Attention kernels over packed sequences, and the choice among them."""
