@@ -38,7 +38,7 @@ class YarnScaling:
     attention_factor: float | None = None  # on cosines and sines; None derives it from the mscales
 
     def gain(self, mscale: float) -> float:
-        """On queries and keys, to keep attention as sharp in the stretched context."""
+        """YaRN's factor on queries and keys, which keeps attention sharp in the longer context."""
         return 1 + 0.1 * mscale * math.log(self.factor) if self.factor > 1 else 1.0
 
 
@@ -169,7 +169,7 @@ class RouterConfig:
 
     @property
     def loss_coefficients(self) -> dict[str, float]:
-        """Those of the auxiliary losses that are in use, by logged key."""
+        """The coefficients of the auxiliary losses in use, by logged key."""
         types = zip(self.moe_router_load_balancing_type, self.moe_aux_loss_coeff, strict=True)
         losses = {BALANCING_LOSSES[kind]: c for kind, c in types if c and kind in BALANCING_LOSSES}
         return losses | ({"z_loss": self.moe_z_loss_coeff} if self.moe_z_loss_coeff else {})

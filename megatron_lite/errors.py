@@ -32,7 +32,7 @@ class CheckpointError(Error):
 
 
 class StorageError(CheckpointError):
-    """A write fails, or a read keeps failing. That is no damage, so no older checkpoint will do."""
+    """A write failed, or a read kept failing. This is not damage, so it causes no fallback."""
 
 
 class TrainingError(Error):

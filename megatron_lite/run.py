@@ -102,7 +102,7 @@ class Run:
         return patience is not None and progress.evaluations_since_best >= patience
 
     def warn_of_other_validation_data(self, progress: Progress, score: Evaluation) -> None:
-        """Say so where `Progress.after_validation` is about to forget the best loss."""
+        """Warn that the validation data has changed, which resets the best loss."""
         best, before = progress.best_validation_loss, progress.validation_tokens
         if best is None or score.loss_tokens == before:
             return

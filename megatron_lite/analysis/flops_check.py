@@ -52,7 +52,7 @@ def _rounding(run: History) -> float:
 
 
 def _flops_per_gpu(run: History) -> list[Point]:
-    """Recovered from the rate and the time, which is all that some files have."""
+    """Each window's FLOPs per GPU, as rate times time, which is all that some files have."""
     if run.format == "metrics" and not (run.is_golden or run.flops.known):
         return []
     pairs = pair_iterations(run.tflops.known, run.step_seconds.known)

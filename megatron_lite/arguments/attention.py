@@ -50,7 +50,7 @@ ATTENTION = (
 
 
 def window_fields(flags: Flags, num_layers: int, window: int | None = None) -> dict[str, Any]:
-    """The two fields of `ModelConfig`. What has no effect keeps its default, to compare equal.
+    """The sliding window's `ModelConfig` fields. Any without effect keeps its default.
 
     `window` is that of a pretrained model, which stands in for the flag.
     """

@@ -51,7 +51,7 @@ def inherited_settings(
 
 
 def exported_vocab_size(checkpoint: CheckpointConfig, skip_train: bool) -> int:
-    """That of an export to Megatron, which may be above its tokenizer's. 0 for any other start."""
+    """The vocabulary size of a pretrained Megatron export, or 0. It may exceed the tokenizer's."""
     rank = read_launch().rank
     start = choose_start(checkpoint, skip_train, rank) if checkpoint.pretrained_checkpoint else None
     for folder in start.found.candidates[:1] if start else ():

@@ -74,7 +74,7 @@ class Fp8Scales:
         factor *= torch.tensor(2.0) ** (saved.margin - self.recipe.margin)
 
         def read(kind: str, matrices: list[ParamSpec], shape: Shape) -> Tensor:
-            """These differ only if another --freeze kept the matrices apart in the saving run."""
+            """Stack the matrices' saved values, which differ only after another --freeze."""
             return torch.stack([read_rows(chunks[f"{kind}.{m.name}"], shape) for m in matrices])
 
         for linear, products in self._matrices.items():

@@ -129,7 +129,7 @@ class Loader:
 
     @property
     def _source_model(self) -> ModelConfig:
-        """The model that the first weights must be of."""
+        """The architecture that the initial weights must have: the dense one when upcycling."""
         model = self.config.model
         return model.without_experts() if self.config.checkpoint.moe_use_upcycling else model
 

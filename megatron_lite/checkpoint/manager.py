@@ -158,7 +158,7 @@ class Checkpoints:
     def find_rollback(
         self, progress: Progress, finding: str | None = None
     ) -> tuple[list[str], int | None]:
-        """Notes, and the newest good iteration before the present weights, in `latest`'s folder.
+        """Find the newest good checkpoint in `latest`'s folder. Returns notes and its iteration.
 
         A `finding` says that these weights are ruined, and marks their checkpoints in --save so.
         """

@@ -17,7 +17,7 @@ def find_rollback(
     dtype: str,
     finding: str | None,
 ) -> tuple[list[str], int | None]:
-    """Sentences on the checkpoints passed over, and the iteration of the newest that is not.
+    """Return a note on each checkpoint passed over, and the iteration of the newest good one.
 
     With a `finding`, those that are at fault are marked with it, so that no rerun resumes them.
     """

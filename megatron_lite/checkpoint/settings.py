@@ -77,7 +77,7 @@ def stored_shapes(manifest: Manifest) -> dict[str, Shape]:
 
 
 def saved_model(manifest: Manifest, config: Config) -> ModelConfig:
-    """The model to compare a run's with. Flags need not give an imported window that is idle."""
+    """The checkpoint's model, less an imported sliding window that the run never reaches."""
     model = manifest.settings.model
     if manifest.huggingface and model.window_size is not None and config.model.window_size is None:
         is_idle = config.training.seq_length <= model.window_size + 1

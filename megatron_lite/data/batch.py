@@ -63,7 +63,7 @@ class MicroBatch:
         )
 
     def shifted(self, places: int) -> Self:
-        """With each segment's tokens and labels moved left, for multi-token prediction.
+        """Shift each segment's tokens and labels left, for multi-token prediction.
 
         The places at a segment's end get token 0, as in Megatron, and no target.
         """

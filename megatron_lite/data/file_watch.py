@@ -31,7 +31,7 @@ class WatchedFile:
 
     @classmethod
     def by_path(cls, path: str) -> "WatchedFile":
-        """For a file that its reader opens anew each time. Only `check_path` can be called."""
+        """Watch a file that its reader reopens each time. Only `check_path` can be called."""
         try:
             file = cls(path)
         except OSError as error:

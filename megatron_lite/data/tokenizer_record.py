@@ -19,7 +19,7 @@ _MAX_BYTES = 2**20
 
 @dataclass(frozen=True)
 class TokenizerRecord:
-    """These names are the format."""
+    """The tokenizer that wrote a dataset. The field names are the stored file's keys."""
 
     flags: str  # only ever shown
     library: str

@@ -79,7 +79,7 @@ class CpuOps(FusedOps):
         return super().linear_cross_entropy(x, weight, buffer, labels, losses, vocab, gain)
 
     def logits(self, x: Tensor, weight: Tensor, buffer: Tensor) -> Tensor:
-        """Stored by columns: a CPU writes so wide a product up to a third faster that way."""
+        """Column-major logits: a CPU writes so wide a product up to a third faster that way."""
         return matmul(x, weight.T, out=buffer[: len(x) * len(weight)].view(len(weight), -1).T)
 
     def _own_softmax_(self, logits: Tensor, gain: float | None) -> Tensor:
@@ -93,7 +93,7 @@ class CpuOps(FusedOps):
     def _own_capped_softmax_(
         self, logits: Tensor, gain: float | None, cap: float, real_size: int
     ) -> Tensor:
-        """The slope needs the tanh beside the exponentials, so those exist a block at a time."""
+        """Softmax under a soft cap, a block at a time, since the gradient needs the tanh too."""
         logits[:, real_size:] = 0
         if not real_size:
             return logits.new_full((len(logits),), PADDING_LOGIT)

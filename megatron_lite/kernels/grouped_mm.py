@@ -44,7 +44,7 @@ class GroupedMMLinear(nn.Module):
 
     @cached_property
     def _stacks(self) -> "tuple[_Stack, _Stack]":
-        """Made at the first call, when the parameter store has laid the parameters out."""
+        """The stacked weights and biases. Made lazily, once the parameter store has placed them."""
         return _Stack(self.weights), _Stack(self.biases)
 
 
@@ -67,7 +67,7 @@ class _Stack:
 
     @cached_property
     def main_grads(self) -> Tensor:
-        """A view of those of the experts that train."""
+        """A stacked view of the gradient buffers of the experts that train."""
         grads = [main_grad(parameter) for parameter in self.trained]
         distance = _distance(grads)
         assert distance is not None

@@ -91,7 +91,7 @@ class GroupedLinear(Protocol):
 
     @property
     def biases(self) -> Sequence[nn.Parameter]:
-        """Empty if the layers have none."""
+        """Each expert's bias, or nothing if the layers have no bias."""
 
     def __call__(self, x: Tensor, tokens: TokensPerExpert) -> Tensor: ...
 
@@ -139,7 +139,7 @@ class Kernels(Protocol):
         """
 
     def norm(self, size: int, epsilon: float | None = None) -> Norm:
-        """With the model's epsilon, unless another is given."""
+        """A LayerNorm or RMSNorm, with the model's epsilon unless another is given."""
 
     def attention(self, spec: CoreAttentionSpec, heads: int, groups: int) -> Attention: ...
 

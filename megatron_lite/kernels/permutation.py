@@ -38,7 +38,7 @@ class Permutation:
         return cls(slots, slots // experts_TK.shape[1], rows_TK, kept_TK)
 
     def inverse(self) -> Permutation:
-        """Of a permutation with one choice for each token, and none dropped."""
+        """The inverse. Valid only with one choice for each token, and none dropped."""
         return Permutation(self.rows_TK[:, 0], self.rows_TK[:, 0], self.slots_N[:, None])
 
     def permute(self, x_TH: Tensor, ops: FusedOps) -> Tensor:

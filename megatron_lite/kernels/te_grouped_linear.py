@@ -21,7 +21,7 @@ def expert_parameters(module: Any) -> tuple[list[nn.Parameter], list[nn.Paramete
 
 
 class TEGroupedLinear(nn.Module):
-    """In 16 or 32 bits, with no bias. `local` has the same weights, and runs if any is frozen."""
+    """`te.GroupedLinear` without FP8 or bias. `local` shares the weights, for --freeze."""
 
     def __init__(self, module: Any, local: GroupedLinear) -> None:
         super().__init__()
@@ -36,7 +36,7 @@ class TEGroupedLinear(nn.Module):
 
 
 class TEFp8GroupedLinear(DelayedScales):
-    """In FP8, on rows from `run_padded`.
+    """`te.GroupedLinear` in FP8, on rows from `run_padded`.
 
     Where only some experts are frozen, all get a weight gradient. Those of the frozen ones go to
     `discarded(shape)`, a buffer that nothing reads.
@@ -64,7 +64,7 @@ class TEFp8GroupedLinear(DelayedScales):
 
 
 def padded_sizes(sizes: Sequence[int], multiple: int) -> list[int]:
-    """An expert with no rows gets none, unless all are empty.
+    """Round each expert's row count up to `multiple`. Zero stays zero, unless all are zero.
 
     A rank with no rows must still run its layers, which refresh their FP8 weights and reduce their
     amaxes with the other ranks. Not every release can do that with an empty input.

@@ -147,7 +147,7 @@ class TransformerEngineKernels(LocalKernels):
 
     @property
     def _runs_experts(self) -> bool:
-        """Outside FP8, not where it would add a wait for the device, nor with biases."""
+        """Whether TE runs the experts. Outside FP8, not with biases or if it adds a device sync."""
         if self._has_local_products:
             return False
         adds_a_read = self.has_grouped_mm and not self._has_sizes_on_host

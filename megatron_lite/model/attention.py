@@ -49,7 +49,7 @@ class SelfAttention(ShardedModule):
         return out
 
     def _split_gate(self, projected: LinearOutput) -> tuple[LinearOutput, Tensor]:
-        """The QKV product's own columns, and the sigmoid of the output gate's, which follow."""
+        """Split the fused projection into QKV and the output gate, and take the gate's sigmoid."""
         heads = (self.heads + 2 * self.groups, self.heads)
         qkv, gate = with_bias(projected).split([n * self.spec.head_dim for n in heads], dim=1)
         return LinearOutput(qkv.contiguous()), gate.sigmoid()

@@ -142,7 +142,7 @@ def _absent(store: dist.Store, launch: Launch) -> set[int]:
 
 
 def _world_size_mismatch(store: dist.Store, launch: Launch) -> Error | None:
-    """Checked before all else, as ranks that count differently could pass no barrier."""
+    """An error if ranks disagree on the world size. Checked first, as no barrier would pass."""
     own = [launch.world_size, f"rank {launch.rank} on {socket.gethostname()}"]
     size, first = json.loads(store.compare_set("world-size", "", json.dumps(own)))
     if size == launch.world_size:

@@ -30,7 +30,7 @@ class LayerBuildContext:
         return TPRegion(self.parallel.tp, self.config.layout.sequence_parallel)
 
     def for_layer(self, number: int) -> "LayerBuildContext":
-        """That of a decoder layer, which --first-last-layers-bf16 may keep out of FP8."""
+        """The context for one decoder layer, which --first-last-layers-bf16 may keep out of FP8."""
         settings, layers = self.config.kernels, self.config.model.num_layers
         first, last = settings.num_layers_at_start_in_bf16, settings.num_layers_at_end_in_bf16
         if settings.fp8 and settings.first_last_layers_bf16 and not first <= number < layers - last:

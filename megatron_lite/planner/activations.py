@@ -154,7 +154,7 @@ class Activations:
         return LayerBytes(saved + keeps_input * self.normed_bytes, transient)
 
     def _mlp(self, mlp: MlpSpec, module: str) -> LayerBytes:
-        """Without its input. `module` is its name in --recompute-modules."""
+        """An MLP's bytes, without its input. `module` is its name in --recompute-modules."""
         keeps_output = not self.layout.recomputes(f"{module}_act")
         saved, backward = self._mlp_saved(mlp, keeps_output), self._mlp_backward(mlp, keeps_output)
         if self.layout.recomputes(module):

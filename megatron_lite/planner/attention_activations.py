@@ -7,7 +7,7 @@ from megatron_lite.spec.core_attention import QUERY_BLOCK, CoreAttentionSpec
 
 
 class CoreAttentionActivations:
-    """One layer's, in bytes. A GPU is taken to have the flash kernels and flex attention."""
+    """Bytes of one layer's core attention. A GPU is assumed to have flash and flex attention."""
 
     def __init__(self, config: Config, core: CoreAttentionSpec, on_gpu: bool, size: int) -> None:
         model, layout, length = config.model, config.layout, config.training.seq_length
@@ -28,7 +28,7 @@ class CoreAttentionActivations:
         self.unfused = not on_gpu and core.dropout > 0 and not core.options
 
     def saved(self) -> int:
-        """With its output, which the operation after it keeps."""
+        """Bytes saved for backward, including the output, which the next operation keeps."""
         if self.recomputes or self.blockwise:
             return (self.query + self.kv + self.out) * self.size
         return self.out * self.size + (self._unfused() if self.unfused else self._fused())
@@ -44,7 +44,7 @@ class CoreAttentionActivations:
         return (blocks * self._block() + 2 * self.kv) * self.wide + self.query * self.size - freed
 
     def forward_only(self) -> int:
-        """Only blockwise attention can need more than the MLP does."""
+        """Peak bytes with no backward pass, or 0: only blockwise attention can exceed the MLP."""
         if not self.blockwise:
             return 0
         # A block's scores and probabilities, and the probabilities of the block before.

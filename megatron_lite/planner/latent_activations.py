@@ -5,7 +5,7 @@ from megatron_lite.spec.latent_attention import LatentAttentionSpec
 
 
 class LatentActivations:
-    """One layer's, in bytes. Its heads together are several times as wide as the hidden states."""
+    """Bytes of one layer's MLA, whose heads together are several times the hidden size."""
 
     def __init__(self, spec: LatentAttentionSpec, core: CoreAttentionActivations) -> None:
         layout = core.config.layout

@@ -194,7 +194,7 @@ def _dense_elements(layer: LayerSpec, tp: int) -> Elements:
 
 
 def _expert_elements(layers: Sequence[LayerSpec], layout: ParallelConfig) -> Elements:
-    """On the EP rank that trains the most. They differ only if single experts are frozen."""
+    """The experts' elements on the EP rank that trains the most, since --freeze may be uneven."""
     moes = (layer.mlp for layer in layers if isinstance(layer.mlp, MoeSpec))
     by_layer = [_expert_elements_by_rank(moe, layout.ep, layout.expert_tp) for moe in moes]
     by_rank = zip(*(trained for _, trained in by_layer), strict=True)
@@ -203,7 +203,7 @@ def _expert_elements(layers: Sequence[LayerSpec], layout: ParallelConfig) -> Ele
 
 @lru_cache(maxsize=4096)
 def _expert_elements_by_rank(moe: MoeSpec, ep: int, etp: int) -> tuple[int, list[int]]:
-    """How many each EP rank holds, and for each rank how many of those train."""
+    """The number of elements that every EP rank holds, and the number that train on each."""
     held, trained, local = 0, [0] * moe.num_experts, moe.num_experts // ep
     for expert, numbers in moe.expert_kinds.items():
         held, each = _elements(dict.fromkeys(expert.parameters, 1), etp)

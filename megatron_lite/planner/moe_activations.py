@@ -10,7 +10,7 @@ INDEX_BYTES = 8
 
 
 class MoeActivations:
-    """For one microbatch on one rank, without the shared expert. `size` is bytes an element."""
+    """Bytes of an MoE layer for one microbatch on one rank, without the shared expert."""
 
     def __init__(self, config: Config, on_gpu: bool, size: int) -> None:
         self.config, self.on_gpu, self.size, self.wide = config, on_gpu, size, max(4, size)
@@ -31,7 +31,7 @@ class MoeActivations:
         self.ffn_bytes = self.rows * self.width * size
 
     def saved(self, moe: MoeSpec) -> int:
-        """For the backward pass, beyond the layer's own input."""
+        """Bytes saved for backward, not counting the layer's own input."""
         experts = moe.expert_kinds
         # The weighted sum keeps the experts' output, and the activation its input.
         total = self.rows_bytes + (1 + self.gated) * self.ffn_bytes
@@ -50,7 +50,7 @@ class MoeActivations:
         return moe.router.weight.trains and not jitters and self._router_size() == self.size
 
     def forward(self) -> int:
-        """With no backward pass: the experts' input, beside their activation or their output."""
+        """Peak bytes with no backward pass: the experts' input, and their activation or output."""
         activation = (4 if self.gated else 2) * self.ffn_bytes
         output = (2 + self.gated) * self.ffn_bytes + self.rows_bytes
         return self.rows_bytes + max(activation, output, self._weighted_sum())
@@ -70,7 +70,7 @@ class MoeActivations:
         return max(activation, down, self._weighted_sum())
 
     def _weighted_sum(self) -> int:
-        """Compiled, only the rows' gradient. Otherwise a product too, and copies of 16 bits."""
+        """Temporary bytes of the unpermute. Uncompiled, it adds a product and fp32 copies."""
         if self.compiled:
             return self.rows_bytes
         copies = 2 * self.wide + self.size * (not self._in_place())

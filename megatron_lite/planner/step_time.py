@@ -54,7 +54,7 @@ def stage_loads(config: Config) -> set[StageLoad]:
 def step_seconds(
     config: Config, layout: ParallelConfig, loads: set[StageLoad], samples: int, microbatches: int
 ) -> float:
-    """With `microbatches` of `samples` each, in a `layout` that replaces the config's own."""
+    """Estimate a step's time for `microbatches` of `samples` each, under another `layout`."""
     model, size, tp_cp_size = config.model, BYTES[config.kernels.dtype], layout.tp * layout.cp
     tokens, expert_ranks = samples * config.training.seq_length, layout.ep * layout.expert_tp
     full, selective = (layout.recompute_granularity == kind for kind in ("full", "selective"))
@@ -94,14 +94,14 @@ def step_seconds(
 
 
 def all_to_all_seconds(size: float, ranks: int, world_size: int) -> float:
-    """Among consecutive `ranks`, for the one with the fewest of them on its own node."""
+    """The time of an all-to-all among consecutive `ranks`, on the one with fewest local peers."""
     near = ranks if world_size <= GPUS_PER_NODE else math.gcd(ranks, GPUS_PER_NODE)
     return size / ranks * max((near - 1) / NODE_BANDWIDTH, (ranks - near) / NETWORK_BANDWIDTH)
 
 
 @lru_cache(maxsize=256)
 def _stage_loads(spec: ModelSpec, seq_length: int, mtp_at: int, *stages: range) -> set[StageLoad]:
-    """Without repeats: most stages are alike."""
+    """The distinct loads of the pipeline stages, most of which are alike."""
     loads = [[_layer_load(spec.layers[n], seq_length) for n in stage] for stage in stages]
     sample, of_mtp = sample_counts(spec, seq_length), [depth.layer for depth in spec.mtp]
     projections = mtp_flops(spec, sample) - sum(layer_flops(layer, sample) for layer in of_mtp)

@@ -40,7 +40,7 @@ class AttentionSpec:
 
     @cached_property
     def core_has_backward(self) -> bool:
-        """The gate's gradient does not pass through it."""
+        """Whether core attention has a backward pass. The output gate's gradient bypasses it."""
         before = (each for each in (self.q, self.k, self.v, self.q_norm, self.k_norm) if each)
         tensors = (self.softmax_offset, *(p for each in before for p in (each.weight, each.bias)))
         return self.q.needs_dgrad or any(p.trains for p in tensors if p)

@@ -26,12 +26,12 @@ class CoreAttentionSpec:
 
     @property
     def kernel_scale(self) -> float | None:
-        """None where a kernel's default is right: not once keys are padded to the values' size."""
+        """The scale to pass a kernel, or None for its default, which padded keys would change."""
         return self.softmax_scale if self.v_head_dim > self.head_dim else self.scale
 
     @property
     def options(self) -> tuple[str, ...]:
-        """Those that SDPA's fused kernels lack, as the start-up line names them."""
+        """The options in use that SDPA's fused kernels lack, as the start-up line names them."""
         used = {
             "a window": self.window is not None,
             "sinks": self.has_sinks,

@@ -44,7 +44,7 @@ def output_flops(spec: ModelSpec, counts: TokenCounts) -> int:
 
 
 def mtp_flops(spec: ModelSpec, counts: TokenCounts) -> int:
-    """Every depth, without the output layer. Megatron counts its three norms as products."""
+    """FLOPs of all MTP depths, without the output layer. Megatron counts the norms as products."""
     total = 0
     for depth in spec.mtp:
         norms = (depth.enorm, depth.hnorm, depth.final_norm)
@@ -61,7 +61,7 @@ def model_flops(spec: ModelSpec, counts: TokenCounts) -> int:
 
 @lru_cache(maxsize=4096)
 def flops_per_expert_token(moe: MoeSpec) -> int:
-    """One token in one expert. If only some experts are frozen, the mean over all of them."""
+    """FLOPs of one token in one expert, averaged over the experts if only some are frozen."""
     kinds = moe.expert_kinds.items()
     return sum(len(numbers) * _mlp_flops(expert) for expert, numbers in kinds) // moe.num_experts
 

@@ -94,7 +94,7 @@ class LayerSpec:
 
     @cached_property
     def linears(self) -> list[LinearSpec]:
-        """Those of attention and of every MLP or expert: all but the router and the shared gate."""
+        """The linear layers of attention, MLPs and experts: not the router or the shared gate."""
         return list(_find(LinearSpec, (self.attention, *_find(MlpSpec, self))))
 
     @cached_property
@@ -103,7 +103,7 @@ class LayerSpec:
 
     @cached_property
     def tally(self) -> dict[ParamSpec, int]:
-        """Each parameter, and how many it stands for: one expert stands for all of its kind."""
+        """Each parameter with its count. One expert represents all that --freeze treats alike."""
         kinds = self.mlp.expert_kinds if isinstance(self.mlp, MoeSpec) else {}
         experts = {p: len(numbers) for expert, numbers in kinds.items() for p in expert.parameters}
         return dict.fromkeys(_find(ParamSpec, self, in_experts=False), 1) | experts
@@ -127,7 +127,7 @@ class MtpSpec:
 
     @property
     def own_parameters(self) -> list[ParamSpec]:
-        """Those outside its transformer layer."""
+        """The parameters outside its transformer layer."""
         return list(_find(ParamSpec, (self.enorm, self.hnorm, self.eh_proj, self.final_norm)))
 
 
@@ -142,12 +142,12 @@ class ModelSpec:
 
     @cached_property
     def all_layers(self) -> tuple[LayerSpec, ...]:
-        """The model's own, and then each MTP depth's, which are numbered on from them."""
+        """The decoder layers, followed by each MTP depth's layer."""
         return (*self.layers, *(depth.layer for depth in self.mtp))
 
     @property
     def linears(self) -> list[LinearSpec]:
-        """Those that the kernels multiply: the layers' own, and MTP's projections."""
+        """The linear layers that the kernels run: each layer's, and MTP's projections."""
         of_layers = [linear for layer in self.all_layers for linear in layer.linears]
         return of_layers + [depth.eh_proj for depth in self.mtp]
 
@@ -167,7 +167,7 @@ class ModelSpec:
 
     @cached_property
     def moe_layers(self) -> dict[int, MoeSpec]:
-        """By layer number."""
+        """The MoE blocks, by layer number."""
         mlps = enumerate(layer.mlp for layer in self.all_layers)
         return {number: mlp for number, mlp in mlps if isinstance(mlp, MoeSpec)}
 
@@ -214,7 +214,7 @@ def count_parameters(model: ModelConfig) -> int:
 
 
 def count_active_parameters(model: ModelConfig) -> int:
-    """Those that one token uses: all but the experts that it is not routed to."""
+    """The parameters that one token uses: all but the experts that it is not routed to."""
     tally, topk = model_spec(model).tally, model.moe_router_topk
     return sum((topk if p.is_expert else 1) * math.prod(p.shape) for p in tally)
 
@@ -294,7 +294,7 @@ class _ModelBuilder(TensorBuilder):
         branches_train: list[bool] = []
 
         def branch(spec: T) -> T:
-            """Each starts from the layer's input, whatever trains in the branches beside it."""
+            """Record a parallel branch, whose need for a dgrad depends only on the shared input."""
             branches_train.append(self.upstream_trains)
             self.upstream_trains = dgrad
             return spec

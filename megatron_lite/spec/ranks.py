@@ -15,7 +15,7 @@ def rank_groups(layout: ParallelConfig, *axes: Axis) -> list[tuple[int, ...]]:
 
 
 def expert_rank_groups(layout: ParallelConfig, *axes: ExpertAxis) -> list[tuple[int, ...]]:
-    """The same for the experts, for which each pipeline stage's ranks are cut up a second time."""
+    """The experts' rank groups, for which each pipeline stage is divided into ETP x EP x EDP."""
     inner = {"etp": layout.expert_tp, "ep": layout.ep}
     return _groups(layout, inner, {"edp": layout.expert_dp}, axes)
 

@@ -67,7 +67,7 @@ class LinearSpec:
 
     @property
     def what_trains(self) -> tuple[bool, bool]:
-        """Matrices can run as one product only if they are alike in this."""
+        """Whether the weight and the bias train. Matrices are fused only if these match."""
         return self.weight.trains, self.bias is not None and self.bias.trains
 
 

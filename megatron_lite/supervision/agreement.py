@@ -35,7 +35,7 @@ Report = tuple[int, str, Mapping[str, Sequence[str]]]
 
 
 def check_same_platform(device: torch.device, barrier: StoreBarrier) -> None:
-    """Comes first, since another version could not even be compared in the same way."""
+    """Raise if ranks differ in device or version. It runs before their settings are compared."""
     facts = {
         _DEVICE: Fact(device.type, "a GPU" if device.type == "cuda" else "only the CPU"),
         "the version of megatron_lite": Fact.of(megatron_lite.__version__),

@@ -165,7 +165,7 @@ def _matching(folder: Path, patterns: Sequence[str]) -> list[Path]:
 
 
 def _inode(path: Path) -> tuple[int, ...] | None:
-    """Without the device, whose number differs between the clients of one file server."""
+    """Identify a file without its device number, which differs between a file server's clients."""
     try:
         status = path.stat()
     except OSError:

@@ -151,6 +151,6 @@ class CollapseWatch:
 
     @property
     def _coefficients(self) -> tuple[float, ...]:
-        """Those of the balancing losses. Empty where none of them acts."""
+        """The coefficients of the load-balancing losses, or nothing if none is in use."""
         router = self._config.router
         return router.moe_aux_loss_coeff if router.loss_coefficients.keys() - {"z_loss"} else ()

@@ -22,7 +22,7 @@ PROBE_ARGUMENT = "probed_value"
 
 
 def probe_conversations(template: ChatTemplate) -> list[Conversation]:
-    """Replies of every kind, last in a chat and not. A template need not accept them all."""
+    """Probe chats with every kind of reply, final or not. A template may reject some."""
     opening = [message | {"content": PROBE_PROMPT} for message in template.question]
     user, reply = opening[-1], text_message("assistant", "Reply.")
     link = {"name": "probed_tool", "tool_call_id": "123456789"}
@@ -94,7 +94,7 @@ class StopTokens:
         return text.endswith(self._all)
 
     def is_outlasted_by(self, reply: str) -> bool:
-        """Whether a reply goes on after such a token, as gpt-oss's does after its reasoning."""
+        """Whether a reply continues past an `earlier_only` token, as gpt-oss's reasoning does."""
         return any(token in reply[:-1] for token in self.earlier_only)
 
     def close(

@@ -77,7 +77,7 @@ _CALL_STYLES = tuple(_ToolCallStyle(empty, text) for empty in ("", None) for tex
 
 
 class ChatTemplate:
-    """A transformers tokenizer's chat template, and what its renderings show of its habits."""
+    """A transformers tokenizer's chat template, with the turn delimiters found by probing it."""
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer

@@ -120,7 +120,7 @@ def _add_entry(ranks: dict[bytes, int], rank: int, entry: Any) -> str | None:
 
 @lru_cache(maxsize=1)  # start-up loads a tokenizer several times
 def _merges(tokens: tuple[str, ...]) -> list[tuple[str, str]]:
-    """Wherever tiktoken makes a token, it joins the same two parts: its own bytes' last two."""
+    """Derive BPE merges from tiktoken's ranks: the last merge of each token's own bytes."""
     ranks = {token: rank for rank, token in enumerate(tokens)}
     splits = (_last_parts(token, ranks) for token in tokens)
     return [(parts[0], parts[1]) for parts in splits if len(parts) == 2]

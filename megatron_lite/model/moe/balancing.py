@@ -132,7 +132,7 @@ class RoutingBatch:
         return total * step.gradient_scale
 
     def _slope(self, key: str, chosen_tK: Tensor, row: int) -> Tensor:
-        """E times each expert's share of a set's tokens, over the loss's divisor: [E] or [S, E].
+        """A balancing loss's gradient with respect to the router's probabilities: [E] or [S, E].
 
         The loss of a set of T tokens is E * sum(share * mean probability), which is 1 when even.
         """

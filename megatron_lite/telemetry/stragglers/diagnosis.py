@@ -142,7 +142,7 @@ def _slow_stages(job: _Job) -> Iterator[StragglerFinding]:
 
 
 def _middle_stages_are_alike(job: _Job) -> bool:
-    """Not if their mixes of dense and sparse layers differ, for those run at different speeds."""
+    """Whether the middle stages have the same mix of dense and sparse layers, and so one speed."""
     if not job.timings.has_experts:
         return True
     experts_S, flops_S = (
@@ -304,7 +304,7 @@ def _uneven_routing(job: _Job) -> Iterator[StragglerFinding]:
     price_S = job.prices[0][job.ranks_SP[:, 0]]
 
     def flops(timings: JobTimings) -> tuple[AnyArray, AnyArray, AnyArray]:
-        """Of each stage: a rank's even load of experts, the excess that it waits for, the rest."""
+        """Each stage's mean FLOPs: in experts, waited for due to imbalance, and all others."""
         experts_S, excess_S, other_S = (
             column[:, job.ranks_SP].mean(axis=(0, 2))
             for column in (timings.expert_flops, timings.expert_excess, timings.other_flops)
