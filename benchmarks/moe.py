@@ -7,7 +7,7 @@ from benchmarks import contenders
 from benchmarks.contenders import SMALL_QWEN_MOE, TINY, Shape
 from benchmarks.harness import Contender, interleave, print_table
 
-EP = "--expert-model-parallel-size 2 --overlap-grad-reduce"
+EP = "--expert-model-parallel-size 2"  # with no spare core, overlapping the all-reduce only costs
 WARMUP = 8  # steps, in which oneDNN meets most of the shapes that routing gives
 
 
