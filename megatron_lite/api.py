@@ -14,7 +14,7 @@ from megatron_lite.config import PretrainConfig, RecipeConfig, SftConfig
 from megatron_lite.data.sft.streams import UserSet
 from megatron_lite.errors import ConfigError
 from megatron_lite.hooks import TrainingHooks
-from megatron_lite.planner.offloading import offloading_warnings
+from megatron_lite.planner.memory_warnings import memory_warnings
 from megatron_lite.recipes import build_workload, sft
 from megatron_lite.run import WorkloadBuilder
 from megatron_lite.telemetry.console import root_logger_at
@@ -55,7 +55,7 @@ def run_invocation(
 ) -> None:
     config, level = invocation.config, invocation.config.logging.logging_level
     listing = () if level and level > logging.INFO else invocation.listing
-    notes = [*listing, *invocation.notes, *offloading_warnings(config)]
+    notes = [*listing, *invocation.notes, *memory_warnings(config, invocation.hints)]
     mark_outputs(config.logging.metrics_file, config.logging.tensorboard_dir)
     flush_safely_at_exit()
     with guard_streams("stdout", "stderr"), root_logger_at(level):

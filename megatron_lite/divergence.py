@@ -70,8 +70,10 @@ def check_weights(run: Run, progress: Progress, step: Step, batch: StepBatch) ->
         fault = "the loss is not finite"
     elif _has_overflowed(run, loss, EXTREME_WEIGHT):
         fault = "the activations overflow and all tokens get the same probability"
+    elif (hidden := _weight_that_a_trial_misses(run)) == math.inf:
+        fault = "a weight is not finite"
     else:
-        return _is_sound(run, loss)
+        return hidden <= EXTREME_WEIGHT and _is_sound(run, loss)
     finding = f"after iteration {step.iteration}, {fault}, so nothing is saved"
     raise _bad_weights_error(run, progress, finding)
 
@@ -212,6 +214,12 @@ def _trial_loss(run: Run, batches: Sequence[StepBatch]) -> float:
         if math.isfinite(loss_sum):
             return loss_sum / max(count, 1)
     return math.nan
+
+
+def _weight_that_a_trial_misses(run: Run) -> float:
+    """The largest weight if a trial's loss could hide it, by a cap or by leaving MTP out; or 0."""
+    may_hide = run.model.spec.mtp or run.config.model.final_logit_softcapping
+    return largest_weight(run.store, run.parallel)[0] if may_hide else 0.0
 
 
 def _is_sound(run: Run, loss: float) -> bool:

@@ -24,14 +24,24 @@ from megatron_lite.errors import ConfigError
 
 def read_flags(argv: Sequence[str], recipe: type[RecipeConfig] | None) -> Flags:
     parser = _TrainingParser(_recipe_selected_by(argv) or recipe or PretrainConfig)
-    given = vars(parser.parse_args(argv))
+    namespace = argparse.Namespace()
+    given, from_file, problems = vars(namespace), {}, []
+    try:
+        parser.parse_args(argv, namespace)
+    except ConfigError as error:  # held back, so that the file's mistakes are shown with these
+        problems.append(str(error))
     if path := given.get("--config"):
         from megatron_lite.arguments.config_file import read_config_file  # YAML is slow to import
 
-        overridden = {n for group in MUTUALLY_EXCLUSIVE if given.keys() & group for n in group}
-        from_file = read_config_file(path, FLAGS + IGNORED_FLAGS, parser.explain_key)
-        kept = from_file.keys() - overridden - given.keys()
-        given = {name: value for name, value in from_file.items() if name in kept} | given
+        try:
+            from_file = read_config_file(path, FLAGS + IGNORED_FLAGS, parser.explain_key)
+        except ConfigError as error:
+            problems.append(str(error))
+    if problems:
+        raise ConfigError("\n".join(problems))
+    overridden = {n for group in MUTUALLY_EXCLUSIVE if given.keys() & group for n in group}
+    kept = from_file.keys() - overridden - given.keys()
+    given = {name: value for name, value in from_file.items() if name in kept} | given
     own = [flag.only for flag in FLAGS if flag.name in given and flag.only.flag]
     recipe = _recipe_selected_by(given) or recipe or (own[0] if own else PretrainConfig)
     if recipe.flag:
@@ -45,10 +55,14 @@ def _recipe_selected_by(names: Container[str | None]) -> type[RecipeConfig] | No
     return next((recipe for recipe in RECIPES.values() if recipe.flag in names), None)
 
 
+def given_hints(flags: Flags) -> tuple[str, ...]:
+    return tuple(flags.present(*(flag.name for flag in IGNORED_FLAGS)))
+
+
 def no_effect_notes(flags: Flags, resolved: Mapping[str, object]) -> list[str]:
     """Start-up notes on the flags that do nothing. `resolved` holds every flag's final value."""
     notes = []
-    if ignored := flags.present(*(flag.name for flag in IGNORED_FLAGS)):
+    if ignored := given_hints(flags):
         notes.append(f"ignoring these hints, which never change the maths: {' '.join(ignored)}")
     by_name = {flag.name: flag for flag in FLAGS}
     for flag in FLAGS:

@@ -57,8 +57,6 @@ IGNORED_FLAG_GROUPS = {
         --defer-embedding-wgrad-compute --no-overlap-p2p-communication
         --overlap-p2p-communication-warmup-flush --disable-gloo-process-groups
         --no-async-tensor-model-parallel-allreduce --no-scatter-gather-tensors-in-pipeline
-        --disable-tp-comm-overlap-ag --disable-tp-comm-overlap-rs --disable-tp-comm-split-ag
-        --disable-tp-comm-split-rs --disable-tp-comm-bulk-dgrad --disable-tp-comm-bulk-wgrad
         --tp-comm-overlap-rs-dgrad --no-align-grad-reduce --no-align-param-gather
         --ddp-pad-buckets-for-high-nccl-busbw --ddp-reduce-scatter-with-fp32-accumulation
         --use-ring-exchange-p2p --use-nccl-ub --disable-symmetric-registration --use-sharp
@@ -244,7 +242,8 @@ REFUSED = {
 
 def refusal_reason(name: str) -> str | None:
     """Why a flag that is not in the table is refused, if it is one of Megatron's."""
+    spellings = {name, name.replace("--disable-", "--no-", 1)}
     for reason, patterns in REFUSED.items():
-        if any(fnmatchcase(name, pattern) for pattern in patterns.split()):
+        if any(fnmatchcase(each, pattern) for each in spellings for pattern in patterns.split()):
             return reason
     return None

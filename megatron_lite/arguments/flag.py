@@ -39,7 +39,10 @@ class Flag:
 
     @property
     def spellings(self) -> tuple[str, ...]:
-        return (self.name, self.alt_name) if self.alt_name else (self.name,)
+        """As in Megatron, a switch `--no-x` may also be written `--disable-x`."""
+        is_negative = self.value_type is None and self.name.startswith("--no-")
+        other = self.name.replace("--no-", "--disable-") if is_negative else self.alt_name
+        return (self.name, other) if other else (self.name,)
 
     @property
     def dest(self) -> str:

@@ -2,8 +2,10 @@
 
 from dataclasses import replace
 
-from megatron_lite.config import ModelConfig
+from megatron_lite.arguments.flag import Flags
+from megatron_lite.config import Config, ModelConfig
 from megatron_lite.errors import ConfigError
+from megatron_lite.spec.model import spec_of
 
 
 def with_checked_mtp(model: ModelConfig) -> ModelConfig:
@@ -15,3 +17,17 @@ def with_checked_mtp(model: ModelConfig) -> ModelConfig:
             "model with --position-embedding-type rope or none."
         )
     return model
+
+
+def mtp_warnings(flags: Flags, config: Config) -> list[str]:
+    """For the flags that judge a run by its validation loss, where only MTP's layers train."""
+    judges = flags.present("--early-stopping-patience", "--keep-best-checkpoint")
+    if not (judges and (spec := spec_of(config)).mtp):
+        return []
+    if spec.output.needs_dgrad or spec.output.weight.trains:
+        return []
+    return [
+        f"WARNING: {name} follows the validation loss, which is the next token's and cannot "
+        "improve while --freeze leaves only multi-token prediction to train; leave the flag out"
+        for name in judges
+    ]

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
 
 from megatron_lite.arguments import runtime
-from megatron_lite.arguments.command_line import no_effect_notes, read_flags
+from megatron_lite.arguments.command_line import given_hints, no_effect_notes, read_flags
 from megatron_lite.arguments.data import data_from_flags
 from megatron_lite.arguments.evaluation import evaluation_from_flags
 from megatron_lite.arguments.flag import Flags
@@ -16,6 +16,7 @@ from megatron_lite.arguments.inherited import (
 from megatron_lite.arguments.layout import layout_from_flags
 from megatron_lite.arguments.model import REQUIRED_FLAGS, model_from_flags, model_from_pretrained
 from megatron_lite.arguments.moe import router_from_flags
+from megatron_lite.arguments.mtp import mtp_warnings
 from megatron_lite.arguments.rotary import rotary_values
 from megatron_lite.arguments.schedules import schedule_from_flags, training_from_flags
 from megatron_lite.arguments.tokenizer import (
@@ -46,6 +47,7 @@ class Invocation:
     dry_run: bool = False
     gpu_memory_gb: float | None = None
     show_batch: int | None = None
+    hints: tuple[str, ...] = ()  # the given flags that are ignored
 
 
 def parse(
@@ -85,6 +87,7 @@ def parse(
     check_freeze(config)
     check_layout(config, all_batch_sizes(config.training))
     flags.notes += check_schedule(config)
+    flags.notes += mtp_warnings(flags, config)
     resolved = _resolved_values(flags, config)
     listing = (f"  {key} {'.' * max(1, 48 - len(key))} {resolved[key]}" for key in sorted(resolved))
     return Invocation(
@@ -94,6 +97,7 @@ def parse(
         dry_run=flags.dry_run,
         gpu_memory_gb=flags.gpu_memory_gb,
         show_batch=flags.show_batch,
+        hints=given_hints(flags),
     )
 
 
@@ -187,6 +191,11 @@ def _check_length(seq_length: int, model: ModelConfig, inherited: InheritedSetti
 
 def _recipe_from_flags(flags: Flags) -> RecipeConfig:
     prompt_format = flags.sft_tokenizer_prompt_format
+    if "{%" in (flags.chat_template or ""):
+        raise ConfigError(
+            "--chat-template takes a file here, where Megatron takes the template's text; save "
+            "the text in a file, and give its path."
+        )
     if prompt_format == "identity" and flags.chat_template:
         raise ConfigError(
             "--chat-template cannot go with --sft-tokenizer-prompt-format identity, which uses no "

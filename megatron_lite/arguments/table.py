@@ -321,7 +321,7 @@ FINE_TUNING = (
     Flag("--train-on", Choice("assistant", "last-turn", "all"), "which tokens are targets",
          only=SftConfig, ours=True),
     Flag("--chat-template", FILE, "a Jinja template in place of the tokenizer's own",
-         only=SftConfig, ours=True),
+         only=SftConfig),
     Flag("--add-special-tokens", Text("TOKEN"), "add these to the tokenizer and the embeddings",
          nargs="+", only=SftConfig, ours=True),
     Flag("--skip-bad-rows", None, "count and skip bad rows", only=SftConfig, ours=True),

@@ -80,7 +80,9 @@ def saved_model(manifest: Manifest, config: Config) -> ModelConfig:
     """The checkpoint's model, less an imported sliding window that the run never reaches."""
     model = manifest.settings.model
     if manifest.huggingface and model.window_size is not None and config.model.window_size is None:
-        is_idle = config.training.seq_length <= model.window_size + 1
+        is_idle = (
+            config.training.seq_length <= model.window_size + 1 and not model.window_rotary_base
+        )
         return replace(model, window_size=None, window_attn_skip_freq=()) if is_idle else model
     return model
 

@@ -4,7 +4,7 @@ from megatron_lite.arguments.parse import Invocation
 from megatron_lite.data.vocab_size import local_vocab_size
 from megatron_lite.planner import memory
 from megatron_lite.planner.advice import describe_best_layouts, describe_fit, plan_record
-from megatron_lite.planner.offloading import offloading_warnings
+from megatron_lite.planner.memory_warnings import memory_warnings
 from megatron_lite.telemetry.metrics_file import append_record
 
 
@@ -18,7 +18,7 @@ def dry_run(invocation: Invocation) -> None:
             + ("" if config.tokenizer.vocab_size else "; --vocab-size gives another")
         )
     config = config.with_vocabulary(vocabulary)
-    notes += offloading_warnings(config)
+    notes += memory_warnings(config, invocation.hints)
     if path := config.logging.metrics_file:
         append_record(path, plan_record(config))
 

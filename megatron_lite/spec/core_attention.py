@@ -51,7 +51,7 @@ class CoreAttentionSpec:
 
 
 def layer_window(model: ModelConfig, number: int) -> int | None:
-    """A layer past the last, as in multi-token prediction, is of the last one's kind."""
+    """A number past the last layer's, as an MTP depth may have, stands for the last layer."""
     pattern = model.window_attn_skip_freq
     return model.window_size if not pattern or pattern[min(number, len(pattern) - 1)] else None
 

@@ -230,7 +230,7 @@ class _ModelBuilder(TensorBuilder):
             positions = self.param(
                 POSITION_EMBEDDING, shape, "matrix", init_std=words.init_std, replica_group="sp"
             )
-        layers = tuple(self.layer(number) for number in range(model.num_layers))
+        layers = tuple(self.layer(n, f"layers.{n}", mlp_number=n) for n in range(model.num_layers))
         final_norm, needs_dgrad = self.norm("final_norm", model.hidden_size), self.upstream_trains
         weight = words if model.tied_embeddings else self.vocabulary(OUTPUT, model.init_method_std)
         output = LinearSpec(weight, None, needs_dgrad)
@@ -240,21 +240,25 @@ class _ModelBuilder(TensorBuilder):
 
     def mtp(self, depth: int) -> MtpSpec:
         model, hidden = self.model, self.model.hidden_size
-        name = f"mtp.{0 if model.mtp_use_repeated_layer else depth}"
+        number = 0 if model.mtp_use_repeated_layer else depth
+        name = f"mtp.{number}"
         enorm, hnorm = self.norm(f"{name}.enorm", hidden), self.norm(f"{name}.hnorm", hidden)
         dgrad, details = self.upstream_trains, {"init_std": model.init_method_std, "tp_axis": 0}
         weight = self.param(f"{name}.eh_proj.weight", (hidden, 2 * hidden), "matrix", **details)
-        layer = self.layer(model.num_layers - 1, f"{name}.layer")
+        layer = self.layer(number, f"{name}.layer", mlp_number=-1)
         final_norm, eh_proj = (
             self.norm(f"{name}.final_norm", hidden),
             LinearSpec(weight, None, dgrad),
         )
         return MtpSpec(name, enorm, hnorm, eh_proj, layer, final_norm, self.upstream_trains)
 
-    def layer(self, number: int, name: str | None = None) -> LayerSpec:
-        """Layer `number`, or one of its kind under another name."""
-        name, model = name or f"layers.{number}", self.model
-        is_sparse = model.num_experts and (not model.moe_layer_freq or model.moe_layer_freq[number])
+    def layer(self, number: int, name: str, mlp_number: int) -> LayerSpec:
+        """A layer with the kind of attention that layer `number` has, and `mlp_number`'s MLP.
+
+        They differ in MTP, whose layers Megatron numbers anew, and gives the last layer's MLP.
+        """
+        model, pattern = self.model, self.model.moe_layer_freq
+        is_sparse = model.num_experts and (not pattern or pattern[mlp_number])
         has_pre, has_post = model.norm_placement != "post", model.norm_placement != "pre"
 
         def norm(part: str, exists: bool) -> NormSpec | None:

@@ -26,7 +26,7 @@ class RotarySpec:
 
 
 def rotary_spec(model: ModelConfig, number: int) -> RotarySpec | None:
-    """A layer past the last, as in multi-token prediction, is of the last one's kind."""
+    """A number past the last layer's, as an MTP depth may have, stands for the last layer."""
     number = min(number, model.num_layers - 1)
     if not has_rope(model) or (model.no_rope_freq and model.no_rope_freq[number]):
         return None

@@ -27,6 +27,7 @@ def test_evaluating_needs_neither_training_data_nor_a_learning_rate():
         ("--reset-attention-mask", "--reset-attention-mask applies only to pretraining"),
         ("--dataloader-type cyclic", "--dataloader-type applies only to pretraining"),
         ("--train-epochs 2 --train-iters 5", "keep one"),
+        ("--chat-template {%if(x)%}{{x}}{%endif%}", "save the text in a file"),
         ("--valid-data-path a=x y", "write 'y' as NAME=PATH too"),
         ("--valid-data-path all=x", "`all` is reserved"),
         ("--valid-data-path x --split 9,1", "--split cannot go with --valid-data-path"),

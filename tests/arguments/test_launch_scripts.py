@@ -12,6 +12,7 @@ from megatron_lite.arguments.parse import parse
 from megatron_lite.arguments.table import FLAGS
 from megatron_lite.errors import UserError
 from megatron_lite.planner.memory import format_bytes, memory_per_stage
+from megatron_lite.spec.model import count_parameters
 from tests.arguments.support import PRETRAIN, parsed, refusal
 from tests.support import TINY_JOB, golden, words
 
@@ -113,6 +114,40 @@ def test_offloading_draws_a_warning_with_the_bytes_at_stake(flag, capsys):
     assert cli.main(words("pretrain", PRETRAIN, flag, "--dry-run")) == 0
     (warning,) = (line for line in capsys.readouterr().out.splitlines() if "WARNING" in line)
     assert flag in warning and format_bytes(stage.activations) in warning
+
+
+@pytest.mark.parametrize(
+    ("flag", "needs"),
+    [("--grad-reduce-in-bf16", "--bf16"), ("--fp8-param-gather", "--bf16 --fp8-format hybrid")],
+)
+def test_a_hint_that_would_save_memory_draws_a_warning_with_the_bytes(flag, needs, capsys):
+    def warnings(*flags):
+        assert cli.main(words("pretrain", PRETRAIN, wide, flag, *flags, "--dry-run")) == 0
+        return [line for line in capsys.readouterr().out.splitlines() if "WARNING" in line]
+
+    wide = "--hidden-size 384 --vocab-size 128 --seq-length 16"
+    parameters = count_parameters(parsed(PRETRAIN, wide).config.with_vocabulary(128).model)
+    (warning,) = warnings(needs)
+    assert flag in warning and format_bytes(2 * parameters) in warning
+    assert warnings() == []
+
+
+def test_a_switch_may_begin_with_disable_in_place_of_no(tmp_path):
+    names = ("data-sharding", "rope-fusion", "tp-comm-split-ag")
+    (tmp_path / "a.yaml").write_text("".join(f"disable-{name}: true\n" for name in names))
+    usual = parsed(PRETRAIN, *(f"--no-{name}" for name in names))
+    assert parsed(PRETRAIN, *(f"--disable-{name}" for name in names)) == usual
+    in_file = parsed(PRETRAIN, "--config", tmp_path / "a.yaml")
+    assert (in_file.config, in_file.notes) == (usual.config, usual.notes)
+    assert "--disable-fp8-wgrad is not supported" in refusal(PRETRAIN, "--disable-fp8-wgrad")
+    assert "unknown flag" in refusal(PRETRAIN, "--disable-rope-freq 2")
+
+
+def test_the_mistakes_of_the_command_line_and_of_its_file_are_reported_together(tmp_path):
+    (tmp_path / "a.yaml").write_text("use_mup: true\nseed: x\n")
+    message = refusal(PRETRAIN, "--fim-data --config", tmp_path / "a.yaml", "--optimizer lion")
+    assert len(message.splitlines()) == 4
+    assert all(name in message for name in ("--optimizer", "--fim-data", ":1: --use-mup", "--seed"))
 
 
 @pytest.mark.parametrize(("level", "has_listing"), [(20, True), (40, False)])

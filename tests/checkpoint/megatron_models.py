@@ -35,6 +35,8 @@ MODELS = {
     "gated_attention": f"""{_GQA} --attention-output-gate --qk-layernorm --squared-relu
         --no-bias-gelu-fusion
         --position-embedding-type rope --mtp-num-layers 2 --mtp-use-repeated-layer""",
+    "mtp_patterns": f"""{_LLAMA} --mtp-num-layers 2 --window-size 4,0 --window-attn-skip-freq 2
+        --no-rope-freq 2""",
     "mixtral": f"{_LLAMA} {_GQA} {_SPARSE} --mtp-num-layers 1",
     "qwen_moe": f"""{_LLAMA} {_SPARSE} --moe-layer-freq 2 --moe-router-pre-softmax
         --moe-shared-expert-intermediate-size 16 --moe-shared-expert-gate""",

@@ -132,3 +132,20 @@ def test_flags_that_cannot_work_are_refused_or_noted():
     unused = parsed(PRETRAIN, "--mtp-use-repeated-layer --mtp-loss-scaling-factor 1")
     assert unused.config.model == parsed(PRETRAIN).config.model
     assert sum("no effect without --mtp-num-layers" in note for note in unused.notes) == 2
+
+
+def test_judging_by_a_validation_loss_that_cannot_move_draws_a_warning():
+    def warnings(frozen):
+        judges = "--early-stopping-patience 2 --keep-best-checkpoint --eval-interval 2"
+        flags = (PRETRAIN, ROPE, MTP2, UNTIED, judges, "--save run --save-interval 2 --freeze")
+        return [note.split()[1] for note in parsed(*flags, frozen).notes if "improve" in note]
+
+    assert warnings("[elfo]*") == ["--early-stopping-patience", "--keep-best-checkpoint"]
+    assert warnings("[elf]*") == warnings("[elo]*") == []
+
+
+def test_ruined_mtp_weights_are_not_saved_although_evaluation_does_not_run_them(tmp_path):
+    ruin = "--freeze [elf]* --lr 1e30 --weight-decay 1e30 --train-iters 1 --save-interval 1"
+    job = launch(JOB, MTP2, ruin, "--save", tmp_path, check=False)
+    assert re.search(r"so nothing is saved\. mtp\.\S+ holds values", job.output)
+    assert not list(tmp_path.glob("iter_*"))

@@ -47,16 +47,19 @@ def plain_depths(model, weights, tokens, positions, router_logits):
     """One segment's logits at depth 0, 1, ... An identity output matrix yields hidden states."""
     identity = {"output.weight": torch.eye(model.hidden_size, dtype=torch.float64)}
     output = weights.get("output.weight", weights[WORDS])
-    states = [plain_logits(model, weights | identity, tokens, positions, router_logits)]
+    bare = replace(model, logits_divisor=1, final_logit_softcapping=None)
+    states = [plain_logits(bare, weights | identity, tokens, positions, router_logits)]
 
     def norm(x, name):
         x = x - x.mean(-1, keepdim=True) * (model.normalization == "LayerNorm")
         x = x / (x.square().mean(-1, keepdim=True) + model.norm_epsilon).sqrt()
-        return x * weights[f"{name}.weight"] + weights.get(f"{name}.bias", 0)
+        gain = weights[f"{name}.weight"] + model.apply_layernorm_1p
+        return x * gain + weights.get(f"{name}.bias", 0)
 
     for depth in range(1, model.mtp_num_layers + 1):
-        name = f"mtp.{0 if model.mtp_use_repeated_layer else depth - 1}"
-        later = weights[WORDS][F.pad(tokens, (0, depth))[depth:]]
+        number = 0 if model.mtp_use_repeated_layer else depth - 1
+        name, like = f"mtp.{number}", min(number, model.num_layers - 1)
+        later = model.embedding_multiplier * weights[WORDS][F.pad(tokens, (0, depth))[depth:]]
         both = torch.cat([norm(later, f"{name}.enorm"), norm(states[-1], f"{name}.hnorm")], -1)
         # The rest is a model of one layer, whose embedding of position i is row i of this.
         own = {WORDS: both @ weights[f"{name}.eh_proj.weight"].T, **identity}
@@ -66,12 +69,18 @@ def plain_depths(model, weights, tokens, positions, router_logits):
             )
         own, seen = {key: weight for key, weight in own.items() if weight is not None}, {}
         one_layer = replace(
-            model, num_layers=1, window_attn_skip_freq=model.window_attn_skip_freq[-1:]
+            bare,
+            num_layers=1,
+            embedding_multiplier=1,
+            window_attn_skip_freq=model.window_attn_skip_freq[like:],
+            no_rope_freq=model.no_rope_freq[like:],
         )
         states.append(plain_logits(one_layer, own, torch.arange(len(tokens)), positions, seen))
         for logits in seen.values():
             router_logits.setdefault(f"depth {depth}", []).extend(logits)
-    return [state @ output.T for state in states]
+    logits = [state @ output.T / model.logits_divisor for state in states]
+    cap = model.final_logit_softcapping
+    return [cap * (each / cap).tanh() for each in logits] if cap else logits
 
 
 def plain_step(model, weights, samples):
@@ -118,11 +127,23 @@ def assert_gradients(grads, weights, frozen=()):
     torch.testing.assert_close(grads, expected, rtol=1e-9, atol=1e-12)
 
 
+PATTERNS = {"window_size": 2, "window_attn_skip_freq": (1, 0), "no_rope_freq": (0, 1)}
 CASES = {
     "untied": config_of(LLAMA),
     "tied, with biases": config_of(GPT, position_embedding_type="none", mtp_num_layers=1),
     "latent": config_of(LATENT, mtp_num_layers=1),
-    "windowed last": config_of(LLAMA, window_size=2, window_attn_skip_freq=(0, 1)),
+    "patterns": config_of(LLAMA, **PATTERNS, mtp_num_layers=3),
+    "patterns, repeated": config_of(LLAMA, **PATTERNS, mtp_use_repeated_layer=True),
+    "multipliers and a cap": config_of(
+        LLAMA,
+        norm_placement="sandwich",
+        parallel_residual=True,
+        apply_layernorm_1p=True,
+        embedding_multiplier=3.0,
+        residual_multiplier=0.6,
+        logits_divisor=2.0,
+        final_logit_softcapping=0.3,
+    ),
     "sparse": config_of(DEEPSEEK),
     "sparse and repeated": config_of(DEEPSEEK, mtp_use_repeated_layer=True),
     "dense after sparse": config_of(DEEPSEEK, moe_layer_freq=(1, 0), mtp_num_layers=1),

@@ -4,11 +4,13 @@ from dataclasses import replace
 
 import pytest
 
+from megatron_lite.arguments.parse import parse
 from megatron_lite.checkpoint.hf.export import export_huggingface
+from megatron_lite.checkpoint.settings import saved_model
 from megatron_lite.formats.manifest import MANIFEST, encode_manifest, read_manifest
 from tests.checkpoint.models import NULL, PLAN, TOKENS, our_logits, their_logits
 from tests.checkpoint.support import assert_same_logits, copied, iteration, refusal
-from tests.support import launch
+from tests.support import launch, words
 
 RUN = f"{PLAN} {NULL} --lr-decay-style constant --train-iters 2 --save-interval 1 --seq-length 5"
 ARCHITECTURE = """
@@ -50,3 +52,11 @@ def test_flags_without_a_window_resume_it_while_the_window_is_idle(released, tmp
     assert read_manifest(iteration(tmp_path / "more", 2)).settings.model.window_size == 4
     longer = launch(*command[:-2], "--finetune --seq-length 6", check=False)
     assert "--window-size is 4 there" in refusal(longer)
+
+
+def test_a_window_that_sets_the_rotary_base_is_never_idle(released):
+    manifest = read_manifest(iteration(released, 1))
+    model = replace(manifest.settings.model, window_size=4, window_rotary_base=50.0)
+    manifest = replace(manifest, settings=replace(manifest.settings, model=model))
+    config = parse(words(RUN, ARCHITECTURE, "--save", released), world_size=1).config
+    assert saved_model(manifest, config) == model
