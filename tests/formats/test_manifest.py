@@ -58,4 +58,4 @@ def test_settings_can_be_gained_and_lost_between_versions(tmp_path):
     purpose = value["settings"]["purpose"]
     purpose["renamed"] = purpose.pop("clip_grad")
     write_manifest(tmp_path, value)
-    check_same_command(read_manifest(tmp_path).settings, CONFIG)
+    check_same_command(read_manifest(tmp_path), CONFIG)

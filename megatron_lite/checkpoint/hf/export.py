@@ -2,11 +2,10 @@
 
 import json
 import math
-import shutil
 from collections.abc import Callable, Iterator
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -21,7 +20,7 @@ from megatron_lite.checkpoint.hf.architectures import (
 )
 from megatron_lite.checkpoint.hf.files import WEIGHTS, WEIGHTS_INDEX
 from megatron_lite.checkpoint.hf.tensors import hf_tensors, mtp_copies
-from megatron_lite.checkpoint.save_folder import staging_path
+from megatron_lite.checkpoint.save_folder import staged
 from megatron_lite.checkpoint.settings import stored_shapes
 from megatron_lite.checkpoint.shard_files import open_chunks
 from megatron_lite.config import ModelConfig, TokenizerConfig
@@ -30,6 +29,7 @@ from megatron_lite.data.tokenizers import load_tokenizer
 from megatron_lite.errors import ConfigError
 from megatron_lite.formats.hf_families import MODEL_FAMILIES
 from megatron_lite.formats.manifest import HuggingFaceOrigin, read_manifest, stored_tokenizer
+from megatron_lite.spec.attention import AttentionSpec
 from megatron_lite.spec.model import model_spec
 from megatron_lite.spec.rotary import has_rope
 from megatron_lite.spec.tensors import ParamSpec
@@ -56,9 +56,7 @@ def export_huggingface(
     dtype = dtype or manifest.settings.dtype
     chunks = open_chunks(folder, manifest, stored_shapes(manifest))
     tokenizer = stored_tokenizer(folder, manifest)
-    staging = staging_path(output)
-    shutil.rmtree(staging, ignore_errors=True)
-    try:
+    with staged(output) as staging:
         read = _converting_reader(chunks, model, target.model)
         _write_weights(staging, read, target, getattr(torch, dtype), file_bytes)
         tokens = _write_tokenizer(staging, tokenizer, origin, manifest.data_state, say)
@@ -70,10 +68,6 @@ def export_huggingface(
         _write_json(staging / "generation_config.json", generation)
         if tokenizer.tokenizer_type != "NullTokenizer":
             _check_tokenizer(staging, tokenizer, target, say)
-        with durable_io.wrap_os_errors("publish", output):
-            staging.replace(output)
-    finally:
-        shutil.rmtree(staging, ignore_errors=True)
     return target
 
 
@@ -126,7 +120,7 @@ def _converting_reader(chunks: StoredChunks, model: ModelConfig, target: ModelCo
     spec, head = model_spec(model), model.kv_channels
     # De-interleave the channels. Permuting queries and keys alike leaves the scores unchanged.
     interleaved = has_rope(model) and model.rotary_interleaved and not target.rotary_interleaved
-    attentions = [layer.attention for layer in spec.layers if interleaved]
+    attentions = [cast(AttentionSpec, layer.attention) for layer in spec.layers if interleaved]
     rotated = [module for a in attentions for module in (a.q, a.k, a.q_norm, a.k_norm) if module]
     rotated_params = {param for module in rotated for param in (module.weight, module.bias)}
     rotary_dim = int(head * model.rotary_percent)

@@ -1,5 +1,6 @@
 """Block-FP8 and MXFP4 weights load as the values that transformers' own dequantizers give."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -94,6 +95,19 @@ def test_any_slice_of_a_stack_of_mxfp4_experts(data):
     slices = slices_of(tensor.shape, data)
     assert tensor.shape == plain.shape
     assert torch.equal(tensor.read(slices), plain[slices])
+
+
+def test_only_the_blocks_under_a_slice_are_read():
+    (blocks, scales, _), sizes = random_mxfp4((3, 96, 10)), []
+
+    def read(slices):
+        sizes.append(blocks[slices].shape)
+        return blocks[slices]
+
+    stored = {"w_blocks": replace(in_memory(blocks, "U8"), read=read)}
+    plain = dequantized(stored | {"w_scales": in_memory(scales, "U8")}, Quantization("mxfp4"))
+    plain["w"].read((slice(1, 2), slice(40, 50), slice(0, 4)))
+    assert sizes == [(1, 4, 1, 16)]
 
 
 @pytest.mark.parametrize("family", FORMS)

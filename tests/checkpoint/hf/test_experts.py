@@ -1,5 +1,6 @@
 """Sparse models in and out: both spellings of their experts, and one expert in memory at a time."""
 
+import ctypes
 import os
 from dataclasses import replace
 from pathlib import Path
@@ -31,6 +32,7 @@ from tests.checkpoint.support import assert_same_logits, edited, hf_config_of, i
 from tests.support import SPARSE
 
 STATM = Path("/proc/self/statm")
+M_MMAP_THRESHOLD = -3
 MIXTRAL = MODEL_FAMILIES["mixtral"]
 SPELLINGS = {"apart": MIXTRAL, "fused": replace(MIXTRAL, tensors=MIXTRAL.other_spelling)}
 
@@ -83,6 +85,8 @@ class MemoryGrowth(TorchDispatchMode):
 
 
 def growth_in_export_and_import(folder, model):
+    # With a fixed threshold glibc returns large blocks when they are freed, and not by chance.
+    ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 2**17)
     shapes, peaks = logical_shapes(model), []
     shards = [ShardedTensor(n, s, (0,) * len(s), torch.ones(s)) for n, s in shapes.items()]
     for name, family in SPELLINGS.items():
