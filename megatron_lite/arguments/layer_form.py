@@ -68,8 +68,22 @@ def checked_layer_form(flags: Flags, model: ModelConfig) -> ModelConfig:
         )
     if model.gated_linear_unit:
         return model
+    _note_glu_flags(flags)
+    return replace(model, glu_linear_offset=0.0, activation_func_clamp_value=None)
+
+
+def without_unused_form_flags(flags: Flags, model: ModelConfig) -> Flags:
+    """Drop the flags that have no effect on a pretrained model, and so cannot conflict with it."""
+    unused = ["--parallel-residual-shared-norm"] * (not model.parallel_residual)
+    unused += ["--qk-layernorm-across-heads"] * (not model.qk_layernorm)
+    if not model.gated_linear_unit:
+        _note_glu_flags(flags)
+        unused += _GLU_FLAGS
+    return flags.without(*unused)
+
+
+def _note_glu_flags(flags: Flags) -> None:
     flags.notes += [
         f"{name} has no effect without --swiglu, --geglu or --quick-geglu"
         for name in flags.present(*_GLU_FLAGS)
     ]
-    return replace(model, glu_linear_offset=0.0, activation_func_clamp_value=None)

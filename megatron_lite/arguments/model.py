@@ -19,6 +19,7 @@ from megatron_lite.arguments.layer_form import (
     activation_flags,
     checked_layer_form,
     layer_form_fields,
+    without_unused_form_flags,
 )
 from megatron_lite.arguments.moe import check_moe, moe_fields, sparse_layers
 from megatron_lite.arguments.mtp import with_checked_mtp
@@ -74,6 +75,7 @@ def model_from_flags(flags: Flags) -> ModelConfig:
 
 def model_from_pretrained(flags: Flags, model: ModelConfig, source: str) -> ModelConfig:
     flags = without_unused_attention_flags(flags, model.multi_latent_attention)
+    flags = without_unused_form_flags(flags, model)
     free = {*TRAINING_ONLY_FIELDS, "mtp_num_layers", "mtp_use_repeated_layer"}
     if model.position_embedding_type != "learned_absolute":  # no learned table fixes the length
         free.add("max_position_embeddings")

@@ -1,17 +1,24 @@
 """The architecture, from the flags or from a pretrained model."""
 
 import json
+import re
 
 import pytest
+from hypothesis import given, reject, settings
+from hypothesis import strategies as st
 
+from megatron_lite.arguments.command_line import read_flags
+from megatron_lite.arguments.model import model_from_flags, model_from_pretrained
 from megatron_lite.config import (
     SftConfig,
 )
+from megatron_lite.errors import ConfigError
 from tests.arguments.support import (
     PRETRAIN,
     parsed,
     refusal,
 )
+from tests.support import words
 
 LLAMA = {
     "model_type": "llama",
@@ -98,9 +105,8 @@ def test_the_layout_and_length_are_checked_against_the_model(pretrained):
         pretrained(), "--seq-length 4096 --max-position-embeddings 4096", recipe=SftConfig
     )
     assert longer.config.model.max_position_embeddings == 4096
-    assert "give 512 or less" in refusal(
-        pretrained(model_type="mistral", sliding_window=512), recipe=SftConfig
-    )
+    windowed = parsed(pretrained(model_type="mistral", sliding_window=512), recipe=SftConfig).config
+    assert (windowed.model.window_size, windowed.training.seq_length) == (511, 1024)
 
 
 @pytest.mark.parametrize(
@@ -115,3 +121,27 @@ def test_the_layout_and_length_are_checked_against_the_model(pretrained):
 def test_activation_and_biases(flags, activation, biases):
     model = parsed(PRETRAIN, flags).config.model
     assert (model.activation, (model.qkv_bias, model.mlp_bias)) == (activation, biases)
+
+
+OPTIONS = """--swiglu --geglu exact --quick-geglu --squared-relu --no-bias-gelu-fusion
+    --glu-linear-offset 1 --activation-func-clamp-value 7 --norm-placement sandwich
+    --parallel-residual --parallel-residual-shared-norm --qk-layernorm
+    --qk-layernorm-across-heads --disable-bias-linear --add-qkv-bias --kv-channels 16
+    --window-size 3,0 --window-size -1,0 --window-attn-skip-freq 2 --window-attn-skip-freq 1
+    --window-rotary-base 50 --no-rope-freq 2 --no-rope-freq 9 --rotary-interleaved
+    --position-embedding-type rope --position-embedding-type yarn --rotary-scaling-factor 4
+    --rotary-percent 0.5 --rotary-base 500 --use-rope-scaling --yarn-beta-fast 4
+    --multi-latent-attention --kv-lora-rank 8 --rope-type rope --mscale-all-dim 1
+    --attention-latent-norm-epsilon 1e-3 --mtp-num-layers 1 --mtp-use-repeated-layer
+    --softmax-type learnable"""
+
+
+@pytest.mark.slow
+@settings(max_examples=150)
+@given(st.lists(st.sampled_from(re.split(r"\s+(?=--)", OPTIONS)), min_size=3, max_size=12))
+def test_the_flags_that_made_a_model_never_conflict_with_its_checkpoint(options):
+    try:
+        model = model_from_flags(read_flags(words(PRETRAIN, *options), None))
+    except ConfigError:
+        reject()
+    assert model_from_pretrained(read_flags(words(PRETRAIN, *options), None), model, "run") == model

@@ -140,11 +140,11 @@ def test_memory_is_linear_in_the_length_and_under_a_window_so_is_the_work(option
     assert work < 2.1 if spec.window else work > 3
 
 
-def choose(model, backend="auto", dtype="float16", deterministic_mode=False):
+def choose(model, backend="auto", dtype="float16", deterministic_mode=False, length=128):
     """The start-up line, and the attention and the spec of each kind of layer."""
     config = tiny_config(replace(LLAMA, **model))
     chosen = KernelConfig(dtype, attention_backend=backend, deterministic_mode=deterministic_mode)
-    config = replace(config, training=replace(config.training, seq_length=128), kernels=chosen)
+    config = replace(config, training=replace(config.training, seq_length=length), kernels=chosen)
     kernels, groups = (
         choose_kernels(config, torch.device("cpu"), None),
         config.model.num_query_groups,
@@ -254,6 +254,15 @@ def test_on_a_cpu_the_start_up_line_names_the_layers_that_take_quadratic_memory(
         "local; attention with a window: blockwise, in plain torch; "
         "attention: SDPA, which takes quadratic memory under --attention-dropout"
     )
+
+
+@pytest.mark.parametrize(
+    ("model", "length", "is_named"),
+    [(DROPOUT, 4096, True), (DROPOUT, 2048, False), ({}, 4096, False)],
+)
+def test_a_plain_models_quadratic_memory_is_named_for_long_sequences(model, length, is_named):
+    clause = "; attention: SDPA, which takes quadratic memory under --attention-dropout"
+    assert choose(model, dtype="float32", length=length)[0] == "local" + clause * is_named
 
 
 @pytest.mark.slow

@@ -19,6 +19,8 @@ from megatron_lite.kernels.attention.trial import Kernel, find_problem, trial_in
 from megatron_lite.spec.core_attention import CoreAttentionSpec
 from megatron_lite.spec.model import spec_of
 
+LONG_SEQUENCE = 4096  # from here on, one head's scores take 64 MiB or more in fp32
+
 
 def attention_kinds(config: Config) -> list[CoreAttentionSpec]:
     """What the model's layers compute on this run's samples, without repeats."""
@@ -39,7 +41,8 @@ def choose_local_attention(
             continue
         backends = chosen[spec] = _choose_backends(config, spec, device)
         kernel = backends.describe(spec)
-        if not kernel and len(kinds) > 1 and spec.dropout and device.type == "cpu":
+        is_notable = len(kinds) > 1 or config.training.seq_length >= LONG_SEQUENCE
+        if not kernel and is_notable and spec.dropout and device.type == "cpu":
             kernel = "SDPA, which takes quadratic memory under --attention-dropout"
         if kernel and (spec.options or not support.dense):
             clauses.append(f"{spec.title}{' in packed batches' * support.dense}: {kernel}")
