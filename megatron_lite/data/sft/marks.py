@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from megatron_lite.data.sft.rows import Message, Tools, tool_calls
 
@@ -16,8 +16,7 @@ _WORD_OR_TAG = re.compile(rf"{TAG.pattern}|\w+|.", re.DOTALL)
 PLACEMENTS = ("around", "after", "inside")
 
 
-@dataclass(frozen=True)
-class Marker:
+class Marker(NamedTuple):
     """A mark, its message's index, and its offset in the unmarked text."""
 
     mark: str

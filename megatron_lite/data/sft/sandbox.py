@@ -33,6 +33,8 @@ _CHARACTERS, _CHARACTERS_PER_BYTE = 2**20, 16
 # A row must give the same tokens on any day. Llama 3 prints this date when it is given none.
 _TODAY = datetime(2024, 7, 26, tzinfo=UTC)
 
+_ENCODER = json.JSONEncoder(default=str)
+
 
 class TemplateFailure(Exception):
     """The template raised an error, as it may on a conversation that it does not support."""
@@ -42,12 +44,15 @@ class RunawayTemplate(ConfigError):
     """The template went past a limit. That is no fault of a row, and is never skipped."""
 
 
-def render_template(template: str, variables: dict[str, Any]) -> str:
-    """Render with JSON values, which include `messages`. Any thread or process may call this."""
-    request = json.dumps([template, variables], default=str).encode() + b"\n"
+def render_template(template: str, *variables: dict[str, Any]) -> list[str]:
+    """Render once with each set of JSON values, which includes `messages`, in one round trip.
+
+    Any thread or process may call this.
+    """
+    request = _ENCODER.encode([template, variables]).encode() + b"\n"
     match _renderer(os.getpid()).ask(request):
-        case ["text", text]:
-            return str(text)
+        case ["text", *texts]:
+            return texts
         case ["error", message]:
             raise TemplateFailure(message)
         case [_, problem]:
@@ -74,7 +79,7 @@ class _Renderer:
                     self._stop()
                     raise
                 if reply.endswith(b"\n"):
-                    return list(json.loads(reply))
+                    return list(json.loads(reply.decode()))
                 if (status := self._stop()) == -signal.SIGPROF:
                     return ["limit", "runs for seconds on one conversation, as in an endless loop"]
         raise Error(f"the process that renders the chat template died with status {status}.")
@@ -142,15 +147,27 @@ def _compile(template: str) -> Template:
     )
     environment.filters["tojson"] = _tojson
     environment.globals.update(raise_exception=_raise_exception, strftime_now=_TODAY.strftime)
-    return environment.from_string(template)
+    compiled = environment.from_string(template)
+    compiled.globals = dict(compiled.globals)  # each rendering copies it, and a ChainMap is slow
+    return compiled
 
 
-def _answer(request: bytes) -> tuple[str, str]:
-    size = len(request)
+def _answer(request: bytes) -> list[str]:
+    """The texts after "text", or else the first failure."""
     with suppress(ValueError, OSError):  # the job's own limit is lower, or the system has none
         hard = resource.getrlimit(resource.RLIMIT_AS)[1]
-        resource.setrlimit(resource.RLIMIT_AS, (_MEMORY + _MEMORY_PER_BYTE * size, hard))
-    template, variables = json.loads(request)
+        resource.setrlimit(resource.RLIMIT_AS, (_MEMORY + _MEMORY_PER_BYTE * len(request), hard))
+    template, renderings = json.loads(request.decode())
+    texts = []
+    for variables in renderings:
+        kind, text = _render(template, variables, len(request) // len(renderings))
+        if kind != "text":
+            return [kind, text]
+        texts.append(text)
+    return ["text", *texts]
+
+
+def _render(template: str, variables: dict[str, Any], size: int) -> tuple[str, str]:
     messages, most = len(variables["messages"]), _CHARACTERS + _CHARACTERS_PER_BYTE * size
     # This timer counts CPU time, so a busy machine does not trip it. Its signal ends the process.
     seconds = _CPU_SECONDS + _SECONDS_PER_MESSAGE * messages + _SECONDS_PER_BYTE * size
@@ -175,9 +192,12 @@ def _child_main() -> None:
     for number in (signal.SIGPROF, signal.SIGPIPE):
         signal.signal(number, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGPROF])
-    for request in sys.stdin.buffer:
-        if request.endswith(b"\n"):
-            print(json.dumps(_answer(request)), flush=True)
+    # One write for each reply, also under PYTHONUNBUFFERED: every write wakes the parent.
+    with os.fdopen(sys.stdout.fileno(), "wb") as replies:
+        for request in sys.stdin.buffer:
+            if request.endswith(b"\n"):
+                replies.write(json.dumps(_answer(request)).encode() + b"\n")
+                replies.flush()
 
 
 if __name__ == "__main__":

@@ -133,7 +133,7 @@ class StopTokens:
 
     def undouble(self, conversation: Conversation, rendering: Rendering) -> Conversation:
         """Remove a terminator from the end of any message that is going to get one anyway."""
-        messages = []
+        messages = list(conversation.messages)
         for turn, message in enumerate(conversation.messages):
             content = message["content"]
             if self.ends(content.rstrip()) and turn in rendering.positions:
@@ -141,8 +141,7 @@ class StopTokens:
                 doubled = [token for token in self._all if after.startswith(token)]
                 if message["role"] == "assistant":
                     doubled += self._all if self.are_added else self.tokens
-                content = _without_endings(content, doubled)
-            messages.append(message | {"content": content})
+                messages[turn] = message | {"content": _without_endings(content, doubled)}
         return replace(conversation, messages=messages)
 
 

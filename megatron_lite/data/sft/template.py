@@ -120,12 +120,12 @@ class ChatTemplate:
 
     def render(self, conversation: Conversation) -> Rendering:
         messages, tools = conversation.messages, conversation.tools
-        text = self._render(messages, tools)
         for placement in PLACEMENTS:
             marked = [add_marks(m, index, placement) for index, m in enumerate(messages)]
             try:
-                marked_text = self._render(marked, tools)
+                text, marked_text = self._apply([messages, marked], tools)
             except BadRow:
+                self._render(messages, tools)  # raises unless the marks were at fault
                 continue
             if MARK.sub("", marked_text) == text:
                 rendering = Rendering(text, marked, tools, list(find_markers(marked_text)))
@@ -261,19 +261,22 @@ class ChatTemplate:
         return self._render(answered, tools).partition(reply)[0]
 
     def _render(self, messages: list[Message], tools: Tools = None, prompt: bool = False) -> str:
-        style = self._call_style or _CALL_STYLES[0]
-        return self._apply([style.apply(message) for message in messages], tools, prompt)
+        return self._apply([messages], tools, prompt)[0]
 
-    def _apply(self, messages: list[Message], tools: Tools, prompt: bool) -> str:
-        """What `apply_chat_template` gives, but within the sandbox's limits."""
-        variables = self._named_tokens | {
-            "messages": list(map(_for_template, messages)),
-            "tools": tools,
-            "documents": None,
-            "add_generation_prompt": prompt,
-        }
+    def _apply(
+        self,
+        chats: list[list[Message]],
+        tools: Tools,
+        prompt: bool = False,
+        style: _ToolCallStyle | None = None,
+    ) -> list[str]:
+        """What `apply_chat_template` gives for each chat, but within the sandbox's limits."""
+        style = style or self._call_style or _CALL_STYLES[0]
+        shared = {"tools": tools, "documents": None, "add_generation_prompt": prompt}
+        styled = ([_for_template(style.apply(message)) for message in chat] for chat in chats)
+        variables = [self._named_tokens | shared | {"messages": chat} for chat in styled]
         try:
-            return render_template(self._tokenizer.get_chat_template(tools=tools), variables)
+            return render_template(self._tokenizer.get_chat_template(tools=tools), *variables)
         except (TemplateFailure, ValueError) as error:  # the latter: no template is the default
             raise BadRow(f"the chat template fails with {error}") from None
 
@@ -298,7 +301,7 @@ class ChatTemplate:
         texts = {}
         for style in _CALL_STYLES:
             with suppress(BadRow):
-                texts[style] = self._apply([*question, style.apply(turn)], PROBE_TOOLS, False)
+                texts[style] = self._apply([[*question, turn]], PROBE_TOOLS, style=style)[0]
         shown = [style for style, text in texts.items() if "probed_value" in text]
         if not texts:
             return _CALL_STYLES[0]  # a row with a call will get the template's own error
@@ -344,6 +347,8 @@ def _runs_into_next_reply(rendering: Rendering, at: int) -> bool:
 
 def _for_template(message: Message) -> Message:
     """As transformers passes a message: with no nulls, and reasoning under its usual names."""
+    if len(message) == 2 and message["content"] is not None:  # just a role and its text
+        return message
     given = {key: value for key, value in message.items() if value is not None}
     for key in REASONING_KEYS:
         if key in given:

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
@@ -22,8 +22,8 @@ class Tokens:
 
     def covering(self, start: int, end: int) -> tuple[int, int]:
         """The first token with a character between two offsets, and the one after the last."""
-        first = int(np.searchsorted(self.ends, start, "right"))
-        return first, int(np.searchsorted(self.starts, end)) if start < end else first
+        first = int(self.ends.searchsorted(start, "right"))
+        return first, int(self.starts.searchsorted(end)) if start < end else first
 
     def straddles(self, token: int, offset: int) -> bool:
         return token < len(self.ids) and bool(self.starts[token] < offset < self.ends[token])
@@ -50,7 +50,8 @@ class SpanTokenizer:
         for start, end in pairwise([0, *cuts, len(text)]):
             anchor = self._anchor if start else ""
             encoding = self._encode_start(anchor + text[start:end])
-            found = np.array(encoding.offsets, np.int64).reshape(-1, 2) - len(anchor)
+            flat = np.fromiter(chain.from_iterable(encoding.offsets), np.int64)
+            found = flat.reshape(-1, 2) - len(anchor)
             skipped = int(np.count_nonzero(found[:, 0] < 0))
             ids += encoding.ids[skipped:]
             offsets.append(found[skipped:] + start)

@@ -6,7 +6,7 @@ import pytest
 
 from megatron_lite.data.sft.dataset import load_sft_dataset
 from megatron_lite.data.sft.rows import read_conversation
-from megatron_lite.data.sft.sandbox import RunawayTemplate, render_template
+from megatron_lite.data.sft.sandbox import RunawayTemplate, TemplateFailure, render_template
 from megatron_lite.errors import ConfigError
 from tests.data.sft.chats import CHATML, case, conversations, encode, encoder_for, write_rows
 
@@ -52,7 +52,7 @@ def test_a_template_sees_and_can_do_what_it_does_in_transformers(tokenizer):
 def test_a_runaway_template_is_refused_and_the_next_one_renders(tokenizer, runaway, problem):
     with pytest.raises(ConfigError, match=f"^the chat template .*({problem}).*--chat-template"):
         _ = encoder_for(tokenizer, runaway + CHATML).template
-    assert render_template("{{ messages[0] }}", {"messages": ["fine"]}) == "fine"
+    assert render_template("{{ messages[0] }}", {"messages": ["fine"]}) == ["fine"]
 
 
 def only_on_one_row(runaway):
@@ -65,12 +65,20 @@ def test_a_row_that_sets_it_off_is_named_and_never_skipped(tokenizer):
         thread.submit(encode, encoder, {"prompt": "300 cats", "completion": "no"}).result()
 
 
+def test_several_renderings_keep_their_order_and_stop_at_the_first_failure():
+    template = "{{ raise_exception('bad') if n == 0 else 'x' * n }}"
+    one, two, failing, huge = ({"messages": [], "n": n} for n in (1, 2, 0, 10**11))
+    assert render_template(template, two, one) == ["xx", "x"]
+    with pytest.raises(TemplateFailure, match="bad"):
+        render_template(template, one, failing, huge)
+
+
 def test_threads_get_their_own_answers():
     with ThreadPoolExecutor(4) as threads:
         texts = threads.map(
             lambda n: render_template("{{ n }}", {"messages": [], "n": n}), range(99)
         )
-        assert list(texts) == list(map(str, range(99)))
+        assert list(texts) == [[str(n)] for n in range(99)]
 
 
 def test_a_long_row_is_within_the_limits(chatml):
