@@ -223,7 +223,9 @@ def _peak_activations(
     transient = max(activations.transient(c, is_last, m) for c, m in zip(chunks, mtp, strict=True))
     if layout.pp > 1:  # MTP on a stage of its own sends on the states of every depth
         width = 1 + len(depths) * (mtp_at <= stages[-1] and mtp_at < layout.pp * len(chunks) - 1)
-        transient += MESSAGES_IN_FLIGHT * width * activations.hidden_bytes
+        # The loss has counted those states already, and here they are the message received.
+        is_counted = is_last and width > 1 and mtp_at < stages[-1]
+        transient += (MESSAGES_IN_FLIGHT - is_counted) * width * activations.hidden_bytes
     if config.training.skip_train:
         return transient
     kept = [activations.saved(layers, rank == i == 0, mtp[i]) for i, layers in enumerate(chunks)]
