@@ -1,6 +1,12 @@
-"""Release 0.1.0 stored no window for a Mistral, whose sequences it kept within the window."""
+"""Release 0.1.0 stored no window for a Mistral, whose sequences it kept within the window.
 
+That release made `version_1_window`, with `SAMPLE_PLAN --pretrained-checkpoint base`, from a random
+Mistral with a `sliding_window` of 5. Never make it anew.
+"""
+
+import json
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -8,8 +14,9 @@ from megatron_lite.arguments.parse import parse
 from megatron_lite.checkpoint.hf.export import export_huggingface
 from megatron_lite.checkpoint.settings import saved_model
 from megatron_lite.formats.manifest import MANIFEST, encode_manifest, read_manifest
+from tests.checkpoint import samples
 from tests.checkpoint.models import NULL, PLAN, TOKENS, our_logits, their_logits
-from tests.checkpoint.support import assert_same_logits, copied, iteration, refusal
+from tests.checkpoint.support import assert_same_logits, copied, hf_config_of, iteration, refusal
 from tests.support import launch, words
 
 RUN = f"{PLAN} {NULL} --lr-decay-style constant --train-iters 2 --save-interval 1 --seq-length 5"
@@ -19,6 +26,26 @@ ARCHITECTURE = """
     --position-embedding-type rope --normalization RMSNorm --norm-epsilon 1e-6 --swiglu
     --disable-bias-linear --untie-embeddings-and-output-weights
 """
+SAMPLE = Path(__file__).parents[1] / "version_1_window"
+SAMPLE_PLAN = f"{samples.PLAN} {NULL} --seq-length 5"
+SAMPLE_LOSSES = [4.7904687, 4.5320773, 4.4187003, 4.3698078, 4.4437807]
+
+
+def test_the_sample_resumes_with_the_losses_of_the_run_that_saved_it(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    samples.write_inputs()
+    run = copied(SAMPLE, tmp_path)
+    job = launch(SAMPLE_PLAN, "--pretrained-checkpoint ./base --save-interval 3 --save", run)
+    assert job.losses == pytest.approx(SAMPLE_LOSSES, rel=1e-5)
+    assert read_manifest(iteration(run, 8)).settings.model.window_size == 4
+
+
+def test_the_sample_exports_with_its_window(tmp_path):
+    stored = json.loads((iteration(SAMPLE, 3) / MANIFEST).read_text())
+    assert "window_size" not in stored["settings"]["model"]
+    export_huggingface(iteration(SAMPLE, 3), out := tmp_path / "out", print)
+    assert (hf_config_of(out)["model_type"], hf_config_of(out)["sliding_window"]) == ("mistral", 5)
+    assert_same_logits(our_logits([["--pretrained-checkpoint", SAMPLE]])[0], their_logits(out))
 
 
 @pytest.fixture(scope="module")
