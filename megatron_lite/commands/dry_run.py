@@ -2,6 +2,7 @@
 
 from megatron_lite.arguments.parse import Invocation
 from megatron_lite.data.vocab_size import local_vocab_size
+from megatron_lite.formats import huggingface
 from megatron_lite.planner import memory
 from megatron_lite.planner.advice import describe_best_layouts, describe_fit, plan_record
 from megatron_lite.planner.memory_warnings import memory_warnings
@@ -10,6 +11,9 @@ from megatron_lite.telemetry.metrics_file import append_record
 
 def dry_run(invocation: Invocation) -> None:
     config, notes = invocation.config, list(invocation.notes)
+    if source := config.pretrained_source:
+        described = huggingface.describe(huggingface.read_hf_config(source), source.location)
+        notes += huggingface.notices(described, config)
     vocabulary = local_vocab_size(config.tokenizer) or config.model.vocab_size
     if not vocabulary:
         vocabulary = memory.guess_vocabulary(config)

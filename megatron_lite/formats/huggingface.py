@@ -1,7 +1,7 @@
 """Reads a Hugging Face model's config.json without transformers."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,8 @@ _MULTIMODAL = {"gemma3": "gemma3_text"}
 # transformers saves a Mistral that has `layer_types` under another name.
 _OTHER_NAMES = {"ministral": "mistral"}
 # The keys beside `text_config` that are about the language model too.
-_OUTER_KEYS = ("tie_word_embeddings", "quantization_config", "eos_token_id")
+_OUTER_KEYS = ("tie_word_embeddings", "quantization_config", "eos_token_id", "auto_map")
+_VISION_KEYS = ("vision_config", "mm_tokens_per_image")
 
 
 @dataclass(frozen=True)
@@ -95,6 +96,8 @@ def describe(hf_config: dict[str, Any], location: str) -> HfModel:
     counts = [key for key in family.mtp_keys if key in hf_config] or family.mtp_keys
     mtp_layers = config.size(counts[0], 0, MAX_LAYERS, least=0) if counts else 0
     unknown = unknown_keys(config, family)
+    if name in _MULTIMODAL:
+        unknown |= _unknown_outer_keys(outer, hf_config, family)
     return HfModel(hf_config, family, model, name in _MULTIMODAL, quantization, mtp_layers, unknown)
 
 
@@ -126,6 +129,16 @@ def _language_model(outer: ConfigReader, model_type: str) -> dict[str, Any]:
     text.choice("final_logit_softcapping", None)  # which the multimodal class never applies
     shared = {key: outer.given[key] for key in _OUTER_KEYS if outer.get(key) is not None}
     return text.given | shared | {"model_type": model_type}
+
+
+def _unknown_outer_keys(
+    outer: ConfigReader, text: dict[str, Any], family: ModelFamily
+) -> dict[str, Any]:
+    """Those beside `text_config` that neither describe the vision tower nor repeat one in it."""
+    for key, value in REQUIRED.items():
+        outer.choice(key, value)
+    known = {"text_config", *_VISION_KEYS, *(k for k in text if text[k] == outer.given.get(k))}
+    return unknown_keys(replace(outer, seen=(outer.seen | known) - {"text_config."}), family)
 
 
 def _quantization(config: ConfigReader) -> Quantization | None:

@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from megatron_lite import cli
 from megatron_lite.arguments.inherited import inherited_settings
 from megatron_lite.config import CheckpointConfig
 from megatron_lite.errors import ConfigError
@@ -133,6 +134,15 @@ def test_unknown_keys_and_a_dropout_that_is_not_adopted_draw_notices(models):
     unknown, dropout = notices(described, tiny_config(described.model))
     assert "Phi3ForCausalLM: rope_parameters.attn_factor = 0.9, novel = False" in unknown
     assert "resid_pdrop = 0.1 is not adopted; --hidden-dropout" in dropout
+
+
+def test_a_dry_run_gives_those_notices_too(models, tmp_path, capsys):
+    folder = edited(models / "phi3", tmp_path, novel=2, resid_pdrop=0.1)
+    flags = "--dry-run --seq-length 8 --micro-batch-size 1 --pretrained-checkpoint"
+    assert cli.main(["pretrain", *flags.split(), str(folder)]) == 0
+    output = capsys.readouterr().out
+    assert "Phi3ForCausalLM: novel = 2" in output
+    assert "resid_pdrop = 0.1 is not adopted" in output
 
 
 def test_dropout_and_the_window_come_from_the_config(models, tmp_path):

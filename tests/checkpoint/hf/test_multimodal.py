@@ -6,6 +6,7 @@ from safetensors.torch import load_file
 
 from megatron_lite.checkpoint.hf.export import export_huggingface
 from megatron_lite.errors import ConfigError
+from megatron_lite.formats.huggingface import describe
 from tests.checkpoint.models import (
     NULL,
     PLAN,
@@ -63,3 +64,17 @@ def test_another_text_config_is_refused(models, tmp_path, text):
     folder = edited(models / "gemma3", tmp_path, model_type="gemma3", text_config=text)
     with pytest.raises(ConfigError, match="text_config"):
         our_logits([["--pretrained-checkpoint", folder, NULL]])
+
+
+def test_keys_beside_the_text_config_are_not_dropped_in_silence():
+    text = their_config("gemma3").to_dict()
+    both = {"model_type": "gemma3", "text_config": text, "vision_config": VISION}
+    both |= {"mm_tokens_per_image": 4, "boi_token_index": 9, "hidden_size": text["hidden_size"]}
+    assert describe(both, "both").unknown_keys == {}
+    assert describe(both | {"sliding_window": 2}, "both").unknown_keys == {"sliding_window": 2}
+    with pytest.raises(ConfigError, match="is_causal = False"):
+        describe(both | {"is_causal": False}, "both")
+    both["auto_map"] = {"AutoModel": "modeling.Model"}
+    for novel in ({"pooling": "mean"}, {"text_config": text | {"pooling": "mean"}}):
+        with pytest.raises(ConfigError, match=r"pooling = 'mean' .* auto_map"):
+            describe(both | novel, "both")
