@@ -286,6 +286,16 @@ def test_start_up_and_show_batch_list_the_keys_that_were_not_read(jobs, tmp_path
     assert capsys.readouterr().out.count(listed) == 2
 
 
+def test_the_export_warns_of_a_stop_that_also_closes_reasoning(jobs, tmp_path, capsys):
+    thinking = "(m.thinking ~ '<|over|>' if m.thinking else '') ~ m.content"
+    text = (CASES / "09-last-turn-closer.jinja").read_text().replace("m.content", thinking)
+    (template := tmp_path / "reasons.jinja").write_text(text)
+    flags = ("--chat-template", template, "--add-special-tokens <|open|> <|final|> <|over|>")
+    jobs.run("--data-path", CASES / "plain.jsonl", *flags, "--save", tmp_path / "out")
+    exported(tmp_path / "out")
+    assert "WARNING: <|over|> is a stop token, but it also closes" in capsys.readouterr().out
+
+
 def test_the_export_stops_at_every_trained_terminator(jobs, tmp_path):
     stops = ["<|im_end|>", "<|final|>", "<|over|>"]
     flags = ("--chat-template", CASES / "09-last-turn-closer.jinja", "--save", tmp_path / "out")

@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from itertools import chain
 from pathlib import Path
 from typing import Any, cast
@@ -24,7 +25,7 @@ from megatron_lite.checkpoint.save_folder import staged
 from megatron_lite.checkpoint.settings import stored_shapes
 from megatron_lite.checkpoint.shard_files import open_chunks
 from megatron_lite.config import ModelConfig, TokenizerConfig
-from megatron_lite.data.sft.stops import stop_tokens
+from megatron_lite.data.sft.stops import reasoning_closers, stop_tokens
 from megatron_lite.data.tokenizers import load_tokenizer
 from megatron_lite.errors import ConfigError
 from megatron_lite.formats.hf_families import MODEL_FAMILIES
@@ -165,6 +166,13 @@ def _write_tokenizer(
         stops += converted.convert_tokens_to_ids(stop_tokens(converted, data_state))
     except ConfigError as error:
         say(f"WARNING: the token that ends a turn is not among the stop tokens: {error}")
+    with suppress(ConfigError):  # a template that cannot be probed
+        for token in reasoning_closers(converted):
+            if (number := converted.convert_tokens_to_ids(token)) in stops:
+                say(
+                    f"WARNING: {token} is a stop token, but it also closes a reply's reasoning; if "
+                    f"the model still reasons, remove {number} from generation_config.json"
+                )
     return {
         "bos_token_id": converted.bos_token_id,
         "pad_token_id": converted.pad_token_id,

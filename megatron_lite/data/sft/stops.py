@@ -146,10 +146,26 @@ class StopTokens:
 
 
 def stop_tokens(tokenizer: Any, data_state: dict[str, Any] | None) -> list[str]:
-    """The tokens that end replies: those that a run recorded, or else all of its template's."""
+    """The tokens that end replies: those that a run recorded, or else its template's."""
     if data_state and "stop_tokens" in data_state:
         return list(data_state["stop_tokens"])
-    return list(StopTokens.of(ChatTemplate(tokenizer)).tokens) if tokenizer.chat_template else []
+    tokens = StopTokens.of(ChatTemplate(tokenizer)).tokens if tokenizer.chat_template else ()
+    too_early = reasoning_closers(tokenizer)
+    return [token for token in tokens if token not in too_early]
+
+
+def reasoning_closers(tokenizer: Any) -> list[str]:
+    """The stop tokens that also close a reply's reasoning, as gpt-oss's `<|end|>` does."""
+    if not tokenizer.chat_template:
+        return []
+    template, thought, answer = ChatTemplate(tokenizer), "Probed thought.", "Probed answer."
+    reasoning = dict.fromkeys(("reasoning_content", "reasoning", "thinking"), thought)
+    chat = [*template.question, text_message("assistant", answer) | reasoning]
+    between = ""
+    with suppress(BadRow):
+        text = template.render(Conversation(chat, [True] * len(chat), None)).text
+        between = text.partition(thought)[2].rpartition(answer)[0]
+    return [token for token in StopTokens.of(template).earlier_only if token in between]
 
 
 def _without_endings(text: str, tokens: Sequence[str]) -> str:

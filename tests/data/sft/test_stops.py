@@ -2,7 +2,7 @@
 
 import pytest
 
-from megatron_lite.data.sft.stops import stop_tokens
+from megatron_lite.data.sft.stops import reasoning_closers, stop_tokens
 from megatron_lite.data.sft.template_check import check_template
 from megatron_lite.data.sft.template_choice import IDENTITY_TEMPLATE
 from megatron_lite.errors import ConfigError, DataError
@@ -109,6 +109,16 @@ def test_every_closer_is_a_stop_token(tokenizer):
     encoder = encoder_with_tags(tokenizer, case("09-last-turn-closer.jinja"))
     assert targets_of(encoder, TWO_REPLIES) == ["yes<|over|>", "no<|final|>"]
     assert stop_tokens(encoder.tokenizer, None) == ["<|final|>", "<|over|>"]
+
+
+def test_a_token_that_also_closes_reasoning_is_a_stop_only_if_a_run_recorded_it(tokenizer):
+    plain = case("09-last-turn-closer.jinja")
+    assert reasoning_closers(encoder_with_tags(tokenizer, plain).tokenizer) == []
+    thinking = "(m.thinking ~ '<|over|>' if m.thinking else '') ~ m.content"
+    reasons = encoder_with_tags(tokenizer, plain.replace("m.content", thinking)).tokenizer
+    assert reasoning_closers(reasons) == ["<|over|>"]
+    assert stop_tokens(reasons, None) == ["<|final|>"]
+    assert stop_tokens(reasons, {"stop_tokens": ["<|over|>"]}) == ["<|over|>"]
 
 
 @pytest.mark.parametrize("header", ["<|open|>ROLE\n", "<|open|><|ROLE|>", "\n\nROLE says:\n"])
