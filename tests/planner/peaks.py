@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 from megatron_lite import cli
 from megatron_lite.arguments.parse import parse
 from megatron_lite.data.batch import MicroBatch, Sample
+from megatron_lite.kernels.gemm import onednn_is_faster
 from megatron_lite.kernels.local import LocalKernels
 from megatron_lite.model.forward_step import ForwardStep
 from megatron_lite.model.gpt import GPTModel
@@ -63,6 +64,7 @@ def report_fake_peak(rank, world_size, argv):
     from torch._subclasses.fake_tensor import FakeTensorMode
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
+    onednn_is_faster()  # its one trial needs real tensors
     config = parse(argv[1:], world_size=world_size).config
     config = config.with_vocabulary(config.tokenizer.vocab_size)
     if dist.is_initialized():
