@@ -86,7 +86,7 @@ class _MetricsReader:
         previous = history.loss.last_iteration
         steps = as_count(record.get("steps")) or (end - previous if end > previous else 1)
         start = end - steps
-        if history.is_stale or start < previous:
+        if history.is_stale or end <= previous:
             history.rewind(start)
         history.is_stale = False
         # MetricLogger knows no targets, and its FLOPs are whatever its user counted.

@@ -121,6 +121,7 @@ def test_latent_attention_and_each_kind_of_rope_survive():
     assert {layer.attention.rotary is None for layer in layers} == {True, False}
 
 
+@pytest.mark.slow
 def test_every_axis_of_a_sparse_layout_survives():
     names = ("tensor-model", "context", "pipeline-model", "expert-model", "expert-tensor")
     fewer = "--num-layers 8 --moe-layer-freq [0]+[1]*7 --global-batch-size 768"
