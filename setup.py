@@ -17,7 +17,7 @@ EXTRAS = {
 TOOLS = ["hypothesis", "import-linter", "mypy", "pytest", "pytest-xdist", "ruff"]
 # torch's CUDA builds bring their own. Beside a CPU build, the tests of our kernels need it.
 TOOLS += ["triton; sys_platform == 'linux'"]
-TOOLS += ["tiktoken"]  # what the tests compare TikTokenizer with
+TOOLS += ["peft", "tiktoken"]  # what the tests compare LoRA and TikTokenizer with
 STUBS = ["types-PyYAML", "types-tqdm"]
 
 setup(
