@@ -195,6 +195,7 @@ class ParallelConfig:
     ep: int = 1
     etp: int | None = None  # None is `tp`
     sequence_parallel: bool = False
+    pipeline_schedule: Literal["1f1b", "zero-bubble"] = "1f1b"
     virtual_stages: int = 1  # model chunks on each pipeline rank
     microbatch_group_size: int | None = None  # of the interleaved schedule; None is `pp`
     decoder_first_pipeline_num_layers: int | None = None

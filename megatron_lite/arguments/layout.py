@@ -55,6 +55,7 @@ def layout_from_flags(flags: Flags, model: ModelConfig, world_size: int | None) 
         ep=ep,
         etp=etp,
         sequence_parallel=flags.sequence_parallel and tp > 1,
+        pipeline_schedule=flags.pipeline_schedule if pp > 1 else "1f1b",
         virtual_stages=virtual_stages,
         pipeline_model_parallel_layout=given_layout,
         microbatch_group_size=_microbatch_group_size(flags, virtual_stages),
