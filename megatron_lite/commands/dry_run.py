@@ -3,9 +3,9 @@
 from megatron_lite.arguments.parse import Invocation
 from megatron_lite.data.vocab_size import local_vocab_size
 from megatron_lite.formats import huggingface
-from megatron_lite.planner import memory
 from megatron_lite.planner.advice import describe_best_layouts, describe_fit, plan_record
 from megatron_lite.planner.memory_warnings import memory_warnings
+from megatron_lite.planner.summary import describe_plan, guess_vocabulary
 from megatron_lite.telemetry.metrics_file import append_record
 
 
@@ -16,7 +16,7 @@ def dry_run(invocation: Invocation) -> None:
         notes += huggingface.notices(described, config)
     vocabulary = local_vocab_size(config.tokenizer) or config.model.vocab_size
     if not vocabulary:
-        vocabulary = memory.guess_vocabulary(config)
+        vocabulary = guess_vocabulary(config)
         notes.append(
             f"the tokenizer's files are not here, so a vocabulary of {vocabulary} is assumed"
             + ("" if config.tokenizer.vocab_size else "; --vocab-size gives another")
@@ -26,7 +26,7 @@ def dry_run(invocation: Invocation) -> None:
     if path := config.logging.metrics_file:
         append_record(path, plan_record(config))
 
-    parts = ["\n".join(notes), memory.describe_plan(config)]
+    parts = ["\n".join(notes), describe_plan(config)]
     if invocation.gpu_memory_gb:
         parts.append(describe_fit(config, invocation.gpu_memory_gb))
         parts.append("\n".join(describe_best_layouts(config, invocation.gpu_memory_gb)))

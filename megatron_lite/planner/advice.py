@@ -6,20 +6,21 @@ from megatron_lite.config import Config, ParallelConfig
 from megatron_lite.planner import memory
 from megatron_lite.planner.layout_search import USABLE_SHARE, best_layouts, layout_flags
 from megatron_lite.planner.memory import GIB, format_bytes
+from megatron_lite.planner.steps import flops_per_step, microbatches_per_step, pipeline_bubble
 from megatron_lite.spec.model import count_active_parameters, count_parameters
 from megatron_lite.spec.stages import layers_per_stage
 
 
 def plan_record(config: Config) -> dict[str, object]:
-    microbatches = memory.microbatches_per_step(config)
+    microbatches = microbatches_per_step(config)
     return {
         "event": "plan",
         "parameters": count_parameters(config.model),
         "active_parameters": count_active_parameters(config.model),
-        "flops_per_step": memory.flops_per_step(config),
+        "flops_per_step": flops_per_step(config),
         "layers_per_stage": layers_per_stage(config),
         "memory_bytes_per_stage": [stage.total for stage in memory.memory_per_stage(config)],
-        "pipeline_bubble": memory.pipeline_bubble(config.layout, microbatches),
+        "pipeline_bubble": pipeline_bubble(config.layout, microbatches),
         "vocab_size": config.model.vocab_size,
     }
 
@@ -52,7 +53,7 @@ def describe_best_layouts(config: Config, gib: float) -> Iterator[str]:
     yield "Add one line to your flags" + (f", and remove {leftovers}:" if leftovers else ":")
     for candidate in candidates:
         layout = candidate.config.layout
-        bubble = memory.pipeline_bubble(layout, memory.microbatches_per_step(candidate.config))
+        bubble = pipeline_bubble(layout, microbatches_per_step(candidate.config))
         replicas = f"DP {layout.dp}" + f", EDP {layout.expert_dp}" * bool(config.model.num_experts)
         yield f"\n  # {replicas}, {format_bytes(candidate.peak_bytes)}, bubble {bubble:.1%}"
         yield f"  {layout_flags(candidate.config)}"

@@ -10,8 +10,9 @@ from typing import Literal
 
 from megatron_lite.config import Config, ModelConfig, ParallelConfig
 from megatron_lite.errors import ConfigError
-from megatron_lite.planner.memory import largest_batch, memory_per_stage
+from megatron_lite.planner.memory import memory_per_stage
 from megatron_lite.planner.step_time import stage_loads, step_seconds
+from megatron_lite.planner.steps import largest_batch
 from megatron_lite.schedules.batch_size import all_batch_sizes
 from megatron_lite.spec.layout_checks import check_layout, divisors, tensor_parallel_sizes
 

@@ -3,7 +3,8 @@
 from collections.abc import Container
 
 from megatron_lite.config import Config
-from megatron_lite.planner.memory import format_bytes, guess_vocabulary, memory_per_stage
+from megatron_lite.planner.memory import format_bytes, memory_per_stage
+from megatron_lite.planner.summary import guess_vocabulary
 
 
 def memory_warnings(config: Config, hints: Container[str]) -> list[str]:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from megatron_lite.config import Config, ParallelConfig
 from megatron_lite.planner.activations import BYTES
-from megatron_lite.planner.memory import pipeline_bubble
+from megatron_lite.planner.steps import pipeline_bubble
 from megatron_lite.spec.flops import (
     core_attention_flops,
     layer_flops,

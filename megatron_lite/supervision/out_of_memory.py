@@ -8,7 +8,8 @@ import torch
 
 from megatron_lite.config import Config
 from megatron_lite.errors import TrainingError
-from megatron_lite.planner.memory import describe_plan, memory_advice
+from megatron_lite.planner.savings import memory_advice
+from megatron_lite.planner.summary import describe_plan
 
 _PACKAGE = Path(__file__).parent.parent
 _MORE_MEMORY = "Give the job more host memory, or start fewer ranks on each node"

@@ -13,7 +13,9 @@ from megatron_lite.arguments.parse import parse
 from megatron_lite.config import ParallelConfig
 from megatron_lite.planner import memory
 from megatron_lite.planner.layout_search import USABLE_SHARE, best_layouts, layout_flags
+from megatron_lite.planner.savings import memory_advice
 from megatron_lite.planner.step_time import all_to_all_seconds
+from megatron_lite.planner.steps import pipeline_bubble
 from megatron_lite.schedules.pipeline import task_order
 from megatron_lite.spec.model import spec_of
 from tests.arguments.support import PRETRAIN, SHAPE, run_listing_imports
@@ -261,7 +263,7 @@ def simulated_bubble(pp, chunks, microbatches):
 @given(st.integers(1, 6), st.integers(1, 4), st.integers(1, 20))
 def test_the_bubble_is_that_of_the_real_schedule(pp, chunks, microbatches):
     chunks = chunks if pp > 1 else 1
-    bubble = memory.pipeline_bubble(ParallelConfig(pp=pp, virtual_stages=chunks), microbatches)
+    bubble = pipeline_bubble(ParallelConfig(pp=pp, virtual_stages=chunks), microbatches)
     # The formula is exact but for an incomplete group of microbatches behind a whole one.
     exact = chunks == 1 or microbatches < pp or microbatches % pp == 0
     expected = simulated_bubble(pp, chunks, microbatches)
@@ -270,7 +272,7 @@ def test_the_bubble_is_that_of_the_real_schedule(pp, chunks, microbatches):
 
 def test_advice_offers_only_what_helps():
     config = planned(LLAMA_70B, "--tensor-model-parallel-size 8", ranks=64)
-    advice = memory.memory_advice(config)
+    advice = memory_advice(config)
     offered = re.findall(r"^  (--[\w-]+)", advice, re.MULTILINE)
     assert offered[0] == "--use-distributed-optimizer"
     assert {*offered[1:]} == {"--recompute-granularity", "--sequence-parallel"}
@@ -278,7 +280,7 @@ def test_advice_offers_only_what_helps():
 
 def test_advice_on_a_sparse_model_can_be_followed():
     flags = f"{DEEPSEEK_SIZED} {EP} 8 --tensor-model-parallel-size 2 --sequence-parallel"
-    lines = re.findall(r"^  (--.*): (.*)$", memory.memory_advice(planned(flags, ranks=64)), re.M)
+    lines = re.findall(r"^  (--.*): (.*)$", memory_advice(planned(flags, ranks=64)), re.M)
     for change, peak in lines:
         assert memory.format_bytes(memory.peak_memory(planned(flags, change, ranks=64))) == peak
     assert {change for change, _ in lines if "expert" in change or "moe" in change} == {

@@ -14,7 +14,7 @@ from megatron_lite.config import KernelConfig, OptimizerConfig, ParallelConfig
 from megatron_lite.data.batch import MicroBatch, Sample, total_work
 from megatron_lite.data.packing import conversation_flops
 from megatron_lite.parallel.context import ParallelContext
-from megatron_lite.planner.memory import flops_per_step
+from megatron_lite.planner.steps import flops_per_step
 from megatron_lite.spec.flops import model_flops
 from megatron_lite.spec.model import model_spec
 from megatron_lite.spec.stages import layers_per_stage

@@ -21,7 +21,7 @@ from megatron_lite.parallel.context import ParallelContext
 from megatron_lite.parallel.group import Group
 from megatron_lite.parallel.param_store import ParamStore
 from megatron_lite.pipeline.executor import run_pipeline
-from megatron_lite.planner.memory import microbatches_per_step
+from megatron_lite.planner.steps import microbatches_per_step
 from megatron_lite.schedules.learning_rate import rates_at
 from megatron_lite.spec.ranks import rank_groups
 

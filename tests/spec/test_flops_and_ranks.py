@@ -4,7 +4,7 @@ import pytest
 
 from megatron_lite.arguments.parse import parse
 from megatron_lite.config import ParallelConfig
-from megatron_lite.planner.memory import flops_per_step
+from megatron_lite.planner.steps import flops_per_step
 from megatron_lite.spec.flops import model_flops
 from megatron_lite.spec.model import model_spec
 from megatron_lite.spec.ranks import expert_rank_groups, rank_groups

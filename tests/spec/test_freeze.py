@@ -1,6 +1,7 @@
 import pytest
 
-from megatron_lite.planner.memory import flops_per_step, memory_per_stage
+from megatron_lite.planner.memory import memory_per_stage
+from megatron_lite.planner.steps import flops_per_step
 from megatron_lite.spec.freeze import describe_frozen
 from megatron_lite.spec.model import spec_of
 from tests.arguments.support import PRETRAIN, parsed, refusal

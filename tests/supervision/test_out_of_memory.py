@@ -8,7 +8,7 @@ import torch
 from megatron_lite.checkpoint.durable_io import write_file
 from megatron_lite.data.prefetch import Prefetcher
 from megatron_lite.errors import TrainingError
-from megatron_lite.planner.memory import describe_plan
+from megatron_lite.planner.summary import describe_plan
 from megatron_lite.supervision.out_of_memory import explain_out_of_memory
 from tests.support import tiny_config
 
