@@ -320,6 +320,9 @@ class ScheduleConfig:
     samples_per_iteration: int | None = None
 
 
+StorageDtype = Literal["fp32", "bf16"]
+
+
 @dataclass(frozen=True)
 class OptimizerConfig:
     optimizer: Literal["adam", "sgd"] = "adam"
@@ -334,6 +337,10 @@ class OptimizerConfig:
     min_loss_scale: float = 1.0
     loss_scale_window: int = 1000
     hysteresis: int = 2
+    # How the state is stored. The update is always computed in fp32, as the master weights are.
+    main_grads_dtype: StorageDtype = "fp32"  # "bf16" only in a bf16 model
+    exp_avg_dtype: StorageDtype = "fp32"
+    exp_avg_sq_dtype: StorageDtype = "fp32"
 
 
 TIKTOKEN_VOCAB_SIZE = 2**17  # without --vocab-size; special tokens included

@@ -184,7 +184,7 @@ def start_run(
         for note in (*_describe(model), *workload.notes):
             log.print_rank_0(note)
 
-        store = ParamStore(model.blocks, config.layout, parallel)
+        store = ParamStore(model.blocks, config.layout, parallel, config.optimizer.main_grads_dtype)
         model.pre_forward_hook = store.pre_forward_hook
         trains = not config.training.skip_train
         optimizer = Optimizer(store, config, parallel, kernels.adam) if trains else None

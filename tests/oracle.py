@@ -254,7 +254,7 @@ def build(config, parallel, fill=None):
     """Our model and its parameter store. `fill(store)` replaces the initial weights."""
     kernels = LocalKernels(config.model, getattr(torch, config.kernels.dtype), parallel.device)
     model = GPTModel(config, parallel, kernels)
-    store = ParamStore(model.blocks, config.layout, parallel)
+    store = ParamStore(model.blocks, config.layout, parallel, config.optimizer.main_grads_dtype)
     if fill:
         fill(store)
     else:

@@ -47,7 +47,7 @@ IGNORED_FLAG_GROUPS = {
         with_list="--cuda-graph-scope --cuda-graph-modules",
     ),
     "Memory (a job that needed one to fit may not fit here)": _ignored(
-        """--distribute-saved-activations --grad-reduce-in-bf16 --fp8-param-gather
+        """--distribute-saved-activations --fp8-param-gather
         --reuse-grad-buf-for-mxfp8-param-ag --eval-empty-cuda-cache --mtp-loss-early-backward""",
         with_value="""--empty-unused-memory-level --num-distributed-optimizer-instances
         --expert-num-distributed-optimizer-instances""",
@@ -166,10 +166,9 @@ REFUSED = {
         --cross-entropy-mxfp8-grad --moe-dispatch-fwd-dtype --moe-combine-bwd-dtype
         --ddp-param-name-patterns-*"""
     ),
-    "the optimizer's state is in fp32, on the device": (
-        """--use-precision-aware-optimizer --main-grads-dtype --main-params-dtype --exp-avg-dtype
-        --exp-avg-sq-dtype --optimizer-cpu-offload --optimizer-offload-fraction
-        --use-torch-optimizer-for-cpu-offload --overlap-cpu-optimizer-d2h-h2d --no-pin-cpu-*"""
+    "the optimizer's state stays on the device; shard it, or store its moments in bf16": (
+        """--optimizer-cpu-offload --optimizer-offload-fraction --no-pin-cpu-*
+        --use-torch-optimizer-for-cpu-offload --overlap-cpu-optimizer-d2h-h2d"""
     ),
     "the optimizers are AdamW and SGD": (
         """--muon-* --no-use-layer-wise-param-layout --layer-wise-param-layout

@@ -3,6 +3,7 @@
 from dataclasses import fields
 
 from megatron_lite.arguments.flag import Flags
+from megatron_lite.arguments.precision import main_grads_dtype
 from megatron_lite.config import (
     CheckpointConfig,
     ClusterConfig,
@@ -49,7 +50,11 @@ def optimizer_from_flags(flags: Flags) -> OptimizerConfig:
             f"--min-loss-scale {flags.min_loss_scale:g} is above --initial-loss-scale "
             f"{flags.initial_loss_scale:g}; lower it."
         )
-    return flags.to_config(OptimizerConfig, loss_scale=flags.loss_scale if flags.fp16 else None)
+    return flags.to_config(
+        OptimizerConfig,
+        loss_scale=flags.loss_scale if flags.fp16 else None,
+        main_grads_dtype=main_grads_dtype(flags),
+    )
 
 
 def checkpoint_from_flags(flags: Flags) -> CheckpointConfig:

@@ -195,13 +195,21 @@ OPTIMIZER = (
 )
 
 PRECISION = (
-    Flag("--bf16", None, "compute in bfloat16, with fp32 master weights and gradients"),
+    Flag("--bf16", None, "compute in bfloat16, with fp32 master weights"),
     Flag("--fp16", None, "compute in float16, with loss scaling too"),
     Flag("--loss-scale", ABOVE_ZERO, "a fixed loss scale (default dynamic)", needs="--fp16"),
     Flag("--initial-loss-scale", ABOVE_ZERO, "initial dynamic scale", needs="--fp16"),
     Flag("--min-loss-scale", ABOVE_ZERO, "lowest dynamic scale", needs="--fp16"),
     Flag("--loss-scale-window", POSITIVE, "good steps before it doubles", needs="--fp16"),
     Flag("--hysteresis", POSITIVE, "overflows before it halves", needs="--fp16"),
+    Flag("--grad-reduce-in-bf16", None, "accumulate and reduce gradients in bf16: 2 bytes, not 4",
+         needs="--bf16"),
+    Flag("--use-precision-aware-optimizer", None, "allow bf16 in the three flags that follow"),
+    Flag("--main-grads-dtype", Choice("fp32", "bf16"), "`bf16` is --grad-reduce-in-bf16",
+         needs="--bf16"),
+    Flag("--exp-avg-dtype", Choice("fp32", "bf16"), "how Adam's first moment is stored"),
+    Flag("--exp-avg-sq-dtype", Choice("fp32", "bf16"), "how Adam's second moment is stored"),
+    Flag("--main-params-dtype", Choice("fp32"), "how master weights are stored", "fp32"),
     Flag("--transformer-impl", Choice("local", "transformer_engine"),
          "kernel library (default Transformer Engine where it runs, else local)"),
     Flag("--attention-backend", Text("{auto,flash,fused}"),

@@ -47,6 +47,7 @@ class Adam(ABC):
     """The AdamW update of one parameter group, in place."""
 
     is_single_pass = False  # whether it also writes `model_params` and clears the gradients
+    reads_bf16 = False  # whether the gradients and moments may be bf16; see `narrow_state`
 
     def __init__(self, config: OptimizerConfig, buffers: Sequence[FlatBuffers]) -> None:
         self.config, self.tensors = config, tensor_lists(buffers)

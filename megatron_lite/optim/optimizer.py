@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron_lite.config import Config, OptimizerConfig
-from megatron_lite.kernels.adam import Adam, FlatBuffers, TorchAdam, tensor_lists
+from megatron_lite.config import Config
+from megatron_lite.kernels.adam import Adam, FlatBuffers, TorchAdam
 from megatron_lite.kernels.functions import accumulation_dtype
+from megatron_lite.kernels.narrow_state import new_moment, update_in_fp32
 from megatron_lite.optim.loss_scale import LossScale
 from megatron_lite.parallel.context import ParallelContext
 from megatron_lite.parallel.param_store import ParamStore
@@ -34,14 +35,16 @@ class Optimizer:
         self.loss_scale = LossScale.initial(config)
         self.updates = 0
         self._moments = {
-            name: {bucket: torch.zeros_like(bucket.main_params) for bucket in store.trained}
+            name: {b: new_moment(name, b.main_params, config.optimizer) for b in store.trained}
             for name in MOMENTS[config.optimizer.optimizer]
         }
 
         groups = self._param_groups()
         is_adam = config.optimizer.optimizer == "adam"
         rule = adam if is_adam else _Sgd
-        self._rules = {key: rule(config.optimizer, buffers) for key, buffers in groups.items()}
+        self._rules = {
+            key: update_in_fp32(rule, config.optimizer, buffers) for key, buffers in groups.items()
+        }
         self._is_single_pass = is_adam and adam.is_single_pass
         self._unique_grads = [
             b.grads[p.in_bucket] for b in store.trained for p in b.slices(unique=True)
@@ -132,15 +135,12 @@ class Optimizer:
         return groups
 
 
-class _Sgd:
+class _Sgd(Adam):
     """SGD with momentum and L2 weight decay, called as an `Adam` is."""
 
-    def __init__(self, config: OptimizerConfig, buffers: Sequence[FlatBuffers]) -> None:
-        self._momentum, self._tensors = config.sgd_momentum, tensor_lists(buffers)
-
     def __call__(self, *, step: int, lr: float, weight_decay: float, grad_factor: float) -> None:
-        weights, grads, momenta = self._tensors
-        torch._foreach_mul_(momenta, self._momentum)
+        weights, grads, momenta = self.tensors
+        torch._foreach_mul_(momenta, self.config.sgd_momentum)
         torch._foreach_add_(momenta, grads, alpha=grad_factor)
         torch._foreach_add_(momenta, weights, alpha=weight_decay)
         torch._foreach_add_(weights, momenta, alpha=-lr)

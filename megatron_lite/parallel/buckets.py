@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from megatron_lite.config import StorageDtype
 from megatron_lite.kernels.functions import accumulation_dtype
 from megatron_lite.kernels.gradients import attach_main_grad
 from megatron_lite.parallel.group import Group
@@ -84,14 +85,22 @@ class ParamAndGradBucket(ParamBucket):
     Under the distributed optimizer (ZeRO-1) the optimizer's range is only this rank's `dp_shard`.
     """
 
-    def __init__(self, shards: Sequence[ParamShardSpec], replicas: Group, zero1: bool) -> None:
+    def __init__(
+        self,
+        shards: Sequence[ParamShardSpec],
+        replicas: Group,
+        zero1: bool,
+        grads_dtype: StorageDtype = "fp32",
+    ) -> None:
         super().__init__(shards, replicas)
         if zero1:
             self.optimizer_range = self.dp_shard
         main_dtype = accumulation_dtype(self.weights.dtype)
         self.has_master = main_dtype != self.weights.dtype
         self.main_params = self.weights[self.optimizer_range].to(main_dtype)  # else only a view
-        self.grads = torch.zeros_like(self.weights, dtype=main_dtype)
+        # A parameter that is kept wider than a bf16 model keeps its gradient as wide.
+        is_narrow = grads_dtype == "bf16" and self.weights.dtype == torch.bfloat16
+        self.grads = torch.zeros_like(self.weights, dtype=None if is_narrow else main_dtype)
         for parameter, within in self._ranges.items():
             attach_main_grad(parameter, self.grads[within].view_as(parameter))
 

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from megatron_lite.config import ParallelConfig
+from megatron_lite.config import ParallelConfig, StorageDtype
 from megatron_lite.parallel.buckets import ParamAndGradBucket, ParamBucket, assign_buckets
 from megatron_lite.parallel.context import ParallelContext
 from megatron_lite.parallel.group import AsyncHandle, Group
@@ -23,7 +23,11 @@ class ParamStore:
     """`blocks` are the embedding, the layers and the head, in the order of the forward pass."""
 
     def __init__(
-        self, blocks: Sequence[ShardedModule], layout: ParallelConfig, parallel: ParallelContext
+        self,
+        blocks: Sequence[ShardedModule],
+        layout: ParallelConfig,
+        parallel: ParallelContext,
+        grads_dtype: StorageDtype = "fp32",
     ) -> None:
         self._layout, self._parallel = layout, parallel
         self.trained: list[ParamAndGradBucket] = []
@@ -31,7 +35,7 @@ class ParamStore:
         for shards, replicas in _plan_buckets(blocks, layout, parallel):
             if shards[0].parameter.requires_grad:
                 zero1 = layout.use_distributed_optimizer
-                self.trained.append(ParamAndGradBucket(shards, replicas, zero1))
+                self.trained.append(ParamAndGradBucket(shards, replicas, zero1, grads_dtype))
             else:
                 frozen.append(ParamBucket(shards, replicas))
         self.buckets: list[ParamBucket] = [*self.trained, *frozen]

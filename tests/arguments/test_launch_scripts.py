@@ -116,10 +116,7 @@ def test_offloading_draws_a_warning_with_the_bytes_at_stake(flag, capsys):
     assert flag in warning and format_bytes(stage.activations) in warning
 
 
-@pytest.mark.parametrize(
-    ("flag", "needs"),
-    [("--grad-reduce-in-bf16", "--bf16"), ("--fp8-param-gather", "--bf16 --fp8-format hybrid")],
-)
+@pytest.mark.parametrize(("flag", "needs"), [("--fp8-param-gather", "--bf16 --fp8-format hybrid")])
 def test_a_hint_that_would_save_memory_draws_a_warning_with_the_bytes(flag, needs, capsys):
     def warnings(*flags):
         assert cli.main(words("pretrain", PRETRAIN, wide, flag, *flags, "--dry-run")) == 0

@@ -82,7 +82,7 @@ def report_fake_peak(rank, world_size, argv):
         model = GPTModel(
             config, parallel, LocalKernels(config.model, torch.bfloat16, parallel.device)
         )
-        store = ParamStore(model.blocks, config.layout, parallel)
+        store = ParamStore(model.blocks, config.layout, parallel, config.optimizer.main_grads_dtype)
         optimizer = Optimizer(store, config, parallel)
         store.begin_step(len(batches))
         run_pipeline(

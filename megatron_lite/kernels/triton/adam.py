@@ -11,6 +11,7 @@ import triton.language as tl
 
 from megatron_lite.config import OptimizerConfig
 from megatron_lite.kernels.adam import Adam, FlatBuffers
+from megatron_lite.kernels.narrow_state import dither
 from megatron_lite.kernels.triton import launcher
 from megatron_lite.kernels.triton.launcher import Read, Updated, Written
 
@@ -20,7 +21,7 @@ BLOCK = 2048
 class TritonAdam(Adam):
     """One launch for each set of buffers, however many tensors lie in them."""
 
-    is_single_pass = True
+    is_single_pass = reads_bf16 = True
 
     def __init__(self, config: OptimizerConfig, buffers: Sequence[FlatBuffers]) -> None:
         assert all(each.main_params.dtype == torch.float32 for each in buffers)
@@ -55,6 +56,7 @@ class TritonAdam(Adam):
                     (1 - beta2**step) ** -0.5,
                     float(self.config.adam_eps),
                 ),
+                dither=dither(step),
                 BLOCK=BLOCK,
             )
 
@@ -68,7 +70,7 @@ def _cut_into_blocks(spans: Sequence[slice]) -> np.ndarray:
     return np.concatenate(blocks)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["dither"])
 def _adamw(
     blocks: Read,
     main_params: Updated,
@@ -77,16 +79,17 @@ def _adamw(
     exp_avg_sq: Updated,
     model_params: Written,
     scalars: tl.tuple,
+    dither: tl.int32,
     BLOCK: tl.constexpr,
 ) -> None:
     start = tl.load(blocks + 2 * tl.program_id(0))
     stop = tl.load(blocks + 2 * tl.program_id(0) + 1)
     index = start // BLOCK * BLOCK + tl.arange(0, BLOCK)
     if stop - start == BLOCK:  # nearly always; a mask with arbitrary ends would unvectorize it
-        _update(main_params, grads, exp_avg, exp_avg_sq, model_params, scalars, index, None)
+        _update(main_params, grads, exp_avg, exp_avg_sq, model_params, scalars, dither, index, None)
     else:
-        inside = (index >= start) & (index < stop)
-        _update(main_params, grads, exp_avg, exp_avg_sq, model_params, scalars, index, inside)
+        own = (index >= start) & (index < stop)
+        _update(main_params, grads, exp_avg, exp_avg_sq, model_params, scalars, dither, index, own)
 
 
 @triton.jit
@@ -97,25 +100,37 @@ def _update(
     exp_avg_sq: Updated,
     model_params: Written,
     scalars: tl.tuple,
+    dither: tl.int32,
     index: tl.tensor,
     mask: tl.tensor,
 ) -> None:
     grad_factor, beta1, rate1, beta2, rate2, decay, step_size, correction, epsilon = scalars
-    grad = tl.load(grads + index, mask) * grad_factor
+    grad = tl.load(grads + index, mask).to(tl.float32) * grad_factor
     weight = tl.load(main_params + index, mask)
-    mean = tl.load(exp_avg + index, mask)
-    square = tl.load(exp_avg_sq + index, mask)
+    mean = tl.load(exp_avg + index, mask).to(tl.float32)
+    square = tl.load(exp_avg_sq + index, mask).to(tl.float32)
 
     mean = beta1 * mean + rate1 * grad
     square = beta2 * square + rate2 * grad * grad
     weight -= decay * weight + step_size * mean / (tl.sqrt(square) * correction + epsilon)
 
     tl.store(main_params + index, weight, mask)
-    tl.store(exp_avg + index, mean, mask)
-    tl.store(exp_avg_sq + index, square, mask)
+    _store_moment(exp_avg, index, mean, dither, mask)
+    _store_moment(exp_avg_sq, index, square, dither, mask)
     if model_params is not None:
         tl.store(model_params + index, weight, mask)
     # This store depends on no load. Without the barrier, a thread could clear a gradient that
     # another has yet to read, should the compiler share out the two differently.
     tl.debug_barrier()
     tl.store(grads + index, 0.0, mask)
+
+
+@triton.jit
+def _store_moment(
+    moment: Written, index: tl.tensor, value: tl.tensor, dither: tl.int32, mask: tl.tensor
+) -> None:
+    """A bf16 moment is rounded as `narrow_state.round_to_bf16_` rounds it."""
+    if moment.dtype.element_ty == tl.bfloat16:
+        bits = (value.to(tl.int32, bitcast=True) + dither) >> 16
+        value = bits.to(tl.int16).to(tl.bfloat16, bitcast=True)
+    tl.store(moment + index, value, mask)
