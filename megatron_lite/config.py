@@ -204,7 +204,12 @@ class ParallelConfig:
     account_for_loss_in_pipeline_split: bool = False
     balance_pipeline_stages: bool = False
     pipeline_model_parallel_layout: str | None = None  # written out, as in "Ett|ttt|tmL"
-    use_distributed_optimizer: bool = False
+    use_distributed_optimizer: bool = False  # ZeRO-1, 2 and 3
+    shards_grads: bool = False  # ZeRO-2 and 3
+    shards_params: bool = False  # ZeRO-3
+    num_distributed_optimizer_instances: int = 1  # copies of the sharded state
+    expert_num_distributed_optimizer_instances: int | None = None  # None is the same
+    shards_outer_optimizer: bool = False  # across those copies; only with `shards_grads`
     overlap_grad_reduce: bool = False
     overlap_param_gather: bool = False
     ddp_bucket_size: int | None = None
@@ -239,6 +244,16 @@ class ParallelConfig:
     def expert_dp(self) -> int:
         """EDP: the replicas of each expert. Experts use the same ranks, cut up a second time."""
         return self.tp * self.cp * self.dp // (self.expert_tp * self.ep)
+
+    @property
+    def optimizer_instances(self) -> int:
+        """The copies of the dense parameters' sharded state: as many as divide the replicas."""
+        return math.gcd(self.num_distributed_optimizer_instances, self.dp * self.cp)
+
+    @property
+    def expert_optimizer_instances(self) -> int:
+        wanted = self.expert_num_distributed_optimizer_instances
+        return math.gcd(wanted or self.num_distributed_optimizer_instances, self.expert_dp)
 
 
 @dataclass(frozen=True)

@@ -49,8 +49,7 @@ IGNORED_FLAG_GROUPS = {
     "Memory (a job that needed one to fit may not fit here)": _ignored(
         """--distribute-saved-activations --fp8-param-gather
         --reuse-grad-buf-for-mxfp8-param-ag --eval-empty-cuda-cache --mtp-loss-early-backward""",
-        with_value="""--empty-unused-memory-level --num-distributed-optimizer-instances
-        --expert-num-distributed-optimizer-instances""",
+        with_value="--empty-unused-memory-level",
     ),
     "Communication": _ignored(
         """--overlap-param-gather-with-optimizer-step --tp-comm-overlap --ddp-average-in-collective
@@ -69,6 +68,11 @@ IGNORED_FLAG_GROUPS = {
         --attention-cp-layout""",
         with_list="""--cp-comm-type --hierarchical-context-parallel-sizes
         --high-priority-stream-groups""",
+    ),
+    "Tuning of FSDP (a layer is gathered at a time, one ahead)": _ignored(
+        """--fsdp-double-buffer --fsdp-manual-registration --keep-fp8-transpose-cache
+        --no-strict-fsdp-dtensor-load --overlap-outer-communication""",
+        with_value="--suggested-communication-unit-size",
     ),
     "Checkpoint and data I/O": _ignored(
         """--use-persistent-ckpt-worker --no-ckpt-fully-parallel-save --use-dist-ckpt
@@ -174,13 +178,9 @@ REFUSED = {
         """--muon-* --no-use-layer-wise-param-layout --layer-wise-param-layout
         --moe-router-skip-muon --lion-* --rmsnorm-weight-decay-mult --embedding-min-norm"""
     ),
-    "use --use-distributed-optimizer to shard the optimizer": (
-        """--use-torch-fsdp2 --use-megatron-fsdp --megatron-fsdp-* --data-parallel-sharding-strategy
-        --fsdp-double-buffer --fsdp-manual-registration --torch-fsdp2-* --outer-dp-sharding-strategy
-        --enable-full-sharding-in-hsdp --suggested-communication-unit-size
-        --keep-fp8-transpose-cache --no-strict-fsdp-dtensor-load --expert-*-sharding-strategy
-        --hfsdp-* --no-megatron-fsdp-* --fsdp-db-* --overlap-outer-communication --gtp-*
-        --*-parallel-num-*-shards"""
+    "sharding is set by --use-megatron-fsdp and the flags that --help lists with it": (
+        """--megatron-fsdp-* --no-megatron-fsdp-* --expert-*-sharding-strategy --hfsdp-* --fsdp-db-*
+        --gtp-* --*-parallel-num-*-shards"""
     ),
     "use --reset-attention-mask": "--dataloader-inter-document-masking",
     "name the sets, as in --valid-data-path a=PATH b=PATH": (

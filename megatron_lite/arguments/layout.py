@@ -4,6 +4,7 @@ import math
 
 from megatron_lite.arguments.flag import Flags
 from megatron_lite.arguments.pipeline_layout import LAYOUT_FLAG, check_pipeline_layout
+from megatron_lite.arguments.sharding import with_sharding
 from megatron_lite.config import ModelConfig, ParallelConfig
 from megatron_lite.errors import ConfigError
 from megatron_lite.spec.layout_checks import nearest_multiples
@@ -28,11 +29,6 @@ def layout_from_flags(flags: Flags, model: ModelConfig, world_size: int | None) 
     etp = flags.expert_tensor_parallel_size if model.num_experts else None
     least_dp = math.lcm(tp * cp, ep * (etp or tp)) // (tp * cp)
     _check_stage_flags(flags)
-    if flags.overlap_param_gather and not flags.use_distributed_optimizer:
-        raise ConfigError(
-            "--overlap-param-gather needs --use-distributed-optimizer, without which no weights "
-            "are gathered; add that flag or remove this one."
-        )
     _note_absent_modules(flags, model)
     if given_layout := flags.pipeline_model_parallel_layout if pp > 1 else None:
         check_pipeline_layout(given_layout, model, pp)
@@ -46,7 +42,7 @@ def layout_from_flags(flags: Flags, model: ModelConfig, world_size: int | None) 
             f"{pp * virtual_stages} stages; they are split by FLOPs"
             for name in counted
         )
-    return flags.to_config(
+    layout = flags.to_config(
         ParallelConfig,
         tp=tp,
         cp=cp,
@@ -60,6 +56,7 @@ def layout_from_flags(flags: Flags, model: ModelConfig, world_size: int | None) 
         pipeline_model_parallel_layout=given_layout,
         microbatch_group_size=_microbatch_group_size(flags, virtual_stages),
     )
+    return with_sharding(layout, flags, world_size)
 
 
 def _note_absent_modules(flags: Flags, model: ModelConfig) -> None:

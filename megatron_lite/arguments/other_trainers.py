@@ -39,7 +39,8 @@ ADVICE = {
     "use --initial-loss-scale, which is the scale and not its exponent": "initial-scale-power",
     "use --recompute-granularity full --recompute-method uniform --recompute-num-layers 1":
         "gradient-checkpointing activation-checkpointing activation-checkpoint.mode",
-    "use --use-distributed-optimizer, which is ZeRO-1, and give the other settings as flags":
+    "use --use-distributed-optimizer (ZeRO-1) or --use-megatron-fsdp (ZeRO-2 and 3), and give the "
+    "other settings as flags":
         """deepspeed deepspeed-config zero-stage zero-optimization zero-optimization.stage fsdp
         fsdp-config""",
     "use --tensor-model-parallel-size": "tensor-parallel-degree tensor-parallel-size tp-size",

@@ -11,6 +11,7 @@ from megatron_lite.arguments.latent_attention import LATENT_ATTENTION
 from megatron_lite.arguments.layer_form import LAYER_FORM
 from megatron_lite.arguments.pipeline_layout import LAYOUT_FLAG, PipelineLayout
 from megatron_lite.arguments.rotary import POSITIONS
+from megatron_lite.arguments.sharding import SHARDING
 from megatron_lite.arguments.values import (
     ABOVE_ZERO,
     BATCH,
@@ -262,7 +263,7 @@ PARALLELISM = (
          needs=_PP, ours=True),
     Flag(LAYOUT_FLAG, PipelineLayout(), "what each stage holds, virtual stages included: the "
          "embedding (E), layers (t), MTP layers (m) and the loss (L)", needs=_PP),
-    Flag("--use-distributed-optimizer", None, "ZeRO-1: shard the optimizer state over DP"),
+    *SHARDING,
     Flag("--overlap-grad-reduce", None, "reduce gradients during the last backward pass"),
     Flag("--overlap-param-gather", None, "all-gather weights during the next forward pass"),
     Flag("--ddp-bucket-size", POSITIVE, "parameters in one gradient bucket"),

@@ -23,7 +23,7 @@ MAY_BE_REFUSED = {
     "fill-in-the-middle": "--fim-*",
     "muP": "--use-mup --mup-*",
     "error injection": "--error-injection-*",
-    "FSDP": "--*fsdp* --*-sharding-strategy",
+    "FSDP's dtypes": "--megatron-fsdp-*-dtype",
     "Muon": "--optimizer --muon-* --no-use-layer-wise-param-layout",
 }
 ACCEPTED = {name for flag in FLAGS + IGNORED_FLAGS for name in flag.spellings}
