@@ -16,6 +16,7 @@ from megatron_lite.telemetry.streams import guard_streams
 
 # Each but the recipes is a module of `commands` with a `main(argv) -> int`, imported when chosen.
 COMMANDS = {name: recipe.summary for name, recipe in RECIPES.items()} | {
+    "generate": "continue prompts, or chat, with a checkpoint or a Hugging Face model",
     "preprocess": "tokenize text into .bin and .idx files",
     "merge": "join preprocessed datasets",
     "convert": "export a checkpoint to Hugging Face or Megatron",

@@ -479,6 +479,16 @@ class EvalConfig:
 
 
 @dataclass(frozen=True)
+class GenerationConfig:
+    max_new_tokens: int = 256
+    temperature: float = 0.0  # 0 is greedy
+    top_k: int = 0  # 0 keeps all tokens
+    top_p: float = 1.0
+    seed: int = 1234
+    micro_batch_size: int = 8  # the prompts that a replica decodes together
+
+
+@dataclass(frozen=True)
 class CheckpointConfig:
     save: str | None = None
     load: str | None = None

@@ -1,4 +1,4 @@
-"""The samples of a microbatch as readable text, for --show-batch."""
+"""Text for a terminal, and the samples of a microbatch as such text, for --show-batch."""
 
 import itertools
 import re
@@ -7,7 +7,13 @@ from collections.abc import Iterator
 from megatron_lite.data.batch import NO_TARGET, Ids, MicroBatch
 from megatron_lite.data.tokenizers import Tokenizer
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a terminal would act on these
+# A terminal would act on the controls. Bidirectional overrides reorder the text around them.
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def printable(text: str) -> str:
+    """The text with its control characters spelled out, as in `\\x1b`. Newlines and tabs stay."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def mark_targets(tokens: Ids, labels: Ids, tokenizer: Tokenizer) -> str:
@@ -20,7 +26,7 @@ def mark_targets(tokens: Ids, labels: Ids, tokenizer: Tokenizer) -> str:
     for is_target, run in itertools.groupby(marked, key=lambda pair: pair[1]):
         text = tokenizer.decode([token for token, _ in run])
         pieces.append(f"[[{text}]]" if is_target else text)
-    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], "".join(pieces))
+    return printable("".join(pieces))
 
 
 def unpack_samples(microbatch: MicroBatch, length: int | None) -> Iterator[tuple[Ids, Ids]]:

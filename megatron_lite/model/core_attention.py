@@ -63,7 +63,11 @@ class CoreAttention(ShardedModule):
             with ctx.dropout.in_attention(q.device, self.name):
                 return kernel(q, k, v, ctx.packed, sinks)
 
-        if self.recomputes and any(x.requires_grad for x in inputs):
+        if ctx.kv_cache and ctx.kv_cache.is_prefill:
+            ctx.kv_cache.fill(self.name, self.spec, k_TgD, v_TgD)
+        if ctx.kv_cache and not ctx.kv_cache.is_prefill:
+            out_Tf = ctx.kv_cache.attend(self.name, self.spec, *inputs)
+        elif self.recomputes and any(x.requires_grad for x in inputs):
             out_Tf = self.kernels.recompute(attend, *inputs)
         else:
             out_Tf = attend(*inputs)

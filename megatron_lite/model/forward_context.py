@@ -9,6 +9,7 @@ from torch import Tensor
 
 from megatron_lite.kernels.fused import Rotary
 from megatron_lite.kernels.interface import PackedSeqParams
+from megatron_lite.model.kv_cache import KVCache
 from megatron_lite.model.moe.balancing import RoutingBatch
 from megatron_lite.model.seeds import Dropout, derive_seed, hashed_uniform
 from megatron_lite.spec.rotary import RotarySpec
@@ -23,6 +24,7 @@ class ForwardContext:
     own_ids: Tensor
     own_positions: Tensor
     routing: RoutingBatch | None = None  # only in the training step of a sparse model
+    kv_cache: KVCache | None = None  # only in generation
 
     def token_noise(self, site: str, width: int) -> Tensor:
         """Uniform in (-1, 1), as [own tokens, width], and the same in every layout.

@@ -14,6 +14,7 @@ from megatron_lite.kernels.functions import accumulation_dtype, softcap
 from megatron_lite.kernels.fused import Residual
 from megatron_lite.kernels.interface import Kernels, LinearOutput, PackedSeqParams
 from megatron_lite.model.forward_context import ForwardContext
+from megatron_lite.model.kv_cache import KVCache
 from megatron_lite.model.moe.balancing import RoutingBatch
 from megatron_lite.model.moe.layer import MoELayer
 from megatron_lite.model.mtp import MultiTokenPredictionLayer
@@ -138,6 +139,7 @@ class GPTModel(nn.Module):
         dropout: Dropout = NO_DROPOUT,
         routing: RoutingBatch | None = None,
         mtp_ids: Sequence[Tensor] = (),
+        kv_cache: KVCache | None = None,
         return_logits: bool = True,
     ) -> Tensor:
         """Run one chunk. Every TP and CP rank passes all the ids, and gets all the logits.
@@ -148,6 +150,7 @@ class GPTModel(nn.Module):
         Without `return_logits` the last returns the output layer's input, for the fused loss.
         MTP runs only if it is given `mtp_ids`, the shifted ids of each depth, and each depth's
         hidden states then follow the model's own along the last dimension.
+        With a `kv_cache`, the tokens continue the sequences that it holds, and are added to them.
         """
         cp, length = self.parallel.cp, input_ids.shape[-1]
         lengths = tuple(seq_lengths or [length] * (input_ids.numel() // length))
@@ -164,6 +167,7 @@ class GPTModel(nn.Module):
             input_ids.flatten()[own],
             position_ids.flatten()[own],
             routing,
+            kv_cache,
         )
 
         if hidden_states is None:
@@ -186,16 +190,19 @@ class GPTModel(nn.Module):
             return x_tH
 
         x_TH = self.tp_region.copy_to_tp_region(x_tH)
-        return self._logits(x_TH).unflatten(0, input_ids.shape) if return_logits else x_TH
+        if not return_logits:
+            return x_TH
+        return gather_from_group(self.logits(x_TH), cp).unflatten(0, input_ids.shape)
 
-    def _logits(self, x_TH: Tensor) -> Tensor:
+    def logits(self, x_TH: Tensor) -> Tensor:
+        """The output layer, for the whole vocabulary without its padding."""
         model, parallel = self.config.model, self.parallel
         x_TH = x_TH if model.logits_divisor == 1 else x_TH / model.logits_divisor
         logits_vT = F.linear(self.output_layer.weight, x_TH)
         if model.final_logit_softcapping:
             logits_vT = softcap(logits_vT, model.final_logit_softcapping)
         logits_VT = gather_from_group(logits_vT, parallel.tp)
-        return gather_from_group(logits_VT[: model.vocab_size].T, parallel.cp)
+        return logits_VT[: model.vocab_size].T
 
     def _with_mtp(
         self,

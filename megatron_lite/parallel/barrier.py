@@ -98,6 +98,16 @@ class StoreBarrier:
         self.wait()
         return str(json.loads(store.get(key)))
 
+    def await_rank_0(self) -> None:
+        """Wait for rank 0 for any time, in a `sync_errors` block.
+
+        In `wait`, the others would be one barrier ahead of it, and hang detection would name it.
+        """
+        if self.store is not None:
+            key = f"barrier/{self.num_waits + 1}/rank 0"
+            self.store.add(key, int(self.rank == 0))
+            self.await_count(key, 1, self.size, math.inf)
+
     def leave(self, timeout: float) -> None:
         """Stop using the store. Rank 0 waits for the others, because its process may host it."""
         if (store := self.store) is None:

@@ -45,6 +45,7 @@ class Supervisor:
         self._signals = command_handler or SignalHandler()
         self._owns_process = bool(command_handler) or not self._single_rank
         self._interrupted = SIGINT in self._signals.received
+        self.announces_interrupt = True  # False where a step is too short to be waited for
         self._started = 0.0
         if config.cluster.exit_duration_in_mins:
             self._started = clock() - (time.monotonic() - self._signals.started)
@@ -134,6 +135,15 @@ class Supervisor:
             return f"at iteration {iteration}"
         return None
 
+    def is_interrupted(self) -> bool:
+        """Whether this rank has had a Ctrl-C."""
+        return SIGINT in self._signals.received
+
+    def forget_interrupt(self) -> None:
+        """Go on after a Ctrl-C that has been acted on, so that the next is a first one again."""
+        self._signals.received.discard(SIGINT)
+        self._interrupted = False
+
     def write_exit_status(self, status: str) -> None:
         if self._barrier.rank == 0:
             self._status_file.write(status)
@@ -192,7 +202,7 @@ class Supervisor:
             self._heartbeat.report_sigterm()
         elif number == SIGINT and not self._interrupted:
             self._interrupted = True
-            if self._barrier.rank == 0:
+            if self._barrier.rank == 0 and self.announces_interrupt:
                 print_stderr("stopping at the end of a step; press Ctrl-C again to quit at once")
         elif number == SIGINT and self._owns_process:
             exit_now(128 + SIGINT)

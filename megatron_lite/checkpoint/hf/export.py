@@ -25,7 +25,8 @@ from megatron_lite.checkpoint.save_folder import staged
 from megatron_lite.checkpoint.settings import stored_shapes
 from megatron_lite.checkpoint.shard_files import open_chunks
 from megatron_lite.config import ModelConfig, TokenizerConfig
-from megatron_lite.data.sft.stops import reasoning_closers, stop_tokens
+from megatron_lite.data.sft.stops import reasoning_closers
+from megatron_lite.data.stop_ids import stop_ids
 from megatron_lite.data.tokenizers import load_tokenizer
 from megatron_lite.errors import ConfigError
 from megatron_lite.formats.hf_families import MODEL_FAMILIES
@@ -158,14 +159,7 @@ def _write_tokenizer(
     converted = tokenizer.huggingface()
     with durable_io.wrap_os_errors("write the tokenizer in", folder):
         tokenizer.save_huggingface(folder)
-    stops: list[Any] = [tokenizer.eod]
-    for settings in (origin.generation_config, origin.config):
-        ids = settings.get("eos_token_id")
-        stops += ids if isinstance(ids, list) else [ids]
-    try:
-        stops += converted.convert_tokens_to_ids(stop_tokens(converted, data_state))
-    except ConfigError as error:
-        say(f"WARNING: the token that ends a turn is not among the stop tokens: {error}")
+    stops = stop_ids(tokenizer, origin, data_state, say)
     with suppress(ConfigError):  # a template that cannot be probed
         for token in reasoning_closers(converted):
             if (number := converted.convert_tokens_to_ids(token)) in stops:
@@ -176,7 +170,7 @@ def _write_tokenizer(
     return {
         "bos_token_id": converted.bos_token_id,
         "pad_token_id": converted.pad_token_id,
-        "eos_token_id": list(dict.fromkeys(stop for stop in stops if isinstance(stop, int))),
+        "eos_token_id": stops,
     }
 
 

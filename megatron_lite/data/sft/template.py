@@ -133,6 +133,12 @@ class ChatTemplate:
                 return rendering
         raise BadRow(f"the chat template does not copy the messages' text as it is; {_ADVICE}")
 
+    def generation_prompt(self, messages: list[Message], tools: Tools = None) -> str:
+        """The text that a model continues with its reply, as it was trained to."""
+        if self.prompt_ends_at_span:
+            return self._render(messages, tools, prompt=True)
+        return self._prompt(messages, tools).rstrip(" ")  # the reply's first token has the space
+
     def leaves_out(self, rendering: Rendering) -> bool:
         """Whether the text lacks the row's tool definitions or a message, such as the system's."""
         given = {mark_text(index, 1) for index, m in enumerate(rendering.marked) if m["content"]}

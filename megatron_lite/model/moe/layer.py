@@ -96,7 +96,8 @@ class TopKRouter(ShardedModule):
             wide = torch.float64 if settings.moe_router_dtype == "fp64" else torch.float32
             x_tH = x_tH.to(torch.promote_types(x_tH.dtype, wide))
         logits_tE: Tensor = self.linear(x_tH).to(accumulation_dtype(x_tH.dtype))
-        if settings.moe_router_force_load_balancing:  # the gradient passes straight through
+        if settings.moe_router_force_load_balancing and ctx.kv_cache is None:
+            # Random routing, through which the gradient passes straight.
             normal_tE = (
                 math.sqrt(2) * ctx.token_noise(f"{name}.logits", logits_tE.shape[1]).erfinv()
             )

@@ -1,0 +1,61 @@
+"""A conversation with the model, and what the user can type in it."""
+
+from collections.abc import Callable
+
+from megatron_lite.data.records import encoding_problem
+from megatron_lite.data.sft.fields import BadRow
+from megatron_lite.data.sft.rows import Message, text_message
+from megatron_lite.generation.prompts import Prompt, PromptEncoder, PromptTooLong
+
+HELP = (
+    "Type a message. /system TEXT starts anew with that system prompt, /clear starts anew, and "
+    "Ctrl-D or /exit ends the chat."
+)
+EXIT = "/exit"
+
+
+class Chat:
+    """Keeps the messages. Every rank has one, and gives it the same lines."""
+
+    def __init__(self, encoder: PromptEncoder, say: Callable[[str], None]) -> None:
+        self._encoder, self._say = encoder, say
+        self._system: list[Message] = []
+        self._turns: list[Message] = []
+
+    def hear(self, line: str) -> Prompt | None:
+        """The prompt for the reply to a line, or None if the line needs no reply."""
+        command, _, rest = line.strip().partition(" ")
+        if encoding_problem(line):
+            self._say("the line is not valid UTF-8, and is left out")
+        elif command == "/system":
+            self._system = [text_message("system", rest.strip())] if rest else []
+            self._turns = []
+        elif (command, rest) == ("/clear", ""):
+            self._turns = []
+        elif command:
+            try:
+                return self._ask(text_message("user", line))
+            except BadRow as error:
+                self._say(f"error: {error}. The message is left out.")
+        return None
+
+    def add_reply(self, text: str) -> None:
+        self._turns.append(text_message("assistant", text))
+
+    def _ask(self, question: Message) -> Prompt:
+        """Forgets the earliest exchanges that no longer fit the model's positions."""
+        turns = [*self._turns, question]
+        for first in range(0, len(turns), 2):
+            try:
+                prompt = self._encoder.chat([*self._system, *turns[first:]])
+                break
+            except PromptTooLong:
+                if first == len(turns) - 1:
+                    raise
+        if first:
+            self._say(
+                f"the chat has outgrown the model's {self._encoder.max_positions:,} positions, so "
+                f"its first {first} messages are forgotten"
+            )
+        self._turns = turns[first:]
+        return prompt
