@@ -8,7 +8,12 @@ from typing import TYPE_CHECKING
 from megatron_lite.arguments.parse import parse
 from megatron_lite.commands.local_ranks import run_on_ranks
 from megatron_lite.config import Config
-from megatron_lite.verify.miniature import describe_miniature, in_one_process, miniature
+from megatron_lite.verify.miniature import (
+    describe_miniature,
+    in_one_process,
+    miniature,
+    with_bf16_gradients,
+)
 
 if TYPE_CHECKING:
     from megatron_lite.verify.traces import Difference, TracedTensor
@@ -30,10 +35,15 @@ def main(argv: Sequence[str]) -> int:
         return 0
     original = parse(argv, recipe=None, world_size=None, planning=True).config
     config = miniature(original)
-    from megatron_lite.verify.traces import report, trace_rank
+    from megatron_lite.verify.traces import BF16_TOLERANCE, report, trace_rank
 
     print(describe_miniature(original, config), flush=True)
-    return report(compare_with_one_process(config, trace_rank))
+    status = report(compare_with_one_process(config, trace_rank))
+    if status or not (narrow := with_bf16_gradients(original, config)):
+        return status
+    print("again with the gradients in bf16, against exact ones:", flush=True)
+    found = compare_with_one_process(narrow, trace_rank)
+    return report([each for each in found if each.kind in ("gradients", "norm")], BF16_TOLERANCE)
 
 
 def compare_with_one_process(

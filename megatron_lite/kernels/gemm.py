@@ -15,6 +15,8 @@ from torch import Tensor
 
 # Smaller products gain less than the call costs.
 MIN_MULTIPLICATIONS = 2**22
+# The most of a bf16 gradient that a CPU holds in fp32 at a time.
+WIDENED_ELEMENTS = 2**20
 
 
 def matmul(
@@ -41,9 +43,16 @@ def matmul(
 
 
 def accumulate_wgrad_(total: Tensor, a: Tensor, b: Tensor, alpha: float = 1.0) -> None:
-    """`total += alpha * a @ b`, with no temporary and no rounding to the inputs' precision."""
-    if total.is_cuda and a.dtype != total.dtype:
+    """`total += alpha * a @ b`, in place. Only the sum is rounded, to the precision of `total`."""
+    if total.is_cuda and a.dtype.itemsize < total.dtype.itemsize:
         torch.addmm(total, a, b, out_dtype=total.dtype, alpha=alpha, out=total)
+        return
+    if total.is_cpu and total.dtype == torch.bfloat16:  # most CPUs are much faster in fp32
+        b, rows = b.float(), max(1, WIDENED_ELEMENTS // total.shape[1])
+        for block, a_rows in zip(total.split(rows), a.split(rows), strict=True):
+            wide = block.float()
+            accumulate_wgrad_(wide, a_rows, b, alpha)
+            block.copy_(wide)
         return
     a, b = a.to(total.dtype), b.to(total.dtype)
     if rows := _onednn_rows(len(b), total, b):

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from megatron_lite.config import OptimizerConfig
-from megatron_lite.kernels.adam import Adam, FlatBuffers, tensor_lists
+from megatron_lite.kernels.adam import Adam, FlatBuffers
 
 # Elements that are widened at a time: few enough for a CPU's cache, or many for a GPU's launches.
 CHUNK = {"cpu": 2**18, "cuda": 2**24}
@@ -20,7 +20,7 @@ CHUNK = {"cpu": 2**18, "cuda": 2**24}
 def new_moment(name: str, main_params: Tensor, config: OptimizerConfig) -> Tensor:
     """Zeros for the moment `name` of these master weights, in the type that the flags ask for."""
     dtypes = {"exp_avg": config.exp_avg_dtype, "exp_avg_sq": config.exp_avg_sq_dtype}
-    is_narrow = dtypes.get(name) == "bf16" and main_params.dtype == torch.float32
+    is_narrow = dtypes.get(name) == "bf16"
     return torch.zeros_like(main_params, dtype=torch.bfloat16 if is_narrow else None)
 
 
@@ -28,14 +28,15 @@ def dither(step: int) -> int:
     """The step's rounding noise, uniform over the 16 bits that bf16 drops.
 
     It advances by the golden ratio, which covers the range more evenly than random draws do, so
-    that rounding errors cancel within a few steps.
+    more of the rounding errors cancel.
     """
-    return step * 40503 % 2**16
+    return step * 0x9E3779B97F4A7C15 % 2**64 >> 48
 
 
-def round_to_bf16_(x: Tensor, noise: int) -> None:
+def round_to_bf16_(x: Tensor, noise: int) -> Tensor:
     """Round fp32 values to ones that bf16 holds. Over all values of `noise` it is unbiased."""
     x.view(torch.int32).add_(noise).bitwise_and_(-(2**16))
+    return x
 
 
 def update_in_fp32(
@@ -56,12 +57,12 @@ class _ChunkedUpdate(Adam):
     ) -> None:
         super().__init__(config, buffers)
         self._rule = rule
-        self._chunks = list(_chunks(tensor_lists(buffers), CHUNK[self.tensors[0][0].device.type]))
+        self._chunks = list(_chunks(self.tensors, CHUNK[self.tensors[0][0].device.type]))
 
     def __call__(self, *, step: int, lr: float, weight_decay: float, grad_factor: float) -> None:
         for weights, *stored in self._chunks:
             lengths = [len(piece) for piece in weights]
-            wide = [_widen(pieces) for pieces in stored]
+            wide = [_widen(pieces, weights[0].dtype) for pieces in stored]
             columns = [
                 pieces if copy is None else copy.split(lengths)
                 for pieces, copy in zip(stored, wide, strict=True)
@@ -74,16 +75,16 @@ class _ChunkedUpdate(Adam):
             update(step=step, lr=lr, weight_decay=weight_decay, grad_factor=grad_factor)
             for pieces, copy in zip(stored[1:], wide[1:], strict=True):  # the moments
                 if copy is not None:
-                    round_to_bf16_(copy, dither(step))
-                    torch._foreach_copy_(pieces, copy.split(lengths))
+                    rounded = round_to_bf16_(copy.float(), dither(step))
+                    torch._foreach_copy_(pieces, rounded.split(lengths))
 
 
-def _widen(pieces: list[Tensor]) -> Tensor | None:
-    """The pieces end to end in fp32, or None if they are all wide already."""
-    if all(piece.dtype != torch.bfloat16 for piece in pieces):
+def _widen(pieces: list[Tensor], dtype: torch.dtype) -> Tensor | None:
+    """A copy of the pieces end to end in `dtype`, or None if they have that type already."""
+    if pieces[0].dtype == dtype:
         return None
     lengths = [len(piece) for piece in pieces]
-    wide = pieces[0].new_empty(sum(lengths), dtype=torch.float32)
+    wide = pieces[0].new_empty(sum(lengths), dtype=dtype)
     torch._foreach_copy_(wide.split(lengths), pieces)
     return wide
 

@@ -73,8 +73,12 @@ class TransformerEngineKernels(LocalKernels):
         self._weight_cache = Fp8WeightCache()
         self._delays_wgrad = self._fp8 is not None and config.layout.tp > 1
         self._has_sizes_on_host = config.layout.ep * config.layout.expert_tp > 1
+        # A grouped product writes all of its weight gradients in the type of the first.
+        grad_dtype = (
+            torch.bfloat16 if config.optimizer.main_grads_dtype == "bf16" else torch.float32
+        )
         self._discarded_grad = cache(
-            lambda shape: torch.zeros(shape, dtype=torch.float32, device=device)
+            lambda shape: torch.zeros(shape, dtype=grad_dtype, device=device)
         )
         if not any(support.dense for support in attention_support.values()):
             self.description += ", local attention"

@@ -98,9 +98,8 @@ class ParamAndGradBucket(ParamBucket):
         main_dtype = accumulation_dtype(self.weights.dtype)
         self.has_master = main_dtype != self.weights.dtype
         self.main_params = self.weights[self.optimizer_range].to(main_dtype)  # else only a view
-        # A parameter that is kept wider than a bf16 model keeps its gradient as wide.
-        is_narrow = grads_dtype == "bf16" and self.weights.dtype == torch.bfloat16
-        self.grads = torch.zeros_like(self.weights, dtype=None if is_narrow else main_dtype)
+        grad_dtype = torch.bfloat16 if grads_dtype == "bf16" else main_dtype
+        self.grads = torch.zeros_like(self.weights, dtype=grad_dtype)
         for parameter, within in self._ranges.items():
             attach_main_grad(parameter, self.grads[within].view_as(parameter))
 

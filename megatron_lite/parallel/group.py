@@ -24,6 +24,7 @@ class AsyncHandle:
 
     def __init__(self, group: Group, works: Sequence[Any], tensors: Sequence[Tensor]) -> None:
         self._group, self._works, self._tensors = group, works, tensors
+        self.finish: Callable[[], object] | None = None  # local work that completes the operation
 
     def wait(self) -> None:
         # A second wait on a gloo send or receive would block until the timeout.
@@ -33,7 +34,9 @@ class AsyncHandle:
                 for work in works:
                     work.wait()
             self._group.completed += 1
-        self._tensors = ()
+        finish, self.finish, self._tensors = self.finish, None, ()
+        if finish:
+            finish()
 
 
 @dataclass(eq=False)
@@ -49,6 +52,7 @@ class Group:
     issued: int = 0  # collectives
     p2p_ops: Counter[int] = field(default_factory=Counter)  # sends and receives, by global peer
     completed: int = 0  # waits of either kind
+    _summing: AsyncHandle | None = None  # the last reduce-scatter with fp32 accumulation
 
     @property
     def size(self) -> int:
@@ -73,9 +77,22 @@ class Group:
         """All-gather `shard` into `full`. In a group of one, they must be the same tensor."""
         return self._start(_all_gather, full, shard)
 
-    def reduce_scatter_async(self, shard: Tensor, full: Tensor) -> AsyncHandle:
-        """Reduce-scatter `full` into `shard`. In a group of one, they must be the same tensor."""
-        return self._start(_reduce_scatter, shard, full)
+    def reduce_scatter_async(
+        self, shard: Tensor, full: Tensor, fp32_accumulation: bool = False
+    ) -> AsyncHandle:
+        """Reduce-scatter `full` into `shard`. In a group of one, they must be the same tensor.
+
+        A ring rounds bf16 at every hop. With `fp32_accumulation` the terms travel by all-to-all
+        and are summed here, with one rounding, as two terms always are.
+        """
+        if not (fp32_accumulation and full.dtype == torch.bfloat16 and self.size > 2):
+            return self._start(_reduce_scatter, shard, full)
+        if self._summing:  # or the copies in flight would add up to all of the gradients
+            self._summing.wait()
+        terms = torch.empty_like(full)
+        self._summing = self._start(dist.all_to_all_single, terms, full)
+        self._summing.finish = lambda: torch.sum(terms.view(-1, *shard.shape), dim=0, out=shard)
+        return self._summing
 
     def all_to_all(self, tensor: Tensor) -> Tensor:
         """Send slice i of dimension 0 to rank i, and put what rank i sends in its place."""

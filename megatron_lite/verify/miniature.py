@@ -8,6 +8,7 @@ from dataclasses import replace
 from megatron_lite.config import (
     Config,
     KernelConfig,
+    OptimizerConfig,
     ParallelConfig,
     RouterConfig,
     ScheduleConfig,
@@ -51,10 +52,29 @@ def miniature(config: Config) -> Config:
         ScheduleConfig(lr=1e-3, lr_decay_style="constant"),
         # Adam divides by the size of a gradient; a tiny epsilon would blow up mere rounding.
         # Clipping would spread one tensor's fault to all. The norm that decides it is compared.
-        replace(config.optimizer, adam_eps=1e-6, clip_grad=math.inf),
+        replace(_with_exact_gradients(config.optimizer), adam_eps=1e-6, clip_grad=math.inf),
         TokenizerConfig("NullTokenizer", vocab_size=VOCABULARY),
         router=_shrink_router(config.router, layout),
     ).with_vocabulary(VOCABULARY)
+
+
+def with_bf16_gradients(original: Config, config: Config) -> Config | None:
+    """The miniature's first step with the job's own bf16 gradients, or None if it has none.
+
+    Their rounding depends on the layout, so they cannot be part of the exact comparison.
+    """
+    given = original.optimizer
+    if given == _with_exact_gradients(given):
+        return None
+    optimizer = replace(
+        config.optimizer, main_grads_dtype=given.main_grads_dtype, exp_avg_dtype=given.exp_avg_dtype
+    )
+    return replace(config, optimizer=optimizer, training=replace(config.training, train_iters=1))
+
+
+def _with_exact_gradients(optimizer: OptimizerConfig) -> OptimizerConfig:
+    """A trace reads the gradient from the first moment, so that must be wide too."""
+    return replace(optimizer, main_grads_dtype="fp32", exp_avg_dtype="fp32")
 
 
 def in_one_process(config: Config) -> Config:
@@ -69,7 +89,8 @@ def in_one_process(config: Config) -> Config:
         elif "load_balancing_loss" in router.loss_coefficients or _acts_on_a_rank(router):
             rows = config.training.micro_batch_size
     training = replace(config.training, micro_batch_size=rows)
-    alone = replace(config, layout=ParallelConfig(), training=training)
+    optimizer = _with_exact_gradients(config.optimizer)
+    alone = replace(config, layout=ParallelConfig(), training=training, optimizer=optimizer)
     return alone.with_vocabulary(config.model.vocab_size)
 
 

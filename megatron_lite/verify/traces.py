@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from megatron_lite import training
@@ -22,6 +23,8 @@ Array = NDArray[np.float64]
 
 # Rounding in fp64 gives about 1e-13. A wrong scale or a missing sum gives 1e-4 or more.
 TOLERANCE = 1e-9
+# bf16 rounds by up to 4e-3 at each of a gradient's additions, over microbatches and ranks.
+BF16_TOLERANCE = 3e-2
 
 
 @dataclass(frozen=True)
@@ -55,7 +58,7 @@ def trace_rank(config: Config) -> list[TracedTensor]:
     def add_shards(kind: str, shards: Iterable[ShardedTensor]) -> None:
         for shard in shards:
             name = shard.name.removeprefix("exp_avg.").removeprefix("momentum.")
-            values = shard.tensor.cpu().numpy().astype(np.float64)
+            values = shard.tensor.to("cpu", torch.float64, copy=True).numpy()
             trace.append(TracedTensor(kind, progress.iteration, name, shard.offset, values))
 
     with (
@@ -119,20 +122,20 @@ def differences(
     return [Difference(*key, float(value)) for key, value in zip(order, relative, strict=True)]
 
 
-def report(found: Sequence[Difference]) -> int:
+def report(found: Sequence[Difference], tolerance: float = TOLERANCE) -> int:
     """Print the verdict, and return the exit code."""
     print("largest difference from one process, relative to the largest value of its kind:")
     for kind in dict.fromkeys(difference.kind for difference in found):
         worst = max((d for d in found if d.kind == kind), key=lambda d: d.relative)
         print(f"  {kind:<10} {worst.relative:.1e}  ({worst.name}, step {worst.iteration})")
-    wrong = [difference for difference in found if difference.relative > TOLERANCE]
+    wrong = [difference for difference in found if difference.relative > tolerance]
     if not wrong:
-        print(f"match: everything is within {TOLERANCE:.0e}")
+        print(f"match: everything is within {tolerance:.0e}")
         return 0
     first = next((d for d in wrong if d.kind != "loss"), wrong[0])
     print(
         f"MISMATCH: the first tensor that differs is {first.name} ({first.kind}, step "
-        f"{first.iteration}), by {first.relative:.1e}; the limit is {TOLERANCE:.0e}"
+        f"{first.iteration}), by {first.relative:.1e}; the limit is {tolerance:.0e}"
     )
     return 1
 

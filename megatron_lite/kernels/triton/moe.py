@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import math
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -62,7 +61,7 @@ def sum_rows_backward(
 def add_expert_grads_(totals: Tensor, grads: Tensor, experts: Tensor, counts_E: Tensor) -> None:
     """Each of `totals` is contiguous, but there may be gaps between them."""
     size = math.prod(totals.shape[1:])
-    assert totals.dtype == torch.float32 and totals[0].is_contiguous()
+    assert totals[0].is_contiguous()
     launcher.launch(
         _add_expert_grads,
         (ceil_div(size, _GRADS_BLOCK), len(totals)),

@@ -93,10 +93,16 @@ SIZES = {
         torch.bfloat16,
         1,
     ),
+    "bf16-state": (
+        sized(LLAMA, 2048, 32, 4, 6144, 151936, num_experts=8, moe_ffn_hidden_size=768),
+        torch.bfloat16,
+        1,
+        torch.bfloat16,
+    ),
 }
 
 
-def launch_everything(model, dtype, tp):
+def launch_everything(model, dtype, tp, state_dtype=torch.float32):
     ops, width = TritonOps(model, TRIALS), model.hidden_size
 
     def empty(*shape, dtype=dtype):
@@ -109,7 +115,7 @@ def launch_everything(model, dtype, tp):
         if not exists:
             return None
         made = nn.Parameter(empty(size))
-        attach_main_grad(made, empty(size, dtype=torch.float32))
+        attach_main_grad(made, empty(size, dtype=state_dtype))
         return made
 
     def backward(*outputs):
@@ -133,7 +139,7 @@ def launch_everything(model, dtype, tp):
             order.unpermute(order.permute(states(width), ops), states(model.moe_router_topk), ops)
         )
         shape, ids = (experts, model.moe_ffn_hidden_size, width), empty(experts, dtype=torch.int64)
-        ops.add_expert_grads_(empty(*shape, dtype=torch.float32), empty(*shape), ids, ids)
+        ops.add_expert_grads_(empty(*shape, dtype=state_dtype), empty(*shape), ids, ids)
 
     heads = [model.num_attention_heads // tp, *[model.num_query_groups // tp] * 2]
     size, rotary = sum(heads) * model.kv_channels, None
@@ -150,9 +156,8 @@ def launch_everything(model, dtype, tp):
         ops.cross_entropy_(empty(TOKENS, columns), labels, losses, vocab, gain)
 
     state = empty(2**20, dtype=torch.float32)
-    buffers = FlatBuffers(
-        state, state, [state] * 2, empty(2**20) if dtype.itemsize == 2 else None, [slice(3, 9999)]
-    )
+    copy, stored = empty(2**20) if dtype.itemsize == 2 else None, empty(2**20, dtype=state_dtype)
+    buffers = FlatBuffers(state, stored, [stored] * 2, copy, [slice(3, 9999)])
     TritonAdam(OptimizerConfig(), [buffers])(step=1, lr=0.1, weight_decay=0.1, grad_factor=1.0)
 
 

@@ -9,11 +9,12 @@ import torch.nn.functional as F
 from torch import nn
 
 from megatron_lite.config import OptimizerConfig
-from megatron_lite.kernels.adam import FlatBuffers
+from megatron_lite.kernels.adam import FlatBuffers, TorchAdam
 from megatron_lite.kernels.fused import FusedOps, Residual, VocabShard
 from megatron_lite.kernels.gradients import attach_main_grad, main_grad
 from megatron_lite.kernels.interface import LinearOutput
 from megatron_lite.kernels.local import LocalNorm
+from megatron_lite.kernels.narrow_state import update_in_fp32
 from megatron_lite.kernels.permutation import Permutation
 from tests.kernels.triton.support import runs_kernels
 from tests.oracle import GATES
@@ -23,6 +24,7 @@ pytest.importorskip("triton")
 
 from megatron_lite.kernels.triton import adam, launcher
 from megatron_lite.kernels.triton.ops import TritonOps
+from megatron_lite.kernels.triton.partial_sums import partial_sums
 from megatron_lite.kernels.triton.trials import TRIALS
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -388,6 +390,40 @@ def test_adam_is_torchs_adamw_and_touches_only_its_spans(dtype, factor):
     assert torch.equal(weights[~inside], before[~inside])
     assert not means[~inside].any() and not squares[~inside].any()
     assert copy is None or torch.equal(copy, weights.to(dtype).where(inside, 7))
+
+
+def test_adam_on_bf16_gradients_and_moments_rounds_as_the_plain_one_does():
+    size, config, sides = adam.BLOCK + 77, OptimizerConfig(), []
+    for rule in (adam.TritonAdam, TorchAdam):
+        torch.manual_seed(0)
+        grads, *moments = torch.zeros(3, size, dtype=torch.bfloat16, device=DEVICE)
+        each = FlatBuffers(draw(torch.float32, size), grads, moments, None, [slice(0, size)])
+        update = update_in_fp32(rule, config, [each])
+        assert isinstance(update, adam.TritonAdam) == (rule is adam.TritonAdam)
+        for step in (1, 2, 3):
+            grads.copy_(draw(torch.bfloat16, size))
+            update(step=step, lr=0.1, weight_decay=0.2, grad_factor=0.37)
+        sides.append(each)
+
+    ours, plain = sides
+    assert not ours.grads.any()
+    # A last bit of fp32 can tip a rounding, in about one element of 10,000.
+    differs = (torch.stack(ours.moments) != torch.stack(plain.moments)).any(dim=0)
+    assert differs.sum() <= 5
+    assert_close(ours.main_params[~differs], plain.main_params[~differs].double(), torch.float32)
+
+
+def test_the_gradients_of_biases_and_experts_are_added_to_bf16_buffers():
+    bias, terms = nn.Parameter(draw(torch.float32, 40)), draw(torch.float32, 300, 40).abs()
+    attach_main_grad(bias, torch.ones(40, dtype=torch.bfloat16, device=DEVICE))
+    with partial_sums([bias], len(terms)) as (rows,):
+        rows.copy_(terms)
+    assert_close(main_grad(bias), 1 + terms.double().sum(dim=0), torch.bfloat16)
+
+    totals, grads = draw(torch.bfloat16, 2, 3, 30, 70)
+    expected, experts = totals.double() + grads, torch.arange(3, device=DEVICE)
+    TritonOps(GPT, TRIALS).add_expert_grads_(totals, grads, experts, experts + 1)
+    assert_close(totals, expected, torch.bfloat16)
 
 
 @every_dtype
