@@ -340,11 +340,24 @@ StorageDtype = Literal["fp32", "bf16"]
 
 @dataclass(frozen=True)
 class OptimizerConfig:
-    optimizer: Literal["adam", "sgd"] = "adam"
+    optimizer: Literal["adam", "sgd", "muon"] = "adam"
     adam_beta1: float = 0.9
     adam_beta2: float = 0.999
     adam_eps: float = 1e-8
     sgd_momentum: float = 0.9
+    muon_momentum: float = 0.9
+    muon_nesterov: bool = False
+    muon_num_ns_steps: int = 5
+    muon_coefficient_type: str = "quintic"
+    muon_scale_mode: Literal["spectral", "unit_rms_norm", "shape_scaling"] = "spectral"
+    muon_extra_scale_factor: float = 1.0
+    muon_fp32_matmul_prec: Literal["low", "medium", "high"] = "medium"
+    muon_no_split_qkv: bool = False
+    muon_tp_mode: Literal["duplicated", "distributed", "blockwise"] = "duplicated"
+    muon_scalar_optimizer: Literal["adam", "lion"] = "adam"  # for what Muon does not take
+    moe_router_skip_muon: bool = False
+    lion_beta1: float = 0.95
+    lion_beta2: float = 0.98
     apply_wd_to_qk_layernorm: bool = False
     clip_grad: float = 1.0
     loss_scale: float | None = None

@@ -9,6 +9,7 @@ from typing import Any
 
 from megatron_lite.arguments.compat import IGNORED_FLAGS, refusal_reason
 from megatron_lite.arguments.flag import Flags, add_flags
+from megatron_lite.arguments.muon import without_dist_muon
 from megatron_lite.arguments.other_trainers import advice_for
 from megatron_lite.arguments.parser import (
     TYPO_SIMILARITY,
@@ -48,7 +49,7 @@ def read_flags(argv: Sequence[str], recipe: type[RecipeConfig] | None) -> Flags:
         given[recipe.flag] = True
     _check_mutually_exclusive(given)
     _check_recipe(given, recipe)
-    return Flags(FLAGS, _resolve_aliases(given), recipe)
+    return Flags(FLAGS, _resolve_aliases(without_dist_muon(given)), recipe)
 
 
 def _recipe_selected_by(names: Container[str | None]) -> type[RecipeConfig] | None:
@@ -70,7 +71,7 @@ def no_effect_notes(flags: Flags, resolved: Mapping[str, object]) -> list[str]:
             name, _, wanted = flag.needs.partition(" ")
             needed = by_name[name]
             value = resolved[needed.dest]
-            if value != wanted if wanted else value == needed.value_if_absent:
+            if value not in wanted.split(" or ") if wanted else value == needed.value_if_absent:
                 above = " above 1" if needed.default == 1 else ""
                 notes.append(f"{flag.name} has no effect without {flag.needs}{above}")
     return notes

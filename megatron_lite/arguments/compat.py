@@ -74,6 +74,10 @@ IGNORED_FLAG_GROUPS = {
         --no-strict-fsdp-dtensor-load --overlap-outer-communication""",
         with_value="--suggested-communication-unit-size",
     ),
+    "Tuning of Muon (one rank orthogonalises each matrix, in batches)": _ignored(
+        "--no-use-layer-wise-param-layout --muon-use-syrk --muon-no-concurrent-groups",
+        with_value="--layer-wise-param-layout --muon-ns-batch-size",
+    ),
     "Checkpoint and data I/O": _ignored(
         """--use-persistent-ckpt-worker --no-ckpt-fully-parallel-save --use-dist-ckpt
         --ckpt-assume-constant-structure --async-ckpt-use-cpu-shm --no-mmap-bin-files
@@ -174,9 +178,8 @@ REFUSED = {
         """--optimizer-cpu-offload --optimizer-offload-fraction --no-pin-cpu-*
         --use-torch-optimizer-for-cpu-offload --overlap-cpu-optimizer-d2h-h2d"""
     ),
-    "the optimizers are AdamW and SGD": (
-        """--muon-* --no-use-layer-wise-param-layout --layer-wise-param-layout
-        --moe-router-skip-muon --lion-* --rmsnorm-weight-decay-mult --embedding-min-norm"""
+    "the optimizers are AdamW, SGD and Muon, with the flags that --help lists": (
+        "--muon-split-* --rmsnorm-weight-decay-mult --embedding-min-norm"
     ),
     "sharding is set by --use-megatron-fsdp and the flags that --help lists with it": (
         """--megatron-fsdp-* --no-megatron-fsdp-* --expert-*-sharding-strategy --hfsdp-* --fsdp-db-*

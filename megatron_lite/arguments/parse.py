@@ -17,6 +17,7 @@ from megatron_lite.arguments.layout import layout_from_flags
 from megatron_lite.arguments.model import REQUIRED_FLAGS, model_from_flags, model_from_pretrained
 from megatron_lite.arguments.moe import router_from_flags
 from megatron_lite.arguments.mtp import mtp_warnings
+from megatron_lite.arguments.muon import check_muon
 from megatron_lite.arguments.rotary import rotary_values
 from megatron_lite.arguments.schedules import schedule_from_flags, training_from_flags
 from megatron_lite.arguments.tokenizer import (
@@ -133,6 +134,7 @@ def _build_config(flags: Flags, world_size: int | None, planning: bool) -> Confi
         model = replace(model, vocab_size=exported_vocab_size(checkpoint, flags.skip_train))
     _check_length(seq_length, model, inherited)
     layout = layout_from_flags(flags, model, world_size)
+    check_muon(flags, model, layout)
     training = training_from_flags(flags, seq_length, layout.dp)
     return Config(
         model=model,

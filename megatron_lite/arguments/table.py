@@ -9,6 +9,7 @@ from megatron_lite.arguments.attention import ATTENTION
 from megatron_lite.arguments.flag import Flag
 from megatron_lite.arguments.latent_attention import LATENT_ATTENTION
 from megatron_lite.arguments.layer_form import LAYER_FORM
+from megatron_lite.arguments.muon import MUON
 from megatron_lite.arguments.pipeline_layout import LAYOUT_FLAG, PipelineLayout
 from megatron_lite.arguments.rotary import POSITIONS
 from megatron_lite.arguments.sharding import SHARDING
@@ -184,11 +185,13 @@ SCHEDULE = (
     Flag("--end-weight-decay", NUMBER, "its last value", None),
 )
 
+_ADAM = "--optimizer adam or muon"
 OPTIMIZER = (
-    Flag("--optimizer", Choice("adam", "sgd"), "`adam` is AdamW"),
-    Flag("--adam-beta1", FRACTION, "decay of the first moment", needs="--optimizer adam"),
-    Flag("--adam-beta2", FRACTION, "decay of the second moment", needs="--optimizer adam"),
-    Flag("--adam-eps", ABOVE_ZERO, "added to the denominator", needs="--optimizer adam"),
+    Flag("--optimizer", Choice("adam", "sgd", "muon", "dist_muon"),
+         "`adam` is AdamW; `dist_muon` is `muon` with --use-distributed-optimizer"),
+    Flag("--adam-beta1", FRACTION, "decay of the first moment", needs=_ADAM),
+    Flag("--adam-beta2", FRACTION, "decay of the second moment", needs=_ADAM),
+    Flag("--adam-eps", ABOVE_ZERO, "added to the denominator", needs=_ADAM),
     Flag("--sgd-momentum", FRACTION, "momentum of SGD", needs="--optimizer sgd"),
     Flag("--apply-wd-to-qk-layernorm", None, "decay the query and key norms, alone among norms",
          needs="--qk-layernorm"),
@@ -480,6 +483,7 @@ GROUPS = {
     "Training": TRAINING,
     "Learning rate and weight decay": SCHEDULE,
     "Optimizer": OPTIMIZER,
+    "Muon": MUON,
     "Precision and kernels": PRECISION,
     "Parallelism and memory": PARALLELISM,
     "Tokenizer": TOKENIZER,

@@ -6,15 +6,22 @@ from pathlib import Path
 from typing import Any
 
 from megatron_lite.checkpoint.fp8_scales import fp8_shapes
-from megatron_lite.config import RECIPES, TRAINING_ONLY_FIELDS, Config, ModelConfig, ScheduleConfig
+from megatron_lite.config import (
+    RECIPES,
+    TRAINING_ONLY_FIELDS,
+    Config,
+    ModelConfig,
+    OptimizerConfig,
+    ScheduleConfig,
+)
 from megatron_lite.errors import ConfigError
-from megatron_lite.formats.manifest import MANIFEST, Manifest, Settings
+from megatron_lite.formats.manifest import MANIFEST, Manifest, MuonRules, Settings
 from megatron_lite.formats.resume import same_folder, start_over_advice
-from megatron_lite.optim.optimizer import MOMENTS
 from megatron_lite.schedules.batch_size import samples_after
 from megatron_lite.schedules.learning_rate import schedule_lengths
 from megatron_lite.spec.model import logical_shapes, model_spec, spec_of
 from megatron_lite.spec.tensors import Shape
+from megatron_lite.spec.update_rules import MOMENTS, update_rule
 
 # A fine-tune may add tokens, and stretch the rotary positions to a longer context.
 # It may also add or drop MTP layers.
@@ -60,17 +67,22 @@ def settings_of(config: Config) -> Settings:
         config.checkpoint.ckpt_step,
         config.checkpoint.load_optim,
         spec_of(config).frozen,
+        muon=_muon_rules(config),
     )
 
 
 def stored_shapes(manifest: Manifest) -> dict[str, Shape]:
     model, frozen = manifest.settings.model, set(manifest.settings.frozen)
-    weights = logical_shapes(model)
-    moments = () if manifest.optimizer is None else MOMENTS[manifest.settings.optimizer]
+    shapes = logical_shapes(model)
     trained = [
         p for p in model_spec(model).parameters.values() if p.trains and p.name not in frozen
     ]
-    shapes = weights | {f"{m}.{p.name}": p.shape for m in moments for p in trained}
+    if manifest.optimizer is not None:
+        rules = manifest.settings.muon
+        saved = OptimizerConfig(manifest.settings.optimizer, **(asdict(rules) if rules else {}))
+        shapes |= {
+            f"{m}.{p.name}": p.shape for p in trained for m in MOMENTS[update_rule(p, saved)]
+        }
     if manifest.fp8_scales:
         shapes |= fp8_shapes(model, manifest.fp8_scales)
     return shapes
@@ -147,10 +159,11 @@ def check_resumable(manifest: Manifest, config: Config, folder: Path) -> None:
             f"{folder} was saved with --no-save-optim; add --no-load-optim to go on with a new "
             "optimizer, or --finetune to start at iteration 0."
         )
-    if saved.optimizer != config.optimizer.optimizer:
+    theirs, ours = _optimizer_flags(saved), _optimizer_flags(settings_of(config))
+    if theirs != ours:
         raise ConfigError(
-            f"{folder} holds the state of --optimizer {saved.optimizer}, not "
-            f"{config.optimizer.optimizer}; add --no-load-optim to go on with a new optimizer."
+            f"{folder} holds the state of --optimizer {theirs}, not {ours}; add --no-load-optim to "
+            "go on with a new optimizer."
         )
     if thawed := set(saved.frozen) - set(spec_of(config).frozen):
         raise ConfigError(
@@ -174,7 +187,7 @@ def takes_optimizer(saved: Settings, config: Config, auto_resume: bool) -> bool:
         same_folder(flags.load, flags.save)
         and flags.ckpt_step is None
         and not saved.load_optim
-        and saved.optimizer == config.optimizer.optimizer
+        and _optimizer_flags(saved) == _optimizer_flags(settings_of(config))
         and saved.frozen == spec_of(config).frozen
     )
     return flags.load_optim or auto_resume or requeued
@@ -221,6 +234,22 @@ def resumed_schedule_samples(
             "counted samples; leave out --override-opt-param-scheduler to stay on the saved curve"
         )
     return updates * ours if ours else samples_after(config.training, updates)
+
+
+def _muon_rules(config: Config) -> MuonRules | None:
+    settings = config.optimizer
+    skips_routers = settings.moe_router_skip_muon and config.model.num_experts > 0
+    rules = MuonRules(settings.muon_scalar_optimizer, skips_routers)
+    return rules if settings.optimizer == "muon" else None
+
+
+def _optimizer_flags(settings: Settings) -> str:
+    """The value of --optimizer, with the other flags that decide which moments exist."""
+    words: list[str] = [settings.optimizer]
+    if settings.muon:
+        words += ["--muon-scalar-optimizer lion"] * (settings.muon.muon_scalar_optimizer == "lion")
+        words += ["--moe-router-skip-muon"] * settings.muon.moe_router_skip_muon
+    return " ".join(words)
 
 
 def _with_released_schedule(config: Config) -> Config:

@@ -13,7 +13,7 @@ from megatron_lite.formats.hf_families import with_original_window
 from megatron_lite.state import Progress
 
 # Version 2 adds `Settings.frozen`, `Manifest.fp8_scales`, `ScheduleConfig.samples_per_iteration`,
-# TikTokenizer and more model settings. A checkpoint gets the oldest version that can describe it,
+# Muon, TikTokenizer and more model settings. A checkpoint gets the oldest version that fits it,
 # so that older releases read what they can, and refuse the rest. For that, a model setting that
 # version 1 lacks is left out while it has its default.
 FORMAT_VERSIONS = (1, 2)
@@ -48,6 +48,14 @@ class Origin:
 
 
 @dataclass(frozen=True)
+class MuonRules:
+    """The flags that decide which moments each tensor has under --optimizer muon."""
+
+    muon_scalar_optimizer: Literal["adam", "lion"]
+    moe_router_skip_muon: bool
+
+
+@dataclass(frozen=True)
 class Settings:
     """What resuming, exporting and inheriting need of a run's flags. These names are the format."""
 
@@ -55,7 +63,7 @@ class Settings:
     model: ModelConfig
     seq_length: int
     dtype: Literal["float32", "bfloat16", "float16", "float64"]
-    optimizer: Literal["adam", "sgd"]
+    optimizer: Literal["adam", "sgd", "muon"]
     schedule: ScheduleConfig  # its lengths are in samples
     run_samples: int
     purpose: dict[str, str]  # only ever compared, to tell one command from another
@@ -63,6 +71,7 @@ class Settings:
     ckpt_step: int | None = None
     load_optim: bool = True
     frozen: tuple[str, ...] = ()  # the tensors under --freeze, which have no optimizer state
+    muon: MuonRules | None = None
 
 
 @dataclass(frozen=True)
@@ -100,7 +109,7 @@ class Manifest:
         counts_updates = self.settings.schedule.samples_per_iteration
         has_tiktoken = self.tokenizer.tokenizer_type == "TikTokenizer"
         newer = self.settings.frozen, self.fp8_scales, has_newer_model, counts_updates, has_tiktoken
-        return 2 if any(newer) else 1
+        return 2 if any(newer) or self.settings.muon else 1
 
 
 def encode_manifest(manifest: Manifest) -> bytes:

@@ -1,10 +1,10 @@
-"""AdamW or SGD over the parameter store's master weights. It owns only the moments."""
+"""AdamW, SGD or Muon over the parameter store's master weights. It owns only the moments."""
 
 import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,13 +14,22 @@ from megatron_lite.kernels.adam import Adam, FlatBuffers, TorchAdam
 from megatron_lite.kernels.functions import accumulation_dtype
 from megatron_lite.kernels.narrow_state import new_moment, update_in_fp32
 from megatron_lite.optim.loss_scale import LossScale
+from megatron_lite.optim.muon import Muon, Orthogonalizer
+from megatron_lite.optim.rules import Lion, Sgd
 from megatron_lite.parallel.context import ParallelContext
 from megatron_lite.parallel.param_store import ParamStore
 from megatron_lite.parallel.sharded_tensor import ShardedTensor
 from megatron_lite.parallel.transfers import all_reduce_scalars
 from megatron_lite.schedules.learning_rate import Rates
+from megatron_lite.spec.update_rules import MOMENTS, UpdateRule, update_rule
 
-MOMENTS = {"adam": ("exp_avg", "exp_avg_sq"), "sgd": ("momentum",)}
+
+class _GroupKey(NamedTuple):
+    """What the parameters of one group have in common."""
+
+    rule: UpdateRule
+    has_decay: bool
+    has_decoupled_lr: bool
 
 
 class Optimizer:
@@ -34,18 +43,23 @@ class Optimizer:
         self._store, self._settings, self._parallel = store, config.optimizer, parallel
         self.loss_scale = LossScale.initial(config)
         self.updates = 0
+        settings = config.optimizer
+        self._rule_of = {b: update_rule(b.shards[0].spec, settings) for b in store.trained}
         self._moments = {
-            name: {b: new_moment(name, b.main_params, config.optimizer) for b in store.trained}
-            for name in MOMENTS[config.optimizer.optimizer]
+            bucket: {name: new_moment(name, bucket.main_params, settings) for name in MOMENTS[rule]}
+            for bucket, rule in self._rule_of.items()
         }
 
         groups = self._param_groups()
-        is_adam = config.optimizer.optimizer == "adam"
-        rule = adam if is_adam else _Sgd
-        self._rules = {
-            key: update_in_fp32(rule, config.optimizer, buffers) for key, buffers in groups.items()
-        }
-        self._is_single_pass = is_adam and adam.is_single_pass
+        self._rules: dict[_GroupKey, Adam] = {}
+        if matrices := [bucket for bucket, rule in self._rule_of.items() if rule == "muon"]:
+            key = _GroupKey("muon", has_decay=True, has_decoupled_lr=False)
+            orthogonalize = Orthogonalizer(matrices, config, parallel)
+            self._rules[key] = Muon(settings, groups.pop(key, []), orthogonalize)
+        elementwise = {"adam": adam, "sgd": Sgd, "lion": Lion}
+        for key, buffers in groups.items():
+            self._rules[key] = update_in_fp32(elementwise[key.rule], settings, buffers)
+        self._is_single_pass = settings.optimizer == "adam" and adam.is_single_pass
         self._unique_grads = [
             b.grads[p.in_bucket] for b in store.trained for p in b.slices(unique=True)
         ]
@@ -85,7 +99,7 @@ class Optimizer:
         self.updates += 1
         self._store.finish_param_sync()
         with self._parallel.recorder.span("optimizer-inner-step"):
-            for (has_decay, has_decoupled_lr), update in self._rules.items():
+            for (_, has_decay, has_decoupled_lr), update in self._rules.items():
                 update(
                     step=self.updates,
                     lr=rates.embedding_lr if has_decoupled_lr else rates.lr,
@@ -98,8 +112,8 @@ class Optimizer:
         """Named as in `exp_avg.layers.0.mlp.up.weight`. Frozen tensors have none."""
         return [
             shard
-            for name, buffers in self._moments.items()
-            for bucket, buffer in buffers.items()
+            for bucket, buffers in self._moments.items()
+            for name, buffer in buffers.items()
             for shard in bucket.sharded_tensors(buffer, unique, f"{name}.")
         ]
 
@@ -114,17 +128,16 @@ class Optimizer:
         if self.loss_scale.dynamic and state["loss_scale"]:
             self.loss_scale = replace(self.loss_scale, **state["loss_scale"])
 
-    def _param_groups(self) -> dict[tuple[bool, bool], list[FlatBuffers]]:
-        """By whether they have weight decay, and whether they have the decoupled learning rate."""
+    def _param_groups(self) -> dict[_GroupKey, list[FlatBuffers]]:
         groups, decays_qk_norms = defaultdict(list), self._settings.apply_wd_to_qk_layernorm
-        for bucket in self._store.trained:
+        for bucket, rule in self._rule_of.items():
             own, spans = bucket.optimizer_range, defaultdict(list)
             for part in bucket.slices():
                 spec, within = part.shard.spec, part.in_bucket
                 span = slice(within.start - own.start, within.stop - own.start)
                 decays = spec.has_weight_decay or (spec.in_qk_norm and decays_qk_norms)
-                spans[decays, spec.has_decoupled_lr].append(span)
-            moments = [moment[bucket] for moment in self._moments.values()]
+                spans[_GroupKey(rule, decays, spec.has_decoupled_lr)].append(span)
+            moments = list(self._moments[bucket].values())
             model_params = bucket.weights[own] if bucket.has_master else None
             for key in spans:
                 groups[key].append(
@@ -133,17 +146,6 @@ class Optimizer:
                     )
                 )
         return groups
-
-
-class _Sgd(Adam):
-    """SGD with momentum and L2 weight decay, called as an `Adam` is."""
-
-    def __call__(self, *, step: int, lr: float, weight_decay: float, grad_factor: float) -> None:
-        weights, grads, momenta = self.tensors
-        torch._foreach_mul_(momenta, self.config.sgd_momentum)
-        torch._foreach_add_(momenta, grads, alpha=grad_factor)
-        torch._foreach_add_(momenta, weights, alpha=weight_decay)
-        torch._foreach_add_(weights, momenta, alpha=-lr)
 
 
 def _sum_of_squares(tensors: Sequence[Tensor], device: torch.device) -> Tensor:

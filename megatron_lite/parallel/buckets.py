@@ -50,12 +50,16 @@ class ParamBucket:
         for parameter, within in self._ranges.items():
             parameter.data = self.weights[within].view(shapes[parameter])
 
+    def start_of(self, shard: ParamShardSpec) -> int:
+        """The index in the bucket of a shard's first element."""
+        width = math.prod(shard.parameter.shape[1:])
+        return self._ranges[shard.parameter].start + shard.rows.start * width
+
     def slices(self, unique: bool = False) -> Iterator[BucketSlice]:
         """Those of the optimizer's range. All ranks' `unique` ones cover the model once."""
         within = self.dp_shard if unique else self.optimizer_range
         for shard in self.shards:
-            width = math.prod(shard.parameter.shape[1:])
-            first = self._ranges[shard.parameter].start + shard.rows.start * width
+            first, width = self.start_of(shard), math.prod(shard.parameter.shape[1:])
             start, stop = (
                 max(first, within.start),
                 min(first + len(shard.rows) * width, within.stop),

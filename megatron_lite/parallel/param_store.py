@@ -17,6 +17,7 @@ from megatron_lite.parallel.context import ParallelContext
 from megatron_lite.parallel.group import AsyncHandle, Group
 from megatron_lite.parallel.sharded_module import ParamShardSpec, ShardedModule
 from megatron_lite.parallel.sharded_tensor import ShardedTensor
+from megatron_lite.spec.update_rules import UpdateRule, update_rule
 
 
 class ParamStore:
@@ -163,18 +164,18 @@ def _plan_buckets(
 ) -> list[tuple[list[ParamShardSpec], Group]]:
     """Each bucket's shards and replicas, in the order in which backward completes them.
 
-    A bucket's parameters have the same replicas and dtype, and either all train or none does.
+    A bucket's parameters have the same replicas, dtype and update rule, which is None if frozen.
     """
     # Megatron's default: large enough that NCCL's rings are bound by bandwidth, not latency.
     size = layout.ddp_bucket_size or max(40_000_000, 1_000_000 * parallel.dp_cp.size)
-    kinds: dict[tuple[Group, bool, torch.dtype], list[list[ParamShardSpec]]]
+    kinds: dict[tuple[Group, UpdateRule | None, torch.dtype], list[list[ParamShardSpec]]]
     kinds, place = defaultdict(lambda: [[] for _ in blocks]), {}
     for index, block in enumerate(blocks):
         for shard in block.shard_specs():
             replicas = parallel.expert_dp if shard.spec.is_expert else parallel.dp_cp
-            kinds[replicas, shard.parameter.requires_grad, shard.parameter.dtype][index].append(
-                shard
-            )
+            trains, settings = shard.parameter.requires_grad, block.build.config.optimizer
+            rule = update_rule(shard.spec, settings) if trains else None
+            kinds[replicas, rule, shard.parameter.dtype][index].append(shard)
             place[shard] = index
     buckets = [
         (shards, replicas)

@@ -49,13 +49,14 @@ class AttentionSpec:
 def self_attention(builder: TensorBuilder, name: str, number: int) -> AttentionSpec:
     model, dgrad = builder.model, builder.upstream_trains
     heads, groups, size = model.num_attention_heads, model.num_query_groups, model.kv_channels
-    kv: dict[str, Any] = {"max_tp_shards": groups, "replica_group": "kv"}
-    q = builder.column_linear(f"{name}.q", heads * size, model.qkv_bias, dgrad)
+    qkv: dict[str, Any] = {"fused_name": f"{name}.qkv", "in_qkv": True}
+    kv = {"max_tp_shards": groups, "replica_group": "kv", **qkv}
+    q = builder.column_linear(f"{name}.q", heads * size, model.qkv_bias, dgrad, **qkv)
     k = builder.column_linear(f"{name}.k", groups * size, model.qkv_bias, dgrad, **kv)
     v = builder.column_linear(f"{name}.v", groups * size, model.qkv_bias, dgrad, **kv)
     gate = None
     if model.attention_output_gate:
-        gate = builder.column_linear(f"{name}.gate", heads * size, model.qkv_bias, dgrad)
+        gate = builder.column_linear(f"{name}.gate", heads * size, model.qkv_bias, dgrad, **qkv)
     q_norm = _qk_norm(builder, f"{name}.q_norm", q.weight) if model.qk_layernorm else None
     k_norm = _qk_norm(builder, f"{name}.k_norm", k.weight) if model.qk_layernorm else None
     sinks = softmax_offset(builder, name)

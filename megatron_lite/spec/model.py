@@ -313,7 +313,7 @@ class _ModelBuilder(TensorBuilder):
         spec = MoeSpec(
             name,
             model.moe_router_topk,
-            branch(self.replicated_linear(f"{name}.router", count, model.mlp_bias)),
+            branch(self.replicated_linear(f"{name}.router", count, model.mlp_bias, is_router=True)),
             ParamSpec(bias_name, (count,), "buffer", trains=False) if has_bias else None,
             has_bias and not is_frozen(bias_name, self.freeze),
             kinds,
@@ -326,10 +326,10 @@ class _ModelBuilder(TensorBuilder):
 
     def mlp(self, name: str, ffn: int, **kind: Any) -> MlpSpec:
         bias, dgrad = self.model.mlp_bias, self.upstream_trains
-        gated = self.model.gated_linear_unit
+        gated, fc1 = self.model.gated_linear_unit, {"fused_name": f"{name}.fc1", **kind}
         return MlpSpec(
-            self.column_linear(f"{name}.gate", ffn, bias, dgrad, **kind) if gated else None,
-            self.column_linear(f"{name}.up", ffn, bias, dgrad, **kind),
+            self.column_linear(f"{name}.gate", ffn, bias, dgrad, **fc1) if gated else None,
+            self.column_linear(f"{name}.up", ffn, bias, dgrad, **fc1),
             self.row_linear(f"{name}.down", ffn, bias, **kind),
         )
 

@@ -32,6 +32,10 @@ class ParamSpec:
     init_value: float = 0.0
     is_expert: bool = False  # held by one EP rank, and split by ETP in place of TP
     in_qk_norm: bool = False  # for --apply-wd-to-qk-layernorm
+    # For Muon. Tensors with the same `fused_name` are rows of one matrix in Megatron.
+    fused_name: str | None = None
+    in_qkv: bool = False
+    is_router: bool = False
 
     @property
     def has_weight_decay(self) -> bool:
@@ -102,9 +106,9 @@ class TensorBuilder:
             dgrad,
         )
 
-    def replicated_linear(self, name: str, rows: int, bias: bool) -> LinearSpec:
+    def replicated_linear(self, name: str, rows: int, bias: bool, **kind: Any) -> LinearSpec:
         shape, dgrad = (rows, self.model.hidden_size), self.upstream_trains
-        details = {"init_std": self.model.init_method_std, "replica_group": "sp"}
+        details = {"init_std": self.model.init_method_std, "replica_group": "sp", **kind}
         return LinearSpec(
             self.param(f"{name}.weight", shape, "matrix", **details),
             self.param(f"{name}.bias", (rows,), "bias", **details) if bias else None,

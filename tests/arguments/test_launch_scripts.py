@@ -24,7 +24,6 @@ MAY_BE_REFUSED = {
     "muP": "--use-mup --mup-*",
     "error injection": "--error-injection-*",
     "FSDP's dtypes": "--megatron-fsdp-*-dtype",
-    "Muon": "--optimizer --muon-* --no-use-layer-wise-param-layout",
 }
 ACCEPTED = {name for flag in FLAGS + IGNORED_FLAGS for name in flag.spellings}
 
@@ -40,7 +39,7 @@ def named_in(message):
 @pytest.mark.parametrize("script", SCRIPTS, ids=lambda script: script["name"])
 def test_a_script_runs_once_it_drops_all_that_its_one_error_names(script):
     given = [words(each) for each in re.split(" (?=--)", " ".join(script["flags"]))]
-    refused = {name for name, *value in given if name not in ACCEPTED or value == ["muon"]}
+    refused = {name for name, *_ in given if name not in ACCEPTED}
     assert all(map(may_be_refused, refused))
     if refused:
         with pytest.raises(UserError) as caught:
