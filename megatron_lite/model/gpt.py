@@ -25,14 +25,14 @@ from megatron_lite.parallel.context import ParallelContext
 from megatron_lite.parallel.group import Group
 from megatron_lite.parallel.layers import ReplicatedNorm, VocabParallelEmbedding, embedding_lookup
 from megatron_lite.parallel.mappings import gather_from_group
-from megatron_lite.parallel.sharded_module import LayerBuildContext, ShardedModule
+from megatron_lite.parallel.sharded_module import LayerBuildContext, Route, Segment, ShardedModule
 from megatron_lite.parallel.transfers import to_device
 from megatron_lite.spec.model import ModelSpec, spec_of
 from megatron_lite.spec.stages import layers_of_rank, mtp_rank, mtp_stage, recompute_blocks
 from megatron_lite.state import Routing
 
-PreForwardHook = Callable[[Sequence[ShardedModule], Tensor], Tensor]
-"""Called with the blocks that are about to run and their input. Returns the input to use."""
+PreForwardHook = Callable[[Segment, Route, Tensor], Tensor]
+"""Called with the segment that is about to run and its input. Returns the input to use."""
 
 
 class GPTModel(nn.Module):
@@ -49,7 +49,7 @@ class GPTModel(nn.Module):
         self.dtype: torch.dtype = getattr(torch, config.kernels.dtype)
         build, pp = LayerBuildContext(config, parallel, kernels), parallel.pp
         self.tp_region = build.tp_region
-        self.pre_forward_hook: PreForwardHook = lambda blocks, x: x
+        self.pre_forward_hook: PreForwardHook = lambda segment, route, x: x
 
         self.mtp_stage, has_final_norm = (
             mtp_stage(config.layout),
@@ -170,22 +170,25 @@ class GPTModel(nn.Module):
             kv_cache,
         )
 
+        route = self._route(chunk, len(mtp_ids))
         if hidden_states is None:
             assert self.embedding and not self.stage_of(chunk), "this stage needs `hidden_states`"
-            ids_T = self.pre_forward_hook([self.embedding], cp.local_chunk(input_ids.flatten()))
+            ids_T = cp.local_chunk(input_ids.flatten())
+            ids_T = self.pre_forward_hook((self.embedding,), route, ids_T)
             x = self.embedding(ids_T, positions_T, dropout)
         else:
             x = Residual(hidden_states)
         for block in self.chunks[chunk]:
-            x = block(self._enter(block.layers, x), ctx, self.kernels)
+            x = block(self._enter(tuple(block.layers), route, x), ctx, self.kernels)
         if self.head and self.head.norm and self.stage_of(chunk) == self.mtp_stage:
-            x_tH = self.head.norm.after_add(self._enter([self.head], x))[1]
+            x_tH = self.head.norm.after_add(self._enter((self.head,), route, x))[1]
             if mtp_ids:
-                x_tH = self._with_mtp(x_tH, mtp_ids, own, positions_T, ctx)
+                x_tH = self._with_mtp(x_tH, mtp_ids, own, positions_T, ctx, route)
         elif self.head and not self.head.norm and self.is_last_stage(chunk):
-            x_tH = self.kernels.ops.add(self._enter([self.head], x))
+            x_tH = self.kernels.ops.add(self._enter((self.head,), route, x))
         else:
             x_tH = self.kernels.ops.add(x)
+        x_tH = self.pre_forward_hook(route.segments[-1], route, x_tH)
         if not self.is_last_stage(chunk):
             return x_tH
 
@@ -198,7 +201,9 @@ class GPTModel(nn.Module):
         """The output layer, for the whole vocabulary without its padding."""
         model, parallel = self.config.model, self.parallel
         x_TH = x_TH if model.logits_divisor == 1 else x_TH / model.logits_divisor
-        logits_vT = F.linear(self.output_layer.weight, x_TH)
+        route = Route(((self.output_layer,), ()), self.output_layer)
+        x_TH = self.pre_forward_hook((self.output_layer,), route, x_TH)
+        logits_vT = self.pre_forward_hook((), route, F.linear(self.output_layer.weight, x_TH))
         if model.final_logit_softcapping:
             logits_vT = softcap(logits_vT, model.final_logit_softcapping)
         logits_VT = gather_from_group(logits_vT, parallel.tp)
@@ -211,6 +216,7 @@ class GPTModel(nn.Module):
         own: slice,
         positions_T: Tensor,
         ctx: ForwardContext,
+        route: Route,
     ) -> Tensor:
         assert self.embedding is not None
         states = [x_tH]
@@ -218,25 +224,42 @@ class GPTModel(nn.Module):
             repeat, index = divmod(depth, len(self.mtp))
             block = cast(MultiTokenPredictionLayer, self.mtp[index])
             # A repeated layer is entered once, so that its gradients wait for all of its depths.
-            hidden_tH = states[-1] if repeat else self.pre_forward_hook([block], states[-1])
-            ids_T = self.pre_forward_hook([self.embedding], self.parallel.cp.local_chunk(ids))
+            hidden_tH, ids_T = states[-1], self.parallel.cp.local_chunk(ids)
+            if not repeat:
+                hidden_tH = self.pre_forward_hook((block, self.embedding), route, hidden_tH)
             dropout = replace(ctx.dropout, key=ctx.dropout.key and (*ctx.dropout.key, depth))
             routing = ctx.routing and ctx.routing.repeated(repeat)
             shifted = replace(ctx, dropout=dropout, own_ids=ids[own], routing=routing)
             states.append(block(hidden_tH, self.embedding(ids_T, positions_T, dropout), shifted))
         return torch.cat(states, dim=-1)
 
-    def _enter(self, blocks: Sequence[ShardedModule], x: Residual) -> Residual:
+    def _route(self, chunk: int, mtp_depths: int) -> Route:
+        """The segments that `forward` enters. The last is the output layer, or else empty."""
+        embedding = (self.embedding,) if self.embedding else ()
+        segments: list[Segment] = [] if self.stage_of(chunk) else [embedding]
+        segments += [tuple(block.layers) for block in self.chunks[chunk]]
+        if self.head and self.stage_of(chunk) == self.mtp_stage:
+            segments.append((self.head,))
+            depths = cast(list[ShardedModule], list(self.mtp))[:mtp_depths]
+            segments += [(depth, *embedding) for depth in depths]
+        elif self.head and not self.head.norm and self.is_last_stage(chunk):
+            segments.append((self.head,))
+        output = self.output_layer if self.is_last_stage(len(self.chunks) - 1) else None
+        return Route((*segments, (output,) if output and self.is_last_stage(chunk) else ()), output)
+
+    def _enter(self, segment: Segment, route: Route, x: Residual) -> Residual:
         """Call the pre-forward hook, on the newer of the input's two terms."""
         if x.update is not None:
-            values = self.pre_forward_hook(blocks, x.update.values)
+            values = self.pre_forward_hook(segment, route, x.update.values)
             return x._replace(update=x.update._replace(values=values))
         assert x.stream is not None
-        return Residual(self.pre_forward_hook(blocks, x.stream))
+        return Residual(self.pre_forward_hook(segment, route, x.stream))
 
 
 class LanguageModelEmbedding(ShardedModule):
     """The word embeddings, plus learned positions where the model has them."""
+
+    is_lookup = True
 
     def __init__(self, spec: ModelSpec, build: LayerBuildContext) -> None:
         super().__init__(build)

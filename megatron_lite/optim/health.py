@@ -2,12 +2,14 @@
 
 import hashlib
 import math
+from collections import defaultdict
 
 import torch
 from torch import Tensor
 
 from megatron_lite.errors import TrainingError
 from megatron_lite.parallel.context import ParallelContext
+from megatron_lite.parallel.group import Group
 from megatron_lite.parallel.param_store import ParamStore
 
 EXTREME_WEIGHT = 1e4  # far above those of any trained model
@@ -16,22 +18,27 @@ EXTREME_WEIGHT = 1e4  # far above those of any trained model
 def check_replicas(store: ParamStore, parallel: ParallelContext, iteration: int) -> None:
     """Fail on all ranks unless every data-parallel replica has the same weights, bit for bit."""
     store.finish_param_sync()
+    hashes: defaultdict[Group, dict[str, int]] = defaultdict(dict)
+    for bucket in store.buckets:
+        first = bucket.shards[0].spec
+        if bucket.sharding.weights:  # under ZeRO-3 only other optimizer instances have a copy
+            if (across := bucket.sharding.across).size > 1:
+                hashes[across][f"the bucket of {first.name}"] = _hash(bucket.weights_shard)
+            continue
+        for s in bucket.shards:
+            replicas = parallel.expert_dp if s.spec.is_expert else parallel.dp_cp
+            hashes[replicas][s.spec.name] = _hash(s.parameter.detach()[s.rows.start : s.rows.stop])
     tables = []
-    for replicas in dict.fromkeys([parallel.dp_cp, parallel.expert_dp]):
-        shards = [
-            s for bucket in store.buckets if bucket.replicas is replicas for s in bucket.shards
-        ]
-        hashes = [_hash(s.parameter.detach()[s.rows.start : s.rows.stop]) for s in shards]
-        if hashes:
-            table = replicas.all_gather(torch.tensor([hashes], device=parallel.device)).cpu()
-            tables.append((replicas, shards, table))
+    for replicas in sorted(hashes, key=lambda group: group.name):
+        own = torch.tensor([list(hashes[replicas].values())], device=parallel.device)
+        tables.append((replicas, list(hashes[replicas]), replicas.all_gather(own).cpu()))
     with parallel.barrier.sync_errors():
-        for replicas, shards, table in tables:
+        for replicas, names, table in tables:
             usual = table.mode(dim=0).values
             for replica, index in (table != usual).nonzero().tolist():
                 other = table[:, index].tolist().index(usual[index])
                 raise TrainingError(
-                    f"after iteration {iteration}, {shards[index].spec.name} on rank "
+                    f"after iteration {iteration}, {names[index]} on rank "
                     f"{replicas.ranks[replica]} differs from its replica on rank "
                     f"{replicas.ranks[other]}. Check those devices, and resume from a checkpoint."
                 )
@@ -45,7 +52,7 @@ def locate_non_finite(
         part.shard.spec.name
         for bucket in store.trained
         for part in bucket.slices(unique=True)
-        if not bucket.grads[part.in_bucket].isfinite().all()
+        if not bucket.view(bucket.main_grads, part).isfinite().all()
     )
     # A bad loss points to the batch. A bad gradient has already been summed over the replicas.
     own = "the loss" if not math.isfinite(own_loss) else next(tensors, None)

@@ -109,9 +109,9 @@ class Orthogonalizer:
         for each in self._rounds:
             self._run(each)
         for bucket in self._buckets:  # each rank now has the result in its `dp_shard` alone
-            whole, own = bucket.grads[bucket.optimizer_range], bucket.grads[bucket.dp_shard]
+            whole, own = bucket.main_grads, bucket.grads[bucket.dp_shard]
             if len(own) < len(whole):
-                bucket.replicas.all_gather_async(whole, own).wait()
+                bucket.sharding.across.all_gather_async(whole, own).wait()
 
     def _run(self, work: _Round) -> None:
         length = work.batches[-1].span.stop if work.batches else 0
@@ -165,7 +165,7 @@ def _plan(buckets: Sequence[ParamAndGradBucket], config: Config, rank: int) -> I
             length = bucket.dp_shard.stop - bucket.dp_shard.start
             for shard in bucket.shards:
                 if shard.spec.is_expert == is_expert:
-                    place = Place(bucket.start_of(shard), length, range(bucket.replicas.size))
+                    place = Place(bucket.start_of(shard), length, bucket.sharding.holders)
                     alike[tp, ranks, bucket.grads.dtype][shard.spec] = place, bucket.grads
     for (tp, ranks, dtype), tensors in alike.items():
         for assigned in assign_rounds(muon_matrices(tensors, config.optimizer, tp), len(ranks)):

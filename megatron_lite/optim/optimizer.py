@@ -61,7 +61,7 @@ class Optimizer:
             self._rules[key] = update_in_fp32(elementwise[key.rule], settings, buffers)
         self._is_single_pass = settings.optimizer == "adam" and adam.is_single_pass
         self._unique_grads = [
-            b.grads[p.in_bucket] for b in store.trained for p in b.slices(unique=True)
+            b.view(b.main_grads, p) for b in store.trained for p in b.slices(unique=True)
         ]
 
     def squared_grad_norm(self) -> Tensor:
@@ -138,11 +138,11 @@ class Optimizer:
                 decays = spec.has_weight_decay or (spec.in_qk_norm and decays_qk_norms)
                 spans[_GroupKey(rule, decays, spec.has_decoupled_lr)].append(span)
             moments = list(self._moments[bucket].values())
-            model_params = bucket.weights[own] if bucket.has_master else None
+            model_params = bucket.model_params if bucket.has_master else None
             for key in spans:
                 groups[key].append(
                     FlatBuffers(
-                        bucket.main_params, bucket.grads[own], moments, model_params, spans[key]
+                        bucket.main_params, bucket.main_grads, moments, model_params, spans[key]
                     )
                 )
         return groups

@@ -16,7 +16,7 @@ from megatron_lite.parallel.barrier import StoreBarrier
 from megatron_lite.parallel.group import Group
 from megatron_lite.parallel.host_group import HostGroup
 from megatron_lite.parallel.rendezvous import explain_connection_errors, join_job
-from megatron_lite.spec.ranks import expert_rank_groups, rank_groups
+from megatron_lite.spec.ranks import expert_rank_groups, instance_groups, rank_groups
 from megatron_lite.spec.stages import embedding_ranks
 
 
@@ -34,6 +34,11 @@ class ParallelContext:
     dp_cp: Group = field(default_factory=lambda: Group("dp-cp"))  # replicas of the same weights
     ep: Group = field(default_factory=lambda: Group("ep"))  # ETP x EP: all of a layer's experts
     edp: Group | None = None  # replicas of the same experts; None where those are `dp_cp`
+    # With several optimizer instances: the replicas within this rank's, and its peers across them.
+    dp_cp_within: Group | None = None
+    dp_cp_across: Group | None = None
+    edp_within: Group | None = None
+    edp_across: Group | None = None
     stage: Group = field(default_factory=lambda: Group("stage"))  # one stage, for FP8's amax
     kv: Group = field(default_factory=lambda: Group("kv"))  # replicas of a KV head under GQA
     embedding: Group = field(default_factory=lambda: Group("embedding"))  # its copies, under PP
@@ -47,6 +52,12 @@ class ParallelContext:
     @property
     def expert_dp(self) -> Group:
         return self.edp or self.dp_cp
+
+    def instance_groups(self, of_experts: bool) -> tuple[Group, Group]:
+        """The replicas within this rank's optimizer instance, and those across the instances."""
+        if of_experts:
+            return self.edp_within or self.expert_dp, self.edp_across or Group("edp-across")
+        return self.dp_cp_within or self.dp_cp, self.dp_cp_across or Group("dp-cp-across")
 
     @property
     def groups(self) -> list[Group | HostGroup]:
@@ -111,6 +122,12 @@ def _create_groups(
                     own = Group(name, ranks, ranks.index(rank), handle, recorder)
         return own
 
+    def split(name: str, groups: Sequence[tuple[int, ...]], count: int) -> list[Group | None]:
+        if count == 1:
+            return [None, None]
+        within, across = instance_groups(groups, count)
+        return [create(f"{name}-within", within), create(f"{name}-across", across)]
+
     def on_host(name: str, groups: Sequence[tuple[int, ...]]) -> HostGroup:
         ranks = next(ranks for ranks in groups if rank in ranks)
         return HostGroup(name, ranks, ranks.index(rank), barrier, timeout.total_seconds(), secret)
@@ -124,6 +141,10 @@ def _create_groups(
     is_sparse = config.model.num_experts > 0
     has_own_replicas = is_sparse and (layout.ep, layout.expert_tp) != (1, layout.tp)
     holders = embedding_ranks(config)
+    replicas, expert_replicas = rank_groups(layout, "dp", "cp"), expert_rank_groups(layout, "edp")
+    dp_cp_within, dp_cp_across = split("dp-cp", replicas, layout.optimizer_instances)
+    expert_instances = layout.expert_optimizer_instances if is_sparse else 1
+    edp_within, edp_across = split("edp", expert_replicas, expert_instances)
     context = ParallelContext(
         device,
         recorder,
@@ -132,9 +153,13 @@ def _create_groups(
         tp=create("tp", tensor_groups),
         cp=create("cp", rank_groups(layout, "cp")),
         pp=create("pp", pipelines),
-        dp_cp=create("dp-cp", rank_groups(layout, "dp", "cp")),
+        dp_cp=create("dp-cp", replicas),
         ep=create("ep", expert_rank_groups(layout, "etp", "ep") if is_sparse else []),
-        edp=create("edp", expert_rank_groups(layout, "edp")) if has_own_replicas else None,
+        edp=create("edp", expert_replicas) if has_own_replicas else None,
+        dp_cp_within=dp_cp_within,
+        dp_cp_across=dp_cp_across,
+        edp_within=edp_within,
+        edp_across=edp_across,
         stage=create("stage", rank_groups(layout, "tp", "cp", "dp") if config.kernels.fp8 else []),
         kv=create("kv", kv),
         embedding=create("embedding", [tuple(p[i] for i in holders) for p in pipelines]),

@@ -94,6 +94,34 @@ class Group:
         self._summing.finish = lambda: torch.sum(terms.view(-1, *shard.shape), dim=0, out=shard)
         return self._summing
 
+    def unshard_async(self, full: Tensor, shard: Tensor) -> AsyncHandle:
+        """An all-gather for every layer. gloo's own copies twice, so there each rank broadcasts."""
+        if not full.is_cpu:
+            return self.all_gather_async(full, shard)
+        self.local_chunk(full).copy_(shard)
+        self.issued += 1
+        works = [
+            dist.broadcast(chunk, source, self.process_group, async_op=True)
+            for source, chunk in zip(self.ranks, full.chunk(self.size), strict=True)
+        ]
+        return AsyncHandle(self, works, [full])
+
+    def add_reduce_scatter_async(
+        self, total: Tensor, full: Tensor, fp32_accumulation: bool = False
+    ) -> AsyncHandle:
+        """Add this rank's shard of the sum of `full` to `total`. It may overwrite `full`.
+
+        gloo's reduce-scatter is an all-reduce of a copy. An all-to-all moves half as much.
+        """
+        if full.is_cpu or (fp32_accumulation and full.dtype == torch.bfloat16):
+            terms = torch.empty_like(full)
+            handle = self._start(dist.all_to_all_single, terms, full)
+        else:
+            terms = self.local_chunk(full)
+            handle = self.reduce_scatter_async(terms, full)
+        handle.finish = partial(_add_rows, total, terms.view(-1, len(total)))
+        return handle
+
     def all_to_all(self, tensor: Tensor) -> Tensor:
         """Send slice i of dimension 0 to rank i, and put what rank i sends in its place."""
         if self.size == 1:
@@ -141,6 +169,12 @@ class Group:
         self.issued += 1
         work = collective(*map(_check_contiguous, tensors), group=self.process_group, async_op=True)
         return AsyncHandle(self, [work], tensors)
+
+
+def _add_rows(total: Tensor, rows: Tensor) -> None:
+    is_narrow = rows.dtype == torch.bfloat16 and len(rows) > 1  # `sum` then adds in fp32
+    for row in rows.sum(dim=0, keepdim=True) if is_narrow else rows:
+        total.add_(row)
 
 
 def _check_contiguous(tensor: Tensor) -> Tensor:

@@ -1,23 +1,28 @@
 """The parameter store: owns this rank's weights, gradients and master copies.
 
 It is also Megatron's DistributedDataParallel: it sums gradients over the replicas, and all-gathers
-updated weights under the distributed optimizer (ZeRO-1). The optimizer is an optional client.
+updated weights under the distributed optimizer (ZeRO-1). `FullSharding` adds what ZeRO-2 and ZeRO-3
+do in every layer. The optimizer is an optional client.
 A parameter that does not train, as none does under --skip-train, costs only its own bytes.
 """
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from megatron_lite.config import ParallelConfig, StorageDtype
-from megatron_lite.parallel.buckets import ParamAndGradBucket, ParamBucket, assign_buckets
+from megatron_lite.parallel.buckets import ParamAndGradBucket, ParamBucket, Sharding, assign_buckets
 from megatron_lite.parallel.context import ParallelContext
+from megatron_lite.parallel.fsdp import FullSharding
 from megatron_lite.parallel.group import AsyncHandle, Group
-from megatron_lite.parallel.sharded_module import ParamShardSpec, ShardedModule
+from megatron_lite.parallel.sharded_module import ParamShardSpec, Route, Segment, ShardedModule
 from megatron_lite.parallel.sharded_tensor import ShardedTensor
 from megatron_lite.spec.update_rules import UpdateRule, update_rule
+
+_ALONE = Group("alone")
 
 
 class ParamStore:
@@ -33,22 +38,24 @@ class ParamStore:
         self._layout, self._parallel = layout, parallel
         self.trained: list[ParamAndGradBucket] = []
         frozen: list[ParamBucket] = []
-        for shards, replicas in _plan_buckets(blocks, layout, parallel):
+        for shards, sharding in _plan_buckets(blocks, layout, parallel):
             if shards[0].parameter.requires_grad:
-                zero1 = layout.use_distributed_optimizer
-                self.trained.append(ParamAndGradBucket(shards, replicas, zero1, grads_dtype))
+                self.trained.append(ParamAndGradBucket(shards, sharding, grads_dtype))
             else:
-                frozen.append(ParamBucket(shards, replicas))
+                frozen.append(ParamBucket(shards, sharding))
         self.buckets: list[ParamBucket] = [*self.trained, *frozen]
+        transient = [b for b in self.buckets if b.sharding.grads or b.sharding.weights]
+        self._full_sharding = FullSharding(transient) if transient else None
+        self._reduced_once = [bucket for bucket in self.trained if not bucket.sharding.grads]
         self._overlaps_grad_reduce = layout.overlap_grad_reduce and any(
-            bucket.replicas.size > 1 for bucket in self.trained
+            b.sharding.within.size * b.sharding.across.size > 1 for b in self._reduced_once
         )
 
         block_of = {shard: block for block in blocks for shard in block.shard_specs()}
-        self._blocks_in = [{block_of[shard] for shard in bucket.shards} for bucket in self.trained]
+        self._blocks_in = {b: {block_of[shard] for shard in b.shards} for b in self.trained}
         self._partial_grads = {
             group: [
-                bucket.grads[part.in_bucket]
+                bucket.view(bucket.main_grads, part)
                 for bucket in self.trained
                 for part in bucket.slices()
                 if part.shard.grad_reduce_group is group
@@ -79,43 +86,47 @@ class ParamStore:
         with self._parallel.recorder.span("optimizer-copy-main-to-model-params"):
             for bucket in self.trained:
                 if bucket.has_master and not after_single_pass:
-                    bucket.weights[bucket.optimizer_range].copy_(bucket.main_params)
+                    bucket.model_params.copy_(bucket.main_params)
         self.start_param_sync()
 
     def begin_step(self, microbatches: int) -> None:
         self._microbatches, self._backward_passes = microbatches, Counter()
         for bucket in self.trained:
-            if self._own_grads_are_zero:  # which leaves, under ZeRO-1, the other replicas' shards
-                bucket.grads[: bucket.optimizer_range.start].zero_()
-                bucket.grads[bucket.optimizer_range.stop :].zero_()
-            else:
-                bucket.grads.zero_()
+            bucket.zero_grads(self._own_grads_are_zero)
         self._own_grads_are_zero = False
 
-    def pre_forward_hook(self, blocks: Sequence[ShardedModule], x: Tensor) -> Tensor:
-        """Wait for the blocks' parameter all-gather, and hook gradient reduction onto their input.
+    def pre_forward_hook(self, segment: Segment, route: Route, x: Tensor) -> Tensor:
+        """Wait for the segment's weights, and hook the communication of backward onto its input.
 
         An input that needs no gradient gets no hook. It is that of the first trained block, whose
         bucket is the last anyway, and `finish_grad_sync` reduces it.
         """
         for members, all_gather in self._param_syncs:
-            if not members.isdisjoint(blocks):
+            if not members.isdisjoint(segment):
                 all_gather.wait()
-        if self._overlaps_grad_reduce and x.requires_grad:
-            # Autograd runs later nodes first, so it reaches this view after all of the blocks'
+        after_backward = []
+        if self._full_sharding and (step := self._full_sharding.before_forward(segment, route)):
+            after_backward.append(step)
+        if self._overlaps_grad_reduce:
+            after_backward.append(partial(self._register_grad_ready, segment))
+        if after_backward and x.requires_grad:
+            # Autograd runs later nodes first, so it reaches this view after all of the segment's
             # own nodes. A hook on `x` itself could run before theirs, where `x` is a leaf.
             x = x.view_as(x)
-            x.register_hook(lambda _: self._register_grad_ready(blocks))
+            for step in after_backward:
+                x.register_hook(lambda _, step=step: step())
         return x
 
     def finish_grad_sync(self) -> None:
-        """Finish summing gradients, so that each bucket's optimizer range has the whole job's."""
+        """Finish summing gradients, so that each bucket's `main_grads` has the whole job's."""
         recorder = self._parallel.recorder
         with recorder.span("all-grads-sync"):
-            while len(self._grad_syncs) < len(self.trained):
+            if self._full_sharding:
+                self._full_sharding.finish_grads()
+            while len(self._grad_syncs) < len(self._reduced_once):
                 self._start_next_grad_sync()
-            while self._grad_syncs:
-                self._grad_syncs.pop(0).wait()
+            _wait_for(self._grad_syncs)
+            _wait_for([b.reduce_across() for b in self.trained if b.sharding.within.size > 1])
         for group, grads in self._partial_grads.items():
             kind = "embedding" if group is self._parallel.embedding else "layernorm"
             if grads:
@@ -123,66 +134,90 @@ class ParamStore:
                     _all_reduce_coalesced_(grads, group)
 
     def start_param_sync(self) -> None:
-        """Under ZeRO-1, all-gather the shards that the replicas have updated."""
+        """All-gather the shards that the replicas have updated. ZeRO-3 leaves it to each layer."""
         if not self._layout.use_distributed_optimizer:
             return
         with self._parallel.recorder.span("params-all-gather"):
+            self.finish_param_sync()
+            _wait_for([b.gather_across() for b in self.trained if b.sharding.optimizer_across])
             # In the order of the forward pass, which can then start when the first has arrived.
-            for bucket, blocks in zip(self.trained[::-1], self._blocks_in[::-1], strict=True):
-                handle = bucket.replicas.all_gather_async(
-                    bucket.weights, bucket.weights[bucket.dp_shard]
-                )
-                self._param_syncs.append((blocks, handle))
+            for bucket in reversed(self.trained):
+                if not bucket.sharding.weights:
+                    self._param_syncs.append((self._blocks_in[bucket], bucket.gather_weights()))
             if not self._layout.overlap_param_gather:
                 self.finish_param_sync()
 
     def finish_param_sync(self) -> None:
+        """Wait for all all-gathers, and free the whole weights that ZeRO-3 still holds."""
         while self._param_syncs:
             self._param_syncs.pop(0)[1].wait()
+        if self._full_sharding:
+            self._full_sharding.release_weights()
 
-    def _register_grad_ready(self, blocks: Sequence[ShardedModule]) -> None:
-        self._backward_passes.update(blocks)
+    def _register_grad_ready(self, segment: Segment) -> None:
+        # An embedding that MTP shares is not complete until the step's end.
+        self._backward_passes.update(block for block in segment if not block.is_lookup)
         # Always in the buckets' own order, so that all ranks issue the same collectives.
-        for members in self._blocks_in[len(self._grad_syncs) :]:
-            if any(self._backward_passes[block] < self._microbatches for block in members):
+        for bucket in self._reduced_once[len(self._grad_syncs) :]:
+            if any(self._backward_passes[b] < self._microbatches for b in self._blocks_in[bucket]):
                 return
             self._start_next_grad_sync()
 
     def _start_next_grad_sync(self) -> None:
-        bucket = self.trained[len(self._grad_syncs)]
-        if self._layout.use_distributed_optimizer:
-            handle = bucket.replicas.reduce_scatter_async(
-                bucket.grads[bucket.dp_shard], bucket.grads
-            )
-        else:
-            handle = bucket.replicas.all_reduce_async(bucket.grads)
-        self._grad_syncs.append(handle)
+        bucket = self._reduced_once[len(self._grad_syncs)]
+        is_sharded = bucket.sharding.within.size > 1
+        self._grad_syncs.append(bucket.reduce_within() if is_sharded else bucket.reduce_across())
 
 
 def _plan_buckets(
     blocks: Sequence[ShardedModule], layout: ParallelConfig, parallel: ParallelContext
-) -> list[tuple[list[ParamShardSpec], Group]]:
-    """Each bucket's shards and replicas, in the order in which backward completes them.
+) -> list[tuple[list[ParamShardSpec], Sharding]]:
+    """Each bucket's shards and sharding, in the order in which backward completes them.
 
-    A bucket's parameters have the same replicas, dtype and update rule, which is None if frozen.
+    A bucket's parameters have the same sharding, dtype and update rule, which is None if frozen.
     """
     # Megatron's default: large enough that NCCL's rings are bound by bandwidth, not latency.
     size = layout.ddp_bucket_size or max(40_000_000, 1_000_000 * parallel.dp_cp.size)
-    kinds: dict[tuple[Group, UpdateRule | None, torch.dtype], list[list[ParamShardSpec]]]
+    kinds: dict[tuple[Sharding, UpdateRule | None, torch.dtype], list[list[ParamShardSpec]]]
     kinds, place = defaultdict(lambda: [[] for _ in blocks]), {}
     for index, block in enumerate(blocks):
         for shard in block.shard_specs():
-            replicas = parallel.expert_dp if shard.spec.is_expert else parallel.dp_cp
-            trains, settings = shard.parameter.requires_grad, block.build.config.optimizer
-            rule = update_rule(shard.spec, settings) if trains else None
-            kinds[replicas, rule, shard.parameter.dtype][index].append(shard)
+            sharding, parameter = _sharding_of(shard, layout, parallel), shard.parameter
+            settings = block.build.config.optimizer
+            rule = update_rule(shard.spec, settings) if parameter.requires_grad else None
+            kinds[sharding, rule, parameter.dtype][index].append(shard)
             place[shard] = index
     buckets = [
-        (shards, replicas)
-        for (replicas, _, _), by_block in kinds.items()
-        for shards in assign_buckets(by_block, size, parallel.embedding)
+        (shards, sharding)
+        for (sharding, *_), by_block in kinds.items()
+        for shards in assign_buckets(
+            by_block, 1 if sharding.grads or sharding.weights else size, parallel.embedding
+        )
     ]
     return sorted(buckets, key=lambda bucket: (-place[bucket[0][-1]], bucket[1].name))
+
+
+def _sharding_of(
+    shard: ParamShardSpec, layout: ParallelConfig, parallel: ParallelContext
+) -> Sharding:
+    trains, is_expert = shard.parameter.requires_grad, shard.spec.is_expert
+    within, across = parallel.instance_groups(is_expert)
+    is_transient = shard.is_matrix and within.size > 1
+    weights = layout.shards_params and is_transient
+    if not (layout.use_distributed_optimizer and (trains or weights)):
+        return Sharding(_ALONE, parallel.expert_dp if is_expert else parallel.dp_cp)
+    return Sharding(
+        within,
+        across if across.size > 1 else _ALONE,
+        optimizer_across=layout.shards_outer_optimizer and trains,
+        grads=layout.shards_grads and is_transient and trains,
+        weights=weights,
+    )
+
+
+def _wait_for(handles: list[AsyncHandle]) -> None:
+    while handles:
+        handles.pop(0).wait()
 
 
 def _all_reduce_coalesced_(tensors: Sequence[Tensor], group: Group) -> None:

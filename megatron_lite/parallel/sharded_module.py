@@ -4,6 +4,7 @@ This is all that the parameter store, the optimizer and checkpoints know about t
 """
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -60,8 +61,15 @@ class ParamShardSpec:
     is_main_replica: bool  # False where another rank of this model replica counts and saves it
     grad_reduce_group: Group | None  # ranks that each compute only a part of its gradient
 
+    @property
+    def is_matrix(self) -> bool:
+        """ZeRO-2 and 3 shard only these. Vectors are small, and the next layer uses some."""
+        return self.parameter.ndim > 1
+
 
 class ShardedModule(nn.Module):
+    is_lookup = False  # an embedding: its input has no gradient, and its backward reads no weights
+
     def __init__(self, build: LayerBuildContext) -> None:
         super().__init__()
         self.build = build
@@ -89,8 +97,21 @@ class ShardedModule(nn.Module):
         is_main = copy == 0 and (group is None or group.rank == 0)
         parameter.requires_grad_(spec.trains)
         self._shard_specs.append(ParamShardSpec(parameter, rows, spec, offset, is_main, group))
+        if self.build.config.layout.shards_params and self._shard_specs[-1].is_matrix:
+            parameter.untyped_storage().resize_(0)  # or building would allocate the whole model
 
     def shard_specs(self) -> list[ParamShardSpec]:
         """Those of this module and of all its submodules."""
         modules = (module for module in self.modules() if isinstance(module, ShardedModule))
         return [shard for module in modules for shard in module._shard_specs]
+
+
+Segment = tuple[ShardedModule, ...]
+"""Modules that run between two calls of the pre-forward hook, such as one layer."""
+
+
+class Route(NamedTuple):
+    """The segments of a forward pass through one model chunk, in order."""
+
+    segments: tuple[Segment, ...]
+    output: ShardedModule | None = None  # the output layer, on the last stage

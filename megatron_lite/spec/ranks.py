@@ -20,6 +20,18 @@ def expert_rank_groups(layout: ParallelConfig, *axes: ExpertAxis) -> list[tuple[
     return _groups(layout, inner, {"edp": layout.expert_dp}, axes)
 
 
+def instance_groups(
+    replicas: Sequence[tuple[int, ...]], count: int
+) -> tuple[list[tuple[int, ...]], list[tuple[int, ...]]]:
+    """The groups within, and across, `count` optimizer instances of each group of replicas.
+
+    An instance has consecutive replicas, so that it lies on as few nodes as it can.
+    """
+    size = len(replicas[0]) // count
+    within = [ranks[i * size : (i + 1) * size] for ranks in replicas for i in range(count)]
+    return within, [ranks[i::size] for ranks in replicas for i in range(size)]
+
+
 def _groups(
     layout: ParallelConfig, inner: Mapping[str, int], data: Mapping[str, int], axes: Sequence[str]
 ) -> list[tuple[int, ...]]:

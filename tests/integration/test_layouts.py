@@ -45,6 +45,9 @@ OVERLAPPED = {
     "overlap_param_gather": True,
     "ddp_bucket_size": 1,
 }
+ZERO_2 = {"use_distributed_optimizer": True, "shards_grads": True}
+ZERO_3 = {**ZERO_2, "shards_params": True}
+INSTANCES = {"use_distributed_optimizer": True, "num_distributed_optimizer_instances": 2}
 RECOMPUTED_IN_PAIRS = {"recompute_granularity": "full", "recompute_num_layers": 2}
 
 # Large enough that a wrong factor on either would stand out in the routers' gradients.
@@ -307,6 +310,32 @@ def test_multi_token_prediction_and_given_stages(model, layout):
     assert_matches_one_process(job(model, **layout))
 
 
+def test_zero_3_clips_by_the_whole_norm_with_a_tied_embedding():
+    assert_matches_one_process(job(dp=2, **ZERO_3))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("model", "layout"),
+    [
+        (GPT, {"tp": 2, "dp": 3, "rows": 1, **ZERO_3}),  # late biases, and a rank with filler
+        (GPT, {"pp": 2, "dp": 2, **ZERO_2, **OVERLAPPED}),
+        (QWEN, {"dp": 4, **INSTANCES, **OVERLAPPED}),
+        (GPT, {"dp": 2, "cp": 2, **INSTANCES, **ZERO_2, "shards_outer_optimizer": True}),
+        (DEEPSEEK, {"dp": 4, "ep": 2, **INSTANCES, **ZERO_3, "shards_outer_optimizer": True}),
+        # A rank with no tokens, whose experts' replicas have some. Some experts are frozen.
+        (DEEPSEEK, {"dp": 4, "ep": 2, "rows": 1, "batch": 3, "freeze": ("*ts.[0-4].*",), **ZERO_3}),
+        (QWEN, {"dp": 2, "freeze": ("embedding.*", "layers.*", "final_norm.*"), **ZERO_3}),
+        (MTP, {"dp": 2, "layers": 3, **ZERO_3, **OVERLAPPED, **RECOMPUTED_IN_PAIRS}),
+        (TIED_MTP, {**stages("Ett|mm|L", 3), "dp": 2, **ZERO_3}),
+        (REPEATED_MTP, {**stages("E|tt|mm|||L", 2), "dp": 2, **ZERO_3, **OVERLAPPED}),
+    ],
+    ids=lambda value: name_of(value) if isinstance(value, dict) else "",
+)
+def test_sharded_gradients_and_weights(model, layout):
+    assert_matches_one_process(job(model, **layout))
+
+
 # Each feature, with the least that it needs.
 FEATURES = {
     "sequence parallel": {"tp": 2, "sequence_parallel": True},
@@ -316,6 +345,9 @@ FEATURES = {
     "given ends": {"pp": 2, "decoder_last_pipeline_num_layers": 2},
     "balanced": {"pp": 2, "balance_pipeline_stages": True},
     "distributed optimizer": {"dp": 2, "use_distributed_optimizer": True},
+    "ZeRO-2": {"dp": 2, **ZERO_2},
+    "ZeRO-3": {"dp": 2, **ZERO_3},
+    "optimizer instances": {"dp": 2, "cp": 2, **INSTANCES},
     "overlapped reduce": {"dp": 2, "overlap_grad_reduce": True},
     "overlapped gather": {"dp": 2, "use_distributed_optimizer": True, "overlap_param_gather": True},
     "full recomputation": {"recompute_granularity": "full"},
@@ -323,7 +355,11 @@ FEATURES = {
     "experts": {"dp": 2, "ep": 2},
     "frozen": {"freeze": ("embedding.*", "layers.[0-3].*", "*.k.weight", "layers.5.mlp*")},
 }
-EXCLUSIVE = [{"given ends", "balanced"}, {"full recomputation", "selective recomputation"}]
+EXCLUSIVE = [
+    {"ZeRO-2", "ZeRO-3"},
+    {"given ends", "balanced"},
+    {"full recomputation", "selective recomputation"},
+]
 PAIRS = [set(pair) for pair in combinations(FEATURES, 2) if set(pair) not in EXCLUSIVE]
 
 

@@ -10,6 +10,7 @@ from megatron_lite.parallel.buckets import (
     ALIGNMENT,
     ParamAndGradBucket,
     ParamBucket,
+    Sharding,
     assign_buckets,
 )
 from megatron_lite.parallel.group import Group
@@ -30,14 +31,24 @@ def window(shard):
     return tuple(slice(at, at + n) for at, n in zip(shard.offset, shard.tensor.shape, strict=True))
 
 
+def sharding_of(rank, within, across, **options):
+    index, instance = rank % within, rank // within
+    groups = Group("within", (0,) * within, index), Group("across", (0,) * across, instance)
+    return Sharding(*groups, **options)
+
+
 @settings(max_examples=60)
-@given(SHAPES, st.integers(1, 5), st.booleans(), st.integers(0, 2))
-def test_replicas_save_each_element_once_and_never_the_padding(shapes, dp, zero1, padding):
+@given(SHAPES, st.integers(1, 4), st.integers(1, 3), st.booleans(), st.integers(0, 2))
+def test_replicas_save_each_element_once_and_never_the_padding(
+    shapes, within, across, optimizer_across, padding
+):
+    dp = within * across
     values = [torch.rand(shape) + 1 for shape in shapes]
     saved = [torch.zeros(shape) for shape in shapes]
     for rank in range(dp):
         shards = [shard_of(n, shape, padding=padding) for n, shape in enumerate(shapes)]
-        bucket = ParamAndGradBucket(shards, Group("dp", tuple(range(dp)), rank), zero1)
+        sharding = sharding_of(rank, within, across, optimizer_across=optimizer_across)
+        bucket = ParamAndGradBucket(shards, sharding)
         assert len(bucket.weights) % (dp * ALIGNMENT) == 0
         for shard, value in zip(shards, values, strict=True):
             assert shard.parameter.storage_offset() % ALIGNMENT == 0
@@ -49,7 +60,7 @@ def test_replicas_save_each_element_once_and_never_the_padding(shapes, dp, zero1
 
 def test_autograds_gradients_accumulate_in_the_fp32_buffer():
     shard = shard_of("gain", [3], torch.bfloat16)
-    bucket = ParamAndGradBucket([shard], ALONE, zero1=False)
+    bucket = ParamAndGradBucket([shard], Sharding(ALONE, ALONE))
     for factor in (256.0, 1.0):  # 257 is no bf16 number
         (shard.parameter * factor).sum().backward()
     assert shard.parameter.grad is None
@@ -57,8 +68,9 @@ def test_autograds_gradients_accumulate_in_the_fp32_buffer():
 
 
 def test_only_trained_16_bit_weights_have_a_master_copy_and_zero1_shards_it():
-    def master_bytes(kind, dtype, *zero1):
-        bucket = kind([shard_of("w", [8, 64], dtype)], Group("dp", (0, 1), 1), *zero1)
+    def master_bytes(kind, dtype, zero1=False):
+        sharding = sharding_of(1, 2, 1) if zero1 else sharding_of(1, 1, 2)
+        bucket = kind([shard_of("w", [8, 64], dtype)], sharding)
         is_view = bucket.main_params.untyped_storage() is bucket.weights.untyped_storage()
         return 0 if is_view else bucket.main_params.nbytes
 
