@@ -107,7 +107,8 @@ def read_prompts(
     path: str, tokenizer: Tokenizer, max_positions: int, say: Callable[[str], None]
 ) -> list[Prompt]:
     """A file's prompts: the lines of a text file, or rows in any format that fine-tuning reads."""
-    encoder, prompts = PromptEncoder(tokenizer, max_positions), []
+    encoder = PromptEncoder(tokenizer, max_positions)
+    prompts: list[Prompt] = []
     unread: Counter[str] = Counter()
     for record in read_records(path):
         if len(prompts) == MAX_PROMPTS:

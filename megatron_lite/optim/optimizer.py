@@ -56,7 +56,7 @@ class Optimizer:
             key = _GroupKey("muon", has_decay=True, has_decoupled_lr=False)
             orthogonalize = Orthogonalizer(matrices, config, parallel)
             self._rules[key] = Muon(settings, groups.pop(key, []), orthogonalize)
-        elementwise = {"adam": adam, "sgd": Sgd, "lion": Lion}
+        elementwise: dict[str, type[Adam]] = {"adam": adam, "sgd": Sgd, "lion": Lion}
         for key, buffers in groups.items():
             self._rules[key] = update_in_fp32(elementwise[key.rule], settings, buffers)
         self._is_single_pass = settings.optimizer == "adam" and adam.is_single_pass
