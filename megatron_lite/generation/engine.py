@@ -184,6 +184,9 @@ class _Batch:
                 )
         return out, None
 
+    def wgrad_queue(self, chunk: int) -> None:
+        return None
+
     def _pack(self) -> None:
         """Lay the tokens that the cache lacks end to end. With no rows, there is only padding."""
         spans = [

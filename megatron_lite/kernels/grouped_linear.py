@@ -5,6 +5,7 @@ that it can be frozen alone. This is the loop that runs anywhere; `grouped_mm` i
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,18 +14,26 @@ from torch import Tensor, nn
 from megatron_lite.kernels.gemm import accumulate_wgrad_, matmul
 from megatron_lite.kernels.gradients import main_grad
 from megatron_lite.kernels.interface import TokensPerExpert
+from megatron_lite.kernels.wgrad_queue import WgradQueue, run_or_defer
 
 
 class LocalGroupedLinear(nn.Module):
-    def __init__(self, weights: Sequence[nn.Parameter], biases: Sequence[nn.Parameter]) -> None:
+    def __init__(
+        self,
+        weights: Sequence[nn.Parameter],
+        biases: Sequence[nn.Parameter],
+        wgrads: WgradQueue | None = None,
+    ) -> None:
         super().__init__()
         self.registered = nn.ParameterList([*weights, *biases])
-        self.weights, self.biases = list(weights), list(biases)
+        self.weights, self.biases, self.wgrads = list(weights), list(biases), wgrads
 
     def forward(self, x: Tensor, tokens: TokensPerExpert) -> Tensor:
         # Autograd needs to see only one parameter that trains, since backward returns no gradient.
         trained = next((p for p in (*self.weights, *self.biases) if p.requires_grad), None)
-        out: Tensor = _LoopedProduct.apply(x, trained, self.weights, self.biases, tokens)
+        out: Tensor = _LoopedProduct.apply(
+            x, trained, self.weights, self.biases, tokens, self.wgrads
+        )
         return out
 
 
@@ -39,9 +48,10 @@ class _LoopedProduct(torch.autograd.Function):
         weights: Sequence[Tensor],
         biases: Sequence[Tensor],
         tokens: TokensPerExpert,
+        wgrads: WgradQueue | None,
     ) -> Tensor:
         ctx.save_for_backward(None if trained is None else x)
-        ctx.weights, ctx.biases, ctx.sizes = weights, biases, tokens.sizes
+        ctx.weights, ctx.biases, ctx.sizes, ctx.wgrads = weights, biases, tokens.sizes, wgrads
         out = x.new_empty(len(x), len(weights[0]))
         xs, outs = x.split_with_sizes(ctx.sizes), out.split_with_sizes(ctx.sizes)
         for expert in _with_rows(ctx.sizes):
@@ -59,11 +69,16 @@ class _LoopedProduct(torch.autograd.Function):
             if grad_xs:
                 matmul(grads[expert], weights[expert], out=grad_xs[expert])
             if weights[expert].requires_grad:
-                accumulate_wgrad_(main_grad(weights[expert]), grads[expert].T, xs[expert])
+                product = partial(_add_wgrad, weights[expert], grads[expert], xs[expert].detach())
+                run_or_defer(ctx.wgrads, product)
             if biases and biases[expert].requires_grad:
                 total = main_grad(biases[expert])
                 total.add_(grads[expert].sum(dim=0, dtype=total.dtype))
-        return grad_x, None, None, None, None
+        return grad_x, None, None, None, None, None
+
+
+def _add_wgrad(weight: Tensor, grad: Tensor, x: Tensor) -> None:
+    accumulate_wgrad_(main_grad(weight), grad.T, x)
 
 
 def _with_rows(sizes: Sequence[int]) -> list[int]:

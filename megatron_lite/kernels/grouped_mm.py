@@ -7,7 +7,7 @@ rows for an expert as long as the rows are the operands' outer dimension, as the
 
 import math
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import pairwise
 from typing import Any
 
@@ -21,6 +21,7 @@ from megatron_lite.kernels.fused import FusedOps
 from megatron_lite.kernels.gemm import accumulate_wgrad_
 from megatron_lite.kernels.gradients import attach_main_grad, main_grad
 from megatron_lite.kernels.interface import TokensPerExpert
+from megatron_lite.kernels.wgrad_queue import WgradQueue, run_or_defer
 from megatron_lite.spec.kernel_limits import grouped_mm_obstacle
 
 # A trial's experts. On sm_100, some releases leave the gradient of an empty one unwritten.
@@ -29,17 +30,23 @@ TRIAL_ROWS, TRIAL_SHAPE, TRIAL_TOLERANCE = (131, 0, 1, 18, 0), (136, 144), 1e-2
 
 class GroupedMMLinear(nn.Module):
     def __init__(
-        self, weights: Sequence[nn.Parameter], biases: Sequence[nn.Parameter], ops: FusedOps
+        self,
+        weights: Sequence[nn.Parameter],
+        biases: Sequence[nn.Parameter],
+        ops: FusedOps,
+        wgrads: WgradQueue | None = None,
     ) -> None:
         super().__init__()
         self.registered = nn.ParameterList([*weights, *biases])
-        self.weights, self.biases, self.ops = list(weights), list(biases), ops
+        self.weights, self.biases, self.ops, self.wgrads = list(weights), list(biases), ops, wgrads
 
     def forward(self, x: Tensor, tokens: TokensPerExpert) -> Tensor:
         weights, biases = self._stacks
         # Autograd needs to see only one parameter that trains, since backward returns no gradient.
         trained = next(iter(weights.trained or biases.trained), None)
-        out: Tensor = _GroupedProduct.apply(x, trained, weights, biases, tokens, self.ops)
+        out: Tensor = _GroupedProduct.apply(
+            x, trained, weights, biases, tokens, self.ops, self.wgrads
+        )
         return out
 
     @cached_property
@@ -89,9 +96,10 @@ class _GroupedProduct(torch.autograd.Function):
         biases: _Stack,
         tokens: TokensPerExpert,
         ops: FusedOps,
+        wgrads: WgradQueue | None,
     ) -> Tensor:
         ctx.save_for_backward(x if weights.trained else None, tokens.counts, tokens.ends)
-        ctx.weights, ctx.biases, ctx.ops = weights, biases, ops
+        ctx.weights, ctx.biases, ctx.ops, ctx.wgrads = weights, biases, ops, wgrads
         if not len(x):  # an empty tensor has no address to give the kernel
             return x.new_empty(0, len(weights.parameters[0]))
         out = F.grouped_mm(x.contiguous(), weights.values().mT, offs=tokens.ends)
@@ -101,17 +109,24 @@ class _GroupedProduct(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (x, counts, ends), weights, biases = ctx.saved_tensors, ctx.weights, ctx.biases
         if not len(grad):
-            return grad.new_empty(0, weights.parameters[0].shape[1]), *[None] * 5
+            return grad.new_empty(0, weights.parameters[0].shape[1]), *[None] * 6
         grad, grad_x = grad.contiguous(), None
         if ctx.needs_input_grad[0]:
             grad_x = F.grouped_mm(grad, weights.values(), offs=ends)
         if weights.trained:
-            grads = F.grouped_mm(grad.T, x.contiguous(), offs=ends)
-            ctx.ops.add_expert_grads_(weights.main_grads, grads, weights.trained_experts, counts)
+            product = partial(_add_wgrads, ctx.ops, weights, grad, x.detach(), counts, ends)
+            run_or_defer(ctx.wgrads, product)
         if biases.trained:
             one_hot = _one_hot(ends, grad).index_select(1, biases.trained_experts)
             accumulate_wgrad_(biases.main_grads, one_hot.T, grad)
-        return grad_x, *[None] * 5
+        return grad_x, *[None] * 6
+
+
+def _add_wgrads(
+    ops: FusedOps, weights: _Stack, grad: Tensor, x: Tensor, counts: Tensor, ends: Tensor
+) -> None:
+    grads = F.grouped_mm(grad.T, x.contiguous(), offs=ends)
+    ops.add_expert_grads_(weights.main_grads, grads, weights.trained_experts, counts)
 
 
 def _distance(tensors: Sequence[Tensor]) -> int | None:

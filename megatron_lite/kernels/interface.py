@@ -14,6 +14,7 @@ from torch import Tensor, nn
 if TYPE_CHECKING:
     from megatron_lite.kernels.adam import Adam
     from megatron_lite.kernels.fused import FusedOps
+    from megatron_lite.kernels.wgrad_queue import WgradQueue
     from megatron_lite.spec.core_attention import CoreAttentionSpec
 
 
@@ -123,11 +124,12 @@ class Kernels(Protocol):
     description: str  # for the start-up line
     ops: FusedOps  # the work between the matrix products
     adam: type[Adam]
+    wgrads: WgradQueue  # takes the weight gradients of the layers that are built with `defers`
 
-    def linear(self, inputs: int, outputs: int, bias: bool) -> Linear: ...
+    def linear(self, inputs: int, outputs: int, bias: bool, defers: bool = False) -> Linear: ...
 
     def grouped_linear(
-        self, experts: int, inputs: int, outputs: int, bias: bool
+        self, experts: int, inputs: int, outputs: int, bias: bool, defers: bool = False
     ) -> GroupedLinear: ...
 
     def run_experts(

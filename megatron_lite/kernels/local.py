@@ -26,6 +26,7 @@ from megatron_lite.kernels.interface import (
     TokensPerExpert,
 )
 from megatron_lite.kernels.linear import LocalLinear
+from megatron_lite.kernels.wgrad_queue import WgradQueue
 from megatron_lite.spec.core_attention import CoreAttentionSpec
 
 
@@ -42,14 +43,18 @@ class LocalKernels:
         self.ops = (
             CpuOps(model) if device.type == "cpu" and dtype.itemsize >= 4 else FusedOps(model)
         )
+        self.wgrads = WgradQueue()
 
-    def linear(self, inputs: int, outputs: int, bias: bool) -> Linear:
-        return LocalLinear(self._empty(outputs, inputs), self._empty(outputs) if bias else None)
+    def linear(self, inputs: int, outputs: int, bias: bool, defers: bool = False) -> Linear:
+        weight, wgrads = self._empty(outputs, inputs), self._queue(defers)
+        return LocalLinear(weight, self._empty(outputs) if bias else None, wgrads)
 
-    def grouped_linear(self, experts: int, inputs: int, outputs: int, bias: bool) -> GroupedLinear:
+    def grouped_linear(
+        self, experts: int, inputs: int, outputs: int, bias: bool, defers: bool = False
+    ) -> GroupedLinear:
         weights = [self._empty(outputs, inputs) for _ in range(experts)]
         biases = [self._empty(outputs) for _ in range(experts * bias)]
-        return self._local_experts(weights, biases)
+        return self._local_experts(weights, biases, defers)
 
     def run_experts(
         self, experts: Experts, x: Tensor, tokens: TokensPerExpert, any_trains: bool
@@ -84,11 +89,14 @@ class LocalKernels:
         return nullcontext()
 
     def _local_experts(
-        self, weights: Sequence[nn.Parameter], biases: Sequence[nn.Parameter]
+        self, weights: Sequence[nn.Parameter], biases: Sequence[nn.Parameter], defers: bool
     ) -> GroupedLinear:
         if self.has_grouped_mm:
-            return GroupedMMLinear(weights, biases, self.ops)
-        return LocalGroupedLinear(weights, biases)
+            return GroupedMMLinear(weights, biases, self.ops, self._queue(defers))
+        return LocalGroupedLinear(weights, biases, self._queue(defers))
+
+    def _queue(self, defers: bool) -> WgradQueue | None:
+        return self.wgrads if defers else None
 
     def _empty(self, *shape: int) -> nn.Parameter:
         return nn.Parameter(torch.empty(shape, dtype=self.dtype, device=self.device))

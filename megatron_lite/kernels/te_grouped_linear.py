@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from megatron_lite.kernels.interface import Experts, GroupedLinear, TokensPerExpert
 from megatron_lite.kernels.te_linear import DelayedScales, Fp8WeightCache
+from megatron_lite.kernels.wgrad_queue import WgradQueue
 
 
 def expert_parameters(module: Any) -> tuple[list[nn.Parameter], list[nn.Parameter]]:
@@ -20,18 +21,28 @@ def expert_parameters(module: Any) -> tuple[list[nn.Parameter], list[nn.Paramete
     return weights, [getattr(module, f"bias{n}") for n in range(len(weights) * module.use_bias)]
 
 
+def _defer_wgrad(module: Any, out: Tensor, wgrads: WgradQueue | None) -> None:
+    """Hand `wgrads` the product that `delay_wgrad_compute` makes the backward pass of `out` keep.
+
+    That product gives no bias its gradient: there are biases only in FP8, whose casts do.
+    """
+    if wgrads and out.grad_fn:
+        out.grad_fn.register_hook(lambda *grads: wgrads.then(module.wgrad_store.pop))
+
+
 class TEGroupedLinear(nn.Module):
     """`te.GroupedLinear` without FP8 or bias. `local` shares the weights, for --freeze."""
 
-    def __init__(self, module: Any, local: GroupedLinear) -> None:
+    def __init__(self, module: Any, local: GroupedLinear, wgrads: WgradQueue | None = None) -> None:
         super().__init__()
-        self.module, self.local = module, local
+        self.module, self.local, self.wgrads = module, local, wgrads
         self.weights, self.biases = expert_parameters(module)
 
     def forward(self, x: Tensor, tokens: TokensPerExpert) -> Tensor:
         if not len(x) or not all(weight.requires_grad for weight in self.weights):
             return self.local(x, tokens)
         out: Tensor = self.module(x, tokens.sizes)
+        _defer_wgrad(self.module, out, self.wgrads)
         return out
 
 
@@ -43,16 +54,20 @@ class TEFp8GroupedLinear(DelayedScales):
     """
 
     def __init__(
-        self, module: Any, cache: Fp8WeightCache, discarded: Callable[[torch.Size], Tensor]
+        self,
+        module: Any,
+        cache: Fp8WeightCache,
+        discarded: Callable[[torch.Size], Tensor],
+        wgrads: WgradQueue | None = None,
     ) -> None:
         super().__init__()
-        self.module, self.cache, self.discarded = module, cache, discarded
+        self.module, self.cache, self.discarded, self.wgrads = module, cache, discarded, wgrads
         self.weights, self.biases = expert_parameters(module)
 
     def forward(self, x: Tensor, tokens: TokensPerExpert) -> Tensor:
         first, first_trains = self.weights[0], self.weights[0].requires_grad
         frozen = [weight for weight in self.weights if not weight.requires_grad]
-        if len(frozen) < len(self.weights):
+        if trains := len(frozen) < len(self.weights):
             for weight in frozen:
                 vars(weight)["main_grad"] = self.discarded(weight.shape)
             first.requires_grad_()
@@ -60,6 +75,7 @@ class TEFp8GroupedLinear(DelayedScales):
             out: Tensor = self.module(x, tokens.sizes, is_first_microbatch=self.cache.refresh)
         finally:
             first.requires_grad_(first_trains)
+        _defer_wgrad(self.module, out, self.wgrads if trains else None)
         return out
 
 

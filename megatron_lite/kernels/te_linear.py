@@ -6,6 +6,7 @@ only see those that go through our groups.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from torch import Tensor, nn
 from megatron_lite.kernels.gradients import main_grad
 from megatron_lite.kernels.interface import LinearOutput, TPComm
 from megatron_lite.kernels.linear import linear
+from megatron_lite.kernels.wgrad_queue import WgradQueue, run_or_defer
 
 
 @dataclass
@@ -22,7 +24,7 @@ class Fp8WeightCache:
 
     `refresh` becomes Transformer Engine's `is_first_microbatch`. That also makes the same
     microbatch's backward pass overwrite `main_grad` instead of adding to it, which is right because
-    every pipeline schedule runs a layer's backward passes in the order of its forward passes.
+    every pipeline schedule runs a layer's weight gradients in the order of its forward passes.
     """
 
     refresh: bool | None = False  # None: quantise at every use, and always add to `main_grad`
@@ -64,17 +66,17 @@ class DelayedScales(nn.Module):
 class TELinear(nn.Module):
     """In 16 or 32 bits."""
 
-    def __init__(self, module: Any, has_bias: bool) -> None:
+    def __init__(self, module: Any, has_bias: bool, wgrads: WgradQueue | None = None) -> None:
         super().__init__()
-        self.module = module
+        self.module, self.wgrads = module, wgrads
         self.weight: nn.Parameter = module.weight
         self.bias: nn.Parameter | None = module.bias if has_bias else None  # else an empty tensor
 
     def forward(self, x: Tensor, tp_comm: TPComm | None = None) -> LinearOutput:
-        # Outside FP8 the local layer does the same arithmetic. It can overlap our collectives, and
-        # it leaves the bias's gradient to the fused kernel that follows.
-        if tp_comm or self.bias is not None or not self.weight.requires_grad:
-            return linear(x, self.weight, self.bias, tp_comm)
+        # Outside FP8 the local layer does the same arithmetic. It can overlap our collectives or
+        # defer its wgrad, and it leaves the bias's gradient to the fused kernel that follows.
+        if tp_comm or self.wgrads or self.bias is not None or not self.weight.requires_grad:
+            return linear(x, self.weight, self.bias, tp_comm, self.wgrads)
         return LinearOutput(self.module(x))
 
 
@@ -82,17 +84,24 @@ class TEFp8Linear(TELinear, DelayedScales):
     """In FP8. Backward has no all-gather, because the gathered input is saved in 8 bits.
 
     With `delays_wgrad`, the module was built with `delay_wgrad_compute`: its backward pass queues
-    the weight-gradient product, and we run that once the input gradient's reduction has started.
+    the weight-gradient product, and we run that once the input gradient's reduction has started,
+    or hand it on to `wgrads`.
     """
 
     def __init__(
-        self, module: Any, has_bias: bool, cache: Fp8WeightCache, delays_wgrad: bool
+        self,
+        module: Any,
+        has_bias: bool,
+        cache: Fp8WeightCache,
+        delays_wgrad: bool,
+        wgrads: WgradQueue | None = None,
     ) -> None:
-        super().__init__(module, has_bias)
+        super().__init__(module, has_bias, wgrads)
         self.weights, self.cache, self.delays_wgrad = [self.weight], cache, delays_wgrad
 
     def forward(self, x: Tensor, tp_comm: TPComm | None = None) -> LinearOutput:
-        wgrad = self._run_wgrad if self.delays_wgrad and self.weight.requires_grad else None
+        is_delayed = self.delays_wgrad and self.weight.requires_grad
+        wgrad = partial(run_or_defer, self.wgrads, self._run_wgrad) if is_delayed else None
         overlapped = tp_comm is not None and x.requires_grad
         if tp_comm:
             x = _GatherInput.apply(x, tp_comm, wgrad)

@@ -71,7 +71,7 @@ class TransformerEngineKernels(LocalKernels):
         self._te, self._fp8, self._amax_group = te, config.kernels.fp8, amax_group
         self._seq_length, self._attention_support = config.training.seq_length, attention_support
         self._weight_cache = Fp8WeightCache()
-        self._delays_wgrad = self._fp8 is not None and config.layout.tp > 1
+        self._has_tp = config.layout.tp > 1
         self._has_sizes_on_host = config.layout.ep * config.layout.expert_tp > 1
         # A grouped product writes all of its weight gradients in the type of the first.
         grad_dtype = (
@@ -91,9 +91,10 @@ class TransformerEngineKernels(LocalKernels):
                     f"{settings.num_layers_at_end_in_bf16} layers"
                 )
 
-    def linear(self, inputs: int, outputs: int, bias: bool) -> Linear:
+    def linear(self, inputs: int, outputs: int, bias: bool, defers: bool = False) -> Linear:
         if self._has_local_products:
-            return super().linear(inputs, outputs, bias)
+            return super().linear(inputs, outputs, bias, defers)
+        delays_wgrad = self._fp8 is not None and (self._has_tp or defers)
         if self._fp8:
             _check_fp8_shape(self._fp8, inputs, outputs)
         module = self._te.Linear(
@@ -102,19 +103,21 @@ class TransformerEngineKernels(LocalKernels):
             bias=bias,
             parallel_mode=None,
             fuse_wgrad_accumulation=True,
-            delay_wgrad_compute=self._delays_wgrad,
+            delay_wgrad_compute=delays_wgrad,
             init_method=lambda weight: None,  # the weights are drawn or loaded later
             params_dtype=self.dtype,
             device=self.device,
         )
         if not self._fp8:
-            return TELinear(module, bias)
+            return TELinear(module, bias, self._queue(defers))
         self._allocate_scales(module, module.weight.new_zeros(16, inputs))
-        return TEFp8Linear(module, bias, self._weight_cache, self._delays_wgrad)
+        return TEFp8Linear(module, bias, self._weight_cache, delays_wgrad, self._queue(defers))
 
-    def grouped_linear(self, experts: int, inputs: int, outputs: int, bias: bool) -> GroupedLinear:
+    def grouped_linear(
+        self, experts: int, inputs: int, outputs: int, bias: bool, defers: bool = False
+    ) -> GroupedLinear:
         if not self._runs_experts:
-            return super().grouped_linear(experts, inputs, outputs, bias)
+            return super().grouped_linear(experts, inputs, outputs, bias, defers)
         module = self._te.GroupedLinear(
             num_gemms=experts,
             in_features=inputs,
@@ -122,16 +125,19 @@ class TransformerEngineKernels(LocalKernels):
             bias=bias,
             parallel_mode=None,
             fuse_wgrad_accumulation=True,
+            delay_wgrad_compute=defers,
             init_method=lambda weight: None,
             params_dtype=self.dtype,
             device=self.device,
         )
+        wgrads = self._queue(defers)
         if not self._fp8:
-            return TEGroupedLinear(module, self._local_experts(*expert_parameters(module)))
+            local = self._local_experts(*expert_parameters(module), defers)
+            return TEGroupedLinear(module, local, wgrads)
         self._allocate_scales(
             module, module.weight0.new_zeros(16 * experts, inputs), [16] * experts
         )
-        return TEFp8GroupedLinear(module, self._weight_cache, self._discarded_grad)
+        return TEFp8GroupedLinear(module, self._weight_cache, self._discarded_grad, wgrads)
 
     def run_experts(
         self, experts: Experts, x: Tensor, tokens: TokensPerExpert, any_trains: bool

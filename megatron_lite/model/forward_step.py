@@ -10,6 +10,7 @@ from torch import Tensor
 from megatron_lite.data.batch import NO_TARGET, MicroBatch
 from megatron_lite.data.objective import MEAN_CROSS_ENTROPY, Objective
 from megatron_lite.kernels.functions import accumulation_dtype
+from megatron_lite.kernels.wgrad_queue import WgradQueue
 from megatron_lite.model.gpt import GPTModel
 from megatron_lite.model.loss import fused_linear_cross_entropy
 from megatron_lite.model.moe.balancing import RoutingBatch, RoutingStep
@@ -109,6 +110,10 @@ class ForwardStep:
                 return_logits=False,
             )
             return self._loss(x, [batch, *shifted]) if model.is_last_stage(chunk) else (x, None)
+
+    def wgrad_queue(self, chunk: int) -> WgradQueue | None:
+        model = self.model
+        return model.kernels.wgrads if model.splits_backward[model.stage_of(chunk)] else None
 
     def _loss(self, x: Tensor, batches: Sequence[MicroBatch]) -> tuple[Tensor, Tensor | None]:
         """Run the output layer at this rank's N target positions only.

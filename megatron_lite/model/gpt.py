@@ -29,6 +29,7 @@ from megatron_lite.parallel.sharded_module import LayerBuildContext, Route, Segm
 from megatron_lite.parallel.transfers import to_device
 from megatron_lite.spec.model import ModelSpec, spec_of
 from megatron_lite.spec.stages import layers_of_rank, mtp_rank, mtp_stage, recompute_blocks
+from megatron_lite.spec.wgrads import deferred_weights, splits_backward
 from megatron_lite.state import Routing
 
 PreForwardHook = Callable[[Segment, Route, Tensor], Tensor]
@@ -47,7 +48,8 @@ class GPTModel(nn.Module):
         self.config, self.parallel, self.kernels = config, parallel, kernels
         self.spec = spec = spec_of(config)
         self.dtype: torch.dtype = getattr(torch, config.kernels.dtype)
-        build, pp = LayerBuildContext(config, parallel, kernels), parallel.pp
+        build = LayerBuildContext(config, parallel, kernels, deferred_weights(config))
+        pp, self.splits_backward = parallel.pp, splits_backward(config)
         self.tp_region = build.tp_region
         self.pre_forward_hook: PreForwardHook = lambda segment, route, x: x
 

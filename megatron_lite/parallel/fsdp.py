@@ -3,6 +3,7 @@
 A pass through a model chunk is a sequence of segments, as its `Route` lists them. Entering one, in
 either direction, frees what the last one used, and starts the all-gather for the next. No step
 depends on the data, so all replicas issue the same collectives in the same order.
+Gradients that the zero-bubble schedule defers go through the same steps, when they are computed.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -12,6 +13,7 @@ from functools import cache, partial
 import torch
 from torch import Tensor
 
+from megatron_lite.kernels.wgrad_queue import WgradQueue
 from megatron_lite.parallel.buckets import ParamAndGradBucket, ParamBucket
 from megatron_lite.parallel.group import AsyncHandle
 from megatron_lite.parallel.sharded_module import Route, Segment, ShardedModule
@@ -39,12 +41,13 @@ class _Plan:
 class FullSharding:
     """Makes `buckets` whole in their turn. They are those with transient weights or gradients."""
 
-    def __init__(self, buckets: Sequence[ParamBucket]) -> None:
-        self._buckets = buckets
+    def __init__(self, buckets: Sequence[ParamBucket], wgrads: WgradQueue) -> None:
+        self._buckets, self._wgrads = buckets, wgrads
         self._plan = cache(self._make_plan)
         self._kept: set[ParamBucket] = set()
         self._gathered: dict[ParamBucket, AsyncHandle] = {}
         self._grads = _GradientReducer(self._kept)
+        self._deferred_grads = _GradientReducer(self._kept)
 
     def before_forward(self, segment: Segment, route: Route) -> Callable[[], None] | None:
         """Prepare a segment. Returns what to call once backward has come back through it."""
@@ -62,6 +65,7 @@ class FullSharding:
         self.release_weights()
         self._kept.clear()
         self._grads.finish()
+        self._deferred_grads.finish()
 
     def _provide(self, needs: _Needs) -> None:
         self._keep_weights([*needs.weights, *needs.prefetch, *self._kept])
@@ -69,7 +73,9 @@ class FullSharding:
             if bucket not in self._gathered:
                 self._gathered[bucket] = bucket.gather_weights()
         # After the all-gathers: a group's collectives run in order, and those are needed first.
-        self._grads.switch_to(needs.grads)
+        deferred = [bucket for bucket in needs.grads if bucket.shards[0].is_deferred]
+        self._grads.switch_to([bucket for bucket in needs.grads if bucket not in deferred])
+        self._wgrads.then(partial(self._deferred_grads.switch_to, deferred))
         for bucket in needs.weights:
             self._gathered[bucket].wait()
 

@@ -33,7 +33,9 @@ class ColumnParallelLinear(ShardedModule):
             fused = list(alike)
             rows = [spec.weight.local_shape(tp)[0] for spec in fused]
             inputs, has_bias = fused[0].weight.shape[1], fused[0].bias is not None
-            linear: Any = build.kernels.linear(inputs, sum(rows), has_bias)
+            linear: Any = build.kernels.linear(
+                inputs, sum(rows), has_bias, build.defers(fused[0].weight)
+            )
             self.linears.append(linear)
             for index, spec in enumerate(fused):
                 self.register_shard(spec.weight, linear.weight, sum(rows[:index]))
@@ -54,7 +56,8 @@ class RowParallelLinear(ShardedModule):
         tp, self.tp_region = build.parallel.tp.size, build.tp_region
         outputs, inputs = spec.weight.local_shape(tp)
         # Under TP the bias is added after the sum over ranks, or it would count once for each.
-        self.linear = build.kernels.linear(inputs, outputs, spec.bias is not None and tp == 1)
+        has_bias = spec.bias is not None and tp == 1
+        self.linear = build.kernels.linear(inputs, outputs, has_bias, build.defers(spec.weight))
         self.late_bias = build.new_parameter(spec.bias) if spec.bias and tp > 1 else None
         self.register_shard(spec.weight, self.linear.weight)
         self.register_shard(spec.bias, self.linear.bias if tp == 1 else self.late_bias)
@@ -88,7 +91,9 @@ class ExpertLinear(ShardedModule):
             first = fused[0][0]
             rows, inputs = first.weight.local_shape(etp)
             sizes = (len(fused), inputs, rows * len(fused[0]))
-            linear: Any = build.kernels.grouped_linear(*sizes, first.bias is not None)
+            linear: Any = build.kernels.grouped_linear(
+                *sizes, first.bias is not None, build.defers(first.weight)
+            )
             self.linears.append(linear)
             for kind, parameters in (("weight", linear.weights), ("bias", linear.biases)):
                 for specs, parameter in zip(fused, parameters, strict=False):

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from megatron_lite.config import ParallelConfig, StorageDtype
+from megatron_lite.kernels.wgrad_queue import WgradQueue
 from megatron_lite.parallel.buckets import ParamAndGradBucket, ParamBucket, Sharding, assign_buckets
 from megatron_lite.parallel.context import ParallelContext
 from megatron_lite.parallel.fsdp import FullSharding
@@ -45,7 +46,8 @@ class ParamStore:
                 frozen.append(ParamBucket(shards, sharding))
         self.buckets: list[ParamBucket] = [*self.trained, *frozen]
         transient = [b for b in self.buckets if b.sharding.grads or b.sharding.weights]
-        self._full_sharding = FullSharding(transient) if transient else None
+        self._wgrads = blocks[0].build.kernels.wgrads if blocks else WgradQueue()
+        self._full_sharding = FullSharding(transient, self._wgrads) if transient else None
         self._reduced_once = [bucket for bucket in self.trained if not bucket.sharding.grads]
         self._overlaps_grad_reduce = layout.overlap_grad_reduce and any(
             b.sharding.within.size * b.sharding.across.size > 1 for b in self._reduced_once
@@ -108,7 +110,9 @@ class ParamStore:
         if self._full_sharding and (step := self._full_sharding.before_forward(segment, route)):
             after_backward.append(step)
         if self._overlaps_grad_reduce:
-            after_backward.append(partial(self._register_grad_ready, segment))
+            after_backward.append(
+                partial(self._wgrads.then, partial(self._register_grad_ready, segment))
+            )
         if after_backward and x.requires_grad:
             # Autograd runs later nodes first, so it reaches this view after all of the segment's
             # own nodes. A hook on `x` itself could run before theirs, where `x` is a leaf.
@@ -175,17 +179,19 @@ def _plan_buckets(
     """Each bucket's shards and sharding, in the order in which backward completes them.
 
     A bucket's parameters have the same sharding, dtype and update rule, which is None if frozen.
+    Under ZeRO-2 their gradients are also computed together: all in backward, or all deferred.
     """
     # Megatron's default: large enough that NCCL's rings are bound by bandwidth, not latency.
     size = layout.ddp_bucket_size or max(40_000_000, 1_000_000 * parallel.dp_cp.size)
-    kinds: dict[tuple[Sharding, UpdateRule | None, torch.dtype], list[list[ParamShardSpec]]]
+    kinds: dict[tuple[Sharding, UpdateRule | None, torch.dtype, bool], list[list[ParamShardSpec]]]
     kinds, place = defaultdict(lambda: [[] for _ in blocks]), {}
     for index, block in enumerate(blocks):
         for shard in block.shard_specs():
             sharding, parameter = _sharding_of(shard, layout, parallel), shard.parameter
             settings = block.build.config.optimizer
             rule = update_rule(shard.spec, settings) if parameter.requires_grad else None
-            kinds[sharding, rule, parameter.dtype][index].append(shard)
+            is_deferred = sharding.grads and shard.is_deferred
+            kinds[sharding, rule, parameter.dtype, is_deferred][index].append(shard)
             place[shard] = index
     buckets = [
         (shards, sharding)

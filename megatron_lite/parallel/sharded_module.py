@@ -25,6 +25,7 @@ class LayerBuildContext:
     config: Config
     parallel: ParallelContext
     kernels: Kernels
+    deferred: frozenset[str] = frozenset()  # weights whose gradients the schedule computes later
 
     @property
     def tp_region(self) -> TPRegion:
@@ -37,6 +38,9 @@ class LayerBuildContext:
         if settings.fp8 and settings.first_last_layers_bf16 and not first <= number < layers - last:
             return replace(self, kernels=self.kernels.without_fp8())
         return self
+
+    def defers(self, spec: ParamSpec) -> bool:
+        return spec.name in self.deferred
 
     def new_parameter(self, spec: ParamSpec) -> nn.Parameter:
         """This rank's shard of a logical tensor, not yet initialised."""
@@ -60,6 +64,7 @@ class ParamShardSpec:
     offset: Shape  # of the shard in the logical tensor
     is_main_replica: bool  # False where another rank of this model replica counts and saves it
     grad_reduce_group: Group | None  # ranks that each compute only a part of its gradient
+    is_deferred: bool = False  # its gradient is computed after the backward pass, in a `WgradTask`
 
     @property
     def is_matrix(self) -> bool:
@@ -96,7 +101,10 @@ class ShardedModule(nn.Module):
         )
         is_main = copy == 0 and (group is None or group.rank == 0)
         parameter.requires_grad_(spec.trains)
-        self._shard_specs.append(ParamShardSpec(parameter, rows, spec, offset, is_main, group))
+        is_deferred = spec.trains and self.build.defers(spec)
+        self._shard_specs.append(
+            ParamShardSpec(parameter, rows, spec, offset, is_main, group, is_deferred)
+        )
         if self.build.config.layout.shards_params and self._shard_specs[-1].is_matrix:
             parameter.untyped_storage().resize_(0)  # or building would allocate the whole model
 

@@ -1,6 +1,7 @@
 """Runs one rank's pipeline schedule. Without a pipeline, that is a schedule with no messages."""
 
 from collections import deque
+from contextlib import nullcontext
 from typing import Protocol
 
 import torch
@@ -8,8 +9,9 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from megatron_lite.config import ParallelConfig
+from megatron_lite.kernels.wgrad_queue import DeferredWgrads, WgradQueue
 from megatron_lite.parallel.group import AsyncHandle, Group
-from megatron_lite.schedules.pipeline import P2PBatch, Task, plan_pipeline
+from megatron_lite.schedules.pipeline import P2PBatch, Task, WgradTask, plan_pipeline
 
 # Batches of messages that may be under way at once. Each holds on to the tensors that it sends.
 MAX_PENDING_P2P = 2
@@ -33,15 +35,21 @@ class StageRunner(Protocol):
         It marks `x` as requiring a gradient, unless all of the model before it is frozen.
         """
 
+    def wgrad_queue(self, chunk: int) -> WgradQueue | None:
+        """The queue of a chunk that defers weight gradients. Only a backward pass asks for it."""
+
 
 def run_pipeline(runner: StageRunner, pp: Group, layout: ParallelConfig) -> None:
     shape = (pp.size, layout.virtual_stages, len(runner), layout.microbatch_group_size)
-    plan = plan_pipeline(*shape, runner.forward_only)[pp.rank]
+    zero_bubble = layout.pipeline_schedule == "zero-bubble"
+    plan = plan_pipeline(*shape, runner.forward_only, zero_bubble)[pp.rank]
     sent = {task for action in plan if isinstance(action, P2PBatch) for _, task in action.sends}
     executor = _Executor(runner, pp, sent)
     for action in plan:
         if isinstance(action, P2PBatch):
             executor.communicate(action)
+        elif isinstance(action, WgradTask):
+            executor.weight_gradients(action)
         elif action.backward:
             executor.backward(action)
         else:
@@ -56,6 +64,7 @@ class _Executor:
         self.outbox: dict[Task, Tensor] = {}
         self.pending: deque[AsyncHandle] = deque()
         self.graphs: dict[Task, tuple[Tensor | None, GradientEdge | None]] = {}
+        self.deferred: dict[WgradTask, DeferredWgrads] = {}
 
     def forward(self, task: Task) -> None:
         x = self._receive(task, "forward-recv") if task in self.inbox else None
@@ -73,12 +82,21 @@ class _Executor:
     def backward(self, task: Task) -> None:
         gradient = self._receive(task, "backward-recv") if task in self.inbox else None
         x, edge = self.graphs.pop(task)
-        with self.recorder.compute("backward-compute", task.microbatch):
+        queue = self.runner.wgrad_queue(task.chunk)
+        deferring = queue.deferring() if queue else nullcontext()
+        with self.recorder.compute("backward-compute", task.microbatch), deferring as deferred:
             if edge is not None and gradient is not None:
                 torch.autograd.backward([edge], [gradient])
+        if deferred:
+            self.deferred[WgradTask(task.chunk, task.microbatch)] = deferred
         if x is not None:
             # Frozen stages need no gradient, but their schedule still expects a message.
             self.outbox[task] = x.detach() if x.grad is None else x.grad.contiguous()
+
+    def weight_gradients(self, task: WgradTask) -> None:
+        if deferred := self.deferred.pop(task, None):
+            with self.recorder.compute("backward-compute", task.microbatch):
+                deferred.run()
 
     def communicate(self, batch: P2PBatch) -> None:
         buffers = {task: self.runner.recv_buffer(*task) for _, task in batch.receives}

@@ -1,14 +1,18 @@
-"""The 1F1B schedule, plain and interleaved, as a list of actions for each pipeline rank.
+"""The 1F1B and zero-bubble schedules, plain and interleaved, as each pipeline rank's actions.
 
 Each rank runs its tasks in Megatron's order. To place the messages, all ranks are simulated tick by
 tick: sender and receiver post a message at the end of the same tick, batched with their other
 messages of that tick. A batch then waits only for batches of the same or earlier ticks, so the
 schedule cannot deadlock, even under NCCL, whose sends block and whose messages have no tags.
+
+The zero-bubble schedule is ZB-H1, of https://arxiv.org/abs/2401.10241. It has 1F1B's passes and
+messages, and moves the weight gradients out of the backward passes into tasks of their own. Those
+neither send nor receive, so it cannot deadlock either.
 """
 
 import math
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from itertools import accumulate, chain
 from typing import NamedTuple
@@ -22,6 +26,13 @@ class Task(NamedTuple):
     backward: bool = False
 
 
+class WgradTask(NamedTuple):
+    """The weight gradients that one backward pass has deferred."""
+
+    chunk: int
+    microbatch: int
+
+
 class P2PBatch(NamedTuple):
     """The messages of one `batch_isend_irecv` call, as (peer's pipeline rank, task)."""
 
@@ -29,7 +40,8 @@ class P2PBatch(NamedTuple):
     receives: tuple[tuple[int, Task], ...]  # the inputs of these tasks
 
 
-RankActions = tuple[Task | P2PBatch, ...]
+Action = Task | WgradTask | P2PBatch
+RankActions = tuple[Action, ...]
 
 
 def task_order(
@@ -60,10 +72,44 @@ def task_order(
     return [task for task in order if task.microbatch < microbatches]
 
 
-def peak_in_flight(order: Sequence[Task], sizes: Sequence[float]) -> float:
-    """A rank's peak of saved activations, if a microbatch in chunk c saves `sizes[c]`."""
-    changes = (-sizes[task.chunk] if task.backward else sizes[task.chunk] for task in order)
-    return max(accumulate(changes, initial=0.0))
+def with_wgrad_tasks(actions: Iterable[Action], rank: int, chunks: int) -> Iterator[Action]:
+    """Turn one rank's 1F1B actions into those of the zero-bubble schedule.
+
+    A rank's weight gradients trail its backward passes by as many as it has fewer warm-up passes
+    than the first rank, so it holds no more microbatches than that one does. They run in order,
+    and only once the latest input gradient is on its way.
+    """
+    lag = rank if chunks == 1 else 2 * rank
+    deferred: deque[WgradTask] = deque()
+    for action in actions:
+        if isinstance(action, Task):
+            if len(deferred) > lag:
+                yield deferred.popleft()
+            if action.backward:
+                deferred.append(WgradTask(action.chunk, action.microbatch))
+        yield action
+        if isinstance(action, P2PBatch) and len(deferred) > lag:
+            yield deferred.popleft()
+    yield from deferred
+
+
+def peak_in_flight(
+    order: Iterable[Action], sizes: Sequence[float], deferred_sizes: Sequence[float] | None = None
+) -> float:
+    """A rank's peak of saved activations, if a microbatch in chunk c saves `sizes[c]`.
+
+    Between its backward pass and its `WgradTask` it keeps `deferred_sizes[c]`.
+    """
+    kept = deferred_sizes or [0.0] * len(sizes)
+
+    def change(action: Action) -> float:
+        if isinstance(action, P2PBatch):
+            return 0.0
+        if isinstance(action, WgradTask):
+            return -kept[action.chunk]
+        return kept[action.chunk] - sizes[action.chunk] if action.backward else sizes[action.chunk]
+
+    return max(accumulate(map(change, order), initial=0.0))
 
 
 @lru_cache(maxsize=16)
@@ -73,13 +119,14 @@ def plan_pipeline(
     microbatches: int,
     group_size: int | None = None,
     forward_only: bool = False,
+    zero_bubble: bool = False,
 ) -> tuple[RankActions, ...]:
     """Every rank's actions, for any number of microbatches."""
     queues = [
         deque(task_order(rank, pp, chunks, microbatches, group_size, forward_only))
         for rank in range(pp)
     ]
-    plans: list[list[Task | P2PBatch]] = [[] for _ in range(pp)]
+    plans: list[list[Action]] = [[] for _ in range(pp)]
     # The first stage's forward passes and the last stage's backward passes wait for no message.
     ready = {(0, Task(0, m)) for m in range(microbatches)}
     ready |= {(pp - 1, Task(chunks - 1, m, True)) for m in range(microbatches)}
@@ -101,4 +148,6 @@ def plan_pipeline(
         for rank, plan in enumerate(plans):
             if sends[rank] or receives[rank]:
                 plan.append(P2PBatch(tuple(sends[rank]), tuple(receives[rank])))
+    if zero_bubble:
+        return tuple(tuple(with_wgrad_tasks(plan, rank, chunks)) for rank, plan in enumerate(plans))
     return tuple(tuple(plan) for plan in plans)

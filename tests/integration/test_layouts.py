@@ -336,12 +336,34 @@ def test_sharded_gradients_and_weights(model, layout):
     assert_matches_one_process(job(model, **layout))
 
 
+ZERO_BUBBLE = {"pp": 2, "pipeline_schedule": "zero-bubble"}
+ON_TWO_REPLICAS = {"dp": 2, "rows": 1, **OVERLAPPED}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("model", "layout"),
+    [
+        (MODELS[1], {"pp": 4, "layers": 6, "batch": 6}),  # fewer microbatches than stages
+        (MODELS[0], {"tp": 2, "layers": 4, "virtual_stages": 2, "batch": 7, **ON_TWO_REPLICAS}),
+        (TIED_MTP, {**stages("Ett|tmm|L", 3), **ON_TWO_REPLICAS, **ZERO_2}),
+        (replace(REPEATED_MTP, **MLA), {**SP, "ep": 2, **ON_TWO_REPLICAS}),
+        # The routers' gradients are whole in backward, and the other matrices' later.
+        (DEEPSEEK, {"layers": 8, "virtual_stages": 2, **ON_TWO_REPLICAS, **ZERO_3}),
+    ],
+    ids=["deep", "interleaved", "MTP's own stage", "DeepSeek", "ZeRO-3"],
+)
+def test_the_zero_bubble_schedule(model, layout):
+    assert_matches_one_process(job(model, **ZERO_BUBBLE | layout))
+
+
 # Each feature, with the least that it needs.
 FEATURES = {
     "sequence parallel": {"tp": 2, "sequence_parallel": True},
     "context parallel": {"cp": 2},
     "more ranks than groups": {"tp": 2},
     "interleaved": {"pp": 2, "virtual_stages": 2},
+    "zero bubble": ZERO_BUBBLE,
     "given ends": {"pp": 2, "decoder_last_pipeline_num_layers": 2},
     "balanced": {"pp": 2, "balance_pipeline_stages": True},
     "distributed optimizer": {"dp": 2, "use_distributed_optimizer": True},

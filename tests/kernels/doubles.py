@@ -303,10 +303,12 @@ class GroupedLinear(BaseModule):
         params_dtype=None,
         parallel_mode=None,
         device="cuda",
+        delay_wgrad_compute=False,
     ):
         super().__init__()
         assert parallel_mode is None and fuse_wgrad_accumulation
         self.num_gemms, self.use_bias = num_gemms, bias
+        self.wgrad_store = WeightGradStore(delay_wgrad_compute)
         for n in range(num_gemms):
             weight = torch.full((out_features, in_features), torch.nan, dtype=params_dtype)
             init_method(weight)
@@ -352,16 +354,25 @@ class _GroupedLinear(torch.autograd.Function):
     @staticmethod
     def backward(ctx, grad):
         count, module, saved = len(ctx.m_splits), ctx.module, ctx.saved_tensors
-        dgrads, bias_grads = [], []
+        dgrads, bias_grads, dys, delays = [], [], [], module.wgrad_store.enabled
         for n, dy in enumerate(grad.split(ctx.m_splits)):
-            has_bias_grad = module.use_bias and (ctx.recipe or ctx.needs_wgrad)
+            has_bias_grad = module.use_bias and (ctx.recipe or (ctx.needs_wgrad and not delays))
             bias_grads.append(dy.sum(dim=0) if has_bias_grad else None)
             if ctx.recipe:
                 dy = module.quantize(dy, ctx.recipe, "scaling_bwd", 2 * n)
             dgrads.append(dy @ saved[count + n])
-            if ctx.needs_wgrad:
-                total, beta = ctx.weights[n].main_grad, 0 if ctx.overwrites else 1
-                total.addmm_(dy.T.to(total.dtype), saved[n].to(total.dtype), beta=beta)
+            dys.append(dy)
+
+        def wgrad_gemm(xs, dys, totals):
+            for x, dy, total in zip(xs, dys, totals, strict=True):
+                total.addmm_(dy.T.to(total.dtype), x.to(total.dtype), beta=int(not ctx.overwrites))
+
+        if ctx.needs_wgrad:
+            tensors = [saved[:count], dys, [weight.main_grad for weight in ctx.weights]]
+            if delays:
+                module.wgrad_store.put(tensors, wgrad_gemm)
+            else:
+                wgrad_gemm(*tensors)
         if ctx.updates_scales:
             _update_scales("scaling_bwd", ctx.recipe)
         return torch.cat(dgrads), None, None, None, *[None] * count, *bias_grads

@@ -1,0 +1,90 @@
+"""Which weight gradients the zero-bubble schedule defers. The model and the planner both read this.
+
+A deferred product keeps its input and its output's gradient. Those are about as large as the
+activations that the backward pass has freed, as long as nothing is deferred that would keep what
+recomputation or sequence parallelism has saved.
+"""
+
+from functools import lru_cache
+
+from megatron_lite.config import Config, ParallelConfig
+from megatron_lite.spec.latent_attention import LatentAttentionSpec
+from megatron_lite.spec.model import LayerSpec, MlpSpec, MoeSpec, spec_of
+from megatron_lite.spec.stages import layers_of_stages, mtp_stage, recompute_blocks, recomputes_mtp
+from megatron_lite.spec.tensors import LinearSpec
+
+Product = tuple[LinearSpec, ...]
+"""Matrices that multiply the same input."""
+
+
+def deferring_layers(config: Config) -> list[list[LayerSpec]]:
+    """For each pipeline stage, the layers that defer: those that are not recomputed.
+
+    No stage waits for the first one's backward pass, so that one defers nothing.
+    """
+    layout, spec, stages = config.layout, spec_of(config), layers_of_stages(config)
+    found: list[list[LayerSpec]] = [[] for _ in stages]
+    if layout.pipeline_schedule == "1f1b":
+        return found
+    for stage, numbers in enumerate(stages[1:], start=1):
+        for within, recomputed in recompute_blocks(len(numbers), layout):
+            if not recomputed:
+                found[stage] += (spec.layers[number] for number in numbers[within])
+        if stage == mtp_stage(layout) and not recomputes_mtp(layout):
+            found[stage] += (depth.layer for depth in spec.mtp)
+    return found
+
+
+def deferred_dense_products(layer: LayerSpec, layout: ParallelConfig) -> list[Product]:
+    """The products of a deferring layer, outside its routed experts."""
+    attention, mlp = layer.attention, layer.mlp
+    columns, rows = list(attention.products), [attention.proj]
+    if isinstance(attention, LatentAttentionSpec) and layout.recomputes("mla_up_proj"):
+        columns = [attention.down]
+    dense, module = (
+        (mlp.shared_expert, "shared_experts") if isinstance(mlp, MoeSpec) else (mlp, "mlp")
+    )
+    in_recomputed_moe = isinstance(mlp, MoeSpec) and layout.recomputes("moe")
+    if dense and not (in_recomputed_moe or layout.recomputes(module)):
+        columns.append(dense.fc1)
+        rows += [] if layout.recomputes(f"{module}_act") else [dense.down]
+    # Under sequence parallelism a row-parallel layer's gradient has been gathered over TP.
+    return columns if layout.sequence_parallel else [*columns, *((row,) for row in rows)]
+
+
+def deferred_expert_products(expert: MlpSpec, layout: ParallelConfig) -> list[Product]:
+    if layout.recomputes("moe"):
+        return []
+    return [expert.fc1] if layout.recomputes("moe_act") else [expert.fc1, (expert.down,)]
+
+
+def deferred_weights(config: Config) -> frozenset[str]:
+    """By name. Frozen ones are included, so that all of a layer's experts are built alike."""
+    layout, products = config.layout, []
+    for layer in (layer for stage in deferring_layers(config) for layer in stage):
+        products += deferred_dense_products(layer, layout)
+        for expert in layer.mlp.experts if isinstance(layer.mlp, MoeSpec) else ():
+            products += deferred_expert_products(expert, layout)
+    return frozenset(linear.weight.name for product in products for linear in product)
+
+
+def splits_backward(config: Config) -> list[bool]:
+    """For each stage, whether any of its ranks has a weight gradient to defer."""
+    return [
+        any(deferred_flops_per_token(layer, config.layout) for layer in layers)
+        for layers in deferring_layers(config)
+    ]
+
+
+@lru_cache(maxsize=16384)  # the layout search asks again for each candidate
+def deferred_flops_per_token(layer: LayerSpec, layout: ParallelConfig) -> float:
+    def flops(products: list[Product]) -> int:
+        weights = (linear.weight for product in products for linear in product)
+        return sum(2 * weight.shape[0] * weight.shape[1] for weight in weights if weight.trains)
+
+    total: float = flops(deferred_dense_products(layer, layout))
+    if isinstance(moe := layer.mlp, MoeSpec):
+        for expert, numbers in moe.expert_kinds.items():
+            share = moe.topk * len(numbers) / moe.num_experts
+            total += share * flops(deferred_expert_products(expert, layout))
+    return total
