@@ -2,6 +2,7 @@
 
 import os
 import weakref
+from unittest import mock
 
 import numpy as np
 import torch
@@ -27,11 +28,29 @@ from megatron_lite.spec.ranks import rank_groups
 
 
 class TensorPeak(TorchDispatchMode):
-    """Adds up every storage that an operator returns, from then until it is freed."""
+    """Adds up every storage that an operator returns, from then until it is freed.
+
+    ZeRO-2 and 3 resize storages, which is no operator, and so is watched separately.
+    """
 
     def __init__(self):
         super().__init__()
         self.sizes, self.live, self.peak = {}, 0, 0
+
+    def __enter__(self):
+        resize = torch.UntypedStorage.resize_
+
+        def counted(storage, size):
+            resize(storage, size)
+            self._count(storage)
+
+        self._resizing = mock.patch.object(torch.UntypedStorage, "resize_", counted)
+        self._resizing.start()
+        return super().__enter__()
+
+    def __exit__(self, *error):
+        self._resizing.stop()
+        return super().__exit__(*error)
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         result = operator(*args, **(kwargs or {}))
@@ -42,10 +61,10 @@ class TensorPeak(TorchDispatchMode):
 
     def _count(self, storage):
         if id(storage) not in self.sizes:
-            self.sizes[id(storage)] = storage.nbytes()
             weakref.finalize(storage, self._free, id(storage))
-            self.live += storage.nbytes()
-            self.peak = max(self.peak, self.live)
+        self.live += storage.nbytes() - self.sizes.get(id(storage), 0)
+        self.sizes[id(storage)] = storage.nbytes()
+        self.peak = max(self.peak, self.live)
 
     def _free(self, key):
         self.live -= self.sizes.pop(key)
