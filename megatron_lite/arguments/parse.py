@@ -18,6 +18,7 @@ from megatron_lite.arguments.model import REQUIRED_FLAGS, model_from_flags, mode
 from megatron_lite.arguments.moe import router_from_flags
 from megatron_lite.arguments.mtp import mtp_warnings
 from megatron_lite.arguments.muon import check_muon
+from megatron_lite.arguments.planning import check_needs_dry_run, gpu_from_flags
 from megatron_lite.arguments.rotary import rotary_values
 from megatron_lite.arguments.schedules import schedule_from_flags, training_from_flags
 from megatron_lite.arguments.tokenizer import (
@@ -37,6 +38,7 @@ from megatron_lite.errors import ConfigError
 from megatron_lite.schedules.batch_size import all_batch_sizes
 from megatron_lite.schedules.learning_rate import check_schedule
 from megatron_lite.spec.freeze import check_freeze
+from megatron_lite.spec.gpus import Gpu
 from megatron_lite.spec.layout_checks import check_layout
 
 
@@ -46,9 +48,12 @@ class Invocation:
     notes: tuple[str, ...] = ()  # for start-up: ignored flags, flags with no effect, notices
     listing: tuple[str, ...] = ()  # every setting, as Megatron prints its arguments
     dry_run: bool = False
+    gpu: Gpu | None = None
+    assumed_mfu: float | None = None
     gpu_memory_gb: float | None = None
     show_batch: int | None = None
     hints: tuple[str, ...] = ()  # the given flags that are ignored
+    given: tuple[str, ...] = ()  # the names of all given flags
 
 
 def parse(
@@ -74,8 +79,7 @@ def parse(
             "--world-size goes only with --dry-run or --show-batch; a real run has as many ranks "
             "as torchrun or srun starts."
         )
-    if flags.gpu_memory_gb and not planning:
-        raise ConfigError("--gpu-memory-gb goes only with --dry-run; add that flag.")
+    check_needs_dry_run(flags, planning)
     assume_size = world_size == 1 and (flags.dry_run or flags.show_batch) and not flags.world_size
     cluster = runtime.cluster_from_flags(flags)
     limit_time(cluster.startup_timeout_seconds)
@@ -96,9 +100,12 @@ def parse(
         notes=(*no_effect_notes(flags, resolved), *flags.notes),
         listing=tuple(listing),
         dry_run=flags.dry_run,
+        gpu=gpu_from_flags(flags, config.kernels),
+        assumed_mfu=flags.assumed_mfu,
         gpu_memory_gb=flags.gpu_memory_gb,
         show_batch=flags.show_batch,
         hints=given_hints(flags),
+        given=tuple(flags.given),
     )
 
 

@@ -11,6 +11,7 @@ from megatron_lite.arguments.latent_attention import LATENT_ATTENTION
 from megatron_lite.arguments.layer_form import LAYER_FORM
 from megatron_lite.arguments.muon import MUON
 from megatron_lite.arguments.pipeline_layout import LAYOUT_FLAG, PipelineLayout
+from megatron_lite.arguments.planning import TARGET_GPU
 from megatron_lite.arguments.rotary import POSITIONS
 from megatron_lite.arguments.sharding import SHARDING
 from megatron_lite.arguments.values import (
@@ -456,8 +457,7 @@ BEFORE_A_RUN = (
     Flag("--dry-run", None, "check the flags, print the plan and exit; needs no GPU and no data",
          ours=True),
     Flag("--world-size", RANKS, "the number of ranks for --dry-run or --show-batch", ours=True),
-    Flag("--gpu-memory-gb", Float(positive=True, maximum=1e6), "with --dry-run: say whether the "
-         "job fits in X GiB per GPU, and list the best layouts that do", ours=True),
+    *TARGET_GPU,
     Flag("--show-batch", POSITIVE, "print this iteration's batch, targets marked, and exit",
          ours=True),
 )

@@ -4,6 +4,7 @@ from megatron_lite.arguments.parse import Invocation
 from megatron_lite.data.vocab_size import local_vocab_size
 from megatron_lite.formats import huggingface
 from megatron_lite.planner.advice import describe_best_layouts, describe_fit, plan_record
+from megatron_lite.planner.forecast import forecast
 from megatron_lite.planner.memory_warnings import memory_warnings
 from megatron_lite.planner.summary import describe_plan, guess_vocabulary
 from megatron_lite.telemetry.metrics_file import append_record
@@ -23,11 +24,13 @@ def dry_run(invocation: Invocation) -> None:
         )
     config = config.with_vocabulary(vocabulary)
     notes += memory_warnings(config, invocation.hints)
+    gpu = invocation.gpu
+    times = gpu and forecast(config, gpu, invocation.assumed_mfu)
     if path := config.logging.metrics_file:
-        append_record(path, plan_record(config))
+        append_record(path, plan_record(config, times))
 
-    parts = ["\n".join(notes), describe_plan(config)]
-    if invocation.gpu_memory_gb:
-        parts.append(describe_fit(config, invocation.gpu_memory_gb))
-        parts.append("\n".join(describe_best_layouts(config, invocation.gpu_memory_gb)))
+    parts = ["\n".join(notes), describe_plan(config, times)]
+    if gib := invocation.gpu_memory_gb or (gpu and gpu.gib):
+        parts.append(describe_fit(config, gib))
+        parts.append("\n".join(describe_best_layouts(config, gib, invocation.given)))
     print("\n\n".join(filter(None, parts)))

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from megatron_lite.config import Config
 from megatron_lite.planner.attention_activations import CoreAttentionActivations
+from megatron_lite.planner.fp8 import saved_fp8_bytes
 from megatron_lite.planner.latent_activations import LatentActivations
 from megatron_lite.planner.moe_activations import MoeActivations
 from megatron_lite.spec.kernel_limits import max_add_norm_width
@@ -116,7 +117,27 @@ class Activations:
         # The MLP's gradients come first, while all that the layer kept is still there.
         transient = max(in_mlp.transient, core.transient(freed=in_mlp.saved))
         gradients = (self.hidden + self.gathered) * self.size
+        if self.config.kernels.fp8:
+            saved += self._fp8_change(layer)
         return LayerBytes(saved + in_mlp.saved, transient + gradients)
+
+    def _fp8_change(self, layer: LayerSpec) -> int:
+        """What FP8 adds to a layer's saved bytes; mostly less than 0.
+
+        Its linear layers save their inputs in one byte an element, gathered, and never drop them.
+        """
+        mlp, recomputes = layer.mlp, self.layout.recomputes
+        normed = self.gathered - self.normed_bytes
+        # Attention's kernel keeps its own output beside the projection's copy.
+        change = (
+            _trains(*layer.attention.inputs) * normed + _trains(layer.attention.proj) * self.query
+        )
+        if isinstance(mlp, MoeSpec) and not recomputes("moe"):
+            change += self.moe.fp8_change(mlp)
+        elif isinstance(mlp, MlpSpec) and not recomputes("mlp"):
+            activated = self._ffn(mlp) * (1 - self.size * (not recomputes("mlp_act")))
+            change += _trains(*mlp.fc1) * normed + _trains(mlp.down) * activated
+        return change + saved_fp8_bytes(self.config, layer)
 
     def _attention(self, layer: LayerSpec) -> CoreAttentionActivations | LatentActivations:
         spec = layer.attention

@@ -1,17 +1,36 @@
 """The `plan` record of --dry-run, and its advice on whether a job fits a GPU's memory."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
+from fnmatch import fnmatchcase
 
-from megatron_lite.config import Config, ParallelConfig
+from megatron_lite.config import Config
 from megatron_lite.planner import memory
-from megatron_lite.planner.layout_search import USABLE_SHARE, best_layouts, layout_flags
+from megatron_lite.planner.forecast import Forecast
+from megatron_lite.planner.layout_search import (
+    USABLE_SHARE,
+    best_layouts,
+    layout_flags,
+    narrower_layouts,
+)
 from megatron_lite.planner.memory import GIB, format_bytes
+from megatron_lite.planner.savings import ROUNDING, describe_savings
 from megatron_lite.planner.steps import flops_per_step, microbatches_per_step, pipeline_bubble
+from megatron_lite.planner.summary import describe_sharding
 from megatron_lite.spec.model import count_active_parameters, count_parameters
 from megatron_lite.spec.stages import layers_per_stage
 
+LISTED_LAYOUTS = 5
+# Shell patterns of the flags that the search decides, and that not every line has.
+_LAYOUT_FLAGS = """
+    --sequence-parallel --*-virtual-* --decoder-*-pipeline-num-layers --account-for-*
+    --pipeline-model-parallel-layout --pipeline-schedule --*recompute* --activations-checkpoint-*
+    --use-*-fsdp* --torch-fsdp2-* --*-sharding-strategy --enable-full-sharding-in-hsdp
+    --*-optimizer-instances
+"""
 
-def plan_record(config: Config) -> dict[str, object]:
+
+def plan_record(config: Config, times: Forecast | None = None) -> dict[str, object]:
     microbatches = microbatches_per_step(config)
     return {
         "event": "plan",
@@ -22,25 +41,31 @@ def plan_record(config: Config) -> dict[str, object]:
         "memory_bytes_per_stage": [stage.total for stage in memory.memory_per_stage(config)],
         "pipeline_bubble": pipeline_bubble(config.layout, microbatches),
         "vocab_size": config.model.vocab_size,
+        "step_seconds": times and times.step_seconds,
+        "gpu_hours": times and times.gpu_hours,
     }
 
 
 def describe_fit(config: Config, gib: float) -> str:
     peak = memory.peak_memory(config)
     needs = f"its fullest stage needs {format_bytes(peak)}"
-    if peak > gib * GIB:
-        return f"This layout does not fit in {gib:g} GiB: {needs}."
-    if peak > USABLE_SHARE * gib * GIB:
-        return (
+    if peak <= USABLE_SHARE * gib * GIB:
+        return f"This layout fits in {gib:g} GiB: {needs}."
+    verdict = f"This layout does not fit in {gib:g} GiB: {needs}."
+    if peak <= gib * GIB:
+        verdict = (
             f"This layout only just fits in {gib:g} GiB: {needs}, which may leave too little for "
             "CUDA and NCCL."
         )
-    return f"This layout fits in {gib:g} GiB: {needs}."
+    return "\n".join([verdict, *describe_savings(config)])
 
 
-def describe_best_layouts(config: Config, gib: float) -> Iterator[str]:
+def describe_best_layouts(config: Config, gib: float, given: Sequence[str]) -> Iterator[str]:
+    """`given` are the names of the command's own flags."""
     world, spare = config.layout.world_size, f"with {1 - USABLE_SHARE:.0%} to spare"
-    candidates = best_layouts(config, gib * GIB)
+    exact = best_layouts(config, gib * GIB, LISTED_LAYOUTS)
+    narrower = list(narrower_layouts(config, gib * GIB, exact[0].seconds if exact else math.inf))
+    candidates = exact[: LISTED_LAYOUTS - len(narrower)] + narrower
     if not candidates:
         fp32 = ", --bf16" if config.kernels.dtype == "float32" else ""
         yield (
@@ -48,29 +73,26 @@ def describe_best_layouts(config: Config, gib: float) -> Iterator[str]:
             "or a shorter --seq-length."
         )
         return
+    lines = [f"{layout_flags(each.config)} {each.rounding_flags}".rstrip() for each in candidates]
     yield f"The best layouts that fit {spare}, likely fastest first."
-    leftovers = " and ".join(_flags_to_remove(config.layout))
+    leftovers = " and ".join(_flags_to_remove(given, lines))
     yield "Add one line to your flags" + (f", and remove {leftovers}:" if leftovers else ":")
-    for candidate in candidates:
+    for candidate, line in zip(candidates, lines, strict=True):
         layout = candidate.config.layout
         bubble = pipeline_bubble(layout, microbatches_per_step(candidate.config))
-        replicas = f"DP {layout.dp}" + f", EDP {layout.expert_dp}" * bool(config.model.num_experts)
-        yield f"\n  # {replicas}, {format_bytes(candidate.peak_bytes)}, bubble {bubble:.1%}"
-        yield f"  {layout_flags(candidate.config)}"
+        facts = [f"DP {layout.dp}", *[f"EDP {layout.expert_dp}"] * bool(config.model.num_experts)]
+        facts += [describe_sharding(layout) * layout.shards_grads]
+        facts += [format_bytes(candidate.peak_bytes), f"bubble {bubble:.1%}"]
+        caveat = ""
+        if candidate.rounding_flags:
+            caveat = f"; faster still, but {ROUNDING}" if exact else f"; {ROUNDING}"
+        yield f"\n  # {', '.join(filter(None, facts))}{caveat}"
+        yield f"  {line}"
 
 
-def _flags_to_remove(layout: ParallelConfig) -> list[str]:
-    """Those that no later flag can undo."""
-    recompute = layout.recompute_granularity, layout.recompute_modules, layout.moe_layer_recompute
-    flags = {
-        "the virtual-stage flags": layout.virtual_stages > 1
-        and not layout.pipeline_model_parallel_layout,
-        "the recompute flags": any(recompute),
-        "--sequence-parallel": layout.sequence_parallel,
-        "--decoder-first-pipeline-num-layers": layout.decoder_first_pipeline_num_layers,
-        "--decoder-last-pipeline-num-layers": layout.decoder_last_pipeline_num_layers,
-        "--pipeline-model-parallel-layout": layout.pipeline_model_parallel_layout,
-        "--account-for-embedding-in-pipeline-split": layout.account_for_embedding_in_pipeline_split,
-        "--account-for-loss-in-pipeline-split": layout.account_for_loss_in_pipeline_split,
-    }
-    return [flag for flag, given in flags.items() if given]
+def _flags_to_remove(given: Sequence[str], lines: Sequence[str]) -> list[str]:
+    """The command's layout flags that some line neither repeats nor overrides."""
+    in_all = set.intersection(*(set(line.split()) for line in lines))
+    patterns = _LAYOUT_FLAGS.split()
+    chosen = (name for name in given if any(fnmatchcase(name, each) for each in patterns))
+    return [name for name in chosen if name not in in_all]

@@ -4,14 +4,16 @@ import math
 from bisect import insort
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cache, lru_cache
 from itertools import product
 from operator import attrgetter, itemgetter
 from typing import Literal
 
-from megatron_lite.config import Config, ModelConfig, ParallelConfig
+from megatron_lite.config import Config, ModelConfig, OptimizerConfig, ParallelConfig
 from megatron_lite.errors import ConfigError
 from megatron_lite.planner.memory import memory_per_stage
-from megatron_lite.planner.step_time import stage_loads, step_seconds
+from megatron_lite.planner.savings import ZERO_2, ZERO_3, narrower_state, zero_stages
+from megatron_lite.planner.step_time import GPUS_PER_NODE, stage_loads, step_seconds
 from megatron_lite.planner.steps import largest_batch
 from megatron_lite.schedules.batch_size import all_batch_sizes
 from megatron_lite.spec.layout_checks import check_layout, divisors, tensor_parallel_sizes
@@ -20,6 +22,8 @@ USABLE_SHARE = 0.9  # of a GPU; the rest is for the CUDA context, NCCL and the a
 
 MICRO_BATCH_SIZES = (1, 2, 4, 8, 16, 32)
 VIRTUAL_STAGES = (1, 2, 4)
+HSDP_SPANS = (GPUS_PER_NODE, 8 * GPUS_PER_NODE)  # ranks within which ZeRO-2 and 3 may be kept
+WORTH_ROUNDING = 1.02  # the least gain in speed for which bf16 gradients or moments are offered
 
 # --recompute-granularity, and --moe-layer-recompute
 Recompute = tuple[Literal["full", "selective"] | None, bool]
@@ -32,26 +36,29 @@ class Candidate:
     config: Config
     seconds: float  # by the model in `step_time`
     peak_bytes: int
+    rounding_flags: str = ""  # those that store more in bf16 than the job asked for
 
 
 def best_layouts(config: Config, gpu_bytes: float, count: int = 5) -> list[Candidate]:
     """The best way to run each split of the same ranks and batch, for the best few splits."""
-    limit = USABLE_SHARE * gpu_bytes
-    # No variant of a split is faster than its fastest without recomputation. Trying the splits in
-    # that order, the search can stop long before it has sized the memory of them all.
-    bounds = [(_timed_variants(split, [(None, False)])[0][0], split) for split in _splits(config)]
-    found: list[Candidate] = []
-    for bound, split in sorted(bounds, key=itemgetter(0)):
-        if len(found) >= count and found[count - 1].seconds <= bound:
-            break
-        if candidate := _best_variant(split, limit):
-            insort(found, candidate, key=attrgetter("seconds"))
-    return found[:count]
+    return _search(config, config.optimizer, gpu_bytes, count)
+
+
+def narrower_layouts(config: Config, gpu_bytes: float, to_beat: float) -> Iterator[Candidate]:
+    """The best layout with bf16 gradients, then with bf16 moments too, if the room gains time."""
+    narrowed = config
+    flags: list[str] = []
+    while step := next(narrower_state(narrowed), None):
+        narrowed, flags = replace(narrowed, optimizer=step[1]), [*flags, step[0]]
+        for best in _search(config, narrowed.optimizer, gpu_bytes, 1, to_beat / WORTH_ROUNDING):
+            to_beat = best.seconds
+            yield replace(best, rounding_flags=" ".join(flags))
 
 
 def layout_flags(config: Config) -> str:
     """The flags that turn a command without layout flags into this candidate."""
     layout, training, chunks = config.layout, config.training, config.layout.virtual_stages
+    instances = layout.num_distributed_optimizer_instances
     flags = {
         f"--tensor-model-parallel-size {layout.tp}": True,
         f"--pipeline-model-parallel-size {layout.pp}": True,
@@ -64,12 +71,42 @@ def layout_flags(config: Config) -> str:
         "--balance-pipeline-stages": layout.balance_pipeline_stages,
         f"--num-virtual-stages-per-pipeline-rank {chunks}": chunks > 1,
         "--use-distributed-optimizer": layout.use_distributed_optimizer,
+        ZERO_3 if layout.shards_params else ZERO_2: layout.shards_grads,
+        f"--num-distributed-optimizer-instances {instances}": instances > 1,
         "--overlap-grad-reduce": layout.overlap_grad_reduce,
         "--overlap-param-gather": layout.overlap_param_gather,
         f"--recompute-granularity {layout.recompute_granularity}": layout.recompute_granularity,
         "--moe-layer-recompute": layout.moe_layer_recompute,
     }
     return " ".join(flag for flag, wanted in flags.items() if wanted)
+
+
+def _search(
+    config: Config,
+    optimizer: OptimizerConfig,
+    gpu_bytes: float,
+    count: int,
+    to_beat: float = math.inf,
+) -> list[Candidate]:
+    # Trying the splits by their bounds, it can stop long before it has sized the memory of all.
+    found: list[Candidate] = []
+    for bound, split in _bounded_splits(config):
+        if bound >= to_beat:
+            break
+        if candidate := _best_variant(split, optimizer, USABLE_SHARE * gpu_bytes, to_beat):
+            insort(found, candidate, key=attrgetter("seconds"))
+            to_beat = found[count - 1].seconds if len(found) >= count else to_beat
+    return found[:count]
+
+
+@lru_cache(maxsize=1)
+def _bounded_splits(config: Config) -> list[tuple[float, Config]]:
+    """The splits by their least time: under ZeRO-1, and with no recomputation."""
+    bounds = [
+        (_timed_variants(split, [split.layout], [(None, False)])[0][0], split)
+        for split in _splits(config)
+    ]
+    return sorted(bounds, key=itemgetter(0))
 
 
 def _splits(config: Config) -> Iterator[Config]:
@@ -128,16 +165,39 @@ def _expert_splits(model: ModelConfig, ranks: int) -> list[tuple[int, int | None
     return [(ep, etp) for ep, etp in splits if model.moe_ffn_hidden_size % etp == 0]
 
 
-def _best_variant(frugal: Config, limit: float) -> Candidate | None:
-    if _peak_within(frugal, limit) is None:
-        return None
-    recomputes = SPARSE_RECOMPUTES if frugal.model.num_experts else DENSE_RECOMPUTES
-    for seconds, layout, samples in _timed_variants(frugal, recomputes):
+def _best_variant(
+    frugal: Config, optimizer: OptimizerConfig, limit: float, to_beat: float
+) -> Candidate | None:
+    def variant(layout: ParallelConfig, samples: int) -> Config:
         training = replace(frugal.training, micro_batch_size=samples)
-        config = replace(frugal, layout=layout, training=training)
-        if (peak := _peak_within(config, limit)) is not None:
-            return Candidate(config, seconds, peak)
+        return replace(frugal, layout=layout, training=training, optimizer=optimizer)
+
+    @cache
+    def peak_of(layout: ParallelConfig, samples: int) -> int | None:
+        if samples > 1 and peak_of(layout, samples // 2) is None:
+            return None
+        return _peak_within(variant(layout, samples), limit)
+
+    shardings = [layout for layout in _shardings(frugal) if peak_of(layout, 1)]
+    recomputes = SPARSE_RECOMPUTES if frugal.model.num_experts else DENSE_RECOMPUTES
+    for seconds, layout, samples in _timed_variants(frugal, shardings, recomputes):
+        if seconds >= to_beat:
+            break
+        if peak := peak_of(layout, samples):
+            return Candidate(variant(layout, samples), seconds, peak)
     return None
+
+
+def _shardings(config: Config) -> Iterator[ParallelConfig]:
+    """ZeRO-1; then ZeRO-2 and 3, over all replicas or in instances that each span a few nodes."""
+    layout, replicas = config.layout, config.layout.dp * config.layout.cp
+    yield layout
+    if max(replicas, layout.expert_dp if config.model.num_experts else 1) == 1:
+        return
+    ranks = {math.gcd(replicas, span // layout.tp or 1) for span in HSDP_SPANS}
+    instances = sorted({1, *(replicas // n for n in ranks if n > 1)})
+    for sharded, count in product(zero_stages(config).values(), instances):
+        yield replace(sharded, num_distributed_optimizer_instances=count)
 
 
 def _peak_within(config: Config, limit: float) -> int | None:
@@ -149,14 +209,14 @@ def _peak_within(config: Config, limit: float) -> int | None:
 
 
 def _timed_variants(
-    frugal: Config, recomputes: Sequence[Recompute]
+    frugal: Config, shardings: Sequence[ParallelConfig], recomputes: Sequence[Recompute]
 ) -> list[tuple[float, ParallelConfig, int]]:
     """The ways to run one split, fastest first: seconds, layout and micro-batch size."""
     layout, loads = frugal.layout, stage_loads(frugal)
     most_chunks = frugal.model.num_layers // layout.pp if layout.pp > 1 else 1
     layouts = [
-        replace(layout, virtual_stages=chunks, recompute_granularity=how, moe_layer_recompute=moe)
-        for chunks, (how, moe) in product(VIRTUAL_STAGES, recomputes)
+        replace(each, virtual_stages=chunks, recompute_granularity=how, moe_layer_recompute=moe)
+        for each, chunks, (how, moe) in product(shardings, VIRTUAL_STAGES, recomputes)
         if chunks <= most_chunks
     ]
     per_replica = largest_batch(frugal) / layout.dp

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from megatron_lite.config import Config
 from megatron_lite.planner.activations import Activations
+from megatron_lite.planner.fsdp_buffers import fsdp_buffer_bytes
 from megatron_lite.planner.model_state import model_state
 from megatron_lite.planner.steps import microbatches_per_step
 from megatron_lite.schedules.pipeline import peak_in_flight, task_order
@@ -36,10 +37,11 @@ class MemoryEstimate:
     gradients: int
     optimizer: int
     activations: int  # with the temporaries of the moment at which they peak
+    gathered: int = 0  # under ZeRO-2 and 3, the whole weights and gradients of the running layers
 
     @property
     def total(self) -> int:
-        return self.weights + self.gradients + self.optimizer + self.activations
+        return self.weights + self.gradients + self.optimizer + self.activations + self.gathered
 
 
 def memory_per_stage(config: Config) -> Iterator[MemoryEstimate]:
@@ -52,8 +54,9 @@ def memory_per_stage(config: Config) -> Iterator[MemoryEstimate]:
         if rank == mtp_rank(layout):  # a repeated layer counts once
             layers += {depth.name: depth.layer for depth in spec.mtp}.values()
         state = model_state(config, rank, layers)
-        working = max(_peak_activations(config, activations, rank, chunks), state.update)
-        yield MemoryEstimate(state.weights, state.gradients, state.optimizer, working)
+        gathered = fsdp_buffer_bytes(config, activations, rank, chunks)
+        working = max(_peak_activations(config, activations, rank, chunks), state.update - gathered)
+        yield MemoryEstimate(state.weights, state.gradients, state.optimizer, working, gathered)
 
 
 def peak_memory(config: Config) -> int:

@@ -1,6 +1,7 @@
 """Warnings for Megatron's memory savers that are accepted and ignored, with the bytes at stake."""
 
 from collections.abc import Container
+from dataclasses import replace
 
 from megatron_lite.config import Config
 from megatron_lite.planner.memory import format_bytes, memory_per_stage
@@ -15,10 +16,8 @@ def memory_warnings(config: Config, hints: Container[str]) -> list[str]:
     )
     if layout.fine_grained_activation_offloading:
         offloading = "--fine-grained-activation-offloading"
-    trains_in_bf16 = kernels.dtype == "bfloat16" and not config.training.skip_train
-    narrow_gradients = "--grad-reduce-in-bf16" in hints and trains_in_bf16
     narrow_weights = "--fp8-param-gather" in hints and kernels.fp8
-    if not (offloading or narrow_gradients or narrow_weights):
+    if not (offloading or narrow_weights):
         return []
 
     if not config.model.padded_vocab_size:
@@ -31,14 +30,9 @@ def memory_warnings(config: Config, hints: Container[str]) -> list[str]:
             f"to {at_stake} more than with offloading. If the job does not fit, add "
             "--recompute-granularity full"
         )
-    if narrow_gradients:
-        at_stake = format_bytes(max(stage.gradients for stage in stages) // 2)
-        warnings.append(
-            "WARNING: --grad-reduce-in-bf16 is ignored: gradients stay in fp32, which takes up to "
-            f"{at_stake} more on a device"
-        )
     if narrow_weights:
-        at_stake = format_bytes(max(stage.weights for stage in stages))
+        plain = replace(config, kernels=replace(kernels, fp8=None))
+        at_stake = format_bytes(max(stage.weights for stage in memory_per_stage(plain)))
         warnings.append(
             "WARNING: --fp8-param-gather is ignored: the weights are kept beside their FP8 copies, "
             f"which takes up to {at_stake} more on a device"

@@ -1,20 +1,14 @@
-"""The memory of one rank's weights, gradients and optimizer state."""
+"""The memory that one rank's weights, gradients and optimizer state take throughout a run."""
 
-import math
-from collections.abc import Mapping, Sequence
-from functools import lru_cache
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from megatron_lite.config import Config, ParallelConfig
 from megatron_lite.planner.activations import BYTES
-from megatron_lite.spec.model import (
-    LayerSpec,
-    MoeSpec,
-)
-from megatron_lite.spec.stages import (
-    end_parameters_of_rank,
-)
-from megatron_lite.spec.tensors import ParamSpec
+from megatron_lite.planner.elements import count_elements, dense_elements, expert_elements, total
+from megatron_lite.planner.fp8 import cached_fp8_bytes
+from megatron_lite.spec.model import LayerSpec
+from megatron_lite.spec.stages import end_parameters_of_rank
 
 
 class ModelState(NamedTuple):
@@ -26,61 +20,59 @@ class ModelState(NamedTuple):
     update: int  # temporaries between the last backward pass and the next forward pass
 
 
-class Elements(NamedTuple):
-    """How many elements of some parameters one rank holds, and how many of those train."""
+class Shards(NamedTuple):
+    """The number of ranks that share one copy of each."""
 
-    held: int
-    trained: int
+    weights: int  # of matrices
+    gradients: int  # likewise
+    optimizer: int
+
+
+def shards_of(layout: ParallelConfig) -> tuple[Shards, Shards]:
+    """The sharding of the dense parameters, and that of the experts."""
+
+    def among(replicas: int, instances: int) -> Shards:
+        ranks = replicas // instances if layout.use_distributed_optimizer else 1
+        return Shards(
+            weights=ranks if layout.shards_params else 1,
+            gradients=ranks if layout.shards_grads else 1,
+            optimizer=replicas if layout.shards_outer_optimizer else ranks,
+        )
+
+    dense = among(layout.dp * layout.cp, layout.optimizer_instances)
+    return dense, among(layout.expert_dp, layout.expert_optimizer_instances)
+
+
+def gradient_size(config: Config) -> int:
+    return _stored_size(config, config.optimizer.main_grads_dtype)
 
 
 def model_state(config: Config, rank: int, layers: Sequence[LayerSpec]) -> ModelState:
     """The fullest rank of pipeline stage `rank`, which holds `layers`."""
-    layout, size = config.layout, BYTES[config.kernels.dtype]
-    main_size = max(4, size)
-    moments = 2 if config.optimizer.optimizer == "adam" else 1
-    state = (moments + (size < main_size)) * main_size  # with the master copy of 16-bit weights
-    zero1 = layout.use_distributed_optimizer
-    dense_shards, expert_shards = (layout.dp * layout.cp, layout.expert_dp) if zero1 else (1, 1)
-    ends = dict.fromkeys(end_parameters_of_rank(config, rank), 1)
-    counts = [_elements(ends, layout.tp), *(_dense_elements(n, layout.tp) for n in layers)]
-    dense = Elements(*map(sum, zip(*counts, strict=True)))
-    experts = _expert_elements(layers, layout)
-    sharded = [(dense.trained, dense_shards), (experts.trained, expert_shards)]
-    update = 0
-    if config.cluster.distributed_backend == "gloo":  # it reduce-scatters a copy of each kind
-        update = max((n * main_size for n, shards in sharded if shards > 1), default=0)
-    return ModelState(
-        weights=(dense.held + experts.held) * size,
-        gradients=(dense.trained + experts.trained) * main_size,
-        optimizer=sum(n * state // shards for n, shards in sharded if n),
-        update=update,
-    )
+    layout, size, grad_size = config.layout, BYTES[config.kernels.dtype], gradient_size(config)
+    ends = count_elements(dict.fromkeys(end_parameters_of_rank(config, rank), 1), layout.tp)
+    dense = total([ends, *(dense_elements(layer, layout.tp) for layer in layers)])
+    kinds = (dense, expert_elements(layers, layout))
+    weights = gradients = optimizer = update = 0
+    for count, shards in zip(kinds, shards_of(layout), strict=True):
+        whole_grads = count.trained - count.trained_matrices * (shards.gradients > 1)
+        weights += (count.held - count.matrices + count.matrices // shards.weights) * size
+        gradients += (whole_grads + (count.trained - whole_grads) // shards.gradients) * grad_size
+        optimizer += count.trained * _optimizer_size(config) // shards.optimizer
+        if config.cluster.distributed_backend == "gloo" and shards.optimizer > 1:
+            update = max(update, whole_grads * grad_size)  # gloo reduce-scatters a copy
+    return ModelState(weights + cached_fp8_bytes(config, layers), gradients, optimizer, update)
 
 
-def _elements(tally: Mapping[ParamSpec, int], tp: int) -> Elements:
-    sizes = [(n * math.prod(p.local_shape(tp)), p.trains) for p, n in tally.items()]
-    return Elements(sum(size for size, _ in sizes), sum(size for size, trains in sizes if trains))
+def _optimizer_size(config: Config) -> int:
+    """Bytes for each trained element: the moments, and the master copy of a 16-bit weight."""
+    settings, size = config.optimizer, BYTES[config.kernels.dtype]
+    master = 4 if size < 4 else 0
+    if settings.optimizer == "sgd":
+        return master + max(4, size)
+    moments = (settings.exp_avg_dtype, settings.exp_avg_sq_dtype)
+    return master + sum(_stored_size(config, dtype) for dtype in moments)
 
 
-@lru_cache(maxsize=4096)  # the layout search asks again for each candidate
-def _dense_elements(layer: LayerSpec, tp: int) -> Elements:
-    return _elements({p: n for p, n in layer.tally.items() if not p.is_expert}, tp)
-
-
-def _expert_elements(layers: Sequence[LayerSpec], layout: ParallelConfig) -> Elements:
-    """The experts' elements on the EP rank that trains the most, since --freeze may be uneven."""
-    moes = (layer.mlp for layer in layers if isinstance(layer.mlp, MoeSpec))
-    by_layer = [_expert_elements_by_rank(moe, layout.ep, layout.expert_tp) for moe in moes]
-    by_rank = zip(*(trained for _, trained in by_layer), strict=True)
-    return Elements(sum(held for held, _ in by_layer), max(map(sum, by_rank), default=0))
-
-
-@lru_cache(maxsize=4096)
-def _expert_elements_by_rank(moe: MoeSpec, ep: int, etp: int) -> tuple[int, list[int]]:
-    """The number of elements that every EP rank holds, and the number that train on each."""
-    held, trained, local = 0, [0] * moe.num_experts, moe.num_experts // ep
-    for expert, numbers in moe.expert_kinds.items():
-        held, each = _elements(dict.fromkeys(expert.parameters, 1), etp)
-        for number in numbers:
-            trained[number] = each
-    return local * held, [sum(trained[rank * local : (rank + 1) * local]) for rank in range(ep)]
+def _stored_size(config: Config, dtype: str) -> int:
+    return 2 if dtype == "bf16" else max(4, BYTES[config.kernels.dtype])

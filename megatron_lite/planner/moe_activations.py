@@ -44,6 +44,13 @@ class MoeActivations:
         indices = 4 + 2 * (self.exchanges and self.local_experts > 1)
         return total + self.rows * (indices * INDEX_BYTES + self.wide) + self._router(moe)
 
+    def fp8_change(self, moe: MoeSpec) -> int:
+        """What FP8 adds to `saved`: the experts' linear layers keep their inputs in one byte."""
+        if not any(expert.trains for expert in moe.expert_kinds):
+            return 0
+        wide = self.rows_bytes + self.ffn_bytes * (not self.recomputes_act)
+        return (self.rows_bytes + self.ffn_bytes) // self.size - wide
+
     def router_keeps_input(self, moe: MoeSpec) -> bool:
         """Whether it saves the layer's input itself, and no jittered or widened copy."""
         jitters = self.config.router.moe_input_jitter_eps

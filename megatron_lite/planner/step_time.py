@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from megatron_lite.config import Config, ParallelConfig
 from megatron_lite.planner.activations import BYTES
+from megatron_lite.planner.model_state import gradient_size, shards_of
 from megatron_lite.planner.steps import pipeline_bubble
 from megatron_lite.spec.flops import (
     core_attention_flops,
@@ -29,6 +30,8 @@ FLOPS = 5e14  # a second, sustained by one GPU in large matrix products
 MEMORY_BANDWIDTH = 2.5e12  # bytes a second
 NODE_BANDWIDTH = 3e11  # for each GPU, within a node
 NETWORK_BANDWIDTH = 4e10  # between nodes
+HOP_LATENCY = 5e-6  # seconds for each rank of a ring
+OVERLAP_COST = 0.2  # the share of its own time by which overlapped traffic slows the compute
 LAYER_OVERHEAD = 5e-4  # seconds to launch one layer's kernels, forward and backward
 
 
@@ -41,7 +44,8 @@ class StageLoad(NamedTuple):
     attention_flops: int = 0  # the parts of `flops` that can be recomputed alone
     moe_flops: int = 0
     output_flops: int = 0  # never recomputed: the output layer, and MTP's projections
-    trained_dense: int = 0  # elements
+    dense: int = 0  # elements
+    trained_dense: int = 0
     trained_experts: int = 0
     experts: int = 0
 
@@ -58,6 +62,7 @@ def step_seconds(
     model, size, tp_cp_size = config.model, BYTES[config.kernels.dtype], layout.tp * layout.cp
     tokens, expert_ranks = samples * config.training.seq_length, layout.ep * layout.expert_tp
     full, selective = (layout.recompute_granularity == kind for kind in ("full", "selective"))
+    grad_size = gradient_size(config)
     passes, moe_passes = 2 + full, 2 + (full or layout.moe_layer_recompute)
 
     hidden = tokens / layout.cp * model.hidden_size * size
@@ -72,7 +77,7 @@ def step_seconds(
     moe = LAYER_OVERHEAD / 2 + 2 * all_to_all_seconds(rows, expert_ranks, layout.world_size)
     moe += all_reduce if model.moe_shared_expert_intermediate_size else 0
 
-    microbatch = sync = 0.0
+    microbatch = sync = fsdp = 0.0
     for load in loads:
         # Recomputation repeats a forward pass, which is a third of the work.
         again = selective * load.attention_flops + layout.moe_layer_recompute * load.moe_flops
@@ -84,12 +89,15 @@ def step_seconds(
         # Each expert has few rows, so reading its weights and adding to its gradients counts too.
         moved = load.experts * size * moe_passes + load.trained_experts * 8
         microbatch = max(microbatch, seconds + moved / expert_ranks / MEMORY_BANDWIDTH)
-        sync = max(sync, _sync_seconds(load, layout, 4 + size))
+        sync = max(sync, _sync_seconds(load, layout, grad_size + size))
+        if layout.shards_grads:
+            fsdp = max(fsdp, _fsdp_seconds(load, layout, size, grad_size))
     if layout.pp > 1:
         message = hidden / (layout.tp if layout.sequence_parallel else 1)
         microbatch += 2 * layout.virtual_stages * message / _bandwidth(layout.world_size)
 
     exposed = max(0.0, sync - microbatch)  # the replicas' traffic hides behind one microbatch
+    microbatch = max(microbatch, fsdp) + OVERLAP_COST * fsdp
     return microbatches * microbatch / (1 - pipeline_bubble(layout, microbatches)) + exposed
 
 
@@ -125,6 +133,7 @@ def _layer_load(layer: LayerSpec, seq_length: int) -> StageLoad:
         flops=layer_flops(layer, sample),
         attention_flops=core_attention_flops(layer, sample),
         moe_flops=is_sparse * seq_length * mlp_flops_per_token(layer.mlp),
+        dense=elements(layer.tally, is_expert=False),
         trained_dense=elements(trained, is_expert=False),
         trained_experts=elements(trained, is_expert=True),
         experts=elements(layer.tally, is_expert=True),
@@ -141,6 +150,23 @@ def _sync_seconds(load: StageLoad, layout: ParallelConfig, bytes_each: int) -> f
     seconds = _transfer_seconds(load.trained_dense / layout.tp * bytes_each, replicas, ranks)
     if experts := load.trained_experts / (layout.ep * layout.expert_tp):
         seconds += _transfer_seconds(experts * bytes_each, layout.expert_dp, ranks)
+    return seconds
+
+
+def _fsdp_seconds(load: StageLoad, layout: ParallelConfig, size: int, grad_size: int) -> float:
+    """A microbatch's reduce-scatters under ZeRO-2, and its two all-gathers too under ZeRO-3."""
+    gathers, seconds = 2 * layout.shards_params, 0.0
+    dense, experts = (shards.gradients for shards in shards_of(layout))
+    for held, trained, stride, ranks in (
+        (load.dense, load.trained_dense, layout.tp, dense),
+        (load.experts, load.trained_experts, layout.ep * layout.expert_tp, experts),
+    ):
+        if held:
+            moved = (gathers * held * size + trained * grad_size) / stride * (ranks - 1) / ranks
+            # A ring that has several ranks on each node uses the network ports of them all.
+            ports = max(1, GPUS_PER_NODE // stride)
+            seconds += moved / min(NODE_BANDWIDTH, ports * _bandwidth(stride * ranks))
+            seconds += (1 + gathers) * load.layers * (ranks - 1) * HOP_LATENCY
     return seconds
 
 

@@ -1,10 +1,10 @@
 """The plan of a run in words, for --dry-run and for a job that ran out of memory."""
 
 from collections.abc import Iterator
-from dataclasses import astuple
 from itertools import groupby
 
-from megatron_lite.config import Config
+from megatron_lite.config import Config, ParallelConfig
+from megatron_lite.planner.forecast import Forecast, length_facts, time_facts
 from megatron_lite.planner.memory import format_bytes, memory_per_stage
 from megatron_lite.planner.steps import (
     flops_per_step,
@@ -36,7 +36,7 @@ def guess_vocabulary(config: Config) -> int:
     return config.model.vocab_size or tokenizer.vocab_size or tokenizer.padded_vocab_size or usual
 
 
-def describe_plan(config: Config) -> str:
+def describe_plan(config: Config, times: Forecast | None = None) -> str:
     model, layout, training = config.model, config.layout, config.training
     microbatches = microbatches_per_step(config)
     at_most = "at most " if config.recipe.packs_samples else ""
@@ -55,14 +55,24 @@ def describe_plan(config: Config) -> str:
         "layers per stage": ", ".join(map(str, layers_per_stage(config))),
         "pipeline bubble": f"{pipeline_bubble(layout, microbatches):.1%} of each step",
     }
+    if sharding := describe_sharding(layout):
+        facts["ranks"] += f"; {sharding}"
     if depths := len(spec_of(config).mtp):
         facts["layers per stage"] += f"; and {depths} of MTP on stage {mtp_stage(layout)}"
     if not model.num_experts:
         del facts["active"], facts["expert ranks"]
     if (excess := _heaviest_stage(config)) >= 1.05:
         facts["pipeline bubble"] += f"; the busiest stage has {excess:.2f}x the mean work"
+    facts |= length_facts(config) | (time_facts(config, times) if times else {})
     lines = [f"{name + ':':<18}{fact}" for name, fact in facts.items()]
     return "\n".join([*lines, "", *_memory_table(config)])
+
+
+def describe_sharding(layout: ParallelConfig) -> str:
+    """As in "ZeRO-3 over 8 ranks". Empty if nothing is sharded."""
+    stage = layout.use_distributed_optimizer + layout.shards_grads + layout.shards_params
+    ranks = layout.dp * layout.cp // layout.optimizer_instances
+    return f"ZeRO-{stage} over {ranks} ranks" if stage and ranks > 1 else ""
 
 
 def _heaviest_stage(config: Config) -> float:
@@ -75,12 +85,15 @@ def _memory_table(config: Config) -> Iterator[str]:
     device = "GPU" if config.cluster.distributed_backend == "nccl" else "CPU rank"
     routing = ", if tokens are routed evenly" if config.model.num_experts else ""
     yield f"peak tensor memory of each {device}, in {config.kernels.dtype}{routing}:"
-    titles = ("weights", "gradients", "optimizer", "activations", "total")
+    estimates = list(memory_per_stage(config))
+    titles = ["weights", "gradients", "optimizer", "activations", "gathered", "total"]
+    if not any(memory.gathered for memory in estimates):
+        titles.remove("gathered")
     yield f"  {'stage':<8}" + "".join(f"{title:>13}" for title in titles)
     stage = 0
-    for memory, alike in groupby(memory_per_stage(config)):
+    for memory, alike in groupby(estimates):
         count = len(list(alike))
         stages = f"{stage}-{stage + count - 1}" if count > 1 else str(stage)
-        cells = (format_bytes(part) for part in (*astuple(memory), memory.total))
+        cells = (format_bytes(getattr(memory, title)) for title in titles)
         yield f"  {stages:<8}" + "".join(f"{cell:>13}" for cell in cells)
         stage += count

@@ -139,7 +139,7 @@ def test_the_plan_follows_the_layout_and_the_search_replaces_it():
     flags = f"--num-layers 14 --mtp-num-layers 1 {PP} 4 {FLAG} Et*2|(tt|)*5t|tmL"
     config = parsed(JOB, flags, ranks=4).config.with_vocabulary(100)
     assert plan_record(config)["layers_per_stage"] == [2, 2, 2, 2, 2, 2, 1, 1]
-    assert f"remove {FLAG}:" in "".join(describe_best_layouts(config, 1))
+    assert f"remove {FLAG}:" in "".join(describe_best_layouts(config, 1, [PP, FLAG]))
 
 
 @st.composite

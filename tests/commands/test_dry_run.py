@@ -13,7 +13,7 @@ from megatron_lite.arguments.parse import parse
 from megatron_lite.config import ParallelConfig
 from megatron_lite.planner import memory
 from megatron_lite.planner.layout_search import USABLE_SHARE, best_layouts, layout_flags
-from megatron_lite.planner.savings import memory_advice
+from megatron_lite.planner.savings import BF16_GRADS, BF16_MOMENTS, ZERO_2, ZERO_3, memory_advice
 from megatron_lite.planner.step_time import all_to_all_seconds
 from megatron_lite.planner.steps import pipeline_bubble
 from megatron_lite.schedules.pipeline import task_order
@@ -194,7 +194,7 @@ def test_stopping_a_sparse_search_early_loses_nothing():
 def test_a_huge_sparse_model_is_planned_without_describing_each_expert(dry_run):
     flags = f"{DEEPSEEK_SIZED} --freeze *.experts.7.* *.experts.9.*"
     text, _ = dry_run(flags, "--world-size 2048 --gpu-memory-gb 80")
-    assert re.findall(rf"{EP} (\d+)", text)[0] == "8"  # a whole node, and no more
+    assert re.findall(rf"--tensor.* {EP} (\d+)", text)[0] == "8"  # a whole node, and no more
     spec = spec_of(planned(flags, ranks=2048))
     assert not any("experts" in vars(moe) for moe in spec.moe_layers.values())
 
@@ -273,17 +273,26 @@ def test_the_bubble_is_that_of_the_real_schedule(pp, chunks, microbatches):
 def test_advice_offers_only_what_helps():
     config = planned(LLAMA_70B, "--tensor-model-parallel-size 8", ranks=64)
     advice = memory_advice(config)
-    offered = re.findall(r"^  (--[\w-]+)", advice, re.MULTILINE)
-    assert offered[0] == "--use-distributed-optimizer"
-    assert {*offered[1:]} == {"--recompute-granularity", "--sequence-parallel"}
+    offered = re.findall(r"iB  (--.*)", advice)
+    assert [line.removesuffix("  # changes rounding") for line in offered] == [
+        "--sequence-parallel",
+        "--use-distributed-optimizer",
+        ZERO_2,
+        ZERO_3,
+        "--recompute-granularity selective",
+        "--recompute-granularity full --recompute-method uniform --recompute-num-layers 1",
+        BF16_GRADS,
+        BF16_MOMENTS,
+    ]
+    assert ["rounding" in line for line in offered] == [False] * 6 + [True] * 2
 
 
 def test_advice_on_a_sparse_model_can_be_followed():
     flags = f"{DEEPSEEK_SIZED} {EP} 8 --tensor-model-parallel-size 2 --sequence-parallel"
-    lines = re.findall(r"^  (--.*): (.*)$", memory_advice(planned(flags, ranks=64)), re.M)
-    for change, peak in lines:
+    lines = re.findall(r"(\S+ GiB)  (--[^#\n]*)", memory_advice(planned(flags, ranks=64)))
+    for peak, change in lines:
         assert memory.format_bytes(memory.peak_memory(planned(flags, change, ranks=64))) == peak
-    assert {change for change, _ in lines if "expert" in change or "moe" in change} == {
+    assert {change for _, change in lines if "expert" in change or "moe" in change} == {
         f"{EP} 16",
         f"{EP} 32",
         f"{EP} 16 --expert-tensor-parallel-size 1",
