@@ -10,7 +10,7 @@ from typing import ClassVar, Literal, Self
 
 from megatron_lite.errors import ConfigError
 
-RecipeName = Literal["pretrain", "sft"]
+RecipeName = Literal["pretrain", "sft", "dpo"]
 FP32_MAX, FP32_TINY = (2 - 2**-23) * 2.0**127, 2.0**-126  # the range of its normal numbers
 
 
@@ -439,6 +439,8 @@ class RecipeConfig:
     summary: ClassVar[str]  # for --help
     flag: ClassVar[str | None] = None  # selects it under another recipe's command
     packs_samples: ClassVar[bool] = False  # of any length, and any number in a microbatch
+    sequences_per_sample: ClassVar[int] = 1  # --seq-length limits each
+    metric_names: ClassVar[tuple[str, ...]] = ()  # logged beside the loss
     default_split: ClassVar[tuple[float, float, float] | None] = None  # None: left to its module
     default_epochs: ClassVar[float | None] = None  # None: the run's length must be given
     default_eval_steps: ClassVar[int] = 0
@@ -462,7 +464,9 @@ class PretrainConfig(RecipeConfig):
 
 @dataclass(frozen=True)
 class SftConfig(RecipeConfig):
-    name, title, flag = "sft", "SFT", "--sft"
+    name: ClassVar[RecipeName] = "sft"
+    title = "SFT"
+    flag: ClassVar[str | None] = "--sft"
     summary = "fine-tune a model on conversations"
     default_epochs = 1.0
     packs_samples = takes_user_sets = True
@@ -477,7 +481,24 @@ class SftConfig(RecipeConfig):
         return {"train_on": self.train_on}
 
 
-RECIPES = {recipe.name: recipe for recipe in (PretrainConfig, SftConfig)}
+@dataclass(frozen=True)
+class DpoConfig(SftConfig):
+    name, title, flag = "dpo", "DPO", None
+    summary = "tune a model on pairs of a chosen and a rejected reply"
+    sequences_per_sample = 2
+    metric_names = ("reward_margin", "reward_accuracy")
+    takes_user_sets = False
+
+    dpo_beta: float = 0.1
+    dpo_loss: Literal["sigmoid", "ipo", "hinge"] = "sigmoid"
+    dpo_sft_weight: float = 0.0
+
+    def loss_settings(self) -> dict[str, object]:
+        own = {name: value for name, value in vars(self).items() if name.startswith("dpo_")}
+        return super().loss_settings() | own
+
+
+RECIPES = {recipe.name: recipe for recipe in (PretrainConfig, SftConfig, DpoConfig)}
 
 
 @dataclass(frozen=True)
@@ -610,6 +631,11 @@ class Config:
     def micro_batch_size(self) -> int:
         """That of training, or under --skip-train that of evaluation."""
         return (self.evaluation if self.training.skip_train else self.training).micro_batch_size
+
+    @property
+    def sample_length(self) -> int:
+        """The most tokens in one of the samples that batch sizes count."""
+        return self.recipe.sequences_per_sample * self.training.seq_length
 
     @property
     def token_multiple(self) -> int:

@@ -202,14 +202,15 @@ def _numbered(
 def _trial_loss(run: Run, batches: Sequence[StepBatch]) -> float:
     """The first finite loss on one microbatch a replica of these batches, or else NaN.
 
-    It is computed as in evaluation, which leaves training untouched.
+    It is computed as in evaluation, which leaves training untouched. Whatever the recipe, it is
+    the mean cross-entropy, whose ordinary range is known.
     """
-    parallel, objective = run.parallel, run.workload.objective
+    parallel = run.parallel
     for batch in batches:
         fullest = max(batch.microbatches, key=lambda microbatch: microbatch.work.loss_tokens)
-        forward_step = ForwardStep(run.model, [fullest], objective)
+        forward_step = ForwardStep(run.model, [fullest])
         run_pipeline(forward_step, parallel.pp, run.config.layout)
-        own_count = objective.normalizer(fullest.work) * run.counts_tokens
+        own_count = fullest.work.loss_tokens * run.counts_tokens
         (loss_sum,), (count,) = all_reduce_scalars(parallel.world, [forward_step.loss], [own_count])
         if math.isfinite(loss_sum):
             return loss_sum / max(count, 1)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
 
 RECENT_GRAD_NORMS = 50  # how many updates --skip-grad-spikes takes its median over
 
@@ -142,15 +143,25 @@ class Evaluation:
     samples: int
     loss_tokens: int
     seconds: float
+    metrics: Mapping[str, float] = field(default_factory=dict)  # the objective's
+
+    @property
+    def record(self) -> dict[str, Any]:
+        """The keys of an `eval` record, which hooks get too."""
+        return {k: value for k, value in asdict(self).items() if k != "metrics"} | {**self.metrics}
 
     @classmethod
     def of_all(cls, sets: Sequence[Evaluation], normalizers: Sequence[int]) -> Evaluation:
         """Several sets as one. `normalizers` are what each set's summed loss was divided by."""
-        loss_sum = sum(one.loss * n for one, n in zip(sets, normalizers, strict=True))
+
+        def mean(values: Iterable[float]) -> float:
+            return sum(v * n for v, n in zip(values, normalizers, strict=True)) / sum(normalizers)
+
         return replace(
             sets[0],
             dataset="all",
-            loss=loss_sum / sum(normalizers),
+            loss=mean(one.loss for one in sets),
+            metrics={name: mean(one.metrics[name] for one in sets) for name in sets[0].metrics},
             samples=sum(one.samples for one in sets),
             loss_tokens=sum(one.loss_tokens for one in sets),
             seconds=sum(one.seconds for one in sets),

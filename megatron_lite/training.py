@@ -8,7 +8,7 @@ reset together when `post_training_step_callbacks` returns a new one. And whatev
 import math
 import time
 from collections.abc import Sequence
-from dataclasses import asdict, astuple, replace
+from dataclasses import astuple, replace
 
 import torch
 
@@ -23,6 +23,7 @@ from megatron_lite.optim.health import check_replicas
 from megatron_lite.parallel.shared_errors import is_shared, mark_shared, sharing_errors
 from megatron_lite.parallel.transfers import all_reduce_scalars
 from megatron_lite.pipeline.executor import run_pipeline
+from megatron_lite.reference import score_starting_weights
 from megatron_lite.run import Run, WorkloadBuilder, start_run
 from megatron_lite.schedules.batch_size import batch_size_at
 from megatron_lite.schedules.learning_rate import rates_at
@@ -41,18 +42,19 @@ def pretrain(
 ) -> None:
     """Train on a recipe's batches, from a checkpoint where there is one, and score the result."""
     with start_run(config, build_workload, hooks, clock, notes) as run:
-        progress, stop_reason = run.start, None
+        progress, stop_reason = run.start, score_starting_weights(run)
+        trains = not (config.training.skip_train or stop_reason)
         scores: Sequence[Evaluation] = ()
         with run.untimed_barrier():
             run.hooks.on_train_start(progress.iteration)
-        if not config.training.skip_train:
+        if trains:
             if progress.validation_due or (config.evaluation.at_start and progress.iteration == 0):
                 first = evaluate(run, progress, "valid")
                 progress = replace(progress, validation_due=False).after_validation(first)
                 run.checkpoints.add_validation(progress, first)
             run.log.print_datetime("before the start of training step")
         run.stopwatch.lap("startup", synchronize=True)
-        if not config.training.skip_train:
+        if trains:
             progress, scores, stop_reason = train(run, progress)
 
         run.finish_saving(progress.iteration)
@@ -222,19 +224,20 @@ def evaluate(run: Run, progress: Progress, split: str, final: bool = False) -> l
             run.hooks.on_evaluation_start(progress.iteration)
         for name, rounds in sets.items():
             started = run.stopwatch.elapsed
-            own_loss = torch.zeros((), dtype=torch.float64, device=parallel.device)
+            names = objective.metric_names
+            own_sums = torch.zeros(1 + len(names), dtype=torch.float64, device=parallel.device)
             own_work = TokenCounts()
             for microbatches in run.in_lockstep(rounds()):
                 run.supervisor.set_phase("eval", progress.iteration)
                 forward_step = ForwardStep(run.model, microbatches, objective)
                 run_pipeline(forward_step, parallel.pp, run.config.layout)
-                own_loss += forward_step.loss
+                own_sums += torch.stack([forward_step.loss, *forward_step.sums()])
                 if run.counts_tokens:
                     own_work = sum((microbatch.work for microbatch in microbatches), own_work)
             # Replicas may finish far apart, and a collective would time out on the first.
             with run.untimed_barrier():
                 run.synchronize()
-            (loss_sum,), counts = all_reduce_scalars(parallel.world, [own_loss], astuple(own_work))
+            sums, counts = all_reduce_scalars(parallel.world, [own_sums], astuple(own_work))
             work = TokenCounts(*map(round, counts))
             if not work.loss_tokens:
                 message = (
@@ -243,9 +246,10 @@ def evaluate(run: Run, progress: Progress, split: str, final: bool = False) -> l
                 )
                 raise mark_shared(DataError(message))
             normalizers.append(objective.normalizer(work))
-            loss, seconds = loss_sum / normalizers[-1], run.stopwatch.elapsed - started
-            counted = (work.samples, work.loss_tokens)
-            results.append(Evaluation(progress.iteration, split, name, loss, *counted, seconds))
+            loss, *means = (total / normalizers[-1] for total in sums)
+            counted = (work.samples, work.loss_tokens, run.stopwatch.elapsed - started)
+            metrics = dict(zip(names, means, strict=True))
+            results.append(Evaluation(progress.iteration, split, name, loss, *counted, metrics))
 
         if len(results) > 1:
             results.append(Evaluation.of_all(results, normalizers))
@@ -254,7 +258,7 @@ def evaluate(run: Run, progress: Progress, split: str, final: bool = False) -> l
             run.warn_of_other_validation_data(progress, results[-1])
         run.telemetry.timers.report_once("evaluate", results[-1].seconds)
         with sharing_errors(), run.untimed_barrier():
-            run.hooks.on_evaluation_end(progress.iteration, [asdict(result) for result in results])
+            run.hooks.on_evaluation_end(progress.iteration, [result.record for result in results])
         divergence.check_scores(run, progress, results)
     return results
 

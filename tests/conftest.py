@@ -45,6 +45,13 @@ def chat_model(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def sparse_chat_model(chat_model, tmp_path_factory):
+    from tests.data.sft.chats import build_sparse_model
+
+    return build_sparse_model(chat_model, tmp_path_factory.mktemp("sparse") / "model")
+
+
+@pytest.fixture(scope="session")
 def oracle(chat_model):
     from tests.data.sft.chats import Oracle
 

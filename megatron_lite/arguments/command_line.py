@@ -24,7 +24,7 @@ from megatron_lite.errors import ConfigError
 
 
 def read_flags(argv: Sequence[str], recipe: type[RecipeConfig] | None) -> Flags:
-    parser = _TrainingParser(_recipe_selected_by(argv) or recipe or PretrainConfig)
+    parser = _TrainingParser(_choose_recipe(argv, recipe))
     namespace = argparse.Namespace()
     given, from_file, problems = vars(namespace), {}, []
     try:
@@ -43,8 +43,7 @@ def read_flags(argv: Sequence[str], recipe: type[RecipeConfig] | None) -> Flags:
     overridden = {n for group in MUTUALLY_EXCLUSIVE if given.keys() & group for n in group}
     kept = from_file.keys() - overridden - given.keys()
     given = {name: value for name, value in from_file.items() if name in kept} | given
-    own = [flag.only for flag in FLAGS if flag.name in given and flag.only.flag]
-    recipe = _recipe_selected_by(given) or recipe or (own[0] if own else PretrainConfig)
+    recipe = _choose_recipe(given, recipe)
     if recipe.flag:
         given[recipe.flag] = True
     _check_mutually_exclusive(given)
@@ -52,8 +51,16 @@ def read_flags(argv: Sequence[str], recipe: type[RecipeConfig] | None) -> Flags:
     return Flags(FLAGS, _resolve_aliases(without_dist_muon(given)), recipe)
 
 
-def _recipe_selected_by(names: Container[str | None]) -> type[RecipeConfig] | None:
-    return next((recipe for recipe in RECIPES.values() if recipe.flag in names), None)
+def _choose_recipe(
+    names: Container[str | None], of_command: type[RecipeConfig] | None
+) -> type[RecipeConfig]:
+    """The command's recipe, unless a flag selects another. With no command, its own flags do."""
+    implied = {flag.only for flag in FLAGS if flag.name in names and not of_command}
+    recipe = of_command or PretrainConfig
+    for other in RECIPES.values():  # each comes after the one that it extends
+        if (other.flag in names or other in implied) and not issubclass(recipe, other):
+            recipe = other
+    return recipe
 
 
 def given_hints(flags: Flags) -> tuple[str, ...]:
@@ -130,7 +137,8 @@ def _check_recipe(given: Mapping[str, Any], recipe: type[RecipeConfig]) -> None:
     if foreign := [f for f in FLAGS if f.name in given and not issubclass(recipe, f.only)]:
         other = foreign[0].only
         names = [flag.name for flag in foreign if flag.only is other]
-        fix = f", or use `megatron-lite {other.name}` or {other.flag}" if other.flag else ""
+        ways = " or ".join(filter(None, (f"`megatron-lite {other.name}`", other.flag)))
+        fix = "" if other is PretrainConfig else f", or use {ways}"
         verb, pronoun = ("applies", "it") if len(names) == 1 else ("apply", "them")
         raise ConfigError(
             f"{' and '.join(names)} {verb} only to {other.title}; remove {pronoun}{fix}."

@@ -6,6 +6,7 @@ from dataclasses import dataclass, fields, replace
 from megatron_lite.arguments import runtime
 from megatron_lite.arguments.command_line import given_hints, no_effect_notes, read_flags
 from megatron_lite.arguments.data import data_from_flags
+from megatron_lite.arguments.dpo import settle_dpo
 from megatron_lite.arguments.evaluation import evaluation_from_flags
 from megatron_lite.arguments.flag import Flags
 from megatron_lite.arguments.inherited import (
@@ -84,7 +85,7 @@ def parse(
     cluster = runtime.cluster_from_flags(flags)
     limit_time(cluster.startup_timeout_seconds)
     size = None if assume_size else flags.world_size or world_size
-    config = replace(_build_config(flags, size, planning), cluster=cluster)
+    config = settle_dpo(flags, replace(_build_config(flags, size, planning), cluster=cluster))
     if assume_size and (ranks := config.layout.world_size) > 1:
         flags.notes.append(
             f"no --world-size was given; assuming {ranks}, the least for this layout"

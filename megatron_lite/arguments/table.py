@@ -6,6 +6,7 @@ means that the parser derives the value. `compat` lists Megatron's ignored and r
 """
 
 from megatron_lite.arguments.attention import ATTENTION
+from megatron_lite.arguments.dpo import DPO
 from megatron_lite.arguments.flag import Flag
 from megatron_lite.arguments.latent_attention import LATENT_ATTENTION
 from megatron_lite.arguments.layer_form import LAYER_FORM
@@ -489,6 +490,7 @@ GROUPS = {
     "Tokenizer": TOKENIZER,
     "Data": DATA,
     "Fine-tuning": FINE_TUNING,
+    "DPO": DPO,
     "Evaluation": EVALUATION,
     "Checkpoints": CHECKPOINTS,
     "Logging": LOGGING,

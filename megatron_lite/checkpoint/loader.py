@@ -12,6 +12,7 @@ from megatron_lite.checkpoint.hf.load import open_huggingface
 from megatron_lite.checkpoint.hf.tensors import mtp_modules
 from megatron_lite.checkpoint.megatron.load import open_megatron
 from megatron_lite.checkpoint.mtp import with_mtp_layers
+from megatron_lite.checkpoint.reference_scores import StoredReference
 from megatron_lite.checkpoint.run_tokenizer import check_tokenizer, count_known_tokens
 from megatron_lite.checkpoint.shard_files import open_chunks
 from megatron_lite.checkpoint.upcycling import upcycle
@@ -39,6 +40,7 @@ class Restored:
     data_state: dict[str, Any] | None = None
     manifest: Manifest | None = None  # None where only the weights were taken
     huggingface: HuggingFaceOrigin | None = None
+    reference: StoredReference | None = None
 
 
 @dataclass(frozen=True)
@@ -76,8 +78,15 @@ class Loader:
         chunks = open_chunks(folder, manifest, settings.stored_shapes(manifest))
         load_shards(shards, chunks)
         self._load_fp8_scales(folder, manifest, chunks)
+        is_same_recipe = manifest.settings.recipe == config.recipe.name
         return Restored(
-            config, str(folder), progress, manifest.data_state, manifest, manifest.huggingface
+            config,
+            str(folder),
+            progress,
+            manifest.data_state,
+            manifest,
+            manifest.huggingface,
+            reference=StoredReference.read(folder, manifest) if is_same_recipe else None,
         )
 
     def from_checkpoint(self, folder: Path) -> Restored:

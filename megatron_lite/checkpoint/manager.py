@@ -1,6 +1,7 @@
 """A run's checkpoints, as the training loop sees them. All ranks make the same calls."""
 
 import copy
+import hashlib
 import os
 import tempfile
 import time
@@ -16,14 +17,21 @@ from megatron_lite.checkpoint import rollback, save_folder
 from megatron_lite.checkpoint.durable_io import wrap_os_errors
 from megatron_lite.checkpoint.fp8_scales import Fp8Scales
 from megatron_lite.checkpoint.loader import Loader, Restored
+from megatron_lite.checkpoint.reference_scores import StoredReference
 from megatron_lite.checkpoint.settings import check_same_command, settings_of
 from megatron_lite.checkpoint.writer import Saved, Writer
-from megatron_lite.config import Config, TokenizerConfig
+from megatron_lite.config import CheckpointConfig, Config, TokenizerConfig
 from megatron_lite.data.tokenizers import Tokenizer
 from megatron_lite.errors import CheckpointError, StorageError
 from megatron_lite.formats import storage
 from megatron_lite.formats.folders import iteration_folder, names_in
-from megatron_lite.formats.manifest import HuggingFaceOrigin, Manifest, read_manifest
+from megatron_lite.formats.manifest import (
+    REFERENCE_SCORES,
+    TOKENIZER_FOLDER,
+    HuggingFaceOrigin,
+    Manifest,
+    read_manifest,
+)
 from megatron_lite.formats.resume import (
     StartPoint,
     choose_start,
@@ -62,6 +70,7 @@ class Checkpoints:
         self._huggingface: HuggingFaceOrigin | None = None
         self._last_saved: int | None = None  # of this run's checkpoints in --save
         self.restored: Restored | None = None
+        self.reference: StoredReference | None = None  # once set, every save holds it
         self.latest: Saved | None = None  # the last that this run has saved, or else resumed
 
     def restore(self) -> Restored | None:
@@ -91,6 +100,26 @@ class Checkpoints:
                     save_folder.clear_killed_save(Path(flags.save))
         return restored
 
+    def load_weights(self, place: str) -> str:
+        """Replace the weights as --pretrained-checkpoint would. Returns where they were found."""
+        config, parallel = self._config, self._parallel
+        if config.pretrained_source and config.pretrained_source.location != place:
+            config = replace(config, pretrained_source=None)
+        with parallel.barrier.sync_errors():
+            flags = CheckpointConfig(pretrained_checkpoint=place)
+            start = choose_start(flags, skip_train=True) if parallel.rank == 0 else None
+        loader = replace(self._loader, config=config, say=lambda _: None)
+        start = parallel.host.broadcast_object(start)
+        assert start is not None
+        return self._read(start, loader).source
+
+    def reload_weights(self) -> None:
+        """Go back to the weights of the checkpoint that `restore` resumed."""
+        assert self.restored is not None
+        with self._parallel.barrier.sync_errors():
+            loader = replace(self._loader, optimizer=None, say=lambda _: None)
+            loader.resume(Path(self.restored.source), auto_resume=False)
+
     def save(
         self,
         progress: Progress,
@@ -116,6 +145,7 @@ class Checkpoints:
             settings_of(self._config),
             tokenizer,
             fingerprint,
+            {name: hashlib.sha256(file).hexdigest() for name, file in tokenizer_files.items()},
             optimizer=optimizer.state_dict() if optimizer else None,
             data_state=copy.deepcopy(data_state),
             validation_loss=validation_loss,
@@ -127,7 +157,11 @@ class Checkpoints:
             if self._pins_tokenizer
             else None,
             fp8_scales=self._fp8_scales.recipe if self._fp8_scales else None,
+            reference=self.reference.entry if self.reference else None,
         )
+        files = {f"{TOKENIZER_FOLDER}/{name}": file for name, file in tokenizer_files.items()}
+        if self.reference:
+            files[REFERENCE_SCORES] = self.reference.content
         shards = self._store.sharded_weights(unique=True)
         if optimizer:
             shards += optimizer.sharded_moments(unique=True)
@@ -135,7 +169,7 @@ class Checkpoints:
             shards += self._fp8_scales.sharded_tensors()
         if flags.async_save:
             shards = self._writer.snapshot.take(shards)
-        self._writer.start(shards, manifest, tokenizer_files, self._last_saved or 0)
+        self._writer.start(shards, manifest, files, self._last_saved or 0)
         self._last_saved = progress.iteration
         folder = iteration_folder(self._writer.root, progress.iteration)
         self.latest = Saved(progress.iteration, str(folder))
@@ -201,10 +235,13 @@ class Checkpoints:
         if self._writer:
             self._writer.close()
 
-    def _load(self, start: StartPoint) -> Restored:
-        loader = Loader(
+    @property
+    def _loader(self) -> Loader:
+        return Loader(
             self._config, self._tokenizer, self._store, self._optimizer, self._say, self._fp8_scales
         )
+
+    def _read(self, start: StartPoint, loader: Loader) -> Restored:
         found = start.found
 
         def read(folder: Path) -> Restored:
@@ -229,10 +266,11 @@ class Checkpoints:
 
         if found.kind == "huggingface":
             with self._parallel.barrier.sync_errors():
-                restored = loader.from_huggingface(found.location)
-        else:
-            restored = load_newest_valid(found, attempt, self._say)
-        layout = self._config.layout
+                return loader.from_huggingface(found.location)
+        return load_newest_valid(found, attempt, self._say)
+
+    def _load(self, start: StartPoint) -> Restored:
+        restored, found, layout = self._read(start, self._loader), start.found, self._config.layout
         self._say(
             f"  successfully loaded checkpoint from {found.location} [ t 1/{layout.tp}, "
             f"p 1/{layout.pp} ] at iteration {restored.progress.iteration}"

@@ -24,13 +24,7 @@ from megatron_lite.checkpoint.snapshot import Snapshot
 from megatron_lite.config import Config
 from megatron_lite.errors import CheckpointError
 from megatron_lite.formats.folders import iteration_folder
-from megatron_lite.formats.manifest import (
-    MANIFEST,
-    TOKENIZER_FOLDER,
-    Manifest,
-    encode_manifest,
-    read_manifest,
-)
+from megatron_lite.formats.manifest import MANIFEST, Manifest, encode_manifest, read_manifest
 from megatron_lite.parallel.context import ParallelContext
 from megatron_lite.parallel.sharded_tensor import ShardedTensor
 
@@ -65,11 +59,14 @@ class Writer:
         self,
         shards: Sequence[ShardedTensor],
         manifest: Manifest,
-        tokenizer_files: Mapping[str, bytes],
+        small_files: Mapping[str, bytes],
         previous: int,
     ) -> None:
-        """Begin to write. The shards must not change until `advance` has returned the save."""
-        self._stages = self._save(shards, manifest, tokenizer_files, previous)
+        """Begin to write. The shards must not change until `advance` has returned the save.
+
+        Rank 0 writes `small_files`, by their paths in the checkpoint. The manifest has their sums.
+        """
+        self._stages = self._save(shards, manifest, small_files, previous)
         self._next_stage()
 
     def advance(self, wait: bool) -> list[Saved]:
@@ -113,7 +110,7 @@ class Writer:
         self,
         shards: Sequence[ShardedTensor],
         manifest: Manifest,
-        tokenizer_files: Mapping[str, bytes],
+        small_files: Mapping[str, bytes],
         previous: int,
     ) -> Iterator[Future[Any] | Saved]:
         parallel, iteration = self._parallel, manifest.progress.iteration
@@ -124,7 +121,7 @@ class Writer:
             with parallel.barrier.sync_errors():
                 written = writing.result()
             files = parallel.host.gather_object(written)  # None except on rank 0
-            arguments = (partial, files, manifest, tokenizer_files, previous)
+            arguments = (partial, files, manifest, small_files, previous)
             yield (publishing := self._worker.submit(self._publish, *arguments))
             with parallel.barrier.sync_errors():
                 notes = publishing.result()
@@ -146,7 +143,7 @@ class Writer:
         partial: Path,
         written: Sequence[RankFile] | None,
         manifest: Manifest,
-        tokenizer_files: Mapping[str, bytes],
+        small_files: Mapping[str, bytes],
         previous: int,
     ) -> list[str]:
         """Publish on rank 0. Returns notes to print, which only the training thread may do."""
@@ -155,23 +152,15 @@ class Writer:
         self.lock.confirm()
         index = encode_index(partial, stored_shapes(manifest), written)
         write_file(partial / INDEX, [index])
-        paths = [partial / TOKENIZER_FOLDER / name for name in tokenizer_files]
-        for path, content in zip(paths, tokenizer_files.values(), strict=True):
+        paths = [partial / name for name in small_files]
+        for path, content in zip(paths, small_files.values(), strict=True):
             write_file(path, [content])
-        for folder in {path.parent for path in paths}:
+        for folder in {path.parent for path in paths} - {partial}:
             sync_folder(folder)
-        manifest = replace(
-            manifest,
-            index_sha256=_sha256(index),
-            tokenizer_sha256={name: _sha256(content) for name, content in tokenizer_files.items()},
-        )
+        manifest = replace(manifest, index_sha256=hashlib.sha256(index).hexdigest())
         write_file(partial / MANIFEST, [encode_manifest(manifest)])
         read_manifest(partial)  # no older checkpoint may go for one that would not open
         notes: list[str] = []
         save_folder.publish(self.root, manifest.progress.iteration, previous, notes.append)
         save_folder.prune(self.root, manifest, self._config.checkpoint, notes.append)
         return notes
-
-
-def _sha256(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()

@@ -25,9 +25,12 @@ def show_batch(config: Config, iteration: int) -> None:
     rows = [row for microbatch in batch.microbatches for row in unpack_samples(microbatch, length)]
     for note in workload.notes:
         print(note)
-    print(f"iteration {iteration}: {len(rows)} samples; targets are between [[ and ]]")
-    for number, (tokens, labels) in enumerate(rows, 1):
-        print(f"\n--- sample {number}: {len(tokens)} tokens, {(labels != NO_TARGET).sum()} targets")
+    sides = (", chosen", ", rejected") if config.recipe.sequences_per_sample == 2 else ("",)
+    unit, count = "pair" if len(sides) > 1 else "sample", len(rows) // len(sides)
+    print(f"iteration {iteration}: {count} {unit}s; targets are between [[ and ]]")
+    titles = (f"{unit} {number}{side}" for number in range(1, count + 1) for side in sides)
+    for title, (tokens, labels) in zip(titles, rows, strict=True):
+        print(f"\n--- {title}: {len(tokens)} tokens, {(labels != NO_TARGET).sum()} targets")
         print(mark_targets(tokens, labels, workload.tokenizer))
         if config.logging.metrics_file:
             record = {"event": "sample", "tokens": tokens.tolist(), "labels": labels.tolist()}

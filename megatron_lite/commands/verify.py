@@ -21,9 +21,10 @@ if TYPE_CHECKING:
 USAGE = """\
 usage: megatron-lite verify [--world-size N] FLAGS...
 
-Takes the flags of a pretraining or SFT launch script as they are. Shrinks the model and the layout
+Takes the flags of a training command as they are. Shrinks the model and the layout
 while keeping their structure, trains it in fp64 on real ranks of this machine and in one process,
-and compares loss, gradients and updated weights. Exits 1 if they differ.
+and compares loss, gradients and updated weights. Exits 1 if they differ. With any of the --dpo-*
+flags, it trains on pairs, and runs the reference pass too.
 
   --world-size N   ranks of the real job (default: the fewest that its layout needs)
 """

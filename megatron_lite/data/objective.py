@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -18,7 +19,7 @@ class Objective:
     layout.
     """
 
-    metric_names: Sequence[str] = ()  # keys that the `train` record gains
+    metric_names: Sequence[str] = ()  # keys that the `train` and `eval` records gain
 
     def normalizer(self, counts: TokenCounts) -> int:
         """The divisor for a whole global batch or evaluation set."""
@@ -30,6 +31,29 @@ class Objective:
 
     def metric_sums(self, losses_N: Tensor, labels_N: Tensor) -> Mapping[str, Tensor]:
         """Each of `metric_names`, summed over some targets whose unweighted losses are given."""
+        return {}
+
+
+class PairObjective(Objective):
+    """The mean over pairs of a function of their sides' scores. This base class only scores.
+
+    A pair is a sample of two segments, and a side's score is the summed log-probability of its
+    targets. Shapes: P pairs, 2 sides, K constants.
+    """
+
+    def normalizer(self, counts: TokenCounts) -> int:
+        return counts.samples
+
+    def pair_constants(self, batch: MicroBatch) -> NDArray[np.float64]:
+        """What the other methods need to know of each pair, as [P, K]."""
+        return np.zeros((batch.work.samples, 0))
+
+    def pair_losses(self, scores_P2: Tensor, constants_PK: Tensor) -> tuple[Tensor, Tensor]:
+        """Each pair's loss, and its derivative by each side's score."""
+        return scores_P2.new_zeros(len(scores_P2)), torch.zeros_like(scores_P2)
+
+    def pair_metrics(self, scores_P2: Tensor, constants_PK: Tensor) -> Mapping[str, Tensor]:
+        """Each of `metric_names`, summed over these pairs."""
         return {}
 
 

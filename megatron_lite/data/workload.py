@@ -7,6 +7,7 @@ from typing import Any
 from megatron_lite.config import Config
 from megatron_lite.data.batch import MicroBatch, StepBatch
 from megatron_lite.data.objective import MEAN_CROSS_ENTROPY, Objective
+from megatron_lite.data.pairs import ReferenceScores
 from megatron_lite.data.tokenizers import Tokenizer
 
 TrainBatches = Callable[[int, dict[str, Any] | None], Iterator[StepBatch]]
@@ -25,6 +26,15 @@ A rank that is short of samples yields `MicroBatch.pack([])`, which counts as no
 
 
 @dataclass(frozen=True)
+class Reference:
+    """For an objective that needs its pairs' scores under the run's starting weights."""
+
+    scores: ReferenceScores  # filled before the first step
+    # Like `TrainBatches`, but each step's microbatches, and only while they can hold new pairs.
+    training_rounds: Callable[[int, dict[str, Any] | None], Iterator[Sequence[MicroBatch]]]
+
+
+@dataclass(frozen=True)
 class Workload:
     config: Config  # with the vocabulary and the length of the run filled in
     tokenizer: Tokenizer
@@ -33,3 +43,4 @@ class Workload:
     test: Mapping[str, EvalSet] = field(default_factory=dict)
     notes: Sequence[str] = ()  # printed once at start-up
     objective: Objective = MEAN_CROSS_ENTROPY
+    reference: Reference | None = None

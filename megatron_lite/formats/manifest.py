@@ -13,8 +13,8 @@ from megatron_lite.formats.hf_families import with_original_window
 from megatron_lite.state import Progress
 
 # Version 2 adds `Settings.frozen`, `Manifest.fp8_scales`, `ScheduleConfig.samples_per_iteration`,
-# Muon, TikTokenizer and more model settings. A checkpoint gets the oldest version that fits it,
-# so that older releases read what they can, and refuse the rest. For that, a model setting that
+# DPO, Muon, TikTokenizer and more model settings. A checkpoint gets the oldest version that fits
+# it, so that older releases read what they can, and refuse the rest. For that, a model setting that
 # version 1 lacks is left out while it has its default.
 FORMAT_VERSIONS = (1, 2)
 _VERSION_1_ACTIVATIONS = ("gelu_tanh", "gelu", "swiglu", "squared_relu")
@@ -27,6 +27,7 @@ _VERSION_1_MODEL = """
 """
 MANIFEST = "checkpoint.json"
 TOKENIZER_FOLDER = "tokenizer"
+REFERENCE_SCORES = "reference_scores.safetensors"
 
 
 @dataclass(frozen=True)
@@ -84,6 +85,15 @@ class DelayedScaling:
 
 
 @dataclass(frozen=True)
+class ReferenceModel:
+    """The starting weights that gave the checkpoint's reference scores."""
+
+    weights: str | None  # where they were; None: they were random
+    fingerprint: str
+    scores_sha256: str
+
+
+@dataclass(frozen=True)
 class Manifest:
     run_id: str  # drawn when a run starts, and kept when it resumes
     progress: Progress
@@ -101,6 +111,7 @@ class Manifest:
     first_weights: str | None = None  # where the run took them from; None: they were random
     fp8_scales: DelayedScaling | None = None  # None: it holds none
     full_tokenizer_fingerprint: str | None = None  # None in a run that release 0.1.0 began
+    reference: ReferenceModel | None = None  # None: its recipe has none
 
     @property
     def format_version(self) -> int:
@@ -109,7 +120,7 @@ class Manifest:
         counts_updates = self.settings.schedule.samples_per_iteration
         has_tiktoken = self.tokenizer.tokenizer_type == "TikTokenizer"
         newer = self.settings.frozen, self.fp8_scales, has_newer_model, counts_updates, has_tiktoken
-        return 2 if any(newer) or self.settings.muon else 1
+        return 2 if any(newer) or self.reference or self.settings.muon else 1
 
 
 def encode_manifest(manifest: Manifest) -> bytes:

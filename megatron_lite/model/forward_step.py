@@ -8,13 +8,14 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from megatron_lite.data.batch import NO_TARGET, MicroBatch
-from megatron_lite.data.objective import MEAN_CROSS_ENTROPY, Objective
+from megatron_lite.data.objective import MEAN_CROSS_ENTROPY, Objective, PairObjective
 from megatron_lite.kernels.functions import accumulation_dtype
 from megatron_lite.kernels.wgrad_queue import WgradQueue
 from megatron_lite.model.gpt import GPTModel
 from megatron_lite.model.loss import fused_linear_cross_entropy
 from megatron_lite.model.moe.balancing import RoutingBatch, RoutingStep
 from megatron_lite.model.mtp_loss import MtpStep
+from megatron_lite.model.pair_loss import PairLoss
 from megatron_lite.model.seeds import NO_DROPOUT, Dropout
 from megatron_lite.parallel.transfers import to_device
 from megatron_lite.state import Routing, TokenCounts
@@ -43,6 +44,7 @@ class ForwardStep:
         # This rank's terms of the job's sums, in which each target counts once.
         self.loss = torch.zeros((), dtype=torch.float64, device=model.parallel.device)
         self.metrics = {name: torch.zeros_like(self.loss) for name in objective.metric_names}
+        self.pair_scores: dict[int, Tensor] = {}  # by microbatch, under a `PairObjective`
         self._routing = None
         if iteration is not None and model.spec.moe_layers:
             work = sum((microbatch.work for microbatch in microbatches), TokenCounts())
@@ -109,13 +111,17 @@ class ForwardStep:
                 mtp_ids=[to_device(each.tokens, device) for each in shifted if runs_mtp],
                 return_logits=False,
             )
-            return self._loss(x, [batch, *shifted]) if model.is_last_stage(chunk) else (x, None)
+            if not model.is_last_stage(chunk):
+                return x, None
+            return self._loss(x, microbatch, [batch, *shifted])
 
     def wgrad_queue(self, chunk: int) -> WgradQueue | None:
         model = self.model
         return model.kernels.wgrads if model.splits_backward[model.stage_of(chunk)] else None
 
-    def _loss(self, x: Tensor, batches: Sequence[MicroBatch]) -> tuple[Tensor, Tensor | None]:
+    def _loss(
+        self, x: Tensor, microbatch: int, batches: Sequence[MicroBatch]
+    ) -> tuple[Tensor, Tensor | None]:
         """Run the output layer at this rank's N target positions only.
 
         `batches` are the microbatch and its shift for each MTP depth. `x` has the hidden states of
@@ -127,6 +133,8 @@ class ForwardStep:
         if self._mtp is None:
             if len(targets[0]) < len(x_TH):
                 x_TH = x_TH.index_select(0, to_device(targets[0], parallel.device))
+            if isinstance(self.objective, PairObjective):
+                return x_TH, self._pair_loss(self.objective, x_TH, microbatch, first + targets[0])
             return x_TH, self._cross_entropy(0, x_TH, batches[0], first + targets[0])
 
         rows = np.concatenate([own * len(batches) + depth for depth, own in enumerate(targets)])
@@ -162,8 +170,20 @@ class ForwardStep:
             mtp.add(depth, loss, is_top_N)
             return grad_NH
         self.loss += loss
-        if not self.forward_only:
-            for name, total in self.objective.metric_sums(losses_N, labels_N).items():
+        for name, total in self.objective.metric_sums(losses_N, labels_N).items():
+            self.metrics[name] += total
+        return grad_NH
+
+    def _pair_loss(
+        self, objective: PairObjective, x_NH: Tensor, microbatch: int, targets: NDArray[np.intp]
+    ) -> Tensor | None:
+        """Add up the losses of a microbatch's pairs. Returns the input's gradient."""
+        pairs = PairLoss(self.model, objective, self.microbatches[microbatch], targets)
+        grad_NH = pairs.run(x_NH, None if self.forward_only else self.scale)
+        if self.model.parallel.tp.rank == self.model.parallel.cp.rank == 0:
+            self.pair_scores[microbatch] = scores_P2 = pairs.scores_P2
+            self.loss += objective.pair_losses(scores_P2, pairs.constants)[0].sum()
+            for name, total in objective.pair_metrics(scores_P2, pairs.constants).items():
                 self.metrics[name] += total
         return grad_NH
 

@@ -2,8 +2,11 @@
 
 The logits of a whole microbatch would dominate both time and memory. Here only one chunk of them
 exists at a time, and it is turned into its own gradient in place and used at once. That is possible
-because the factor on each token's loss is known before the forward pass starts.
+because the factor on each token's loss is known before the forward pass starts, or at least once
+its chunk is scored.
 """
+
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -19,6 +22,9 @@ from megatron_lite.spec.loss_chunks import loss_chunk_rows
 # Most probabilities are below fp16's normal range. They are held multiplied by this.
 FP16_GAIN = 2.0**14
 
+WeightsOfLosses = Callable[[Tensor], Tensor]
+"""Gives the weights once it is shown all of the losses. All targets are then a single chunk."""
+
 
 @torch.no_grad()
 def fused_linear_cross_entropy(
@@ -27,7 +33,7 @@ def fused_linear_cross_entropy(
     output: VocabParallelEmbedding,
     kernels: Kernels,
     scale: float | None,
-    weights_N: Tensor | None = None,
+    weights_N: Tensor | WeightsOfLosses | None = None,
     is_top_N: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """Each target's loss, and this TP rank's term of the gradient for `x_NH`, if it needs one.
@@ -45,6 +51,7 @@ def fused_linear_cross_entropy(
     grad_NH = torch.empty_like(x_NH) if scale is not None and x_NH.requires_grad else None
     vocab = VocabShard(output.first_id, output.real_rows, tp.all_gather if tp.size > 1 else None)
     rows = loss_chunk_rows(len(x_NH), len(weight_vH), on_gpu=x_NH.is_cuda)
+    rows = max(rows, len(x_NH)) if callable(weights_N) else rows
     buffer = x_NH.new_empty(rows * len(weight_vH))
 
     for start in range(0, len(x_NH), rows):
@@ -62,6 +69,7 @@ def fused_linear_cross_entropy(
 
         # A factor on a row of the logits' gradient is applied on the hidden side, which is smaller.
         if weights_N is not None:
+            weights_N = weights_N if isinstance(weights_N, Tensor) else weights_N(losses_N)
             factors_n = weights_N[chunk] if factors_n is None else weights_N[chunk] * factors_n
         if grad_NH is not None:
             grad_nH = matmul(grad_nv, weight_vH, out=grad_NH[chunk], alpha=scale / gain / divisor)

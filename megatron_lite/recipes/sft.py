@@ -39,7 +39,10 @@ _DEFAULT_EVAL_SPLIT = (90.0, 10.0, 0.0)
 
 
 def build_workload(
-    config: Config, parallel: ParallelContext, valid_sets: Mapping[str, UserSet] | None = None
+    config: Config,
+    parallel: ParallelContext,
+    valid_sets: Mapping[str, UserSet] | None = None,
+    encoder_type: type[ConversationEncoder] = ConversationEncoder,
 ) -> Workload:
     # One rank looks, since nodes may see a shared folder change at different times.
     found = released_state(config) if parallel.rank == 0 else None
@@ -50,7 +53,7 @@ def build_workload(
             config = replace(config, evaluation=replace(config.evaluation, enabled=True))
         tokenizer, template_name = with_template(config, load_tokenizer(config.tokenizer))
         config = config.with_vocabulary(tokenizer.vocab_size)
-        encoder = ConversationEncoder.of(config, tokenizer)
+        encoder = encoder_type.of(config, tokenizer)
         if released:  # it got through rows that are now refused
             encoder = replace(encoder, settings=replace(encoder.settings, skip_bad_rows=True))
         encoder, notes = check_template(encoder, template_name, must_pass=not released)
@@ -104,7 +107,7 @@ class _SftData:
                     "larger first share, or a longer --seq-length."
                 )
         sources = list(map(self._in_released_order, sources))
-        self.notes.append(f"training on {sum(map(len, sources)):,} conversations")
+        self.notes.append(f"training on {sum(map(len, sources)):,} {self.encoder.unit}s")
         return sources, [weight for weight in given.weights or () if weight]
 
     def eval_sets(
@@ -130,7 +133,7 @@ class _SftData:
             if streaming:
                 for path in files:
                     stat_regular_file(path)  # fail now, not after hours of training
-                shard = partial(shard_files, files, dp.rank, dp.size)
+                shard = partial(shard_files, files, dp.rank, dp.size, self.encoder.is_read)
                 sets[name] = self._streamed_set(name, shard, files=files)
             else:
                 sets[name] = self._indexed_set(name, [self._open(path) for path in files])
@@ -145,7 +148,7 @@ class _SftData:
     def _training_blend(self) -> Blend:
         given = self.config.data.data_path or self.config.data.train_data_path
         if given is None:
-            raise ConfigError("fine-tuning needs conversations: give --data-path FILE.")
+            raise ConfigError(f"fine-tuning needs {self.encoder.unit}s: give --data-path FILE.")
         return given
 
     def _open(self, path: str) -> SFTDataset:
@@ -153,7 +156,7 @@ class _SftData:
             cache = self.config.data.data_cache_path
             file = self.files[path] = load_sft_dataset(path, self.encoder, self.vocabulary, cache)
             self.notes.append(f"{path}: {file.row_counts.describe(self.encoder.limit)}")
-            _check_targets(path, file.row_counts, self.encoder.limit)
+            _check_targets(path, file.row_counts, self.encoder)
         return self.files[path]
 
     def _in_released_order(self, source: SFTDataset) -> SFTDataset:
@@ -172,7 +175,7 @@ class _SftData:
             )
         cap = eval_sample_limit(self.config)
         scored = f", of which the first {cap:,} are scored" if cap and cap < size else ""
-        self.notes.append(f"set {name}: {size:,} conversations{scored}")
+        self.notes.append(f"set {name}: {size:,} {self.encoder.unit}s{scored}")
         return partial(self.packer.evaluation, files)
 
     def _streamed_set(
@@ -181,8 +184,8 @@ class _SftData:
         note = f"set {name}: streamed"
         if cap := eval_sample_limit(self.config):
             note += (
-                f" up to {cap:,} conversations; a capped stream scores the same rows only at the "
-                "same data-parallel size"
+                f" up to {cap:,} {self.encoder.unit}s; a capped stream scores the same rows only "
+                "at the same data-parallel size"
             )
         self.notes.append(note)
         watched = list(map(WatchedFile.by_path, files))
@@ -197,7 +200,7 @@ class _SftData:
                 reported = True
                 per_rank = dp.gather_object(stream.row_counts) or []
                 row_counts = dp.broadcast_object(sum(per_rank, RowCounts()))
-                _check_targets(f"the validation set {name!r}", row_counts, self.encoder.limit)
+                _check_targets(f"the validation set {name!r}", row_counts, self.encoder)
                 if self.parallel.rank == 0:
                     print(f"set {name}: {row_counts.describe(self.encoder.limit)}", flush=True)
 
@@ -235,13 +238,13 @@ def _check_set_names(names: Sequence[str]) -> None:
         raise ConfigError(f"two sets are named {twice[0]!r}; rename one, as in NAME=FILE.")
 
 
-def _check_targets(what: str, row_counts: RowCounts, limit: int) -> None:
+def _check_targets(what: str, row_counts: RowCounts, encoder: ConversationEncoder) -> None:
     if not row_counts.rows:
-        raise DataError(f"{what} is empty; it needs at least one conversation.")
+        raise DataError(f"{what} is empty; it needs at least one {encoder.unit}.")
     if not row_counts.targets:
         raise DataError(
-            f"{what} has no targets ({row_counts.describe(limit)}); a row needs an assistant turn "
-            "whose weight is not 0, and that starts within --seq-length."
+            f"{what} has no targets ({row_counts.describe(encoder.limit)}); a row needs "
+            f"{encoder.needs}."
         )
 
 

@@ -50,7 +50,8 @@ def iteration_line(
     fields += [f"learning rate: {step.lr:.6E}", f"global batch size: {batch_size:5d}"]
     if loss is not None and not math.isnan(loss):
         fields.append(f"lm loss: {loss:.6E}")
-    names = {key: key for key in (step.routing.losses if step.routing else ())}
+    keys = (*config.recipe.metric_names, *(step.routing.losses if step.routing else ()))
+    names = {key: key for key in keys}
     for key, name in (names | mtp_loss_names(config)).items():
         if (mean := window.metrics[key]) is not None and not math.isnan(mean):
             fields.append(f"{name}: {mean:.6E}")
@@ -72,21 +73,25 @@ def validation_lines(result: Evaluation, final: bool) -> str:
     where = f"iteration {result.iteration}"
     if final:
         where += f" on {split_name(result.split)} set"
-    line = (
-        f" validation loss at {where} | lm loss value: {result.loss:.6E} | "
-        f"lm loss PPL: {perplexity(result.loss):.6E} | "
-    )
+    line = f" validation loss at {where} | lm loss value: {result.loss:.6E} | "
+    line += "".join(f"{name}: {value:.6E} | " for name, value in _beside(result, "lm loss PPL"))
     rule = "-" * (len(line) + 1)
     return f"{rule}\n{line}\n{rule}"
 
 
 def named_dataset_line(result: Evaluation) -> str:
     """The line for one of several datasets. It avoids the phrases that Megatron's parsers match."""
+    beside = "".join(f"{name} {value:.6E} | " for name, value in _beside(result, "perplexity"))
     return (
         f" {split_name(result.split)} set {result.dataset} | step {result.iteration} | "
-        f"loss {result.loss:.6E} | perplexity {perplexity(result.loss):.6E} | "
+        f"loss {result.loss:.6E} | {beside}"
         f"{result.samples} samples | {result.loss_tokens} target tokens |"
     )
+
+
+def _beside(result: Evaluation, perplexity_name: str) -> list[tuple[str, float]]:
+    """A loss that has metrics of its own is no mean cross-entropy, and so has no perplexity."""
+    return list(result.metrics.items()) or [(perplexity_name, perplexity(result.loss))]
 
 
 def split_name(split: str) -> str:

@@ -1,7 +1,6 @@
 """The run's log: stdout, the metrics file, TensorBoard and W&B."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
 from datetime import datetime
 from functools import partial
 from pathlib import Path
@@ -139,6 +138,8 @@ class RunLog:
             "params-norm": params_norm,
             "world-size": world_size if logging.log_world_size_to_tensorboard else None,
         }
+        if step.loss is not None:
+            scalars |= {name: step.metrics[name] for name in self._config.recipe.metric_names}
         self.write_scalars(scalars, step.iteration, step.consumed_samples)
         if routing := routing_scalars(step.routing, logging.moe_per_layer_logging):
             self.write_scalars(routing, step.iteration)
@@ -209,12 +210,15 @@ class RunLog:
             if len(results) == 1 or result.dataset == "all":
                 self.print_rank_0(lines.validation_lines(result, final))
                 loss_tag, perplexity_tag = f"lm loss {split}", f"lm loss {split} ppl"
+                suffix = split
             else:
                 self.print_rank_0(lines.named_dataset_line(result))
                 loss_tag = f"{split} loss/{result.dataset}"
                 perplexity_tag = f"{split} ppl/{result.dataset}"
+                suffix = f"{split}/{result.dataset}"
             scalars[loss_tag] = result.loss
-            if self._config.logging.log_validation_ppl_to_tensorboard:
+            scalars |= {f"{name} {suffix}": value for name, value in result.metrics.items()}
+            if self._config.logging.log_validation_ppl_to_tensorboard and not result.metrics:
                 scalars[perplexity_tag] = lines.perplexity(result.loss)
         if repeated:
             return
@@ -222,7 +226,7 @@ class RunLog:
         if iteration and iteration == self._resumed_at:
             self._set_aside_evals(results)
         for result in results:
-            self.write_record({"event": "eval", **asdict(result)})
+            self.write_record({"event": "eval", **result.record})
         self.write_scalars(scalars, iteration, consumed_samples)
 
     def log_summary(self, status: str, stopwatch: Stopwatch) -> None:

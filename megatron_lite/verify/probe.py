@@ -15,6 +15,7 @@ from megatron_lite.data.batch import NO_TARGET, MicroBatch, Sample, StepBatch
 from megatron_lite.data.tokenizers import load_tokenizer
 from megatron_lite.data.workload import Workload
 from megatron_lite.parallel.context import ParallelContext
+from megatron_lite.recipes import dpo
 
 
 def probe_recipe(config: Config, parallel: ParallelContext) -> Workload:
@@ -32,13 +33,16 @@ def probe_recipe(config: Config, parallel: ParallelContext) -> Workload:
 
     tokenizer = load_tokenizer(TokenizerConfig("NullTokenizer", vocab_size=config.model.vocab_size))
     valid = {"valid": lambda: iter([own_microbatches(0)])}
-    return Workload(config, tokenizer, batches, valid)
+    workload = Workload(config, tokenizer, batches, valid)
+    return dpo.with_objective(workload) if _has_pairs(config) else workload
 
 
 def probe_samples(config: Config, iteration: int) -> list[Sample]:
     """The global batch of an iteration. That of iteration 0 is the validation set."""
     random = np.random.default_rng([config.training.seed, iteration])
     samples = []
+    if _has_pairs(config):
+        return [_pair(config, random) for _ in range(config.training.global_batch_size)]
     for row in range(config.training.global_batch_size):
         length = int(random.integers(2, config.training.seq_length, endpoint=True))
         tokens, labels = random.integers(config.model.vocab_size, size=(2, length))
@@ -48,3 +52,16 @@ def probe_samples(config: Config, iteration: int) -> list[Sample]:
         positions = np.concatenate([np.arange(n, dtype=np.int64) for n in segments])
         samples.append(Sample(tokens, labels, positions, segments))
     return samples
+
+
+def _has_pairs(config: Config) -> bool:
+    return config.recipe.sequences_per_sample == 2
+
+
+def _pair(config: Config, random: np.random.Generator) -> Sample:
+    """Two sides of unlike lengths, each with from one to all of its targets."""
+    lengths = random.integers(1, config.training.seq_length, size=2, endpoint=True)
+    positions = np.concatenate([np.arange(n, dtype=np.int64) for n in lengths])
+    tokens, labels = random.integers(config.model.vocab_size, size=(2, len(positions)))
+    labels[positions < np.repeat(random.integers(lengths), lengths)] = NO_TARGET
+    return Sample(tokens, labels, positions, tuple(lengths.tolist()))

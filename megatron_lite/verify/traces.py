@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 from megatron_lite import training
 from megatron_lite.config import Config
 from megatron_lite.parallel.sharded_tensor import ShardedTensor
-from megatron_lite.run import start_run
+from megatron_lite.reference import score_starting_weights
+from megatron_lite.run import WorkloadBuilder, start_run
 from megatron_lite.spec.model import logical_shapes
 from megatron_lite.spec.tensors import Shape
 from megatron_lite.telemetry.lines import mtp_loss_names
@@ -46,7 +47,7 @@ class Difference:
     relative: float
 
 
-def trace_rank(config: Config) -> list[TracedTensor]:
+def trace_rank(config: Config, recipe: WorkloadBuilder = probe_recipe) -> list[TracedTensor]:
     """Take the run's steps with the loop's own `train_step`, then evaluate."""
     # With no momentum, the optimizer's first moment is the gradient that the update used.
     config = replace(config, optimizer=replace(config.optimizer, adam_beta1=0.0, sgd_momentum=0.0))
@@ -63,21 +64,25 @@ def trace_rank(config: Config) -> list[TracedTensor]:
 
     with (
         contextlib.redirect_stdout(io.StringIO()),
-        start_run(config, probe_recipe, (), time.perf_counter, ()) as run,
+        start_run(config, recipe, (), time.perf_counter, ()) as run,
     ):
         progress = run.start
+        score_starting_weights(run)
         while progress.iteration < run.last_iteration:
             step = training.train_step(run, progress, next(run.batches))
             progress = progress.after(step)
             moments = run.optimizer.sharded_moments() if run.optimizer else []
             add_scalar("loss", "training loss", step.loss)
-            for key, name in mtp_loss_names(config).items():
+            names = {name: name for name in config.recipe.metric_names} | mtp_loss_names(config)
+            for key, name in names.items():
                 add_scalar("loss", name, step.metrics[key])
             add_shards("gradients", (moment for moment in moments if "_sq." not in moment.name))
             add_scalar("norm", "gradient norm", step.grad_norm)
             add_shards("weights", run.store.sharded_weights())
         (score,) = training.evaluate(run, progress, "valid")
         add_scalar("loss", "validation loss", score.loss)
+        for name, value in score.metrics.items():
+            add_scalar("loss", f"validation {name}", value)
     return trace
 
 

@@ -3,20 +3,17 @@
 Every rank must join each all-to-all, also one whose share of the chats is short or empty.
 """
 
-import shutil
-
 import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.data.sft.chats import Oracle, conversations, write_rows
+from tests.data.sft.chats import TOPK, Oracle, conversations, write_rows
 from tests.recipes.sft_jobs import Jobs, exported, scores
 
 pytestmark = pytest.mark.slow
 
 ROWS = conversations(11)
 SIZES = {"idle ranks": 1, "packed": 11}
-EXPERTS, TOPK = 4, 2
 SGD = "--optimizer sgd --sgd-momentum 0 --lr 1 --clip-grad 0 --weight-decay 0 --train-iters 1"
 # The losses that neither the layout nor packing may change.
 BALANCED = "--moe-router-load-balancing-type seq_aux_loss --moe-aux-loss-coeff 5"
@@ -30,29 +27,8 @@ LAYOUTS = {
 
 
 @pytest.fixture(scope="module")
-def sparse_model(chat_model, tmp_path_factory):
-    """A random Qwen2-MoE, which has a shared expert, with the chat model's tokenizer."""
-    import transformers
-
-    folder = shutil.copytree(chat_model, tmp_path_factory.mktemp("sparse") / "model")
-    dense = transformers.AutoConfig.from_pretrained(folder).to_dict()
-    kept = "vocab_size hidden_size num_hidden_layers num_attention_heads num_key_value_heads"
-    config = transformers.Qwen2MoeConfig(
-        **{key: dense[key] for key in [*kept.split(), "initializer_range", "eos_token_id"]},
-        num_experts=EXPERTS,
-        num_experts_per_tok=TOPK,
-        moe_intermediate_size=16,
-        shared_expert_intermediate_size=16,
-    )
-    with torch.random.fork_rng():
-        torch.manual_seed(0)
-        transformers.Qwen2MoeForCausalLM(config).save_pretrained(folder)
-    return folder
-
-
-@pytest.fixture(scope="module")
-def sparse_oracle(sparse_model):
-    sparse = Oracle(sparse_model)
+def sparse_oracle(sparse_chat_model):
+    sparse = Oracle(sparse_chat_model)
     sparse.model.set_experts_implementation("eager")  # its grouped product takes no fp64
     return sparse
 
@@ -67,7 +43,7 @@ def weights(checkpoint):
 
 
 @pytest.fixture(scope="module", params=LAYOUTS)
-def done(request, sparse_model, tmp_path_factory):
+def done(request, sparse_chat_model, tmp_path_factory):
     """What became of each job under one layout, and the folder of their checkpoints."""
     ranks, layout = LAYOUTS[request.param]
     folder = tmp_path_factory.mktemp("layout")
@@ -82,7 +58,7 @@ def done(request, sparse_model, tmp_path_factory):
         plan[name] = step(folder, name, size)
         plan[f"balanced {name}"] = step(folder, f"balanced {name}", size, BALANCED)
     jobs = {name: ((layout, *flags), None) for name, flags in plan.items()}
-    return Jobs(sparse_model, folder).on_ranks(ranks, jobs) | {"folder": folder}
+    return Jobs(sparse_chat_model, folder).on_ranks(ranks, jobs) | {"folder": folder}
 
 
 def test_uneven_streams_are_scored_once(done, sparse_oracle):
@@ -106,13 +82,16 @@ def test_the_gradient_is_that_of_transformers(done, sparse_oracle, name):
 
 
 @pytest.mark.parametrize("name", SIZES)
-def test_balancing_is_that_of_one_process_with_other_packs(done, sparse_model, name, tmp_path):
+def test_balancing_is_that_of_one_process_with_other_packs(done, sparse_chat_model, name, tmp_path):
     flags = step(tmp_path, "alone", SIZES[name], BALANCED, "--micro-batch-size 3")
-    alone, job = Jobs(sparse_model, tmp_path).run(*flags), done[f"balanced {name}"]
+    alone, job = Jobs(sparse_chat_model, tmp_path).run(*flags), done[f"balanced {name}"]
     assert job.events("routing") == alone.events("routing")
     for key in ("loss", "seq_load_balancing_loss", "z_loss", "dropped_token_fraction"):
         assert job.events("train")[0][key] == pytest.approx(alone.events("train")[0][key], rel=1e-5)
 
-    before, expected = load_file(sparse_model / "model.safetensors"), weights(tmp_path / "alone")
+    before, expected = (
+        load_file(sparse_chat_model / "model.safetensors"),
+        weights(tmp_path / "alone"),
+    )
     for key, found in weights(done["folder"] / f"balanced {name}").items():
         assert (found - expected[key]).norm() <= 1e-4 * (before[key] - expected[key]).norm(), key

@@ -46,7 +46,7 @@ class BatchPacker:
         config = self.config
         _, _, lengths, targets = zip(*(file.index[n].item() for file, n in refs), strict=True)
         costs = conversation_flops(config.model, lengths, targets)
-        capacity = micro_batch_size * config.training.seq_length
+        capacity = micro_batch_size * config.sample_length
         groups = plan_step(lengths, costs, capacity, self.rank, self.dp, config.layout.pp)
         samples = ([refs[i][0][refs[i][1]] for i in group] for group in groups)
         return [MicroBatch.pack(group, config.token_multiple) for group in samples], sum(targets)

@@ -7,6 +7,9 @@ from typing import Any, Self
 _MOST_KEYS = 200  # a file may use ids as keys; those past this many are counted together
 _OTHER_KEYS = "{} more"
 _REMARKS = {
+    "equal": "{} pairs dropped as their sides are equal",
+    "cut_equal": "{} pairs dropped as cutting made their sides equal",
+    "untemplated": "{} pairs are plain text, which goes through no template",
     "plain_text": '{} rows are "text", trained on every token with no template',
     "partly_rendered": "the chat template leaves out the tool definitions or a message of {} rows",
     "reasoning_dropped": "the chat template leaves out the reasoning of {} earlier turns",
@@ -29,6 +32,9 @@ class RowCounts:
     cut: int = 0  # truncated to the length limit
     dropped: int = 0  # left with no target within that limit
     # `_REMARKS` says what each of these counts.
+    equal: int = 0
+    cut_equal: int = 0
+    untemplated: int = 0
     plain_text: int = 0
     partly_rendered: int = 0
     reasoning_dropped: int = 0

@@ -30,7 +30,6 @@ from megatron_lite.data.sft.encoding import (
     TokenArray,
     as_sample,
 )
-from megatron_lite.data.sft.rows import is_read
 from megatron_lite.data.workers import parallel_map
 from megatron_lite.errors import DataError
 
@@ -123,7 +122,7 @@ def _tokenize_file(path: str, encoder: ConversationEncoder, workers: int, folder
         (folder / "index.bin").open("wb") as index,
         (folder / "tokens.bin").open("wb") as tokens,
     ):
-        records = read_records(path, progress.update, is_read)
+        records = read_records(path, progress.update, encoder.is_read)
         tasks = batch_records(records, _TASK_ROWS, _TASK_SIZE)
         encode = partial(_encode_records, encoder)
         for rows in parallel_map(encode, tasks, workers) if workers > 1 else map(encode, tasks):

@@ -3,11 +3,11 @@
 import hashlib
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
-from typing import Any, Protocol, Self
+from typing import Any, ClassVar, Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,7 +17,7 @@ from megatron_lite.data.batch import NO_TARGET, Sample
 from megatron_lite.data.sft.counts import RowCounts
 from megatron_lite.data.sft.fields import BadRow
 from megatron_lite.data.sft.omissions import count_omissions
-from megatron_lite.data.sft.rows import Conversation, read_conversation, tool_calls
+from megatron_lite.data.sft.rows import Conversation, is_read, read_conversation, tool_calls
 from megatron_lite.data.sft.sandbox import RunawayTemplate
 from megatron_lite.data.sft.stops import StopTokens
 from megatron_lite.data.sft.template import ChatTemplate, Span, any_of
@@ -47,6 +47,12 @@ class EncodedRow:
 @dataclass(frozen=True)
 class ConversationEncoder:
     """Renders, tokenizes and masks rows. It is picklable, so that workers can run it."""
+
+    unit: ClassVar[str] = "conversation"  # what a row is, and what it `needs`, for messages
+    needs: ClassVar[str] = (
+        "an assistant turn whose weight is not 0, and that starts within --seq-length"
+    )
+    is_read = staticmethod(is_read)
 
     tokenizer: Any  # from transformers, with its chat template
     limit: int  # the most tokens in a row
@@ -100,7 +106,7 @@ class ConversationEncoder:
     def encode(self, row: UnparsedRow) -> EncodedRow:
         """Encode a row. A bad one raises `DataError`, or is counted under --skip-bad-rows."""
         try:
-            return self.encode_conversation(read_conversation(row.parse()))
+            return self.encode_fields(row.parse())
         except RunawayTemplate as error:
             raise RunawayTemplate(f"{row.where}: {error}") from None
         except BadRow as error:
@@ -110,6 +116,9 @@ class ConversationEncoder:
         if not self.settings.skip_bad_rows:
             raise DataError(f"{problem} To leave out such rows, give --skip-bad-rows.")
         return EncodedRow(None, RowCounts(rows=1, bad=1, first_bad=problem))
+
+    def encode_fields(self, row: Mapping[str, Any]) -> EncodedRow:
+        return self.encode_conversation(read_conversation(row))
 
     def encode_conversation(self, conversation: Conversation) -> EncodedRow:
         """Raises `BadRow` if the template cannot render it."""
@@ -141,7 +150,7 @@ class ConversationEncoder:
         ending = "" if self.stops.ends(text.rstrip()) else self.stops.eos
         tokens = self._tokens.tokenize(bos + text.removeprefix(bos) + ending)
         counts = RowCounts(plain_text=1, control_text=int(self._has_control_text(conversation)))
-        return _token_array(tokens, np.full(len(tokens.ids), is_trained)), counts
+        return token_array(tokens, np.full(len(tokens.ids), is_trained)), counts
 
     def _encode_chat(self, given: Conversation) -> tuple[TokenArray, RowCounts]:
         """One conversation's tokens, up to one past the limit, and what was left out or changed."""
@@ -172,7 +181,7 @@ class ConversationEncoder:
         undoubled = sum(a != b for a, b in zip(given.messages, conversation.messages, strict=True))
         has_control_text = self._has_control_text(given)
         indented = any(text[span.start].isspace() for span in merged)
-        return _token_array(tokens, target), replace(
+        return token_array(tokens, target), replace(
             count_omissions(self.template, rendering, conversation, replies),
             undoubled=undoubled,
             unterminated=sum(not self._ends_with_token(r) for r in trained if self._is_identity),
@@ -225,7 +234,7 @@ def _merges_with_header(tokens: Tokens, conversation: Conversation, span: Span) 
     return bool(held.strip() or (content and tokens.text.startswith(content, span.start)))
 
 
-def _token_array(tokens: Tokens, target: NDArray[np.bool_]) -> TokenArray:
+def token_array(tokens: Tokens, target: NDArray[np.bool_]) -> TokenArray:
     array = np.zeros(len(tokens.ids), TOKEN_DTYPE)
     array["id"], array["target"] = tokens.ids, target
     array["target"][:1] = False  # no earlier token predicts it

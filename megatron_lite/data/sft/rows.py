@@ -22,7 +22,7 @@ from megatron_lite.data.sft.fields import (
 
 Message = dict[str, Any]
 Tools = list[dict[str, Any]] | None  # the definitions of the functions that the model may call
-_Turn = tuple[Message, bool]  # a message, and whether its weight is 1
+Turn = tuple[Message, bool]  # a message, and whether its weight is 1
 
 _CALL_ROLES = ("function_call", "tool_call")  # ShareGPT turns whose text is the call, as JSON
 _ROLE_SPELLINGS = {
@@ -43,17 +43,17 @@ MAIN_FORMATS: tuple[tuple[str, ...], ...] = (
     ("prompt", "completion"),
     ("prompt", "response"),
 )
-_PROMPT_KEYS = ("instruction", "prompt", "question", "query", "problem", "input")
+PROMPT_KEYS = ("instruction", "prompt", "question", "query", "problem", "input")
 _REPLY_KEYS = ("output", "completion", "response", "solution", "answer")
-_OTHER_FORMATS = tuple(product(_PROMPT_KEYS, _REPLY_KEYS))
+_OTHER_FORMATS = tuple(product(PROMPT_KEYS, _REPLY_KEYS))
 _CHAT_KEYS = {key for keys in MAIN_FORMATS + _OTHER_FORMATS for key in keys}
 
 _SYSTEM_KEYS = ("system", "system_prompt", "system_message")
 _LABEL_KEYS = ("label", "kto_tag")
-_CHOSEN_KEYS = ("chosen", "chosen_response", "response_chosen")
+CHOSEN_KEYS = ("chosen", "chosen_response", "response_chosen")
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _ROW_KEYS = frozenset(
-    {*_CHAT_KEYS, *_SYSTEM_KEYS, *_LABEL_KEYS, *_CHOSEN_KEYS, *WEIGHT_KEYS, *MEDIA_KEYS}
+    {*_CHAT_KEYS, *_SYSTEM_KEYS, *_LABEL_KEYS, *CHOSEN_KEYS, *WEIGHT_KEYS, *MEDIA_KEYS}
     | {"context", "history", "tools", "functions", "text"}
 )
 
@@ -77,7 +77,7 @@ class Conversation:
 
 def read_conversation(row: Mapping[str, Any]) -> Conversation:
     """Recognise a row's format by its keys, and convert it. Raises only `BadRow`."""
-    reader = _RowReader()
+    reader = TurnReader()
     with reader.fields(row, "row") as fields:
         row_format = _choose_format(fields)
         is_plain_text = row_format == ("text",)
@@ -95,14 +95,19 @@ def read_conversation(row: Mapping[str, Any]) -> Conversation:
         if not is_plain_text:
             _refuse_bad_label(fields)
             turns[:0] = reader.system_turn(fields, turns[0][0])
-            tools = _read_tools(fields)
-        # Of a whole row, only "do not train" is clear. Any other value is listed as not read.
-        flags = fields.among(WEIGHT_KEYS)
-        silent = [key for key in flags if as_boolean(fields.peek(key)) == (not WEIGHT_KEYS[key])]
-        fields.take(*silent)
+            tools = read_tools(fields)
+        silent = take_zero_weight(fields)
     messages = [message for message, _ in turns]
     weighted = [weighted and not silent for _, weighted in turns]
     return Conversation(messages, weighted, tools, is_plain_text, reader.unread, reader.converted)
+
+
+def take_zero_weight(fields: Fields) -> bool:
+    """Of a whole row, only "do not train" is clear. Any other value is listed as not read."""
+    flags = fields.among(WEIGHT_KEYS)
+    silent = [key for key in flags if as_boolean(fields.peek(key)) == (not WEIGHT_KEYS[key])]
+    fields.take(*silent)
+    return bool(silent)
 
 
 def is_read(key: str) -> bool:
@@ -134,8 +139,10 @@ def _choose_format(fields: Fields) -> tuple[str, ...]:
     return ("text",) if "text" in fields and not any(filled(tuple(_CHAT_KEYS))) else ()
 
 
-class _RowReader(ValueReader):
-    def turns(self, fields: Fields, row_format: tuple[str, ...]) -> Iterator[_Turn]:
+class TurnReader(ValueReader):
+    """Reads the messages of one row."""
+
+    def turns(self, fields: Fields, row_format: tuple[str, ...]) -> Iterator[Turn]:
         match row_format:
             case ("text",):
                 yield text_message("user", self.text(fields.take("text"), '"text"')), True
@@ -145,15 +152,15 @@ class _RowReader(ValueReader):
                 yield from self._history(fields.take("history") or [])
                 yield from self._exchange(fields, prompt, reply)
 
-    def system_turn(self, fields: Fields, first: Message) -> Iterator[_Turn]:
+    def system_turn(self, fields: Fields, first: Message) -> Iterator[Turn]:
         """The row's system prompt. If the messages have another, it is left unread."""
         if first["role"] == "system":
             fields.take(*(key for key in _SYSTEM_KEYS if fields.peek(key) == first["content"]))
         elif system := self.text(fields.take(*_SYSTEM_KEYS) or "", '"system"'):
             yield text_message("system", system), True
 
-    def _history(self, value: Any) -> Iterator[_Turn]:
-        if _holds_messages(history := as_list(value, '"history"')):
+    def _history(self, value: Any) -> Iterator[Turn]:
+        if holds_messages(history := as_list(value, '"history"')):
             yield from self._messages(history, "history")
             return
         for pair in history:
@@ -162,19 +169,19 @@ class _RowReader(ValueReader):
             yield text_message("user", self.text(pair[0], '"history"')), True
             yield text_message("assistant", self._reply(pair[1], '"history"')), True
 
-    def _exchange(self, fields: Fields, prompt_key: str, reply_key: str) -> Iterator[_Turn]:
+    def _exchange(self, fields: Fields, prompt_key: str, reply_key: str) -> Iterator[Turn]:
         prompt, reply = fields.take(prompt_key), fields.take(reply_key)
         # CSV holds message lists as JSON; both cells must be, or neither counts.
         with suppress(BadRow):
             lists = [unwrap_json(value, "") for value in (prompt, reply)]
-            if prompt_key != "instruction" and all(map(_holds_messages, lists)):
+            if prompt_key != "instruction" and all(map(holds_messages, lists)):
                 prompt, reply = lists
-        if _holds_messages(prompt):
+        if holds_messages(prompt):
             for message, weighted in self._messages(prompt, prompt_key):
                 yield message, weighted and message["role"] != "assistant"
         else:
             yield text_message("user", self._question(fields, prompt_key, reply_key, prompt)), True
-        if _holds_messages(reply):
+        if holds_messages(reply):
             yield from self._messages(reply, reply_key)
         else:
             yield text_message("assistant", self._reply(reply, f'"{reply_key}"')), True
@@ -184,7 +191,7 @@ class _RowReader(ValueReader):
         parts = [self.text(prompt, f'"{prompt_key}"')]
         keys = ["input", "context"]
         if (prompt_key, reply_key) not in MAIN_FORMATS:
-            keys += _PROMPT_KEYS
+            keys += PROMPT_KEYS
         elif prompt_key == "instruction":
             parts.append(self.text(_or_empty(fields.take("input", "context")), '"input"'))
         for key in keys:
@@ -203,7 +210,7 @@ class _RowReader(ValueReader):
             )
         return self.text(value, what)
 
-    def _messages(self, value: Any, key: str) -> Iterator[_Turn]:
+    def _messages(self, value: Any, key: str) -> Iterator[Turn]:
         for number, raw in enumerate(as_list(value, f'"{key}"'), 1):
             try:
                 with self.fields(raw, "message") as fields:
@@ -293,10 +300,10 @@ def _refuse_bad_label(fields: Fields) -> None:
             fields.take(key)
 
 
-def _refuse_unread_choice(fields: Fields, turns: list[_Turn]) -> None:
+def _refuse_unread_choice(fields: Fields, turns: list[Turn]) -> None:
     """DPO's files hold a better and a worse reply. Some also end their messages with the better."""
     last = turns[-1][0] if turns else None
-    for key in fields.among(_CHOSEN_KEYS):
+    for key in fields.among(CHOSEN_KEYS):
         chosen = fields.peek(key)
         if chosen == "" or as_boolean(chosen):
             continue
@@ -306,13 +313,13 @@ def _refuse_unread_choice(fields: Fields, turns: list[_Turn]) -> None:
         text = Fields(chosen).take("content", "value") if isinstance(chosen, Mapping) else chosen
         if not (last and last["role"] == "assistant" and last["content"] == text):
             raise BadRow(
-                f'"{key}" marks preference data, and fine-tuning learns from one reply; to train '
-                f'on the chosen one, make it the last of "messages" or the "completion", and '
-                f'remove "{key}"'
+                f'"{key}" marks preference data, which `megatron-lite dpo` (finetune_dpo.py) '
+                'learns from; for SFT on the chosen reply, make it the last of "messages" or the '
+                f'"completion", and remove "{key}"'
             )
 
 
-def _read_tools(fields: Fields) -> Tools:
+def read_tools(fields: Fields) -> Tools:
     tools = []
     for tool in as_list(fields.take("tools", "functions") or [], '"tools"'):
         tool = unwrap_json(tool, "a tool")
@@ -322,7 +329,7 @@ def _read_tools(fields: Fields) -> Tools:
     return tools or None
 
 
-def _holds_messages(value: Any) -> bool:
+def holds_messages(value: Any) -> bool:
     objects = [m for m in value if isinstance(m, Mapping)] if isinstance(value, list) else []
     return any("role" in message or "from" in message for message in objects)
 

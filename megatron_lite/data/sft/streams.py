@@ -15,7 +15,6 @@ from megatron_lite.data.records import parse_object
 from megatron_lite.data.sft.batches import BatchPacker, eval_sample_limit
 from megatron_lite.data.sft.counts import RowCounts
 from megatron_lite.data.sft.encoding import ConversationEncoder, UnparsedRow, as_sample
-from megatron_lite.data.sft.rows import is_read
 from megatron_lite.errors import DataError
 
 RowReader = Callable[[], Iterator[UnparsedRow]]
@@ -73,7 +72,7 @@ class StreamedSet:
         self.row_counts = RowCounts()
         samples = islice(self._samples(), quota)
         per_round = max(-(-config.evaluation.global_batch_size // dp), pp)
-        capacity = config.evaluation.micro_batch_size * config.training.seq_length
+        capacity = config.evaluation.micro_batch_size * config.sample_length
         while batch := list(islice(samples, per_round)):
             groups = pack([len(s.tokens) for s in batch], capacity, min(pp, len(batch)))
             yield [MicroBatch.pack([batch[i] for i in g], config.token_multiple) for g in groups]
@@ -85,7 +84,9 @@ class StreamedSet:
                 yield as_sample(row.tokens)
 
 
-def shard_files(paths: Sequence[str], rank: int, dp: int) -> Iterator[UnparsedRow]:
+def shard_files(
+    paths: Sequence[str], rank: int, dp: int, is_read: Callable[[str], bool] = lambda key: True
+) -> Iterator[UnparsedRow]:
     """This rank's rows: whole files round-robin, or strided rows if ranks outnumber files."""
     read = partial(read_records, is_read=is_read)
     if len(paths) >= dp:

@@ -4,6 +4,7 @@ import copy
 import json
 import random
 import re
+import shutil
 from pathlib import Path
 
 import torch
@@ -28,6 +29,7 @@ TAGGED_CHATML = (
     "{% else %}{{ m.content }}<|im_end|>{% endif %}{{ '\\n' }}{% endfor %}"
 )
 TOOLS_TEMPLATE = ROOT / "examples" / "chatml_tools.jinja"
+TOPK = 2  # of the sparse model
 CASES = Path(__file__).parent / "cases"
 
 
@@ -67,6 +69,26 @@ def build_model(folder):
     with torch.random.fork_rng():
         torch.manual_seed(0)
         transformers.LlamaForCausalLM(config).save_pretrained(folder)
+
+
+def build_sparse_model(dense_folder, folder):
+    """A random Qwen2-MoE, which has a shared expert, with the dense model's tokenizer."""
+    import transformers
+
+    shutil.copytree(dense_folder, folder)
+    dense = transformers.AutoConfig.from_pretrained(folder).to_dict()
+    kept = "vocab_size hidden_size num_hidden_layers num_attention_heads num_key_value_heads"
+    config = transformers.Qwen2MoeConfig(
+        **{key: dense[key] for key in [*kept.split(), "initializer_range", "eos_token_id"]},
+        num_experts=4,
+        num_experts_per_tok=TOPK,
+        moe_intermediate_size=16,
+        shared_expert_intermediate_size=16,
+    )
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        transformers.Qwen2MoeForCausalLM(config).save_pretrained(folder)
+    return folder
 
 
 def user(content, **more):

@@ -31,7 +31,7 @@ def contents(row):
             case("03-preference.jsonl"),
             [
                 '"label" is False.*keep only the rows with good replies',
-                '"chosen" marks preference data.*make it the last of "messages"',
+                '"chosen" marks preference data.*megatron-lite dpo.*make it the last of "messages"',
                 '"output" is a list of 2 answers.*keep the best one',
             ],
             strict=True,

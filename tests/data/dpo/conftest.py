@@ -1,0 +1,1 @@
+from tests.data.sft.conftest import tokenizer  # noqa: F401
