@@ -23,6 +23,7 @@ from megatron_lite.formats.hf_keys import (
     Nullable,
     Paired,
     Positive,
+    Repeated,
     SharedExperts,
     SoftmaxScale,
     Width,
@@ -89,7 +90,7 @@ _GPT2_KEYS: dict[str, Key | str] = {
     "hidden_size": "n_embd",
     "num_attention_heads": "n_head",
     "ffn_hidden_size": Width("n_inner", 4),
-    "max_position_embeddings": "n_positions",
+    "max_position_embeddings": Repeated("n_positions", "n_ctx"),  # llama.cpp needs n_ctx
     "vocab_size": "vocab_size",
     "norm_epsilon": "layer_norm_epsilon",
     "activation": Named("activation_function", _UNGATED),

@@ -80,6 +80,16 @@ class Aliased(Key):
 
 
 @dataclass(frozen=True)
+class Repeated(Key):
+    """A key that export writes again under an old name, which only other programs still read."""
+
+    old_name: str
+
+    def write(self, model: ModelConfig, field: str) -> dict[str, Any]:
+        return super().write(model, field) | Key(self.old_name).write(model, field)
+
+
+@dataclass(frozen=True)
 class Paired(Key):
     """Two keys for which we have one setting."""
 

@@ -72,6 +72,13 @@ def test_a_model_trained_here_gives_the_same_logits_there(tmp_path, model_type, 
     assert_same_logits(their_logits(tmp_path / "out")[0], expected)
 
 
+def test_a_gpt2_has_its_length_under_the_name_that_llama_cpp_reads(tmp_path):
+    model = save_random(GPT, tmp_path / "run")
+    assert convert("--load", tmp_path / "run", "--save", tmp_path / "out", "--to hf") == 0
+    config = json.loads((tmp_path / "out" / "config.json").read_text())
+    assert config["n_ctx"] == config["n_positions"] == model.max_position_embeddings
+
+
 @pytest.mark.parametrize(
     ("base", "changes", "named"),
     [
