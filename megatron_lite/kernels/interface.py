@@ -151,8 +151,8 @@ class Kernels(Protocol):
     def without_fp8(self) -> Kernels:
         """The kernels of a layer that stays in the model's own precision, even in an FP8 region."""
 
-    def for_repeated_use(self) -> Kernels:
-        """The kernels of a layer that runs several times in each microbatch."""
+    def without_weight_cache(self) -> Kernels:
+        """The kernels of a layer that quantises its weights at every use, and keeps no FP8 copy."""
 
     def forward_region(self, is_first_microbatch: bool) -> AbstractContextManager[None]:
         """Wraps one microbatch's forward pass through one model chunk, to switch FP8 on.

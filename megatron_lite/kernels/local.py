@@ -82,7 +82,7 @@ class LocalKernels:
     def without_fp8(self) -> Self:
         return self
 
-    def for_repeated_use(self) -> Self:
+    def without_weight_cache(self) -> Self:
         return self
 
     def forward_region(self, is_first_microbatch: bool) -> AbstractContextManager[None]:

@@ -197,8 +197,7 @@ class TransformerEngineKernels(LocalKernels):
         kernels._fp8, kernels._has_local_products = None, True
         return kernels
 
-    def for_repeated_use(self) -> Self:
-        # A use that refreshed the cached FP8 weights would overwrite the other uses' gradients.
+    def without_weight_cache(self) -> Self:
         kernels = copy.copy(self)
         kernels._weight_cache = Fp8WeightCache()
         kernels._weight_cache.refresh = None

@@ -49,6 +49,8 @@ class GPTModel(nn.Module):
         self.spec = spec = spec_of(config)
         self.dtype: torch.dtype = getattr(torch, config.kernels.dtype)
         build = LayerBuildContext(config, parallel, kernels, deferred_weights(config))
+        if config.layout.shards_params:  # or each rank would keep the whole model in FP8
+            build = replace(build, kernels=kernels.without_weight_cache())
         pp, self.splits_backward = parallel.pp, splits_backward(config)
         self.tp_region = build.tp_region
         self.pre_forward_hook: PreForwardHook = lambda segment, route, x: x
@@ -82,8 +84,8 @@ class GPTModel(nn.Module):
         self.head = None
         if has_final_norm or pp.rank == pp.size - 1:
             self.head = OutputHead(spec, build, has_final_norm, self.embedding is not None)
-        if len(depths) < len(spec.mtp):
-            build = replace(build, kernels=kernels.for_repeated_use())
+        if len(depths) < len(spec.mtp):  # refreshing a cache would overwrite other uses' gradients
+            build = replace(build, kernels=kernels.without_weight_cache())
         self.mtp = nn.ModuleList(MultiTokenPredictionLayer(each, build) for each in depths.values())
 
         kinds = (layer.attention.rotary for layer in spec.layers)
@@ -250,12 +252,12 @@ class GPTModel(nn.Module):
         return Route((*segments, (output,) if output and self.is_last_stage(chunk) else ()), output)
 
     def _enter(self, segment: Segment, route: Route, x: Residual) -> Residual:
-        """Call the pre-forward hook, on the newer of the input's two terms."""
-        if x.update is not None:
+        """Call the pre-forward hook, on the newest term of the input that backward will reach."""
+        if x.update is not None and (x.stream is None or x.update.values.requires_grad):
             values = self.pre_forward_hook(segment, route, x.update.values)
             return x._replace(update=x.update._replace(values=values))
         assert x.stream is not None
-        return Residual(self.pre_forward_hook(segment, route, x.stream))
+        return x._replace(stream=self.pre_forward_hook(segment, route, x.stream))
 
 
 class LanguageModelEmbedding(ShardedModule):

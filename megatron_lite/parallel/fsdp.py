@@ -13,6 +13,7 @@ from functools import cache, partial
 import torch
 from torch import Tensor
 
+from megatron_lite.clock import Recorder
 from megatron_lite.kernels.wgrad_queue import WgradQueue
 from megatron_lite.parallel.buckets import ParamAndGradBucket, ParamBucket
 from megatron_lite.parallel.group import AsyncHandle
@@ -41,8 +42,10 @@ class _Plan:
 class FullSharding:
     """Makes `buckets` whole in their turn. They are those with transient weights or gradients."""
 
-    def __init__(self, buckets: Sequence[ParamBucket], wgrads: WgradQueue) -> None:
-        self._buckets, self._wgrads = buckets, wgrads
+    def __init__(
+        self, buckets: Sequence[ParamBucket], wgrads: WgradQueue, recorder: Recorder
+    ) -> None:
+        self._buckets, self._wgrads, self._recorder = buckets, wgrads, recorder
         self._plan = cache(self._make_plan)
         self._kept: set[ParamBucket] = set()
         self._gathered: dict[ParamBucket, AsyncHandle] = {}
@@ -74,10 +77,18 @@ class FullSharding:
                 self._gathered[bucket] = bucket.gather_weights()
         # After the all-gathers: a group's collectives run in order, and those are needed first.
         deferred = [bucket for bucket in needs.grads if bucket.shards[0].is_deferred]
-        self._grads.switch_to([bucket for bucket in needs.grads if bucket not in deferred])
-        self._wgrads.then(partial(self._deferred_grads.switch_to, deferred))
-        for bucket in needs.weights:
-            self._gathered[bucket].wait()
+        self._switch(self._grads, [bucket for bucket in needs.grads if bucket not in deferred])
+        self._wgrads.then(partial(self._switch, self._deferred_grads, deferred))
+        if needs.weights:
+            with self._recorder.span("params-all-gather"):
+                for bucket in needs.weights:
+                    self._gathered[bucket].wait()
+
+    def _switch(self, reducer: "_GradientReducer", buckets: Sequence[ParamAndGradBucket]) -> None:
+        if reducer.is_reducing:
+            with self._recorder.span("all-grads-sync"):
+                reducer.wait()
+        reducer.switch_to(buckets)
 
     def _keep_weights(self, wanted: Sequence[ParamBucket]) -> None:
         for bucket in [bucket for bucket in self._gathered if bucket not in wanted]:
@@ -130,10 +141,19 @@ class _GradientReducer:
         self._filling: list[ParamAndGradBucket] = []
         self._reductions: dict[ParamAndGradBucket, AsyncHandle] = {}
 
-    def switch_to(self, buckets: Sequence[ParamAndGradBucket]) -> None:
+    @property
+    def is_reducing(self) -> bool:
+        return bool(self._reductions)
+
+    def wait(self) -> None:
         for bucket, reduction in self._reductions.items():
             reduction.wait()
             bucket.free_grads()
+        self._reductions = {}
+
+    def switch_to(self, buckets: Sequence[ParamAndGradBucket]) -> None:
+        """Start to reduce the gradients that are complete, and give `buckets` zeroed ones."""
+        self.wait()
         done = [b for b in self._filling if b not in buckets and b not in self._kept]
         self._reductions = {bucket: bucket.reduce_within() for bucket in done}
         self._filling = [bucket for bucket in self._filling if bucket not in done]
@@ -143,8 +163,8 @@ class _GradientReducer:
                 self._filling.append(bucket)
 
     def finish(self) -> None:
-        self.switch_to(())  # starts the last reductions
-        self.switch_to(())  # and waits for them
+        self.switch_to(())
+        self.wait()
 
 
 def _matrices(modules: Iterable[ShardedModule]) -> set[Tensor]:

@@ -47,7 +47,9 @@ class ParamStore:
         self.buckets: list[ParamBucket] = [*self.trained, *frozen]
         transient = [b for b in self.buckets if b.sharding.grads or b.sharding.weights]
         self._wgrads = blocks[0].build.kernels.wgrads if blocks else WgradQueue()
-        self._full_sharding = FullSharding(transient, self._wgrads) if transient else None
+        self._full_sharding = (
+            FullSharding(transient, self._wgrads, parallel.recorder) if transient else None
+        )
         self._reduced_once = [bucket for bucket in self.trained if not bucket.sharding.grads]
         self._overlaps_grad_reduce = layout.overlap_grad_reduce and any(
             b.sharding.within.size * b.sharding.across.size > 1 for b in self._reduced_once

@@ -26,6 +26,7 @@ STEPS = 2
 def miniature(config: Config) -> Config:
     """The same structure in fp64, with dropout off, since layouts differ in what they drop."""
     layout = _shrink_sizes(config.layout, is_sparse=config.model.num_experts > 0)
+    layout = _with_instances(config.layout, layout, is_sparse=config.model.num_experts > 0)
     layers, layout = _shrink_stages(config, layout)
     training, big = config.training, config.layout
     microbatches = math.ceil(training.global_batch_size / (training.micro_batch_size * big.dp))
@@ -98,10 +99,15 @@ def describe_miniature(original: Config, config: Config) -> str:
     layout, model, training = config.layout, config.model, config.training
     microbatches = training.global_batch_size // (training.micro_batch_size * layout.dp)
     experts = f"; EP {layout.ep}, ETP {layout.expert_tp}, {model.num_experts} experts"
-    off = ", ".join(["dropout", *_layout_dependent_routing(original.router, layout)])
+    loses = _loses_instances(original.layout, layout, is_sparse=model.num_experts > 0)
+    left_out = _layout_dependent_routing(original.router, layout) + ["optimizer instances"] * loses
+    off = ", ".join(["dropout", *left_out])
+    sharding = f"ZeRO-{2 + layout.shards_params}; " * layout.shards_grads
+    if (instances := layout.optimizer_instances) > 1:
+        sharding += f"{instances} optimizer instances; "
     return (
         f"shrunk to {layout.world_size} ranks (TP {layout.tp}, CP {layout.cp}, DP {layout.dp}, "
-        f"PP {layout.pp}{experts * bool(model.num_experts)}); "
+        f"PP {layout.pp}{experts * bool(model.num_experts)}); {sharding}"
         f"layers per stage {layers_per_stage(config)}, "
         f"{model.num_attention_heads} heads in {model.num_query_groups} groups, "
         f"{microbatches} microbatches; fp64, local kernels, {off} off"
@@ -133,6 +139,42 @@ def _shrink_sizes(layout: ParallelConfig, is_sparse: bool) -> ParallelConfig:
         recompute_num_layers=min(layout.recompute_num_layers, 2),
         ddp_bucket_size=1,  # a bucket for every layer, as a large model has
     )
+
+
+def _with_instances(big: ParallelConfig, small: ParallelConfig, is_sparse: bool) -> ParallelConfig:
+    """Several optimizer instances of several ranks each, where the job has those and ranks allow.
+
+    Otherwise one instance remains: instances of a single rank would shard nothing.
+    """
+
+    def instances(count: int, replicas: int, few: int) -> int:
+        if count == 1 or count == replicas:
+            return 1 if count == 1 else few
+        return next((n for n in range(2, few) if few % n == 0), 1)
+
+    def with_counts(layout: ParallelConfig) -> ParallelConfig:
+        dense = instances(big.optimizer_instances, big.dp * big.cp, layout.dp * layout.cp)
+        experts = instances(big.expert_optimizer_instances, big.expert_dp, layout.expert_dp)
+        return replace(
+            layout,
+            num_distributed_optimizer_instances=dense,
+            expert_num_distributed_optimizer_instances=experts if is_sparse else None,
+        )
+
+    small = with_counts(small)
+    if not _loses_instances(big, small, is_sparse):
+        return small
+    axis = next(axis for axis in ("dp", "cp", "tp") if getattr(small, axis) > 1)
+    doubled = replace(small, **{axis: 2 * getattr(small, axis)})
+    fewer_stages = replace(doubled, pp=min(small.pp, 2))
+    fitting = (each for each in (doubled, fewer_stages) if each.world_size <= MAX_RANKS)
+    return with_counts(next(fitting, small))
+
+
+def _loses_instances(big: ParallelConfig, small: ParallelConfig, is_sparse: bool) -> bool:
+    counts = [(big.optimizer_instances, small.optimizer_instances)]
+    counts += [(big.expert_optimizer_instances, small.expert_optimizer_instances)] * is_sparse
+    return any(wanted > 1 and kept == 1 for wanted, kept in counts)
 
 
 def _shrink_cuts(cuts: Sequence[Sequence[int]]) -> list[list[int]]:

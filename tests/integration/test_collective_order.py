@@ -22,6 +22,10 @@ PP = "--pipeline-model-parallel-size 2"
 INTERLEAVED = f"{PP} --num-layers-per-virtual-pipeline-stage 1"
 SHARDED = "--use-distributed-optimizer"
 OVERLAPPED = f"{SHARDED} --overlap-grad-reduce --overlap-param-gather"
+ZERO_3 = "--use-megatron-fsdp"
+INSTANCES = "--num-distributed-optimizer-instances 2 --outer-dp-sharding-strategy optim"
+EXPERTS = """--num-experts 4 --expert-model-parallel-size 2 --disable-bias-linear
+    --global-batch-size 8 --freeze '*.experts.0.*'"""
 RECOMPUTED = "--recompute-granularity full --recompute-method uniform --recompute-num-layers 1"
 SELECTIVE = "--recompute-granularity selective"
 SHARED_KV = "--group-query-attention --num-query-groups 1 --qk-layernorm"
@@ -47,6 +51,8 @@ def case(name, ranks, *flags, slow=False):
         case("cp-interleaved-dp", 8, CP, INTERLEAVED, "--overlap-grad-reduce", slow=True),
         case("sp-interleaved-dp-frozen", 8, SP, INTERLEAVED, OVERLAPPED, frozen("0-1"), slow=True),
         case("pp4-dp", 8, "--pipeline-model-parallel-size 4", OVERLAPPED, RECOMPUTED, slow=True),
+        case("zero3-interleaved", 8, SP, INTERLEAVED, ZERO_3, RECOMPUTED, frozen("0"), slow=True),
+        case("zero3-instances-experts", 8, ZERO_3, INSTANCES, EXPERTS, slow=True),
         case("all", 16, SP, CP, INTERLEAVED, OVERLAPPED, RECOMPUTED, frozen("0"), slow=True),
     ],
 )

@@ -326,6 +326,11 @@ def test_zero_3_clips_by_the_whole_norm_with_a_tied_embedding():
         # A rank with no tokens, whose experts' replicas have some. Some experts are frozen.
         (DEEPSEEK, {"dp": 4, "ep": 2, "rows": 1, "batch": 3, "freeze": ("*ts.[0-4].*",), **ZERO_3}),
         (QWEN, {"dp": 2, "freeze": ("embedding.*", "layers.*", "final_norm.*"), **ZERO_3}),
+        # Backward reaches the first layer through its attention alone.
+        (
+            replace(LLAMA, **PARALLEL),
+            {"dp": 2, "freeze": ("embedding.*", "layers.0.mlp*"), **ZERO_3},
+        ),
         (MTP, {"dp": 2, "layers": 3, **ZERO_3, **OVERLAPPED, **RECOMPUTED_IN_PAIRS}),
         (TIED_MTP, {**stages("Ett|mm|L", 3), "dp": 2, **ZERO_3}),
         (REPEATED_MTP, {**stages("E|tt|mm|||L", 2), "dp": 2, **ZERO_3, **OVERLAPPED}),

@@ -141,6 +141,13 @@ def case(library, ranks, flags, *expected, slow=False):
             "checkpoint",
             slow=True,
         ),
+        case(
+            TRANSFORMER_ENGINE,
+            2,
+            f"{LLAMA} {SPARSE} --moe-layer-freq 2 {RECOMPUTE} --use-megatron-fsdp",
+            "checkpoint",
+            slow=True,
+        ),
         case(APEX, 1, "--freeze embedding.* --norm-placement post", "apex LayerNorm", slow=True),
         case(APEX, 1, "--apply-layernorm-1p", "apex LayerNorm"),
         case(APEX, 1, f"{LLAMA} --qk-layernorm", "apex RMSNorm", slow=True),
@@ -350,6 +357,18 @@ def test_fp8_weights_are_quantised_once_a_step_and_that_changes_nothing(tmp_path
     assert all_losses(cached) == all_losses(uncached)
     tensors = [tensors_in(tmp_path / name / "iter_0000004") for name in ("cached", "uncached")]
     torch.testing.assert_close(*tensors, rtol=0, atol=0)
+
+
+@pytest.mark.slow
+def test_zero_3_keeps_no_fp8_copy_of_the_weights(tmp_path):
+    flags = "--fp16 --loss-scale 64 --fp8-format hybrid --fp8-recipe tensorwise --train-iters 1"
+    whole, sharded = (
+        run(tmp_path / name, [TRANSFORMER_ENGINE], flags, more, ranks=2)
+        for name, more in (("whole", ""), ("sharded", "--use-megatron-fsdp"))
+    )
+    assert "8 weights quantised" in seen(whole)
+    assert "16 weights quantised" in seen(sharded)  # again for the second microbatch
+    assert all_losses(sharded) == pytest.approx(all_losses(whole), rel=1e-4)
 
 
 def test_where_it_cannot_run_the_command_says_so_once_and_refuses_fp8():

@@ -23,6 +23,7 @@ LAYOUTS = [
     pytest.param((2, f"{TP2} --sequence-parallel"), id="tp2", marks=pytest.mark.slow),
     pytest.param((2, PP2), id="pp2", marks=pytest.mark.slow),
     pytest.param((4, PP2), id="dp2-pp2", marks=pytest.mark.slow),
+    pytest.param((3, "--use-megatron-fsdp"), id="zero3", marks=pytest.mark.slow),
 ]
 
 

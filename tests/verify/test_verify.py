@@ -1,19 +1,26 @@
 from dataclasses import replace
+from functools import partial
 from itertools import product
 
 import pytest
 import torch
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
 
 from megatron_lite import cli
 from megatron_lite.arguments.parse import parse
+from megatron_lite.commands.verify import compare_with_one_process
 from megatron_lite.config import ModelConfig
 from megatron_lite.errors import ConfigError
+from megatron_lite.parallel.buckets import ParamAndGradBucket
+from megatron_lite.parallel.group import Group
 from megatron_lite.schedules.batch_size import all_batch_sizes
 from megatron_lite.spec.layout_checks import check_layout
 from megatron_lite.spec.model import spec_of
 from megatron_lite.spec.stages import layers_per_stage
 from megatron_lite.verify.miniature import MAX_RANKS, describe_miniature, miniature
 from megatron_lite.verify.probe import probe_samples
+from megatron_lite.verify.traces import report, trace_rank
 from tests.oracle import initial_weights, plain_logits, plain_loss
 from tests.support import TINY_JOB, golden, words
 
@@ -148,6 +155,60 @@ def test_every_axis_of_a_sparse_layout_survives():
         for axis in ("tp", "cp", "dp", "pp", "ep", "expert_tp", "expert_dp"):
             assert (getattr(small.layout, axis) > 1) == (getattr(big.layout, axis) > 1)
     assert tried > 200
+
+
+@settings(max_examples=20, deadline=None, derandomize=True)
+@given(*(st.sampled_from(n) for n in ((1, 4), (1, 2), (1, 4), (4, 9, 16), (0, 1, 2), (2, 3, 4))))
+def test_optimizer_instances_survive_and_each_still_shards(tp, cp, pp, dp, ep, instances):
+    assume(dp * cp % instances == 0 and instances < dp * cp and dp % max(ep, 1) == 0)
+    sizes = {"tensor-model": tp, "context": cp, "pipeline-model": pp, "expert-model": max(ep, 1)}
+    flags = words(
+        LLAMA_70B,
+        SPARSE * bool(ep),
+        *(f"--{name}-parallel-size {n}" for name, n in sizes.items()),
+        f"--use-megatron-fsdp --num-distributed-optimizer-instances {instances}",
+        "--num-layers 8 --global-batch-size 144",
+        "--moe-layer-freq 1" * bool(ep),
+    )
+    big = parse(flags, world_size=tp * cp * pp * dp, planning=True).config
+    small = miniature(big)
+    check_layout(small, all_batch_sizes(small.training))
+    layout, line = small.layout, describe_miniature(big, small)
+    assert layout.world_size <= MAX_RANKS and "ZeRO-3" in line
+    assert layout.optimizer_instances < layout.dp * layout.cp
+    if ep and big.layout.expert_optimizer_instances < big.layout.expert_dp:
+        assert layout.expert_optimizer_instances < layout.expert_dp
+    if line.endswith("optimizer instances off"):
+        assert 2 * layout.world_size // layout.pp * min(layout.pp, 2) > MAX_RANKS
+    else:
+        assert layout.optimizer_instances > 1
+
+
+def losing_gradients(config, step):
+    if step == "within":  # a microbatch's reduce-scatter overwrites those of the earlier ones
+        reduce = ParamAndGradBucket.reduce_within
+
+        def overwriting(bucket):
+            if bucket.sharding.grads:
+                bucket.zero_grads(False)
+            return reduce(bucket)
+
+        ParamAndGradBucket.reduce_within = overwriting
+    else:
+        ParamAndGradBucket.reduce_across = lambda bucket: Group("none").all_reduce_async(None)
+    return trace_rank(config)
+
+
+@pytest.mark.slow
+def test_the_command_proves_zero_3_and_would_find_its_faults(capsys):
+    flags = LLAMA_70B, "--use-megatron-fsdp --num-distributed-optimizer-instances 8"
+    assert cli.main(words("verify", *flags, "--grad-reduce-in-bf16 --world-size 64")) == 0
+    output = capsys.readouterr().out
+    assert "DP 4, PP 1); ZeRO-3; 2 optimizer instances; " in output
+    assert output.count("match: everything") == 2
+    small = shrunk(*flags, world_size=64)
+    for step in ("within", "across"):
+        assert report(compare_with_one_process(small, partial(losing_gradients, step=step))) == 1
 
 
 def test_one_frozen_expert_and_a_fixed_bias_survive():

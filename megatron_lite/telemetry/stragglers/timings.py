@@ -18,7 +18,7 @@ Floats = NDArray[np.float32]
 AXIS_GROUPS: Mapping[Axis, tuple[str, ...]] = {
     "tp": ("tp", "kv"),
     "cp": ("cp",),
-    "dp": ("dp-cp",),
+    "dp": ("dp-cp", "dp-cp-within", "dp-cp-across"),
     "pp": ("pp",),
 }
 _DENSE_COLUMNS = 4 + len(AXIS_GROUPS)

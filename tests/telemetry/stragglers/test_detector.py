@@ -1,5 +1,6 @@
 """The detector through the command line, on real ranks and the real clock."""
 
+import re
 import socket
 import time
 from contextlib import contextmanager
@@ -30,6 +31,7 @@ def last_findings(job, cause=None):
     "layout",
     [
         pytest.param("", id="dp"),
+        pytest.param("--use-megatron-fsdp", id="zero3", marks=pytest.mark.slow),
         pytest.param("--tensor-model-parallel-size 2", id="tp", marks=pytest.mark.slow),
         pytest.param(f"{PIPELINE} --num-layers 6", id="pp", marks=pytest.mark.slow),
     ],
@@ -66,15 +68,15 @@ def test_a_slow_loader_is_named_as_such_though_its_peer_waits_inside_a_layer(sam
     assert last_findings(job) == [("slow_data", [0])]
 
 
-def with_a_slow_link(argv):
-    """On an exact clock, where a transfer in the second tensor-parallel group takes a second."""
+def with_a_slow_link(argv, slow_group="tp", slow_ranks=(2, 3)):
+    """On an exact clock, where a transfer in one group takes a second."""
     clock, wait = ManualClock(), SpanRecorder.wait
 
     @contextmanager
     def slow_wait(recorder, group):
         with wait(recorder, group):
             yield
-            clock.advance(1 if group == "tp" and read_launch().rank >= 2 else 0.01)
+            clock.advance(1 if group == slow_group and read_launch().rank in slow_ranks else 0.01)
 
     SpanRecorder.wait = slow_wait
     before_each_forward(lambda rank, flops: clock.advance(10))
@@ -85,6 +87,26 @@ def with_a_slow_link(argv):
 def test_a_slow_link_is_named_by_its_group():
     job = launch(JOB, "--tensor-model-parallel-size 2", ranks=4, main=with_a_slow_link)
     assert last_findings(job) == [("slow_link", [2, 3])]
+
+
+@pytest.mark.slow
+def test_a_slow_link_within_optimizer_instances_is_data_parallel():
+    flags = """--tensor-model-parallel-size 2 --use-megatron-fsdp --micro-batch-size 1
+        --num-distributed-optimizer-instances 2 --train-iters 9"""
+    main = partial(with_a_slow_link, slow_group="dp-cp-within", slow_ranks=(1, 3, 5, 7))
+    assert last_findings(launch(JOB, flags, ranks=8, main=main)) == [("slow_link", [1, 3, 5, 7])]
+
+
+@pytest.mark.slow
+def test_zero_3s_waits_are_in_the_timers_of_gathering_and_reducing_and_are_no_compute():
+    flags = "--use-megatron-fsdp --timing-log-level 1 --train-iters 2 --log-interval 1"
+    main = partial(with_a_slow_link, slow_group="dp-cp", slow_ranks=(0, 1))
+    job = launch(JOB, flags, ranks=2, main=main)
+    # The tied embedding, two layers and the vectors. Backward gathers the first layer again.
+    for timer, waits in (("params-all-gather", 5), ("all-grads-sync", 4)):
+        assert re.search(rf"{timer} \.+: \({waits}000.00, {waits}000.00\)", job.output)
+    for rank in job.events("straggler")[-1]["ranks"]:
+        assert rank["compute_s"] == pytest.approx(10)
 
 
 def test_a_heavy_last_stage_is_imbalance():
