@@ -213,6 +213,7 @@ class ParallelConfig:
     overlap_grad_reduce: bool = False
     overlap_param_gather: bool = False
     ddp_bucket_size: int | None = None
+    ddp_reduce_scatter_with_fp32_accumulation: bool = False
     recompute_granularity: Literal["full", "selective"] | None = None
     recompute_method: Literal["uniform", "block"] = "uniform"
     recompute_num_layers: int = 1
@@ -510,6 +511,8 @@ class EvalConfig:
     micro_batch_size: int = 1
     at_start: bool = False
     early_stopping_patience: int | None = None
+    prompts: str | None = None  # a file to generate for, also where nothing is scored
+    max_new_tokens: int = 128
 
 
 @dataclass(frozen=True)

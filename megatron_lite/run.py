@@ -18,6 +18,7 @@ from megatron_lite.config import Config
 from megatron_lite.data.batch import MicroBatch, StepBatch
 from megatron_lite.data.prefetch import Prefetcher
 from megatron_lite.data.workload import Workload
+from megatron_lite.generation.eval_prompts import EvalPrompts
 from megatron_lite.hooks import HookSet, TrainingHooks
 from megatron_lite.kernels.choose import choose_kernels
 from megatron_lite.model.gpt import GPTModel
@@ -71,6 +72,7 @@ class Run:
     telemetry: Telemetry
     manual_gc: ManualGC
     hooks: HookSet
+    eval_prompts: EvalPrompts
 
     @property
     def log(self) -> RunLog:
@@ -113,6 +115,12 @@ class Run:
             f"its cap has changed. The best loss so far, {best:.6E}, no longer counts for "
             "--keep-best-checkpoint or early stopping"
         )
+
+    def generate_for_prompts(self, iteration: int) -> None:
+        """Log what these weights make of any --eval-prompts. Its time counts as evaluation's."""
+        if self.eval_prompts.is_due(iteration):
+            with self.paused("eval", iteration), self.manual_gc.around_evaluation():
+                self.eval_prompts.generate(self.model, self.supervisor, iteration)
 
     def synchronize(self) -> None:
         _synchronize(self.parallel.device)
@@ -177,6 +185,7 @@ def start_run(
 
         workload = build_workload(config, parallel)
         config = supervisor.config = workload.config
+        eval_prompts = EvalPrompts(config, workload.tokenizer, parallel, log)
         kernels = choose_kernels(
             config, device, parallel.stage.process_group, parallel.host.all_gather_object
         )
@@ -204,6 +213,7 @@ def start_run(
             initialize(store.sharded_weights(), model.spec, config.training.seed)
             start, data_state = Progress(), None
         store.publish()
+        eval_prompts.find_stops(restored.huggingface if restored else None)
         supervisor.begin_run(checkpoints.pending_write)
 
         batches: Iterator[StepBatch] = iter(())
@@ -231,6 +241,7 @@ def start_run(
             telemetry=Telemetry(log, Timers(config, parallel, recorder, log), stragglers, profiler),
             manual_gc=stack.enter_context(ManualGC(config)),
             hooks=hook_set,
+            eval_prompts=eval_prompts,
         )
         store.finish_param_sync()
 

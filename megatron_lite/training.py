@@ -214,6 +214,8 @@ def validate(run: Run, progress: Progress, step: Step, batch: StepBatch) -> list
 
 def evaluate(run: Run, progress: Progress, split: str, final: bool = False) -> list[Evaluation]:
     """Score each set of a split, every sample once. The last result covers all of the sets."""
+    if split == "valid":
+        run.generate_for_prompts(progress.iteration)
     sets = run.workload.valid if split == "valid" else run.workload.test
     if not sets or not run.config.evaluation.enabled:
         return []

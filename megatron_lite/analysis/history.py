@@ -123,6 +123,7 @@ class History:
     mfu: Series = field(default_factory=Series)
     straggler_reports: ByIteration[StragglerReport] = field(default_factory=ByIteration)
     expert_tokens: ByIteration[ExpertTokens] = field(default_factory=ByIteration)
+    generations: dict[str, ByIteration[str]] = field(default_factory=dict)  # by prompt
     hosts: dict[int, str] = field(default_factory=dict)
     seconds: dict[str, float] = field(default_factory=dict)  # summed over the `summary` records
     status: str | None = None  # None: the last process wrote no summary
@@ -154,7 +155,7 @@ class History:
     def rewind(self, iteration: int) -> None:
         """Forget all that came after `iteration`: a run starts again from there."""
         curves: list[Any] = [*vars(self).values(), *self.evaluations.values()]
-        for curve in curves:
+        for curve in (*curves, *self.generations.values()):
             if isinstance(curve, ByIteration):
                 curve.rewind(iteration)
         self.evaluations = {name: s for name, s in self.evaluations.items() if s.points}

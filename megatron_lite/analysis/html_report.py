@@ -16,6 +16,7 @@ from megatron_lite.analysis.charts import (
 from megatron_lite.analysis.check import Outcome
 from megatron_lite.analysis.comparison import check_drift
 from megatron_lite.analysis.expert_load import FULL_COLOUR_LOAD, expert_heat_map
+from megatron_lite.analysis.generations import generations_figure
 from megatron_lite.analysis.history import History, Series
 from megatron_lite.analysis.straggler_summary import (
     MAX_HEAT_RATIO,
@@ -45,6 +46,7 @@ def render_report(runs: Mapping[str, History]) -> str:
         if len(runs) > 1:
             sections.append(f"<h2>{escape(name)}</h2>")
         sections += [_expert_load(run), _breakdown(run), _heat_map(run), _findings(run)]
+        sections.append(generations_figure(run))
     body = "\n".join(sections)
     return f"""<!doctype html>
 <html lang="en">

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from itertools import chain
 
 from megatron_lite.analysis.history import (
+    ByIteration,
     ExpertTokens,
     History,
     StragglerReport,
@@ -75,6 +76,8 @@ class _MetricsReader:
                 )
             case "straggler":
                 self._straggler(record)
+            case "generation":
+                self._generation(record)
             case "summary":
                 self._summary(record)
             case other:
@@ -143,6 +146,13 @@ class _MetricsReader:
         history.hosts.update(zip(ranks, (str(row.get("host", "")) for row in rows), strict=True))
         fastest = max(filter(math.isfinite, etpt), default=math.nan)
         history.etpt.add(iteration - 1, iteration, fastest)
+
+    def _generation(self, record: MetricsRecord) -> None:
+        prompt, text = record.get("prompt"), record.get("text")
+        if not (isinstance(prompt, str) and isinstance(text, str)):
+            raise ValueError('"prompt" and "text" are not both strings')
+        texts = self.history.generations.setdefault(prompt, ByIteration())
+        texts.put(_required_int(record, "iteration"), text)
 
     def _summary(self, record: MetricsRecord) -> None:
         self.history.status = str(record.get("status", "finished"))

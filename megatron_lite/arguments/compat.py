@@ -57,7 +57,7 @@ IGNORED_FLAG_GROUPS = {
         --overlap-p2p-communication-warmup-flush --disable-gloo-process-groups
         --no-async-tensor-model-parallel-allreduce --no-scatter-gather-tensors-in-pipeline
         --tp-comm-overlap-rs-dgrad --no-align-grad-reduce --no-align-param-gather
-        --ddp-pad-buckets-for-high-nccl-busbw --ddp-reduce-scatter-with-fp32-accumulation
+        --ddp-pad-buckets-for-high-nccl-busbw
         --use-ring-exchange-p2p --use-nccl-ub --disable-symmetric-registration --use-sharp
         --no-tp-comm-bulk-wgrad --no-tp-comm-bulk-dgrad --no-tp-comm-overlap-ag
         --no-tp-comm-overlap-rs --no-tp-comm-split-ag --no-tp-comm-split-rs

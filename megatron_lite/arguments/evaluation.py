@@ -6,13 +6,15 @@ from megatron_lite.errors import ConfigError
 
 _LIMIT_FLAGS = ("--eval-steps", "--eval-iters", "--full-validation")
 _COMPARE_SCORES = ("--early-stopping-patience", "--keep-best-checkpoint")
-_NEED_EVALUATION = ("--skip-train", "--eval-at-start", *_COMPARE_SCORES)
+_NEED_EVALUATION = ("--skip-train", *_COMPARE_SCORES)
 _BATCH_SIZES = ("--eval-global-batch-size", "--eval-micro-batch-size")
 
 
 def evaluation_from_flags(flags: Flags, training: TrainingConfig, data: DataConfig) -> EvalConfig:
     steps = _eval_steps(flags)
-    if steps is None and (names := flags.present(*_NEED_EVALUATION)):
+    # Prompts never turn scoring on, which in fine-tuning would hold rows out of training.
+    scoring = flags.without("--eval-at-start", "--eval-interval") if flags.eval_prompts else flags
+    if steps is None and (names := scoring.present("--eval-at-start", *_NEED_EVALUATION)):
         raise ConfigError(
             f"{names[0]} needs evaluation, which --eval-iters 0 turns off; give --eval-steps 0 to "
             "score each set whole."
@@ -21,18 +23,20 @@ def evaluation_from_flags(flags: Flags, training: TrainingConfig, data: DataConf
         raise ConfigError(f"{names[0]} compares periodic evaluations; add --eval-interval.")
     requested = flags.recipe.evaluates_by_default or _is_requested(flags, data)
     if steps is None:
-        if unused := flags.present("--eval-interval", *_BATCH_SIZES):
+        if unused := scoring.present("--eval-interval", *_BATCH_SIZES):
             flags.notes.append(f"{unused[0]} has no effect with --eval-iters 0")
     elif not requested and (unused := flags.present(*_LIMIT_FLAGS, *_BATCH_SIZES)):
         flags.notes.append(f"{unused[0]} does not itself turn evaluation on; --eval-interval does")
     return EvalConfig(
         enabled=requested and steps is not None,
-        interval=None if steps is None else flags.eval_interval,
+        interval=None if steps is None and not flags.eval_prompts else flags.eval_interval,
         steps=steps or 0,
         global_batch_size=flags.eval_global_batch_size or training.global_batch_size,
         micro_batch_size=flags.eval_micro_batch_size or training.micro_batch_size,
         at_start=flags.eval_at_start,
         early_stopping_patience=flags.early_stopping_patience,
+        prompts=flags.eval_prompts,
+        max_new_tokens=flags.eval_max_new_tokens,
     )
 
 

@@ -40,6 +40,7 @@ from megatron_lite.arguments.values import (
 from megatron_lite.config import (
     BALANCING_LOSSES,
     RECOMPUTE_MODULES,
+    EvalConfig,
     Fp8Config,
     PretrainConfig,
     ScheduleConfig,
@@ -210,6 +211,8 @@ PRECISION = (
     Flag("--hysteresis", POSITIVE, "overflows before it halves", needs="--fp16"),
     Flag("--grad-reduce-in-bf16", None, "accumulate and reduce gradients in bf16: 2 bytes, not 4",
          needs="--bf16"),
+    Flag("--ddp-reduce-scatter-with-fp32-accumulation", None,
+         "sum the replicas' bf16 gradients in fp32, and round once"),
     Flag("--use-precision-aware-optimizer", None, "allow bf16 in the three flags that follow"),
     Flag("--main-grads-dtype", Choice("fp32", "bf16"), "`bf16` is --grad-reduce-in-bf16",
          needs="--bf16"),
@@ -361,6 +364,10 @@ EVALUATION = (
     Flag("--skip-train", None, "evaluate and do nothing else"),
     Flag("--early-stopping-patience", POSITIVE,
          "stop after N evaluations with no better validation loss", ours=True),
+    Flag("--eval-prompts", FILE, "generate text for this file's prompts at each evaluation",
+         ours=True),
+    Flag("--eval-max-new-tokens", POSITIVE, "the most for each prompt", EvalConfig.max_new_tokens,
+         needs="--eval-prompts", ours=True),
 )
 
 CHECKPOINTS = (

@@ -9,7 +9,7 @@ from megatron_lite.analysis.run_files import read_history, refuse_to_overwrite, 
 from megatron_lite.arguments.parser import Parser
 
 _DESCRIPTION = """Write one self-contained page: loss and validation curves, throughput, where the
-time went, a heat map of the ranks, and the straggler detector's findings."""
+time went, a heat map of the ranks, the straggler detector's findings, and any generated text."""
 
 
 def main(argv: list[str]) -> int:

@@ -220,6 +220,7 @@ def _sharding_of(
         optimizer_across=layout.shards_outer_optimizer and trains,
         grads=layout.shards_grads and is_transient and trains,
         weights=weights,
+        fp32_accumulation=layout.ddp_reduce_scatter_with_fp32_accumulation,
     )
 
 

@@ -135,6 +135,10 @@ class Supervisor:
             return f"at iteration {iteration}"
         return None
 
+    def has_stop_signal(self) -> bool:
+        """Whether this rank has had a signal that stops the run at the end of a step."""
+        return any(number in self._signals.received for number in self._stop_signals)
+
     def is_interrupted(self) -> bool:
         """Whether this rank has had a Ctrl-C."""
         return SIGINT in self._signals.received

@@ -12,7 +12,7 @@ from megatron_lite.spec.flops import output_flops
 from megatron_lite.spec.model import spec_of
 from megatron_lite.spec.ranks import rank_groups
 from megatron_lite.state import Evaluation, Progress, Step, is_due
-from megatron_lite.telemetry import lines, metrics_file
+from megatron_lite.telemetry import generated_text, lines, metrics_file
 from megatron_lite.telemetry.console import Console
 from megatron_lite.telemetry.device import device_name, read_memory
 from megatron_lite.telemetry.peaks import describe_peak, peak_tflops
@@ -223,11 +223,26 @@ class RunLog:
         if repeated:
             return
         iteration = results[0].iteration
-        if iteration and iteration == self._resumed_at:
-            self._set_aside_evals(results)
+        sets = [result.dataset for result in results]
+        self._set_aside_repeated(iteration, event=["eval"], split=[results[0].split], dataset=sets)
         for result in results:
             self.write_record({"event": "eval", **result.record})
         self.write_scalars(scalars, iteration, consumed_samples)
+
+    def log_generations(
+        self, records: Sequence[metrics_file.MetricsRecord], finish_reasons: Sequence[str]
+    ) -> None:
+        """Log one iteration's `generation` records, to every output."""
+        if not self._is_rank_0:
+            return
+        iteration, texts = records[0]["iteration"], [(r["prompt"], r["text"]) for r in records]
+        prompts = [prompt for prompt, _ in texts]
+        self._set_aside_repeated(iteration, event=["generation"], prompt=prompts)
+        for number, (record, reason) in enumerate(zip(records, finish_reasons, strict=True), 1):
+            self.print_rank_0(generated_text.log_lines(record, reason, number, len(records)))
+            self.write_record(record)
+        for writer, channel in self._writers.items():
+            channel.write(partial(writer.write_generations, texts, iteration))
 
     def log_summary(self, status: str, stopwatch: Stopwatch) -> None:
         own_peak = read_memory(self._parallel.device).max_allocated
@@ -260,8 +275,9 @@ class RunLog:
                 fullest = max(stage, key=lambda rank: memories[rank].max_allocated)
                 self.print_rank_0(lines.memory_line(fullest, iteration, memories[fullest]))
 
-    def _set_aside_evals(self, results: Sequence[Evaluation]) -> None:
+    def _set_aside_repeated(self, iteration: int, **values: Sequence[str]) -> None:
         """Avoid duplicates: a finished run that is restarted evaluates its last iteration again."""
-        if self._metrics and (path := self._config.logging.metrics_file):
-            scored = results[0].iteration, results[0].split, [result.dataset for result in results]
-            self._metrics.write(partial(metrics_file.set_aside_evals, Path(path), *scored))
+        path = self._config.logging.metrics_file
+        if self._metrics and path and iteration and iteration == self._resumed_at:
+            set_aside = metrics_file.set_aside_repeated
+            self._metrics.write(partial(set_aside, Path(path), iteration, values))

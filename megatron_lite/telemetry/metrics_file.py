@@ -18,7 +18,7 @@ MetricsRecord = Mapping[str, Any]
 
 _METRICS_FLAG = "--metrics-file"
 _RECORD_PREFIX = b'{"event"'
-_RUN_EVENTS = ("train", "eval", "routing", "straggler", "summary")
+_RUN_EVENTS = ("train", "eval", "routing", "straggler", "generation", "summary")
 _START_LINE = b'{"event": "start"}\n'
 
 
@@ -74,16 +74,17 @@ def prepare_file(path: str | Path, resumed_at: int = 0) -> Path | None:
         return _set_aside(path, lines, _lines_beyond(lines, resumed_at) if resumed_at else set())
 
 
-def set_aside_evals(path: Path, iteration: int, split: str, sets: Collection[str]) -> None:
-    """Move these sets' `eval` records at the resumed iteration, which is evaluated again."""
+def set_aside_repeated(path: Path, iteration: int, values: Mapping[str, Sequence[str]]) -> None:
+    """Move the resumed iteration's records that have one of the `values` for each of its keys."""
     if not path.is_file():
         return
     lines, stale = path.read_bytes().splitlines(keepends=True), set()
     for number in reversed(range(len(lines))):
         record = _parse_run_record(lines[number])
         if record.get("iteration", iteration) != iteration:
-            break
-        if record.get("split") == split and record.get("dataset") in list(sets):
+            if record["event"] != "generation":
+                break
+        elif all(record.get(key) in wanted for key, wanted in values.items()):
             stale.add(number)
     _set_aside(path, lines, stale)
 
@@ -92,22 +93,26 @@ def _lines_beyond(lines: Sequence[bytes], iteration: int) -> set[int]:
     """The numbers of the lines that the file's latest run wrote after `iteration`.
 
     The file may hold earlier runs too. Reading backwards, an earlier run begins where the iteration
-    goes up.
+    goes up. `generation` records say nothing about that: `generate` adds them for any checkpoint.
     """
     records = [_parse_run_record(line) for line in lines]
-    run_lines = [number for number, record in enumerate(records) if record]
-    first, lowest, reaches_checkpoint = len(records), math.inf, False
+    texts = {n for n, record in enumerate(records) if record.get("event") == "generation"}
+    run_lines = [number for number, record in enumerate(records) if record and number not in texts]
+    first, lowest, reaches_checkpoint, kept = len(records), math.inf, False, -1
     for number in reversed(run_lines):
         reached = records[number].get("iteration")
         if isinstance(reached, int | float):
             reaches_checkpoint = reached <= iteration
             if reaches_checkpoint or reached > lowest:
+                kept = number if reaches_checkpoint else first
                 break
             first, lowest = number, reached
     # A finished run with no line up to the checkpoint is not the one that wrote the checkpoint.
     if not reaches_checkpoint and run_lines and records[run_lines[-1]].get("status") == "finished":
         return set()
-    return {number for number in run_lines if number >= first}
+    reached_by = {number: records[number].get("iteration") for number in texts if number > kept}
+    later_texts = {n for n, at in reached_by.items() if isinstance(at, int) and at > iteration}
+    return {number for number in run_lines if number >= first} | later_texts
 
 
 def _parse_run_record(line: bytes) -> MetricsRecord:

@@ -1,11 +1,11 @@
-"""Writers of scalars to TensorBoard and to Weights & Biases."""
+"""Writers of scalars and generated text to TensorBoard and to Weights & Biases."""
 
 import re
 import struct
 import sys
 import threading
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from ctypes import c_float
 from dataclasses import asdict
@@ -13,8 +13,10 @@ from pathlib import Path
 from typing import Any
 
 from megatron_lite.config import Config
+from megatron_lite.data.batch_text import printable
 from megatron_lite.errors import ConfigError
 from megatron_lite.state import Progress
+from megatron_lite.telemetry.generated_text import preformatted
 from megatron_lite.telemetry.output_files import explain_os_error
 from megatron_lite.telemetry.run_start import START_MARK
 
@@ -35,7 +37,7 @@ class TensorBoardWriter:
 
         self._event = Event
         self._folder, self._start = Path(folder), start
-        self._at_start: dict[str, float] = {}  # what was logged at the resumed iteration
+        self._at_start: dict[str, float | bytes] = {}  # what was logged at the resumed iteration
         self._has_trained = False
         seconds, nanoseconds = divmod(time.time_ns(), 10**9)
         name = f"events.out.tfevents.{seconds}.{nanoseconds:09d}.from-{start.iteration}"
@@ -66,6 +68,20 @@ class TensorBoardWriter:
                 self._write(event)
         self._writer.flush()
 
+    def write_generations(self, texts: Sequence[tuple[str, str]], iteration: int) -> None:
+        """A text summary for each prompt and its text. TensorBoard renders those as Markdown."""
+        for number, (prompt, text) in enumerate(texts, 1):
+            tag = f"generation/{number:0{len(str(len(texts)))}}"
+            page = f"Prompt\n\n{preformatted(prompt)}\n\nText\n\n{preformatted(text)}".encode()
+            if iteration != self._start.iteration or self._at_start.get(tag) != page:
+                event = self._event(wall_time=time.time(), step=iteration)
+                value = event.summary.value.add(tag=tag)
+                value.metadata.plugin_data.plugin_name = "text"
+                value.tensor.dtype = "DT_STRING"
+                value.tensor.string_val.append(page)
+                self._write(event)
+        self._writer.flush()
+
     def clear_start_mark(self) -> None:
         (self._folder / START_MARK).unlink(missing_ok=True)
 
@@ -82,7 +98,9 @@ class TensorBoardWriter:
             if event.step >= iteration:
                 for value in event.summary.value:
                     if event.step == iteration:
-                        self._at_start[value.tag] = value.simple_value
+                        self._at_start[value.tag] = (
+                            b"".join(value.tensor.string_val) or value.simple_value
+                        )
                     elif not value.tag.endswith(_BY_SAMPLES):
                         goes_back = True
         return goes_back
@@ -97,6 +115,8 @@ class TensorBoardWriter:
         curves: dict[str, list[tuple[int, bytes]]] = {}
         for event in self._events(files, containing=_BY_SAMPLES.encode()):
             for value in event.summary.value[:1]:
+                if not value.tag.endswith(_BY_SAMPLES):  # a generated text has those words
+                    continue
                 curve = curves.setdefault(value.tag, [])
                 while curve and curve[-1][0] >= event.step:  # replaced by a later run
                     curve.pop()
@@ -149,6 +169,12 @@ class WandbWriter:
     def write(self, scalars: Mapping[str, float], iteration: int, samples: int | None) -> None:
         axis = {} if samples is None else {"consumed-samples": samples}
         self._run.log({**scalars, **axis}, step=iteration)
+
+    def write_generations(self, texts: Sequence[tuple[str, str]], iteration: int) -> None:
+        """One table, whose cells W&B shows as plain text."""
+        rows = [[iteration, printable(prompt), printable(text)] for prompt, text in texts]
+        table = sys.modules["wandb"].Table(columns=["iteration", "prompt", "text"], data=rows)
+        self._run.log({"generation": table}, step=iteration)
 
     def close(self) -> None:
         self._run.finish()

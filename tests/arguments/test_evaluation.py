@@ -38,3 +38,14 @@ def test_when_sft_evaluates(flags, enabled, steps):
 def test_when_pretraining_evaluates(flags, enabled, steps):
     evaluation = parsed(PRETRAIN, flags).config.evaluation
     assert (evaluation.enabled, evaluation.steps) == (enabled, steps)
+
+
+def test_prompts_keep_the_interval_where_nothing_is_scored_and_hold_no_rows_out():
+    flags = "--eval-prompts p.txt --eval-iters 0 --eval-interval 5 --eval-at-start"
+    invocation = parsed(PRETRAIN, flags)
+    evaluation = invocation.config.evaluation
+    assert (evaluation.enabled, evaluation.interval, evaluation.at_start) == (False, 5, True)
+    assert not invocation.notes
+    assert not parsed(SFT, "--eval-prompts p.txt", recipe=SftConfig).config.evaluation.enabled
+    (note,) = parsed(PRETRAIN, "--eval-max-new-tokens 9").notes
+    assert note == "--eval-max-new-tokens has no effect without --eval-prompts"

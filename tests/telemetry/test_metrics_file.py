@@ -14,6 +14,10 @@ def train(*iterations):
     return [{"event": "train", "iteration": iteration} for iteration in iterations]
 
 
+def texts(*iterations):
+    return [{"event": "generation", "iteration": iteration} for iteration in iterations]
+
+
 def summary(status):
     return [{"event": "summary", "status": status}]
 
@@ -52,6 +56,9 @@ OTHER_RUN = train(10, 20) + summary("finished")
         (OTHER_RUN, 4, OTHER_RUN),
         (OTHER_RUN + train(2, 4, 6), 4, OTHER_RUN + train(2, 4)),
         (OTHER_RUN + train(6), 4, OTHER_RUN),
+        (train(4) + texts(4, 4, 6, 6) + train(8) + texts(8), 4, train(4) + texts(4, 4)),
+        (texts(2, 4, 6), 4, texts(2, 4)),
+        (train(20) + texts(20) + train(6) + texts(6), 4, train(20) + texts(20)),
     ],
 )
 def test_a_resume_sets_aside_what_its_run_wrote_past_the_checkpoint(
@@ -62,6 +69,12 @@ def test_a_resume_sets_aside_what_its_run_wrote_past_the_checkpoint(
     assert read(path) == after
     assert after + (read(aside) if aside else []) == before
     assert set(path.parent.iterdir()) == {path, aside or path}
+
+
+def test_text_from_an_older_checkpoint_does_not_hide_what_a_resume_repeats(path):
+    write(path, train(2, 4, 6) + texts(2))
+    prepare_file(path, 4)
+    assert read(path) == train(2, 4) + texts(2)
 
 
 def test_going_back_again_keeps_what_was_set_aside_before(path):
