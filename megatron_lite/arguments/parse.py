@@ -20,6 +20,7 @@ from megatron_lite.arguments.moe import router_from_flags
 from megatron_lite.arguments.mtp import mtp_warnings
 from megatron_lite.arguments.muon import check_muon
 from megatron_lite.arguments.planning import check_needs_dry_run, gpu_from_flags
+from megatron_lite.arguments.precision import check_storage_flags
 from megatron_lite.arguments.rotary import rotary_values
 from megatron_lite.arguments.schedules import schedule_from_flags, training_from_flags
 from megatron_lite.arguments.tokenizer import (
@@ -143,6 +144,7 @@ def _build_config(flags: Flags, world_size: int | None, planning: bool) -> Confi
     _check_length(seq_length, model, inherited)
     layout = layout_from_flags(flags, model, world_size)
     check_muon(flags, model, layout)
+    check_storage_flags(flags, layout)
     training = training_from_flags(flags, seq_length, layout.dp)
     return Config(
         model=model,

@@ -62,6 +62,8 @@ class Loader:
             settings.check_resumable(manifest, config, folder)
             for difference in settings.freeze_differences(manifest.settings, config):
                 self.say(f"this run differs from {folder}: {difference}")
+            if (dtype := manifest.settings.dtype) != config.kernels.dtype:
+                self.say(f"{folder} was trained in {dtype}, and goes on in {config.kernels.dtype}")
             wanted = settings.takes_optimizer(manifest.settings, config, auto_resume)
             if manifest.optimizer is not None and wanted:
                 config = settings.with_resumed_schedule(manifest.settings, config, folder, self.say)

@@ -35,6 +35,11 @@ _FREE_IN_A_FINETUNE = {
     "yarn",
     "window_rotary_base",
 }
+# A command stays the same under another precision, so a job that did not fit can be run again.
+_PRECISION = {
+    "main_grads_dtype", "exp_avg_dtype", "exp_avg_sq_dtype",
+    "loss_scale", "initial_loss_scale", "min_loss_scale", "loss_scale_window", "hysteresis",
+}  # fmt: skip
 _FLAGS = {
     "activation": "the activation (--swiglu, --squared-relu, --no-bias-gelu-fusion or a GeGLU)",
     "qkv_bias": "the QKV bias (--disable-bias-linear, --add-qkv-bias)",
@@ -135,6 +140,7 @@ def check_same_command(manifest: Manifest, config: Config) -> None:
     flags = config.checkpoint
     saved = replace(manifest.settings, model=saved_model(manifest, config))
     theirs, ours = (asdict(each.model) | each.purpose for each in (saved, settings_of(config)))
+    ours = {name: value for name, value in ours.items() if name not in _PRECISION}
     found = [*_differences(ours | theirs, ours), *freeze_differences(saved, config)]
     if differences := "; ".join(found):
         raise ConfigError(

@@ -12,8 +12,8 @@ import torch.distributed as dist
 from megatron_lite.commands import verify
 from megatron_lite.commands.local_ranks import run_on_ranks
 from megatron_lite.config import KernelConfig, OptimizerConfig, RouterConfig, ScheduleConfig
-from megatron_lite.verify.miniature import in_one_process, miniature
-from megatron_lite.verify.traces import differences, report, trace_rank
+from megatron_lite.verify.miniature import in_one_process, miniature, with_bf16_gradients
+from megatron_lite.verify.traces import BF16_TOLERANCE, differences, report, trace_rank
 from tests.collectives import find_deadlock, record_communication
 from tests.support import (
     CLAMPED,
@@ -430,6 +430,24 @@ def sweep_job(number, features, model=None):
 @pytest.mark.parametrize(("number", "features"), list(enumerate(sweep())), ids=str)
 def test_every_pair_of_features(number, features):
     assert_matches_one_process(sweep_job(number, features))
+
+
+def covering_each_feature():
+    """A few of the sweep's jobs, which between them have every feature."""
+    jobs, missing = list(enumerate(sweep())), set(FEATURES)
+    while missing:
+        yield (best := max(jobs, key=lambda job: len(missing.intersection(job[1]))))
+        missing -= set(best[1])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("number", "features"), list(covering_each_feature()), ids=str)
+def test_every_feature_with_bf16_gradients(number, features):
+    config = sweep_job(number, features)
+    types = dict.fromkeys(("main_grads_dtype", "exp_avg_dtype"), "bf16")
+    given = replace(config, optimizer=replace(config.optimizer, **types))
+    found = verify.compare_with_one_process(with_bf16_gradients(given, config), trace_rank)
+    assert 1e-5 < max(d.relative for d in found if d.kind == "gradients") < BF16_TOLERANCE
 
 
 def copies(config):
