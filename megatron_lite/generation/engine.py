@@ -135,10 +135,11 @@ class _Batch:
 
     def next_tokens(self, wants_to_stop: bool) -> tuple[list[int], bool]:
         """The next token of each row, and whether any rank wants to stop: one device read."""
-        parallel = self._model.parallel
+        config, parallel = self._model.config, self._model.parallel
         self._chosen_B = None
-        with torch.no_grad():
-            run_pipeline(self, parallel.pp, self._model.config.layout)
+        # Inference mode is faster, but training could not use a tensor that a kernel kept from it.
+        with torch.inference_mode() if config.training.skip_train else torch.no_grad():
+            run_pipeline(self, parallel.pp, config.layout)
         shared = self._to_device([*[0] * len(self.rows), wants_to_stop])
         if self._chosen_B is not None:
             shared[self._to_device([self.rows.index(row) for row in self._own])] = self._chosen_B

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from megatron_lite.kernels.functions import PADDING_LOGIT
 from megatron_lite.kernels.fused import FusedOps, Rotary, VocabShard, with_bias
-from megatron_lite.kernels.gemm import matmul
+from megatron_lite.kernels.gemm import is_decoding, matmul
 from megatron_lite.kernels.interface import LinearOutput
 
 # Exponentials are in base 2, because a CPU's `exp2` is up to twice as fast as its `exp`.
@@ -29,6 +29,8 @@ class CpuOps(FusedOps):
     def activation(self, x: LinearOutput) -> Tensor:
         if not self.model.has_plain_swiglu:
             return super().activation(x)
+        if torch.is_inference_mode_enabled():
+            return _swiglu(with_bias(x))
         out: Tensor = _SwiGLU.apply(with_bias(x))
         return out
 
@@ -38,6 +40,10 @@ class CpuOps(FusedOps):
         if rotary is None or 2 * rotary[0].shape[-1] < self.model.kv_channels:
             return super().split_qkv(qkv, heads, rotary)
         x = with_bias(qkv).unflatten(1, (sum(heads), -1))
+        if is_decoding(x):  # rotating the values too, for nothing, takes fewer calls
+            turned = _rotate(x, *rotary, self.model.rotary_interleaved, out=torch.empty_like(x))
+            q, k, _ = turned.split_with_sizes(heads, dim=1)
+            return q, k, x[:, -heads[2] :]
         q, k, v = _RotatedQkv.apply(x, *rotary, heads, self.model.rotary_interleaved)
         return q, k, v
 
@@ -109,12 +115,16 @@ class CpuOps(FusedOps):
         return cap * largest[:, 0] + sums.log()
 
 
+def _swiglu(x: Tensor) -> Tensor:
+    gate, up = x.chunk(2, dim=-1)
+    return F.silu(gate).mul_(up)
+
+
 class _SwiGLU(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> Tensor:
         ctx.save_for_backward(x)
-        gate, up = x.chunk(2, dim=-1)
-        return F.silu(gate).mul_(up)
+        return _swiglu(x)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:
@@ -153,8 +163,9 @@ class _RotatedQkv(torch.autograd.Function):
 
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, out: Tensor) -> Tensor:
     axis, shape = (-1, (-1, 2)) if interleaved else (-2, (2, -1))
-    pairs, rotated = x.unflatten(-1, shape), out.unflatten(-1, shape)
+    pairs, rotated = torch.unflatten(x, -1, shape), torch.unflatten(out, -1, shape)
     torch.mul(pairs, cos.unsqueeze(axis), out=rotated)
-    rotated.select(axis, 0).addcmul_(pairs.select(axis, 1), sin, value=-1)
-    rotated.select(axis, 1).addcmul_(pairs.select(axis, 0), sin)
+    (u, v), (new_u, new_v) = pairs.unbind(axis), rotated.unbind(axis)
+    new_u.addcmul_(v, sin, value=-1)
+    new_v.addcmul_(u, sin)
     return out

@@ -6,15 +6,18 @@ expert and by microbatch. So it gets a round number of the tokens, and MKL gets 
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cache
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 # Smaller products gain less than the call costs.
 MIN_MULTIPLICATIONS = 2**22
+FEW_TOKENS = 32  # the most that count as decoding
+BLOCK_ROWS = 64
 # The most of a bf16 gradient that a CPU holds in fp32 at a time.
 WIDENED_ELEMENTS = 2**20
 
@@ -40,6 +43,31 @@ def matmul(
     if rows < len(x):
         product(x[rows:], out[rows:])
     return out
+
+
+def is_decoding(x: Tensor) -> bool:
+    """Whether a CPU has so few tokens that its time goes into calls and into reading weights.
+
+    Decoding's kernels round differently. Training and its evaluation never run in inference mode,
+    so their losses do not depend on these.
+    """
+    return torch.is_inference_mode_enabled() and x.is_cpu and 0 < x.shape[0] <= FEW_TOKENS
+
+
+def inference_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear` with no gradient.
+
+    On AMD's CPUs MKL multiplies a few tokens on one thread. oneDNN uses all, but one token is
+    faster still as a batch of products with blocks of the weight's rows.
+    """
+    if not (is_decoding(x) and x.dtype == torch.float32 and _is_amd()):
+        return matmul(x, weight.T, bias)
+    (tokens, inputs), (blocks, rest) = x.shape, divmod(weight.shape[0], BLOCK_ROWS)
+    if tokens == 1 and not rest:
+        out = torch.bmm(weight.reshape(blocks, -1, inputs), x.T.expand(blocks, -1, -1)).view(1, -1)
+        return out if bias is None else out.add_(bias)
+    with through_onednn() if onednn_is_faster() else nullcontext():
+        return F.linear(x, weight, bias)
 
 
 def accumulate_wgrad_(total: Tensor, a: Tensor, b: Tensor, alpha: float = 1.0) -> None:
@@ -75,13 +103,22 @@ def _onednn_rows(tokens: int, weight: Tensor, x: Tensor) -> int:
 @cache
 def onednn_is_faster() -> bool:
     """Decided by the kind of CPU and never by timing, so that a run repeats bit for bit."""
-    cpu: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
+    cpu = _capabilities()
     may_narrow = cpu.get("amx_bf16") or cpu.get("avx10_2")
-    if "AMD" not in cpu.get("cpu_name", "") or not cpu.get("avx512_f") or may_narrow:
+    if not _is_amd() or not cpu.get("avx512_f") or may_narrow:
         return False
     x, identity = torch.full((64, 64), 1 + 2**-20, dtype=torch.float32), torch.eye(64).float()
     with through_onednn():
         return torch.equal(x @ identity, x)
+
+
+@cache
+def _is_amd() -> bool:
+    return "AMD" in _capabilities().get("cpu_name", "")
+
+
+def _capabilities() -> dict[str, Any]:
+    return dict(getattr(torch.cpu, "get_capabilities", dict)())
 
 
 @contextmanager

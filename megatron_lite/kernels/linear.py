@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from megatron_lite.kernels.gemm import accumulate_wgrad_, matmul
+from megatron_lite.kernels.gemm import accumulate_wgrad_, inference_linear, matmul
 from megatron_lite.kernels.gradients import main_grad
 from megatron_lite.kernels.interface import LinearOutput, TPComm
 from megatron_lite.kernels.wgrad_queue import WgradQueue
@@ -31,6 +31,8 @@ def linear(
     wgrads: WgradQueue | None = None,
 ) -> LinearOutput:
     """`F.linear`. The weight's gradient goes to `main_grad`; the bias's is left to the caller."""
+    if torch.is_inference_mode_enabled():
+        return LinearOutput(inference_linear(tp_comm.all_gather(x) if tp_comm else x, weight, bias))
     out = _Linear.apply(x, weight, None if bias is None else bias.detach(), tp_comm, wgrads)
     return LinearOutput(out, bias)
 

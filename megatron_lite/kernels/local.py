@@ -15,6 +15,7 @@ from megatron_lite.kernels.adam import Adam, TorchAdam
 from megatron_lite.kernels.attention.local import AttentionBackends, LocalAttention
 from megatron_lite.kernels.cpu import CpuOps
 from megatron_lite.kernels.fused import FusedOps
+from megatron_lite.kernels.gemm import is_decoding
 from megatron_lite.kernels.grouped_linear import LocalGroupedLinear
 from megatron_lite.kernels.grouped_mm import GroupedMMLinear
 from megatron_lite.kernels.interface import (
@@ -120,7 +121,7 @@ class LocalNorm(nn.Module):
         gain = self.weight + 1 if self.zero_centered else self.weight
         if self.bias is not None:
             return F.layer_norm(x, gain.shape, gain, self.bias, self.epsilon)
-        if x.is_cuda:
+        if x.is_cuda or is_decoding(x):
             return F.rms_norm(x, gain.shape, gain, self.epsilon)
         out: Tensor = _RMSNorm.apply(x, gain, self.epsilon)
         return out

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from megatron_lite.config import Config
 from megatron_lite.kernels.functions import accumulation_dtype, softcap
 from megatron_lite.kernels.fused import Residual
+from megatron_lite.kernels.gemm import inference_linear, is_decoding
 from megatron_lite.kernels.interface import Kernels, LinearOutput, PackedSeqParams
 from megatron_lite.model.forward_context import ForwardContext
 from megatron_lite.model.kv_cache import KVCache
@@ -207,7 +208,9 @@ class GPTModel(nn.Module):
         x_TH = x_TH if model.logits_divisor == 1 else x_TH / model.logits_divisor
         route = Route(((self.output_layer,), ()), self.output_layer)
         x_TH = self.pre_forward_hook((self.output_layer,), route, x_TH)
-        logits_vT = self.pre_forward_hook((), route, F.linear(self.output_layer.weight, x_TH))
+        w_vH = self.output_layer.weight
+        logits_vT = inference_linear(x_TH, w_vH).T if is_decoding(x_TH) else F.linear(w_vH, x_TH)
+        logits_vT = self.pre_forward_hook((), route, logits_vT)
         if model.final_logit_softcapping:
             logits_vT = softcap(logits_vT, model.final_logit_softcapping)
         logits_VT = gather_from_group(logits_vT, parallel.tp)
