@@ -13,6 +13,7 @@ SPEED = (
     "moe",
     "attention",
     "sft",
+    "generation",
     "parallel",
     "data",
     "checkpoint",

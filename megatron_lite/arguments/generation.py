@@ -52,13 +52,28 @@ GENERATION = (
     Flag("--micro-batch-size", BATCH, "prompts that one replica decodes together",
          GenerationConfig.micro_batch_size),
 )
-_LOADING = """
-    --ckpt-step --lora-base --chat-template --metrics-file --bf16 --fp16 --transformer-impl
-    --attention-backend --deterministic-mode --distributed-backend --distributed-timeout-minutes
-    --hang-timeout-seconds --startup-timeout-seconds
-"""
 # fmt: on
-_ONLY_FOR_TRAINING = ("recompute", "overlap", "offloading", "bucket", "optimizer", "microbatch")
+
+# The flags of training that apply here too, and their help where it differs.
+_SHARED = {
+    "Loading": """--ckpt-step --lora-base --chat-template --metrics-file --bf16 --fp16
+        --transformer-impl --attention-backend --deterministic-mode""",
+    "Parallelism": """--tensor-model-parallel-size --sequence-parallel --context-parallel-size
+        --expert-model-parallel-size --expert-tensor-parallel-size --pipeline-model-parallel-size
+        --num-virtual-stages-per-pipeline-rank --num-layers-per-virtual-pipeline-stage
+        --decoder-first-pipeline-num-layers --decoder-last-pipeline-num-layers
+        --account-for-embedding-in-pipeline-split --account-for-loss-in-pipeline-split
+        --balance-pipeline-stages --pipeline-model-parallel-layout --use-tp-pp-dp-mapping
+        --use-megatron-fsdp --use-torch-fsdp2""",
+    "The job": """--distributed-backend --distributed-timeout-minutes --hang-timeout-seconds
+        --startup-timeout-seconds""",
+}
+_HELP = {
+    "--ckpt-step": "load this iteration, not the newest",
+    "--bf16": "hold the weights and compute in bfloat16 (default fp32)",
+    "--fp16": "the same in float16",
+    "--use-megatron-fsdp": "ZeRO-3: shard the weights over the replicas; slow, but small",
+}
 _ARCHITECTURE = ("Model", "Positions", "Multi-latent attention", "Mixture of experts")
 
 
@@ -142,14 +157,10 @@ def _full_parser() -> Parser:
         epilog="The tokenizer and architecture flags of training are accepted too, for a source "
         "that does not supply them.",
     )
-    layout = [
-        flag
-        for flag in GROUPS["Parallelism and memory"]
-        if not any(word in flag.name for word in _ONLY_FOR_TRAINING)
-    ]
     add_flags(parser, "Generation", GENERATION)
-    add_flags(parser, "Loading", [flag for flag in FLAGS if flag.name in _LOADING.split()])
-    add_flags(parser, "Parallelism", layout)
+    for title, names in _SHARED.items():
+        shared = [flag for flag in FLAGS if flag.name in names.split()]
+        add_flags(parser, title, [replace(f, help=_HELP.get(f.name, f.help)) for f in shared])
     described = [flag for title in (*_ARCHITECTURE, "Tokenizer") for flag in GROUPS[title]]
     add_flags(parser, "", described, hidden=True)
     return parser

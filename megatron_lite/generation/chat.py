@@ -1,6 +1,7 @@
 """A conversation with the model, and what the user can type in it."""
 
 from collections.abc import Callable
+from contextlib import suppress
 
 from megatron_lite.data.records import encoding_problem
 from megatron_lite.data.sft.fields import BadRow
@@ -17,8 +18,10 @@ EXIT = "/exit"
 class Chat:
     """Keeps the messages. Every rank has one, and gives it the same lines."""
 
-    def __init__(self, encoder: PromptEncoder, say: Callable[[str], None]) -> None:
-        self._encoder, self._say = encoder, say
+    def __init__(
+        self, encoder: PromptEncoder, max_new_tokens: int, say: Callable[[str], None]
+    ) -> None:
+        self._encoder, self._max_new_tokens, self._say = encoder, max_new_tokens, say
         self._system: list[Message] = []
         self._turns: list[Message] = []
 
@@ -43,19 +46,22 @@ class Chat:
         self._turns.append(text_message("assistant", text))
 
     def _ask(self, question: Message) -> Prompt:
-        """Forgets the earliest exchanges that no longer fit the model's positions."""
-        turns = [*self._turns, question]
-        for first in range(0, len(turns), 2):
-            try:
-                prompt = self._encoder.chat([*self._system, *turns[first:]])
-                break
-            except PromptTooLong:
-                if first == len(turns) - 1:
-                    raise
+        """Forgets the earliest exchanges, until the model's positions leave room for the reply."""
+        turns, positions = [*self._turns, question], self._encoder.max_positions
+        most = positions - min(self._max_new_tokens, positions // 2)
+        for first in range(0, len(turns) - 1, 2):
+            with suppress(PromptTooLong):
+                if len((prompt := self._prompt(turns[first:])).ids) <= most:
+                    break
+        else:
+            first, prompt = len(turns) - 1, self._prompt([question])
         if first:
             self._say(
-                f"the chat has outgrown the model's {self._encoder.max_positions:,} positions, so "
-                f"its first {first} messages are forgotten"
+                f"the chat has outgrown the model's {positions:,} positions, so its first {first} "
+                "messages are forgotten"
             )
         self._turns = turns[first:]
         return prompt
+
+    def _prompt(self, turns: list[Message]) -> Prompt:
+        return self._encoder.chat([*self._system, *turns])

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import cache
 from typing import Any, Self
 
 import torch
@@ -121,10 +122,26 @@ class LocalNorm(nn.Module):
         gain = self.weight + 1 if self.zero_centered else self.weight
         if self.bias is not None:
             return F.layer_norm(x, gain.shape, gain, self.bias, self.epsilon)
-        if x.is_cuda or is_decoding(x):
+        if is_decoding(x) and x.dtype == torch.float32:
+            return _rms_norm_in_few_calls(x, gain, self.epsilon)
+        if x.is_cuda:
             return F.rms_norm(x, gain.shape, gain, self.epsilon)
         out: Tensor = _RMSNorm.apply(x, gain, self.epsilon)
         return out
+
+
+def _rms_norm_in_few_calls(x: Tensor, gain: Tensor, epsilon: float) -> Tensor:
+    """For decoding. Arithmetic with a Python number costs a CPU several calls, so there is none."""
+    size = x.shape[-1]
+    norms = torch.linalg.vector_norm(x, dim=-1, keepdim=True).hypot_(
+        _scalar((size * epsilon) ** 0.5)
+    )
+    return torch.addcmul(_scalar(0.0), x / norms, gain, value=size**0.5)
+
+
+@cache
+def _scalar(value: float) -> Tensor:
+    return torch.tensor(value, dtype=torch.float32)
 
 
 class _RMSNorm(torch.autograd.Function):

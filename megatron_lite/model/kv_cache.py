@@ -1,8 +1,7 @@
 """The key-value cache, and attention of one new token over it.
 
 Rows are aligned at their ends, as in a left-padded batch, so all rows add a token in the same
-column and a sliding window is one slice. Attention is plain matrix products, which nothing compiles
-or plans again when the length changes.
+column and a sliding window is one slice.
 
 Shapes are in the names: T a pass's tokens, B rows, S columns, A heads, G query groups (KV heads),
 R the heads of a group, D head size, N = B * G. All heads are this rank's own.
@@ -11,6 +10,7 @@ R the heads of a group, D head size, N = B * G. All heads are this rank's own.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 import numpy as np
 import torch
@@ -41,22 +41,22 @@ class KVCache:
     def __init__(self, lengths: Sequence[int], device: torch.device) -> None:
         self.is_prefill, self._device = True, device
         self._end = max(lengths, default=0)  # the columns in use, this pass's included
-        self._starts = self._end - np.array(lengths, dtype=np.int64)  # each row's first column
+        self._starts = [self._end - length for length in lengths]  # each row's first column
         self._layers: dict[str, _LayerCache] = {}
         self._masks: dict[int, Tensor | None] = {}
 
     def advance(self, kept_rows: Sequence[int]) -> None:
         """Prepare for one more token in these rows, and drop the others."""
         if len(kept_rows) < len(self._starts):
-            kept = np.array(kept_rows, dtype=np.int64)
-            self._starts, kept_B = self._starts[kept], to_device(kept, self._device)
+            self._starts = [self._starts[row] for row in kept_rows]
+            kept_B = to_device(np.array(kept_rows, dtype=np.int64), self._device)
             for layer in self._layers.values():
                 layer.k_BGSD, layer.v_BGSD = layer.k_BGSD[kept_B], layer.v_BGSD[kept_B]
         self.is_prefill, self._end, self._masks = False, self._end + 1, {}
 
     def fill(self, name: str, spec: CoreAttentionSpec, k_TGD: Tensor, v_TGD: Tensor) -> None:
         """Keep a layer's keys and values of the prefill."""
-        if not len(self._starts):
+        if not self._starts:
             return
         first = self._first_visible(spec)
 
@@ -64,8 +64,8 @@ class KVCache:
             x_BGSD = x_TGD.new_zeros(
                 len(self._starts), x_TGD.shape[1], self._end - first, x_TGD.shape[2]
             )
-            for row, stop in enumerate(np.cumsum(self._end - self._starts).tolist()):
-                count = self._end - max(first, int(self._starts[row]))
+            for row, stop in enumerate(accumulate(self._end - start for start in self._starts)):
+                count = self._end - max(first, self._starts[row])
                 x_BGSD[row, :, -count:] = x_TGD[stop - count : stop].transpose(0, 1)
             return _with_spare_columns(x_BGSD)
 
@@ -85,22 +85,18 @@ class KVCache:
         if not rows:
             return q_TAD.new_zeros(tokens, heads * spec.v_head_dim)
         first = self._first_visible(spec)
-        k_NSD, v_NSD = self._append(self._layers[name], first, k_TGD[:rows], v_TGD[:rows])
-
-        # A group's heads share one product with its keys.
-        q_NRD = q_TAD[:rows].reshape(rows * groups, -1, spec.head_dim)
-        scores_BAS = _wide_bmm(q_NRD, k_NSD.mT).mul_(spec.softmax_scale).view(rows, heads, -1)
-        if spec.softcap:
-            scores_BAS = softcap(scores_BAS, spec.softcap)
-        if (is_padding_B1S := self._padding_mask(first)) is not None:
-            scores_BAS.masked_fill_(is_padding_B1S, -math.inf)
-        if sinks_A is None:
-            probs_BAS = scores_BAS.softmax(dim=-1)
+        if rows < tokens:
+            q_TAD, k_TGD, v_TGD = q_TAD[:rows], k_TGD[:rows], v_TGD[:rows]
+        k_BGSD, v_BGSD = self._append(self._layers[name], first, k_TGD, v_TGD)
+        # A group's heads stand in for a sequence of queries, so its keys are read once.
+        q_BGRD, is_real_B11S = q_TAD.view(rows, groups, -1, spec.head_dim), self._mask(first)
+        if q_BGRD.is_cpu and sinks_A is None and not spec.softcap:
+            out_BGRD = F.scaled_dot_product_attention(
+                q_BGRD, k_BGSD, v_BGSD, is_real_B11S, scale=spec.softmax_scale
+            )
         else:
-            sinks_BA1 = sinks_A.to(scores_BAS.dtype)[:, None].expand(rows, -1, -1)
-            probs_BAS = torch.cat([scores_BAS, sinks_BA1], dim=-1).softmax(dim=-1)[..., :-1]
-        probs_NRS = probs_BAS.to(v_NSD.dtype).reshape(*q_NRD.shape[:2], -1)
-        out_BF = torch.bmm(probs_NRS, v_NSD).view(rows, -1)
+            out_BGRD = _attend(spec, q_BGRD, k_BGSD, v_BGSD, is_real_B11S, sinks_A)
+        out_BF = out_BGRD.reshape(rows, -1)
         return out_BF if rows == tokens else F.pad(out_BF, (0, 0, 0, tokens - rows))
 
     def _append(
@@ -111,21 +107,47 @@ class KVCache:
             layer.k_BGSD = _with_spare_columns(layer.k_BGSD[:, :, first - layer.first :])
             layer.v_BGSD = _with_spare_columns(layer.v_BGSD[:, :, first - layer.first :])
             layer.first = first
-        start, stop = first - layer.first, self._end - layer.first
-        layer.k_BGSD[:, :, stop - 1], layer.v_BGSD[:, :, stop - 1] = k_BGD, v_BGD
-        return layer.k_BGSD.flatten(0, 1)[:, start:stop], layer.v_BGSD.flatten(0, 1)[:, start:stop]
+        start, count = first - layer.first, self._end - first
+        k_BGSD, v_BGSD = layer.k_BGSD.narrow(2, start, count), layer.v_BGSD.narrow(2, start, count)
+        k_BGSD.select(2, -1).copy_(k_BGD)
+        v_BGSD.select(2, -1).copy_(v_BGD)
+        return k_BGSD, v_BGSD
 
     def _first_visible(self, spec: CoreAttentionSpec) -> int:
         """The first column that the last token of any row attends to."""
-        first = int(self._starts.min())
+        first = min(self._starts)
         return first if spec.window is None else max(first, self._end - 1 - spec.window)
 
-    def _padding_mask(self, first: int) -> Tensor | None:
-        """Which columns from `first` on lie before each row's start. None if there are none."""
+    def _mask(self, first: int) -> Tensor | None:
+        """Which columns from `first` on each row has a token in. None if all rows have all."""
         if first not in self._masks:
-            is_padding = np.arange(first, self._end) < self._starts[:, None, None]
-            self._masks[first] = to_device(is_padding, self._device) if is_padding.any() else None
+            is_real = np.arange(first, self._end) >= np.reshape(self._starts, (-1, 1, 1, 1))
+            self._masks[first] = None if is_real.all() else to_device(is_real, self._device)
         return self._masks[first]
+
+
+def _attend(
+    spec: CoreAttentionSpec,
+    q_BGRD: Tensor,
+    k_BGSD: Tensor,
+    v_BGSD: Tensor,
+    is_real_B11S: Tensor | None,
+    sinks_A: Tensor | None,
+) -> Tensor:
+    """Attention as matrix products. On a GPU, cuDNN's would plan again for each new length."""
+    rows, groups, _, _ = q_BGRD.shape
+    scores_NRS = _wide_bmm(q_BGRD.flatten(0, 1), k_BGSD.flatten(0, 1).mT)
+    scores_BGRS = scores_NRS.mul_(spec.softmax_scale).unflatten(0, (rows, groups))
+    if spec.softcap:
+        scores_BGRS = softcap(scores_BGRS, spec.softcap)
+    if is_real_B11S is not None:
+        scores_BGRS = scores_BGRS.where(is_real_B11S, -math.inf)
+    if sinks_A is None:
+        probs_BGRS = scores_BGRS.softmax(dim=-1)
+    else:
+        sinks_BGR1 = sinks_A.to(scores_BGRS.dtype).view(groups, -1, 1).expand(rows, -1, -1, -1)
+        probs_BGRS = torch.cat([scores_BGRS, sinks_BGR1], dim=-1).softmax(dim=-1)[..., :-1]
+    return probs_BGRS.to(v_BGSD.dtype) @ v_BGSD
 
 
 def _with_spare_columns(x_BGSD: Tensor) -> Tensor:

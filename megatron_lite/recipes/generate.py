@@ -89,6 +89,9 @@ class _Session:
             data_state = saved.data_state if saved else None
             self._stops = stop_ids(self._tokenizer, restored.huggingface, data_state, self._say)
         self._iteration = saved.progress.iteration if saved else 0
+        weights = f" with the weights of iteration {self._iteration}" if saved else ""
+        stops = ", ".join(repr(self._tokenizer.decode([stop])) for stop in self._stops)
+        self._say(f"generating{weights}; a text stops at {stops}")
         self._has_reader = True
         run.supervisor.announces_interrupt = False
 
@@ -104,8 +107,8 @@ class _Session:
 
     def chat(self) -> None:
         run, settings = self._run, self._settings
-        positions = run.config.model.max_position_embeddings
-        conversation = chat.Chat(PromptEncoder(self._tokenizer, positions), self._say)
+        encoder = PromptEncoder(self._tokenizer, run.config.model.max_position_embeddings)
+        conversation = chat.Chat(encoder, settings.max_new_tokens, self._say)
         self._say(chat.HELP)
         while (line := self._next_line()) is not None and line.strip() != chat.EXIT:
             if prompt := conversation.hear(line):
