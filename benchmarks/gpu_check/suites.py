@@ -30,6 +30,9 @@ SUITES = {
     "jobs": Suite(["integration/test_nccl.py", "integration/test_on_a_gpu.py"], compiles=True),
     "layouts": Suite(["integration/test_layouts.py"]),
     "resumes": Suite(["checkpoint/test_resume.py"], needs=["transformers"], marks="not slow"),
+    "generation": Suite(
+        ["generation/test_families.py"], compiles=True, needs=["transformers"], marks="not slow"
+    ),
 }
 
 

@@ -1,8 +1,9 @@
-"""Running `megatron-lite generate`, transformers' greedy tokens, and a model that follows a script."""
+"""Running `megatron-lite generate`, transformers' greedy tokens, and a scripted model."""
 
 import json
 import shutil
 import tempfile
+from itertools import pairwise
 from pathlib import Path
 
 import torch
@@ -76,7 +77,7 @@ def write_scripted_model(chat_model, folder, scripts, **changes):
         for script in scripts:
             is_text = isinstance(script, str)
             ids = tokenizer.encode(script, add_special_tokens=False) if is_text else script
-            for before, after in zip(ids, ids[1:], strict=False):
+            for before, after in pairwise(ids):
                 model.lm_head.weight[after] += model.model.embed_tokens.weight[before]
     model.save_pretrained(folder)
     return folder

@@ -3,6 +3,7 @@
 from functools import cache
 
 import pytest
+import torch
 
 from tests.checkpoint.models import (
     FAMILIES,
@@ -12,7 +13,7 @@ from tests.checkpoint.models import (
     their_model,
     tp_flags,
 )
-from tests.generation.support import PROMPT_IDS, PROMPTS, generate_all, greedy, tokens_of
+from tests.generation.support import PROMPT_IDS, PROMPTS, generate, generate_all, greedy, tokens_of
 
 NEW_TOKENS = 12
 LAYOUTS = {
@@ -60,7 +61,7 @@ def ours(model_of):
 
     def records(*case):
         if case[1] == "alone":
-            return generate_all([command(*case)])[0]
+            return generate(*command(*case))
         return on_two_ranks(case in QUICK)[case]
 
     return records
@@ -74,3 +75,16 @@ def test_a_batch_of_unlike_lengths_gets_the_tokens_of_each_prompt_alone(
     ours, theirs, family, layout
 ):
     assert tokens_of(ours(family, layout)) == theirs(family)
+
+
+@pytest.mark.parametrize(
+    ("family", "precision"), [("qwen3", "--bf16"), ("gpt_oss", "--bf16"), ("moonlight", "--fp16")]
+)
+def test_in_16_bits_each_token_is_among_the_best_of_fp32(model_of, family, precision):
+    records = generate("--load", model_of(family), NULL, PROMPTS, "--max-new-tokens 6", precision)
+    model, shortfalls = their_model(model_of(family)), []
+    for prompt, new in zip(PROMPT_IDS, tokens_of(records), strict=True):
+        with torch.no_grad():
+            logits = model(torch.tensor([prompt + new])).logits[0, len(prompt) - 1 : -1]
+        shortfalls += ((logits.amax(dim=1) - logits[range(len(new)), new]) / logits.std()).tolist()
+    assert sum(shortfalls) / len(shortfalls) < 0.05  # a token chosen blindly falls short by 2.5
