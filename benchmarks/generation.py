@@ -94,7 +94,7 @@ def _transformers(
     )
     model.to(device)
     model.generation_config.eos_token_id = None
-    options = {"max_new_tokens": new_tokens, "do_sample": False, "pad_token_id": 0}
+    options: dict[str, Any] = {"max_new_tokens": new_tokens, "do_sample": False, "pad_token_id": 0}
     if compiled:
         settings: Any = transformers.CompileConfig(dynamic=False)
         settings._compile_all_devices = True  # or it compiles only on a GPU

@@ -19,6 +19,8 @@ from tests.support import words
 PROMPT_IDS = [TOKENS[0, start : start + n].tolist() for start, n in enumerate((9, 1, 37, 3, 14))]
 PROMPTS = " ".join(["--prompt", *(repr(" ".join(map(str, ids))) for ids in PROMPT_IDS)])
 EOD = 100
+REPLY = "Q€\x1b[2J"  # a character of three tokens, and an order to clear the screen
+SHOWN_REPLY = "Q€\\x1b[2J"
 
 
 def generate(*flags):
