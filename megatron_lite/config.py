@@ -5,6 +5,7 @@ are filled in by the recipe: the size of the vocabulary, and the length of a run
 """
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import ClassVar, Literal, Self
 
@@ -143,6 +144,30 @@ class ModelConfig:
 TRAINING_ONLY_FIELDS = frozenset(
     {"hidden_dropout", "attention_dropout", "init_method_std", "embedding_init_method_std"}
 )
+
+
+MAX_LORA_RANK = 2**14
+
+
+@dataclass(frozen=True)
+class LoraTarget:
+    """The adapters of one kind of linear layer. Checkpoints store it, so its names never change."""
+
+    module: str  # its name within a layer, such as "attention.q" or "mlp.experts.up"
+    rank: int
+    alpha: float
+    layers: tuple[int, ...] = ()  # empty: all that have the module, and those of MTP
+
+
+@dataclass(frozen=True)
+class LoraConfig:
+    """LoRA. Only an adapter from PEFT has targets with a rank or an alpha of their own."""
+
+    rank: int
+    alpha: float
+    targets: tuple[LoraTarget, ...]
+    dropout: float = 0.0
+    token_ids: tuple[int, ...] = ()  # ascending: the tokens whose rows train too
 
 
 # Each load-balancing loss, and the key under which Megatron logs it.
@@ -298,6 +323,7 @@ class TrainingConfig:
     seed: int = 1234
     skip_train: bool = False
     freeze: tuple[str, ...] = ()  # shell patterns over logical tensor names
+    lora_tokens: tuple[str, ...] = ()  # under LoRA, those that this command adds
     iterations_to_skip: tuple[int, ...] = ()
     skip_grad_spikes: float | None = None  # a multiple of the recent median gradient norm
     mtp_loss_scaling_factor: float = 0.1
@@ -529,7 +555,9 @@ class GenerationConfig:
 class CheckpointConfig:
     save: str | None = None
     load: str | None = None
-    pretrained_checkpoint: str | None = None
+    pretrained_checkpoint: str | None = None  # --lora-adapter, where that is given
+    continues_adapter: bool = False  # its adapter trains on; otherwise that is merged
+    lora_base: tuple[str, ...] = ()  # places to look first for the base of an adapter
     save_interval: int | None = None
     save_retain_interval: int | None = None
     keep_last_checkpoints: int | None = None
@@ -616,6 +644,7 @@ class Config:
     logging: LoggingConfig = LoggingConfig()
     cluster: ClusterConfig = ClusterConfig()
     router: RouterConfig = RouterConfig()
+    lora: LoraConfig | None = None
     pretrained_source: ModelSource | None = None  # all ranks take rank 0's at start-up
 
     def with_vocabulary(self, tokenizer_size: int) -> Self:
@@ -629,6 +658,13 @@ class Config:
                 f"give {math.ceil(size / multiple) * multiple} or leave the flag out."
             )
         return replace(self, model=replace(self.model, vocab_size=size, padded_vocab_size=padded))
+
+    def with_trained_tokens(self, ids: Iterable[int]) -> Self:
+        """Under LoRA, also train these tokens' rows of the frozen embeddings and output layer."""
+        if self.lora is None:
+            return self
+        token_ids = tuple(sorted({*self.lora.token_ids, *ids}))
+        return replace(self, lora=replace(self.lora, token_ids=token_ids))
 
     @property
     def micro_batch_size(self) -> int:

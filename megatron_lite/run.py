@@ -184,7 +184,7 @@ def start_run(
         hook_set = HookSet(config, hooks, parallel, log.print_rank_0)
 
         workload = build_workload(config, parallel)
-        config = supervisor.config = workload.config
+        config = supervisor.config = _with_new_tokens(workload, config.model.vocab_size)
         eval_prompts = EvalPrompts(config, workload.tokenizer, parallel, log)
         kernels = choose_kernels(
             config, device, parallel.stage.process_group, parallel.host.all_gather_object
@@ -244,6 +244,14 @@ def start_run(
             eval_prompts=eval_prompts,
         )
         store.finish_param_sync()
+
+
+def _with_new_tokens(workload: Workload, old_size: int) -> Config:
+    """LoRA trains the rows of the tokens that the command adds, or that the model has none for."""
+    config = workload.config
+    grown = range(old_size or config.model.vocab_size, config.model.vocab_size)
+    added = workload.tokenizer.ids_of(config.training.lora_tokens)
+    return config.with_trained_tokens([*grown, *added])
 
 
 def _describe(model: GPTModel) -> list[str]:

@@ -13,12 +13,15 @@ from pathlib import Path
 from megatron_lite.commands.local_ranks import fork_server, join_local_job
 from megatron_lite.config import (
     Config,
+    LoraConfig,
+    LoraTarget,
     ModelConfig,
     ParallelConfig,
     TokenizerConfig,
     TrainingConfig,
     YarnScaling,
 )
+from megatron_lite.spec.lora import linear_modules
 
 ROOT = Path(__file__).parent.parent
 GOLDEN = ROOT / "tests" / "golden"
@@ -119,6 +122,12 @@ def tiny_config(model=GPT, vocabulary=257, **layout):
         ParallelConfig(**layout),
         tokenizer=TokenizerConfig("NullTokenizer", vocab_size=vocabulary),
     ).with_vocabulary(vocabulary)
+
+
+def with_lora(config, *modules, rank=3, **settings):
+    """Adapters on the named modules, or on all, routers and experts included."""
+    targets = (LoraTarget(module, rank, 5.0) for module in modules or linear_modules(config.model))
+    return replace(config, lora=LoraConfig(rank, 5.0, tuple(targets), **settings))
 
 
 def words(*flags):

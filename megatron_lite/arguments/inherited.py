@@ -1,12 +1,19 @@
 """The architecture and tokenizer that a run takes from its checkpoint, read without torch."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from megatron_lite.arguments.environment import read_launch
-from megatron_lite.config import CheckpointConfig, ModelConfig, ModelSource, TokenizerConfig
+from megatron_lite.config import (
+    CheckpointConfig,
+    LoraConfig,
+    ModelConfig,
+    ModelSource,
+    TokenizerConfig,
+)
 from megatron_lite.errors import ConfigError
-from megatron_lite.formats import hub, huggingface
+from megatron_lite.formats import hub, huggingface, peft
 from megatron_lite.formats.checked_json import decode_json, read_bytes
 from megatron_lite.formats.folders import VOCABULARY
 from megatron_lite.formats.manifest import read_manifest, stored_tokenizer
@@ -22,6 +29,9 @@ class InheritedSettings:
     source: str
     huggingface: ModelSource | None = None
     is_resumed: bool = False  # False if the run takes only the weights
+    is_auto_resumed: bool = False  # from --save, which no flag asked to load
+    lora: LoraConfig | None = None  # of the adapters that it holds
+    is_peft: bool = False
 
 
 @dataclass(frozen=True)
@@ -39,7 +49,10 @@ def inherited_settings(
         return None
     found = start.found
     if found.kind == "megatron_lite":
-        return replace(load_newest_valid(found, _from_checkpoint), is_resumed=start.resume)
+        settings = load_newest_valid(found, _from_checkpoint)
+        return replace(settings, is_resumed=start.resume, is_auto_resumed=start.auto_resume)
+    if found.kind == "peft":
+        return _from_peft(found.location, checkpoint.lora_base)
     if found.kind == "huggingface":
         return _from_huggingface(found.location)
     if use_checkpoint_args:
@@ -67,6 +80,19 @@ def _from_checkpoint(folder: Path) -> InheritedSettings:
         stored_tokenizer(folder, manifest),
         manifest.settings.seq_length,
         str(folder),
+        lora=manifest.settings.lora,
+    )
+
+
+def _from_peft(location: str, bases: Sequence[str]) -> InheritedSettings:
+    if bases[1:]:
+        raise ConfigError(f"PEFT's adapter {location} has one base; name {' or '.join(bases)}.")
+    adapter = peft.read_adapter(Path(location), next(iter(bases), None))
+    with_one = filter(huggingface.has_tokenizer, (location, adapter.base.location))
+    tokenizers = (TokenizerConfig("HuggingFaceTokenizer", tokenizer_model=at) for at in with_one)
+    tokenizer, lora = next(tokenizers, None), adapter.lora
+    return InheritedSettings(
+        adapter.model, tokenizer, None, location, adapter.base, lora=lora, is_peft=True
     )
 
 

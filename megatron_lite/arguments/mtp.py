@@ -24,7 +24,7 @@ def mtp_warnings(flags: Flags, config: Config) -> list[str]:
     judges = flags.present("--early-stopping-patience", "--keep-best-checkpoint")
     if not (judges and (spec := spec_of(config)).mtp):
         return []
-    if spec.output.needs_dgrad or spec.output.weight.trains:
+    if spec.output.needs_dgrad or spec.output.weight.trains or config.lora:
         return []
     return [
         f"WARNING: {name} follows the validation loss, which is the next token's and cannot "

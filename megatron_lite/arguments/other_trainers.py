@@ -65,8 +65,11 @@ ADVICE = {
     "use --group-query-attention and --num-query-groups": "num-key-value-heads n-kv-heads",
     "use --hidden-dropout and --attention-dropout": "dropout",
     "use --disable-bias-linear for a model without biases": "bias",
-    "there are no adapters or quantized weights; --freeze trains only a part of the model":
-        "use-peft adapter lora-r lora-alpha lora-dropout load-in-4bit load-in-8bit",
+    "use --lora-rank, which turns LoRA on": "use-peft use-lora adapter lora-r",
+    "use --lora-target-modules": "target-modules lora-target lora-target-linear",
+    "use --lora-adapter": "adapter-name-or-path lora-model-dir",
+    "there are no quantized weights; under --lora-rank and --bf16 the base takes 2 bytes a weight":
+        "load-in-4bit load-in-8bit",
     # Data
     "use --data-path, which takes local files":
         "dataset datasets dataset-name dataset-path train-file",

@@ -15,6 +15,7 @@ from megatron_lite.arguments.inherited import (
     inherited_settings,
 )
 from megatron_lite.arguments.layout import layout_from_flags
+from megatron_lite.arguments.lora import lora_from_flags, with_adapter_source
 from megatron_lite.arguments.model import REQUIRED_FLAGS, model_from_flags, model_from_pretrained
 from megatron_lite.arguments.moe import router_from_flags
 from megatron_lite.arguments.mtp import mtp_warnings
@@ -112,7 +113,7 @@ def parse(
 
 
 def _build_config(flags: Flags, world_size: int | None, planning: bool) -> Config:
-    checkpoint = runtime.checkpoint_from_flags(flags)
+    checkpoint = with_adapter_source(flags, runtime.checkpoint_from_flags(flags))
     inherited = inherited_settings(checkpoint, flags.use_checkpoint_args, flags.skip_train)
     tokenizer = choose_tokenizer(flags, inherited.tokenizer if inherited else None)
     data = data_from_flags(flags)
@@ -146,6 +147,8 @@ def _build_config(flags: Flags, world_size: int | None, planning: bool) -> Confi
     check_muon(flags, model, layout)
     check_storage_flags(flags, layout)
     training = training_from_flags(flags, seq_length, layout.dp)
+    if lora := lora_from_flags(flags, model, inherited, planning):
+        training = replace(training, lora_tokens=flags.add_special_tokens)
     return Config(
         model=model,
         training=training,
@@ -158,6 +161,7 @@ def _build_config(flags: Flags, world_size: int | None, planning: bool) -> Confi
         recipe=_recipe_from_flags(flags),
         evaluation=evaluation_from_flags(flags, training, data),
         router=router_from_flags(flags, model),
+        lora=lora,
         checkpoint=checkpoint,
         logging=runtime.logging_from_flags(flags, layout.world_size),
         pretrained_source=inherited.huggingface if inherited else None,

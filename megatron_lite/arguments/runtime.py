@@ -67,7 +67,7 @@ def checkpoint_from_flags(flags: Flags) -> CheckpointConfig:
             f"use {retain + -retain % interval}."
         )
     reading = flags.present("--ckpt-step", "--use-checkpoint-args")
-    if reading and not (flags.load or flags.pretrained_checkpoint):
+    if reading and not (flags.load or flags.pretrained_checkpoint or flags.lora_adapter):
         raise ConfigError(f"{reading[0]} needs a checkpoint to read; add --load.")
     if flags.ckpt_format:
         flags.notes.append(

@@ -10,6 +10,7 @@ from megatron_lite.arguments.dpo import DPO
 from megatron_lite.arguments.flag import Flag
 from megatron_lite.arguments.latent_attention import LATENT_ATTENTION
 from megatron_lite.arguments.layer_form import LAYER_FORM
+from megatron_lite.arguments.lora import LORA
 from megatron_lite.arguments.muon import MUON
 from megatron_lite.arguments.pipeline_layout import LAYOUT_FLAG, PipelineLayout
 from megatron_lite.arguments.planning import TARGET_GPU
@@ -498,6 +499,7 @@ GROUPS = {
     "Data": DATA,
     "Fine-tuning": FINE_TUNING,
     "DPO": DPO,
+    "LoRA": LORA,
     "Evaluation": EVALUATION,
     "Checkpoints": CHECKPOINTS,
     "Logging": LOGGING,

@@ -10,16 +10,24 @@ from megatron_lite.checkpoint.chunks import StoredChunks, load_shards, with_mean
 from megatron_lite.checkpoint.fp8_scales import Fp8Scales
 from megatron_lite.checkpoint.hf.load import open_huggingface
 from megatron_lite.checkpoint.hf.tensors import mtp_modules
+from megatron_lite.checkpoint.lora.base import open_model
+from megatron_lite.checkpoint.lora.peft_load import open_peft
+from megatron_lite.checkpoint.lora.weights import (
+    StoredModel,
+    check_trainable,
+    first_adapters,
+    with_rows,
+)
 from megatron_lite.checkpoint.megatron.load import open_megatron
 from megatron_lite.checkpoint.mtp import with_mtp_layers
 from megatron_lite.checkpoint.reference_scores import StoredReference
 from megatron_lite.checkpoint.run_tokenizer import check_tokenizer, count_known_tokens
-from megatron_lite.checkpoint.shard_files import open_chunks
 from megatron_lite.checkpoint.upcycling import upcycle
 from megatron_lite.config import Config, ModelConfig, ModelSource
 from megatron_lite.data.tokenizers import Tokenizer
 from megatron_lite.errors import ConfigError
-from megatron_lite.formats import huggingface
+from megatron_lite.formats import huggingface, peft
+from megatron_lite.formats.lora_base import BaseSearch, Place
 from megatron_lite.formats.manifest import (
     HuggingFaceOrigin,
     Manifest,
@@ -41,6 +49,7 @@ class Restored:
     manifest: Manifest | None = None  # None where only the weights were taken
     huggingface: HuggingFaceOrigin | None = None
     reference: StoredReference | None = None
+    base: Place | None = None  # the weights that LoRA freezes
 
 
 @dataclass(frozen=True)
@@ -53,10 +62,12 @@ class Loader:
     optimizer: Optimizer | None  # None under --skip-train
     say: Callable[[str], None]
     fp8_scales: Fp8Scales | None
+    verifies_base: bool = True  # by hashing its files, which one rank does for the job
 
     def resume(self, folder: Path, auto_resume: bool) -> Restored:
         manifest, config = read_manifest(folder), self.config
         self._check_fit(folder, manifest, resume=True)
+        settings.check_same_adapters(manifest.settings.lora, config, folder)
         progress, shards = manifest.progress, self.store.sharded_weights()
         if self.optimizer:
             settings.check_resumable(manifest, config, folder)
@@ -77,7 +88,11 @@ class Loader:
             else:  # as in Megatron, a new optimizer warms up anew
                 progress = replace(progress, schedule_samples=0)
                 self.say("--no-load-optim: the optimizer's moments and the schedule start anew")
-        chunks = open_chunks(folder, manifest, settings.stored_shapes(manifest))
+        stored = self._open(folder, manifest)
+        chunks, base = stored.chunks, None
+        if adapter := stored.adapter:
+            chunks = {**with_rows(adapter.base.chunks, config.model), **adapter.chunks}
+            base = adapter.base.place
         load_shards(shards, chunks)
         self._load_fp8_scales(folder, manifest, chunks)
         is_same_recipe = manifest.settings.recipe == config.recipe.name
@@ -89,15 +104,16 @@ class Loader:
             manifest,
             manifest.huggingface,
             reference=StoredReference.read(folder, manifest) if is_same_recipe else None,
+            base=base,
         )
 
     def from_checkpoint(self, folder: Path) -> Restored:
         manifest = read_manifest(folder)
         self._check_fit(folder, manifest, resume=False)
-        chunks = open_chunks(folder, manifest, settings.stored_shapes(manifest))
+        stored = self._open(folder, manifest)
         known = count_known_tokens(self.config, self.tokenizer, stored_tokenizer(folder, manifest))
-        self._fill_weights(chunks, manifest.settings.model.vocab_size, known)
-        return Restored(self.config, str(folder), huggingface=manifest.huggingface)
+        base = self._fill_weights(stored, manifest.settings.model.vocab_size, known)
+        return Restored(self.config, str(folder), huggingface=manifest.huggingface, base=base)
 
     def from_megatron(self, folder: Path) -> Restored:
         model = self._source_model
@@ -107,20 +123,48 @@ class Loader:
                 f"{folder} has embeddings for {rows} tokens, and the tokenizer has "
                 f"{model.vocab_size}; give the tokenizer flags that it was trained with."
             )
-        self._fill_weights(chunks, rows, count_known_tokens(self.config, self.tokenizer, None))
-        return Restored(self.config, str(folder))
+        stored = StoredModel(Place("megatron", ModelSource(str(folder))), chunks)
+        known = count_known_tokens(self.config, self.tokenizer, None)
+        return Restored(self.config, str(folder), base=self._fill_weights(stored, rows, known))
 
     def from_huggingface(self, location: str) -> Restored:
         source = self.config.pretrained_source or ModelSource(location)
         described = huggingface.describe(huggingface.read_hf_config(source), location)
         origin = HuggingFaceOrigin(described.config, huggingface.read_generation_config(source))
-        self._check_architecture(described.model, location, resume=False)
+        stored = self._open_huggingface(source, described)
+        known = count_known_tokens(self.config, self.tokenizer, source)
+        base = self._fill_weights(stored, described.model.vocab_size, known)
+        return Restored(self.config, location, huggingface=origin, base=base)
+
+    def from_peft(self, folder: Path) -> Restored:
+        given = next(iter(self.config.checkpoint.lora_base), None)
+        found, own = (
+            peft.read_adapter(folder, self.config.pretrained_source or given),
+            ModelSource(str(folder)),
+        )
+        adapter = open_peft(found, self._open_huggingface(found.base, found.described), self.say)
+        generation = huggingface.read_generation_config(own)
+        origin = HuggingFaceOrigin(
+            found.described.config, generation or huggingface.read_generation_config(found.base)
+        )
+        stored = StoredModel(adapter.base.place, adapter.merged(), adapter)
+        tokens = own if huggingface.has_tokenizer(own.location) else found.base
+        known = count_known_tokens(self.config, self.tokenizer, tokens)
+        known = max(known, max(found.lora.token_ids, default=0) + 1)
+        base = self._fill_weights(stored, found.model.vocab_size, known)
+        return Restored(self.config, str(folder), huggingface=origin, base=base)
+
+    def _open(self, folder: Path, manifest: Manifest) -> StoredModel:
+        flags = self.config.checkpoint
+        hints = [flags.pretrained_checkpoint] if flags.pretrained_checkpoint else []
+        return open_model(folder, manifest, BaseSearch(flags.lora_base, hints, self.verifies_base))
+
+    def _open_huggingface(self, source: ModelSource, described: huggingface.HfModel) -> StoredModel:
+        self._check_architecture(described.model, source.location, resume=False)
         for notice in huggingface.notices(described, self.config):
             self.say(notice)
         chunks = open_huggingface(source, described, mtp_modules(self.config.model), self.say)
-        known = count_known_tokens(self.config, self.tokenizer, source)
-        self._fill_weights(chunks, described.model.vocab_size, known)
-        return Restored(self.config, location, huggingface=origin)
+        return StoredModel(Place("huggingface", source), chunks)
 
     def _load_fp8_scales(self, folder: Path, manifest: Manifest, chunks: StoredChunks) -> None:
         if self.fp8_scales and manifest.fp8_scales:
@@ -150,8 +194,11 @@ class Loader:
         model = self.config.model if resume else self._source_model
         settings.check_architecture(saved, model, source, resume)
 
-    def _fill_weights(self, chunks: StoredChunks, stored_rows: int, known_tokens: int) -> None:
-        model = self.config.model
+    def _fill_weights(
+        self, stored: StoredModel, stored_rows: int, known_tokens: int
+    ) -> Place | None:
+        """Load a new run's first weights. Under LoRA, returns where the frozen ones are."""
+        model, chunks, base = self.config.model, stored.chunks, None
         spare = range(known_tokens, min(self.tokenizer.vocab_size, stored_rows))
         grown = range(stored_rows, model.vocab_size)
         if spare:
@@ -178,7 +225,17 @@ class Loader:
             old = (known_tokens if spare else stored_rows, model.hidden_size)
             filled = {name: with_mean_rows(chunks[name], old, (spare, grown)) for name in names}
             chunks = {**chunks, **filled}
-        if self.optimizer:  # evaluation does not hold MTP
+        earlier = stored.adapter if self.config.checkpoint.continues_adapter else None
+        if stored.adapter and not earlier:
+            self.say(stored.adapter.merge_notice)
+        elif self.config.checkpoint.lora_base and not stored.adapter:
+            self.say("--lora-base has no effect: the run starts from no adapter")
+        if self.config.lora:
+            frozen_model = earlier.base if earlier else stored
+            check_trainable(frozen_model, self.config, spare)
+            adapters = first_adapters(chunks, self.config, earlier)
+            chunks, base = {**with_rows(frozen_model.chunks, model), **adapters}, frozen_model.place
+        elif self.optimizer:  # evaluation does not hold MTP
             seed = self.config.training.seed
             chunks = with_mtp_layers(chunks, self._source_model, seed, self.say)
         if self.config.checkpoint.moe_use_upcycling:
@@ -188,3 +245,4 @@ class Loader:
             )
             chunks = upcycle(chunks, held_model(self.config), self.config.training.seed)
         load_shards(self.store.sharded_weights(), chunks)
+        return base

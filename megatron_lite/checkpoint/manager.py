@@ -22,12 +22,13 @@ from megatron_lite.checkpoint.settings import check_same_command, settings_of
 from megatron_lite.checkpoint.writer import Saved, Writer
 from megatron_lite.config import CheckpointConfig, Config, TokenizerConfig
 from megatron_lite.data.tokenizers import Tokenizer
-from megatron_lite.errors import CheckpointError, StorageError
-from megatron_lite.formats import storage
+from megatron_lite.errors import CheckpointError, ConfigError, StorageError
+from megatron_lite.formats import lora_base, storage
 from megatron_lite.formats.folders import iteration_folder, names_in
 from megatron_lite.formats.manifest import (
     REFERENCE_SCORES,
     TOKENIZER_FOLDER,
+    Base,
     HuggingFaceOrigin,
     Manifest,
     read_manifest,
@@ -44,6 +45,7 @@ from megatron_lite.formats.resume import (
 from megatron_lite.optim.optimizer import Optimizer
 from megatron_lite.parallel.context import ParallelContext
 from megatron_lite.parallel.param_store import ParamStore
+from megatron_lite.spec.model import spec_of
 from megatron_lite.state import Evaluation, Progress
 
 
@@ -68,6 +70,7 @@ class Checkpoints:
         self._first_weights: str | None = None
         self._pins_tokenizer = parallel.rank == 0  # false also in a run that release 0.1.0 began
         self._huggingface: HuggingFaceOrigin | None = None
+        self._base: Base | None = None  # only rank 0 knows it
         self._last_saved: int | None = None  # of this run's checkpoints in --save
         self.restored: Restored | None = None
         self.reference: StoredReference | None = None  # once set, every save holds it
@@ -89,6 +92,11 @@ class Checkpoints:
         restored = self.restored = self._load(start) if start else None
         if start and restored:
             self._continue_from(restored, start.found.location)
+        elif self._config.lora and (flags.load or flags.save):
+            raise ConfigError(
+                "--lora-rank freezes a trained model, and there is none to load; name it with "
+                "--pretrained-checkpoint."
+            )
         elif flags.load:
             self._say(
                 f"WARNING: --load {flags.load} holds no checkpoint; starting from random weights"
@@ -98,6 +106,9 @@ class Checkpoints:
                 if lock:
                     lock.acquire()
                     save_folder.clear_killed_save(Path(flags.save))
+                if lock and restored and restored.base:
+                    known = restored.manifest.base if restored.manifest else None
+                    self._base = lora_base.adopt(restored.base, flags.save, known, self._say)
         return restored
 
     def load_weights(self, place: str) -> str:
@@ -158,11 +169,13 @@ class Checkpoints:
             else None,
             fp8_scales=self._fp8_scales.recipe if self._fp8_scales else None,
             reference=self.reference.entry if self.reference else None,
+            base=self._base,
         )
         files = {f"{TOKENIZER_FOLDER}/{name}": file for name, file in tokenizer_files.items()}
         if self.reference:
             files[REFERENCE_SCORES] = self.reference.content
-        shards = self._store.sharded_weights(unique=True)
+        saved = spec_of(self._config).saved
+        shards = [s for s in self._store.sharded_weights(unique=True) if s.name in saved]
         if optimizer:
             shards += optimizer.sharded_moments(unique=True)
         if self._fp8_scales:
@@ -238,7 +251,13 @@ class Checkpoints:
     @property
     def _loader(self) -> Loader:
         return Loader(
-            self._config, self._tokenizer, self._store, self._optimizer, self._say, self._fp8_scales
+            self._config,
+            self._tokenizer,
+            self._store,
+            self._optimizer,
+            self._say,
+            self._fp8_scales,
+            verifies_base=self._parallel.rank == 0,
         )
 
     def _read(self, start: StartPoint, loader: Loader) -> Restored:
@@ -253,6 +272,8 @@ class Checkpoints:
                     return loader.resume(folder, start.auto_resume)
                 if found.kind == "megatron":
                     return loader.from_megatron(folder)
+                if found.kind == "peft":
+                    return loader.from_peft(folder)
                 return loader.from_checkpoint(folder)
 
         def attempt(folder: Path) -> Restored:

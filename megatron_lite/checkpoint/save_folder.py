@@ -15,6 +15,7 @@ from megatron_lite.config import CheckpointConfig
 from megatron_lite.data.cache import fsync_path
 from megatron_lite.errors import CheckpointError, Error
 from megatron_lite.formats import folders
+from megatron_lite.formats.lora_base import NEEDED_BY, claimants
 from megatron_lite.formats.manifest import MANIFEST, Manifest, encode_manifest, read_manifest
 from megatron_lite.formats.storage import is_folder
 
@@ -105,6 +106,12 @@ def prune(
             continue
         folder = folders.iteration_folder(root, iteration)
         try:
+            if runs := claimants(folder):
+                say(
+                    f"  iteration {iteration} is kept too, as the base of the LoRA adapters in "
+                    f"{', '.join(runs)}; to let it go, remove {folder / NEEDED_BY}"
+                )
+                continue
             with wrap_os_errors("delete", folder):
                 shutil.rmtree(folder.rename(staging_path(folder)))
         except CheckpointError as error:  # the new checkpoint is safe, so the run can go on

@@ -10,6 +10,7 @@ from megatron_lite.config import (
     RECIPES,
     TRAINING_ONLY_FIELDS,
     Config,
+    LoraConfig,
     ModelConfig,
     OptimizerConfig,
     ScheduleConfig,
@@ -19,7 +20,7 @@ from megatron_lite.formats.manifest import MANIFEST, Manifest, MuonRules, Settin
 from megatron_lite.formats.resume import same_folder, start_over_advice
 from megatron_lite.schedules.batch_size import samples_after
 from megatron_lite.schedules.learning_rate import schedule_lengths
-from megatron_lite.spec.model import logical_shapes, model_spec, spec_of
+from megatron_lite.spec.model import model_spec, spec_of
 from megatron_lite.spec.tensors import Shape
 from megatron_lite.spec.update_rules import MOMENTS, update_rule
 
@@ -73,15 +74,15 @@ def settings_of(config: Config) -> Settings:
         config.checkpoint.load_optim,
         spec_of(config).frozen,
         muon=_muon_rules(config),
+        lora=config.lora,
     )
 
 
 def stored_shapes(manifest: Manifest) -> dict[str, Shape]:
     model, frozen = manifest.settings.model, set(manifest.settings.frozen)
-    shapes = logical_shapes(model)
-    trained = [
-        p for p in model_spec(model).parameters.values() if p.trains and p.name not in frozen
-    ]
+    weights = model_spec(model, (), manifest.settings.lora).saved
+    shapes = {name: p.shape for name, p in weights.items()}
+    trained = [p for p in weights.values() if p.trains and p.name not in frozen]
     if manifest.optimizer is not None:
         rules = manifest.settings.muon
         saved = OptimizerConfig(manifest.settings.optimizer, **(asdict(rules) if rules else {}))
@@ -115,6 +116,23 @@ def check_architecture(saved: ModelConfig, model: ModelConfig, source: str, resu
         raise ConfigError(
             f"{source} holds another architecture: {differences}. Give the same flags, or take "
             "them from the checkpoint with --use-checkpoint-args."
+        )
+
+
+def check_same_adapters(saved: LoraConfig | None, config: Config, folder: Path) -> None:
+    """A run resumes with the adapters that it has, or with none. Only their dropout may change."""
+    lora = config.lora
+    if lora and not saved:
+        raise ConfigError(
+            f"{folder} was trained without LoRA, so --lora-rank cannot resume it; name it with "
+            "--pretrained-checkpoint, and give --save a new folder."
+        )
+    if saved and not (lora and replace(lora, dropout=saved.dropout) == saved):
+        raise ConfigError(
+            f"{folder} holds LoRA adapters of rank {saved.rank}. To resume it, give the same "
+            "--lora-* flags and --add-special-tokens, or take its settings with --load and "
+            "--use-checkpoint-args. To train the merged model, name it with "
+            "--pretrained-checkpoint, and give --save a new folder."
         )
 
 
@@ -307,6 +325,7 @@ def _purpose(config: Config) -> dict[str, str]:
         **config.recipe.loss_settings(),
         **(asdict(config.router) if config.model.num_experts else {}),
         **({"mtp_loss_scaling_factor": mtp_factor} if config.model.mtp_num_layers else {}),
+        **({"lora_dropout": config.lora.dropout} if config.lora else {}),
         "seed": training.seed,
         "seq_length": training.seq_length,
         "global_batch_size": training.global_batch_size,

@@ -23,6 +23,8 @@ def dry_run(invocation: Invocation) -> None:
             + ("" if config.tokenizer.vocab_size else "; --vocab-size gives another")
         )
     config = config.with_vocabulary(vocabulary)
+    if config.lora and not config.lora.token_ids:  # only their number matters here
+        config = config.with_trained_tokens(range(len(config.training.lora_tokens)))
     notes += memory_warnings(config, invocation.hints)
     gpu = invocation.gpu
     times = gpu and forecast(config, gpu, invocation.assumed_mfu)

@@ -17,8 +17,9 @@ TRACKER = "latest_checkpointed_iteration.txt"
 NEXT_TRACKER = f".{TRACKER}.next"
 RUINED = "ruined.txt"  # in a checkpoint whose weights have given a loss that is not finite
 VOCABULARY = "vocabulary.json"  # in an export to Megatron: the rows that are not padding
+PEFT_CONFIG = "adapter_config.json"
 
-CheckpointKind = Literal["megatron_lite", "megatron", "huggingface"]
+CheckpointKind = Literal["megatron_lite", "megatron", "huggingface", "peft"]
 
 
 @dataclass(frozen=True)
@@ -129,9 +130,10 @@ def _kind_of(folder: Path) -> CheckpointKind | None:
     if any(re.fullmatch(r"\.metadata|.*\.distcp|mp_rank_[\d_]+", name) for name in names):
         return "megatron"
     weights = (".safetensors", ".bin", ".gguf")
-    if "config.json" in names and any(name.endswith(weights) for name in names):
+    of_model = (name for name in names if not name.startswith(("adapter_model", "training_args")))
+    if "config.json" in names and any(name.endswith(weights) for name in of_model):
         return "huggingface"
-    return None
+    return "peft" if PEFT_CONFIG in names else None
 
 
 def names_in(folder: Path) -> list[str]:

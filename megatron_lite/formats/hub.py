@@ -25,8 +25,8 @@ _FIRST_FILES = ("config.json", "tokenizer_config.json", "tokenizer.json")
 _NOT_FOR_YOU = (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN, HTTPStatus.NOT_FOUND)
 
 
-def find_model(flag: str, location: str) -> ModelSource:
-    """A folder as it is, or a Hub name at its newest commit. Offline, at the cached commit."""
+def find_model(flag: str, location: str, revision: str | None = None) -> ModelSource:
+    """A folder as it is, or a Hub name at `revision` or its newest commit. Offline, as cached."""
     if is_folder(Path(location)):
         return ModelSource(location)
     if not _REPOSITORY.fullmatch(location):
@@ -36,7 +36,8 @@ def find_model(flag: str, location: str) -> ModelSource:
     refusals = []
     for name in _FIRST_FILES:
         try:
-            return ModelSource(location, commit=Path(hf_hub_download(location, name)).parent.name)
+            path = Path(hf_hub_download(location, name, revision=revision))
+            return ModelSource(location, commit=path.parent.name)
         except Exception as error:  # Hub, HTTP and file system errors have no common base class
             if _status(error) not in (None, *_NOT_FOR_YOU):
                 raise _hub_failed(location, name, error) from error

@@ -15,6 +15,8 @@ from megatron_lite.formats.hf_unread import REQUIRED, TRAINING_KEYS, unknown_key
 from megatron_lite.formats.hub import fetch_file
 from megatron_lite.formats.storage import is_file, is_folder
 
+WEIGHTS = "model.safetensors"
+WEIGHTS_INDEX = f"{WEIGHTS}.index.json"
 MAX_CONFIG_BYTES = 2**26
 # A multimodal `model_type`, and the family of the language model in its `text_config`.
 _MULTIMODAL = {"gemma3": "gemma3_text"}
@@ -29,6 +31,11 @@ _VISION_KEYS = ("vision_config", "mm_tokens_per_image")
 class Quantization:
     method: str  # "fp8" or "mxfp4"
     block: tuple[int, int] = (128, 128)  # under FP8, the rows and columns that share a scale
+
+
+@dataclass(frozen=True)
+class _WeightsIndex:
+    weight_map: dict[str, str]
 
 
 @dataclass(frozen=True)
@@ -57,6 +64,23 @@ def read_hf_config(source: ModelSource) -> dict[str, Any]:
 
 def read_generation_config(source: ModelSource) -> dict[str, Any]:
     return _fetch_json(source, "generation_config.json") or {}
+
+
+def weight_files(source: ModelSource) -> list[Path]:
+    if whole := fetch_file(source, WEIGHTS):
+        return [whole]
+    if (path := fetch_file(source, WEIGHTS_INDEX)) is None:
+        raise ConfigError(
+            f"{source.location} has neither {WEIGHTS} nor {WEIGHTS_INDEX}. Pickled weights are "
+            "not read: load the model in transformers and call save_pretrained."
+        )
+    index = decode_json(_WeightsIndex, read_bytes(path, MAX_CONFIG_BYTES), path)
+    files = []
+    for name in sorted(set(index.weight_map.values())):
+        if (file := fetch_file(source, name)) is None:
+            raise CheckpointError(f"{path} names a file that is not available: {name} is missing")
+        files.append(file)
+    return files
 
 
 def _fetch_json(source: ModelSource, name: str) -> dict[str, Any] | None:

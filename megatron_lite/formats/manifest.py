@@ -6,16 +6,22 @@ from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from megatron_lite.config import ModelConfig, RecipeName, ScheduleConfig, TokenizerConfig
+from megatron_lite.config import (
+    LoraConfig,
+    ModelConfig,
+    RecipeName,
+    ScheduleConfig,
+    TokenizerConfig,
+)
 from megatron_lite.errors import CheckpointError, ConfigError
 from megatron_lite.formats.checked_json import decode_json, decode_value, read_bytes
 from megatron_lite.formats.hf_families import with_original_window
 from megatron_lite.state import Progress
 
 # Version 2 adds `Settings.frozen`, `Manifest.fp8_scales`, `ScheduleConfig.samples_per_iteration`,
-# DPO, Muon, TikTokenizer and more model settings. A checkpoint gets the oldest version that fits
-# it, so that older releases read what they can, and refuse the rest. For that, a model setting that
-# version 1 lacks is left out while it has its default.
+# DPO, LoRA, Muon, TikTokenizer and more model settings. A checkpoint gets the oldest version that
+# fits it, so that older releases read what they can, and refuse the rest. For that, a model setting
+# that version 1 lacks is left out while it has its default.
 FORMAT_VERSIONS = (1, 2)
 _VERSION_1_ACTIVATIONS = ("gelu_tanh", "gelu", "swiglu", "squared_relu")
 _VERSION_1_MODEL = """
@@ -29,6 +35,8 @@ MANIFEST = "checkpoint.json"
 TOKENIZER_FOLDER = "tokenizer"
 REFERENCE_SCORES = "reference_scores.safetensors"
 
+WeightsKind = Literal["megatron_lite", "megatron", "huggingface"]
+
 
 @dataclass(frozen=True)
 class HuggingFaceOrigin:
@@ -36,6 +44,17 @@ class HuggingFaceOrigin:
 
     config: dict[str, Any]
     generation_config: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Base:
+    """The frozen model under a checkpoint's LoRA adapters, which the checkpoint does not hold."""
+
+    kind: WeightsKind
+    location: str  # an absolute path, or a name on the Hub
+    sha256: dict[str, str]  # its fingerprint, by file
+    relative_path: str | None = None  # from the --save folder
+    commit: str | None = None  # on the Hub
 
 
 @dataclass(frozen=True)
@@ -73,6 +92,7 @@ class Settings:
     load_optim: bool = True
     frozen: tuple[str, ...] = ()  # the tensors under --freeze, which have no optimizer state
     muon: MuonRules | None = None
+    lora: LoraConfig | None = None
 
 
 @dataclass(frozen=True)
@@ -112,6 +132,7 @@ class Manifest:
     fp8_scales: DelayedScaling | None = None  # None: it holds none
     full_tokenizer_fingerprint: str | None = None  # None in a run that release 0.1.0 began
     reference: ReferenceModel | None = None  # None: its recipe has none
+    base: Base | None = None  # only under LoRA
 
     @property
     def format_version(self) -> int:
@@ -120,7 +141,7 @@ class Manifest:
         counts_updates = self.settings.schedule.samples_per_iteration
         has_tiktoken = self.tokenizer.tokenizer_type == "TikTokenizer"
         newer = self.settings.frozen, self.fp8_scales, has_newer_model, counts_updates, has_tiktoken
-        return 2 if any(newer) or self.reference or self.settings.muon else 1
+        return 2 if any(newer) or self.reference or self.settings.muon or self.settings.lora else 1
 
 
 def encode_manifest(manifest: Manifest) -> bytes:

@@ -14,7 +14,11 @@ from megatron_lite.formats.storage import is_file, is_folder, real_path
 
 T = TypeVar("T")
 
-_KIND_NAMES = {"megatron": "a checkpoint of Megatron's", "huggingface": "a Hugging Face model"}
+_KIND_NAMES = {
+    "megatron": "a checkpoint of Megatron's",
+    "huggingface": "a Hugging Face model",
+    "peft": "a PEFT adapter",
+}
 
 
 @dataclass(frozen=True)

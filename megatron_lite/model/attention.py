@@ -41,11 +41,11 @@ class SelfAttention(ShardedModule):
 
     def forward(self, x_tH: Tensor, ctx: ForwardContext) -> LinearOutput:
         if self.spec.gate:
-            qkv, gate_Tf = self._split_gate(self.qkv(x_tH))
+            qkv, gate_Tf = self._split_gate(self.qkv(x_tH, ctx.dropout))
             out_Tf = self.core(*self._query_key_value(qkv, ctx), ctx) * gate_Tf
         else:
-            out_Tf = self.core(*self._query_key_value(self.qkv(x_tH), ctx), ctx)
-        out: LinearOutput = self.proj(out_Tf)
+            out_Tf = self.core(*self._query_key_value(self.qkv(x_tH, ctx.dropout), ctx), ctx)
+        out: LinearOutput = self.proj(out_Tf, ctx.dropout)
         return out
 
     def _split_gate(self, projected: LinearOutput) -> tuple[LinearOutput, Tensor]:

@@ -113,7 +113,8 @@ class ForwardStep:
             )
             if not model.is_last_stage(chunk):
                 return x, None
-            return self._loss(x, microbatch, [batch, *shifted])
+            with model.output_layer.whole():
+                return self._loss(x, microbatch, [batch, *shifted])
 
     def wgrad_queue(self, chunk: int) -> WgradQueue | None:
         model = self.model

@@ -6,13 +6,11 @@ from typing import cast
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from megatron_lite.config import Config
 from megatron_lite.kernels.functions import accumulation_dtype, softcap
 from megatron_lite.kernels.fused import Residual
-from megatron_lite.kernels.gemm import inference_linear, is_decoding
 from megatron_lite.kernels.interface import Kernels, LinearOutput, PackedSeqParams
 from megatron_lite.model.forward_context import ForwardContext
 from megatron_lite.model.kv_cache import KVCache
@@ -208,9 +206,7 @@ class GPTModel(nn.Module):
         x_TH = x_TH if model.logits_divisor == 1 else x_TH / model.logits_divisor
         route = Route(((self.output_layer,), ()), self.output_layer)
         x_TH = self.pre_forward_hook((self.output_layer,), route, x_TH)
-        w_vH = self.output_layer.weight
-        logits_vT = inference_linear(x_TH, w_vH).T if is_decoding(x_TH) else F.linear(w_vH, x_TH)
-        logits_vT = self.pre_forward_hook((), route, logits_vT)
+        logits_vT = self.pre_forward_hook((), route, self.output_layer.logits(x_TH))
         if model.final_logit_softcapping:
             logits_vT = softcap(logits_vT, model.final_logit_softcapping)
         logits_VT = gather_from_group(logits_vT, parallel.tp)
@@ -271,7 +267,7 @@ class LanguageModelEmbedding(ShardedModule):
     def __init__(self, spec: ModelSpec, build: LayerBuildContext) -> None:
         super().__init__(build)
         self.tp_region, self.dropout = build.tp_region, build.config.model.hidden_dropout
-        self.words = VocabParallelEmbedding(spec.word_embedding, build)
+        self.words = VocabParallelEmbedding(spec.word_embedding, build, spec.word_rows)
         positions = spec.position_embedding
         self.positions = build.new_parameter(positions) if positions else None
         self.register_shard(positions, self.positions)
@@ -301,4 +297,6 @@ class OutputHead(ShardedModule):
         self.norm = ReplicatedNorm(spec.final_norm, build) if has_norm else None
         is_here_already = weight is spec.word_embedding and has_embedding
         has_output = pp.rank == pp.size - 1 and not is_here_already
-        self.output_layer = VocabParallelEmbedding(weight, build) if has_output else None
+        self.output_layer = (
+            VocabParallelEmbedding(weight, build, spec.output_rows) if has_output else None
+        )

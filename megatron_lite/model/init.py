@@ -26,10 +26,10 @@ def initialize(shards: Iterable[ShardedTensor], spec: ModelSpec, seed: int) -> N
         if parameter.init_std is None:
             shard.tensor.fill_(parameter.init_value)
         else:
-            _draw_normal(shard, parameter.init_std, seed)
+            _draw(shard, parameter.init_std, parameter.init_uniform, seed)
 
 
-def _draw_normal(shard: ShardedTensor, std: float, seed: int) -> None:
+def _draw(shard: ShardedTensor, std: float, is_uniform: bool, seed: int) -> None:
     on_gpu = shard.tensor.is_cuda and math.prod(shard.shape) > MAX_ELEMENTS_ON_CPU
     device = shard.tensor.device if on_gpu else torch.device("cpu")
     generator = torch.Generator(device)
@@ -38,7 +38,10 @@ def _draw_normal(shard: ShardedTensor, std: float, seed: int) -> None:
         size = [min(TILE, whole - edge) for whole, edge in zip(shard.shape, corner, strict=True)]
         generator.manual_seed(derive_seed(seed, shard.name, corner))
         tile = torch.empty(size, dtype=torch.float32, device=device)
-        tile.normal_(0.0, std, generator=generator)
+        if is_uniform:
+            tile.uniform_(-math.sqrt(3) * std, math.sqrt(3) * std, generator=generator)
+        else:
+            tile.normal_(0.0, std, generator=generator)
         inside_tile, inside_shard = [], []
         for edge, (start, stop) in zip(corner, spans, strict=True):
             low, high = max(edge, start), min(edge + TILE, stop)

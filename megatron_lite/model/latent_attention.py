@@ -7,7 +7,7 @@ of a head. Lower case is this rank's shard of a dimension.
 import torch
 from torch import Tensor
 
-from megatron_lite.kernels.fused import Rotary, with_bias
+from megatron_lite.kernels.fused import with_bias
 from megatron_lite.kernels.interface import LinearOutput
 from megatron_lite.model.core_attention import CoreAttention
 from megatron_lite.model.forward_context import ForwardContext
@@ -39,20 +39,20 @@ class LatentAttention(ShardedModule):
 
     def forward(self, x_tH: Tensor, ctx: ForwardContext) -> LinearOutput:
         def attend(q_tL: Tensor, kv_tL: Tensor, key_tR: Tensor) -> Tensor:
-            qkv = self._query_key_value(q_tL, kv_tL, key_tR, ctx.rotary.get(self.spec.rotary))
+            qkv = self._query_key_value(q_tL, kv_tL, key_tR, ctx)
             out_Tf: Tensor = self.core(*qkv, ctx)
             return out_Tf
 
-        latents = self._latents(x_tH)
+        latents = self._latents(x_tH, ctx)
         again = self.recomputes and torch.is_grad_enabled()
         out: LinearOutput = self.proj(
-            self.kernels.recompute(attend, *latents) if again else attend(*latents)
+            self.kernels.recompute(attend, *latents) if again else attend(*latents), ctx.dropout
         )
         return out
 
-    def _latents(self, x_tH: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def _latents(self, x_tH: Tensor, ctx: ForwardContext) -> tuple[Tensor, Tensor, Tensor]:
         """The queries' latent (`x_tH` if they have none), that of keys and values, and the key."""
-        *latents, key_tR = with_bias(self.down(x_tH)).split(self.widths, dim=1)
+        *latents, key_tR = with_bias(self.down(x_tH, ctx.dropout)).split(self.widths, dim=1)
         q_tL, kv_tL = latents[0] if self.spec.q_down else x_tH, latents[-1]
         return (
             self.q_norm(q_tL) if self.q_norm else q_tL,
@@ -61,9 +61,10 @@ class LatentAttention(ShardedModule):
         )
 
     def _query_key_value(
-        self, q_tL: Tensor, kv_tL: Tensor, key_tR: Tensor, rotary: Rotary | None
+        self, q_tL: Tensor, kv_tL: Tensor, key_tR: Tensor, ctx: ForwardContext
     ) -> tuple[Tensor, Tensor, Tensor]:
-        q_TaD = self.q_up(q_tL).values.unflatten(1, (self.heads, -1))
-        kv_TaD = self.kv_up(kv_tL).values.unflatten(1, (self.heads, -1))
+        q_TaD = self.q_up(q_tL, ctx.dropout).values.unflatten(1, (self.heads, -1))
+        kv_TaD = self.kv_up(kv_tL, ctx.dropout).values.unflatten(1, (self.heads, -1))
         key_T1R = self.tp_region.copy_to_tp_region(key_tR.contiguous())[:, None]
+        rotary = ctx.rotary.get(self.spec.rotary)
         return self.kernels.ops.join_latent_heads(q_TaD, kv_TaD, key_T1R, rotary)

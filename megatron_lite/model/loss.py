@@ -46,7 +46,8 @@ def fused_linear_cross_entropy(
     weight_vH, tp, divisor = output.weight, output.tp, kernels.ops.model.logits_divisor
     gain = FP16_GAIN if x_NH.dtype == torch.float16 else 1.0
     losses_N = x_NH.new_empty(len(x_NH), dtype=accumulation_dtype(x_NH.dtype))
-    if not (x_NH.requires_grad or weight_vH.requires_grad):
+    trained_rows = output.rows if output.rows and output.rows.weight.requires_grad else None
+    if not (x_NH.requires_grad or weight_vH.requires_grad or trained_rows):
         scale = None
     grad_NH = torch.empty_like(x_NH) if scale is not None and x_NH.requires_grad else None
     vocab = VocabShard(output.first_id, output.real_rows, tp.all_gather if tp.size > 1 else None)
@@ -75,8 +76,11 @@ def fused_linear_cross_entropy(
             grad_nH = matmul(grad_nv, weight_vH, out=grad_NH[chunk], alpha=scale / gain / divisor)
             if factors_n is not None:
                 grad_nH.mul_(factors_n[:, None])
+        if factors_n is not None and (weight_vH.requires_grad or trained_rows):
+            x_nH = (x_nH * factors_n[:, None]).to(x_nH.dtype)
+        if trained_rows:
+            trained_rows.accumulate_grad(grad_nv, x_nH, alpha=scale / gain)
         if weight_vH.requires_grad:
-            x_nH = x_nH if factors_n is None else (x_nH * factors_n[:, None]).to(x_nH.dtype)
             accumulate_wgrad_(main_grad(weight_vH), grad_nv.T, x_nH, alpha=scale / gain)
     return losses_N, grad_NH
 

@@ -25,14 +25,14 @@ class MLP(ShardedModule):
     def forward(self, x_tH: Tensor, ctx: ForwardContext) -> LinearOutput:
         if self.recomputes and x_tH.requires_grad:
             recompute = self.build.kernels.recompute
-            return LinearOutput(recompute(lambda x: with_bias(self._forward(x)), x_tH))
-        return self._forward(x_tH)
+            return LinearOutput(recompute(lambda x: with_bias(self._forward(x, ctx)), x_tH))
+        return self._forward(x_tH, ctx)
 
-    def _forward(self, x_tH: Tensor) -> LinearOutput:
-        x_Tf, activation = self.fc1(x_tH), self.build.kernels.ops.activation
+    def _forward(self, x_tH: Tensor, ctx: ForwardContext) -> LinearOutput:
+        x_Tf, activation = self.fc1(x_tH, ctx.dropout), self.build.kernels.ops.activation
         if self.recomputes_activation and self.training:
-            return recompute_activation(activation, x_Tf, self.fc2)
-        out: LinearOutput = self.fc2(activation(x_Tf))
+            return recompute_activation(activation, x_Tf, lambda x: self.fc2(x, ctx.dropout))
+        out: LinearOutput = self.fc2(activation(x_Tf), ctx.dropout)
         return out
 
 

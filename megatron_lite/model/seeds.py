@@ -47,11 +47,15 @@ class Dropout:
         self, stream: Tensor | None, update: LinearOutput, probability: float, site: str
     ) -> Residual:
         """`stream + dropout(update)`, left for the next norm to compute."""
-        if self.key is None or not probability:
-            return Residual(with_bias(update)) if stream is None else Residual(stream, update)
         # Ranks that hold the same tokens must drop the same elements, or they would drift apart.
-        seed = derive_seed(self.key, site, self.tp_rank if self.sequence_parallel else 0)
+        if not probability or (seed := self.seed(site, is_sharded=False)) is None:
+            return Residual(with_bias(update)) if stream is None else Residual(stream, update)
         return Residual(stream, update, probability, seed)
+
+    def seed(self, site: str, is_sharded: bool) -> int | None:
+        """None outside training. `is_sharded`: the TP ranks hold different features."""
+        rank = self.tp_rank if is_sharded or self.sequence_parallel else 0
+        return None if self.key is None else derive_seed(self.key, site, rank)
 
     def in_attention(self, device: torch.device, site: str) -> AbstractContextManager[None]:
         """Seed torch's generator for an attention kernel. Each TP rank has heads of its own."""

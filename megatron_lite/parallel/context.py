@@ -33,6 +33,7 @@ class ParallelContext:
     pp: Group = field(default_factory=lambda: Group("pp"))
     dp_cp: Group = field(default_factory=lambda: Group("dp-cp"))  # replicas of the same weights
     ep: Group = field(default_factory=lambda: Group("ep"))  # ETP x EP: all of a layer's experts
+    etp: Group = field(default_factory=lambda: Group("etp"))  # for the experts' LoRA adapters
     edp: Group | None = None  # replicas of the same experts; None where those are `dp_cp`
     # With several optimizer instances: the replicas within this rank's, and its peers across them.
     dp_cp_within: Group | None = None
@@ -155,6 +156,7 @@ def _create_groups(
         pp=create("pp", pipelines),
         dp_cp=create("dp-cp", replicas),
         ep=create("ep", expert_rank_groups(layout, "etp", "ep") if is_sparse else []),
+        etp=create("etp", expert_rank_groups(layout, "etp") if is_sparse and config.lora else []),
         edp=create("edp", expert_replicas) if has_own_replicas else None,
         dp_cp_within=dp_cp_within,
         dp_cp_across=dp_cp_across,

@@ -1,6 +1,7 @@
 """Megatron's tensor-parallel layers. Each holds plain local shards of the tensors in its spec."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from itertools import groupby
 from typing import Any
 
@@ -10,10 +11,13 @@ from torch import Tensor, nn
 
 from megatron_lite.kernels.functions import accumulation_dtype
 from megatron_lite.kernels.fused import Residual, with_bias
+from megatron_lite.kernels.gemm import inference_linear, is_decoding
 from megatron_lite.kernels.gradients import accumulate_embedding_grad_, main_grad
 from megatron_lite.kernels.interface import LinearOutput, TokensPerExpert
+from megatron_lite.parallel.lora import Adapters, DropoutSeeds, ExpertAdapters, ReplicatedAdapter
 from megatron_lite.parallel.mappings import mean_over_group
 from megatron_lite.parallel.sharded_module import LayerBuildContext, ShardedModule
+from megatron_lite.parallel.token_rows import TokenRows
 from megatron_lite.spec.tensors import LinearSpec, NormSpec, ParamSpec
 
 
@@ -40,8 +44,15 @@ class ColumnParallelLinear(ShardedModule):
             for index, spec in enumerate(fused):
                 self.register_shard(spec.weight, linear.weight, sum(rows[:index]))
                 self.register_shard(spec.bias, linear.bias, sum(rows[:index]))
+        self.adapters = Adapters(specs, build) if any(spec.lora for spec in specs) else None
 
-    def forward(self, x: Tensor) -> LinearOutput:
+    def forward(self, x: Tensor, dropout: DropoutSeeds | None = None) -> LinearOutput:
+        """`dropout` is for the input of LoRA's adapters, here and in the other linear layers."""
+        return (
+            self.adapters.around(self._product, x, dropout) if self.adapters else self._product(x)
+        )
+
+    def _product(self, x: Tensor) -> LinearOutput:
         outputs: list[LinearOutput] = [linear(x, self.tp_comm) for linear in self.linears]
         if len(outputs) == 1:
             return outputs[0]
@@ -61,9 +72,10 @@ class RowParallelLinear(ShardedModule):
         self.late_bias = build.new_parameter(spec.bias) if spec.bias and tp > 1 else None
         self.register_shard(spec.weight, self.linear.weight)
         self.register_shard(spec.bias, self.linear.bias if tp == 1 else self.late_bias)
+        self.adapters = Adapters([spec], build) if spec.lora else None
 
-    def forward(self, x: Tensor) -> LinearOutput:
-        out = self.linear(x)
+    def forward(self, x: Tensor, dropout: DropoutSeeds | None = None) -> LinearOutput:
+        out = self.adapters.around(self.linear, x, dropout) if self.adapters else self.linear(x)
         total = self.tp_region.reduce_from_tp_region(out.values)
         if self.late_bias is None:
             return LinearOutput(total, out.bias)
@@ -99,10 +111,15 @@ class ExpertLinear(ShardedModule):
                 for specs, parameter in zip(fused, parameters, strict=False):
                     for index, spec in enumerate(specs):
                         self.register_shard(getattr(spec, kind), parameter, index * rows)
+        is_adapted = any(spec.lora for spec in experts[0])
+        self.adapters = ExpertAdapters(experts[own], build) if is_adapted else None
 
-    def forward(self, x: Tensor, tokens: TokensPerExpert) -> Tensor:
+    def forward(
+        self, x: Tensor, tokens: TokensPerExpert, dropout: DropoutSeeds | None = None
+    ) -> Tensor:
         outputs: list[Tensor] = [linear(x, tokens) for linear in self.linears]
-        return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=-1)
+        out = outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=-1)
+        return self.adapters.added_to(out, x, tokens, dropout) if self.adapters else out
 
 
 class ReplicatedLinear(ShardedModule):
@@ -114,10 +131,12 @@ class ReplicatedLinear(ShardedModule):
         self.bias = build.new_parameter(spec.bias) if spec.bias else None
         self.register_shard(spec.weight, self.weight)
         self.register_shard(spec.bias, self.bias)
+        self.adapter = ReplicatedAdapter(spec.lora, build) if spec.lora else None
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, dropout: DropoutSeeds | None = None) -> Tensor:
         bias = None if self.bias is None else self.bias.to(x.dtype)
-        return F.linear(x, self.weight.to(x.dtype), bias)
+        out = F.linear(x, self.weight.to(x.dtype), bias)
+        return out + self.adapter(x, dropout) if self.adapter else out
 
 
 class ReplicatedNorm(ShardedModule):
@@ -166,12 +185,27 @@ class AcrossHeadsNorm(ShardedModule):
 class VocabParallelEmbedding(ShardedModule):
     """This rank's rows of an embedding or output matrix. `weight` includes any padding rows."""
 
-    def __init__(self, spec: ParamSpec, build: LayerBuildContext) -> None:
+    def __init__(
+        self, spec: ParamSpec, build: LayerBuildContext, rows: ParamSpec | None = None
+    ) -> None:
+        """`rows` are those that train under LoRA."""
         super().__init__(build)
         self.tp, self.weight = build.parallel.tp, build.new_parameter(spec)
         self.register_shard(spec, self.weight)
         (shard,) = self.shard_specs()
         self.first_id, self.real_rows = shard.offset[0], len(shard.rows)
+        own_ids = range(self.first_id, self.first_id + self.real_rows)
+        self.rows = TokenRows(rows, own_ids, build) if rows else None
+
+    def whole(self) -> AbstractContextManager[None]:
+        """Within the block `weight` holds the trained rows too, as the fused loss needs."""
+        return self.rows.placed_in(self.weight) if self.rows else nullcontext()
+
+    def logits(self, x_TH: Tensor) -> Tensor:
+        """This rank's part of the output layer, as [its vocabulary, tokens]."""
+        w_vH = self.weight
+        logits_vT = inference_linear(x_TH, w_vH).T if is_decoding(x_TH) else F.linear(w_vH, x_TH)
+        return self.rows.logits(x_TH, logits_vT) if self.rows else logits_vT
 
     def local_rows(self, ids: Tensor) -> tuple[Tensor, Tensor]:
         """Each id's row on this rank, and a mask that is False where another rank holds the id."""
@@ -182,6 +216,9 @@ class VocabParallelEmbedding(ShardedModule):
 
     def forward(self, ids: Tensor) -> Tensor:
         """This rank's part of the embeddings: zero for the ids that other ranks hold."""
+        return self.rows.embed(ids, self._lookup(ids)) if self.rows else self._lookup(ids)
+
+    def _lookup(self, ids: Tensor) -> Tensor:
         if self.tp.size == 1:
             return embedding_lookup(self.weight, ids)
         rows, is_local = self.local_rows(ids)

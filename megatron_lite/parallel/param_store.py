@@ -64,7 +64,7 @@ class ParamStore:
                 for part in bucket.slices()
                 if part.shard.grad_reduce_group is group
             ]
-            for group in (parallel.tp, parallel.kv, parallel.embedding)
+            for group in (parallel.tp, parallel.etp, parallel.kv, parallel.embedding)
             if group.size > 1
         }
         self._microbatches = 0

@@ -93,7 +93,7 @@ class ShardedModule(nn.Module):
         shard, copy = divmod(rank, size // spec.tp_shards(size))
         offset = tuple(shard * n if axis == spec.tp_axis else 0 for axis, n in enumerate(shape))
         rows = range(first_row, first_row + min(shape[0], max(spec.shape[0] - offset[0], 0)))
-        groups = {"tp": tp, "kv": parallel.kv, "embedding": parallel.embedding}
+        groups = {"tp": tp, "etp": parallel.etp, "kv": parallel.kv, "embedding": parallel.embedding}
         group = (
             self.build.tp_region.sp_group
             if spec.replica_group == "sp"

@@ -41,8 +41,9 @@ class AttentionSpec:
     @cached_property
     def core_has_backward(self) -> bool:
         """Whether core attention has a backward pass. The output gate's gradient bypasses it."""
-        before = (each for each in (self.q, self.k, self.v, self.q_norm, self.k_norm) if each)
-        tensors = (self.softmax_offset, *(p for each in before for p in (each.weight, each.bias)))
+        norms = (p for n in (self.q_norm, self.k_norm) if n for p in (n.weight, n.bias))
+        linears = (p for linear in (self.q, self.k, self.v) for p in linear.parameters)
+        tensors = (self.softmax_offset, *norms, *linears)
         return self.q.needs_dgrad or any(p.trains for p in tensors if p)
 
 

@@ -6,7 +6,7 @@ counted; the vocabulary's padding rows are, as in Megatron. A token counts for i
 dropped or not, and routers count nothing. Three things differ from Megatron's count, because that
 work is never done: the output layer runs at target positions only, a windowed layer reads only the
 keys inside its window, and --freeze removes the frozen weights' gradients and all of backward
-before the first trained tensor.
+before the first trained tensor. So does LoRA, which adds its adapters' own products.
 """
 
 import math
@@ -40,7 +40,9 @@ def sample_counts(spec: ModelSpec, length: int) -> TokenCounts:
 def output_flops(spec: ModelSpec, counts: TokenCounts) -> int:
     """As in Megatron, each MTP depth counts for as many targets as the next token has."""
     depths = (replace(spec.output, needs_dgrad=depth.output_needs_dgrad) for depth in spec.mtp)
-    return counts.loss_tokens * sum(map(_linear_flops, (spec.output, *depths)))
+    rows = spec.output_rows
+    of_rows = 2 * math.prod(rows.shape) * (1 + len(spec.mtp)) if rows and rows.trains else 0
+    return counts.loss_tokens * (sum(map(_linear_flops, (spec.output, *depths))) + of_rows)
 
 
 def mtp_flops(spec: ModelSpec, counts: TokenCounts) -> int:
@@ -78,7 +80,9 @@ def _flops_per_token(layer: LayerSpec) -> int:
     flops = sum(map(_linear_flops, chain(*attention.products, [attention.proj])))
     if isinstance(attention, LatentAttentionSpec):
         # Megatron counts each latent's norm as one more row of the matrix after it.
-        flops += sum(_linear_flops(up) // up.weight.shape[0] for up in attention.up)
+        flops += sum(
+            _linear_flops(replace(up, lora=None)) // up.weight.shape[0] for up in attention.up
+        )
     return flops + mlp_flops_per_token(layer.mlp)
 
 
@@ -88,5 +92,7 @@ def _mlp_flops(mlp: MlpSpec | None) -> int:
 
 def _linear_flops(linear: LinearSpec) -> int:
     """For one token: the forward product, the input gradient and the weight gradient."""
-    products = 1 + linear.needs_dgrad + linear.weight.trains
-    return 2 * products * math.prod(linear.weight.local_shape(tp=1))
+    matrices, dgrad = [(linear.weight, linear.needs_dgrad)], linear.needs_dgrad
+    if lora := linear.lora:
+        matrices += [(lora.a, dgrad), (lora.b, dgrad or lora.a.trains)]
+    return sum(2 * (1 + d + p.trains) * math.prod(p.local_shape(tp=1)) for p, d in matrices)

@@ -9,6 +9,7 @@ from itertools import groupby
 
 from megatron_lite.config import Config
 from megatron_lite.errors import ConfigError
+from megatron_lite.spec.lora import describe_lora
 from megatron_lite.spec.model import OUTPUT, WORD_EMBEDDING, ModelSpec, model_spec, spec_of
 
 MAX_PATTERN_LENGTH = 500  # fnmatch takes quadratic time over unclosed brackets
@@ -18,7 +19,7 @@ _NUMERIC_RANGE = re.compile(r"\[(\d{2,9}-\d{1,9}|\d-\d{2,9})\]")
 
 def check_freeze(config: Config) -> None:
     for pattern in config.training.freeze:
-        spec, shown = model_spec(config.model), f"--freeze {pattern[:100]!r}"
+        spec, shown = model_spec(config.model, (), config.lora), f"--freeze {pattern[:100]!r}"
         if len(pattern) > MAX_PATTERN_LENGTH:
             raise ConfigError(f"{shown}... is over {MAX_PATTERN_LENGTH} characters; shorten it.")
         if mistake := _NUMERIC_RANGE.search(pattern):
@@ -36,7 +37,8 @@ def check_freeze(config: Config) -> None:
             f"{shown} matches no tensor.{tied} A pattern must match a whole name, such as "
             f"{', '.join(examples)}; quote it for the shell, as in 'layers.0.*'."
         )
-    if describe_frozen(config) and not any(p.trains for p in spec_of(config).tally):
+    trains_some = config.training.freeze and not config.training.skip_train
+    if trains_some and not any(p.trains for p in spec_of(config).tally):
         raise ConfigError(
             "--freeze matches every tensor, which leaves nothing to train; narrow the patterns, "
             "or only evaluate with --skip-train."
@@ -44,7 +46,9 @@ def check_freeze(config: Config) -> None:
 
 
 def describe_frozen(config: Config) -> str:
-    """The end of a line that counts the model's parameters. Empty without --freeze."""
+    """The end of a line that counts the model's parameters. Empty if all of them train."""
+    if config.lora:
+        return describe_lora(config)
     if not config.training.freeze or config.training.skip_train:
         return ""
     spec = spec_of(config)

@@ -12,11 +12,12 @@ from dataclasses import dataclass, fields, is_dataclass, replace
 from functools import cached_property, lru_cache, partial
 from typing import Any, TypeVar
 
-from megatron_lite.config import Config, ModelConfig
+from megatron_lite.config import Config, LoraConfig, ModelConfig
 from megatron_lite.spec.attention import AttentionSpec, self_attention
 from megatron_lite.spec.latent_attention import LatentAttentionSpec, latent_attention
 from megatron_lite.spec.tensors import (
     LinearSpec,
+    LoraSpec,
     NormSpec,
     ParamSpec,
     Shape,
@@ -47,7 +48,7 @@ class MlpSpec:
 
     @property
     def trains(self) -> bool:
-        return any(any(linear.what_trains) for linear in (*self.fc1, self.down))
+        return any(linear.trains for linear in (*self.fc1, self.down))
 
 
 @dataclass(frozen=True, eq=False)
@@ -139,6 +140,9 @@ class ModelSpec:
     final_norm: NormSpec
     output: LinearSpec  # with tied embeddings, its weight is `word_embedding`
     mtp: tuple[MtpSpec, ...] = ()
+    # Under LoRA, the trained tokens' rows, which stand in for those of the frozen matrices.
+    word_rows: ParamSpec | None = None
+    output_rows: ParamSpec | None = None  # with tied embeddings, it is `word_rows`
 
     @cached_property
     def all_layers(self) -> tuple[LayerSpec, ...]:
@@ -163,7 +167,25 @@ class ModelSpec:
         for layer in self.all_layers:
             tally |= {p: n for p, n in layer.tally.items() if p.role != "buffer"}
         tally |= {p: 1 for depth in self.mtp for p in depth.own_parameters}
-        return tally | dict.fromkeys(_find(ParamSpec, (self.final_norm, self.output)), 1)
+        ends = (self.final_norm, self.output, self.word_rows, self.output_rows)
+        return tally | dict.fromkeys(_find(ParamSpec, ends), 1)
+
+    @cached_property
+    def saved(self) -> dict[str, ParamSpec]:
+        """What a checkpoint holds: the adapters if there are any, or else all parameters."""
+        return {name: p for name, p in self.parameters.items() if p.is_adapter} or self.parameters
+
+    @cached_property
+    def adapted(self) -> dict[str, LoraSpec]:
+        """The adapters, by the name of their matrix."""
+        linears = _find(LinearSpec, self.all_layers)
+        return {linear.weight.name: linear.lora for linear in linears if linear.lora}
+
+    @property
+    def token_rows(self) -> dict[ParamSpec, ParamSpec]:
+        """The trained tokens' rows, by the matrix that they belong to."""
+        pairs = ((self.word_embedding, self.word_rows), (self.output.weight, self.output_rows))
+        return {matrix: rows for matrix, rows in pairs if rows}
 
     @cached_property
     def moe_layers(self) -> dict[int, MoeSpec]:
@@ -173,7 +195,7 @@ class ModelSpec:
 
     @cached_property
     def frozen(self) -> tuple[str, ...]:
-        parameters = (p for p in self.parameters.values() if p.role != "buffer")
+        parameters = (p for p in self.saved.values() if p.role != "buffer")
         return tuple(parameter.name for parameter in parameters if not parameter.trains)
 
     def trains_before(self, layer: int) -> bool:
@@ -183,15 +205,16 @@ class ModelSpec:
 
     def end_parameters(self, first: bool, last: bool) -> set[ParamSpec]:
         """What the first and the last pipeline stage hold besides their layers."""
-        embedding = (self.word_embedding, self.position_embedding) if first else ()
-        head = (self.final_norm, self.output) if last else ()
+        embedding = (self.word_embedding, self.word_rows, self.position_embedding) if first else ()
+        head = (self.final_norm, self.output, self.output_rows) if last else ()
         mtp = [p for depth in self.mtp for p in depth.own_parameters if last]
         return {*_find(ParamSpec, (embedding, head)), *mtp}
 
 
 def spec_of(config: Config) -> ModelSpec:
     training = config.training
-    return model_spec(held_model(config), ("*",) if training.skip_train else training.freeze)
+    freeze = ("*",) if training.skip_train else training.freeze
+    return model_spec(held_model(config), freeze, config.lora)
 
 
 def held_model(config: Config) -> ModelConfig:
@@ -200,13 +223,18 @@ def held_model(config: Config) -> ModelConfig:
 
 
 @lru_cache(maxsize=32)
-def model_spec(model: ModelConfig, freeze: tuple[str, ...] = ()) -> ModelSpec:
-    """Tensors whose names match one of the shell patterns in `freeze` do not train."""
-    return _ModelBuilder(model, freeze).gpt()
+def model_spec(
+    model: ModelConfig, freeze: tuple[str, ...] = (), lora: LoraConfig | None = None
+) -> ModelSpec:
+    """Tensors whose names match one of the shell patterns in `freeze` do not train.
+
+    With `lora`, neither do any but the adapters.
+    """
+    return _ModelBuilder(model, freeze, lora).gpt()
 
 
-def logical_shapes(model: ModelConfig) -> dict[str, Shape]:
-    return {name: parameter.shape for name, parameter in model_spec(model).parameters.items()}
+def logical_shapes(model: ModelConfig, lora: LoraConfig | None = None) -> dict[str, Shape]:
+    return {name: p.shape for name, p in model_spec(model, (), lora).parameters.items()}
 
 
 def count_parameters(model: ModelConfig) -> int:
@@ -225,6 +253,7 @@ class _ModelBuilder(TensorBuilder):
     def gpt(self) -> ModelSpec:
         model, positions = self.model, None
         words = self.vocabulary(WORD_EMBEDDING, model.embedding_init_method_std)
+        word_rows = self.token_rows(words)
         if model.position_embedding_type == "learned_absolute":
             shape = (model.max_position_embeddings, model.hidden_size)
             positions = self.param(
@@ -234,9 +263,10 @@ class _ModelBuilder(TensorBuilder):
         final_norm, needs_dgrad = self.norm("final_norm", model.hidden_size), self.upstream_trains
         weight = words if model.tied_embeddings else self.vocabulary(OUTPUT, model.init_method_std)
         output = LinearSpec(weight, None, needs_dgrad)
+        output_rows = word_rows if model.tied_embeddings else self.token_rows(weight)
         self.upstream_trains = needs_dgrad
         mtp = tuple(self.mtp(depth) for depth in range(model.mtp_num_layers))
-        return ModelSpec(words, positions, layers, final_norm, output, mtp)
+        return ModelSpec(words, positions, layers, final_norm, output, mtp, word_rows, output_rows)
 
     def mtp(self, depth: int) -> MtpSpec:
         model, hidden = self.model, self.model.hidden_size
@@ -303,7 +333,7 @@ class _ModelBuilder(TensorBuilder):
             self.upstream_trains = dgrad
             return spec
 
-        expert = partial(_describe_expert, model, self.freeze, dgrad, f"{name}.experts")
+        expert = partial(_describe_expert, model, self.freeze, self.lora, dgrad, f"{name}.experts")
         tensors = tuple(p.name.removeprefix(f"{name}.experts.0") for p in expert(0).parameters)
         alike = _frozen_alike(f"{name}.experts", count, tensors, self.freeze)
         kinds = {expert(numbers[0]): numbers for numbers in alike}
@@ -315,7 +345,7 @@ class _ModelBuilder(TensorBuilder):
             model.moe_router_topk,
             branch(self.replicated_linear(f"{name}.router", count, model.mlp_bias, is_router=True)),
             ParamSpec(bias_name, (count,), "buffer", trains=False) if has_bias else None,
-            has_bias and not is_frozen(bias_name, self.freeze),
+            has_bias and not (self.lora or is_frozen(bias_name, self.freeze)),
             kinds,
             expert,
             branch(self.mlp(f"{name}.shared_expert", shared)) if shared else None,
@@ -341,11 +371,24 @@ class _ModelBuilder(TensorBuilder):
         sharding = {"tp_axis": 0, "padding": padding, "replica_group": group}
         return self.param(name, shape, "vocabulary", init_std=std, **sharding)
 
+    def token_rows(self, matrix: ParamSpec) -> ParamSpec | None:
+        if not (self.lora and self.lora.token_ids):
+            return None
+        name = matrix.name.replace(".weight", ".rows")
+        shape = (len(self.lora.token_ids), self.model.hidden_size)
+        alike = {"init_std": matrix.init_std, "replica_group": matrix.replica_group}
+        return self.param(name, shape, "vocabulary", is_adapter=True, **alike)
+
 
 def _describe_expert(
-    model: ModelConfig, freeze: tuple[str, ...], dgrad: bool, prefix: str, number: int
+    model: ModelConfig,
+    freeze: tuple[str, ...],
+    lora: LoraConfig | None,
+    dgrad: bool,
+    prefix: str,
+    number: int,
 ) -> MlpSpec:
-    builder = _ModelBuilder(model, freeze, dgrad)
+    builder = _ModelBuilder(model, freeze, lora, dgrad)
     return builder.mlp(f"{prefix}.{number}", model.moe_ffn_hidden_size, is_expert=True)
 
 

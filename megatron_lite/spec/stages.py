@@ -88,7 +88,9 @@ def end_parameters_of_rank(config: Config, pp_rank: int) -> set[ParamSpec]:
     if pp_rank == mtp_rank(layout):
         found.update(filter(None, (spec.final_norm.weight, spec.final_norm.bias)))
         found.update(parameter for depth in spec.mtp for parameter in depth.own_parameters)
-    return found | {spec.output.weight} if pp_rank == layout.pp - 1 else found
+    if pp_rank == layout.pp - 1:
+        found.add(spec.output.weight)
+    return found | {rows for matrix, rows in spec.token_rows.items() if matrix in found}
 
 
 def rank_flops(

@@ -16,10 +16,9 @@ from megatron_lite.config import (
     TrainingConfig,
 )
 from megatron_lite.spec.stages import layers_per_stage
-from megatron_lite.verify.small_model import SEQ_LENGTH, small_model
+from megatron_lite.verify.small_model import SEQ_LENGTH, VOCABULARY, small_model
 
 MAX_RANKS = 16
-VOCABULARY = 257  # a prime: some ranks get padding rows, and some may get nothing else
 STEPS = 2
 
 
@@ -36,7 +35,7 @@ def miniature(config: Config) -> Config:
         microbatches = min(microbatches, 2 * layout.pp + (microbatches % big.pp > 0))
     rows = min(training.micro_batch_size, 2)
     batch = rows * microbatches * layout.dp
-    model, freeze = small_model(config, layout, layers)
+    model, freeze, lora = small_model(config, layout, layers)
     return Config(
         model,
         TrainingConfig(
@@ -56,6 +55,7 @@ def miniature(config: Config) -> Config:
         replace(_with_exact_gradients(config.optimizer), adam_eps=1e-6, clip_grad=math.inf),
         TokenizerConfig("NullTokenizer", vocab_size=VOCABULARY),
         router=_shrink_router(config.router, layout),
+        lora=lora,
     ).with_vocabulary(VOCABULARY)
 
 
@@ -110,6 +110,7 @@ def describe_miniature(original: Config, config: Config) -> str:
         f"PP {layout.pp}{experts * bool(model.num_experts)}); {sharding}"
         f"layers per stage {layers_per_stage(config)}, "
         f"{model.num_attention_heads} heads in {model.num_query_groups} groups, "
+        f"{f'LoRA of rank {config.lora.rank}, ' if config.lora else ''}"
         f"{microbatches} microbatches; fp64, local kernels, {off} off"
     )
 

@@ -1,29 +1,53 @@
 """The model of a miniature: tiny sizes, with every kind of layer and of frozen tensor kept."""
 
 import math
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import count, groupby
 from typing import Any, TypeVar
 
-from megatron_lite.config import Config, ModelConfig, ParallelConfig
+from megatron_lite.config import Config, LoraConfig, LoraTarget, ModelConfig, ParallelConfig
 from megatron_lite.spec.model import LayerSpec, MlpSpec, MoeSpec, spec_of
 from megatron_lite.spec.rotary import has_rope
 
 T = TypeVar("T")
 
 SEQ_LENGTH = 16
+VOCABULARY = 257  # a prime: some ranks get padding rows, and some may get nothing else
+LORA_RANK = 3
 
 
 def small_model(
     config: Config, layout: ParallelConfig, layers: int
-) -> tuple[ModelConfig, tuple[str, ...]]:
-    """A model of so many layers that `layout` can split, and the names of its frozen tensors."""
+) -> tuple[ModelConfig, tuple[str, ...], LoraConfig | None]:
+    """A model of so many layers that `layout` can split, its frozen tensors, and its adapters."""
     originals = _thinned(spec_of(config).layers, _layer_kind, layers)
     model = _shrink_model(config.model, config.layout.tp, layout, layers)
     model = _shrink_scores(_shrink_positions(_shrink_latents(model)))
     model = _shrink_experts(_shrink_limits(model), layout.ep, originals)
-    return model, _shrink_freeze(config, originals, model.num_experts)
+    freeze = _shrink_freeze(config, originals, model.num_experts)
+    return model, freeze, _shrink_lora(config, originals)
+
+
+def _shrink_lora(config: Config, originals: Sequence[LayerSpec]) -> LoraConfig | None:
+    """Each layer has its original's adapters. Trained tokens are on all ranks, and in batches."""
+    if config.lora is None:
+        return None
+    layers = [*originals, *(depth.layer for depth in spec_of(config).mtp[:2])]
+    targets = (
+        LoraTarget(module, LORA_RANK, 5.0, (number,))
+        for number, layer in enumerate(layers)
+        for module in _adapted_in(layer)
+    )
+    has_rows = config.lora.token_ids or config.training.lora_tokens
+    token_ids = tuple(range(0, VOCABULARY, 8)) if has_rows else ()
+    return LoraConfig(LORA_RANK, 5.0, tuple(targets), token_ids=token_ids)
+
+
+def _adapted_in(layer: LayerSpec) -> tuple[str, ...]:
+    names = (p.name.removeprefix(f"{layer.name}.") for p in layer.tally if p.is_adapter)
+    return tuple(sorted({re.sub(r"\.\d+\.", ".", name).rpartition(".")[0] for name in names}))
 
 
 def _shrink_model(model: ModelConfig, tp: int, layout: ParallelConfig, layers: int) -> ModelConfig:
@@ -138,14 +162,13 @@ def _frozen_in(layer: LayerSpec) -> tuple[str, ...]:
 
 
 def _frozen_in_expert(expert: MlpSpec) -> tuple[str, ...]:
-    tensors = (p for linear in (*expert.fc1, expert.down) for p in (linear.weight, linear.bias))
-    return tuple(".".join(p.name.split(".")[-2:]) for p in tensors if p and not p.trains)
+    return tuple(".".join(p.name.split(".")[-2:]) for p in expert.parameters if not p.trains)
 
 
-def _layer_kind(layer: LayerSpec) -> tuple[bool, int, tuple[str, ...]]:
-    """Sparse layers sort last, and then those that are frozen least."""
+def _layer_kind(layer: LayerSpec) -> tuple[bool, tuple[str, ...], int, tuple[str, ...]]:
+    """Sparse layers sort last, then those with adapters, and then those that are frozen least."""
     frozen = _frozen_in(layer)
-    return isinstance(layer.mlp, MoeSpec), -len(frozen), frozen
+    return isinstance(layer.mlp, MoeSpec), _adapted_in(layer), -len(frozen), frozen
 
 
 def _thinned(items: Sequence[T], kind: Callable[[T], Any], number: int) -> list[T]:

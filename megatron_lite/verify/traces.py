@@ -90,7 +90,7 @@ def whole_tensors(
     config: Config, boxes: Iterable[TracedTensor]
 ) -> dict[tuple[str, int, str], Array]:
     """Join boxes by kind, iteration and name. What no box covers is NaN."""
-    shapes = logical_shapes(config.model)
+    shapes = logical_shapes(config.model, config.lora)
     wholes: dict[tuple[str, int, str], Array] = {}
     for box in boxes:
         key = (box.kind, box.iteration, box.name)
@@ -120,7 +120,8 @@ def differences(
     for (kind, _, _), whole in expected.items():
         sizes[kind] = max(sizes.get(kind, 0.0), float(np.abs(whole).max()))
     # From the output down, as backward goes: a fault shows in its own tensor and all that follow.
-    place = {name: index for index, name in enumerate(reversed(logical_shapes(config.model)))}
+    names = reversed(logical_shapes(config.model, config.lora))
+    place = {name: index for index, name in enumerate(names)}
     kinds = list(sizes)
     order = sorted(worst, key=lambda k: (k[1], kinds.index(k[0]), place.get(k[2], len(place))))
     relative = (np.nan_to_num(worst[k] / sizes[k[0]], nan=np.inf, posinf=np.inf) for k in order)

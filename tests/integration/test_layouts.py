@@ -28,6 +28,7 @@ from tests.support import (
     SPARSE,
     SPARSE_GPT,
     tiny_config,
+    with_lora,
 )
 
 QWEN = replace(LLAMA, qkv_bias=True, qk_layernorm=True, kv_channels=12)
@@ -363,6 +364,32 @@ def test_the_zero_bubble_schedule(model, layout):
 
 
 # Each feature, with the least that it needs.
+TOKEN_IDS = tuple(range(0, 257, 4))
+
+
+@pytest.mark.parametrize(
+    ("model", "layout"),
+    [
+        (MODELS[1], {"tp": 2, "pp": 2}),
+        *(
+            pytest.param(*case, marks=pytest.mark.slow)
+            for case in (
+                (GPT, {**SP, "dp": 2, **ZERO_3}),
+                (QWEN, {"tp": 4, "freeze": ("*.rows", "*.k.lora_a", "*0.mlp.up.lora_b")}),
+                (SPARSE, {**SP, "dp": 2, "ep": 2, **ZERO_2}),  # experts split by ETP
+                (SPARSE_GPT, {"dp": 2, "ep": 2, "pp": 2, "freeze": ("*.rows", "*ts.[0-1].*")}),
+                (replace(DEEPSEEK, **MLA), {**SP, "cp": 2, "etp": 1, "ep": 2}),
+                (TIED_MTP, {**stages("Ett|mm|L", 3), "dp": 2, **ZERO_3}),
+                (QWEN, {"pp": 2, "freeze": ("embedding.*", "layers.*")}),  # only the output's rows
+            )
+        ),
+    ],
+    ids=lambda value: name_of(value) if isinstance(value, dict) else "",
+)
+def test_lora(model, layout):
+    assert_matches_one_process(with_lora(job(model, **layout), token_ids=TOKEN_IDS))
+
+
 FEATURES = {
     "sequence parallel": {"tp": 2, "sequence_parallel": True},
     "context parallel": {"cp": 2},
@@ -381,6 +408,7 @@ FEATURES = {
     "selective recomputation": {"recompute_granularity": "selective"},
     "experts": {"dp": 2, "ep": 2},
     "frozen": {"freeze": ("embedding.*", "layers.[0-3].*", "*.k.weight", "layers.5.mlp*")},
+    "LoRA": {},
 }
 EXCLUSIVE = [
     {"ZeRO-2", "ZeRO-3"},
@@ -423,7 +451,12 @@ def sweep_job(number, features, model=None):
         layout["sequence_parallel"] = True
     microbatches = (1, 3, 5)[number // 2 % 3]
     batch = 2 * microbatches * layout.get("dp", 1)
-    return job(model, layers=7, batch=batch, ddp_bucket_size=10_000, **layout)
+    config = job(model, layers=7, batch=batch, ddp_bucket_size=10_000, **layout)
+    return (
+        with_lora(config, token_ids=TOKEN_IDS[: 99 * (number % 2)])
+        if "LoRA" in features
+        else config
+    )
 
 
 @pytest.mark.slow
@@ -479,6 +512,28 @@ def test_copies_stay_identical_with_dropout_and_a_layout_repeats_itself(sequence
     )
     for key, values in held.items():
         assert all(np.array_equal(values[0], other) for other in values + recomputed[key]), key
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("sequence_parallel", [False, True])
+def test_copies_of_an_adapter_stay_identical_with_its_dropout(sequence_parallel):
+    model = replace(GPT, num_query_groups=1)
+    config = job(model, steps=4, tp=2, pp=2, sequence_parallel=sequence_parallel)
+    config = replace(config, kernels=KernelConfig("float32", "local", deterministic_mode=True))
+    undropped = copies(with_lora(config, token_ids=TOKEN_IDS))
+    config = with_lora(config, dropout=0.3, token_ids=TOKEN_IDS)
+    held = copies(config)
+    counts = {name: len(values) for (name, _, _), values in held.items()}
+    for name in ("attention.q.lora_a", "attention.k.lora_b", "mlp.down.lora_b"):
+        assert counts[f"layers.1.{name}"] == 2
+    assert counts["embedding.word.rows"] == 4
+
+    full = replace(config.layout, recompute_granularity="full")
+    recomputed = copies(replace(config, layout=full))
+    for key, values in held.items():
+        assert all(np.array_equal(values[0], other) for other in values + recomputed[key]), key
+        is_frozen = key[0].endswith((".weight", ".bias"))
+        assert np.array_equal(values[0], undropped[key][0]) == is_frozen, key
 
 
 def forgetting_a_sum(config):

@@ -19,25 +19,32 @@ from megatron_lite.checkpoint.hf.architectures import (
     config_json,
     export_notices,
 )
-from megatron_lite.checkpoint.hf.files import WEIGHTS, WEIGHTS_INDEX
 from megatron_lite.checkpoint.hf.tensors import hf_tensors, mtp_copies
+from megatron_lite.checkpoint.lora.base import merged_for_export
 from megatron_lite.checkpoint.save_folder import staged
-from megatron_lite.checkpoint.settings import stored_shapes
-from megatron_lite.checkpoint.shard_files import open_chunks
 from megatron_lite.config import ModelConfig, TokenizerConfig
 from megatron_lite.data.sft.stops import reasoning_closers
 from megatron_lite.data.stop_ids import stop_ids
 from megatron_lite.data.tokenizers import load_tokenizer
 from megatron_lite.errors import ConfigError
 from megatron_lite.formats.hf_families import MODEL_FAMILIES
-from megatron_lite.formats.manifest import HuggingFaceOrigin, read_manifest, stored_tokenizer
+from megatron_lite.formats.huggingface import WEIGHTS, WEIGHTS_INDEX
+from megatron_lite.formats.lora_base import BaseSearch
+from megatron_lite.formats.manifest import (
+    HuggingFaceOrigin,
+    Manifest,
+    read_manifest,
+    stored_tokenizer,
+)
 from megatron_lite.spec.attention import AttentionSpec
 from megatron_lite.spec.model import model_spec
 from megatron_lite.spec.rotary import has_rope
 from megatron_lite.spec.tensors import ParamSpec
 
 _Reader = Callable[[ParamSpec], Tensor]
+RowConverter = Callable[[ParamSpec, Tensor], Tensor]
 
+NO_ORIGIN = HuggingFaceOrigin({}, {})
 FILE_BYTES = 5 * 10**9
 _TEST_TEXT = "It's 2048 tokens:  don't\n\n  SPLIT(x[0]), s'il vous pla\u00eet."
 
@@ -48,29 +55,51 @@ def export_huggingface(
     say: Callable[[str], None],
     dtype: str | None = None,
     file_bytes: int = FILE_BYTES,
+    search: BaseSearch | None = None,
 ) -> ExportTarget:
-    """Write `output` atomically. `dtype` defaults to the one that the model was trained in."""
+    """Write `output` atomically, with any adapter merged. `dtype` defaults to that of training."""
     manifest = read_manifest(folder)
-    model, origin = manifest.settings.model, manifest.huggingface or HuggingFaceOrigin({}, {})
+    chunks = merged_for_export(folder, manifest, dtype, search, say)
+    with staged(output) as staging:
+        return write_model(staging, chunks, folder, manifest, say, dtype, file_bytes)
+
+
+def write_model(
+    output: Path,
+    chunks: StoredChunks,
+    folder: Path,
+    manifest: Manifest,
+    say: Callable[[str], None],
+    dtype: str | None,
+    file_bytes: int = FILE_BYTES,
+) -> ExportTarget:
+    """Write these weights, with the settings and the tokenizer of the checkpoint in `folder`."""
+    model, origin = manifest.settings.model, manifest.huggingface or NO_ORIGIN
     target = choose_target(model, origin.config.get("model_type"))
     for notice in export_notices(model, target):
         say(notice)
     dtype = dtype or manifest.settings.dtype
-    chunks = open_chunks(folder, manifest, stored_shapes(manifest))
-    tokenizer = stored_tokenizer(folder, manifest)
-    with staged(output) as staging:
-        read = _converting_reader(chunks, model, target.model)
-        _write_weights(staging, read, target, getattr(torch, dtype), file_bytes)
-        tokens = _write_tokenizer(staging, tokenizer, origin, manifest.data_state, say)
-        config = config_json(target, origin.config) | {"dtype": dtype, "torch_dtype": dtype}
-        config |= tokens | {"eos_token_id": tokens["eos_token_id"][0]}
-        _write_json(staging / "config.json", config)
-        # With `_from_model_config` set, transformers would rebuild it and lose the stop tokens.
-        generation = origin.generation_config | tokens | {"_from_model_config": False}
-        _write_json(staging / "generation_config.json", generation)
-        if tokenizer.tokenizer_type != "NullTokenizer":
-            _check_tokenizer(staging, tokenizer, target, say)
+    read = _converting_reader(chunks, model, target.model)
+    _write_weights(output, read, target, getattr(torch, dtype), file_bytes)
+    tokens = write_tokenizer(output, folder, manifest, say)
+    config = config_json(target, origin.config) | {"dtype": dtype, "torch_dtype": dtype}
+    config |= tokens | {"eos_token_id": tokens["eos_token_id"][0]}
+    write_json(output / "config.json", config)
+    if manifest.tokenizer.tokenizer_type != "NullTokenizer":
+        _check_tokenizer(output, stored_tokenizer(folder, manifest), target, say)
     return target
+
+
+def write_tokenizer(
+    output: Path, folder: Path, manifest: Manifest, say: Callable[[str], None]
+) -> dict[str, Any]:
+    """Write a checkpoint's tokenizer and generation config. Returns the special token ids."""
+    origin, tokenizer = manifest.huggingface or NO_ORIGIN, stored_tokenizer(folder, manifest)
+    tokens = _write_tokenizer(output, tokenizer, origin, manifest.data_state, say)
+    # With `_from_model_config` set, transformers would rebuild it and lose the stop tokens.
+    generation = origin.generation_config | tokens | {"_from_model_config": False}
+    write_json(output / "generation_config.json", generation)
+    return tokens
 
 
 def _write_weights(
@@ -79,7 +108,7 @@ def _write_weights(
     def content(keys: list[str]) -> Iterator[Tensor]:
         for key in keys:
             for fused in tensors[key].slices.values():
-                yield from _fuse(fused, read, dtypes[key])
+                yield from fuse(fused, read, dtypes[key])
 
     family = MODEL_FAMILIES[target.model_type]
     tensors = hf_tensors(family, target.model)
@@ -104,10 +133,10 @@ def _write_weights(
         weight_map |= dict.fromkeys(keys, name)
     if groups[1:]:
         index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": weight_map}
-        _write_json(folder / WEIGHTS_INDEX, index)
+        write_json(folder / WEIGHTS_INDEX, index)
 
 
-def _fuse(fused: FusedTensor, read: _Reader, dtype: torch.dtype) -> Iterator[Tensor]:
+def fuse(fused: FusedTensor, read: _Reader, dtype: torch.dtype) -> Iterator[Tensor]:
     """Pieces whose bytes, one after another, are those of the fused tensor."""
     parts = (read(param).to(dtype) for param in fused.parts)
     if fused.groups == 1 and not fused.transposed:
@@ -119,6 +148,18 @@ def _fuse(fused: FusedTensor, read: _Reader, dtype: torch.dtype) -> Iterator[Ten
 
 def _converting_reader(chunks: StoredChunks, model: ModelConfig, target: ModelConfig) -> _Reader:
     """A function that gives each parameter of `target` the values that make it equal `model`."""
+    parameters, convert = model_spec(model).parameters, row_converter(model, target)
+
+    def read(wanted: ParamSpec) -> Tensor:
+        if (param := parameters.get(wanted.name)) is None:
+            return torch.zeros(wanted.shape)
+        return convert(param, read_rows(chunks[param.name], param.shape))
+
+    return read
+
+
+def row_converter(model: ModelConfig, target: ModelConfig) -> RowConverter:
+    """A function that turns a parameter's rows, or those of its adapter's B, into `target`'s."""
     spec, head = model_spec(model), model.kv_channels
     # De-interleave the channels. Permuting queries and keys alike leaves the scores unchanged.
     interleaved = has_rope(model) and model.rotary_interleaved and not target.rotary_interleaved
@@ -129,10 +170,7 @@ def _converting_reader(chunks: StoredChunks, model: ModelConfig, target: ModelCo
     order = [*range(0, rotary_dim, 2), *range(1, rotary_dim, 2), *range(rotary_dim, head)]
     copies = target.num_query_groups // model.num_query_groups
 
-    def read(wanted: ParamSpec) -> Tensor:
-        if (param := spec.parameters.get(wanted.name)) is None:
-            return torch.zeros(wanted.shape)
-        values = read_rows(chunks[param.name], param.shape)
+    def convert(param: ParamSpec, values: Tensor) -> Tensor:
         if param.role == "gain":
             values += int(model.apply_layernorm_1p) - int(target.apply_layernorm_1p)
         if param in rotated_params:
@@ -141,7 +179,7 @@ def _converting_reader(chunks: StoredChunks, model: ModelConfig, target: ModelCo
             values = values.unflatten(0, (-1, head)).repeat_interleave(copies, 0).flatten(0, 1)
         return values
 
-    return read
+    return convert
 
 
 def _write_tokenizer(
@@ -188,5 +226,5 @@ def _check_tokenizer(
         )
 
 
-def _write_json(path: Path, value: dict[str, Any]) -> None:
+def write_json(path: Path, value: dict[str, Any]) -> None:
     durable_io.write_file(path, [json.dumps(value, indent=2, sort_keys=True).encode(), b"\n"])

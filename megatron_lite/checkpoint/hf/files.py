@@ -12,15 +12,10 @@ from torch import Tensor
 
 from megatron_lite.checkpoint.chunks import Slices
 from megatron_lite.config import ModelSource
-from megatron_lite.errors import CheckpointError, ConfigError
-from megatron_lite.formats.checked_json import decode_json, read_bytes
-from megatron_lite.formats.hub import fetch_file
-from megatron_lite.formats.huggingface import MAX_CONFIG_BYTES
+from megatron_lite.errors import CheckpointError
+from megatron_lite.formats.huggingface import weight_files
 from megatron_lite.formats.storage import with_retries
 from megatron_lite.spec.tensors import Shape
-
-WEIGHTS = "model.safetensors"
-WEIGHTS_INDEX = f"{WEIGHTS}.index.json"
 
 
 @dataclass(frozen=True)
@@ -31,20 +26,16 @@ class StoredTensor:
     read: Callable[[Slices], Tensor]  # takes a slice for each axis, which lies within it
 
 
-@dataclass(frozen=True)
-class _WeightsIndex:
-    weight_map: dict[str, str]
-
-
 def list_tensors(source: ModelSource) -> dict[str, StoredTensor]:
+    return {key: each for path in weight_files(source) for key, each in tensors_in(path).items()}
+
+
+def tensors_in(path: Path) -> dict[str, StoredTensor]:
     stored = {}
-    for path in _weight_files(source):
-        with _open_safetensors(path) as file:
-            for key in file.offset_keys():
-                tensor, read = file.get_slice(key), partial(_read, path, key)
-                stored[key] = StoredTensor(
-                    path, tuple(tensor.get_shape()), tensor.get_dtype(), read
-                )
+    with _open_safetensors(path) as file:
+        for key in file.offset_keys():
+            tensor, read = file.get_slice(key), partial(_read, path, key)
+            stored[key] = StoredTensor(path, tuple(tensor.get_shape()), tensor.get_dtype(), read)
     return stored
 
 
@@ -53,23 +44,6 @@ def _read(path: Path, key: str, slices: Slices) -> Tensor:
     with _open_safetensors(path) as file:
         values: Tensor = file.get_slice(key)[slices]
     return values
-
-
-def _weight_files(source: ModelSource) -> list[Path]:
-    if whole := fetch_file(source, WEIGHTS):
-        return [whole]
-    if (path := fetch_file(source, WEIGHTS_INDEX)) is None:
-        raise ConfigError(
-            f"{source.location} has neither {WEIGHTS} nor {WEIGHTS_INDEX}. Pickled weights are "
-            "not read: load the model in transformers and call save_pretrained."
-        )
-    index = decode_json(_WeightsIndex, read_bytes(path, MAX_CONFIG_BYTES), path)
-    files = []
-    for name in sorted(set(index.weight_map.values())):
-        if (file := fetch_file(source, name)) is None:
-            raise CheckpointError(f"{path} names a file that is not available: {name} is missing")
-        files.append(file)
-    return files
 
 
 @contextmanager

@@ -58,7 +58,7 @@ def open_huggingface(
     chunks: dict[str, list[StoredChunk]] = {}
     for key, tensor in expected.items():
         for index, fused in tensor.slices.items():
-            chunks |= _split(fused, partial(_read_slice, stored[key], index, fused.transposed))
+            chunks |= split_fused(fused, partial(_read_slice, stored[key], index, fused.transposed))
     return chunks
 
 
@@ -115,7 +115,9 @@ def _with_mtp(
     return replace(described.model, mtp_num_layers=min(count, wanted))
 
 
-def _split(fused: FusedTensor, read: Callable[[Slices], Tensor]) -> dict[str, list[StoredChunk]]:
+def split_fused(
+    fused: FusedTensor, read: Callable[[Slices], Tensor]
+) -> dict[str, list[StoredChunk]]:
     size = fused.shape[::-1] if fused.transposed else fused.shape
     if fused.groups == 1:
         return fused.split([StoredChunk((0,) * len(size), size, read)])

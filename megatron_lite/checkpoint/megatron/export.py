@@ -22,6 +22,7 @@ from megatron_lite.checkpoint.chunks import (
     read_rows,
     with_mean_rows,
 )
+from megatron_lite.checkpoint.lora.base import merged_for_export
 from megatron_lite.checkpoint.megatron.flags import (
     as_megatron_holds,
     export_notices,
@@ -31,11 +32,10 @@ from megatron_lite.checkpoint.megatron.flags import (
 from megatron_lite.checkpoint.megatron.tensors import megatron_tensors, stacked
 from megatron_lite.checkpoint.megatron.torch_dist import Entry, write_checkpoint
 from megatron_lite.checkpoint.save_folder import staged
-from megatron_lite.checkpoint.settings import stored_shapes
-from megatron_lite.checkpoint.shard_files import open_chunks
 from megatron_lite.config import ModelConfig, TokenizerConfig
 from megatron_lite.data.tokenizers import HUGGING_FACE_TYPES, load_tokenizer
 from megatron_lite.formats.folders import TRACKER, VOCABULARY
+from megatron_lite.formats.lora_base import BaseSearch
 from megatron_lite.formats.manifest import TOKENIZER_FOLDER, read_manifest, stored_tokenizer
 from megatron_lite.spec.model import model_spec
 from megatron_lite.spec.tensors import Shape
@@ -55,10 +55,11 @@ def export_megatron(
     say: Callable[[str], None],
     dtype: str | None = None,
     file_bytes: int = FILE_BYTES,
+    search: BaseSearch | None = None,
 ) -> str:
     """Write `output` atomically, and return its flags, quoted for a shell.
 
-    `dtype` defaults to the one that the model was trained in.
+    Any adapter is merged. `dtype` defaults to the one that the model was trained in.
     """
     manifest = read_manifest(folder)
     saved, dtype = manifest.settings.model, dtype or manifest.settings.dtype
@@ -69,7 +70,7 @@ def export_megatron(
     tokenizer = stored_tokenizer(folder, manifest)
     multiple = tokenizer.make_vocab_size_divisible_by
     rows = tokenizer.padded_vocab_size or math.ceil(model.vocab_size / multiple) * multiple
-    chunks = _padded(open_chunks(folder, manifest, stored_shapes(manifest)), saved, rows)
+    chunks = _padded(merged_for_export(folder, manifest, dtype, search, say), saved, rows)
     with staged(output) as staging:
         entries = _entries(chunks, replace(model, vocab_size=rows), getattr(torch, dtype))
         # Without its version, Megatron would take the QKV rows to be in an older order.

@@ -58,6 +58,11 @@ class Tokenizer(ABC):
     def decode(self, ids: Sequence[int]) -> str:
         """The text of `ids`, special tokens spelled out."""
 
+    def ids_of(self, tokens: Sequence[str]) -> list[int]:
+        """The ids of tokens that are in the vocabulary, as the added ones are."""
+        vocabulary = self._vocabulary() if tokens else {}
+        return [vocabulary[token] for token in tokens]
+
     @cached_property
     def fingerprint(self) -> str:
         """A hash of all that maps text to ids, independent of the files it was read from."""

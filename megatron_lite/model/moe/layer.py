@@ -4,6 +4,7 @@ Shapes: t this rank's tokens, N the rows that its experts compute, H hidden, E e
 """
 
 import math
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -48,7 +49,7 @@ class MoELayer(ShardedModule):
 
         arrive = dispatch.send(real_tH)
         shared_tH = self._shared(x_tH, ctx)  # overlaps the all-to-all, and in backward its reverse
-        out_tH = dispatch.combine(self.experts(arrive(), dispatch.tokens_per_expert))
+        out_tH = dispatch.combine(self.experts(arrive(), dispatch.tokens_per_expert, ctx))
 
         if ctx.routing and is_counted:
             even = ctx.routing.even_share * self.spec.topk
@@ -61,7 +62,8 @@ class MoELayer(ShardedModule):
         if self.shared_expert is None:
             return None
         out_tH = with_bias(self.shared_expert(x_tH, ctx))
-        return out_tH if self.shared_gate is None else out_tH * self.shared_gate(x_tH).sigmoid()
+        gate = self.shared_gate
+        return out_tH if gate is None else out_tH * gate(x_tH, ctx.dropout).sigmoid()
 
 
 class TopKRouter(ShardedModule):
@@ -95,7 +97,7 @@ class TopKRouter(ShardedModule):
         if settings.moe_router_dtype:
             wide = torch.float64 if settings.moe_router_dtype == "fp64" else torch.float32
             x_tH = x_tH.to(torch.promote_types(x_tH.dtype, wide))
-        logits_tE: Tensor = self.linear(x_tH).to(accumulation_dtype(x_tH.dtype))
+        logits_tE: Tensor = self.linear(x_tH, ctx.dropout).to(accumulation_dtype(x_tH.dtype))
         if settings.moe_router_force_load_balancing and ctx.kv_cache is None:
             # Random routing, through which the gradient passes straight.
             normal_tE = (
@@ -126,17 +128,18 @@ class GroupedMLP(ShardedModule):
         self.fc1 = ExpertLinear([expert.fc1 for expert in spec.experts], own, build)
         self.fc2 = ExpertLinear([(expert.down,) for expert in spec.experts], own, build)
 
-    def forward(self, x_NH: Tensor, tokens: TokensPerExpert) -> Tensor:
+    def forward(self, x_NH: Tensor, tokens: TokensPerExpert, ctx: ForwardContext) -> Tensor:
         trains = self.any_expert_trains and self.training
-        out_NH = self.build.kernels.run_experts(self._mlps, x_NH, tokens, trains)
+        out_NH = self.build.kernels.run_experts(partial(self._mlps, ctx), x_NH, tokens, trains)
         # Even if this rank's experts are frozen, it must join the all-to-all of the gradients.
         return out_NH.requires_grad_() if trains else out_NH
 
-    def _mlps(self, x_NH: Tensor, tokens: TokensPerExpert) -> Tensor:
-        x_Nf, activation = LinearOutput(self.fc1(x_NH, tokens)), self.build.kernels.ops.activation
+    def _mlps(self, ctx: ForwardContext, x_NH: Tensor, tokens: TokensPerExpert) -> Tensor:
+        x_Nf = LinearOutput(self.fc1(x_NH, tokens, ctx.dropout))
+        activation = self.build.kernels.ops.activation
 
         def fc2(x: Tensor) -> LinearOutput:
-            return LinearOutput(self.fc2(x, tokens))
+            return LinearOutput(self.fc2(x, tokens, ctx.dropout))
 
         if self.recomputes and self.training:
             return recompute_activation(activation, x_Nf, fc2).values

@@ -1,0 +1,1 @@
+"""LoRA adapters in checkpoints: their base, merging them into it, and PEFT's format."""
