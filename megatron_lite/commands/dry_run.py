@@ -3,7 +3,12 @@
 from megatron_lite.arguments.parse import Invocation
 from megatron_lite.data.vocab_size import local_vocab_size
 from megatron_lite.formats import huggingface
-from megatron_lite.planner.advice import describe_best_layouts, describe_fit, plan_record
+from megatron_lite.planner.advice import (
+    describe_best_layouts,
+    describe_faster_schedule,
+    describe_fit,
+    plan_record,
+)
 from megatron_lite.planner.forecast import forecast
 from megatron_lite.planner.memory_warnings import memory_warnings
 from megatron_lite.planner.summary import describe_plan, guess_vocabulary
@@ -31,8 +36,9 @@ def dry_run(invocation: Invocation) -> None:
     if path := config.logging.metrics_file:
         append_record(path, plan_record(config, times))
 
-    parts = ["\n".join(notes), describe_plan(config, times)]
-    if gib := invocation.gpu_memory_gb or (gpu and gpu.gib):
+    gib = invocation.gpu_memory_gb or (gpu.gib if gpu else None)
+    parts = ["\n".join(notes), describe_plan(config, times), describe_faster_schedule(config, gib)]
+    if gib:
         parts.append(describe_fit(config, gib))
         parts.append("\n".join(describe_best_layouts(config, gib, invocation.given)))
     print("\n\n".join(filter(None, parts)))

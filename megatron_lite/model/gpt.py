@@ -28,7 +28,7 @@ from megatron_lite.parallel.sharded_module import LayerBuildContext, Route, Segm
 from megatron_lite.parallel.transfers import to_device
 from megatron_lite.spec.model import ModelSpec, spec_of
 from megatron_lite.spec.stages import layers_of_rank, mtp_rank, mtp_stage, recompute_blocks
-from megatron_lite.spec.wgrads import deferred_weights, splits_backward
+from megatron_lite.spec.wgrads import deferred_flops_of_stages, deferred_weights
 from megatron_lite.state import Routing
 
 PreForwardHook = Callable[[Segment, Route, Tensor], Tensor]
@@ -50,7 +50,8 @@ class GPTModel(nn.Module):
         build = LayerBuildContext(config, parallel, kernels, deferred_weights(config))
         if config.layout.shards_params:  # or each rank would keep the whole model in FP8
             build = replace(build, kernels=kernels.without_weight_cache())
-        pp, self.splits_backward = parallel.pp, splits_backward(config)
+        self.splits_backward = [flops > 0 for flops in deferred_flops_of_stages(config)]
+        pp = parallel.pp
         self.tp_region = build.tp_region
         self.pre_forward_hook: PreForwardHook = lambda segment, route, x: x
 

@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from fnmatch import fnmatchcase
 
 from megatron_lite.config import Config
 from megatron_lite.planner import memory
+from megatron_lite.planner.bubble import bubble_of, deferred_flops
 from megatron_lite.planner.forecast import Forecast
 from megatron_lite.planner.layout_search import (
     USABLE_SHARE,
@@ -15,7 +17,8 @@ from megatron_lite.planner.layout_search import (
 )
 from megatron_lite.planner.memory import GIB, format_bytes
 from megatron_lite.planner.savings import ROUNDING, describe_savings
-from megatron_lite.planner.steps import flops_per_step, microbatches_per_step, pipeline_bubble
+from megatron_lite.planner.step_time import stage_loads, step_seconds
+from megatron_lite.planner.steps import flops_per_step, microbatches_per_step
 from megatron_lite.planner.summary import describe_sharding
 from megatron_lite.spec.model import count_active_parameters, count_parameters
 from megatron_lite.spec.stages import layers_per_stage
@@ -31,7 +34,6 @@ _LAYOUT_FLAGS = """
 
 
 def plan_record(config: Config, times: Forecast | None = None) -> dict[str, object]:
-    microbatches = microbatches_per_step(config)
     return {
         "event": "plan",
         "parameters": count_parameters(config.model),
@@ -39,7 +41,7 @@ def plan_record(config: Config, times: Forecast | None = None) -> dict[str, obje
         "flops_per_step": flops_per_step(config),
         "layers_per_stage": layers_per_stage(config),
         "memory_bytes_per_stage": [stage.total for stage in memory.memory_per_stage(config)],
-        "pipeline_bubble": pipeline_bubble(config.layout, microbatches),
+        "pipeline_bubble": bubble_of(config),
         "vocab_size": config.model.vocab_size,
         "step_seconds": times and times.step_seconds,
         "gpu_hours": times and times.gpu_hours,
@@ -60,6 +62,24 @@ def describe_fit(config: Config, gib: float) -> str:
     return "\n".join([verdict, *describe_savings(config)])
 
 
+def describe_faster_schedule(config: Config, gib: float | None) -> str:
+    """Recommend the zero-bubble schedule where it is likely to be faster, and still fits."""
+    other = replace(config, layout=replace(config.layout, pipeline_schedule="zero-bubble"))
+    if other == config or not (deferred := deferred_flops(other)):
+        return ""
+    batch = (stage_loads(config), config.micro_batch_size, microbatches_per_step(config))
+    before = step_seconds(config, config.layout, *batch)
+    if step_seconds(other, other.layout, *batch, deferred) >= before:
+        return ""
+    peak, peak_before = memory.peak_memory(other), memory.peak_memory(config)
+    if gib and peak > max(peak_before, USABLE_SHARE * gib * GIB):
+        return ""
+    return (
+        f"Add --pipeline-schedule zero-bubble: the bubble falls to {bubble_of(other):.1%}, and the "
+        f"fullest stage {'still ' * (peak == peak_before)}needs {format_bytes(peak)}."
+    )
+
+
 def describe_best_layouts(config: Config, gib: float, given: Sequence[str]) -> Iterator[str]:
     """`given` are the names of the command's own flags."""
     world, spare = config.layout.world_size, f"with {1 - USABLE_SHARE:.0%} to spare"
@@ -78,8 +98,7 @@ def describe_best_layouts(config: Config, gib: float, given: Sequence[str]) -> I
     leftovers = " and ".join(_flags_to_remove(given, lines))
     yield "Add one line to your flags" + (f", and remove {leftovers}:" if leftovers else ":")
     for candidate, line in zip(candidates, lines, strict=True):
-        layout = candidate.config.layout
-        bubble = pipeline_bubble(layout, microbatches_per_step(candidate.config))
+        layout, bubble = candidate.config.layout, bubble_of(candidate.config)
         facts = [f"DP {layout.dp}", *[f"EDP {layout.expert_dp}"] * bool(config.model.num_experts)]
         facts += [describe_sharding(layout) * layout.shards_grads]
         facts += [format_bytes(candidate.peak_bytes), f"bubble {bubble:.1%}"]

@@ -1,14 +1,13 @@
 """The pipeline bubble of each schedule. Tests hold these formulas to a simulation of the plans."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from megatron_lite.config import Config, ParallelConfig
 from megatron_lite.planner.steps import microbatches_per_step
 from megatron_lite.spec.flops import sample_counts
 from megatron_lite.spec.model import spec_of
 from megatron_lite.spec.stages import rank_flops
-from megatron_lite.spec.wgrads import deferred_flops_per_token, deferring_layers
+from megatron_lite.spec.wgrads import deferred_flops_of_stages
 
 
 def pipeline_bubble(
@@ -31,20 +30,14 @@ def pipeline_bubble(
 
 
 def bubble_of(config: Config) -> float:
-    return pipeline_bubble(config.layout, microbatches_per_step(config), deferred_shares(config))
-
-
-def deferred_shares(config: Config) -> list[float]:
-    """Each pipeline rank's deferred FLOPs over the busiest rank's FLOPs. Empty under 1F1B."""
-    layout, length = config.layout, config.training.seq_length
-    if not any(stages := deferring_layers(config)):
-        return []
-    sample = sample_counts(spec_of(config), length)
+    layout, sample = config.layout, sample_counts(spec_of(config), config.training.seq_length)
     busiest = max(rank_flops(config, rank, sample) for rank in range(layout.pp))
-    flops = [sum(deferred_flops_per_token(layer, layout) for layer in each) for each in stages]
-    share = length / (layout.tp * layout.cp) / busiest
-    return [sum(flops[rank :: layout.pp]) * share for rank in range(layout.pp)]
+    shares = [flops / (layout.tp * layout.cp) / busiest for flops in deferred_flops(config)]
+    return pipeline_bubble(layout, microbatches_per_step(config), shares)
 
 
-def with_zero_bubble(config: Config) -> Config:
-    return replace(config, layout=replace(config.layout, pipeline_schedule="zero-bubble"))
+def deferred_flops(config: Config) -> list[float]:
+    """Each pipeline rank's for one sample, before TP and CP split them. Empty if it has none."""
+    flops, pp = deferred_flops_of_stages(config), config.layout.pp
+    by_rank = [config.training.seq_length * sum(flops[rank::pp]) for rank in range(pp)]
+    return by_rank if any(by_rank) else []

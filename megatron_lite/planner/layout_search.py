@@ -7,10 +7,11 @@ from dataclasses import dataclass, replace
 from functools import cache, lru_cache
 from itertools import product
 from operator import attrgetter, itemgetter
-from typing import Literal
+from typing import Any, Literal
 
 from megatron_lite.config import Config, ModelConfig, OptimizerConfig, ParallelConfig
 from megatron_lite.errors import ConfigError
+from megatron_lite.planner.bubble import deferred_flops
 from megatron_lite.planner.memory import memory_per_stage
 from megatron_lite.planner.savings import ZERO_2, ZERO_3, narrower_state, zero_stages
 from megatron_lite.planner.step_time import GPUS_PER_NODE, stage_loads, step_seconds
@@ -70,6 +71,7 @@ def layout_flags(config: Config) -> str:
         "--sequence-parallel": layout.sequence_parallel,
         "--balance-pipeline-stages": layout.balance_pipeline_stages,
         f"--num-virtual-stages-per-pipeline-rank {chunks}": chunks > 1,
+        "--pipeline-schedule zero-bubble": layout.pipeline_schedule == "zero-bubble",
         "--use-distributed-optimizer": layout.use_distributed_optimizer,
         ZERO_3 if layout.shards_params else ZERO_2: layout.shards_grads,
         f"--num-distributed-optimizer-instances {instances}": instances > 1,
@@ -215,16 +217,30 @@ def _timed_variants(
     layout, loads = frugal.layout, stage_loads(frugal)
     most_chunks = frugal.model.num_layers // layout.pp if layout.pp > 1 else 1
     layouts = [
-        replace(each, virtual_stages=chunks, recompute_granularity=how, moe_layer_recompute=moe)
-        for each, chunks, (how, moe) in product(shardings, VIRTUAL_STAGES, recomputes)
+        (replace(each, virtual_stages=chunks, **settings), deferred)
+        for each, chunks, (settings, deferred) in product(
+            shardings, VIRTUAL_STAGES, _schedules(frugal, recomputes)
+        )
         if chunks <= most_chunks
     ]
     per_replica = largest_batch(frugal) / layout.dp
     timed = [
-        (step_seconds(frugal, each, loads, n, math.ceil(per_replica / n)), each, n)
-        for each, n in product(layouts, _micro_batch_sizes(frugal))
+        (step_seconds(frugal, each, loads, n, math.ceil(per_replica / n), deferred), each, n)
+        for (each, deferred), n in product(layouts, _micro_batch_sizes(frugal))
     ]
     return sorted(timed, key=itemgetter(0))
+
+
+def _schedules(
+    frugal: Config, recomputes: Sequence[Recompute]
+) -> Iterator[tuple[dict[str, Any], list[float]]]:
+    """Each recomputation's settings under each schedule that differs, with the deferred FLOPs."""
+    for how, moe in recomputes:
+        settings: dict[str, Any] = {"recompute_granularity": how, "moe_layer_recompute": moe}
+        yield settings, []
+        settings = {**settings, "pipeline_schedule": "zero-bubble"}
+        if deferred := deferred_flops(replace(frugal, layout=replace(frugal.layout, **settings))):
+            yield settings, deferred
 
 
 def _micro_batch_sizes(config: Config) -> list[int]:

@@ -5,7 +5,7 @@ context, NCCL's buffers, kernels' workspaces and the allocator's slack. Experts 
 equal numbers of tokens.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from megatron_lite.config import Config
@@ -13,7 +13,8 @@ from megatron_lite.planner.activations import Activations
 from megatron_lite.planner.fsdp_buffers import fsdp_buffer_bytes
 from megatron_lite.planner.model_state import model_state
 from megatron_lite.planner.steps import microbatches_per_step
-from megatron_lite.schedules.pipeline import peak_in_flight, task_order
+from megatron_lite.planner.wgrad_activations import deferred_bytes
+from megatron_lite.schedules.pipeline import Action, peak_in_flight, task_order, with_wgrad_tasks
 from megatron_lite.spec.model import (
     LayerSpec,
     spec_of,
@@ -23,6 +24,7 @@ from megatron_lite.spec.stages import (
     mtp_rank,
     mtp_stage,
 )
+from megatron_lite.spec.wgrads import deferring_layers
 
 GIB = 2**30
 # A pipeline rank holds a message that it has received, and two that are being sent.
@@ -48,6 +50,7 @@ def memory_per_stage(config: Config) -> Iterator[MemoryEstimate]:
     """The fullest rank of each pipeline stage in turn. The config must have its vocabulary."""
     layout, spec, stages = config.layout, spec_of(config), layers_of_stages(config)
     activations = Activations(config, on_gpu=config.cluster.distributed_backend == "nccl")
+    deferring = deferring_layers(config)
     for rank in range(layout.pp):
         chunks = [spec.layers[own.start : own.stop] for own in stages[rank :: layout.pp]]
         layers = [layer for chunk in chunks for layer in chunk]
@@ -55,7 +58,9 @@ def memory_per_stage(config: Config) -> Iterator[MemoryEstimate]:
             layers += {depth.name: depth.layer for depth in spec.mtp}.values()
         state = model_state(config, rank, layers)
         gathered = fsdp_buffer_bytes(config, activations, rank, chunks)
-        working = max(_peak_activations(config, activations, rank, chunks), state.update - gathered)
+        deferred = [deferred_bytes(activations, each) for each in deferring[rank :: layout.pp]]
+        peak = _peak_activations(config, activations, rank, chunks, deferred)
+        working = max(peak, state.update - gathered)
         yield MemoryEstimate(state.weights, state.gradients, state.optimizer, working, gathered)
 
 
@@ -68,8 +73,13 @@ def format_bytes(count: float) -> str:
 
 
 def _peak_activations(
-    config: Config, activations: Activations, rank: int, chunks: Sequence[Sequence[LayerSpec]]
+    config: Config,
+    activations: Activations,
+    rank: int,
+    chunks: Sequence[Sequence[LayerSpec]],
+    deferred: Sequence[int],
 ) -> int:
+    """`deferred` is what each chunk keeps of a microbatch for its deferred weight gradients."""
     layout, microbatches = config.layout, microbatches_per_step(config)
     depths, mtp_at = spec_of(config).mtp, mtp_stage(layout)
     stages = range(rank, layout.pp * len(chunks), layout.pp)
@@ -84,9 +94,11 @@ def _peak_activations(
     if config.training.skip_train:
         return transient
     kept = [activations.saved(layers, rank == i == 0, mtp[i]) for i, layers in enumerate(chunks)]
-    if len(chunks) == 1:
+    if len(chunks) == 1 and not any(deferred):
         return min(microbatches, layout.pp - rank) * kept[0] + transient
     # The schedule repeats itself from the third group of microbatches on.
     group = layout.microbatch_group_size or layout.pp
+    order: Iterable[Action]
     order = task_order(rank, layout.pp, len(chunks), min(microbatches, 3 * group), group)
-    return int(peak_in_flight(order, kept)) + transient
+    order = with_wgrad_tasks(order, rank, len(chunks)) if any(deferred) else order
+    return int(peak_in_flight(order, kept, deferred)) + transient

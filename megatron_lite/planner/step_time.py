@@ -6,12 +6,13 @@ It serves to order layouts, and is no forecast of speed. Tokens are taken to be 
 import math
 from collections.abc import Sequence
 from functools import lru_cache
+from operator import attrgetter
 from typing import NamedTuple
 
 from megatron_lite.config import Config, ParallelConfig
 from megatron_lite.planner.activations import BYTES
+from megatron_lite.planner.bubble import pipeline_bubble
 from megatron_lite.planner.model_state import gradient_size, shards_of
-from megatron_lite.planner.steps import pipeline_bubble
 from megatron_lite.spec.flops import (
     core_attention_flops,
     layer_flops,
@@ -33,6 +34,7 @@ NETWORK_BANDWIDTH = 4e10  # between nodes
 HOP_LATENCY = 5e-6  # seconds for each rank of a ring
 OVERLAP_COST = 0.2  # the share of its own time by which overlapped traffic slows the compute
 LAYER_OVERHEAD = 5e-4  # seconds to launch one layer's kernels, forward and backward
+DEFERRAL_COST = 0.01  # a margin, so that a small gain is no reason to leave 1F1B
 
 
 class StageLoad(NamedTuple):
@@ -51,14 +53,22 @@ class StageLoad(NamedTuple):
 
 
 def stage_loads(config: Config) -> set[StageLoad]:
-    spec, length = spec_of(config), config.training.seq_length
-    return _stage_loads(spec, length, mtp_stage(config.layout), *layers_of_stages(config))
+    spec, length, layout = spec_of(config), config.training.seq_length, config.layout
+    return _stage_loads(spec, length, layout.pp, mtp_stage(layout), *layers_of_stages(config))
 
 
 def step_seconds(
-    config: Config, layout: ParallelConfig, loads: set[StageLoad], samples: int, microbatches: int
+    config: Config,
+    layout: ParallelConfig,
+    loads: set[StageLoad],
+    samples: int,
+    microbatches: int,
+    deferred_flops: Sequence[float] = (),
 ) -> float:
-    """Estimate a step's time for `microbatches` of `samples` each, under another `layout`."""
+    """Estimate a step's time for `microbatches` of `samples` each, under another `layout`.
+
+    `deferred_flops` are each pipeline rank's under the zero-bubble schedule.
+    """
     model, size, tp_cp_size = config.model, BYTES[config.kernels.dtype], layout.tp * layout.cp
     tokens, expert_ranks = samples * config.training.seq_length, layout.ep * layout.expert_tp
     full, selective = (layout.recompute_granularity == kind for kind in ("full", "selective"))
@@ -76,6 +86,9 @@ def step_seconds(
     rows = hidden / layout.tp * model.moe_router_topk * layout.expert_tp
     moe = LAYER_OVERHEAD / 2 + 2 * all_to_all_seconds(rows, expert_ranks, layout.world_size)
     moe += all_reduce if model.moe_shared_expert_intermediate_size else 0
+
+    if deferred_flops:  # no weight gradient is left in backward to overlap the reductions there
+        attention += all_reduce * (1 if layout.sequence_parallel else 2) / passes
 
     microbatch = sync = fsdp = 0.0
     for load in loads:
@@ -98,7 +111,14 @@ def step_seconds(
 
     exposed = max(0.0, sync - microbatch)  # the replicas' traffic hides behind one microbatch
     microbatch = max(microbatch, fsdp) + OVERLAP_COST * fsdp
-    return microbatches * microbatch / (1 - pipeline_bubble(layout, microbatches)) + exposed
+    shares = []
+    if deferred_flops:
+        # Deferred products take their share of the arithmetic, and of the time to launch kernels.
+        fullest = max(loads, key=attrgetter("flops"))
+        per_flop = samples / tp_cp_size / FLOPS + fullest.layers * LAYER_OVERHEAD / fullest.flops
+        shares = [flops * per_flop / microbatch for flops in deferred_flops]
+        microbatch *= 1 + DEFERRAL_COST
+    return microbatches * microbatch / (1 - pipeline_bubble(layout, microbatches, shares)) + exposed
 
 
 def all_to_all_seconds(size: float, ranks: int, world_size: int) -> float:
@@ -108,15 +128,17 @@ def all_to_all_seconds(size: float, ranks: int, world_size: int) -> float:
 
 
 @lru_cache(maxsize=256)
-def _stage_loads(spec: ModelSpec, seq_length: int, mtp_at: int, *stages: range) -> set[StageLoad]:
-    """The distinct loads of the pipeline stages, most of which are alike."""
+def _stage_loads(
+    spec: ModelSpec, seq_length: int, pp: int, mtp_at: int, *stages: range
+) -> set[StageLoad]:
+    """The distinct loads of the pipeline ranks, most of which are alike."""
     loads = [[_layer_load(spec.layers[n], seq_length) for n in stage] for stage in stages]
     sample, of_mtp = sample_counts(spec, seq_length), [depth.layer for depth in spec.mtp]
     projections = mtp_flops(spec, sample) - sum(layer_flops(layer, sample) for layer in of_mtp)
     loads[mtp_at] += [_layer_load(layer, seq_length) for layer in of_mtp]
     loads[mtp_at].append(StageLoad(output_flops=projections))
     loads[-1].append(StageLoad(output_flops=output_flops(spec, sample)))
-    return set(map(_sum, loads))
+    return {_sum([load for stage in loads[rank::pp] for load in stage]) for rank in range(pp)}
 
 
 @lru_cache(maxsize=4096)

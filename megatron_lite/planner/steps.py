@@ -1,8 +1,8 @@
-"""The work in one step: its batch, microbatches, FLOPs and pipeline bubble."""
+"""The work in one step: its batch, microbatches and FLOPs."""
 
 import math
 
-from megatron_lite.config import Config, ParallelConfig
+from megatron_lite.config import Config
 from megatron_lite.schedules.batch_size import all_batch_sizes
 from megatron_lite.spec.flops import model_flops, sample_counts
 from megatron_lite.spec.model import (
@@ -25,12 +25,3 @@ def flops_per_step(config: Config) -> int:
     spec = spec_of(config)
     sample = sample_counts(spec, config.training.seq_length)
     return largest_batch(config) * model_flops(spec, sample)
-
-
-def pipeline_bubble(layout: ParallelConfig, microbatches: int) -> float:
-    """The share of a step for which each rank is idle, were all stages equally fast."""
-    # Each further chunk waits for the microbatches that the last group lacks. Behind a whole group
-    # only backward passes wait, and they are two thirds of the work.
-    lacking = -microbatches % layout.pp * (2 / 3 if microbatches > layout.pp else 1)
-    idle = layout.pp - 1 + (layout.virtual_stages - 1) * lacking
-    return idle / (idle + layout.virtual_stages * microbatches)

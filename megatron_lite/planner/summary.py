@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from itertools import groupby
 
 from megatron_lite.config import Config, ParallelConfig
+from megatron_lite.planner.bubble import bubble_of, pipeline_bubble
 from megatron_lite.planner.forecast import Forecast, length_facts, time_facts
 from megatron_lite.planner.memory import format_bytes, memory_per_stage
 from megatron_lite.planner.steps import (
     flops_per_step,
     largest_batch,
     microbatches_per_step,
-    pipeline_bubble,
 )
 from megatron_lite.spec.flops import sample_counts
 from megatron_lite.spec.freeze import describe_frozen
@@ -53,8 +53,10 @@ def describe_plan(config: Config, times: Forecast | None = None) -> str:
         f"of {config.micro_batch_size}, {at_most}{microbatches} a step on each replica",
         "FLOPs per step": f"{at_most}{flops_per_step(config):.4g}",
         "layers per stage": ", ".join(map(str, layers_per_stage(config))),
-        "pipeline bubble": f"{pipeline_bubble(layout, microbatches):.1%} of each step",
+        "pipeline bubble": f"{bubble_of(config):.1%} of each step",
     }
+    if layout.pipeline_schedule == "zero-bubble":
+        facts["pipeline bubble"] += f" ({pipeline_bubble(layout, microbatches):.1%} under 1F1B)"
     if sharding := describe_sharding(layout):
         facts["ranks"] += f"; {sharding}"
     if depths := len(spec_of(config).mtp):

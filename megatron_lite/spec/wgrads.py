@@ -68,16 +68,21 @@ def deferred_weights(config: Config) -> frozenset[str]:
     return frozenset(linear.weight.name for product in products for linear in product)
 
 
-def splits_backward(config: Config) -> list[bool]:
-    """For each stage, whether any of its ranks has a weight gradient to defer."""
-    return [
-        any(deferred_flops_per_token(layer, config.layout) for layer in layers)
-        for layers in deferring_layers(config)
-    ]
+def deferred_flops_of_stages(config: Config) -> list[float]:
+    """For one token. A stage with none runs whole backward passes."""
+    given = config.layout
+    # Without the sizes, so that the layout search's candidates share the cache.
+    layout = ParallelConfig(
+        sequence_parallel=given.sequence_parallel,
+        recompute_granularity=given.recompute_granularity,
+        recompute_modules=given.recompute_modules,
+        moe_layer_recompute=given.moe_layer_recompute,
+    )
+    return [sum(_flops(layer, layout) for layer in each) for each in deferring_layers(config)]
 
 
-@lru_cache(maxsize=16384)  # the layout search asks again for each candidate
-def deferred_flops_per_token(layer: LayerSpec, layout: ParallelConfig) -> float:
+@lru_cache(maxsize=4096)
+def _flops(layer: LayerSpec, layout: ParallelConfig) -> float:
     def flops(products: list[Product]) -> int:
         weights = (linear.weight for product in products for linear in product)
         return sum(2 * weight.shape[0] * weight.shape[1] for weight in weights if weight.trains)

@@ -12,10 +12,10 @@ from megatron_lite import cli
 from megatron_lite.arguments.parse import parse
 from megatron_lite.config import ParallelConfig
 from megatron_lite.planner import memory
+from megatron_lite.planner.bubble import pipeline_bubble
 from megatron_lite.planner.layout_search import USABLE_SHARE, best_layouts, layout_flags
 from megatron_lite.planner.savings import BF16_GRADS, BF16_MOMENTS, ZERO_2, ZERO_3, memory_advice
 from megatron_lite.planner.step_time import all_to_all_seconds
-from megatron_lite.planner.steps import pipeline_bubble
 from megatron_lite.schedules.pipeline import task_order
 from megatron_lite.spec.model import spec_of
 from tests.arguments.support import PRETRAIN, SHAPE, run_listing_imports

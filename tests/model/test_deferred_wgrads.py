@@ -74,7 +74,7 @@ def test_what_the_middle_stage_of_three_defers(model, layout, freeze, expected):
     assert kinds == set(expected.split())
     assert (step.wgrad_queue(0) is not None) == bool(expected)
     if expected:
-        estimate = deferred_bytes(Activations(config, on_gpu=False), gpt.spec.layers[1])
+        estimate = deferred_bytes(Activations(config, on_gpu=False), gpt.spec.layers[1:2])
         assert live - tensors.live == estimate
 
 
