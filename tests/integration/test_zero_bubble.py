@@ -1,6 +1,6 @@
-"""The zero-bubble schedule on real ranks: 1F1B's results bit for bit, its memory, and its timers.
+"""The zero-bubble schedule on real ranks: 1F1B's results bit for bit, and its timers.
 
-`test_layouts` holds it to one process as well.
+`test_layouts` holds it to one process as well, and `tests/planner` measures its memory.
 """
 
 import re
@@ -15,7 +15,6 @@ from megatron_lite.kernels.wgrad_queue import DeferredWgrads
 from megatron_lite.telemetry.recorder import SpanRecorder
 from tests.checkpoint.support import tensors_in
 from tests.kernels.doubles import TRANSFORMER_ENGINE, With
-from tests.planner.peaks import report_peak
 from tests.support import TINY_JOB, launch
 from tests.telemetry.clocks import ManualClock
 
@@ -81,26 +80,6 @@ def test_weights_and_moments_are_those_of_1f1b_bit_for_bit(tmp_path, name):
         deferred.append(sum(map(int, re.findall(r"deferred (\d+) tasks", job.output))))
     assert deferred[0] == 0 < deferred[1]
     torch.testing.assert_close(*saved, rtol=0, atol=0)
-
-
-@slow
-@pytest.mark.parametrize(
-    ("ranks", "flags"),
-    [
-        pytest.param(4, f"{LLAMA} --pipeline-model-parallel-size 4 --num-layers 8", id="PP 4"),
-        pytest.param(2, f"{INTERLEAVED} --num-layers 8", id="interleaved"),
-        pytest.param(4, f"{LLAMA} {SP} --recompute-activations", id="SP and selective"),
-        pytest.param(2, f"{LLAMA} --recompute-granularity full", id="full"),
-    ],
-)
-def test_the_fullest_rank_needs_about_the_memory_that_it_does_under_1f1b(ranks, flags):
-    flags += " --seq-length 128 --max-position-embeddings 128 --global-batch-size 12"
-
-    def peak(schedule):
-        job = launch(JOB, flags, "--train-iters 1", schedule, ranks=ranks, main=report_peak)
-        return max(map(int, re.findall(r"rank \d+ peak (\d+)", job.output)))
-
-    assert peak(ZERO_BUBBLE) <= 1.1 * peak("")
 
 
 def where_only_weight_gradients_take_time(argv):

@@ -146,6 +146,29 @@ def test_the_estimate_of_a_sparse_model_is_within_10_percent_on_every_rank(name)
     assert estimated_over_measured(flags, ranks, job) == pytest.approx([1] * ranks, abs=0.1)
 
 
+PP4 = "--pipeline-model-parallel-size 4 --global-batch-size 10"
+ZERO_BUBBLE_JOBS = {
+    "deep": (4, f"{LLAMA} {PP4}"),
+    "interleaved": (2, "--num-virtual-stages-per-pipeline-rank 2 --global-batch-size 10"),
+    "selective": (4, f"{LLAMA} {TP2} --sequence-parallel --recompute-activations"),
+    "experts": (4, f"{EVEN} {EP2} --num-layers 4 --use-megatron-fsdp --global-batch-size 12"),
+}
+
+
+@slow
+@pytest.mark.parametrize("name", ZERO_BUBBLE_JOBS)
+def test_zero_bubble_needs_about_the_memory_of_1f1b_and_is_estimated_within_10_percent(name):
+    ranks, flags = ZERO_BUBBLE_JOBS[name]
+    peaks = []
+    for schedule in ("1f1b", "zero-bubble"):
+        whole = f"{PP2} --num-layers 8 --train-iters 1 {flags} --pipeline-schedule {schedule}"
+        job = launch(JOB, whole, ranks=ranks, main=report_peak)
+        peaks.append(max(map(int, re.findall(r"rank \d+ peak (\d+)", job.output))))
+    print(f"zero-bubble / 1F1B: {peaks[1] / peaks[0]:.3f}")
+    assert estimated_over_measured(whole, ranks, job) == pytest.approx([1] * ranks, abs=0.1)
+    assert peaks[1] <= 1.1 * peaks[0]
+
+
 LONG = f"""{LLAMA} --seq-length 512 --max-position-embeddings 512 --num-layers 2
     --micro-batch-size 1 --global-batch-size 2"""
 ATTENTION_JOBS = {
