@@ -43,6 +43,7 @@ from megatron_lite.schedules.learning_rate import check_schedule
 from megatron_lite.spec.freeze import check_freeze
 from megatron_lite.spec.gpus import Gpu
 from megatron_lite.spec.layout_checks import check_layout
+from megatron_lite.spec.wgrads import zero_bubble_notes
 
 
 @dataclass(frozen=True)
@@ -96,6 +97,7 @@ def parse(
     check_layout(config, all_batch_sizes(config.training))
     flags.notes += check_schedule(config)
     flags.notes += mtp_warnings(flags, config)
+    flags.notes += zero_bubble_notes(config)
     resolved = _resolved_values(flags, config)
     listing = (f"  {key} {'.' * max(1, 48 - len(key))} {resolved[key]}" for key in sorted(resolved))
     return Invocation(

@@ -17,7 +17,7 @@ from megatron_lite.planner.layout_search import (
 )
 from megatron_lite.planner.memory import GIB, format_bytes
 from megatron_lite.planner.savings import ROUNDING, describe_savings
-from megatron_lite.planner.step_time import stage_loads, step_seconds
+from megatron_lite.planner.step_time import DEFERRAL_COST, stage_loads, step_seconds
 from megatron_lite.planner.steps import flops_per_step, microbatches_per_step
 from megatron_lite.planner.summary import describe_sharding
 from megatron_lite.spec.model import count_active_parameters, count_parameters
@@ -67,12 +67,14 @@ def describe_faster_schedule(config: Config, gib: float | None) -> str:
     other = replace(config, layout=replace(config.layout, pipeline_schedule="zero-bubble"))
     if other == config or not (deferred := deferred_flops(other)):
         return ""
-    batch = (stage_loads(config), config.micro_batch_size, microbatches_per_step(config))
-    before = step_seconds(config, config.layout, *batch)
-    if step_seconds(other, other.layout, *batch, deferred) >= before:
-        return ""
+    if config.layout.tp == 1:
+        gain = (1 - bubble_of(other)) / (1 - bubble_of(config)) / (1 + DEFERRAL_COST)
+    else:  # the smaller bubble must make up for the overlap that TP loses
+        batch = (stage_loads(config), config.micro_batch_size, microbatches_per_step(config))
+        before = step_seconds(config, config.layout, *batch)
+        gain = before / step_seconds(other, other.layout, *batch, deferred)
     peak, peak_before = memory.peak_memory(other), memory.peak_memory(config)
-    if gib and peak > max(peak_before, USABLE_SHARE * gib * GIB):
+    if gain <= 1 or (gib and peak > max(peak_before, USABLE_SHARE * gib * GIB)):
         return ""
     return (
         f"Add --pipeline-schedule zero-bubble: the bubble falls to {bubble_of(other):.1%}, and the "

@@ -6,7 +6,6 @@ It serves to order layouts, and is no forecast of speed. Tokens are taken to be 
 import math
 from collections.abc import Sequence
 from functools import lru_cache
-from operator import attrgetter
 from typing import NamedTuple
 
 from megatron_lite.config import Config, ParallelConfig
@@ -111,13 +110,8 @@ def step_seconds(
 
     exposed = max(0.0, sync - microbatch)  # the replicas' traffic hides behind one microbatch
     microbatch = max(microbatch, fsdp) + OVERLAP_COST * fsdp
-    shares = []
-    if deferred_flops:
-        # Deferred products take their share of the arithmetic, and of the time to launch kernels.
-        fullest = max(loads, key=attrgetter("flops"))
-        per_flop = samples / tp_cp_size / FLOPS + fullest.layers * LAYER_OVERHEAD / fullest.flops
-        shares = [flops * per_flop / microbatch for flops in deferred_flops]
-        microbatch *= 1 + DEFERRAL_COST
+    shares = [samples * flops / tp_cp_size / FLOPS / microbatch for flops in deferred_flops]
+    microbatch *= 1 + DEFERRAL_COST * bool(shares)
     return microbatches * microbatch / (1 - pipeline_bubble(layout, microbatches, shares)) + exposed
 
 

@@ -81,6 +81,24 @@ def deferred_flops_of_stages(config: Config) -> list[float]:
     return [sum(_flops(layer, layout) for layer in each) for each in deferring_layers(config)]
 
 
+def zero_bubble_notes(config: Config) -> list[str]:
+    """Say why the schedule is that of 1F1B after all, if it is."""
+    if config.layout.pipeline_schedule == "1f1b" or any(deferred_flops_of_stages(config)):
+        return []
+    if config.training.skip_train:
+        reason = "--skip-train runs no backward pass"
+    elif not any(layers_of_stages(config)[1:]):
+        reason = "all layers are on the first stage, for whose backward pass no stage waits"
+    elif not any(deferring_layers(config)):
+        reason = (
+            "a recomputed layer defers no weight gradients; --recompute-granularity selective or "
+            "--recompute-method block leaves some to defer"
+        )
+    else:
+        reason = "the matrices after the first stage are all frozen or recomputed"
+    return [f"--pipeline-schedule zero-bubble has no effect, since {reason}"]
+
+
 @lru_cache(maxsize=4096)
 def _flops(layer: LayerSpec, layout: ParallelConfig) -> float:
     def flops(products: list[Product]) -> int:

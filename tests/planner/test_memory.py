@@ -164,9 +164,11 @@ def test_zero_bubble_needs_about_the_memory_of_1f1b_and_is_estimated_within_10_p
         whole = f"{PP2} --num-layers 8 --train-iters 1 {flags} --pipeline-schedule {schedule}"
         job = launch(JOB, whole, ranks=ranks, main=report_peak)
         peaks.append(max(map(int, re.findall(r"rank \d+ peak (\d+)", job.output))))
-    print(f"zero-bubble / 1F1B: {peaks[1] / peaks[0]:.3f}")
+    print(f"zero-bubble / 1F1B: {peaks[1] / peaks[0]:.3f}, {peaks[1] - peaks[0]} bytes more")
     assert estimated_over_measured(whole, ranks, job) == pytest.approx([1] * ranks, abs=0.1)
-    assert peaks[1] <= 1.1 * peaks[0]
+    # The last stage now holds as many microbatches as the first, and the loss's buffer besides.
+    logits = 2 * 128 * 1024 * 4
+    assert peaks[1] <= peaks[0] + logits
 
 
 LONG = f"""{LLAMA} --seq-length 512 --max-position-embeddings 512 --num-layers 2

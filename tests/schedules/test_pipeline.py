@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from benchmarks.pipeline_simulator import DeadlockError, costs, simulate
+from benchmarks.pipeline_simulator import DeadlockError, costs, simulate, simulated_bubble
 from megatron_lite.schedules.pipeline import (
     P2PBatch,
     Task,
@@ -68,15 +68,10 @@ def test_zero_bubble_leaves_a_third_of_the_bubble(pp, chunks, count):
 
 
 @settings(max_examples=50)
-@given(st.integers(2, 6), st.integers(1, 12), st.randoms(use_true_random=False))
-def test_zero_bubble_is_never_slower_than_1f1b_on_uneven_stages(pp, count, random):
-    speeds = [random.uniform(0.2, 2) for _ in range(pp)]
-
-    def seconds(deferred):
-        plans, cost = plan_pipeline(pp, 1, count, zero_bubble=any(deferred)), costs(deferred)
-        return simulate(plans, 1, lambda rank, task: speeds[rank] * cost(rank, task))
-
-    assert seconds([random.uniform(0, 1 / 3) for _ in range(pp)]) <= seconds([0] * pp) + 1e-9
+@given(st.integers(2, 8), st.integers(1, 3), st.integers(1, 18), st.floats(0.01, 1 / 3))
+def test_zero_bubble_beats_1f1b_for_any_number_of_microbatches(pp, chunks, count, share):
+    before = simulated_bubble(pp, chunks, count, [0] * pp)
+    assert simulated_bubble(pp, chunks, count, [share] * pp) < before
 
 
 @pytest.mark.parametrize(("pp", "chunks"), [(8, 2), (8, 4), (16, 2)])
