@@ -17,7 +17,7 @@ from megatron_lite.config import Config, OptimizerConfig
 from megatron_lite.kernels.adam import Adam, FlatBuffers
 from megatron_lite.kernels.functions import accumulation_dtype
 from megatron_lite.kernels.newton_schulz import newton_schulz
-from megatron_lite.optim.muon_plan import Place, assign_rounds, column_shards, pieces_of
+from megatron_lite.optim.muon_plan import Place, assign_rounds, pieces_of
 from megatron_lite.parallel.buckets import ParamAndGradBucket
 from megatron_lite.parallel.context import ParallelContext
 from megatron_lite.spec.muon import Matrix, coefficients, muon_matrices, update_scale
@@ -203,7 +203,7 @@ def _lay_out(matrices: Sequence[Matrix], tp: int) -> tuple[list[_Batch], dict[Ma
     """Batch matrices by shape in a flat workspace. Returns the batches, and each matrix's start."""
     alike = defaultdict(list)
     for matrix in matrices:
-        alike[matrix.shape, column_shards(matrix, tp)].append(matrix)
+        alike[matrix.shape, matrix.column_shards(tp)].append(matrix)
     batches, starts, end = [], {}, 0
     for (shape, shards), members in alike.items():
         first = end

@@ -68,9 +68,3 @@ def pieces_of(matrix: Matrix, tp: int, places: Sequence[Place]) -> Iterator[Piec
                 for copy in range(copies):
                     yield Piece(part, holders[index], shard * copies + copy, copy > 0, *spans)
             origin += size
-
-
-def column_shards(matrix: Matrix, tp: int) -> int:
-    """How many TP shards lie side by side in the matrix: 1 if they are whole rows."""
-    part = matrix.parts[0]
-    return part.tp_shards(tp) // matrix.blocks if part.tp_axis == 1 else 1

@@ -7,8 +7,10 @@ from megatron_lite.config import Config, ParallelConfig
 from megatron_lite.planner.activations import BYTES
 from megatron_lite.planner.elements import count_elements, dense_elements, expert_elements, total
 from megatron_lite.planner.fp8 import cached_fp8_bytes
+from megatron_lite.planner.muon import muon_dense_elements, muon_tally, muon_workspace_bytes
 from megatron_lite.spec.model import LayerSpec
 from megatron_lite.spec.stages import end_parameters_of_rank
+from megatron_lite.spec.update_rules import MOMENTS, UpdateRule, elementwise_rule
 
 
 class ModelState(NamedTuple):
@@ -53,25 +55,33 @@ def model_state(config: Config, rank: int, layers: Sequence[LayerSpec]) -> Model
     ends = count_elements(dict.fromkeys(end_parameters_of_rank(config, rank), 1), layout.tp)
     dense = total([ends, *(dense_elements(layer, layout.tp) for layer in layers)])
     kinds = (dense, expert_elements(layers, layout))
-    weights = gradients = optimizer = update = 0
+    matrices = muon_tally(config, end_parameters_of_rank(config, rank), layers)
+    rule, update = (
+        elementwise_rule(config.optimizer),
+        muon_workspace_bytes(config, matrices, grad_size),
+    )
+    weights = gradients = optimizer = 0
     for count, shards in zip(kinds, shards_of(layout), strict=True):
         whole_grads = count.trained - count.trained_matrices * (shards.gradients > 1)
         weights += (count.held - count.matrices + count.matrices // shards.weights) * size
         gradients += (whole_grads + (count.trained - whole_grads) // shards.gradients) * grad_size
-        optimizer += count.trained * _optimizer_size(config) // shards.optimizer
+        optimizer += count.trained * _optimizer_size(config, rule) // shards.optimizer
         if config.cluster.distributed_backend == "gloo" and shards.optimizer > 1:
             update = max(update, whole_grads * grad_size)  # gloo reduce-scatters a copy
+    if matrices:
+        saved = _optimizer_size(config, rule) - _optimizer_size(config, "muon")
+        counts = muon_dense_elements(matrices), kinds[1].trained_matrices
+        for elements, shards in zip(counts, shards_of(layout), strict=True):
+            optimizer -= elements * saved // shards.optimizer
     return ModelState(weights + cached_fp8_bytes(config, layers), gradients, optimizer, update)
 
 
-def _optimizer_size(config: Config) -> int:
+def _optimizer_size(config: Config, rule: UpdateRule) -> int:
     """Bytes for each trained element: the moments, and the master copy of a 16-bit weight."""
     settings, size = config.optimizer, BYTES[config.kernels.dtype]
     master = 4 if size < 4 else 0
-    if settings.optimizer == "sgd":
-        return master + max(4, size)
-    moments = (settings.exp_avg_dtype, settings.exp_avg_sq_dtype)
-    return master + sum(_stored_size(config, dtype) for dtype in moments)
+    dtypes = {"exp_avg": settings.exp_avg_dtype, "exp_avg_sq": settings.exp_avg_sq_dtype}
+    return master + sum(_stored_size(config, dtypes.get(name, "fp32")) for name in MOMENTS[rule])
 
 
 def _stored_size(config: Config, dtype: str) -> int:

@@ -66,6 +66,11 @@ class Matrix:
         short, long = sorted(self.shape)
         return short * short * (2 * long + short)
 
+    def column_shards(self, tp: int) -> int:
+        """How many TP shards lie side by side in it: 1 if they are whole rows."""
+        part = self.parts[0]
+        return part.tp_shards(tp) // self.blocks if part.tp_axis == 1 else 1
+
 
 def muon_matrices(tensors: Iterable[ParamSpec], config: OptimizerConfig, tp: int) -> list[Matrix]:
     """The matrices that some tensors form, if `tp` ranks split them. Frozen ones are in none."""

@@ -18,7 +18,10 @@ MOMENTS: dict[UpdateRule, tuple[str, ...]] = {
 
 def update_rule(spec: ParamSpec, config: OptimizerConfig) -> UpdateRule:
     """Muon takes the matrices, and leaves vocabularies, gains and biases to another rule."""
-    if config.optimizer != "muon":
-        return config.optimizer
-    is_skipped = spec.is_router and config.moe_router_skip_muon
-    return "muon" if spec.role == "matrix" and not is_skipped else config.muon_scalar_optimizer
+    is_matrix = spec.role == "matrix" and not (spec.is_router and config.moe_router_skip_muon)
+    return "muon" if config.optimizer == "muon" and is_matrix else elementwise_rule(config)
+
+
+def elementwise_rule(config: OptimizerConfig) -> UpdateRule:
+    """The rule of every tensor that Muon does not take."""
+    return config.muon_scalar_optimizer if config.optimizer == "muon" else config.optimizer
