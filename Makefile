@@ -7,6 +7,7 @@ PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist wo
 TRANSFORMERS_4 := $(VENV)/transformers-4
 MEGATRON_CORE := $(VENV)/megatron-core
 CHATS ?= $(MEGATRON_LITE_REFERENCE_DIR)/data/sft_messages.jsonl
+TEXT ?= $(MEGATRON_LITE_REFERENCE_DIR)/data/pretrain_shakespeare.jsonl
 
 .PHONY: install demo test test-slow test-all lint check-install bench bench-scale gpu-check clean
 
@@ -34,7 +35,7 @@ check-install:
 	PYTHON=$(PYTHON) bash .ci/check-install
 
 bench: $(VENV)/installed
-	$(BIN)/python -m benchmarks --chats "$(CHATS)"
+	$(BIN)/python -m benchmarks --chats "$(CHATS)" --text "$(TEXT)"
 
 bench-scale: $(VENV)/installed
 	$(BIN)/python -m benchmarks --chats "$(CHATS)" --scale

@@ -20,6 +20,7 @@ SPEED = (
     "stragglers",
     "startup",
     "planning",
+    "time_to_loss",
 )
 COUNTS = ("kernel_counts",)
 SCALE = ("data", "sft", "checkpoint", "long_run", "supervision")
@@ -29,6 +30,7 @@ HAVE_SCALE_FLAG = ("data", "sft", "checkpoint")
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--chats", type=Path, help="conversations, for the SFT benchmark")
+    parser.add_argument("--text", type=Path, help="Tiny Shakespeare, for the time to a loss")
     parser.add_argument("--scale", action="store_true", help="measure how costs grow with size")
     args = parser.parse_args()
 
@@ -43,6 +45,11 @@ def main() -> None:
                 print("Skipped: give a file of conversations, as in `make bench CHATS=FILE`.\n")
                 continue
             flags.append(str(args.chats))
+        if name == "time_to_loss":
+            if not (args.text and args.text.is_file()):
+                print("Skipped: give Tiny Shakespeare, as in `make bench TEXT=FILE`.\n")
+                continue
+            flags.append(str(args.text))
         subprocess.run([sys.executable, "-m", module, *flags], check=True)
 
 

@@ -69,6 +69,7 @@ def local_trials(shapes: Sequence[Shape]) -> list[Trial]:
         _pretraining(largest, "local", microbatches=MICROBATCHES),
         Trial(largest, sft, (*TRAINING_NEEDS, "transformers"), packed=True),
         _pretraining(smallest, "local", dropout=True),
+        _pretraining(largest, "local", microbatches=MICROBATCHES, muon=True),
     ]
 
 
@@ -87,17 +88,20 @@ def peer_trials(shapes: Sequence[Shape]) -> list[Trial]:
     ]
 
 
-def _pretraining(shape: Shape, kernels: str, microbatches: int = 1, dropout: bool = False) -> Trial:
-    name = f"megatron_lite, {kernels}"
+def _pretraining(
+    shape: Shape, kernels: str, microbatches: int = 1, dropout: bool = False, muon: bool = False
+) -> Trial:
+    name = f"megatron_lite, {kernels}" + ", Muon" * muon
     name += f", {microbatches} microbatches" * (microbatches > 1) + ", dropout 0.1" * dropout
     flags = f"""{shape.flags} --bf16 --transformer-impl {kernels} {MEGATRON_DROPOUT * dropout}
-        --global-batch-size {microbatches * shape.batch} --data-cache-path cache"""
+        --global-batch-size {microbatches * shape.batch} --data-cache-path cache
+        {"--optimizer muon" * muon}"""
     contender = contenders.ours(name, flags, microbatches * shape.tokens)
     needs: Sequence[str] = TRAINING_NEEDS
     if kernels == "transformer_engine":
         contender = replace(contender, run=partial(_require_transformer_engine, contender.run))
         needs = (*needs, kernels)
-    return Trial(shape, contender, needs, has_target=not dropout)
+    return Trial(shape, contender, needs, has_target=not (dropout or muon))
 
 
 def _require_transformer_engine(train: Callable[[Turn], None], turn: Turn) -> None:

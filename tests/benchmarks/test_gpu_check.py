@@ -106,7 +106,7 @@ def test_peers_alone_pass_without_transformer_engine(monkeypatch):
 
 
 def test_targets_are_judged_on_an_h100_alone():
-    gpt2, llama, sparse, _, packed, dropout = speed.local_trials([GPT2, LLAMA, QWEN_MOE])
+    gpt2, llama, sparse, _, packed, dropout, muon = speed.local_trials([GPT2, LLAMA, QWEN_MOE])
     assert sparse.shape.experts and packed.shape == LLAMA
     assert speed.row(sparse, Result([1e5]), H100)[-1] == ""
     assert speed.row(gpt2, Result([530e3], 2**34), H100)[2:] == (
@@ -115,6 +115,7 @@ def test_targets_are_judged_on_an_h100_alone():
     )
     assert speed.row(llama, Result([30e3]), H100)[-1] == "misses the target of 52% MFU"
     assert speed.row(dropout, Result([530e3]), H100)[-1] == ""
+    assert "Muon" in muon.name and speed.row(muon, Result([30e3]), H100)[-1] == ""
     assert speed.row(packed, Result([30e3]), H100)[3:] == ("", "0.0", "")
     assert speed.row(gpt2, Result([1e5]), "NVIDIA A100-SXM4-80GB")[-1] == ""
     assert speed.row(gpt2, Result([1e5]), "Some other GPU")[3] == ""
