@@ -18,7 +18,8 @@ GRAM_STEPS = 3
 def newton_schulz(x: Tensor, steps: Sequence[Coefficients], precision: str) -> Tensor:
     """Orthogonalise each matrix of `x`, which is [batch, rows, columns] and is overwritten.
 
-    On a GPU, fp32 matrices iterate in TF32 if `precision` is "high", and otherwise in bf16.
+    On a GPU, fp32 matrices iterate in TF32 if `precision` is "high", and otherwise in bf16. A CPU
+    keeps their type, since most are slow in bf16.
     """
     # Row by row: a CPU adds up a long fp32 vector in order, and would round its later terms away.
     norms = torch.linalg.vector_norm(torch.linalg.vector_norm(x, dim=2), dim=1)
@@ -26,7 +27,7 @@ def newton_schulz(x: Tensor, steps: Sequence[Coefficients], precision: str) -> T
     if is_tall := x.shape[1] > x.shape[2]:
         x = x.mT
 
-    is_narrow = x.is_cuda and x.dtype == torch.float32
+    is_narrow = not x.is_cpu and x.dtype == torch.float32
     products: AbstractContextManager[None] = nullcontext()
     if is_narrow and precision == "high":
         products = _through_tf32()

@@ -50,9 +50,7 @@ def miniature(config: Config) -> Config:
         layout,
         KernelConfig("float64", "local"),
         ScheduleConfig(lr=1e-3, lr_decay_style="constant"),
-        # Adam divides by the size of a gradient; a tiny epsilon would blow up mere rounding.
-        # Clipping would spread one tensor's fault to all. The norm that decides it is compared.
-        replace(_with_exact_gradients(config.optimizer), adam_eps=1e-6, clip_grad=math.inf),
+        _comparable_optimizer(config.optimizer),
         TokenizerConfig("NullTokenizer", vocab_size=VOCABULARY),
         router=_shrink_router(config.router, layout),
         lora=lora,
@@ -71,6 +69,27 @@ def with_bf16_gradients(original: Config, config: Config) -> Config | None:
         config.optimizer, main_grads_dtype=given.main_grads_dtype, exp_avg_dtype=given.exp_avg_dtype
     )
     return replace(config, optimizer=optimizer, training=replace(config.training, train_iters=1))
+
+
+def _comparable_optimizer(optimizer: OptimizerConfig) -> OptimizerConfig:
+    """The job's optimizer, less what would blow up mere rounding or depend on the layout."""
+    return replace(
+        _with_exact_gradients(optimizer),
+        # Clipping would spread one tensor's fault to all. The norm that decides it is compared.
+        clip_grad=math.inf,
+        adam_eps=1e-6,  # Adam divides by the size of a gradient
+        muon_scalar_optimizer="adam",  # Lion takes its sign
+        muon_num_ns_steps=min(optimizer.muon_num_ns_steps, 5),  # each multiplies it by about 4
+        muon_extra_scale_factor=1.0,
+        muon_tp_mode="duplicated",
+    )
+
+
+def _left_out_of_muon(optimizer: OptimizerConfig) -> list[str]:
+    if optimizer.optimizer != "muon":
+        return []
+    blockwise = ["blockwise Muon"] * (optimizer.muon_tp_mode == "blockwise")
+    return blockwise + ["Lion"] * (optimizer.muon_scalar_optimizer == "lion")
 
 
 def _with_exact_gradients(optimizer: OptimizerConfig) -> OptimizerConfig:
@@ -101,7 +120,7 @@ def describe_miniature(original: Config, config: Config) -> str:
     experts = f"; EP {layout.ep}, ETP {layout.expert_tp}, {model.num_experts} experts"
     loses = _loses_instances(original.layout, layout, is_sparse=model.num_experts > 0)
     left_out = _layout_dependent_routing(original.router, layout) + ["optimizer instances"] * loses
-    off = ", ".join(["dropout", *left_out])
+    off = ", ".join(["dropout", *left_out, *_left_out_of_muon(original.optimizer)])
     sharding = f"ZeRO-{2 + layout.shards_params}; " * layout.shards_grads
     if (instances := layout.optimizer_instances) > 1:
         sharding += f"{instances} optimizer instances; "

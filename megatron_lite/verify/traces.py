@@ -50,7 +50,8 @@ class Difference:
 def trace_rank(config: Config, recipe: WorkloadBuilder = probe_recipe) -> list[TracedTensor]:
     """Take the run's steps with the loop's own `train_step`, then evaluate."""
     # With no momentum, the optimizer's first moment is the gradient that the update used.
-    config = replace(config, optimizer=replace(config.optimizer, adam_beta1=0.0, sgd_momentum=0.0))
+    optimizer = replace(config.optimizer, adam_beta1=0.0, sgd_momentum=0.0, muon_momentum=0.0)
+    config = replace(config, optimizer=optimizer)
     trace: list[TracedTensor] = []
 
     def add_scalar(kind: str, name: str, value: float | None) -> None:

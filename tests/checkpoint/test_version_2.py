@@ -39,6 +39,7 @@ LATENT = """
     --qk-pos-emb-head-dim 4 --v-head-dim 3 --rotary-scaling-factor 4 --mscale-all-dim 1
     --mtp-num-layers 1
 """
+MUON = "--optimizer muon --muon-nesterov --muon-extra-scale-factor 0.2"
 # The flags of each kind, the layout that saved it on two ranks, and the losses that followed.
 SAMPLES = {
     "tiktoken": (TIKTOKEN, "", [5.1353923, 4.7670264, 4.6909005, 4.4932886, 4.3154723]),
@@ -56,6 +57,11 @@ SAMPLES = {
         LATENT,
         "--tensor-model-parallel-size 2",
         [5.1118106, 4.7598924, 4.6794935, 4.5056741, 4.3132636],
+    ),
+    "muon": (
+        MUON,
+        "--use-distributed-optimizer",
+        [5.1246412, 4.7559581, 4.6854498, 4.494123, 4.3157234],
     ),
     "sparse": (
         SPARSE,
@@ -84,7 +90,7 @@ def test_it_can_be_exported(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("flags", "version"), [("", 1), ("--quick-geglu", 2), (FREEZE, 2), (SPARSE, 2)]
+    ("flags", "version"), [("", 1), ("--quick-geglu", 2), (FREEZE, 2), (SPARSE, 2), (MUON, 2)]
 )
 def test_only_what_older_releases_would_misread_gets_the_new_version(tmp_path, flags, version):
     train(tmp_path, flags, "--train-iters 1")

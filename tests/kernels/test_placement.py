@@ -89,6 +89,11 @@ def test_gpt_with_dropout_and_sgd():
     take_a_step(replace(config, optimizer=OptimizerConfig("sgd")))
 
 
+def test_muon_and_lion():
+    optimizer = OptimizerConfig("muon", muon_nesterov=True, muon_scalar_optimizer="lion")
+    take_a_step(replace(bf16(replace(LLAMA, num_layers=1)), optimizer=optimizer))
+
+
 @pytest.mark.parametrize("dropout", [0.0, 0.1])
 def test_llama_with_flash_attention_over_packed_batches(monkeypatch, dropout):
     doubles.install(monkeypatch)
