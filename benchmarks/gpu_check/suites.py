@@ -29,6 +29,7 @@ SUITES = {
     ),
     "jobs": Suite(["integration/test_nccl.py", "integration/test_on_a_gpu.py"], compiles=True),
     "layouts": Suite(["integration/test_layouts.py"]),
+    "muon": Suite(["kernels/test_newton_schulz.py", "optim/test_muon.py"]),
     "resumes": Suite(["checkpoint/test_resume.py"], needs=["transformers"], marks="not slow"),
     "generation": Suite(
         ["generation/test_families.py"], compiles=True, needs=["transformers"], marks="not slow"
