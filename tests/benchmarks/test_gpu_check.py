@@ -57,7 +57,7 @@ def test_speed_comes_first_and_each_part_has_its_own_limit_under_eight_minutes(d
     assert command.main(["--tiny"]) == 0
     assert [*deadlines] == [
         *("speed", "profile", "peers"),
-        *("nccl", "kernels", "jobs", "layouts", "resumes", "generation"),
+        *("nccl", "kernels", "jobs", "layouts", "muon", "resumes", "generation"),
     ]
     assert all(7 * 60 < seconds < 8 * 60 - 10 for seconds in deadlines.values())
 
