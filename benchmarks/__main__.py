@@ -15,6 +15,7 @@ SPEED = (
     "sft",
     "generation",
     "parallel",
+    "zero_bubble",
     "data",
     "checkpoint",
     "stragglers",

@@ -87,6 +87,8 @@ def zero_bubble_notes(config: Config) -> list[str]:
         return []
     if config.training.skip_train:
         reason = "--skip-train runs no backward pass"
+    elif config.lora:
+        reason = "LoRA freezes the matrices, and its adapters' gradients are too small to defer"
     elif not any(layers_of_stages(config)[1:]):
         reason = "all layers are on the first stage, for whose backward pass no stage waits"
     elif not any(deferring_layers(config)):

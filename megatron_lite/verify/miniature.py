@@ -156,7 +156,10 @@ def _shrink_sizes(layout: ParallelConfig, is_sparse: bool) -> ParallelConfig:
         etp=etp if is_sparse else None,
         virtual_stages=min(layout.virtual_stages, 2),
         microbatch_group_size=small["pp"] + 1 if larger_groups else None,
-        recompute_num_layers=min(layout.recompute_num_layers, 2),
+        # Of a stage's two layers, `block` then leaves one that keeps its activations.
+        recompute_num_layers=min(
+            layout.recompute_num_layers, 2 - (layout.recompute_method == "block")
+        ),
         ddp_bucket_size=1,  # a bucket for every layer, as a large model has
     )
 

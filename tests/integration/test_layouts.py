@@ -380,6 +380,7 @@ TOKEN_IDS = tuple(range(0, 257, 4))
                 (SPARSE_GPT, {"dp": 2, "ep": 2, "pp": 2, "freeze": ("*.rows", "*ts.[0-1].*")}),
                 (replace(DEEPSEEK, **MLA), {**SP, "cp": 2, "etp": 1, "ep": 2}),
                 (TIED_MTP, {**stages("Ett|mm|L", 3), "dp": 2, **ZERO_3}),
+                (QWEN, {**ZERO_BUBBLE, "dp": 2, **OVERLAPPED}),
                 (QWEN, {"pp": 2, "freeze": ("embedding.*", "layers.*")}),  # only the output's rows
             )
         ),

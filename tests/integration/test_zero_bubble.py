@@ -10,12 +10,16 @@ import pytest
 import torch
 
 from megatron_lite import api, cli
+from megatron_lite.arguments.parse import parse
+from megatron_lite.commands.verify import compare_with_one_process
 from megatron_lite.kernels import choose, linear
 from megatron_lite.kernels.wgrad_queue import DeferredWgrads
 from megatron_lite.telemetry.recorder import SpanRecorder
+from megatron_lite.verify.miniature import miniature
+from megatron_lite.verify.traces import report, trace_rank
 from tests.checkpoint.support import tensors_in
 from tests.kernels.doubles import TRANSFORMER_ENGINE, With
-from tests.support import TINY_JOB, launch
+from tests.support import TINY_JOB, launch, words
 from tests.telemetry.clocks import ManualClock
 
 JOB = f"""{TINY_JOB} --num-layers 4 --train-iters 2 --distributed-backend gloo
@@ -80,6 +84,23 @@ def test_weights_and_moments_are_those_of_1f1b_bit_for_bit(tmp_path, name):
         deferred.append(sum(map(int, re.findall(r"deferred (\d+) tasks", job.output))))
     assert deferred[0] == 0 < deferred[1]
     torch.testing.assert_close(*saved, rtol=0, atol=0)
+
+
+def losing_the_last_deferred_gradients(config):
+    run = DeferredWgrads.run
+    calls = iter(range(1, 10**6))
+    DeferredWgrads.run = lambda self: next(calls) % 4 and run(self)
+    return trace_rank(config)
+
+
+@slow
+def test_verify_exercises_the_deferred_gradients(capsys):
+    flags = """--num-layers 32 --recompute-granularity full --recompute-method block
+        --recompute-num-layers 4"""
+    config = miniature(parse(words(JOB, ZERO_BUBBLE, flags), world_size=2, planning=True).config)
+    assert report(compare_with_one_process(config, trace_rank)) == 0
+    assert report(compare_with_one_process(config, losing_the_last_deferred_gradients)) == 1
+    assert re.search(r"differs is layers\.3\.\S+weight \(gradients", capsys.readouterr().out)
 
 
 def where_only_weight_gradients_take_time(argv):

@@ -76,6 +76,7 @@ def test_the_search_offers_it_for_a_pipeline_with_few_microbatches(dry_run):
         ("--pipeline-model-parallel-size 1", "without --pipeline-model-parallel-size"),
         ("--recompute-granularity full", "a recomputed layer"),
         ("--skip-train", "--skip-train"),
+        ("--lora-rank 8", "LoRA"),
         ("--freeze layers.*.weight", "all frozen"),
         ("--pipeline-model-parallel-layout Et*32|||L", "on the first stage"),
     ],
