@@ -16,7 +16,7 @@ SCHEDULES = ("1f1b", "zero-bubble")
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument("--only-simulate", action="store_true")
     parser.add_argument("--tiny", action="store_true", help="only try the benchmark out")
     args = parser.parse_args()

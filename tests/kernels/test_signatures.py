@@ -195,6 +195,7 @@ def test_the_delayed_scales_lie_where_we_read_and_write_them(source):
             [
                 "args.fuse_wgrad_accumulation and (not args.is_first_microbatch)",
                 "compute_dbias=(args.fp8 or args.debug) and args.use_bias",
+                "args.wgrad_store.put([inputmats, grad_output, wgrad_list], grouped_gemm_wgrad)",
             ],
         ),
         (
