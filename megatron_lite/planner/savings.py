@@ -67,6 +67,7 @@ def _exact_savings(config: Config) -> Iterator[tuple[str, Config]]:
     layouts["--num-distributed-optimizer-instances 1"] = replace(
         layout, num_distributed_optimizer_instances=1
     )
+    layouts["--pipeline-schedule 1f1b"] = replace(layout, pipeline_schedule="1f1b")
     yield from ((flags, replace(config, layout=changed)) for flags, changed in layouts.items())
     one_by_one = replace(config.training, micro_batch_size=1)
     yield "--micro-batch-size 1", replace(config, training=one_by_one)

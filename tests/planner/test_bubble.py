@@ -65,6 +65,11 @@ def test_it_is_not_recommended_where_it_does_not_win(dry_run, flags):
     assert f"Add {ZERO_BUBBLE}" not in dry_run(flags)[0]
 
 
+def test_1f1b_is_offered_where_it_needs_less_memory(dry_run):
+    text, _ = dry_run(ZERO_BUBBLE, "--decoder-last-pipeline-num-layers 14 --gpu-memory-gb 60")
+    assert "GiB  --pipeline-schedule 1f1b" in text
+
+
 def test_the_search_offers_it_for_a_pipeline_with_few_microbatches(dry_run):
     text, _ = dry_run("--world-size 4 --gpu-memory-gb 60")
     assert re.search(rf"--pipeline-model-parallel-size [24] .*{ZERO_BUBBLE}", text)
