@@ -58,12 +58,12 @@ class EvalPrompts:
         results = generate(
             model, self._tokenizer, prompts, self._stops, settings, should_stop=should_stop
         )
+        reasons = [result.finish_reason for result in results]
         with self._parallel.barrier.sync_errors():  # rank 0 may write for a long time
-            if any(result.finish_reason == "interrupted" for result in results):
+            if len(results) < len(prompts) or "interrupted" in reasons:
                 self._log.print_rank_0(f"a stop signal ended --eval-prompts at step {iteration}")
             else:
-                records = [result.record(iteration) for result in results]
-                self._log.log_generations(records, [result.finish_reason for result in results])
+                self._log.log_generations([result.record(iteration) for result in results], reasons)
 
     def _on_rank_0(self, read: Callable[[], list[T]]) -> list[T]:
         with self._parallel.barrier.sync_errors():

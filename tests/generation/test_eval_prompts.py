@@ -5,6 +5,7 @@ import signal
 import time
 
 import pytest
+import torch.distributed as dist
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 
 from megatron_lite import api, cli
@@ -12,7 +13,7 @@ from megatron_lite.generation import engine
 from tests.checkpoint.support import DROPOUT, assert_identical, iteration, refusal, saved, train
 from tests.collectives import find_deadlock, record_communication
 from tests.data.sft.chats import assistant, conversations, user, write_rows
-from tests.recipes.sft_jobs import answer, exported
+from tests.recipes.sft_jobs import BASE, answer, exported
 from tests.support import TINY_JOB, launch, words
 from tests.telemetry.clocks import ManualClock
 
@@ -28,6 +29,7 @@ SPARSE = """
 """
 TP, PP = "--tensor-model-parallel-size 2", "--pipeline-model-parallel-size 2"
 ZERO1 = "--use-distributed-optimizer --overlap-grad-reduce --overlap-param-gather"
+LORA = "--lora-rank 4 --lora-dropout 0.1"
 slow = pytest.mark.slow
 
 
@@ -48,9 +50,15 @@ def measured(job):
     return [{key: value for key, value in r.items() if key not in timed} for r in records]
 
 
-def checking_the_order_of_collectives(argv):
-    import torch.distributed as dist
+def generated_alone(checkpoint, prompts, most, folder):
+    """The records of the command `generate`, in one process."""
+    metrics = folder / "alone.jsonl"
+    flags = (f"--max-new-tokens {most} --prompts-file", prompts, "--metrics-file", metrics)
+    assert cli.main(words("generate --load", checkpoint, *flags)) == 0
+    return [json.loads(line) for line in metrics.read_text().splitlines()]
 
+
+def checking_the_order_of_collectives(argv):
     log, gather = record_communication(), dist.all_gather_object
     api.pretrain(argv[1:])
     logs = [None] * dist.get_world_size()
@@ -88,10 +96,8 @@ def test_training_is_untouched_and_the_text_is_that_of_the_checkpoint(
     assert_identical(iteration(tmp_path / "run", 4), iteration(tmp_path / "plain", 4))
 
     assert iterations(job) == [0, 2, 4]
-    texts, metrics = job.events("generation"), tmp_path / "alone.jsonl"
-    alone = words("generate --max-new-tokens 4 --prompts-file", prompting[1], "--load")
-    assert cli.main(words(*alone, iteration(tmp_path / "run", 2), "--metrics-file", metrics)) == 0
-    assert texts[5:10] == [json.loads(line) for line in metrics.read_text().splitlines()]
+    texts = job.events("generation")
+    assert texts[5:10] == generated_alone(iteration(tmp_path / "run", 2), prompting[1], 4, tmp_path)
     assert [text["tokens"] for text in texts[:5]] != [text["tokens"] for text in texts[5:10]]
     assert job.output.count(" generation ") == 15
     longest = max(texts, key=lambda text: len(text["text"].split()))["text"]
@@ -109,6 +115,31 @@ def test_a_chat_is_answered_as_transformers_answers_from_the_export(jobs, tmp_pa
     first, _ = job.events("generation")
     assert (first["iteration"], first["prompt"][-23:]) == (3, "\n<|im_start|>assistant\n")
     assert first["text"] == answer(exported(tmp_path / "run"), asked).removesuffix("<|im_end|>")
+
+
+@slow
+@pytest.mark.parametrize(
+    ("command", "flags"),
+    [
+        ("sft", f"{LORA} --use-megatron-fsdp"),
+        ("dpo", f"{LORA} {TP} --sequence-parallel"),
+        ("dpo", PP),
+    ],
+)
+def test_other_recipes_and_adapters(chat_model, tmp_path, command, flags):
+    rows = [row["messages"] for row in conversations(8)]
+    pairs = [{"chosen": chat, "rejected": [*chat[:-1], assistant("no no")]} for chat in rows]
+    data = write_rows(tmp_path / "data.jsonl", pairs if command == "dpo" else conversations(8))
+    prompts = write_rows(tmp_path / "prompts.jsonl", pairs[:3])
+    common = (BASE, "--pretrained-checkpoint", chat_model, "--data-path", data, flags)
+    common += ("--lr 0.02 --split 75,25 --train-iters 4 --eval-interval 2 --eval-at-start",)
+    prompting = ("--eval-max-new-tokens 6 --eval-prompts", prompts, "--save", tmp_path / "run")
+    plain, job = (launch(*common, *more, ranks=2, command=command) for more in ((), prompting))
+    assert measured(job) == measured(plain)
+    texts = job.events("generation")
+    alone = generated_alone(tmp_path / "run", prompts, 6, tmp_path)
+    assert len(texts) == 9 and texts[6:] == alone
+    assert [text["tokens"] for text in texts[:3]] != [text["tokens"] for text in alone]
 
 
 def before_each_token(action):
