@@ -7,6 +7,7 @@ import pytest
 
 from megatron_lite.arguments.parse import parse
 from megatron_lite.planner.memory import memory_per_stage
+from megatron_lite.planner.savings import BF16_GRADS, BF16_MOMENTS, ZERO_2, ZERO_3
 from megatron_lite.spec.ranks import rank_groups
 from tests.planner.peaks import report_fake_peak, report_peak
 from tests.support import TINY_JOB, launch, words
@@ -251,6 +252,44 @@ def test_the_estimate_of_each_form_of_a_layer_is_within_10_percent(name):
     flags = f"{LAYER_FORMS[name]} --micro-batch-size 8"
     job = launch(JOB, flags, main=report_peak)
     assert estimated_over_measured(flags, 1, job) == pytest.approx([1], abs=0.1)
+
+
+WIDE = "--hidden-size 256 --ffn-hidden-size 768 --seq-length 16 --global-batch-size 8"
+BF16 = "--bf16 --seq-length 8 --micro-batch-size 1 --global-batch-size 4 --num-layers 2"
+INSTANCES = "--num-distributed-optimizer-instances 2"
+VOCABULARY = "--vocab-size 16000 --num-layers 2"
+STATE_JOBS = {
+    "zero-3": (2, f"{LLAMA} {WIDE} {ZERO_3}"),
+    "zero-2": (2, f"{LLAMA} {WIDE} {ZERO_2}"),
+    "zero-3-of-four": (4, f"{LLAMA} {WIDE} {ZERO_3} --num-layers 2"),
+    "mostly-activations": (2, f"{LLAMA} {ZERO_3} --hidden-size 128"),
+    "mostly-embeddings": (4, f"{LLAMA} {WIDE} {ZERO_3} {VOCABULARY}"),
+    "tied": (4, f"{WIDE} {ZERO_3} {VOCABULARY}"),
+    "tied-zero-2": (2, f"{WIDE} {ZERO_2} {VOCABULARY}"),
+    "pipeline": (4, f"{WIDE} {ZERO_3} {PP2} --vocab-size 4000"),
+    "tensor-parallel": (4, f"{LLAMA} {WIDE} {ZERO_3} {TP2} --sequence-parallel"),
+    "experts": (4, f"{EVEN} {EP2} {WEIGHTS} {ZERO_3}"),
+    "recomputed": (2, f"""{LLAMA} {WIDE} {ZERO_3} --recompute-granularity full
+        --recompute-method uniform --recompute-num-layers 2"""),
+    "frozen": (2, f"{LLAMA} {WIDE} {ZERO_3} --freeze layers.[01].* *.mlp.*"),
+    "skip-train": (2, f"{LLAMA} {WIDE} {ZERO_3} --skip-train --eval-iters 1"),
+    "mtp": (2, f"{LLAMA} {WIDE} {ZERO_3} --mtp-num-layers 1 --num-layers 2 --vocab-size 4000"),
+    "instances": (4, f"{LLAMA} {WIDE} {ZERO1} {INSTANCES} --num-layers 2"),
+    "hsdp": (4, f"{LLAMA} {WIDE} {ZERO_3} {INSTANCES} --num-layers 2"),
+    "hsdp-outer": (4, f"{LLAMA} {WIDE} {ZERO_3} {INSTANCES} --outer-dp-sharding-strategy optim"),
+    "bf16-gradients": (2, f"{LLAMA} {WIDE} {BF16} {ZERO1} {BF16_GRADS}"),
+    "bf16-moments": (1, f"{LLAMA} {WIDE} {BF16} {BF16_MOMENTS}"),
+    "bf16-zero-3": (2, f"{LLAMA} {WIDE} {BF16} {ZERO_3} {BF16_GRADS} {BF16_MOMENTS}"),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[slow] * (name != "zero-3")) for name in STATE_JOBS]
+)
+def test_the_estimate_of_sharded_or_narrow_state_is_within_10_percent_on_every_rank(name):
+    ranks, flags = STATE_JOBS[name]
+    job = launch(JOB, flags, ranks=ranks, main=report_peak)
+    assert estimated_over_measured(flags, ranks, job) == pytest.approx([1] * ranks, abs=0.1)
 
 
 def estimated_over_measured(flags, world_size, job):
