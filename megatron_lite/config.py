@@ -232,6 +232,7 @@ class ParallelConfig:
     use_distributed_optimizer: bool = False  # ZeRO-1, 2 and 3
     shards_grads: bool = False  # ZeRO-2 and 3
     shards_params: bool = False  # ZeRO-3
+    fp8_param_gather: bool = False  # shard the 16-bit weights of which each rank has FP8 copies
     num_distributed_optimizer_instances: int = 1  # copies of the sharded state
     expert_num_distributed_optimizer_instances: int | None = None  # None is the same
     shards_outer_optimizer: bool = False  # across those copies; only with `shards_grads`

@@ -47,8 +47,8 @@ IGNORED_FLAG_GROUPS = {
         with_list="--cuda-graph-scope --cuda-graph-modules",
     ),
     "Memory (a job that needed one to fit may not fit here)": _ignored(
-        """--distribute-saved-activations --fp8-param-gather
-        --reuse-grad-buf-for-mxfp8-param-ag --eval-empty-cuda-cache --mtp-loss-early-backward""",
+        """--distribute-saved-activations --reuse-grad-buf-for-mxfp8-param-ag
+        --eval-empty-cuda-cache --mtp-loss-early-backward""",
         with_value="--empty-unused-memory-level",
     ),
     "Communication": _ignored(

@@ -22,6 +22,8 @@ SHARDING = (
     Flag("--use-torch-fsdp2", None, "the same ZeRO-3, under its other name"),
     Flag("--torch-fsdp2-no-reshard-after-forward", None, "make that ZeRO-2",
          needs="--use-torch-fsdp2"),
+    Flag("--fp8-param-gather", None, "keep only the FP8 copies of the matrices whole, and shard "
+         "their 16-bit weights", needs="--fp8-format"),
     Flag(_INSTANCES, RANKS, "keep N copies of the sharded state, each over DP x CP / N ranks"),
     Flag(_EXPERT_INSTANCES, RANKS, "the same for the experts (default: as near N as divides)",
          needs="--num-experts"),
@@ -39,11 +41,14 @@ def with_sharding(layout: ParallelConfig, flags: Flags, world_size: int | None) 
             "--overlap-param-gather needs --use-distributed-optimizer, without which no weights "
             "are gathered; add that flag or remove this one."
         )
+    if flags.fp8_param_gather and flags.fp8_format and not stage:
+        flags.notes.append("--fp8-param-gather has no effect without --use-distributed-optimizer")
     layout = replace(
         layout,
         use_distributed_optimizer=stage >= 1,
         shards_grads=stage >= 2,
         shards_params=stage == 3,
+        fp8_param_gather=bool(flags.fp8_param_gather and flags.fp8_format),
     )
     replicas = {_INSTANCES: layout.dp * layout.cp, _EXPERT_INSTANCES: layout.expert_dp}
     copies = [name for name in flags.present(*replicas) if flags.given[name] > 1]

@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from megatron_lite.kernels.fp8_cache import Fp8WeightCache
 from megatron_lite.kernels.interface import Experts, GroupedLinear, TokensPerExpert
-from megatron_lite.kernels.te_linear import DelayedScales, Fp8WeightCache
+from megatron_lite.kernels.te_linear import DelayedScales
 from megatron_lite.kernels.wgrad_queue import WgradQueue
 
 
@@ -63,6 +64,7 @@ class TEFp8GroupedLinear(DelayedScales):
         super().__init__()
         self.module, self.cache, self.discarded, self.wgrads = module, cache, discarded, wgrads
         self.weights, self.biases = expert_parameters(module)
+        cache.serve(self.weights)
 
     def forward(self, x: Tensor, tokens: TokensPerExpert) -> Tensor:
         first, first_trains = self.weights[0], self.weights[0].requires_grad

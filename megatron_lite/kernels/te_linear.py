@@ -5,29 +5,17 @@ only see those that go through our groups.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from megatron_lite.kernels.fp8_cache import Fp8WeightCache
 from megatron_lite.kernels.gradients import main_grad
 from megatron_lite.kernels.interface import LinearOutput, TPComm
 from megatron_lite.kernels.linear import linear
 from megatron_lite.kernels.wgrad_queue import WgradQueue, run_or_defer
-
-
-@dataclass
-class Fp8WeightCache:
-    """Tells all of a model's FP8 layers whether to quantise their weights or reuse the last copy.
-
-    `refresh` becomes Transformer Engine's `is_first_microbatch`. That also makes the same
-    microbatch's backward pass overwrite `main_grad` instead of adding to it, which is right because
-    every pipeline schedule runs a layer's weight gradients in the order of its forward passes.
-    """
-
-    refresh: bool | None = False  # None: quantise at every use, and always add to `main_grad`
 
 
 class DelayedScales(nn.Module):
@@ -98,6 +86,7 @@ class TEFp8Linear(TELinear, DelayedScales):
     ) -> None:
         super().__init__(module, has_bias, wgrads)
         self.weights, self.cache, self.delays_wgrad = [self.weight], cache, delays_wgrad
+        cache.serve(self.weights)
 
     def forward(self, x: Tensor, tp_comm: TPComm | None = None) -> LinearOutput:
         is_delayed = self.delays_wgrad and self.weight.requires_grad

@@ -26,6 +26,7 @@ from megatron_lite.kernels.attention.te import (
     TEAttentionSupport,
     dot_product_attention,
 )
+from megatron_lite.kernels.fp8_cache import Fp8WeightCache
 from megatron_lite.kernels.interface import (
     Attention,
     Experts,
@@ -42,7 +43,7 @@ from megatron_lite.kernels.te_grouped_linear import (
     expert_parameters,
     run_padded,
 )
-from megatron_lite.kernels.te_linear import Fp8WeightCache, TEFp8Linear, TELinear
+from megatron_lite.kernels.te_linear import TEFp8Linear, TELinear
 from megatron_lite.spec.core_attention import CoreAttentionSpec
 
 
@@ -210,12 +211,13 @@ class TransformerEngineKernels(LocalKernels):
         if not self._fp8 or not torch.is_grad_enabled():
             yield
             return
-        self._weight_cache.refresh = is_first_microbatch
+        self._weight_cache.refresh, self._weight_cache.in_fp8_region = is_first_microbatch, True
         try:
             with self._autocast():
                 yield
         finally:
             self._weight_cache.refresh = False  # recomputation reuses the quantised weights
+            self._weight_cache.in_fp8_region = False
 
     def _allocate_scales(self, module: Any, *inputs: object) -> None:
         """A module allocates delayed scales, and joins their updates, in its first forward pass.

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from megatron_lite.config import StorageDtype
+from megatron_lite.kernels.fp8_cache import Fp8WeightCache
 from megatron_lite.kernels.functions import accumulation_dtype
 from megatron_lite.kernels.gradients import attach_main_grad
 from megatron_lite.parallel.group import AsyncHandle, Group
@@ -30,6 +31,7 @@ class Sharding:
     optimizer_across: bool = False  # the instances divide the update of their shard as well
     grads: bool = False  # only the shard of the gradients stays in memory, as in ZeRO-2
     weights: bool = False  # the same for the weights, as in ZeRO-3
+    fp8_cache: Fp8WeightCache | None = None  # copies that mostly spare gathering those weights
     fp32_accumulation: bool = False  # of a bf16 reduce-scatter
 
     @property

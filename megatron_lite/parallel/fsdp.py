@@ -28,6 +28,16 @@ class _Needs:
     grads: Sequence[ParamAndGradBucket] = ()
     prefetch: Sequence[ParamBucket] = ()  # the weights of the segment that runs next
 
+    def beside_fp8_copies(self, in_backward: bool) -> "_Needs":
+        """Under --fp8-param-gather, training gathers a matrix only to quantise it, once a step."""
+
+        def is_read(bucket: ParamBucket) -> bool:
+            cache = bucket.sharding.fp8_cache
+            return not (cache and cache.replaces_weights(in_backward))
+
+        weights, prefetch = (list(filter(is_read, each)) for each in (self.weights, self.prefetch))
+        return _Needs(weights, self.grads, prefetch)
+
 
 @dataclass(frozen=True)
 class _Plan:
@@ -57,8 +67,10 @@ class FullSharding:
         plan = self._plan(route)
         self._kept |= plan.kept
         if needs := (plan.forward if torch.is_grad_enabled() else plan.inference).get(segment):
-            self._provide(needs)
-        return partial(self._provide, plan.backward[segment]) if segment in plan.backward else None
+            self._provide(needs.beside_fp8_copies(in_backward=False))
+        if needs := plan.backward.get(segment):
+            return partial(self._provide, needs.beside_fp8_copies(in_backward=True))
+        return None
 
     def release_weights(self) -> None:
         self._keep_weights(())

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from megatron_lite.config import ParallelConfig, StorageDtype
+from megatron_lite.kernels.fp8_cache import fp8_cache_of
 from megatron_lite.kernels.wgrad_queue import WgradQueue
 from megatron_lite.parallel.buckets import ParamAndGradBucket, ParamBucket, Sharding, assign_buckets
 from megatron_lite.parallel.context import ParallelContext
@@ -211,7 +212,9 @@ def _sharding_of(
     trains, is_expert = shard.parameter.requires_grad, shard.spec.is_expert
     within, across = parallel.instance_groups(is_expert)
     is_transient = shard.is_matrix and within.size > 1
-    weights = layout.shards_params and is_transient
+    in_fp8_alone = layout.fp8_param_gather and is_transient and trains
+    fp8_cache = fp8_cache_of(shard.parameter) if in_fp8_alone else None
+    weights = (layout.shards_params and is_transient) or fp8_cache is not None
     if not (layout.use_distributed_optimizer and (trains or weights)):
         return Sharding(_ALONE, parallel.expert_dp if is_expert else parallel.dp_cp)
     return Sharding(
@@ -221,6 +224,7 @@ def _sharding_of(
         grads=layout.shards_grads and is_transient and trains,
         weights=weights,
         fp32_accumulation=layout.ddp_reduce_scatter_with_fp32_accumulation,
+        fp8_cache=fp8_cache,
     )
 
 

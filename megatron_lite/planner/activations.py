@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from megatron_lite.config import Config
 from megatron_lite.planner.attention_activations import CoreAttentionActivations
-from megatron_lite.planner.fp8 import saved_fp8_bytes
+from megatron_lite.planner.fp8 import runs_in_fp8, saved_fp8_bytes
 from megatron_lite.planner.latent_activations import LatentActivations
 from megatron_lite.planner.moe_activations import MoeActivations
 from megatron_lite.spec.kernel_limits import max_add_norm_width
@@ -93,7 +93,8 @@ class Activations:
         return blocks
 
     def _layer(self, layer: LayerSpec) -> LayerBytes:
-        kind = layer if self.config.training.freeze else (type(layer.mlp), layer.attention.core)
+        differ = self.config.training.freeze or self.config.kernels.fp8
+        kind = layer if differ else (type(layer.mlp), layer.attention.core)
         if kind not in self._known:
             has_backward = layer.needs_dgrad or layer.trains
             self._known[kind] = self._trained(layer) if has_backward else self._forward_only(layer)
@@ -117,7 +118,7 @@ class Activations:
         # The MLP's gradients come first, while all that the layer kept is still there.
         transient = max(in_mlp.transient, core.transient(freed=in_mlp.saved))
         gradients = (self.hidden + self.gathered) * self.size
-        if self.config.kernels.fp8:
+        if runs_in_fp8(self.config, layer):
             saved += self._fp8_change(layer)
         return LayerBytes(saved + in_mlp.saved, transient + gradients)
 

@@ -6,7 +6,9 @@ from typing import NamedTuple
 from megatron_lite.config import Config
 from megatron_lite.planner.activations import BYTES, Activations
 from megatron_lite.planner.elements import Elements, count_elements, dense_elements, expert_elements
+from megatron_lite.planner.fp8 import replaced_elements
 from megatron_lite.planner.model_state import gradient_size, shards_of
+from megatron_lite.planner.steps import microbatches_per_step
 from megatron_lite.spec.model import LayerSpec, spec_of
 from megatron_lite.spec.stages import mtp_stage, recompute_blocks
 from megatron_lite.spec.tensors import ParamSpec
@@ -23,10 +25,23 @@ def fsdp_buffer_bytes(
     config: Config, activations: Activations, rank: int, chunks: Sequence[Sequence[LayerSpec]]
 ) -> int:
     """What they add to the activations' peak, which they may also move to another moment."""
+    quantizing = max(_being_quantized(config, layers) for layers in chunks)
     if not config.layout.shards_grads:
-        return 0
+        return quantizing
     stages = range(rank, config.layout.pp * len(chunks), config.layout.pp)
-    return max(_of_stage(config, activations, *each) for each in zip(stages, chunks, strict=True))
+    by_stage = zip(stages, chunks, strict=True)
+    return quantizing + max(_of_stage(config, activations, *each) for each in by_stage)
+
+
+def _being_quantized(config: Config, layers: Sequence[LayerSpec]) -> int:
+    """Under --fp8-param-gather, two segments' 16-bit weights in a step's first forward pass."""
+    if not config.layout.fp8_param_gather:
+        return 0
+    largest = 0
+    for block, _ in recompute_blocks(len(layers), config.layout):
+        kinds = zip(replaced_elements(config, layers[block]), shards_of(config.layout), strict=True)
+        largest = max(largest, sum(count for count, shards in kinds if shards.instance > 1))
+    return 2 * largest * BYTES[config.kernels.dtype]
 
 
 def _of_stage(
@@ -59,9 +74,10 @@ def _of_stage(
     )
     at_loss = sum(output) + before[-1].weights
     first, last_grads = [*body, output][0], embedding.gradients
+    next_pass = (embedding.weights + first.weights) * (microbatches_per_step(config) > 1)
     at_input = max(
         last_grads + leaving * first.gradients,
-        embedding.weights + first.weights + leaving * last_grads,
+        next_pass + leaving * last_grads,
         leaving * kept.gradients - sum(kept),
     )
 

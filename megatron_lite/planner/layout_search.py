@@ -144,6 +144,7 @@ def _splits(config: Config) -> Iterator[Config]:
                     use_tp_pp_dp_mapping=config.layout.use_tp_pp_dp_mapping,
                     balance_pipeline_stages=pp > 1,
                     use_distributed_optimizer=replicated,
+                    fp8_param_gather=config.layout.fp8_param_gather,
                     overlap_grad_reduce=replicated,
                     overlap_param_gather=replicated,
                     recompute_granularity="full",

@@ -1,40 +1,46 @@
 """Warnings for Megatron's memory savers that are accepted and ignored, with the bytes at stake."""
 
-from collections.abc import Container
+from collections.abc import Container, Iterator
 from dataclasses import replace
 
 from megatron_lite.config import Config
+from megatron_lite.planner.activations import Activations
 from megatron_lite.planner.memory import format_bytes, memory_per_stage
 from megatron_lite.planner.summary import guess_vocabulary
+from megatron_lite.spec.model import spec_of
+
+_RECOMPUTE = "--recompute-granularity full"
 
 
 def memory_warnings(config: Config, hints: Container[str]) -> list[str]:
     """`hints` are the ignored flags that the run was given."""
-    layout, kernels = config.layout, config.kernels
-    offloading = layout.cpu_offloading_num_layers and (
-        f"--cpu-offloading-num-layers {layout.cpu_offloading_num_layers}"
-    )
-    if layout.fine_grained_activation_offloading:
-        offloading = "--fine-grained-activation-offloading"
-    narrow_weights = "--fp8-param-gather" in hints and kernels.fp8
-    if not (offloading or narrow_weights):
-        return []
-
     if not config.model.padded_vocab_size:
         config = config.with_vocabulary(guess_vocabulary(config))
-    stages, warnings = list(memory_per_stage(config)), []
-    if offloading:
-        at_stake = format_bytes(max(stage.activations for stage in stages))
-        warnings.append(
-            f"WARNING: {offloading} is ignored: activations stay on the device, which may need up "
-            f"to {at_stake} more than with offloading. If the job does not fit, add "
-            "--recompute-granularity full"
+    return [
+        f"WARNING: {flag} is ignored, so a device may need up to {format_bytes(at_stake)} more "
+        f"for activations. If the job does not fit, add {remedy}"
+        for flag, at_stake, remedy in _ignored_savers(config, hints)
+        if at_stake > 0
+    ]
+
+
+def _ignored_savers(config: Config, hints: Container[str]) -> Iterator[tuple[str, int, str]]:
+    """Each flag, the most that it could save, and the flag that does its job here."""
+    layout = config.layout
+    if layout.fine_grained_activation_offloading:
+        yield "--fine-grained-activation-offloading", _activations(config), _RECOMPUTE
+    if layers := layout.cpu_offloading_num_layers:
+        yield f"--cpu-offloading-num-layers {layers}", _activations(config), _RECOMPUTE
+    if (flag := "--distribute-saved-activations") in hints:
+        split = replace(config, layout=replace(layout, sequence_parallel=True))
+        yield flag, _activations(config) - _activations(split), "--sequence-parallel"
+    if (flag := "--mtp-loss-early-backward") in hints:
+        yield (
+            flag,
+            Activations(config, on_gpu=True).saved((), False, spec_of(config).mtp),
+            _RECOMPUTE,
         )
-    if narrow_weights:
-        plain = replace(config, kernels=replace(kernels, fp8=None))
-        at_stake = format_bytes(max(stage.weights for stage in memory_per_stage(plain)))
-        warnings.append(
-            "WARNING: --fp8-param-gather is ignored: the weights are kept beside their FP8 copies, "
-            f"which takes up to {at_stake} more on a device"
-        )
-    return warnings
+
+
+def _activations(config: Config) -> int:
+    return max(stage.activations for stage in memory_per_stage(config))

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from megatron_lite.config import Config, ParallelConfig
 from megatron_lite.planner.activations import BYTES
 from megatron_lite.planner.elements import count_elements, dense_elements, expert_elements, total
-from megatron_lite.planner.fp8 import cached_fp8_bytes
+from megatron_lite.planner.fp8 import cached_fp8_bytes, replaced_elements
 from megatron_lite.planner.muon import muon_dense_elements, muon_tally, muon_workspace_bytes
 from megatron_lite.spec.model import LayerSpec
 from megatron_lite.spec.stages import end_parameters_of_rank
@@ -28,6 +28,7 @@ class Shards(NamedTuple):
     weights: int  # of matrices
     gradients: int  # likewise
     optimizer: int
+    instance: int  # the ranks of one optimizer instance
 
 
 def shards_of(layout: ParallelConfig) -> tuple[Shards, Shards]:
@@ -39,6 +40,7 @@ def shards_of(layout: ParallelConfig) -> tuple[Shards, Shards]:
             weights=ranks if layout.shards_params else 1,
             gradients=ranks if layout.shards_grads else 1,
             optimizer=replicas if layout.shards_outer_optimizer else ranks,
+            instance=ranks,
         )
 
     dense = among(layout.dp * layout.cp, layout.optimizer_instances)
@@ -56,14 +58,13 @@ def model_state(config: Config, rank: int, layers: Sequence[LayerSpec]) -> Model
     dense = total([ends, *(dense_elements(layer, layout.tp) for layer in layers)])
     kinds = (dense, expert_elements(layers, layout))
     matrices = muon_tally(config, end_parameters_of_rank(config, rank), layers)
-    rule, update = (
-        elementwise_rule(config.optimizer),
-        muon_workspace_bytes(config, matrices, grad_size),
-    )
+    rule, replaced = elementwise_rule(config.optimizer), replaced_elements(config, layers)
+    update = muon_workspace_bytes(config, matrices, grad_size)
     weights = gradients = optimizer = 0
-    for count, shards in zip(kinds, shards_of(layout), strict=True):
+    for count, shards, in_fp8 in zip(kinds, shards_of(layout), replaced, strict=True):
         whole_grads = count.trained - count.trained_matrices * (shards.gradients > 1)
         weights += (count.held - count.matrices + count.matrices // shards.weights) * size
+        weights -= (in_fp8 - in_fp8 // shards.instance) * size
         gradients += (whole_grads + (count.trained - whole_grads) // shards.gradients) * grad_size
         optimizer += count.trained * _optimizer_size(config, rule) // shards.optimizer
         if config.cluster.distributed_backend == "gloo" and shards.optimizer > 1:

@@ -64,6 +64,7 @@ def _exact_savings(config: Config) -> Iterator[tuple[str, Config]]:
     if config.training.seq_length % (layout.tp * layout.cp) == 0:
         layouts["--sequence-parallel"] = replace(layout, sequence_parallel=True)
     layouts["--use-distributed-optimizer"] = replace(layout, use_distributed_optimizer=True)
+    layouts["--fp8-param-gather"] = replace(layout, fp8_param_gather=True)
     layouts["--num-distributed-optimizer-instances 1"] = replace(
         layout, num_distributed_optimizer_instances=1
     )

@@ -12,7 +12,6 @@ from megatron_lite.arguments.parse import parse
 from megatron_lite.arguments.table import FLAGS
 from megatron_lite.errors import UserError
 from megatron_lite.planner.memory import format_bytes, memory_per_stage
-from megatron_lite.spec.model import count_parameters
 from tests.arguments.support import PRETRAIN, parsed, refusal
 from tests.support import TINY_JOB, golden, words
 
@@ -25,6 +24,7 @@ MAY_BE_REFUSED = {
     "error injection": "--error-injection-*",
     "FSDP's dtypes": "--megatron-fsdp-*-dtype",
 }
+TP = "--tensor-model-parallel-size"
 ACCEPTED = {name for flag in FLAGS + IGNORED_FLAGS for name in flag.spellings}
 
 
@@ -115,16 +115,24 @@ def test_offloading_draws_a_warning_with_the_bytes_at_stake(flag, capsys):
     assert flag in warning and format_bytes(stage.activations) in warning
 
 
-@pytest.mark.parametrize(("flag", "needs"), [("--fp8-param-gather", "--bf16 --fp8-format hybrid")])
-def test_a_hint_that_would_save_memory_draws_a_warning_with_the_bytes(flag, needs, capsys):
+@pytest.mark.parametrize(
+    ("flag", "needs", "least"),
+    [
+        # Half of the input of each of four layers, and the 17 such tensors of one that MTP adds.
+        ("--distribute-saved-activations", f"{TP} 2 --recompute-granularity full", 2),
+        ("--mtp-loss-early-backward", "--mtp-num-layers 1", 17),
+    ],
+)
+def test_a_hint_that_would_save_memory_draws_a_warning_with_the_bytes(flag, needs, least, capsys):
     def warnings(*flags):
-        assert cli.main(words("pretrain", PRETRAIN, wide, flag, *flags, "--dry-run")) == 0
-        return [line for line in capsys.readouterr().out.splitlines() if "WARNING" in line]
+        assert cli.main(words("pretrain", PRETRAIN, one_mib, flag, *flags, "--dry-run")) == 0
+        return [line for line in capsys.readouterr().out.splitlines() if f"WARNING: {flag}" in line]
 
-    wide = "--hidden-size 384 --vocab-size 128 --seq-length 16"
-    parameters = count_parameters(parsed(PRETRAIN, wide).config.with_vocabulary(128).model)
+    one_mib = (
+        "--hidden-size 384 --seq-length 24 --micro-batch-size 29 --position-embedding-type rope"
+    )
     (warning,) = warnings(needs)
-    assert flag in warning and format_bytes(2 * parameters) in warning
+    assert least <= float(re.search(r"up to (\S+) MiB more", warning)[1]) < 2 * least
     assert warnings() == []
 
 

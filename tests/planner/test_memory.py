@@ -264,6 +264,7 @@ STATE_JOBS = {
     "zero-3-of-four": (4, f"{LLAMA} {WIDE} {ZERO_3} --num-layers 2"),
     "mostly-activations": (2, f"{LLAMA} {ZERO_3} --hidden-size 128"),
     "mostly-embeddings": (4, f"{LLAMA} {WIDE} {ZERO_3} {VOCABULARY}"),
+    "embeddings-of-two-passes": (2, f"{LLAMA} {WIDE} {ZERO_3} {VOCABULARY}"),
     "tied": (4, f"{WIDE} {ZERO_3} {VOCABULARY}"),
     "tied-zero-2": (2, f"{WIDE} {ZERO_2} {VOCABULARY}"),
     "pipeline": (4, f"{WIDE} {ZERO_3} {PP2} --vocab-size 4000"),
