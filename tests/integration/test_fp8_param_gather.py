@@ -85,15 +85,17 @@ def test_it_changes_no_bit_of_training_or_evaluation(tmp_path, ranks, flags):
 
 
 @slow
-def test_each_layer_is_gathered_once_a_step_and_the_saving_is_the_estimated_one():
-    flags = """--num-layers 12 --hidden-size 128 --ffn-hidden-size 512 --train-iters 2
-        --eval-iters 0 --micro-batch-size 1 --global-batch-size 12"""
+def test_each_layer_is_gathered_once_a_step_and_saves_what_the_plan_says():
+    flags = """--num-layers 8 --hidden-size 128 --ffn-hidden-size 512 --train-iters 2
+        --eval-iters 0 --micro-batch-size 1 --global-batch-size 8 --use-megatron-fsdp
+        --data-parallel-sharding-strategy optim_grads"""
     measured, estimated = [], []
-    for more, expected_gathers in (("", 0), (GATHER, 12 * 2)):
+    for more, expected_gathers in (("", 0), (GATHER, 8 * 2)):
         job = launch(JOB, flags, more, ranks=4, main=reporting)
         peak, gathers = map(int, re.search(r"peak (\d+) gathers (\d+)", job.output).groups())
         assert gathers == expected_gathers
         config = parse(words(JOB, flags, more), world_size=4).config
         measured.append(peak)
         estimated.append(peak_memory(config.with_vocabulary(config.tokenizer.vocab_size)))
-    assert measured[0] - measured[1] == pytest.approx(estimated[0] - estimated[1], rel=0.1)
+    assert estimated == pytest.approx(measured, rel=0.1)
+    assert measured[0] - measured[1] >= estimated[0] - estimated[1] > 0.1 * estimated[0]
