@@ -46,7 +46,7 @@ IGNORED_FLAG_GROUPS = {
         --moe-paged-stash-buffer-size-factor-cpu --cuda-graph-thd-max-packed-sequences""",
         with_list="--cuda-graph-scope --cuda-graph-modules",
     ),
-    "Memory (a job that needed one to fit may not fit here)": _ignored(
+    "Memory (where tensors are at stake, a warning gives their bytes)": _ignored(
         """--distribute-saved-activations --reuse-grad-buf-for-mxfp8-param-ag
         --eval-empty-cuda-cache --mtp-loss-early-backward""",
         with_value="--empty-unused-memory-level",

@@ -56,14 +56,15 @@ def _of_stage(
     kept, words = (words, Segment()) if is_kept else (Segment(), words)
     embedding = _sum([words, _of_tensors(config, [spec.position_embedding])] * is_first)
     output = _of_tensors(config, [spec.output.weight] * (is_last and not is_kept))
-    sizes = [_of_layer(config, layer) for layer in layers]
+    sizes = _of_layers(config, layers)
     body = [_sum(sizes[block]) for block, _ in recompute_blocks(len(layers), layout)]
     for depth in mtp:
         projection = _of_tensors(config, [depth.eh_proj.weight])
-        body.append(_sum([words, projection, _of_layer(config, depth.layer)]))
+        body.append(_sum([words, projection, *_of_layers(config, [depth.layer])]))
 
     # The next segment's weights arrive, and the last one's gradients leave, while one computes.
-    leaving = 1 if activations.on_gpu else 2  # gloo receives into a buffer of the same size
+    sums_in_fp32 = layout.ddp_reduce_scatter_with_fp32_accumulation and gradient_size(config) == 2
+    leaving = 2 if sums_in_fp32 or not activations.on_gpu else 1  # an all-to-all needs a copy
     before = [Segment(), *body]
     in_layers = max(
         (
@@ -91,9 +92,11 @@ def _of_stage(
     )
 
 
-def _of_layer(config: Config, layer: LayerSpec) -> Segment:
+def _of_layers(config: Config, layers: Sequence[LayerSpec]) -> list[Segment]:
     layout = config.layout
-    return _segment(config, dense_elements(layer, layout.tp), expert_elements([layer], layout))
+    counts = [(dense_elements(each, layout.tp), expert_elements([each], layout)) for each in layers]
+    segments = {count: _segment(config, *count) for count in set(counts)}  # most layers are alike
+    return [segments[count] for count in counts]
 
 
 def _of_tensors(config: Config, parameters: Iterable[ParamSpec | None]) -> Segment:

@@ -1,7 +1,6 @@
 """Warnings for Megatron's memory savers that are accepted and ignored, with the bytes at stake."""
 
 from collections.abc import Container, Iterator
-from dataclasses import replace
 
 from megatron_lite.config import Config
 from megatron_lite.planner.activations import Activations
@@ -31,9 +30,11 @@ def _ignored_savers(config: Config, hints: Container[str]) -> Iterator[tuple[str
         yield "--fine-grained-activation-offloading", _activations(config), _RECOMPUTE
     if layers := layout.cpu_offloading_num_layers:
         yield f"--cpu-offloading-num-layers {layers}", _activations(config), _RECOMPUTE
-    if (flag := "--distribute-saved-activations") in hints:
-        split = replace(config, layout=replace(layout, sequence_parallel=True))
-        yield flag, _activations(config) - _activations(split), "--sequence-parallel"
+    is_unsplit = layout.recompute_granularity == "full" and not layout.sequence_parallel
+    if (flag := "--distribute-saved-activations") in hints and is_unsplit:
+        # It splits recomputed layers' inputs over TP. A first stage holds a whole model's worth.
+        inputs = config.model.num_layers * Activations(config, on_gpu=True).hidden_bytes
+        yield flag, inputs - inputs // layout.tp, "--sequence-parallel"
     if (flag := "--mtp-loss-early-backward") in hints:
         yield (
             flag,

@@ -22,7 +22,6 @@ MAY_BE_REFUSED = {
     "fill-in-the-middle": "--fim-*",
     "muP": "--use-mup --mup-*",
     "error injection": "--error-injection-*",
-    "FSDP's dtypes": "--megatron-fsdp-*-dtype",
 }
 TP = "--tensor-model-parallel-size"
 ACCEPTED = {name for flag in FLAGS + IGNORED_FLAGS for name in flag.spellings}

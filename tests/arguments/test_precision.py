@@ -52,3 +52,20 @@ def test_other_types_are_refused_by_name(flag):
 
 def test_a_narrow_type_needs_the_switch():
     assert f"--exp-avg-dtype bf16 needs {AWARE}" in refusal(PRETRAIN, "--exp-avg-dtype bf16")
+
+
+@pytest.mark.parametrize(
+    ("flags", "dtype", "note"),
+    [
+        ("--bf16 --megatron-fsdp-main-grads-dtype bf16", "bf16", None),
+        ("--bf16 --megatron-fsdp-main-grads-dtype auto --grad-reduce-in-bf16", "bf16", None),
+        ("--bf16 --megatron-fsdp-main-grads-dtype fp32 --grad-reduce-in-bf16", "fp32", "overrides"),
+        ("--megatron-fsdp-main-grads-dtype bf16", "fp32", "no effect without --bf16"),
+        ("--bf16 --megatron-fsdp-grad-comm-dtype fp32", "fp32", None),
+        ("--bf16 --megatron-fsdp-grad-comm-dtype bf16", "fp32", "gradients travel in fp32"),
+    ],
+)
+def test_megatron_fsdp_has_its_own_flags_for_the_gradients(flags, dtype, note):
+    invocation = parsed(PRETRAIN, "--use-megatron-fsdp", flags, ranks=2)
+    assert invocation.config.optimizer.main_grads_dtype == dtype
+    assert [note in each for each in invocation.notes] == [True] * bool(note)
