@@ -48,7 +48,9 @@ def read_flags(argv: Sequence[str], recipe: type[RecipeConfig] | None) -> Flags:
         given[recipe.flag] = True
     _check_mutually_exclusive(given)
     _check_recipe(given, recipe)
-    return Flags(FLAGS, _resolve_aliases(without_dist_muon(given)), recipe)
+    flags = Flags(FLAGS, _resolve_aliases(without_dist_muon(given)), recipe)
+    flags.typed = tuple(given)
+    return flags
 
 
 def _choose_recipe(

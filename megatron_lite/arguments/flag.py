@@ -88,6 +88,7 @@ class Flags:
     ) -> None:
         self._table, self.recipe = table, recipe
         self.given = dict(given)  # by flag name, in the order in which they took effect
+        self.typed = tuple(given)  # the names that the user wrote, without what they imply
         self.notes: list[str] = []
         self.values = {flag.dest: given.get(flag.name, flag.value_if_absent) for flag in table}
 

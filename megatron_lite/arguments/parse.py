@@ -57,7 +57,7 @@ class Invocation:
     gpu_memory_gb: float | None = None
     show_batch: int | None = None
     hints: tuple[str, ...] = ()  # the given flags that are ignored
-    given: tuple[str, ...] = ()  # the names of all given flags
+    given: tuple[str, ...] = ()  # the names of the flags that the user wrote
 
 
 def parse(
@@ -110,7 +110,7 @@ def parse(
         gpu_memory_gb=flags.gpu_memory_gb,
         show_batch=flags.show_batch,
         hints=given_hints(flags),
-        given=tuple(flags.given),
+        given=flags.typed,
     )
 
 

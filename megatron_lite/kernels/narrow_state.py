@@ -12,9 +12,7 @@ from torch import Tensor
 
 from megatron_lite.config import OptimizerConfig
 from megatron_lite.kernels.adam import Adam, FlatBuffers
-
-# Elements that are widened at a time: few enough for a CPU's cache, or many for a GPU's launches.
-CHUNK = {"cpu": 2**18, "cuda": 2**24}
+from megatron_lite.spec.kernel_limits import UPDATE_CHUNK
 
 
 def new_moment(name: str, main_params: Tensor, config: OptimizerConfig) -> Tensor:
@@ -57,7 +55,7 @@ class _ChunkedUpdate(Adam):
     ) -> None:
         super().__init__(config, buffers)
         self._rule = rule
-        self._chunks = list(_chunks(self.tensors, CHUNK[self.tensors[0][0].device.type]))
+        self._chunks = list(_chunks(self.tensors, UPDATE_CHUNK[self.tensors[0][0].device.type]))
 
     def __call__(self, *, step: int, lr: float, weight_decay: float, grad_factor: float) -> None:
         for weights, *stored in self._chunks:

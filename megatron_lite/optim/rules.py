@@ -3,7 +3,7 @@
 import torch
 
 from megatron_lite.kernels.adam import Adam
-from megatron_lite.kernels.narrow_state import CHUNK
+from megatron_lite.spec.kernel_limits import UPDATE_CHUNK
 
 
 class Sgd(Adam):
@@ -25,7 +25,9 @@ class Lion(Adam):
         beta1, beta2 = self.config.lion_beta1, self.config.lion_beta2
         torch._foreach_mul_(weights, 1 - lr * weight_decay)
         torch._foreach_mul_(grads, grad_factor)
-        size = CHUNK["cpu" if weights[0].is_cpu else "cuda"]  # or the mix would copy an embedding
+        size = UPDATE_CHUNK[
+            "cpu" if weights[0].is_cpu else "cuda"
+        ]  # or the mix would copy an embedding
         for tensors in zip(weights, grads, momenta, strict=True):
             for weight, grad, momentum in zip(*(t.split(size) for t in tensors), strict=True):
                 weight.add_(momentum.lerp(grad, 1 - beta1).sign_(), alpha=-lr)

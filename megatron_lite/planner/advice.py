@@ -16,7 +16,7 @@ from megatron_lite.planner.layout_search import (
     narrower_layouts,
 )
 from megatron_lite.planner.memory import GIB, format_bytes
-from megatron_lite.planner.savings import ROUNDING, describe_savings
+from megatron_lite.planner.savings import BF16_GRADS, ROUNDING, describe_savings
 from megatron_lite.planner.step_time import DEFERRAL_COST, stage_loads, step_seconds
 from megatron_lite.planner.steps import flops_per_step, microbatches_per_step
 from megatron_lite.planner.summary import describe_sharding
@@ -29,7 +29,7 @@ _LAYOUT_FLAGS = """
     --sequence-parallel --*-virtual-* --decoder-*-pipeline-num-layers --account-for-*
     --pipeline-model-parallel-layout --pipeline-schedule --*recompute* --activations-checkpoint-*
     --use-*-fsdp* --torch-fsdp2-* --*-sharding-strategy --enable-full-sharding-in-hsdp
-    --*-optimizer-instances
+    --*-optimizer-instances --megatron-fsdp-*-dtype
 """
 
 
@@ -96,6 +96,8 @@ def describe_best_layouts(config: Config, gib: float, given: Sequence[str]) -> I
         )
         return
     lines = [f"{layout_flags(each.config)} {each.rounding_flags}".rstrip() for each in candidates]
+    if "--megatron-fsdp-main-grads-dtype" in given and config.optimizer.main_grads_dtype == "bf16":
+        lines = [f"{line} {BF16_GRADS}" for line in lines]  # which holds under any sharding
     yield f"The best layouts that fit {spare}, likely fastest first."
     leftovers = " and ".join(_flags_to_remove(given, lines))
     yield "Add one line to your flags" + (f", and remove {leftovers}:" if leftovers else ":")

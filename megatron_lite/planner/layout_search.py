@@ -104,10 +104,7 @@ def _search(
 @lru_cache(maxsize=1)
 def _bounded_splits(config: Config) -> list[tuple[float, Config]]:
     """The splits by their least time: under ZeRO-1, and with no recomputation."""
-    bounds = [
-        (_timed_variants(split, [split.layout], [(None, False)])[0][0], split)
-        for split in _splits(config)
-    ]
+    bounds = [(_least_seconds(split, split.layout), split) for split in _splits(config)]
     return sorted(bounds, key=itemgetter(0))
 
 
@@ -181,14 +178,22 @@ def _best_variant(
             return None
         return _peak_within(variant(layout, samples), limit)
 
-    shardings = [layout for layout in _shardings(frugal) if peak_of(layout, 1)]
     recomputes = SPARSE_RECOMPUTES if frugal.model.num_experts else DENSE_RECOMPUTES
-    for seconds, layout, samples in _timed_variants(frugal, shardings, recomputes):
-        if seconds >= to_beat:
-            break
-        if peak := peak_of(layout, samples):
-            return Candidate(variant(layout, samples), seconds, peak)
-    return None
+    best = None
+    for sharding in _shardings(frugal):
+        if _least_seconds(frugal, sharding) >= to_beat or not peak_of(sharding, 1):
+            continue
+        for seconds, layout, samples in _timed_variants(frugal, sharding, recomputes):
+            if seconds >= to_beat:
+                break
+            if peak := peak_of(layout, samples):
+                best, to_beat = Candidate(variant(layout, samples), seconds, peak), seconds
+    return best
+
+
+@lru_cache(maxsize=4096)  # the searches with narrower state ask again
+def _least_seconds(frugal: Config, sharding: ParallelConfig) -> float:
+    return _timed_variants(frugal, sharding, [(None, False)])[0][0]
 
 
 def _shardings(config: Config) -> Iterator[ParallelConfig]:
@@ -212,16 +217,14 @@ def _peak_within(config: Config, limit: float) -> int | None:
 
 
 def _timed_variants(
-    frugal: Config, shardings: Sequence[ParallelConfig], recomputes: Sequence[Recompute]
+    frugal: Config, sharding: ParallelConfig, recomputes: Sequence[Recompute]
 ) -> list[tuple[float, ParallelConfig, int]]:
     """The ways to run one split, fastest first: seconds, layout and micro-batch size."""
     layout, loads = frugal.layout, stage_loads(frugal)
     most_chunks = frugal.model.num_layers // layout.pp if layout.pp > 1 else 1
     layouts = [
-        (replace(each, virtual_stages=chunks, **settings), deferred)
-        for each, chunks, (settings, deferred) in product(
-            shardings, VIRTUAL_STAGES, _schedules(frugal, recomputes)
-        )
+        (replace(sharding, virtual_stages=chunks, **settings), deferred)
+        for chunks, (settings, deferred) in product(VIRTUAL_STAGES, _schedules(frugal, recomputes))
         if chunks <= most_chunks
     ]
     per_replica = largest_batch(frugal) / layout.dp

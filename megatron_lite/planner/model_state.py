@@ -8,6 +8,7 @@ from megatron_lite.planner.activations import BYTES
 from megatron_lite.planner.elements import count_elements, dense_elements, expert_elements, total
 from megatron_lite.planner.fp8 import cached_fp8_bytes, replaced_elements
 from megatron_lite.planner.muon import muon_dense_elements, muon_tally, muon_workspace_bytes
+from megatron_lite.spec.kernel_limits import UPDATE_CHUNK
 from megatron_lite.spec.model import LayerSpec
 from megatron_lite.spec.stages import end_parameters_of_rank
 from megatron_lite.spec.update_rules import MOMENTS, UpdateRule, elementwise_rule
@@ -74,6 +75,7 @@ def model_state(config: Config, rank: int, layers: Sequence[LayerSpec]) -> Model
         counts = muon_dense_elements(matrices), kinds[1].trained_matrices
         for elements, shards in zip(counts, shards_of(layout), strict=True):
             optimizer -= elements * saved // shards.optimizer
+    update = max(update, _widened_bytes(config, optimizer))
     return ModelState(weights + cached_fp8_bytes(config, layers), gradients, optimizer, update)
 
 
@@ -83,6 +85,15 @@ def _optimizer_size(config: Config, rule: UpdateRule) -> int:
     master = 4 if size < 4 else 0
     dtypes = {"exp_avg": settings.exp_avg_dtype, "exp_avg_sq": settings.exp_avg_sq_dtype}
     return master + sum(_stored_size(config, dtypes.get(name, "fp32")) for name in MOMENTS[rule])
+
+
+def _widened_bytes(config: Config, optimizer_bytes: int) -> int:
+    """A CPU updates bf16 state through fp32 copies of at most two chunks. Triton needs none."""
+    settings = config.optimizer
+    if config.cluster.distributed_backend == "nccl":
+        return 0
+    dtypes = (settings.main_grads_dtype, settings.exp_avg_dtype, settings.exp_avg_sq_dtype)
+    return min(dtypes.count("bf16") * 2 * UPDATE_CHUNK["cpu"] * 4, optimizer_bytes)
 
 
 def _stored_size(config: Config, dtype: str) -> int:

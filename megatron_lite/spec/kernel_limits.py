@@ -3,6 +3,8 @@
 from megatron_lite.config import Config, ModelConfig
 
 MAX_GROUPED_EXPERTS = 1023  # torch prepares the experts' products in one block of threads
+# Elements that are widened at a time: few enough for a CPU's cache, or many for a GPU's launches.
+UPDATE_CHUNK = {"cpu": 2**18, "cuda": 2**24}
 
 
 def max_add_norm_width(model: ModelConfig, itemsize: int) -> int:

@@ -122,8 +122,8 @@ def test_each_listed_layout_can_be_pasted_and_then_fits(dry_run):
     lines = re.findall(r"^  (--tensor.*)$", text, re.MULTILINE)
     assert len(set(lines)) == 5
     for line in lines:
-        text, after = dry_run(*command, line)
-        assert "This layout fits in 80 GiB" in text
+        _, after = dry_run(LLAMA_70B, "--world-size 256", line)
+        assert max(after["memory_bytes_per_stage"]) <= 72 * memory.GIB
         assert after["parameters"] == before["parameters"]
 
 

@@ -75,7 +75,7 @@ def test_any_spans_and_chunks_give_torchs_adamw(edges, chunk, dtypes):
     before, other = each.main_params.clone(), each.main_params[inside].double()
     oracle = torch.optim.AdamW([other], lr=0.1, betas=(0.9, 0.999), eps=0.1, weight_decay=0.2)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(narrow_state.CHUNK, "cpu", chunk)
+        patch.setitem(narrow_state.UPDATE_CHUNK, "cpu", chunk)
         update = update_in_fp32(TorchAdam, OptimizerConfig(adam_eps=0.1), [each])
 
     for step in (1, 2, 3):

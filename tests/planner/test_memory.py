@@ -268,6 +268,7 @@ STATE_JOBS = {
     "tied": (4, f"{WIDE} {ZERO_3} {VOCABULARY}"),
     "tied-zero-2": (2, f"{WIDE} {ZERO_2} {VOCABULARY}"),
     "pipeline": (4, f"{WIDE} {ZERO_3} {PP2} --vocab-size 4000"),
+    "zero-bubble": (4, f"{LLAMA} {WIDE} {ZERO_3} {PP2} --pipeline-schedule zero-bubble"),
     "tensor-parallel": (4, f"{LLAMA} {WIDE} {ZERO_3} {TP2} --sequence-parallel"),
     "experts": (4, f"{EVEN} {EP2} {WEIGHTS} {ZERO_3}"),
     "recomputed": (2, f"""{LLAMA} {WIDE} {ZERO_3} --recompute-granularity full
