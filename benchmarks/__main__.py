@@ -13,6 +13,7 @@ SPEED = (
     "moe",
     "attention",
     "sft",
+    "dpo",
     "generation",
     "parallel",
     "zero_bubble",
@@ -41,7 +42,7 @@ def main() -> None:
         module = f"benchmarks.{name}"
         print(f"## {str(import_module(module).__doc__).splitlines()[0]}\n", flush=True)
         flags = ["--scale"] if args.scale and name in HAVE_SCALE_FLAG else []
-        if name == "sft":
+        if name in ("sft", "dpo"):
             if not (args.chats and args.chats.is_file()):
                 print("Skipped: give a file of conversations, as in `make bench CHATS=FILE`.\n")
                 continue

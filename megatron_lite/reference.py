@@ -7,7 +7,7 @@ weights again for as long as it takes to score them. All ranks call these functi
 
 from collections.abc import Iterator, Sequence
 from contextlib import closing
-from itertools import chain, islice
+from itertools import chain, islice, product
 
 import torch
 from tqdm import tqdm
@@ -153,11 +153,15 @@ def _fingerprint(run: Run) -> str:
 def _load_starting_weights(run: Run, stored: StoredReference, missing: int) -> str | None:
     """Load them from where they were, or from where the flags now say. Returns that place."""
     flags, problems = run.config.checkpoint, []
-    given = filter(None, (flags.pretrained_checkpoint, flags.load if flags.finetune else None))
+    restored, has_lora = run.checkpoints.restored, run.config.lora is not None
+    given = [flags.pretrained_checkpoint, flags.load if flags.finetune else None]
+    base = restored.base.source.location if restored and restored.base else None
+    places = dict.fromkeys([*filter(None, given), stored.entry.weights, *filter(None, [base])])
     run.supervisor.set_phase("start-up", run.start.iteration)
-    for place in dict.fromkeys([*given, stored.entry.weights]):
+    # A run with LoRA may have trained on with an adapter there, or merged it and begun a new one.
+    for place, continues_adapter in product(places, {has_lora, False}):
         try:
-            source = place and run.checkpoints.load_weights(place)
+            source = place and run.checkpoints.load_weights(place, continues_adapter)
         except StorageError:
             raise
         except Error as error:
@@ -172,6 +176,7 @@ def _load_starting_weights(run: Run, stored: StoredReference, missing: int) -> s
     raise ConfigError(
         f"{missing:,} pairs have no reference scores in the checkpoint, since the data or the "
         f"run's length has changed, and the weights that the run started from are needed to score "
-        f"them: {'; '.join(problems)}. Name those weights with --pretrained-checkpoint, or take "
-        "the change back, or make this checkpoint the reference of a new run with --finetune."
+        f"them: {'; '.join(dict.fromkeys(problems))}. Name those weights with "
+        "--pretrained-checkpoint, or take the change back, or make this checkpoint the reference "
+        "of a new run with --finetune."
     )

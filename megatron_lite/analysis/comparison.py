@@ -7,8 +7,14 @@ from megatron_lite.analysis.cost_checks import check_memory, check_stalls, check
 from megatron_lite.analysis.drift import MIN_REPORTS, find_runaway
 from megatron_lite.analysis.flops_check import check_flops
 from megatron_lite.analysis.history import History
-from megatron_lite.analysis.loss_checks import check_grad_norm, check_loss, check_validation
+from megatron_lite.analysis.loss_checks import (
+    check_grad_norm,
+    check_loss,
+    check_margin,
+    check_validation,
+)
 
+_MARGIN_FACTOR = 10  # on the loss's tolerance; a margin is far noisier
 STALE = "a later run started and logged no step, so these records are an earlier run's"
 
 
@@ -31,6 +37,8 @@ def compare_runs(baseline: History, candidate: History, tolerances: Tolerances) 
     ):
         if check or tolerance is not None:
             checks.append(_require(check or Check(name, Outcome.SKIP, lack), tolerance))
+    if margin := check_margin(*runs, _MARGIN_FACTOR * loss_rtol):
+        checks.append(margin)
     if given.grad_norm_rtol is not None:
         checks.append(check_grad_norm(*runs, given.grad_norm_rtol))
     if given.memory_rtol is not None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from array import array
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
@@ -13,6 +14,7 @@ T = TypeVar("T")
 Format = Literal["metrics", "log", "tensorboard"]
 # Who counted the FLOPs: this trainer, or a user for `MetricLogger`. Old golden files may not say.
 Writer = Literal["trainer", "MetricLogger", "unknown"]
+REWARDS = {"reward_margin": "Reward margin", "reward_accuracy": "Reward accuracy"}  # with titles
 
 
 class Point(NamedTuple):
@@ -108,6 +110,8 @@ class History:
     peak_memory: Series = field(default_factory=Series)  # bytes
     max_expert_load: Series = field(default_factory=Series)
     dropped_token_fraction: Series = field(default_factory=Series)
+    # DPO's, by a key of `REWARDS`, and by "train" or a name in `evaluations`.
+    rewards: dict[tuple[str, str], Series] = field(default_factory=dict)
     # Iterations at which a rate may legitimately jump: a new batch size, or a restart.
     breaks: set[int] = field(default_factory=set)
 
@@ -146,6 +150,10 @@ class History:
     def add_evaluation(self, name: str, iteration: int, loss: float) -> None:
         self.evaluations.setdefault(name, Series()).add(iteration, iteration, loss)
 
+    def add_rewards(self, name: str, start: int, end: int, values: Mapping[str, object]) -> None:
+        for key in REWARDS.keys() & values.keys():
+            self.rewards.setdefault((key, name), Series()).add(start, end, as_float(values[key]))
+
     def add_peak_memory(self, iteration: int, size: float) -> None:
         """Several ranks or processes may report at one iteration, and the largest counts."""
         if math.isfinite(size):
@@ -155,7 +163,7 @@ class History:
     def rewind(self, iteration: int) -> None:
         """Forget all that came after `iteration`: a run starts again from there."""
         curves: list[Any] = [*vars(self).values(), *self.evaluations.values()]
-        for curve in (*curves, *self.generations.values()):
+        for curve in (*curves, *self.generations.values(), *self.rewards.values()):
             if isinstance(curve, ByIteration):
                 curve.rewind(iteration)
         self.evaluations = {name: s for name, s in self.evaluations.items() if s.points}

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Mapping
 from html import escape
+from itertools import count
 from statistics import median
 
 from megatron_lite.analysis.charts import (
@@ -17,7 +18,7 @@ from megatron_lite.analysis.check import Outcome
 from megatron_lite.analysis.comparison import check_drift
 from megatron_lite.analysis.expert_load import FULL_COLOUR_LOAD, expert_heat_map
 from megatron_lite.analysis.generations import generations_figure
-from megatron_lite.analysis.history import History, Series
+from megatron_lite.analysis.history import REWARDS, History, Series
 from megatron_lite.analysis.straggler_summary import (
     MAX_HEAT_RATIO,
     FindingGroup,
@@ -109,6 +110,10 @@ def _curves(runs: Mapping[str, History]) -> str:
         chart("Training loss", lambda run: run.loss),
         line_chart("Validation loss", evaluations, iterations)
         or chart("Gradient norm", lambda run: run.grad_norm, from_zero=True),
+        *(
+            line_chart(title, _reward_lines(runs, key), iterations)
+            for key, title in REWARDS.items()
+        ),
         chart("TFLOP/s per GPU", lambda run: run.tflops, from_zero=True),
         chart("Tokens/s", lambda run: run.tokens_per_s, from_zero=True)
         or chart("Seconds per iteration", lambda run: run.step_seconds, from_zero=True),
@@ -116,6 +121,18 @@ def _curves(runs: Mapping[str, History]) -> str:
         chart("Share of tokens dropped", lambda run: run.dropped_token_fraction, True) * drops,
     )
     return f'<div class="pairs">{"".join(charts)}</div>'
+
+
+def _reward_lines(runs: Mapping[str, History], key: str) -> list[ChartLine]:
+    """A run's training curve has the run's colour, and its sets have colours that no run uses."""
+    lines, spare = [], count(len(runs))
+    for colour, (name, run) in enumerate(runs.items()):
+        for (metric, where), series in run.rewards.items():
+            if metric == key and series.known:
+                label = f"{name}, {where}" if len(runs) > 1 else where
+                own = colour if where == "train" else next(spare)
+                lines.append(ChartLine(label, series.known, own))
+    return lines
 
 
 def _expert_load(run: History) -> str:

@@ -10,11 +10,13 @@ from megatron_lite.analysis.pairs import (
     Pair,
     format_range,
     judge_pairs,
+    mean,
     pair_iterations,
     pair_windows,
 )
 
 _PRINTED_NORM_ROUNDING = 0.0005
+_MARGIN_ROUNDING = 1e-4  # a margin is a small difference of large sums
 
 
 def check_loss(baseline: History, candidate: History, rtol: float) -> Check:
@@ -137,6 +139,21 @@ def _first_lacking(name: str, expected: Series, actual: Series, candidate: Histo
     if actual.points or name.startswith("test"):  # a longer run is tested at its own end
         return None
     return next((p.end for p in expected.points if losses[0].start < p.end <= losses[-1].end), None)
+
+
+def check_margin(baseline: History, candidate: History, rtol: float) -> Check | None:
+    """Compare DPO's mean reward margins. None unless both runs have some, for the same steps.
+
+    DPO's loss stays near ln 2 for long, so by its loss alone a run that learns nothing would pass.
+    """
+    sides = (run.rewards.get(("reward_margin", "train"), Series()) for run in (baseline, candidate))
+    if not (pairs := pair_windows(*(series.known for series in sides))):
+        return None
+    theirs = mean([Point(pair.start, pair.end, pair.baseline) for pair in pairs])
+    ours = mean([Point(pair.start, pair.end, pair.candidate) for pair in pairs])
+    fails = not abs(ours - theirs) <= max(rtol * abs(theirs), _MARGIN_ROUNDING)
+    detail = f"the mean reward margin over iterations {pairs[0].start + 1} to {pairs[-1].end}"
+    return Check("margin", Outcome.FAIL if fails else Outcome.PASS, detail, theirs, ours, rtol)
 
 
 def check_grad_norm(baseline: History, candidate: History, rtol: float) -> Check:

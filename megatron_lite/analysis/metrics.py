@@ -117,6 +117,7 @@ class _MetricsReader:
             if key in record:
                 series.add(start, end, as_float(record[key]) / steps)
         history.nan_steps.add(start, end, _nan_steps(record, steps))
+        history.add_rewards("train", start, end, record)
 
         consumed = as_float(record.get("consumed_samples"))
         batch_size = (consumed - self._consumed_samples) / steps
@@ -131,6 +132,7 @@ class _MetricsReader:
         has_no_loss = record.get("loss") is None and _is_from_metric_logger(record)
         if name in self.history.evaluations or not has_no_loss:
             self.history.add_evaluation(name, iteration, as_float(record.get("loss")))
+        self.history.add_rewards(name, iteration, iteration, record)
 
     def _straggler(self, record: MetricsRecord) -> None:
         iteration, rows = _required_int(record, "iteration"), _object_list(record, "ranks")

@@ -67,6 +67,8 @@ class _LogReader:
             history.etpt.add(iteration - 1, iteration, as_float(match[1]))
         elif match := _VALIDATION.search(line):
             self._validation(int(match[1]), match[2], as_float(match[3]))
+            name, at = "test" if match[2] == " on test set" else "valid", int(match[1])
+            history.add_rewards(name, at, at, _fields(line[match.end() :]))
         elif match := _NAMED_SET.search(line):
             history.add_evaluation(f"{match[1]}: {match[2]}", int(match[3]), as_float(match[4]))
         elif match := _MEMORY.search(line):
@@ -140,6 +142,7 @@ def _add_windows(history: History, lines: list[_IterationLine], may_overlap: boo
         if not (repeats_first and interval == 1):
             history.loss.add(start, end, _loss(fields))
         history.nan_steps.add(start, end, _nan_steps(fields))
+        history.add_rewards("train", start, end, fields)
         for series, name, unit in (
             (history.tflops, "throughput per GPU (TFLOP/s/GPU)", 1),
             (history.step_seconds, "elapsed time per iteration (ms)", 1000),

@@ -5,12 +5,13 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from megatron_lite.analysis.history import History, as_count, as_float
+from megatron_lite.analysis.history import REWARDS, History, as_count, as_float
 from megatron_lite.errors import DataError
 from megatron_lite.telemetry.run_start import START_MARK
 from megatron_lite.telemetry.scalar_writers import first_iteration_of
 
 _EVALUATION_TAG = re.compile(r"lm loss (validation|test)|(validation|test) loss/(.+)")
+_REWARD_TAG = re.compile(f"({'|'.join(REWARDS)})(?: (validation|test))?")
 
 
 def read_tensorboard(path: Path) -> History:
@@ -62,6 +63,9 @@ def _read_event_file(history: History, file: Path) -> None:
             series.add(min(step if origin is None and not start else start, step - 1), step, value)
         elif tag in of_a_step:
             of_a_step[tag].add(step - 1, step, value)
+        elif match := _REWARD_TAG.fullmatch(tag):
+            name = (match[2] or "train").removesuffix("ation")
+            history.add_rewards(name, step - (name == "train"), step, {match[1]: value})
         elif tag == "mem-max-allocated-bytes":
             history.add_peak_memory(step, value)
         elif tag == "world-size":

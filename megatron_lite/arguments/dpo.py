@@ -34,9 +34,9 @@ def settle_dpo(flags: Flags, config: Config) -> Config:
             "DPO has no loss for the model's multi-token prediction layers; leave them out with "
             "--mtp-num-layers 0."
         )
-    model, router = config.model, config.router
+    model, router, lora = config.model, config.router, config.lora
     given = [name for name in flags.present(*_DROPOUT_FLAGS) if flags.given[name]]
-    if given or model.hidden_dropout or model.attention_dropout:
+    if given or model.hidden_dropout or model.attention_dropout or (lora and lora.dropout):
         unused = f", so {' and '.join(map(flags.as_typed, given))} is not used" if given else ""
         flags.notes.append(f"dropout is off in DPO{unused}")
     noisy = {
@@ -50,4 +50,5 @@ def settle_dpo(flags: Flags, config: Config) -> Config:
         for name, is_on in noisy.items()
         if is_on and model.num_experts
     ]
-    return replace(config, model=replace(model, hidden_dropout=0.0, attention_dropout=0.0))
+    model = replace(model, hidden_dropout=0.0, attention_dropout=0.0)
+    return replace(config, model=model, lora=replace(lora, dropout=0.0) if lora else None)

@@ -111,9 +111,10 @@ class Checkpoints:
                     self._base = lora_base.adopt(restored.base, flags.save, known, self._say)
         return restored
 
-    def load_weights(self, place: str) -> str:
-        """Replace the weights as --pretrained-checkpoint would. Returns where they were found."""
-        config, parallel = self._config, self._parallel
+    def load_weights(self, place: str, continues_adapter: bool) -> str:
+        """Load as --pretrained-checkpoint or --lora-adapter would. Returns where they were."""
+        flags = replace(self._config.checkpoint, continues_adapter=continues_adapter)
+        config, parallel = replace(self._config, checkpoint=flags), self._parallel
         if config.pretrained_source and config.pretrained_source.location != place:
             config = replace(config, pretrained_source=None)
         with parallel.barrier.sync_errors():

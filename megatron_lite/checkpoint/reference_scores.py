@@ -63,8 +63,8 @@ class ScoreJournal:
 
     def __init__(self, config: Config, fingerprint: str) -> None:
         model = asdict(replace(config.model, padded_vocab_size=0))
-        lora = getattr(config, "lora", None)
-        facts = json.dumps([fingerprint, model, lora and asdict(lora), config.kernels.dtype])
+        lora = asdict(config.lora) if config.lora else None
+        facts = json.dumps([fingerprint, model, lora, config.kernels.dtype])
         name = f".reference_scores.{hashlib.sha256(facts.encode()).hexdigest()[:16]}"
         owns_folder = config.checkpoint.save and not config.training.skip_train
         self._path = Path(config.checkpoint.save or "", name) if owns_folder else None

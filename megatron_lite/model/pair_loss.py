@@ -49,7 +49,7 @@ class PairLoss:
         model, pairs, rows = self._model, len(self.scores_P2), slice(0, len(x_NH))
         if not pairs:
             return self._fused(x_NH, rows, scale)[1]
-        if scale is None or not model.output_layer.weight.requires_grad:
+        if scale is None or not model.spec.output_trains:
             losses_N, grad_NH = self._fused(x_NH, rows, scale)
             self._score(slice(0, pairs), losses_N)
             if grad_NH is None:

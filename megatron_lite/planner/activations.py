@@ -15,8 +15,8 @@ from megatron_lite.planner.latent_activations import LatentActivations
 from megatron_lite.planner.moe_activations import MoeActivations
 from megatron_lite.spec.kernel_limits import max_add_norm_width
 from megatron_lite.spec.latent_attention import LatentAttentionSpec
-from megatron_lite.spec.loss_chunks import loss_chunk_rows
-from megatron_lite.spec.model import LayerSpec, MlpSpec, MoeSpec, MtpSpec
+from megatron_lite.spec.loss_chunks import loss_chunk_rows, pair_chunk_rows
+from megatron_lite.spec.model import LayerSpec, MlpSpec, MoeSpec, MtpSpec, spec_of
 from megatron_lite.spec.stages import recompute_blocks, recomputes_mtp
 from megatron_lite.spec.tensors import LinearSpec
 
@@ -34,7 +34,7 @@ class Activations:
         self.model, self.layout = model, layout = config.model, config.layout
         self.size = BYTES[config.kernels.dtype]
         self.wide = max(4, self.size)
-        self.tokens = config.micro_batch_size * config.training.seq_length // layout.cp
+        self.tokens = config.micro_batch_size * config.sample_length // layout.cp
         self.groups = max(1, model.num_query_groups // layout.tp)
 
         # Elements of the hidden states inside and outside a tensor-parallel region, and so on.
@@ -217,7 +217,10 @@ class Activations:
 
     def _loss(self) -> int:
         vocabulary = self.model.padded_vocab_size // self.layout.tp
-        logits = loss_chunk_rows(self.tokens, vocabulary, self.on_gpu) * vocabulary
+        rows = loss_chunk_rows(self.tokens, vocabulary, self.on_gpu)
+        if self.config.recipe.sequences_per_sample > 1 and spec_of(self.config).output_trains:
+            rows = min(self.tokens, pair_chunk_rows(vocabulary, self.on_gpu))
+        logits = rows * vocabulary
         # Both devices turn the logits into their gradient in place, but a CPU first widens 16 bits.
         widened = 0 if self.on_gpu or self.size == self.wide else 2 * logits * self.wide
         # The last layer's output, as the final norm keeps it; the loss's input, and its gradient.

@@ -15,7 +15,7 @@ class CoreAttentionActivations:
         self.core = core = core.up_to(length)
         self.recomputes = layout.recomputes("core_attn")
         # Under CP a rank has all of the tokens, and a share of the heads.
-        self.tokens = config.micro_batch_size * length
+        self.tokens = config.micro_batch_size * config.sample_length
         self.heads = model.num_attention_heads // layout.tp // layout.cp
         groups = math.lcm(max(1, model.num_query_groups // layout.tp), layout.cp) // layout.cp
         self.rows, self.kv_rows = self.tokens * self.heads, self.tokens * groups

@@ -47,7 +47,7 @@ def length_facts(config: Config) -> dict[str, str]:
         flag = "--eval-steps" if training.skip_train else "--train-iters"
         by_data = training.skip_train or training.train_epochs
         return {"total tokens": "set by the data; " * bool(by_data) + f"give {flag} to plan them"}
-    tokens = f"{_at_most(config)}{samples * training.seq_length:,} in {steps:,} steps"
+    tokens = f"{_at_most(config)}{samples * config.sample_length:,} in {steps:,} steps"
     return {"total tokens": tokens + ", for each set" * training.skip_train}
 
 
@@ -62,6 +62,7 @@ def time_facts(config: Config, times: Forecast) -> dict[str, str]:
     if times.run_seconds and times.gpu_hours:
         days, hours = _figure(times.run_seconds / 86_400), _figure(times.gpu_hours)
         scope = "for each set" if config.training.skip_train else "without evaluation and saves"
+        scope += ", or the reference pass" * (config.recipe.sequences_per_sample > 1)
         facts["run time"] = f"{_at_most(config)}{days} days, {hours} GPU-hours, {scope}"
     return facts
 

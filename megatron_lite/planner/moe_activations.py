@@ -18,7 +18,7 @@ class MoeActivations:
         self.gated = model.gated_linear_unit
         self.recomputes_act = layout.recomputes("moe_act")
         self.compiled = on_gpu and not config.kernels.deterministic_mode
-        self.tokens = config.micro_batch_size * config.training.seq_length // layout.cp // layout.tp
+        self.tokens = config.micro_batch_size * config.sample_length // layout.cp // layout.tp
         self.exchanges = layout.ep * layout.expert_tp > 1
         self.local_experts = model.num_experts // layout.ep
         self.width = model.moe_ffn_hidden_size // layout.expert_tp

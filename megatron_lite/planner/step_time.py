@@ -69,6 +69,7 @@ def step_seconds(
     `deferred_flops` are each pipeline rank's under the zero-bubble schedule.
     """
     model, size, tp_cp_size = config.model, BYTES[config.kernels.dtype], layout.tp * layout.cp
+    samples *= config.recipe.sequences_per_sample  # `loads` are those of one sequence
     tokens, expert_ranks = samples * config.training.seq_length, layout.ep * layout.expert_tp
     full, selective = (layout.recompute_granularity == kind for kind in ("full", "selective"))
     grad_size = gradient_size(config)

@@ -24,4 +24,4 @@ def microbatches_per_step(config: Config) -> int:
 def flops_per_step(config: Config) -> int:
     spec = spec_of(config)
     sample = sample_counts(spec, config.training.seq_length)
-    return largest_batch(config) * model_flops(spec, sample)
+    return largest_batch(config) * config.recipe.sequences_per_sample * model_flops(spec, sample)

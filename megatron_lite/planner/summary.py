@@ -1,6 +1,7 @@
 """The plan of a run in words, for --dry-run and for a job that ran out of memory."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import groupby
 
 from megatron_lite.config import Config, ParallelConfig
@@ -37,7 +38,8 @@ def guess_vocabulary(config: Config) -> int:
 
 
 def describe_plan(config: Config, times: Forecast | None = None) -> str:
-    model, layout, training = config.model, config.layout, config.training
+    model, layout = config.model, config.layout
+    pairs = " pairs" * (config.recipe.sequences_per_sample > 1)
     microbatches = microbatches_per_step(config)
     at_most = "at most " if config.recipe.packs_samples else ""
     padding = f"padded to {model.padded_vocab_size}"
@@ -49,14 +51,20 @@ def describe_plan(config: Config, times: Forecast | None = None) -> str:
         f"{layout.pp}",
         "expert ranks": f"{layout.world_size} = ETP {layout.expert_tp} x EP {layout.ep} x EDP "
         f"{layout.expert_dp} x PP {layout.pp}",
-        "batch": f"{largest_batch(config)} x {at_most}{training.seq_length} tokens; microbatches "
-        f"of {config.micro_batch_size}, {at_most}{microbatches} a step on each replica",
+        "batch": f"{largest_batch(config)}{pairs} x {at_most}{config.sample_length} tokens; "
+        f"microbatches of {config.micro_batch_size}, {at_most}{microbatches} a step on each "
+        "replica",
         "FLOPs per step": f"{at_most}{flops_per_step(config):.4g}",
         "layers per stage": ", ".join(map(str, layers_per_stage(config))),
         "pipeline bubble": f"{bubble_of(config):.1%} of each step",
     }
     if layout.pipeline_schedule == "zero-bubble":
         facts["pipeline bubble"] += f" ({pipeline_bubble(layout, microbatches):.1%} under 1F1B)"
+    if pairs:
+        forward = flops_per_step(
+            replace(config, training=replace(config.training, skip_train=True))
+        )
+        facts["reference pass"] = f"at most {forward:.4g} FLOPs for each batch of pairs, once"
     if sharding := describe_sharding(layout):
         facts["ranks"] += f"; {sharding}"
     if depths := len(spec_of(config).mtp):

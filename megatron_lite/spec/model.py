@@ -144,6 +144,11 @@ class ModelSpec:
     word_rows: ParamSpec | None = None
     output_rows: ParamSpec | None = None  # with tied embeddings, it is `word_rows`
 
+    @property
+    def output_trains(self) -> bool:
+        """Whether any of the output layer does."""
+        return self.output.weight.trains or bool(self.output_rows and self.output_rows.trains)
+
     @cached_property
     def all_layers(self) -> tuple[LayerSpec, ...]:
         """The decoder layers, followed by each MTP depth's layer."""

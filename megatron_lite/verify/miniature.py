@@ -10,6 +10,7 @@ from megatron_lite.config import (
     KernelConfig,
     OptimizerConfig,
     ParallelConfig,
+    PretrainConfig,
     RouterConfig,
     ScheduleConfig,
     TokenizerConfig,
@@ -52,6 +53,8 @@ def miniature(config: Config) -> Config:
         ScheduleConfig(lr=1e-3, lr_decay_style="constant"),
         _comparable_optimizer(config.optimizer),
         TokenizerConfig("NullTokenizer", vocab_size=VOCABULARY),
+        # Where a sample is one sequence, the probe's batches cover every recipe's.
+        recipe=config.recipe if config.recipe.sequences_per_sample > 1 else PretrainConfig(),
         router=_shrink_router(config.router, layout),
         lora=lora,
     ).with_vocabulary(VOCABULARY)
@@ -121,6 +124,7 @@ def describe_miniature(original: Config, config: Config) -> str:
     loses = _loses_instances(original.layout, layout, is_sparse=model.num_experts > 0)
     left_out = _layout_dependent_routing(original.router, layout) + ["optimizer instances"] * loses
     off = ", ".join(["dropout", *left_out, *_left_out_of_muon(original.optimizer)])
+    pairs = f" of {config.recipe.title} pairs" * (config.recipe.sequences_per_sample > 1)
     sharding = f"ZeRO-{2 + layout.shards_params}; " * layout.shards_grads
     if (instances := layout.optimizer_instances) > 1:
         sharding += f"{instances} optimizer instances; "
@@ -130,7 +134,7 @@ def describe_miniature(original: Config, config: Config) -> str:
         f"layers per stage {layers_per_stage(config)}, "
         f"{model.num_attention_heads} heads in {model.num_query_groups} groups, "
         f"{f'LoRA of rank {config.lora.rank}, ' if config.lora else ''}"
-        f"{microbatches} microbatches; fp64, local kernels, {off} off"
+        f"{microbatches} microbatches{pairs}; fp64, local kernels, {off} off"
     )
 
 

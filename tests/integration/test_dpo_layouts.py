@@ -17,7 +17,9 @@ from megatron_lite.config import DpoConfig
 from megatron_lite.formats.hf_families import MODEL_FAMILIES
 from megatron_lite.recipes import build_workload
 from megatron_lite.spec import loss_chunks
+from megatron_lite.spec.model import spec_of
 from megatron_lite.verify.traces import trace_rank, whole_tensors
+from tests.checkpoint.lora.adapters import save_adapter
 from tests.data.dpo.pairs import DpoOracle, pairs
 from tests.data.sft.chats import write_rows
 from tests.support import words
@@ -37,8 +39,9 @@ class Case:
     lr: float = 0.05
     size: int = len(ROWS)
     flags: str = ""
-    frozen: str = "nothing"  # in transformers' names
+    frozen: str = ""  # in transformers' names
     chunk_rows: int = loss_chunks.CPU_ROWS
+    lora_tokens: tuple | None = None  # with LoRA: the tokens whose rows train too
 
 
 CASES = {
@@ -48,6 +51,8 @@ CASES = {
     "pairs longer than a chunk": Case(flags="--micro-batch-size 2", chunk_rows=8),
     "idle ranks": Case(size=1),
     "frozen output": Case(sft_weight=0.5, flags="--freeze output*", frozen="lm_head.weight"),
+    "LoRA": Case(lora_tokens=(), flags="--lora-dropout 0.5"),
+    "LoRA with tokens' rows": Case(lora_tokens=(1, 300)),
 }
 
 
@@ -68,6 +73,28 @@ LAYOUTS = [
 ]
 
 
+@cache
+def adapter_of(model, tokens):
+    """PEFT's, with random values in both factors. It is part of the reference model."""
+    if tokens is None:
+        return None
+    rows = {"embed_tokens": list(tokens), "lm_head": list(tokens)} if tokens else None
+    folder = model.with_name(f"{model.name}-adapter-{len(tokens)}")
+    modules = ["q_proj", "v_proj", "o_proj"]
+    return save_adapter(model, folder, target_modules=modules, trainable_token_indices=rows)
+
+
+def our_names(config, family, key):
+    """The tensors that make up one of transformers' or PEFT's."""
+    key, spec = key.removeprefix("base_model.model."), spec_of(config)
+    if "trainable_tokens" in key:
+        return [(spec.output_rows if key.startswith("lm_head") else spec.word_rows).name]
+    module, _, factor = key.partition(".lora_")
+    tensor = hf_tensors(MODEL_FAMILIES[family], config.model)[module + ".weight" * bool(factor)]
+    names = [part.name for fused in tensor.slices.values() for part in fused.parts]
+    return [names[0].replace("weight", f"lora_{factor[0].lower()}")] if factor else names
+
+
 def trace_all(jobs):
     traces, usual = [], loss_chunks.CPU_ROWS
     for config, chunk_rows in jobs:
@@ -81,11 +108,13 @@ def trace_all(jobs):
 
 @pytest.fixture(scope="module", params=LAYOUTS)
 def done(request, tmp_path_factory):
-    """The model's folder and config, and what each case gave under one layout."""
+    """The model's folder, and each case's config and what it gave under one layout."""
     model, ranks, layout = request.param
     model, folder, jobs = request.getfixturevalue(model), tmp_path_factory.mktemp("dpo"), []
     for case in CASES.values():
+        adapter = adapter_of(model, case.lora_tokens)
         flags = words(
+            *(("--lora-adapter", adapter) if adapter else ()),
             f"{SGD} {layout} --seq-length 96 --global-batch-size {case.size} --lr {case.lr}",
             f"--dpo-loss {case.kind} --dpo-beta {case.beta} --dpo-sft-weight {case.sft_weight}",
             *("--pretrained-checkpoint", model, "--data-cache-path", folder, case.flags),
@@ -97,26 +126,26 @@ def done(request, tmp_path_factory):
         jobs.append((config, case.chunk_rows))
     by_rank = run_on_ranks(ranks, trace_all, jobs) if ranks > 1 else [trace_all(jobs)]
     found = (
-        whole_tensors(config, [box for trace in traces for box in trace])
-        for traces in zip(*by_rank, strict=True)
+        (config, whole_tensors(config, [box for trace in traces for box in trace]))
+        for (config, _), *traces in zip(jobs, *by_rank, strict=True)
     )
-    return model, config, dict(zip(CASES, found, strict=True))
+    return model, dict(zip(CASES, found, strict=True))
 
 
 @cache
 def expected(model, case):
-    oracle = DpoOracle(model, case.beta, case.kind, case.sft_weight)
-    for name, weight in oracle.model.named_parameters():
-        weight.requires_grad_(name != case.frozen)
+    adapter = adapter_of(model, case.lora_tokens)
+    oracle = DpoOracle(model, case.beta, case.kind, case.sft_weight, adapter)
+    if case.frozen:
+        oracle.model.get_parameter(case.frozen).requires_grad_(False)
     steps = [oracle.step(ROWS[: case.size], case.lr) for _ in range(2)]
     return oracle.model.config.model_type, steps, oracle.score(HELD_OUT)
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_losses_and_gradients_are_those_of_transformers(done, name):
-    model, config, found = done[0], done[1], done[2][name]
+    model, (config, found) = done[0], done[1][name]
     family, steps, score = expected(model, CASES[name])
-    tensors = hf_tensors(MODEL_FAMILIES[family], config.model)
     for step, (loss, margins, gradients) in enumerate(steps, 1):
         assert found["loss", step, "training loss"] == pytest.approx(loss, rel=1e-9)
         assert found["loss", step, "reward_margin"] == pytest.approx(
@@ -125,15 +154,16 @@ def test_losses_and_gradients_are_those_of_transformers(done, name):
         assert found["loss", step, "reward_accuracy"] == (margins > 0).double().mean().item()
         largest = max(gradient.abs().max() for gradient in gradients.values())
         for key, gradient in gradients.items():
-            parts = (part for fused in tensors[key].slices.values() for part in fused.parts)
-            ours = torch.cat([torch.tensor(found["gradients", step, p.name]) for p in parts])
+            parts = our_names(config, family, key)
+            ours = torch.cat([torch.tensor(found["gradients", step, p]) for p in parts])
             assert (ours.view_as(gradient) - gradient).abs().max() < 1e-9 * largest, key
     for key, value in score.items():
         assert found["loss", 2, f"validation {key}"] == pytest.approx(value, rel=1e-9)
 
 
 def test_the_first_loss_is_ln_2(done):
-    assert done[2]["sigmoid"]["loss", 1, "training loss"] == pytest.approx(math.log(2), rel=1e-12)
+    for _, found in (done[1]["sigmoid"], done[1]["LoRA"]):
+        assert found["loss", 1, "training loss"] == pytest.approx(math.log(2), rel=1e-12)
 
 
 def test_the_hinge_is_tried_on_both_sides(chat_model):

@@ -11,7 +11,14 @@ import torch.distributed as dist
 
 from megatron_lite.commands import verify
 from megatron_lite.commands.local_ranks import run_on_ranks
-from megatron_lite.config import KernelConfig, OptimizerConfig, RouterConfig, ScheduleConfig
+from megatron_lite.config import (
+    DpoConfig,
+    KernelConfig,
+    OptimizerConfig,
+    PretrainConfig,
+    RouterConfig,
+    ScheduleConfig,
+)
 from megatron_lite.verify.miniature import in_one_process, miniature, with_bf16_gradients
 from megatron_lite.verify.traces import BF16_TOLERANCE, differences, report, trace_rank
 from tests.collectives import find_deadlock, record_communication
@@ -60,7 +67,8 @@ def job(model=GPT, layers=2, rows=2, batch=8, steps=2, freeze=(), router=BALANCE
     model = replace(model, num_layers=layers, init_method_std=0.1, moe_layer_freq=pattern)
     model = replace(model, no_rope_freq=(model.no_rope_freq * layers)[:layers])
     model = replace(model, window_attn_skip_freq=(model.window_attn_skip_freq * layers)[:layers])
-    config = tiny_config(model, **layout)
+    recipe = layout.pop("recipe", PretrainConfig())
+    config = replace(tiny_config(model, **layout), recipe=recipe)
     sizes = {"micro_batch_size": rows, "global_batch_size": batch, "train_iters": steps}
     return replace(
         config,
@@ -410,6 +418,7 @@ FEATURES = {
     "experts": {"dp": 2, "ep": 2},
     "frozen": {"freeze": ("embedding.*", "layers.[0-3].*", "*.k.weight", "layers.5.mlp*")},
     "LoRA": {},
+    "DPO": {"recipe": DpoConfig(dpo_beta=2.0, dpo_sft_weight=0.3)},
 }
 EXCLUSIVE = [
     {"ZeRO-2", "ZeRO-3"},
@@ -445,7 +454,7 @@ def sweep_job(number, features, model=None):
         ]
     if "more ranks than groups" in features and not model.multi_latent_attention:
         model = replace(model, num_query_groups=1)
-    if model.position_embedding_type == "rope" and number % 4 < 2:
+    if model.position_embedding_type == "rope" and number % 4 < 2 and "DPO" not in features:
         model = replace(model, mtp_num_layers=2, mtp_use_repeated_layer=number % 8 > 3)
     layout = layout_of(features)
     if model.num_experts and "tp" in layout:

@@ -30,7 +30,7 @@ class Jobs:
         """One job, in this process."""
         argv = self.flags(*flags)
         megatron_lite.finetune(argv, **options)
-        return _job(argv)
+        return job_of(argv)
 
     def on_ranks(self, ranks, jobs):
         """For `{name: (flags, make_valid_sets)}`: each job's records, or each rank's failure."""
@@ -38,7 +38,7 @@ class Jobs:
         by_rank = run_on_ranks(ranks, _run_all, planned) if ranks > 1 else [_run_all(planned)]
         failures = zip(*by_rank, strict=True)
         return {
-            name: list(failed) if any(failed) else _job(argv)
+            name: list(failed) if any(failed) else job_of(argv)
             for name, (argv, _), failed in zip(jobs, planned, failures, strict=True)
         }
 
@@ -55,7 +55,7 @@ def _run_all(jobs):
     return failures
 
 
-def _job(argv):
+def job_of(argv):
     return Job([0], "", [json.loads(line) for line in Path(argv[-1]).read_text().splitlines()])
 
 

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 
 from megatron_lite import TrainingHooks, api, cli
 from megatron_lite.arguments.environment import read_launch
+from megatron_lite.arguments.parse import parse
+from megatron_lite.config import RECIPES
 from megatron_lite.data.prefetch import Prefetcher
 from megatron_lite.model.forward_step import ForwardStep
 from megatron_lite.spec.stages import rank_flops
@@ -48,8 +50,8 @@ def on_exact_clock(argv, hooks=()):
     clock = ManualClock()
     before_each_forward(lambda rank, flops: clock.advance(flops / TFLOPS / 1e12))
     command, *flags = argv
-    start = api.finetune if command == "sft" else api.pretrain
-    start(flags, hooks=[SlowSaves(clock), *hooks], clock=clock)
+    invocation = parse(flags, recipe=RECIPES[command], world_size=read_launch().world_size)
+    api.run_invocation(invocation, [SlowSaves(clock), *hooks], clock)
 
 
 @dataclass(frozen=True)

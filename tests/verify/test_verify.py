@@ -117,6 +117,14 @@ def test_the_command_proves_a_large_layout(capsys):
     assert "4 ranks (TP 2, CP 1, DP 2, PP 1)" in output and "match: everything" in output
 
 
+@pytest.mark.slow
+def test_the_command_proves_dpo(capsys):
+    flags = "--sft --dpo-loss ipo --context-parallel-size 2 --pipeline-model-parallel-size 2"
+    assert cli.main(words("verify", LLAMA_70B, flags)) == 0
+    output = capsys.readouterr().out
+    assert "microbatches of DPO pairs" in output and "match: everything" in output
+
+
 def test_latent_attention_and_each_kind_of_rope_survive():
     latent = LLAMA_70B.replace("--group-query-attention", "--multi-latent-attention")
     flags = "--q-lora-rank 1536 --rotary-scaling-factor 40 --tensor-model-parallel-size 8"

@@ -5,8 +5,8 @@ import random
 
 import torch
 import torch.nn.functional as F
-from torch.overrides import TorchFunctionMode
 
+from tests.checkpoint.lora.adapters import InFloat64
 from tests.data.sft.chats import TAGGED_CHATML, WORDS, assistant, user
 
 
@@ -27,29 +27,23 @@ def pairs(count, seed=0):
     ]
 
 
-class _NoFloat32(TorchFunctionMode):
-    """transformers computes its norms, angles and routers in fp32 even in an fp64 model."""
-
-    def __torch_function__(self, function, types, args=(), kwargs=None):
-        def wide(value):
-            return torch.float64 if value is torch.float32 else value
-
-        function = torch.Tensor.double if function is torch.Tensor.float else function
-        return function(*map(wide, args), **{k: wide(v) for k, v in (kwargs or {}).items()})
-
-
 class DpoOracle:
     """A policy and a frozen copy of it, in fp64, on one side of one pair at a time."""
 
-    def __init__(self, folder, beta=0.1, kind="sigmoid", sft_weight=0.0):
+    def __init__(self, folder, beta=0.1, kind="sigmoid", sft_weight=0.0, adapter=None):
         import transformers
 
         self.beta, self.kind, self.sft_weight = beta, kind, sft_weight
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
         self.model = transformers.AutoModelForCausalLM.from_pretrained(folder).double()
         self.model.set_experts_implementation("eager")  # its grouped product takes no fp64
-        with _NoFloat32():
+        with InFloat64():
             self.model.model.rotary_emb = type(self.model.model.rotary_emb)(self.model.config)
+        if adapter:
+            import peft
+
+            self.model = peft.PeftModel.from_pretrained(self.model, adapter, is_trainable=True)
+            self.model.double()
         self.reference = copy.deepcopy(self.model).requires_grad_(False)
 
     def log_probabilities(self, model, row, side):
@@ -64,7 +58,7 @@ class DpoOracle:
         )
         ids, mask = torch.tensor(whole["input_ids"]), torch.tensor(whole["assistant_masks"]).bool()
         mask[: len(prompt["input_ids"])] = False
-        with _NoFloat32():
+        with InFloat64():
             logits = model(ids[None]).logits[0, :-1]
         return -F.cross_entropy(logits, ids[1:], reduction="none")[mask[1:]]
 
