@@ -120,6 +120,7 @@ def test_pairs_and_sets_that_come_later_are_scored_by_the_starting_weights(jobs,
         assert reported(record) == expected
 
 
+@pytest.mark.slow
 def test_starting_weights_that_are_gone_or_changed_are_asked_for(jobs, unbroken):
     run, moved = jobs.folder / "run", jobs.folder / "moved"
     short = jobs.run("--train-iters 1 --save", run)
@@ -150,6 +151,7 @@ def test_lora_goes_back_to_its_starting_weights_too(jobs, start):
     assert short.losses + longer.losses == whole
 
 
+@pytest.mark.slow
 def test_random_starting_weights_are_drawn_again(jobs):
     model = (
         "--num-layers 1 --hidden-size 16 --num-attention-heads 2 --max-position-embeddings 128",
@@ -160,6 +162,7 @@ def test_random_starting_weights_are_drawn_again(jobs):
     assert longer.losses == jobs.run("--train-iters 3", model=model).losses[1:]
 
 
+@pytest.mark.slow
 def test_damaged_scores_make_the_run_fall_back_to_an_older_checkpoint(jobs, unbroken, capsys):
     run = jobs.folder / "run"
     jobs.run("--exit-interval 2 --save-interval 1 --save", run)
@@ -169,6 +172,7 @@ def test_damaged_scores_make_the_run_fall_back_to_an_older_checkpoint(jobs, unbr
     assert f"{scores} is damaged" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_a_new_run_from_a_checkpoint_takes_it_as_the_reference(jobs, unbroken):
     job = jobs.run("--train-iters 1 --pretrained-checkpoint", unbroken[0].folder / "run")
     assert job.losses == [pytest.approx(math.log(2), rel=1e-7)]
@@ -243,6 +247,7 @@ def test_a_long_reference_pass_is_no_hang_and_no_slow_start(jobs):
     assert float(job.output.split("under the reference model in ")[1].split()[0]) > 6
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_progress_bar(jobs, capsys, monkeypatch):
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     jobs.run("--train-iters 1")
@@ -304,6 +309,7 @@ def test_the_memory_estimate_is_within_15_percent(jobs, flags):
     assert estimate.total / measured == pytest.approx(1, abs=0.15)
 
 
+@pytest.mark.slow
 def test_the_report_and_the_comparison_read_margins_from_every_output(jobs, unbroken, capsys):
     folder, page = unbroken[0].folder, jobs.folder / "page.html"
     metrics, log = folder / "metrics-1.jsonl", jobs.folder / "log.txt"
