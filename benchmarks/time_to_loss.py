@@ -1,8 +1,8 @@
 """Wall time to the Shakespeare recipe's loss, with Muon and with a tuned Adam.
 
-Each run is the whole of `examples/tiny_shakespeare.py`: preprocessing, start-up, training and
-validation. Only optimizer and schedule flags differ. The runs take turns, and each round is
-compared with its own run of the recipe.
+Each run is `examples/tiny_shakespeare.py`, and only optimizer and schedule flags differ. The job's
+time is the trainer's own wall clock: start-up, training and validation. The script's adds
+preprocessing and imports. The runs take turns, and each round has its own run of the recipe.
 """
 
 import argparse
@@ -31,7 +31,8 @@ CONTENDERS = {  # the recipe runs in the middle, so that both others are close t
 class Outcome(NamedTuple):
     steps: int
     loss: float
-    seconds: float
+    job_seconds: float
+    script_seconds: float
 
 
 def run(text: Path, flags: str) -> Outcome:
@@ -43,8 +44,9 @@ def run(text: Path, flags: str) -> Outcome:
             sys.exit(status)
         seconds = time.perf_counter() - started
         records = map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines())
-    score = [record for record in records if record["event"] == "eval"][-1]
-    return Outcome(score["iteration"], score["loss"], seconds)
+    last = {record["event"]: record for record in records}
+    score = last["eval"]
+    return Outcome(score["iteration"], score["loss"], last["summary"]["wall_s"], seconds)
 
 
 def main() -> None:
@@ -53,19 +55,23 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, choices=range(1, 10), default=3, metavar="N")
     args = parser.parse_args()
 
+    run(args.text, "--train-iters 2 --lr-warmup-iters 0")  # or the first would find the disk cold
     outcomes: dict[str, list[Outcome]] = {name: [] for name in CONTENDERS}
     for _ in range(args.rounds):
         for name, flags in CONTENDERS.items():
             outcomes[name].append(outcome := run(args.text, flags))
-            print(f"{name}: {outcome.loss:.4f} in {outcome.seconds:.1f} s", file=sys.stderr)
+            print(f"{name}: {outcome}", file=sys.stderr)
+
+    def cell(name: str, clock: str) -> str:
+        own, recipe = ([getattr(each, clock) for each in outcomes[n]] for n in (name, RECIPE))
+        share = statistics.median(a / b for a, b in zip(own, recipe, strict=True))
+        return f"{statistics.median(own):.1f} s, {share:.0%}"
 
     def row(name: str) -> tuple[object, ...]:
-        own, pairs = outcomes[name], zip(outcomes[name], outcomes[RECIPE], strict=True)
-        share = statistics.median(ours.seconds / recipe.seconds for ours, recipe in pairs)
-        seconds = statistics.median(each.seconds for each in own)
-        return name, own[0].steps, f"{own[0].loss:.3f}", f"{seconds:.1f}", f"{share:.0%}"
+        first, times = outcomes[name][0], (cell(name, c) for c in ("job_seconds", "script_seconds"))
+        return name, first.steps, f"{first.loss:.3f}", *times
 
-    header = ("Optimizer", "Steps", "Validation loss", "Seconds", "Of the recipe's time")
+    header = ("Optimizer", "Steps", "Validation loss", "The job", "The whole script")
     print_table(header, map(row, CONTENDERS))
 
 
