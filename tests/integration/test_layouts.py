@@ -416,12 +416,15 @@ FEATURES = {
     "full recomputation": {"recompute_granularity": "full"},
     "selective recomputation": {"recompute_granularity": "selective"},
     "experts": {"dp": 2, "ep": 2},
+    "Muon": {},
     "frozen": {"freeze": ("embedding.*", "layers.[0-3].*", "*.k.weight", "layers.5.mlp*")},
     "LoRA": {},
     "DPO": {"recipe": DpoConfig(dpo_beta=2.0, dpo_sft_weight=0.3)},
 }
 EXCLUSIVE = [
     {"ZeRO-2", "ZeRO-3"},
+    {"ZeRO-2", "Muon"},
+    {"ZeRO-3", "Muon"},
     {"given ends", "balanced"},
     {"full recomputation", "selective recomputation"},
 ]
@@ -462,6 +465,8 @@ def sweep_job(number, features, model=None):
     microbatches = (1, 3, 5)[number // 2 % 3]
     batch = 2 * microbatches * layout.get("dp", 1)
     config = job(model, layers=7, batch=batch, ddp_bucket_size=10_000, **layout)
+    if "Muon" in features:
+        config = replace(config, optimizer=replace(config.optimizer, optimizer="muon"))
     return (
         with_lora(config, token_ids=TOKEN_IDS[: 99 * (number % 2)])
         if "LoRA" in features
