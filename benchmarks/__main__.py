@@ -17,6 +17,7 @@ SPEED = (
     "generation",
     "parallel",
     "zero_bubble",
+    "sharding",
     "data",
     "checkpoint",
     "stragglers",

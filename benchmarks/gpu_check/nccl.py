@@ -39,6 +39,7 @@ JOB = """
 TP = "--tensor-model-parallel-size 2 --sequence-parallel"
 PP = "--pipeline-model-parallel-size 2 --num-layers-per-virtual-pipeline-stage 1"
 DP = "--use-distributed-optimizer --overlap-grad-reduce --overlap-param-gather"
+ZERO_2 = "--use-megatron-fsdp --data-parallel-sharding-strategy optim_grads"
 SPARSE = "--num-experts 4 --moe-ffn-hidden-size 128 --moe-aux-loss-coeff 0.01"
 LAYOUTS = {
     "TP 2, sequence parallel": (2, TP),
@@ -46,6 +47,8 @@ LAYOUTS = {
     "DP 2, distributed optimizer, overlapped": (2, DP),
     "CP 2": (2, "--context-parallel-size 2"),
     "EP 2": (2, f"{SPARSE} --expert-model-parallel-size 2 {DP}"),
+    "ZeRO-3": (2, "--use-megatron-fsdp"),
+    "ZeRO-2, two optimizer instances": (4, f"{ZERO_2} --num-distributed-optimizer-instances 2"),
     "TP 2 x PP 2 x DP 2": (8, f"{TP} {PP} {DP}"),
 }
 TOLERANCE = 1e-4  # relative; the jobs run in fp32

@@ -14,6 +14,7 @@ def narrating(argv):
 
     C is the start of a collective, and c the wait for one; f is a layer's forward pass, and w a
     weight-gradient product. | is the all-reduce over all ranks that comes before each update.
+    G and g are those of a broadcast, with which ZeRO-3 gathers weights over gloo.
     """
     log = record_communication()
 
@@ -32,7 +33,8 @@ def narrating(argv):
         waits = isinstance(event, Wait)
         if (event.operation if waits else event).group == dist.group.WORLD.group_name:
             return "" if waits else "|"
-        return "c" if waits else "C"
+        letter = "G" if (event.operation if waits else event).kind == "broadcast" else "C"
+        return letter.lower() if waits else letter
 
     note_calls(linear, "accumulate_wgrad_", "w")
     note_calls(TransformerLayer, "forward", "f")
@@ -64,3 +66,13 @@ def test_the_backward_collective_is_under_way_during_the_weight_gradient():
     for flags in ("", "--sequence-parallel"):
         step = second_step("--tensor-model-parallel-size 2 --micro-batch-size 8", flags)
         assert step.count("Cwc") == 4  # two column-parallel layers in each of two blocks
+
+
+def test_zero_3_gathers_the_next_layer_and_reduces_the_last_while_one_computes():
+    flags = "--num-layers 4 --global-batch-size 4 --ddp-bucket-size 10000"
+    step = second_step("--use-megatron-fsdp --distributed-backend gloo", flags)
+    step = step.replace("GG", "G").replace("gg", "g")  # each of the two ranks broadcasts
+    vectors, forward = "Cc", "GGg" + 3 * "Ggf" + "gf"
+    # The last layer is still whole, and so is the tied embedding, which is reduced at the end.
+    backward = "Gwwww" + "GCgwwww" + "GcCgwwww" + "cCgwwww" + "cC" + "cCc"
+    assert step == vectors + forward + backward + vectors
