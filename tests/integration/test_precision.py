@@ -16,6 +16,8 @@ from tests.checkpoint.support import (
     tensors_in,
     train,
 )
+from tests.data.sft.chats import assistant, conversations, write_rows
+from tests.recipes.sft_jobs import BASE
 from tests.support import TINY_JOB, launch, words
 
 GRADIENTS = "--bf16 --grad-reduce-in-bf16"
@@ -93,6 +95,17 @@ def test_a_run_learns_as_it_does_with_fp32_state(tmp_path, monkeypatch, optimize
     wide, narrow = (launch(*flags, types, ranks=2).losses for types in ("--bf16", NARROW))
     assert wide[-1] < wide[0] - 0.2
     assert narrow != wide and narrow == pytest.approx(wide, abs=0.01)
+
+
+@slow
+def test_dpo_on_adapters_learns_as_it_does_with_fp32_state(chat_model, tmp_path):
+    chats = [row["messages"] for row in conversations(8)]
+    pairs = [{"chosen": chat, "rejected": [*chat[:-1], assistant("no no")]} for chat in chats]
+    flags = (BASE, "--lora-rank 4 --train-iters 4 --pretrained-checkpoint", chat_model, ZERO1)
+    flags += ("--lr 0.01 --data-path", write_rows(tmp_path / "pairs.jsonl", pairs))
+    wide, narrow = (launch(*flags, t, ranks=2, command="dpo").losses for t in ("--bf16", NARROW))
+    assert wide[-1] < wide[0] - 0.1
+    assert narrow == pytest.approx(wide, abs=0.02)
 
 
 @slow
