@@ -98,4 +98,5 @@ def test_each_layer_is_gathered_once_a_step_and_saves_what_the_plan_says():
         measured.append(peak)
         estimated.append(peak_memory(config.with_vocabulary(config.tokenizer.vocab_size)))
     assert estimated == pytest.approx(measured, rel=0.1)
-    assert measured[0] - measured[1] >= estimated[0] - estimated[1] > 0.1 * estimated[0]
+    layer = 2 * 128 * (4 * 128 + 2 * 512)  # three quarters of each go, and two are being gathered
+    assert measured[0] - measured[1] >= estimated[0] - estimated[1] == (8 * 3 // 4 - 2) * layer
