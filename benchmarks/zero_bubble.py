@@ -54,7 +54,7 @@ def measure(shape: Shape, rounds: int) -> None:
         ],
     )
     ratios = [b / a for a, b in zip(*(results[name].rates for name in SCHEDULES), strict=True)]
-    low, _, high = statistics.quantiles(ratios * 2)
+    low, _, high = statistics.quantiles(ratios * 2)  # twice, since it refuses a single round
     print(f"The middle half of the rounds' ratios is from {low:.2f}x to {high:.2f}x.")
     print(f"A product takes {alone.over(both):.2f}x as long while the other core is busy.\n")
 
