@@ -14,6 +14,11 @@ from megatron_lite.arguments.generation import parse_generate
 from megatron_lite.config import Config, GenerationConfig
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
+PEERS = {
+    "eager": "transformers",
+    "mkl": "transformers, without oneDNN",
+    "compiled": "transformers, static cache, compiled",
+}
 PROMPTS = (
     "A tensor-parallel layer splits each matrix over several ranks, and the reason for that is",
     "Once upon a time",
@@ -33,20 +38,15 @@ def main() -> None:
     parser.add_argument("--batches", type=int, nargs="+", default=[1, len(PROMPTS)])
     parser.add_argument("--new-tokens", type=int, default=48)
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument(
-        "--no-compile", action="store_true", help="leave out the slowly compiled peer"
-    )
+    parser.add_argument("--peers", nargs="+", choices=PEERS, default=list(PEERS))
     args = parser.parse_args()
-    peers = {"dynamic cache": False} | ({} if args.no_compile else {"static cache, compiled": True})
     rows = []
     for size in args.batches:
         job = (args.model, PROMPTS[:size], args.new_tokens)
         contenders = [Contender("megatron_lite", partial(_ours, *job), tuned_allocator=True)]
-        for name, compiled in peers.items():
-            run = partial(_transformers, *job, compiled)
-            contenders += [
-                Contender(f"transformers, {name}", run, tuned_allocator=True, onednn=True)
-            ]
+        for peer in args.peers:
+            run = partial(_transformers, *job, peer == "compiled")
+            contenders += [Contender(PEERS[peer], run, tuned_allocator=True, onednn=peer != "mkl")]
         results = interleave(contenders, args.rounds, warmup=1)
         ours = results["megatron_lite"]
         rows += [
