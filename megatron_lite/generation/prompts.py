@@ -123,6 +123,8 @@ def read_prompts(
         unread.update(left)
     if not prompts:
         raise DataError(f"{path} has no prompts; write one on each line.")
+    if empty := sum(not prompt.text for prompt in prompts):
+        say(f"{path}: {empty:,} of {len(prompts):,} prompts are empty, and start a new document")
     if unread:
         keys = (key.replace("{}", f"{count:,}") for key, count in unread.most_common(10))
         say(f"{path}: keys that are not read: {', '.join(keys)}")
@@ -151,9 +153,11 @@ def _read_row(row: Mapping[str, Any], encoder: PromptEncoder) -> tuple[Prompt, M
     reader = ValueReader()
     with reader.fields(row, "row") as fields:
         if (text := fields.take("prompt", "text")) is None:
+            keys = sorted(fields.unread())
+            found = f"values only for {preview(keys)}" if keys else "no values"
             raise BadRow(
                 'expected "prompt" or "text" to continue, or "messages" or "instruction" to reply '
-                f"to, but the row has values only for {preview(sorted(fields.unread()))}"
+                f"to, but the row has {found}"
             )
         text = reader.text(text, "the prompt")
     return encoder.text(text), reader.unread

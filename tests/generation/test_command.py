@@ -5,6 +5,7 @@ import io
 import json
 import sys
 
+import numpy as np
 import pytest
 import torch
 
@@ -14,6 +15,7 @@ from megatron_lite.generation.terminal import TextStream
 from tests.checkpoint.models import NULL, save_random_model
 from tests.data.sft.chats import CHATML, assistant, user, write_rows
 from tests.generation.support import REPLY, SHOWN_REPLY, generate, write_scripted_model
+from tests.support import GOLDEN, golden
 
 
 class Screen(io.StringIO):
@@ -86,6 +88,19 @@ def test_a_checkpoint_brings_the_template_and_the_stop_that_it_was_trained_with(
     )
     assert base["text"] == "AB<|end|>CD"
     assert (tuned["text"], tuned["iteration"]) == ("AB", 1) and "a<|end|>" in tuned["prompt"]
+
+
+def test_a_megatron_checkpoint_is_described_by_flags(reference_dir):
+    (case,) = (case for case in golden("models")["cases"] if case["name"] == "llama")
+    flags = " ".join(case["flags"]).replace("--seq-length 12", "")
+    megatrons = np.load(GOLDEN / "model" / "llama.npz")
+    ids, logits = megatrons["io.tokens"][0], megatrons["io.logits"][0]
+    records = generate(
+        *("--load", reference_dir / "golden" / "model" / "llama_torch_dist_0.16", flags),
+        "--tokenizer-type NullTokenizer --vocab-size 128 --max-new-tokens 1 --prompt",
+        *(repr(" ".join(map(str, ids[:length]))) for length in range(1, 9)),
+    )
+    assert [record["tokens"][0] for record in records] == logits[:8].argmax(axis=1).tolist()
 
 
 def live_bytes():

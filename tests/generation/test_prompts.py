@@ -75,17 +75,25 @@ def test_keys_that_are_not_read_are_named(tokenizer, tmp_path):
     ("line", "message"),
     [
         ('{"promt": "a"}', 'expected "prompt" or "text".*promt'),
+        ('{"prompt": null}', "the row has no values"),
         ("the cat", "must be a JSON object.*end the file's name in .txt"),
         ('{"messages": [{"role": "assistant", "content": "a"}]}', "no message to reply to"),
         ('{"prompt": "%s"}' % ("~" * 63), "has 64 tokens, and the model has 64 positions"),
         ('{"prompt": "%s"}' % ("~" * 10**6), "has 1,000,000 characters, and the model has 64"),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_a_bad_row_is_named_by_its_line(tokenizer, tmp_path, line, message):
     (path := tmp_path / "rows.jsonl").write_text(f'{{"prompt": "a"}}\n\n{line}\n')
     with pytest.raises(DataError, match=f"rows.jsonl:3: .*{message}"):
         read(tokenizer, path)
+
+
+def test_an_empty_cell_is_counted_aloud(tokenizer, tmp_path):
+    notes = []
+    (path := tmp_path / "cells.csv").write_text("id,prompt\n1,\n2,a\n")
+    assert [prompt.text for prompt in read(tokenizer, path, notes)] == ["", "a"]
+    assert "1 of 2 prompts are empty" in notes[0]
 
 
 def test_a_file_with_no_prompts_is_refused(tokenizer, tmp_path):
