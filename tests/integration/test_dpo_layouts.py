@@ -89,6 +89,11 @@ def our_names(config, family, key):
     key, spec = key.removeprefix("base_model.model."), spec_of(config)
     if "trainable_tokens" in key:
         return [(spec.output_rows if key.startswith("lm_head") else spec.word_rows).name]
+    stack, is_stacked, kind = key.partition(".experts.")
+    if is_stacked and kind.endswith("_proj"):  # in memory; files hold each expert by itself
+        kinds, experts = kind.split("_")[:-1], range(config.model.num_experts)
+        keys = (f"{stack}.experts.{e}.{each}_proj.weight" for e in experts for each in kinds)
+        return [name for each in keys for name in our_names(config, family, each)]
     module, _, factor = key.partition(".lora_")
     tensor = hf_tensors(MODEL_FAMILIES[family], config.model)[module + ".weight" * bool(factor)]
     names = [part.name for fused in tensor.slices.values() for part in fused.parts]
@@ -156,7 +161,7 @@ def test_losses_and_gradients_are_those_of_transformers(done, name):
         for key, gradient in gradients.items():
             parts = our_names(config, family, key)
             ours = torch.cat([torch.tensor(found["gradients", step, p]) for p in parts])
-            assert (ours.view_as(gradient) - gradient).abs().max() < 1e-9 * largest, key
+            assert (ours.view_as(gradient) - gradient).abs().max() <= 1e-9 * largest, key
     for key, value in score.items():
         assert found["loss", 2, f"validation {key}"] == pytest.approx(value, rel=1e-9)
 
