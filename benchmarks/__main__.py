@@ -13,6 +13,7 @@ SPEED = (
     "moe",
     "attention",
     "sft",
+    "lora",
     "dpo",
     "generation",
     "parallel",
@@ -32,7 +33,7 @@ HAVE_SCALE_FLAG = ("data", "sft", "checkpoint")
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--chats", type=Path, help="conversations, for the SFT benchmark")
+    parser.add_argument("--chats", type=Path, help="conversations, for the fine-tuning benchmarks")
     parser.add_argument("--text", type=Path, help="Tiny Shakespeare, for the time to a loss")
     parser.add_argument("--scale", action="store_true", help="measure how costs grow with size")
     args = parser.parse_args()
@@ -43,7 +44,7 @@ def main() -> None:
         module = f"benchmarks.{name}"
         print(f"## {str(import_module(module).__doc__).splitlines()[0]}\n", flush=True)
         flags = ["--scale"] if args.scale and name in HAVE_SCALE_FLAG else []
-        if name in ("sft", "dpo"):
+        if name in ("sft", "lora", "dpo"):
             if not (args.chats and args.chats.is_file()):
                 print("Skipped: give a file of conversations, as in `make bench CHATS=FILE`.\n")
                 continue

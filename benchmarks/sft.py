@@ -60,9 +60,9 @@ def main() -> None:
 
 
 def measure_speed(shape: Shape, flags: list[str], rounds: int) -> None:
-    steps = _steps(flags, WARMUP + rounds + 1)
+    steps = steps_of(flags, WARMUP + rounds + 1)
     contenders = [
-        Contender("megatron_lite", partial(_train_ours, flags, steps), tuned_allocator=True),
+        Contender("megatron_lite", partial(train_ours, flags, steps), tuned_allocator=True),
         Contender(PADDED, partial(_train_padded, shape, steps)),
     ]
     if importlib.util.find_spec("trl"):
@@ -83,7 +83,7 @@ def measure_speed(shape: Shape, flags: list[str], rounds: int) -> None:
     timed = steps[WARMUP:-1]
     slots = sum(BATCH * max(len(chat["labels"]) for chat in step) for step in timed)
     targets = sum(label != NO_TARGET for s in timed for chat in s for label in chat["labels"])
-    padding = 1 - sum(map(_tokens, timed)) / slots
+    padding = 1 - sum(map(count_tokens, timed)) / slots
     print(
         f"Of the padded batches, {padding:.0%} is padding and {targets / slots:.0%} carries loss."
     )
@@ -123,7 +123,7 @@ def _workload(flags: list[str]) -> Workload:
     return build_workload(parse(flags, recipe=SftConfig, world_size=1).config, ParallelContext())
 
 
-def _steps(flags: list[str], count: int) -> list[Step]:
+def steps_of(flags: list[str], count: int) -> list[Step]:
     """The batches of our own run, so that the peers can train on the same ones."""
     steps = []
     for batch in itertools.islice(_workload(flags).batches(0, None), count):
@@ -136,7 +136,7 @@ def _steps(flags: list[str], count: int) -> list[Step]:
     return steps
 
 
-def _tokens(step: Step) -> int:
+def count_tokens(step: Step) -> int:
     return sum(len(chat["input_ids"]) for chat in step)
 
 
@@ -154,13 +154,13 @@ def _time_start_up(flags: list[str]) -> tuple[float, float, int]:
     return seconds[0], seconds[1], max(usage.ru_maxrss for usage in usages) // 1024
 
 
-def _train_ours(flags: list[str], steps: list[Step], turn: Turn) -> None:
+def train_ours(flags: list[str], steps: list[Step], turn: Turn) -> None:
     import megatron_lite
     from megatron_lite.hooks import TrainingHooks
 
     class TakingTurns(TrainingHooks):
         def on_train_step_end(self, step: int, loss: float | None, step_time: float = 0.0) -> None:
-            turn(_tokens(steps[step - 1]))
+            turn(count_tokens(steps[step - 1]))
 
     megatron_lite.finetune(flags, hooks=[TakingTurns()])
 
@@ -179,7 +179,7 @@ def _train_padded(shape: Shape, steps: list[Step], turn: Turn) -> None:
             for key, filling in (("input_ids", 0), ("labels", NO_TARGET))
         )
         plain_update(model, optimizer, model(input_ids=ids, labels=labels).loss)
-        turn(_tokens(step))
+        turn(count_tokens(step))
 
 
 def _train_trl(shape: Shape, steps: list[Step], micro_batch_size: int, turn: Turn) -> None:
@@ -189,7 +189,7 @@ def _train_trl(shape: Shape, steps: list[Step], micro_batch_size: int, turn: Tur
 
     class TakingTurns(TrainerCallback):
         def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-            turn(_tokens(steps[state.global_step - 1]))
+            turn(count_tokens(steps[state.global_step - 1]))
 
     for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE"):  # or it would look for other ranks
         del os.environ[name]

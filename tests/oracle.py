@@ -22,10 +22,11 @@ GATES = {
 
 def initial_weights(config):
     weights = {
-        n: torch.empty(s, dtype=torch.float64) for n, s in logical_shapes(config.model).items()
+        n: torch.empty(s, dtype=torch.float64)
+        for n, s in logical_shapes(config.model, config.lora).items()
     }
     shards = [ShardedTensor(name, tuple(w.shape), (0,) * w.ndim, w) for name, w in weights.items()]
-    initialize(shards, model_spec(config.model), config.training.seed)
+    initialize(shards, model_spec(config.model, (), config.lora), config.training.seed)
     return {name: weight.requires_grad_() for name, weight in weights.items()}
 
 

@@ -6,6 +6,7 @@ have Triton and `torch.compile`.
 """
 
 from collections.abc import Sequence
+from itertools import chain
 from typing import NamedTuple
 
 from megatron_lite.config import Config
@@ -86,14 +87,14 @@ class Activations:
         blocks: list[tuple[list[LayerBytes], bool]] = []
         states = 2 * (1 + len(depths)) * self.gathered * self.size  # the loss's gradient, twice
         for depth in (depth for depth in depths if depth.output_needs_dgrad):
-            own = (3 + 2 * _trains(depth.eh_proj)) * self.hidden_bytes + self._dropout_mask()
+            own = (3 + 2 * _saves_input(depth.eh_proj)) * self.hidden_bytes + self._dropout_mask()
             layer = self._layer(depth.layer)
             layer = layer._replace(transient=layer.transient + states)
             blocks += [([LayerBytes(own, 0)], False), ([layer], recomputes_mtp(self.layout))]
         return blocks
 
     def _layer(self, layer: LayerSpec) -> LayerBytes:
-        differ = self.config.training.freeze or self.config.kernels.fp8
+        differ = self.config.training.freeze or self.config.kernels.fp8 or self.config.lora
         kind = layer if differ else (type(layer.mlp), layer.attention.core)
         if kind not in self._known:
             has_backward = layer.needs_dgrad or layer.trains
@@ -106,14 +107,15 @@ class Activations:
         attention, mlp, core = layer.attention, layer.mlp, self._attention(layer)
         saved = _norm_inputs(layer) * self.hidden_bytes + 2 * self._dropout_mask()
         saved += core.saved() + self._around_core()
-        mlp_keeps_input = isinstance(mlp, MoeSpec) or _trains(*mlp.fc1)
+        saved += self._lora(*chain(*attention.products), attention.proj)
+        mlp_keeps_input = isinstance(mlp, MoeSpec) or _saves_input(*mlp.fc1)
         if not (layer.parallel_residual and layer.mlp_norm is None and mlp_keeps_input):
-            saved += _trains(*attention.inputs) * self.normed_bytes  # else it is the MLP's too
+            saved += _saves_input(*attention.inputs) * self.normed_bytes  # else it is the MLP's too
         if isinstance(mlp, MoeSpec):
             in_mlp = self._sparse_mlp(mlp)
         else:
             saved_in_mlp, backward = self._mlp(mlp, "mlp")
-            keeps_input = _trains(*mlp.fc1) or self.layout.recomputes("mlp")
+            keeps_input = _saves_input(*mlp.fc1) or self.layout.recomputes("mlp")
             in_mlp = LayerBytes(keeps_input * self.normed_bytes + saved_in_mlp, backward)
         # The MLP's gradients come first, while all that the layer kept is still there.
         transient = max(in_mlp.transient, core.transient(freed=in_mlp.saved))
@@ -166,10 +168,10 @@ class Activations:
             in_shared = self._mlp(shared, "shared_experts")
             transient = max(transient, in_shared.transient + self.moe.rows_bytes - saved)
             saved += in_shared.saved
-            keeps_input |= _trains(*shared.fc1) or self.layout.recomputes("shared_experts")
+            keeps_input |= _saves_input(*shared.fc1) or self.layout.recomputes("shared_experts")
         if gate := moe.shared_gate:
             saved += self.hidden_bytes  # the shared expert's output
-            keeps_input |= _trains(gate)
+            keeps_input |= _saves_input(gate)
         if self.layout.recomputes("moe"):
             inside = saved + keeps_input * self.hidden_bytes + transient
             return LayerBytes(self.normed_bytes, inside - self.normed_bytes)
@@ -188,8 +190,13 @@ class Activations:
 
     def _mlp_saved(self, mlp: MlpSpec, keeps_output: bool) -> int:
         """The activation's input, and its output for the last linear layer."""
-        tensors = len(mlp.fc1) + (_trains(mlp.down) and keeps_output)
-        return tensors * self._ffn(mlp) * self.size
+        tensors = len(mlp.fc1) + (_saves_input(mlp.down) and keeps_output)
+        return tensors * self._ffn(mlp) * self.size + self._lora(*mlp.fc1, mlp.down)
+
+    def _lora(self, *linears: LinearSpec) -> int:
+        """The input of each adapter's B. Backward draws the mask of any dropout again."""
+        ranks = (each.lora.rank for each in linears if each.lora and each.lora.b.trains)
+        return self.tokens * sum(ranks) * self.size
 
     def _mlp_backward(self, mlp: MlpSpec, keeps_output: bool) -> int:
         # SwiGLU has the incoming gradient and the two halves' joined. Uncompiled, each half's too.
@@ -241,6 +248,10 @@ def _norm_inputs(layer: LayerSpec) -> int:
 
 def _saved(layers: Sequence[LayerBytes]) -> int:
     return sum(layer.saved for layer in layers)
+
+
+def _saves_input(*linears: LinearSpec) -> bool:
+    return any(linear.saves_input for linear in linears)
 
 
 def _trains(*linears: LinearSpec) -> bool:

@@ -60,7 +60,8 @@ def _fp8_elements(
     router = layer.mlp.router.weight if isinstance(layer.mlp, MoeSpec) else None
     dense = experts = 0
     for parameter, count in layer.tally.items():
-        if parameter.role != "matrix" or (only_trained and not parameter.trains):
+        is_left_out = parameter.is_adapter or (only_trained and not parameter.trains)
+        if parameter.role != "matrix" or is_left_out:
             continue
         if parameter.is_expert:
             experts += count * math.prod(parameter.local_shape(etp))

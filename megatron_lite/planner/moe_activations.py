@@ -4,7 +4,7 @@ Each term is a tensor of `model/moe`, or of the permutation and the grouped prod
 """
 
 from megatron_lite.config import Config
-from megatron_lite.spec.model import MoeSpec
+from megatron_lite.spec.model import MlpSpec, MoeSpec
 
 INDEX_BYTES = 8
 
@@ -36,17 +36,18 @@ class MoeActivations:
         # The weighted sum keeps the experts' output, and the activation its input.
         total = self.rows_bytes + (1 + self.gated) * self.ffn_bytes
         # A linear layer saves its input only for its weight's gradient.
-        if any(linear.weight.trains for expert in experts for linear in expert.fc1):
+        if any(linear.saves_input for expert in experts for linear in expert.fc1):
             total += self.rows_bytes
-        if any(expert.down.weight.trains for expert in experts) and not self.recomputes_act:
+        if any(expert.down.saves_input for expert in experts) and not self.recomputes_act:
             total += self.ffn_bytes
+        total += max(map(self._lora, experts))
         # Each row's expert, weight and three indices, and two more to regroup what has arrived.
         indices = 4 + 2 * (self.exchanges and self.local_experts > 1)
         return total + self.rows * (indices * INDEX_BYTES + self.wide) + self._router(moe)
 
     def fp8_change(self, moe: MoeSpec) -> int:
         """What FP8 adds to `saved`: the experts' linear layers keep their inputs in one byte."""
-        if not any(expert.trains for expert in moe.expert_kinds):
+        if self.config.lora or not any(expert.trains for expert in moe.expert_kinds):
             return 0
         wide = self.rows_bytes + self.ffn_bytes * (not self.recomputes_act)
         return (self.rows_bytes + self.ffn_bytes) // self.size - wide
@@ -54,7 +55,7 @@ class MoeActivations:
     def router_keeps_input(self, moe: MoeSpec) -> bool:
         """Whether it saves the layer's input itself, and no jittered or widened copy."""
         jitters = self.config.router.moe_input_jitter_eps
-        return moe.router.weight.trains and not jitters and self._router_size() == self.size
+        return moe.router.saves_input and not jitters and self._router_size() == self.size
 
     def forward(self) -> int:
         """Peak bytes with no backward pass: the experts' input, and their activation or output."""
@@ -76,6 +77,14 @@ class MoeActivations:
             activation = max(activation, (1 + self.gated) * matrices)
         return max(activation, down, self._weighted_sum())
 
+    def _lora(self, expert: MlpSpec) -> int:
+        """The input of each adapter's B; with dropout, also A's own input and its mask."""
+        adapters = [each.lora for each in (*expert.fc1, expert.down) if each.lora]
+        inputs = (a.a.local_shape(self.config.layout.expert_tp)[1] for a in adapters if a.dropout)
+        return self.rows * (
+            sum(a.rank for a in adapters) * self.size + sum(inputs) * (self.size + 1)
+        )
+
     def _weighted_sum(self) -> int:
         """Temporary bytes of the unpermute. Uncompiled, it adds a product and fp32 copies."""
         if self.compiled:
@@ -95,7 +104,7 @@ class MoeActivations:
         model, router, size = self.config.model, self.config.router, self._router_size()
         inputs = self.tokens * model.hidden_size
         total = inputs * self.size if router.moe_input_jitter_eps else 0  # the noise
-        if moe.router.weight.trains and not self.router_keeps_input(moe):
+        if moe.router.saves_input and not self.router_keeps_input(moe):
             total += inputs * size
         if size > self.size:
             total += moe.num_experts * model.hidden_size * size  # the widened weight

@@ -5,6 +5,7 @@ prints the losses of the unbroken run.
 """
 
 import json
+import shutil
 import sys
 from pathlib import Path
 
@@ -84,6 +85,19 @@ def test_it_resumes_with_the_losses_of_the_run_that_saved_it(tmp_path, monkeypat
     assert job.losses == pytest.approx(losses, rel=1e-5)
 
 
+# Its base is the sample "frozen", which it finds beside itself. It was saved under TP 2.
+LORA = "--lora-rank 2 --lora-alpha 3 --add-special-tokens <|end|> --chat-template chat.jinja"
+SFT = "--sft --data-path sums.jsonl --seq-length 64 --max-position-embeddings 64"
+LORA_LOSSES = [5.3736299, 5.2788616, 5.1937934, 5.0481914, 4.9632981]
+
+
+def test_an_adapter_resumes_on_its_base(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_inputs()
+    job = launch(PLAN, SFT, "--use-checkpoint-args --load", sample("lora"))
+    assert job.losses == pytest.approx(LORA_LOSSES, rel=1e-5)
+
+
 def test_it_can_be_exported(tmp_path):
     assert cli.main(["convert", "--load", str(sample("frozen")), "--save", str(tmp_path)]) == 0
     assert json.loads((tmp_path / "config.json").read_text())["vocab_size"] == 258
@@ -100,4 +114,9 @@ def test_only_what_older_releases_would_misread_gets_the_new_version(tmp_path, f
 
 if __name__ == "__main__":
     write_inputs()
-    make(sample(sys.argv[1]).name, MODEL, PLAN, *SAMPLES[sys.argv[1]][:2], ranks=2)
+    if sys.argv[1] == "lora":
+        base = shutil.copytree(sample("frozen"), sample("frozen").name)
+        flags = (SFT, LORA, "--tensor-model-parallel-size 2 --pretrained-checkpoint", base)
+    else:
+        flags = SAMPLES[sys.argv[1]][:2]
+    make(sample(sys.argv[1]).name, MODEL, PLAN, *flags, ranks=2)

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 from functools import partial
 from pathlib import Path
 
@@ -162,6 +163,29 @@ def test_losses_and_checkpoints_are_those_of_local(tmp_path, library, ranks, fla
 
 
 @pytest.mark.slow
+@pytest.mark.slow
+def test_lora_trains_as_on_the_local_kernels_and_in_fp8(tmp_path):
+    model = f"{LLAMA} {SPARSE} --moe-layer-freq 2 --seq-length 32 --max-position-embeddings 32"
+    launch(JOB, model, "--save", tmp_path / "base")
+    flags = words(
+        model,
+        "--lora-rank 16 --lora-target-modules all-linear experts --lr 1e-2",
+        "--tensor-model-parallel-size 2 --sequence-parallel --pretrained-checkpoint",
+        tmp_path / "base",
+    )
+    local = run(tmp_path / "local", [], *flags, ranks=2)
+    job = run(tmp_path / "te", [TRANSFORMER_ENGINE], *flags, RECOMPUTE, ranks=2)
+    assert "checkpoint" in seen(job)
+    assert all_losses(job) == pytest.approx(all_losses(local), rel=1e-5)
+    assert_same_checkpoints(tmp_path / "te", tmp_path / "local")
+
+    in_fp8 = run(tmp_path / "fp8", [TRANSFORMER_ENGINE], *flags, FP8, ranks=2)
+    assert all_losses(in_fp8) == pytest.approx(all_losses(local), rel=1e-2)
+    shutil.rmtree(tmp_path / "fp8" / "iter_0000004")
+    resumed = run(tmp_path / "fp8", [TRANSFORMER_ENGINE], *flags, FP8, ranks=2)
+    assert resumed.losses == in_fp8.losses[2:]
+
+
 def test_scoring_under_fp8_flags_is_that_of_local(tmp_path):
     flags = "--skip-train --fp8-format hybrid --tensor-model-parallel-size 2"
     local = launch(JOB, "--skip-train")

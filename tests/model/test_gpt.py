@@ -26,7 +26,7 @@ from megatron_lite.spec.model import spec_of
 from megatron_lite.verify.probe import probe_samples
 from megatron_lite.verify.traces import trace_rank, whole_tensors
 from tests.oracle import build, initial_weights, logits_of, plain_logits, plain_loss
-from tests.support import GOLDEN, GPT, LATENT, LLAMA, MLA, golden, tiny_config
+from tests.support import GOLDEN, GPT, LATENT, LLAMA, MLA, golden, tiny_config, with_lora
 
 ALONE = ParallelContext()
 MODELS = {
@@ -206,7 +206,27 @@ def test_logits_loss_and_gradient_norm_are_megatrons(case):
 @pytest.mark.parametrize("name", ["gpt2", "llama3", "qwen", "latent"])
 def test_flops_are_those_that_the_operators_perform(name, freeze):
     config = tiny_config(replace(MODELS[name], v_head_dim=14))  # as the keys, so that SDPA runs
-    config = replace(config, training=replace(config.training, freeze=freeze))
+    assert_flops_are_performed(replace(config, training=replace(config.training, freeze=freeze)))
+
+
+@pytest.mark.parametrize(
+    ("name", "modules", "token_ids"),
+    [("llama3", (), (3, 9)), ("gpt2", ("mlp.down",), ()), ("latent", (), ())],
+)
+def test_flops_under_lora(name, modules, token_ids):
+    config = tiny_config(replace(MODELS[name], v_head_dim=14))
+    assert_flops_are_performed(with_lora(config, *modules, token_ids=token_ids))
+
+
+def test_an_adapter_starts_as_in_peft():
+    weights = initial_weights(with_lora(tiny_config(LLAMA), rank=64))
+    a, b = (weights[f"layers.0.mlp.down.lora_{factor}"] for factor in "ab")
+    bound = LLAMA.ffn_hidden_size**-0.5
+    assert 0.99 * bound < a.abs().max() <= bound and not b.any()
+    assert a.std().item() == pytest.approx(bound / 3**0.5, rel=0.03)
+
+
+def assert_flops_are_performed(config):
     batch = MicroBatch.pack(probe_samples(config, 1))
 
     def causal_attention(query, *args, **kwargs):

@@ -294,6 +294,32 @@ def test_the_estimate_of_sharded_or_narrow_state_is_within_10_percent_on_every_r
     assert estimated_over_measured(flags, ranks, job) == pytest.approx([1] * ranks, abs=0.1)
 
 
+LORA = "--lora-rank 16"
+LORA_JOBS = {
+    "dense": (1, LLAMA, f"{LORA} --lora-dropout 0.1"),
+    "some-layers": (1, LLAMA, f"{LORA} --lora-target-modules layers.2.q_proj layers.3.down_proj"),
+    "sequence-parallel": (2, LLAMA, f"--lora-rank 64 {TP2} --sequence-parallel"),
+    "experts": (1, f"{MOE} {SHARED}", f"{LORA} --lora-target-modules all-linear experts"),
+    "mostly-weights": (
+        2,
+        f"{LLAMA} --bf16 --hidden-size 1024 --seq-length 4 --num-layers 12 --global-batch-size 4",
+        "--lora-rank 2 --use-megatron-fsdp --train-iters 1",
+    ),
+}
+
+
+@pytest.mark.parametrize(
+    "name", [name if name == "dense" else pytest.param(name, marks=slow) for name in LORA_JOBS]
+)
+def test_the_estimate_under_lora(name, tmp_path):
+    ranks, model, lora = LORA_JOBS[name]
+    base = "--train-iters 1 --global-batch-size 2 --seq-length 4 --no-save-optim --save-interval 1"
+    launch(JOB, model, base, "--save", tmp_path)
+    flags = f"{model} {lora} --pretrained-checkpoint {tmp_path}"
+    job = launch(JOB, flags, ranks=ranks, main=report_peak)
+    assert estimated_over_measured(flags, ranks, job) == pytest.approx([1] * ranks, abs=0.15)
+
+
 def estimated_over_measured(flags, world_size, job):
     config = parse(words(JOB, flags), world_size=world_size).config
     stages = list(memory_per_stage(config.with_vocabulary(config.tokenizer.vocab_size)))

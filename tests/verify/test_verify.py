@@ -14,6 +14,7 @@ from megatron_lite.config import ModelConfig
 from megatron_lite.errors import ConfigError
 from megatron_lite.parallel.buckets import ParamAndGradBucket
 from megatron_lite.parallel.group import Group
+from megatron_lite.parallel.sharded_module import ShardedModule
 from megatron_lite.schedules.batch_size import all_batch_sizes
 from megatron_lite.spec.layout_checks import check_layout
 from megatron_lite.spec.model import spec_of
@@ -108,6 +109,35 @@ def test_frozen_and_trained_layers_both_survive(patterns, frozen_layers):
     spec = spec_of(shrunk(LLAMA_70B, "--freeze embedding.*", patterns, world_size=1))
     assert [n for n, layer in enumerate(spec.layers) if not layer.trains] == frozen_layers
     assert not spec.word_embedding.trains
+
+
+def test_adapters_survive_in_their_own_layers():
+    flags = "--lora-rank 8 --lora-target-modules layers.79.q_proj layers.79.experts"
+    spec = spec_of(shrunk(LLAMA_70B, SPARSE, flags, world_size=1))
+    assert [layer.trains for layer in spec.layers] == [False, True]
+    assert {name.split(".")[-2] for name in spec.adapted} == {"q", "gate", "up", "down"}
+
+
+def forgetting_the_sum_of_a_factor(config):
+    register = ShardedModule.register_shard
+
+    def forgetful(self, spec, *args):
+        forgotten = spec and spec.name == "layers.0.attention.v.lora_a"
+        register(self, replace(spec, replica_group=None) if forgotten else spec, *args)
+
+    ShardedModule.register_shard = forgetful
+    return trace_rank(config)
+
+
+@pytest.mark.slow
+def test_the_command_proves_lora_and_would_find_its_faults(capsys):
+    flags = LLAMA_70B, "--tensor-model-parallel-size 8 --sequence-parallel --lora-rank 16"
+    more = "--add-special-tokens <a> --optimizer muon --use-distributed-optimizer --world-size 16"
+    assert cli.main(words("verify", *flags, more)) == 0
+    assert "LoRA of rank 3" in capsys.readouterr().out
+    small = shrunk(*flags, world_size=8)
+    assert report(compare_with_one_process(small, forgetting_the_sum_of_a_factor)) == 1
+    assert "layers.0.attention.v.lora_a (gradients, step 2)" in capsys.readouterr().out
 
 
 def test_the_command_proves_a_large_layout(capsys):
