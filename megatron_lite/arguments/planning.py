@@ -49,6 +49,11 @@ def gpu_from_flags(flags: Flags, kernels: KernelConfig) -> Gpu | None:
             f"--gpu {gpu.name} has no FP8; leave --fp8-format out, or choose from "
             f"{_names(each for each in GPUS if each.fp8)}."
         )
+    if gpu and kernels.fp8 and kernels.fp8.recipe not in gpu.fp8_recipes:
+        raise ConfigError(
+            f"--gpu {gpu.name} cannot run --fp8-recipe {kernels.fp8.recipe}; choose from "
+            f"{', '.join(gpu.fp8_recipes)}."
+        )
     return gpu
 
 

@@ -40,5 +40,6 @@ def dry_run(invocation: Invocation) -> None:
     parts = ["\n".join(notes), describe_plan(config, times), describe_faster_schedule(config, gib)]
     if gib:
         parts.append(describe_fit(config, gib))
-        parts.append("\n".join(describe_best_layouts(config, gib, invocation.given)))
-    print("\n\n".join(filter(None, parts)))
+    print("\n\n".join(filter(None, parts)), flush=True)
+    if gib:  # the search can take seconds, and the plan does not wait for it
+        print("", *describe_best_layouts(config, gib, invocation.given), sep="\n")

@@ -99,7 +99,7 @@ def describe_best_layouts(config: Config, gib: float, given: Sequence[str]) -> I
     if "--megatron-fsdp-main-grads-dtype" in given and config.optimizer.main_grads_dtype == "bf16":
         lines = [f"{line} {BF16_GRADS}" for line in lines]  # which holds under any sharding
     yield f"The best layouts that fit {spare}, likely fastest first."
-    leftovers = " and ".join(_flags_to_remove(given, lines))
+    leftovers = ", ".join(_flags_to_remove(given, lines))
     yield "Add one line to your flags" + (f", and remove {leftovers}:" if leftovers else ":")
     for candidate, line in zip(candidates, lines, strict=True):
         layout, bubble = candidate.config.layout, bubble_of(candidate.config)

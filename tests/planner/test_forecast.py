@@ -8,9 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from megatron_lite import cli
+from megatron_lite.planner import advice
 from megatron_lite.planner.forecast import forecast
 from megatron_lite.schedules.batch_size import batch_size_at
-from megatron_lite.spec.gpus import find_gpu
+from megatron_lite.spec.gpus import GPUS, find_gpu
 from tests.arguments.support import PRETRAIN, SFT, SHAPE, TOKENIZER, parsed, refusal
 from tests.support import golden, words
 
@@ -125,7 +126,26 @@ def test_the_gpu_gives_the_memory_unless_a_flag_does(dry_run, flags, gib):
         ("--dry-run --gpu 0", "--gpu: '0' is not known; choose from A100, A100-40GB, B200"),
         ("--dry-run --gpu h100 --assumed-mfu 40", "above 0 and at most 1"),
         ("--dry-run --gpu a100 --fp8-format e4m3 --seq-length 16 --kv-channels 16", "has no FP8"),
+        (
+            "--dry-run --gpu l40s --fp8-format e4m3 --fp8-recipe blockwise --seq-length 16 "
+            "--kv-channels 16",
+            "--gpu L40S cannot run --fp8-recipe blockwise; choose from delayed, tensorwise.",
+        ),
     ],
 )
 def test_mistakes(flags, message):
     assert message in refusal(PRETRAIN, flags)
+
+
+def test_only_blackwell_runs_mxfp8():
+    assert [gpu.name for gpu in GPUS if "mxfp8" in gpu.fp8_recipes] == ["GB200", "B200"]
+    assert all(bool(gpu.fp8) == bool(gpu.fp8_recipes) for gpu in GPUS)
+
+
+def test_the_plan_is_printed_before_the_search_starts(dry_run, capsys, monkeypatch):
+    def search(*args):
+        assert "This layout fits in 80 GiB" in capsys.readouterr().out
+        return []
+
+    monkeypatch.setattr(advice, "best_layouts", search)
+    assert "fits in 80 GiB" not in dry_run(PRETRAIN, H100)[0]
