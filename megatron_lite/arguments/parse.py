@@ -24,6 +24,7 @@ from megatron_lite.arguments.planning import check_needs_dry_run, gpu_from_flags
 from megatron_lite.arguments.precision import check_storage_flags
 from megatron_lite.arguments.rotary import rotary_values
 from megatron_lite.arguments.schedules import schedule_from_flags, training_from_flags
+from megatron_lite.arguments.sharding import fp8_param_gather_notes
 from megatron_lite.arguments.tokenizer import (
     choose_tokenizer,
     explain_absent_tokenizer,
@@ -98,6 +99,7 @@ def parse(
     flags.notes += check_schedule(config)
     flags.notes += mtp_warnings(flags, config)
     flags.notes += zero_bubble_notes(config)
+    flags.notes += fp8_param_gather_notes(config)
     resolved = _resolved_values(flags, config)
     listing = (f"  {key} {'.' * max(1, 48 - len(key))} {resolved[key]}" for key in sorted(resolved))
     return Invocation(

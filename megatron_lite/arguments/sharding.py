@@ -4,9 +4,10 @@ from dataclasses import replace
 
 from megatron_lite.arguments.flag import Flag, Flags
 from megatron_lite.arguments.values import RANKS, Choice
-from megatron_lite.config import ParallelConfig
+from megatron_lite.config import Config, ParallelConfig
 from megatron_lite.errors import ConfigError
 from megatron_lite.spec.layout_checks import divisors, one_of
+from megatron_lite.spec.model import spec_of
 
 _STRATEGIES = ("no_shard", "optim", "optim_grads", "optim_grads_params")  # ZeRO-0 to ZeRO-3
 _INSTANCES = "--num-distributed-optimizer-instances"
@@ -49,8 +50,6 @@ def with_sharding(layout: ParallelConfig, flags: Flags, world_size: int | None) 
             "--overlap-param-gather needs --use-distributed-optimizer, without which no weights "
             "are gathered; add that flag or remove this one."
         )
-    if flags.fp8_param_gather and flags.fp8_format and not stage:
-        flags.notes.append("--fp8-param-gather has no effect without --use-distributed-optimizer")
     layout = replace(
         layout,
         use_distributed_optimizer=stage >= 1,
@@ -77,6 +76,30 @@ def with_sharding(layout: ParallelConfig, flags: Flags, world_size: int | None) 
             expert_num_distributed_optimizer_instances=None,
         )
     return replace(layout, shards_outer_optimizer=shards_outer and bool(copies))
+
+
+def fp8_param_gather_notes(config: Config) -> list[str]:
+    """Say why the flag shards nothing, if it does not."""
+    layout = config.layout
+    if not layout.fp8_param_gather:
+        return []
+    parameters = (parameter for layer in spec_of(config).all_layers for parameter in layer.tally)
+    trained = [p for p in parameters if p.trains and p.role == "matrix" and not p.is_adapter]
+    has_replicas = {
+        False: layout.dp * layout.cp > layout.optimizer_instances,
+        True: layout.expert_dp > layout.expert_optimizer_instances,
+    }
+    if not layout.use_distributed_optimizer:
+        reason = "without --use-distributed-optimizer"
+    elif layout.shards_params:
+        reason = "under ZeRO-3, which already shards the weights"
+    elif not trained:
+        reason = "here: it shards the layers' trained matrices, and all of them are frozen"
+    elif not any(has_replicas[parameter.is_expert] for parameter in trained):
+        reason = "with one data-parallel rank in each optimizer instance"
+    else:
+        return []
+    return [f"--fp8-param-gather has no effect {reason}"]
 
 
 def _zero_stage(flags: Flags) -> int:

@@ -19,7 +19,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from megatron_lite.config import Config, Fp8Config
+from megatron_lite.config import Config, Fp8Config, ParallelConfig
 from megatron_lite.errors import ConfigError
 from megatron_lite.kernels.attention.te import (
     TEAttention,
@@ -85,6 +85,7 @@ class TransformerEngineKernels(LocalKernels):
             self.description += ", local attention"
         if self._fp8:
             self._recipe = _recipe(te, self._fp8, reduce_amax=amax_group is not None)
+            _check_backward_override(self._recipe, config.layout)
             self.description += f", FP8 ({self._fp8.format}, {self._fp8.recipe} scaling)"
             if (settings := config.kernels).first_last_layers_bf16:
                 self.description += (
@@ -275,6 +276,17 @@ def _recipe(te: ModuleType, fp8: Fp8Config, reduce_amax: bool) -> object:
         "mxfp8": recipes.MXFP8BlockScaling,
     }
     return stateless[fp8.recipe](fp8_format=fp8_format)
+
+
+def _check_backward_override(recipe: object, layout: ParallelConfig) -> None:
+    """Newer releases can run backward on the 16-bit weights, which --fp8-param-gather has freed."""
+    reads_weights = getattr(recipe, "backward_override", None) == "high_precision"
+    if reads_weights and layout.fp8_param_gather and not layout.shards_params:
+        raise ConfigError(
+            "NVTE_BACKWARD_OVERRIDE=high_precision needs the 16-bit weights in the backward pass, "
+            "and --fp8-param-gather keeps only their FP8 copies; unset the variable or remove the "
+            "flag."
+        )
 
 
 def _check_fp8_shape(fp8: Fp8Config, inputs: int, outputs: int) -> None:

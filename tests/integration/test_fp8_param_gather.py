@@ -10,10 +10,14 @@ import pytest
 import torch
 
 from megatron_lite.arguments.parse import parse
+from megatron_lite.errors import ConfigError
+from megatron_lite.kernels.choose import choose_kernels
 from megatron_lite.parallel.buckets import ParamBucket
+from megatron_lite.planner.fp8 import cached_fp8_bytes, replaced_elements
 from megatron_lite.planner.memory import peak_memory
+from megatron_lite.spec.model import spec_of
 from tests.checkpoint.support import tensors_in
-from tests.kernels.doubles import TRANSFORMER_ENGINE, With
+from tests.kernels.doubles import TRANSFORMER_ENGINE, Float8CurrentScaling, With, install
 from tests.planner.peaks import TensorPeak
 from tests.support import TINY_JOB, launch, words
 
@@ -100,3 +104,43 @@ def test_each_layer_is_gathered_once_a_step_and_saves_what_the_plan_says():
     assert estimated == pytest.approx(measured, rel=0.1)
     layer = 2 * 128 * (4 * 128 + 2 * 512)  # three quarters of each go, and two are being gathered
     assert measured[0] - measured[1] >= estimated[0] - estimated[1] == (8 * 3 // 4 - 2) * layer
+
+
+@pytest.mark.parametrize(
+    ("ranks", "flags", "reason"),
+    [
+        (2, "", None),
+        (2, "--tensor-model-parallel-size 2", "with one data-parallel rank"),
+        (2, "--num-distributed-optimizer-instances 2", "with one data-parallel rank"),
+        (2, "--use-megatron-fsdp", "under ZeRO-3"),
+        (2, "--freeze layers.*", "all of them are frozen"),
+        (2, "--lora-rank 4", "all of them are frozen"),
+    ],
+)
+def test_it_says_so_where_it_shards_nothing(ranks, flags, reason):
+    invocation = parse(words(JOB, GATHER, flags), world_size=ranks, planning=True)
+    notes = [note for note in invocation.notes if note.startswith(f"{GATHER} has no effect")]
+    assert [reason in note for note in notes] == ([True] if reason else [])
+
+
+def test_the_plan_gives_adapters_no_fp8_copies():
+    plain, adapted = (
+        parse(words(JOB, GATHER, flags), world_size=2, planning=True).config.with_vocabulary(64)
+        for flags in ("", "--lora-rank 16")
+    )
+    layers = spec_of(adapted).layers
+    assert cached_fp8_bytes(adapted, layers) == cached_fp8_bytes(plain, spec_of(plain).layers) > 0
+    assert replaced_elements(adapted, layers) == (0, 0)
+
+
+def test_a_backward_pass_that_would_read_the_freed_weights_is_refused(monkeypatch):
+    def choose(flags):
+        config = parse(words(JOB, "--fp8-recipe tensorwise", flags), world_size=2).config
+        return choose_kernels(config, torch.device("cpu"), None)
+
+    install(monkeypatch, TRANSFORMER_ENGINE)
+    monkeypatch.setattr(Float8CurrentScaling, "backward_override", "high_precision", raising=False)
+    assert "FP8" in choose("").description
+    assert "FP8" in choose(f"{GATHER} --use-megatron-fsdp").description
+    with pytest.raises(ConfigError, match=f"NVTE_BACKWARD_OVERRIDE=high_precision .* {GATHER}"):
+        choose(GATHER)
