@@ -475,6 +475,7 @@ class RecipeConfig:
     evaluates_by_default: ClassVar[bool] = False
     needs_save_interval: ClassVar[bool] = False
     takes_user_sets: ClassVar[bool] = False  # validation sets passed from Python, with no flag
+    logs_training: ClassVar[bool] = True  # start-up names the first iteration and MFU's basis
     model_advice: ClassVar[str] = ""  # for --help, and for the error that the model is missing
 
     def loss_settings(self) -> dict[str, object]:

@@ -78,6 +78,13 @@ _ARCHITECTURE = ("Model", "Positions", "Multi-latent attention", "Mixture of exp
 
 
 @dataclass(frozen=True)
+class _LoadingOnly(SftConfig):
+    """Generation loads a model and a chat template as SFT does, and takes no step."""
+
+    logs_training = False
+
+
+@dataclass(frozen=True)
 class GenerateInvocation:
     config: Config  # of a run that only loads the model
     settings: GenerationConfig
@@ -105,7 +112,7 @@ def parse_generate(
     training_argv = [source, "--skip-train", f"--seq-length={multiple}", *for_loading]
     try:
         invocation = parse(
-            training_argv, recipe=SftConfig, world_size=world_size, limit_time=limit_time
+            training_argv, recipe=_LoadingOnly, world_size=world_size, limit_time=limit_time
         )
     except ConfigError as error:
         raise ConfigError(str(error).replace("--pretrained-checkpoint", "--load")) from None

@@ -107,7 +107,10 @@ def router_from_flags(flags: Flags, model: ModelConfig) -> RouterConfig:
     is_fine_tuning = (flags.pretrained_checkpoint or flags.finetune) and not flags.moe_use_upcycling
     moves_bias = model.moe_router_enable_expert_bias and router.moe_router_bias_update_rate > 0
     if moves_bias and is_fine_tuning and not flags.present(_BIAS, "--moe-router-bias-update-rate"):
-        flags.notes.append("the expert bias stays fixed; --moe-router-bias-update-rate moves it")
+        if not flags.skip_train:
+            flags.notes.append(
+                "the expert bias stays fixed; --moe-router-bias-update-rate moves it"
+            )
         router = replace(router, moe_router_bias_update_rate=0.0)
     is_balanced = moves_bias or "sinkhorn" in types or router.moe_router_force_load_balancing
     if not (is_balanced or any(coefficients) or is_fine_tuning or flags.skip_train):

@@ -293,6 +293,8 @@ class Checkpoints:
 
     def _load(self, start: StartPoint) -> Restored:
         restored, found, layout = self._read(start, self._loader), start.found, self._config.layout
+        if not self._config.recipe.logs_training:
+            return restored
         self._say(
             f"  successfully loaded checkpoint from {found.location} [ t 1/{layout.tp}, "
             f"p 1/{layout.pp} ] at iteration {restored.progress.iteration}"

@@ -89,9 +89,9 @@ class _Session:
             data_state = saved.data_state if saved else None
             self._stops = stop_ids(self._tokenizer, restored.huggingface, data_state, self._say)
         self._iteration = saved.progress.iteration if saved else 0
-        weights = f" with the weights of iteration {self._iteration}" if saved else ""
+        weights = f", the weights of iteration {self._iteration}" if saved else ""
         stops = ", ".join(repr(self._tokenizer.decode([stop])) for stop in self._stops)
-        self._say(f"generating{weights}; a text stops at {stops}")
+        self._say(f"generating with {restored.source}{weights}; a text stops at {stops}")
         self._has_reader = True
         run.supervisor.announces_interrupt = False
 

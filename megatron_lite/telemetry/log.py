@@ -66,7 +66,8 @@ class RunLog:
             )
         name = device_name(self._parallel.device)
         self._peak = peak_tflops(name, config.kernels)
-        self.print_rank_0(describe_peak(name, config.kernels))
+        if config.recipe.logs_training:
+            self.print_rank_0(describe_peak(name, config.kernels))
         if not config.training.skip_train:
             self._console.start_bar(progress.iteration, config.training.train_iters or 0)
 

@@ -3,6 +3,7 @@
 import gc
 import io
 import json
+import re
 import sys
 
 import numpy as np
@@ -148,6 +149,14 @@ def test_logits_that_are_not_finite_are_an_error_and_no_text(scripted, tmp_path,
 def test_a_mistake_names_its_flag(scripted, flags, message):
     with pytest.raises(UserError, match=message):
         generate("--load", scripted, flags)
+
+
+def test_start_up_names_the_model_and_says_nothing_of_training(tmp_path, capsys):
+    save_random_model("deepseek_v3", tmp_path)
+    generate("--load", tmp_path, NULL, "--prompt 1 --max-new-tokens 1")
+    lines = capsys.readouterr().err
+    assert f"generating with {tmp_path}; a text stops at '100'" in lines
+    assert not re.search("MFU|expert bias|iteration|only the weights", lines)
 
 
 def test_a_flag_with_no_effect_is_named(scripted, capsys):
