@@ -1,5 +1,6 @@
 """A conversation with the model, and what the user can type in it."""
 
+import re
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -35,6 +36,8 @@ class Chat:
             self._turns = []
         elif (command, rest) == ("/clear", ""):
             self._turns = []
+        elif re.fullmatch("/[A-Za-z?]+", line.strip()):  # /help, or another program's command
+            self._say(HELP)
         elif command:
             try:
                 return self._ask(text_message("user", line))

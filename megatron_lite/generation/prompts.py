@@ -1,27 +1,22 @@
 """Prompts: text that is continued as it is, or a conversation that awaits its next reply."""
 
+import re
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from megatron_lite.data.readers import read_records
-from megatron_lite.data.records import Record
-from megatron_lite.data.sft.fields import BadRow, ValueReader, is_missing, preview
-from megatron_lite.data.sft.rows import Message, Tools, read_conversation
-from megatron_lite.data.sft.sandbox import RunawayTemplate
-from megatron_lite.data.sft.template import ChatTemplate
+from megatron_lite.data.sft.fields import BadRow
+from megatron_lite.data.sft.rows import Message, Tools
+from megatron_lite.data.sft.template import ChatTemplate, any_of
+from megatron_lite.data.sft.token_spans import adds_bos
 from megatron_lite.data.tokenizers import Tokenizer
 from megatron_lite.data.tokenizers.null import NullTokenizer
 from megatron_lite.errors import DataError
+from megatron_lite.generation.prompt_rows import PromptRow, naming_row, prompt_rows
 
-MAX_PROMPTS = 100_000  # in a file: every rank holds them all
 _CHARACTERS_PER_TOKEN = 32  # far more than in any real text
-
-_CHAT_KEYS = {"messages", "conversations", "conversation"}
-_QUESTION_KEYS = {"instruction", "question", "query", "problem"}
-_REPLY_KEYS = {"output", "completion", "response", "solution", "answer"}
 
 
 @dataclass(frozen=True)
@@ -59,6 +54,20 @@ class PromptEncoder:
             text, lambda text: backend.backend_tokenizer.encode(text, add_special_tokens=False).ids
         )
         return self._checked(Prompt(text, tuple(ids or [self._tokenizer.eod]), is_chat=True))
+
+    def row(self, row: PromptRow) -> Prompt:
+        if not isinstance(row.content, str):
+            return self.chat(row.content, row.tools)
+        if row.is_rendered and self.has_template and adds_bos(self._transformers):
+            return self.text(row.content.removeprefix(self._transformers.bos_token))
+        return self.text(row.content)
+
+    def rendered_start(self) -> re.Pattern[str] | None:
+        """Matches a text that starts with a control token. None if there is no chat template."""
+        if not self.has_template:
+            return None
+        added = self._transformers.backend_tokenizer.get_added_tokens_decoder().values()
+        return re.compile(rf"\A\s*(?:{any_of(t.content for t in added if t.special).pattern})")
 
     @property
     def has_template(self) -> bool:
@@ -110,77 +119,13 @@ def read_prompts(
     encoder = PromptEncoder(tokenizer, max_positions)
     prompts: list[Prompt] = []
     unread: Counter[str] = Counter()
-    for record in read_records(path):
-        if len(prompts) == MAX_PROMPTS:
-            raise DataError(f"{record.where}: the file has over {MAX_PROMPTS:,} prompts; split it.")
-        try:
-            prompt, left = _read_row(_parse(record), encoder)
-        except RunawayTemplate as error:
-            raise RunawayTemplate(f"{record.where}: {error}") from None
-        except BadRow as error:
-            raise DataError(f"{record.where}: {error}.") from None
-        prompts.append(prompt)
-        unread.update(left)
-    if not prompts:
-        raise DataError(f"{path} has no prompts; write one on each line.")
+    for where, row in prompt_rows(path, encoder.rendered_start()):
+        with naming_row(where):
+            prompts.append(encoder.row(row))
+        unread.update(row.unread)
     if empty := sum(not prompt.text for prompt in prompts):
         say(f"{path}: {empty:,} of {len(prompts):,} prompts are empty, and start a new document")
     if unread:
         keys = (key.replace("{}", f"{count:,}") for key, count in unread.most_common(10))
         say(f"{path}: keys that are not read: {', '.join(keys)}")
     return prompts
-
-
-def _parse(record: Record) -> dict[str, Any]:
-    if isinstance(record.content, str) and not record.content.startswith("{"):
-        raise BadRow(
-            f'a prompt must be a JSON object, such as {{"prompt": "..."}}, and this one is '
-            f"{preview(record.content)}; for a prompt on each line, end the file's name in .txt"
-        )
-    return record.parse()
-
-
-def _read_row(row: Mapping[str, Any], encoder: PromptEncoder) -> tuple[Prompt, Mapping[str, int]]:
-    """The row's prompt, and the keys that were not read."""
-    if (whole := _as_conversation(row, encoder)) is not None:
-        chat = read_conversation(whole)
-        messages = list(chat.messages)
-        while messages and messages[-1]["role"] == "assistant":
-            messages.pop()
-        if not messages:
-            raise BadRow("the conversation has no message to reply to")
-        return encoder.chat(messages, chat.tools), chat.unread
-    reader = ValueReader()
-    with reader.fields(row, "row") as fields:
-        if (text := fields.take("prompt", "text")) is None:
-            keys = sorted(fields.unread())
-            found = f"values only for {preview(keys)}" if keys else "no values"
-            raise BadRow(
-                'expected "prompt" or "text" to continue, or "messages" or "instruction" to reply '
-                f"to, but the row has {found}"
-            )
-        text = reader.text(text, "the prompt")
-    return encoder.text(text), reader.unread
-
-
-def _as_conversation(row: Mapping[str, Any], encoder: PromptEncoder) -> dict[str, Any] | None:
-    """The row as fine-tuning reads it, with a blank for a reply that it lacks. None if it is text.
-
-    So a validation file serves as prompts, each of which is rendered as it is in training.
-    """
-    fields = {k.strip().lower(): v for k, v in row.items() if not is_missing(v) and v != ""}
-    chosen, prompt = fields.pop("chosen", None), fields.get("prompt")
-    fields.pop("rejected", None)
-    if fields.keys() & _CHAT_KEYS:
-        return fields
-    if prompt is None and isinstance(chosen, list):
-        return fields | {"messages": chosen}
-    has_reply = bool(fields.keys() & _REPLY_KEYS)
-    if prompt is None:
-        is_chat = bool(fields.keys() & _QUESTION_KEYS) or (has_reply and "input" in fields)
-    else:
-        is_turn = has_reply or chosen is not None or "system" in fields
-        is_chat = isinstance(prompt, list) or (is_turn and encoder.has_template)
-    if not is_chat:
-        return None
-    return fields if has_reply else fields | {"response": " "}

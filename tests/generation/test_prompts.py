@@ -18,6 +18,10 @@ def chatml(*turns, system=None):
     return "".join(f"<|im_start|>{role}\n{text}<|im_end|>\n" for role, text in roles) + OPEN
 
 
+def pair(side):
+    return {"chosen": side("yes"), "rejected": side("no")}
+
+
 @pytest.fixture(scope="module")
 def tokenizer(chat_model):
     return load_tokenizer(TokenizerConfig("HuggingFaceTokenizer", tokenizer_model=str(chat_model)))
@@ -41,14 +45,32 @@ def read(tokenizer, path, notes=None):
         ({"question": "a", "answer": "b"}, chatml("a")),
         ({"prompt": "a", "completion": "b"}, chatml("a")),
         ({"prompt": "a", "system": "s"}, chatml("a", system="s")),
-        ({"prompt": [user("a")], "chosen": [assistant("b")], "rejected": []}, chatml("a")),
-        ({"chosen": [user("a"), assistant("b")], "rejected": [user("a")]}, chatml("a")),
+        ({"prompt": "a", "chosen": "b"}, chatml("a")),
+        ({"prompt": [user("a")], **pair(lambda reply: [assistant(reply)])}, chatml("a")),
+        (pair(lambda reply: [user("a"), assistant(reply)]), chatml("a")),
+        ({"question": "a", "chosen_response": "b", "rejected_response": "c"}, chatml("a")),
+        (
+            {"prompt": "a", **pair(lambda r: [user("a"), assistant("b"), user("c"), assistant(r)])},
+            chatml("a", "b", "c"),
+        ),
+        (pair(lambda reply: f"\n\nHuman: a\n\nAssistant: {reply}"), chatml("a")),
+        ({"prompt": "\n\nHuman: a\n\nAssistant:", **pair(str)}, chatml("a")),
+        (pair(lambda reply: f"the cat s{reply}"), "the cat"),
     ],
 )
 def test_a_row_is_tokenized_as_transformers_would(tokenizer, oracle, tmp_path, row, text):
     (prompt,) = read(tokenizer, write_rows(tmp_path / "rows.jsonl", [row]))
     ids = oracle.tokenizer.encode(text, add_special_tokens=not text.endswith(OPEN))
     assert (prompt.text, list(prompt.ids)) == (text, ids)
+
+
+@pytest.mark.parametrize("has_bos", [False, True])
+def test_a_pairs_rendered_prompt_gets_no_second_template_or_bos(
+    tokenizer, oracle, tmp_path, has_bos
+):
+    row = {"prompt": oracle.tokenizer.bos_token * has_bos + chatml("a"), **pair(str)}
+    (prompt,) = read(tokenizer, write_rows(tmp_path / "rows.jsonl", [row]))
+    assert list(prompt.ids) == oracle.tokenizer.encode(chatml("a"))
 
 
 @pytest.mark.parametrize(
@@ -110,6 +132,13 @@ def test_a_chat_keeps_its_turns_until_it_is_cleared(tokenizer):
     assert chat.hear("/etc c").text == chatml("a", "b", "/etc c", system="s")
     assert chat.hear("/clear") is None
     assert chat.hear("d").text == chatml("d", system="s")
+
+
+@pytest.mark.parametrize("line", ["/help", "/quit", " /Clear "])
+def test_a_command_that_the_chat_lacks_is_not_sent_to_the_model(tokenizer, line):
+    notes = []
+    assert Chat(PromptEncoder(tokenizer, 4096), 16, notes.append).hear(line) is None
+    assert "/exit" in notes[0]
 
 
 def test_a_long_chat_forgets_its_start_and_a_long_message_is_left_out(tokenizer, oracle):

@@ -11,7 +11,7 @@ from megatron_lite.data.sft.fields import BadRow, Fields, preview, unwrap_json
 from megatron_lite.data.sft.rows import Conversation, Turn, TurnReader, holds_messages, text_message
 
 _CHAT_KEYS = ("messages", "conversations", "conversation")
-_REJECTED_KEYS = ("rejected", "rejected_response", "response_rejected")
+REJECTED_KEYS = ("rejected", "rejected_response", "response_rejected")
 _EMPTY: tuple[object, ...] = (None, "", [])
 _SPEAKER = re.compile(r"(?:\A\s*|\r?\n\r?\n)(Human|Assistant): ?")
 
@@ -51,7 +51,7 @@ def read_pair(row: Mapping[str, Any], is_rendered: re.Pattern[str]) -> Pair:
 
 
 def is_read(key: str) -> bool:
-    return rows.is_read(key) or key.strip().lower() in _REJECTED_KEYS
+    return rows.is_read(key) or key.strip().lower() in REJECTED_KEYS
 
 
 class _PairReader(TurnReader):
@@ -147,7 +147,7 @@ class _Transcript:
 
 def _take_replies(fields: Fields) -> tuple[Any, Any]:
     given = sorted(fields.unread())
-    chosen, rejected = fields.take(*rows.CHOSEN_KEYS), fields.take(*_REJECTED_KEYS)
+    chosen, rejected = fields.take(*rows.CHOSEN_KEYS), fields.take(*REJECTED_KEYS)
     if chosen is None and rejected not in _EMPTY:  # ms-swift's rows: it is the last message
         chats = (_decoded(fields.peek(key)) for key in fields.among(_CHAT_KEYS))
         chosen = next((chat[-1:] for chat in chats if holds_messages(chat)), None)
