@@ -1,4 +1,4 @@
-"""--dry-run: print a run's plan from its flags alone. Imports no torch, and reads no data."""
+"""--dry-run: print a run's plan from its flags. Imports no torch, and reads no training data."""
 
 from megatron_lite.arguments.parse import Invocation
 from megatron_lite.data.vocab_size import local_vocab_size
@@ -30,6 +30,10 @@ def dry_run(invocation: Invocation) -> None:
     config = config.with_vocabulary(vocabulary)
     if config.lora and not config.lora.token_ids:  # only their number matters here
         config = config.with_trained_tokens(range(len(config.training.lora_tokens)))
+    if config.evaluation.prompts:
+        from megatron_lite.generation.prompt_rows import check_prompts_file  # imports Jinja
+
+        notes.append(check_prompts_file(config.evaluation.prompts))
     notes += memory_warnings(config, invocation.hints)
     gpu = invocation.gpu
     times = gpu and forecast(config, gpu, invocation.assumed_mfu)

@@ -11,11 +11,11 @@ from megatron_lite.generation.engine import generate
 from megatron_lite.generation.prompts import Prompt, read_prompts
 from megatron_lite.model.gpt import GPTModel
 from megatron_lite.parallel.context import ParallelContext
+from megatron_lite.spec.kv_cache import eval_batch_shape
 from megatron_lite.supervision.supervisor import Supervisor
 from megatron_lite.telemetry.log import RunLog
 
 T = TypeVar("T")
-MAX_ROWS = 64  # of a replica's batch, each of which has logits for the whole vocabulary
 
 
 class EvalPrompts:
@@ -73,10 +73,8 @@ class EvalPrompts:
 
 def generation_settings(config: Config, prompts: Sequence[Prompt]) -> GenerationConfig:
     """Greedy, in batches that hold no more tokens than a microbatch, so that they fit in memory."""
-    new, positions = config.evaluation.max_new_tokens, config.model.max_position_embeddings
-    longest = min(max(len(prompt.ids) for prompt in prompts) + new, positions)
-    rows = config.evaluation.micro_batch_size * config.training.seq_length // longest
-    return GenerationConfig(max_new_tokens=new, micro_batch_size=max(1, min(rows, MAX_ROWS)))
+    rows, _ = eval_batch_shape(config, max(len(prompt.ids) for prompt in prompts))
+    return GenerationConfig(config.evaluation.max_new_tokens, micro_batch_size=rows)
 
 
 def _describe(config: Config, prompts: Sequence[Prompt]) -> str:

@@ -20,8 +20,7 @@ from torch import Tensor
 from megatron_lite.kernels.functions import accumulation_dtype, softcap
 from megatron_lite.parallel.transfers import to_device
 from megatron_lite.spec.core_attention import CoreAttentionSpec
-
-MIN_SPARE_COLUMNS = 64
+from megatron_lite.spec.kv_cache import spare_columns
 
 
 @dataclass
@@ -151,8 +150,7 @@ def _attend(
 
 
 def _with_spare_columns(x_BGSD: Tensor) -> Tensor:
-    """Grow by a quarter, so that memory follows the text and not --max-new-tokens."""
-    return F.pad(x_BGSD, (0, 0, 0, max(MIN_SPARE_COLUMNS, x_BGSD.shape[2] // 4)))
+    return F.pad(x_BGSD, (0, 0, 0, spare_columns(x_BGSD.shape[2])))
 
 
 def _wide_bmm(a: Tensor, b: Tensor) -> Tensor:

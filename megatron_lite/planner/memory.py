@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from megatron_lite.config import Config
 from megatron_lite.planner.activations import Activations
 from megatron_lite.planner.fsdp_buffers import fsdp_buffer_bytes
+from megatron_lite.planner.generation import generation_bytes
 from megatron_lite.planner.model_state import model_state
 from megatron_lite.planner.steps import microbatches_per_step
 from megatron_lite.planner.wgrad_activations import deferred_bytes
@@ -60,7 +61,8 @@ def memory_per_stage(config: Config) -> Iterator[MemoryEstimate]:
         gathered = fsdp_buffer_bytes(config, activations, rank, chunks)
         deferred = [deferred_bytes(activations, each) for each in deferring[rank :: layout.pp]]
         peak = _peak_activations(config, activations, rank, chunks, deferred)
-        working = max(peak, state.update - gathered)
+        generating = generation_bytes(config, activations.on_gpu, stages[rank :: layout.pp])
+        working = max(peak, generating, state.update - gathered)
         yield MemoryEstimate(state.weights, state.gradients, state.optimizer, working, gathered)
 
 

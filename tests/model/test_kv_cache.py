@@ -5,7 +5,6 @@ from dataclasses import replace
 import pytest
 import torch
 
-from megatron_lite.model import kv_cache
 from megatron_lite.model.kv_cache import KVCache
 from megatron_lite.parallel.context import ParallelContext
 from tests.oracle import build
@@ -55,7 +54,7 @@ def cached_logits(model, ids):
     [("float64", torch.no_grad, 1e-12), ("float32", torch.inference_mode, 1e-5)],
 )
 def test_the_cache_changes_no_logit(monkeypatch, name, dtype, mode, tolerance):
-    monkeypatch.setattr(kv_cache, "MIN_SPARE_COLUMNS", 2)  # so that it grows several times
+    monkeypatch.setattr("megatron_lite.spec.kv_cache.MIN_SPARE_COLUMNS", 2)  # so it grows often
     model = random_model(MODELS[name], dtype)
     ids = torch.randint(257, (len(ENDS), max(ENDS)), generator=torch.Generator().manual_seed(1))
     with torch.no_grad():
