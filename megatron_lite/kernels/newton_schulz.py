@@ -42,7 +42,8 @@ def newton_schulz(x: Tensor, steps: Sequence[Coefficients], precision: str) -> T
                 x = torch.baddbmm(x, _polynomial(x @ x.mT, b, c), x, beta=a)
         else:
             for first in range(0, len(steps), GRAM_STEPS):
-                x = _left_factor(x @ x.mT, steps[first : first + GRAM_STEPS]) @ x
+                factor = _left_factor(x @ x.mT, steps[first : first + GRAM_STEPS])
+                x = (x.mT @ factor.mT).mT if is_tall else factor @ x  # in the caller's layout
     return x.mT if is_tall else x
 
 
