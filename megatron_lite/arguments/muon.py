@@ -5,7 +5,7 @@ from typing import Any
 
 from megatron_lite.arguments.flag import Flag, Flags
 from megatron_lite.arguments.values import ABOVE_ZERO, FRACTION, Choice, Integer
-from megatron_lite.config import ModelConfig, ParallelConfig
+from megatron_lite.config import LoraConfig, ModelConfig, ParallelConfig
 from megatron_lite.errors import ConfigError
 from megatron_lite.spec.muon import COEFFICIENTS
 
@@ -39,7 +39,9 @@ def without_dist_muon(given: Mapping[str, Any]) -> dict[str, Any]:
     return {**given, **(meant if given.get("--optimizer") == "dist_muon" else {})}
 
 
-def check_muon(flags: Flags, model: ModelConfig, layout: ParallelConfig) -> None:
+def check_muon(
+    flags: Flags, model: ModelConfig, layout: ParallelConfig, lora: LoraConfig | None
+) -> None:
     uses_lion = flags.muon_scalar_optimizer == "lion"
     if flags.optimizer != "muon":
         unused = flags.present("--lion-beta1", "--lion-beta2") if uses_lion else []
@@ -57,3 +59,6 @@ def check_muon(flags: Flags, model: ModelConfig, layout: ParallelConfig) -> None
         flags.notes += [f"{name} has no effect with {_LION}" for name in flags.present(*of_adam)]
     if flags.moe_router_skip_muon and not model.num_experts:
         flags.notes.append("--moe-router-skip-muon has no effect without --num-experts")
+    if flags.muon_no_split_qkv and (model.multi_latent_attention or lora):
+        other = "LoRA" if lora else "--multi-latent-attention"
+        flags.notes.append(f"--muon-no-split-qkv has no effect with {other}")

@@ -148,11 +148,11 @@ def _build_config(flags: Flags, world_size: int | None, planning: bool) -> Confi
         model = replace(model, vocab_size=exported_vocab_size(checkpoint, flags.skip_train))
     _check_length(seq_length, model, inherited)
     layout = layout_from_flags(flags, model, world_size)
-    check_muon(flags, model, layout)
     check_storage_flags(flags, layout)
     training = training_from_flags(flags, seq_length, layout.dp)
     if lora := lora_from_flags(flags, model, inherited, planning):
         training = replace(training, lora_tokens=flags.add_special_tokens)
+    check_muon(flags, model, layout, lora)
     return Config(
         model=model,
         training=training,

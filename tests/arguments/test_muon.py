@@ -47,6 +47,8 @@ def test_a_bad_value_is_refused_by_name(flag):
         (MUON, "--lion-beta1 0.9"),
         (MUON, "--adam-eps 1e-6 --muon-scalar-optimizer lion"),
         (MUON, "--moe-router-skip-muon"),
+        (MUON, "--muon-no-split-qkv --multi-latent-attention --position-embedding-type rope"),
+        (MUON, "--muon-no-split-qkv --lora-rank 4 --dry-run"),
         (MUON, "--sgd-momentum 0.5"),
     ],
     ids=lambda value: value[-30:],
