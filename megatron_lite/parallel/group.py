@@ -96,7 +96,7 @@ class Group:
 
     def unshard_async(self, full: Tensor, shard: Tensor) -> AsyncHandle:
         """An all-gather for every layer. gloo's own copies twice, so there each rank broadcasts."""
-        if not full.is_cpu:
+        if not _goes_over_gloo(full):
             return self.all_gather_async(full, shard)
         self.local_chunk(full).copy_(shard)
         self.issued += 1
@@ -113,7 +113,7 @@ class Group:
 
         gloo's reduce-scatter is an all-reduce of a copy. An all-to-all moves half as much.
         """
-        if full.is_cpu or (fp32_accumulation and full.dtype == torch.bfloat16):
+        if _goes_over_gloo(full) or (fp32_accumulation and full.dtype == torch.bfloat16):
             terms = torch.empty_like(full)
             handle = self._start(dist.all_to_all_single, terms, full)
         else:
@@ -169,6 +169,10 @@ class Group:
         self.issued += 1
         work = collective(*map(_check_contiguous, tensors), group=self.process_group, async_op=True)
         return AsyncHandle(self, [work], tensors)
+
+
+def _goes_over_gloo(tensor: Tensor) -> bool:
+    return tensor.is_cpu
 
 
 def _add_rows(total: Tensor, rows: Tensor) -> None:
