@@ -1,5 +1,6 @@
 """Sets up everything that the training loop uses, and closes it in reverse order."""
 
+import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
@@ -25,7 +26,7 @@ from megatron_lite.model.gpt import GPTModel
 from megatron_lite.model.init import initialize
 from megatron_lite.optim.optimizer import Optimizer
 from megatron_lite.parallel.context import ParallelContext, init_distributed
-from megatron_lite.parallel.launch import choose_device
+from megatron_lite.parallel.launch import choose_device, overlap_warnings
 from megatron_lite.parallel.lockstep import in_lockstep
 from megatron_lite.parallel.param_store import ParamStore
 from megatron_lite.parallel.rendezvous import rendezvous
@@ -172,7 +173,7 @@ def start_run(
         barrier = stack.enter_context(rendezvous(config.cluster, launch))
         supervisor = stack.enter_context(Supervisor(config, barrier, clock))
         check_same_platform(device, barrier)
-        given, notes = config, list(notes)
+        given, notes = config, [*notes, *overlap_warnings(config.layout, device, os.environ)]
         config = settle_sources(given, barrier, launch.rank, notes.append)
         check_same_inputs(given, config, barrier)
 

@@ -49,7 +49,7 @@ def run_job(argv: Sequence[str], recipe: type[RecipeConfig]) -> int:
 @contextmanager
 def prepared_process(config: Config, launch: Launch, signals: SignalHandler) -> Iterator[None]:
     """Set this rank's process up, import torch, and catch the stop signals during the block."""
-    os.environ.update(environment_for(launch, os.environ))
+    os.environ.update(environment_for(config.layout, launch, os.environ))
     signums = stop_signals(config.cluster)
     # Importing torch can take minutes on a shared file system, and a signal may come meanwhile.
     with signals.catching(signums):

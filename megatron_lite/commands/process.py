@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from megatron_lite.arguments.environment import Launch, available_cpus
+from megatron_lite.config import ParallelConfig
 
 # From glibc's malloc.h.
 _M_TRIM_THRESHOLD = -1
@@ -36,11 +37,11 @@ def tune_scheduler() -> None:
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
-def environment_for(launch: Launch, environ: Mapping[str, str]) -> dict[str, str]:
+def environment_for(
+    layout: ParallelConfig, launch: Launch, environ: Mapping[str, str]
+) -> dict[str, str]:
     """Environment variables to set before torch is imported. The user's own values are kept."""
     defaults = {
-        # Kernels then start in the order of their launch, so a collective overlaps what follows.
-        "CUDA_DEVICE_MAX_CONNECTIONS": "1",
         "TORCH_FR_BUFFER_SIZE": environ.get("TORCH_NCCL_TRACE_BUFFER_SIZE", "2000"),
         "TORCH_FR_DUMP_TEMP_FILE": environ.get(
             "TORCH_NCCL_DEBUG_INFO_TEMP_FILE", "nccl_trace_rank_"
@@ -48,6 +49,10 @@ def environment_for(launch: Launch, environ: Mapping[str, str]) -> dict[str, str
         "TORCH_NCCL_DUMP_ON_TIMEOUT": "1",
         "TORCH_NCCL_ASYNC_ERROR_HANDLING": "3",
     }
+    # With one queue, kernels start in the order of their launch, so a collective overlaps what
+    # follows. But ZeRO-2 and 3 queue one behind another, which would hold up the next layer too.
+    if not layout.shards_grads:
+        defaults["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"
     if launch.local_world_size > 1:
         threads = threads_per_rank(launch, environ, available_cpus(), os.cpu_count() or 1)
         defaults["OMP_NUM_THREADS"] = str(threads)

@@ -1,4 +1,4 @@
-"""Start-up of a rank: choosing its device."""
+"""Start-up of a rank: choosing its device, and checking CUDA's settings."""
 
 import os
 import socket
@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from megatron_lite.arguments.environment import Launch
-from megatron_lite.config import Config
+from megatron_lite.config import Config, ParallelConfig
 from megatron_lite.errors import ConfigError
 
 
@@ -33,6 +33,19 @@ def choose_device(config: Config, launch: Launch) -> torch.device:
     device = torch.device("cuda", gpu_index(launch, torch.cuda.device_count()))
     torch.cuda.set_device(device)
     return device
+
+
+def overlap_warnings(
+    layout: ParallelConfig, device: torch.device, environ: Mapping[str, str]
+) -> list[str]:
+    """Megatron's scripts export a setting for TP that keeps ZeRO-2 and 3 from overlapping."""
+    has_one_queue = device.type == "cuda" and environ.get("CUDA_DEVICE_MAX_CONNECTIONS") == "1"
+    if not (has_one_queue and layout.shards_grads and layout.dp * layout.cp > 1):
+        return []
+    return [
+        "WARNING: with CUDA_DEVICE_MAX_CONNECTIONS=1, layers may wait for the collectives of "
+        f"ZeRO-{2 + layout.shards_params} instead of overlapping them; unset the variable"
+    ]
 
 
 def gpu_index(launch: Launch, visible: int) -> int:

@@ -8,26 +8,36 @@ import pytest
 
 from megatron_lite.arguments.environment import Launch
 from megatron_lite.commands import process
+from megatron_lite.config import ParallelConfig
 from tests.support import ROOT
+
+PLAIN = ParallelConfig()
 
 
 def test_the_flight_recorder_is_on_and_the_users_settings_stay():
     changes = process.environment_for(
-        Launch(world_size=4, local_world_size=4), {"CUDA_DEVICE_MAX_CONNECTIONS": "8"}
+        PLAIN, Launch(world_size=4, local_world_size=4), {"CUDA_DEVICE_MAX_CONNECTIONS": "8"}
     )
     assert changes["TORCH_FR_BUFFER_SIZE"] == "2000"
     assert changes["TORCH_NCCL_DUMP_ON_TIMEOUT"] == "1"
     assert "OMP_NUM_THREADS" in changes
     assert "CUDA_DEVICE_MAX_CONNECTIONS" not in changes
-    alone = process.environment_for(Launch(), {})
+    alone = process.environment_for(PLAIN, Launch(), {})
     assert alone["CUDA_DEVICE_MAX_CONNECTIONS"] == "1"
     assert "OMP_NUM_THREADS" not in alone
 
 
+def test_zero_2_and_3_keep_cudas_queues_for_their_prefetch():
+    sharded = ParallelConfig(dp=2, use_distributed_optimizer=True, shards_grads=True)
+    assert "CUDA_DEVICE_MAX_CONNECTIONS" not in process.environment_for(sharded, Launch(), {})
+
+
 def test_torchruns_error_handling_does_not_lose_the_flight_record():
     environ = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
-    assert "TORCH_NCCL_ASYNC_ERROR_HANDLING" not in process.environment_for(Launch(), environ)
-    changes = process.environment_for(Launch(), environ | {"TORCHELASTIC_RUN_ID": "none"})
+    assert "TORCH_NCCL_ASYNC_ERROR_HANDLING" not in process.environment_for(
+        PLAIN, Launch(), environ
+    )
+    changes = process.environment_for(PLAIN, Launch(), environ | {"TORCHELASTIC_RUN_ID": "none"})
     assert changes["TORCH_NCCL_ASYNC_ERROR_HANDLING"] == "3"
 
 

@@ -10,7 +10,8 @@ import torch
 
 import megatron_lite
 from megatron_lite import cli
-from megatron_lite.parallel.launch import lost_gpu
+from megatron_lite.config import ParallelConfig
+from megatron_lite.parallel.launch import lost_gpu, overlap_warnings
 from tests.integration.faults import free_port, meet_over_tcp
 from tests.support import TINY_JOB, launch
 
@@ -53,6 +54,16 @@ def print_determinism(argv):
 @pytest.mark.parametrize("flag", ["", "--deterministic-mode"])
 def test_deterministic_mode_reaches_torch(flag):
     assert f"deterministic: {bool(flag)}" in launch(TINY_JOB, flag, main=print_determinism).output
+
+
+def test_one_cuda_queue_draws_a_warning_where_it_would_stall_zero():
+    sharded = ParallelConfig(dp=2, use_distributed_optimizer=True, shards_grads=True)
+    gpu, exported = torch.device("cuda"), {"CUDA_DEVICE_MAX_CONNECTIONS": "1"}
+    (warning,) = overlap_warnings(sharded, gpu, exported)
+    assert "CUDA_DEVICE_MAX_CONNECTIONS=1" in warning and "ZeRO-2" in warning
+    assert not overlap_warnings(sharded, gpu, {})
+    assert not overlap_warnings(sharded, torch.device("cpu"), exported)
+    assert not overlap_warnings(ParallelConfig(tp=2, dp=2), gpu, exported)
 
 
 def test_a_dry_run_on_many_ranks_prints_one_plan():
