@@ -17,6 +17,7 @@ from megatron_lite.checkpoint.reference_scores import (
     StoredReference,
     weights_fingerprint,
 )
+from megatron_lite.config import ModelSource
 from megatron_lite.data.batch import MicroBatch
 from megatron_lite.data.objective import PairObjective
 from megatron_lite.data.pairs import ReferenceScores, ScoredPair, pair_keys
@@ -30,6 +31,7 @@ from megatron_lite.run import Run
 
 JOURNAL_SECONDS = 60  # the most scoring that a kill loses
 _PHASE = "reference pass"
+_ROUNDINGS = (torch.bfloat16, torch.float16)
 
 
 def score_starting_weights(run: Run) -> str | None:
@@ -49,21 +51,24 @@ def score_starting_weights(run: Run) -> str | None:
         weights = _load_starting_weights(run, stored, len(missing))
         fingerprint = stored.entry.fingerprint
     else:
-        weights, fingerprint = restored.source if restored else None, _fingerprint(run)
+        weights, fingerprint = _starting_weights(run), _fingerprint(run, run.model.dtype)
     journal = ScoreJournal(run.config, fingerprint)
     with run.untimed_barrier():
         earlier = journal.read() if run.parallel.rank == 0 else None
+    known = len(scores)
     if earlier := run.parallel.host.broadcast_object(earlier):
-        known = len(scores)
         scores.add_bytes(earlier)
+    if len(scores) > known:
         run.log.print_rank_0(f"an earlier start has scored {len(scores) - known:,} pairs")
-    run.log.print_rank_0(f"the reference model is {weights or 'the initial weights'}")
+    name = weights.location if weights else "the initial weights"
+    run.log.print_rank_0(f"the reference model is {name}")
     stop_reason = _score_missing(run, reference, sum(key not in scores for key in missing), journal)
     if stored:
         run.supervisor.set_phase("start-up", run.start.iteration)
         checkpoints.reload_weights()
         run.store.publish()
-    checkpoints.reference = StoredReference.of(weights, fingerprint, scores.to_bytes())
+    seed = run.config.training.seed
+    checkpoints.reference = StoredReference.of(weights, fingerprint, scores.to_bytes(), seed)
     return stop_reason
 
 
@@ -144,35 +149,49 @@ def _score_round(run: Run, microbatches: Sequence[MicroBatch], scores: Reference
     scores.add(chain.from_iterable(parallel.host.all_gather_object(own)))
 
 
-def _fingerprint(run: Run) -> str:
-    return weights_fingerprint(
-        run.store.sharded_weights(unique=True), run.model.dtype, run.parallel
-    )
+def _fingerprint(run: Run, dtype: torch.dtype) -> str:
+    return weights_fingerprint(run.store.sharded_weights(unique=True), dtype, run.parallel)
 
 
-def _load_starting_weights(run: Run, stored: StoredReference, missing: int) -> str | None:
+def _starting_weights(run: Run) -> ModelSource | None:
+    """Where the weights that the run now holds came from. None if they are random."""
+    if (restored := run.checkpoints.restored) is None:
+        return None
+    found = run.config.pretrained_source
+    return found if found and found.location == restored.source else ModelSource(restored.source)
+
+
+def _places_to_look(run: Run, stored: StoredReference) -> list[ModelSource | None]:
+    """What the flags name, the recorded place, and LoRA's base. None stands for random weights."""
+    flags, restored, recorded = run.config.checkpoint, run.checkpoints.restored, stored.weights
+    given = filter(None, [flags.pretrained_checkpoint, flags.load if flags.finetune else None])
+    named = (recorded if recorded and recorded.location == at else ModelSource(at) for at in given)
+    places = [*named, recorded, *([restored.base.source] if restored and restored.base else [])]
+    # Ranks may have their own paths, but must make the same attempts: rank 0 drops the repeats.
+    firsts = sorted({places.index(place) for place in places})
+    return [places[index] for index in run.parallel.host.broadcast_object(firsts)]
+
+
+def _load_starting_weights(run: Run, stored: StoredReference, missing: int) -> ModelSource | None:
     """Load them from where they were, or from where the flags now say. Returns that place."""
-    flags, problems = run.config.checkpoint, []
-    restored, has_lora = run.checkpoints.restored, run.config.lora is not None
-    given = [flags.pretrained_checkpoint, flags.load if flags.finetune else None]
-    base = restored.base.source.location if restored and restored.base else None
-    places = dict.fromkeys([*filter(None, given), stored.entry.weights, *filter(None, [base])])
+    problems, has_lora = [], run.config.lora is not None
     run.supervisor.set_phase("start-up", run.start.iteration)
     # A run with LoRA may have trained on with an adapter there, or merged it and begun a new one.
-    for place, continues_adapter in product(places, {has_lora, False}):
+    for place, continues_adapter in product(_places_to_look(run, stored), {has_lora, False}):
         try:
-            source = place and run.checkpoints.load_weights(place, continues_adapter)
+            source = place and run.checkpoints.load_weights(place, continues_adapter, stored.seed)
         except StorageError:
             raise
         except Error as error:
             problems.append(str(error).rstrip("."))
             continue
         if source is None:
-            initialize(run.store.sharded_weights(), run.model.spec, run.config.training.seed)
+            initialize(run.store.sharded_weights(), run.model.spec, stored.seed)
         run.store.publish()
-        if _fingerprint(run) == stored.entry.fingerprint:
+        # The run may have begun in another precision, of which only fp16 changes the fingerprint.
+        if any(_fingerprint(run, dtype) == stored.entry.fingerprint for dtype in _ROUNDINGS):
             return source
-        problems.append(f"{source or 'the seed'} now gives other weights")
+        problems.append(f"{source.location if source else 'the seed'} now gives other weights")
     raise ConfigError(
         f"{missing:,} pairs have no reference scores in the checkpoint, since the data or the "
         f"run's length has changed, and the weights that the run started from are needed to score "

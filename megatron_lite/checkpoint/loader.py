@@ -96,6 +96,9 @@ class Loader:
         load_shards(shards, chunks)
         self._load_fp8_scales(folder, manifest, chunks)
         is_same_recipe = manifest.settings.recipe == config.recipe.name
+        if is_same_recipe and manifest.reference:  # another β or loss rescales all that is logged
+            for difference in settings.loss_differences(manifest.settings, config):
+                self.say(f"WARNING: this run's loss differs from that of {folder}: {difference}")
         return Restored(
             config,
             str(folder),

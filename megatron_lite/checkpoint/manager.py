@@ -20,10 +20,10 @@ from megatron_lite.checkpoint.loader import Loader, Restored
 from megatron_lite.checkpoint.reference_scores import StoredReference
 from megatron_lite.checkpoint.settings import check_same_command, settings_of
 from megatron_lite.checkpoint.writer import Saved, Writer
-from megatron_lite.config import CheckpointConfig, Config, TokenizerConfig
+from megatron_lite.config import CheckpointConfig, Config, ModelSource, TokenizerConfig
 from megatron_lite.data.tokenizers import Tokenizer
 from megatron_lite.errors import CheckpointError, ConfigError, StorageError
-from megatron_lite.formats import lora_base, storage
+from megatron_lite.formats import hub, lora_base, storage
 from megatron_lite.formats.folders import iteration_folder, names_in
 from megatron_lite.formats.manifest import (
     REFERENCE_SCORES,
@@ -111,19 +111,28 @@ class Checkpoints:
                     self._base = lora_base.adopt(restored.base, flags.save, known, self._say)
         return restored
 
-    def load_weights(self, place: str, continues_adapter: bool) -> str:
+    def load_weights(self, source: ModelSource, continues_adapter: bool, seed: int) -> ModelSource:
         """Load as --pretrained-checkpoint or --lora-adapter would. Returns where they were."""
-        flags = replace(self._config.checkpoint, continues_adapter=continues_adapter)
-        config, parallel = replace(self._config, checkpoint=flags), self._parallel
-        if config.pretrained_source and config.pretrained_source.location != place:
-            config = replace(config, pretrained_source=None)
+        parallel, flags = self._parallel, CheckpointConfig(pretrained_checkpoint=source.location)
+        start, found = None, source
         with parallel.barrier.sync_errors():
-            flags = CheckpointConfig(pretrained_checkpoint=place)
-            start = choose_start(flags, skip_train=True) if parallel.rank == 0 else None
-        loader = replace(self._loader, config=config, say=lambda _: None)
-        start = parallel.host.broadcast_object(start)
+            if parallel.rank == 0:
+                start = choose_start(flags, skip_train=True)
+                if start and start.found.kind == "huggingface":
+                    if not source.commit:
+                        found = hub.find_model("--pretrained-checkpoint", source.location)
+                    found = hub.with_listing(found, self._say)
+        start, first_flags, found = parallel.host.broadcast_object((start, flags, found))
         assert start is not None
-        return self._read(start, loader).source
+        config = replace(
+            self._config,
+            checkpoint=replace(self._config.checkpoint, continues_adapter=continues_adapter),
+            training=replace(self._config.training, seed=seed),
+            pretrained_source=found if found.commit else None,
+        )
+        loader = replace(self._loader, config=config, say=lambda _: None)
+        location = self._read(relocate(start, first_flags, flags), loader).source
+        return ModelSource(location, found.commit)
 
     def reload_weights(self) -> None:
         """Go back to the weights of the checkpoint that `restore` resumed."""

@@ -12,7 +12,7 @@ import torch
 
 from megatron_lite.checkpoint.durable_io import wrap_os_errors, write_file
 from megatron_lite.checkpoint.save_folder import staging_path
-from megatron_lite.config import Config
+from megatron_lite.config import Config, ModelSource
 from megatron_lite.formats.manifest import REFERENCE_SCORES, Manifest, ReferenceModel, read_verified
 from megatron_lite.parallel.context import ParallelContext
 from megatron_lite.parallel.sharded_tensor import ShardedTensor
@@ -27,20 +27,26 @@ class StoredReference:
 
     entry: ReferenceModel
     content: bytes
+    seed: int  # the run's, which drew those of its starting weights that were not loaded
 
     @classmethod
-    def of(cls, weights: str | None, fingerprint: str, content: bytes) -> Self:
-        if weights and Path(weights).exists():  # otherwise it is a name on the Hub
-            weights = str(Path(weights).absolute())
-        return cls(
-            ReferenceModel(weights, fingerprint, hashlib.sha256(content).hexdigest()), content
-        )
+    def of(cls, weights: ModelSource | None, fingerprint: str, content: bytes, seed: int) -> Self:
+        where, commit = (weights.location, weights.commit) if weights else (None, None)
+        if where and Path(where).exists():  # otherwise it is a name on the Hub
+            where = str(Path(where).absolute())
+        entry = ReferenceModel(where, fingerprint, hashlib.sha256(content).hexdigest(), commit)
+        return cls(entry, content, seed)
 
     @classmethod
     def read(cls, folder: Path, manifest: Manifest) -> Self | None:
         if (entry := manifest.reference) is None:
             return None
-        return cls(entry, read_verified(folder, REFERENCE_SCORES, entry.scores_sha256))
+        content = read_verified(folder, REFERENCE_SCORES, entry.scores_sha256)
+        return cls(entry, content, int(manifest.settings.purpose["seed"]))
+
+    @property
+    def weights(self) -> ModelSource | None:
+        return ModelSource(self.entry.weights, self.entry.commit) if self.entry.weights else None
 
 
 def weights_fingerprint(
@@ -62,9 +68,9 @@ class ScoreJournal:
     """
 
     def __init__(self, config: Config, fingerprint: str) -> None:
-        model = asdict(replace(config.model, padded_vocab_size=0))
-        lora = asdict(config.lora) if config.lora else None
-        facts = json.dumps([fingerprint, model, lora, config.kernels.dtype])
+        model, kernels = replace(config.model, padded_vocab_size=0), config.kernels
+        settings = [model, config.lora, config.router, kernels.dtype, kernels.fp8]
+        facts = json.dumps([fingerprint, *settings], default=asdict)
         name = f".reference_scores.{hashlib.sha256(facts.encode()).hexdigest()[:16]}"
         owns_folder = config.checkpoint.save and not config.training.skip_train
         self._path = Path(config.checkpoint.save or "", name) if owns_folder else None

@@ -204,6 +204,11 @@ def freeze_differences(saved: Settings, config: Config) -> Iterator[str]:
             yield f"--freeze covers {min(names)}{' and others' * (len(names) > 1)} only {where}"
 
 
+def loss_differences(saved: Settings, config: Config) -> Iterator[str]:
+    ours = {name: _shown(value) for name, value in config.recipe.loss_settings().items()}
+    return _differences(ours | saved.purpose, ours)
+
+
 def takes_optimizer(saved: Settings, config: Config, auto_resume: bool) -> bool:
     """--no-load-optim acts once: a job that is requeued keeps the optimizer it has trained."""
     flags = config.checkpoint

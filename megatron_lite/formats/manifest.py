@@ -111,6 +111,7 @@ class ReferenceModel:
     weights: str | None  # where they were; None: they were random
     fingerprint: str
     scores_sha256: str
+    commit: str | None = None  # if `weights` is a name on the Hub
 
 
 @dataclass(frozen=True)

@@ -6,14 +6,15 @@ import shlex
 import shutil
 import signal
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pytest
 
 from megatron_lite import api, cli
 from megatron_lite.arguments.environment import read_launch
 from megatron_lite.arguments.parse import parse
-from megatron_lite.config import DpoConfig
+from megatron_lite.checkpoint.reference_scores import ScoreJournal
+from megatron_lite.config import DpoConfig, Fp8Config
 from megatron_lite.errors import ConfigError
 from megatron_lite.formats.manifest import REFERENCE_SCORES
 from megatron_lite.planner.memory import memory_per_stage
@@ -21,6 +22,7 @@ from tests.analysis.runs import compare
 from tests.checkpoint.support import iteration
 from tests.data.dpo.pairs import DpoOracle, pairs
 from tests.data.sft.chats import Oracle, write_rows
+from tests.formats.mock_hub import NAME, serve, use_hub
 from tests.planner.peaks import report_peak
 from tests.recipes.sft_jobs import Jobs, exported, job_of
 from tests.support import launch, words
@@ -29,6 +31,7 @@ from tests.telemetry.clocks import TFLOPS, Sleepy, before_each_forward, on_exact
 ROWS, HELD_OUT, LATER = pairs(14), pairs(5, seed=1), pairs(3, seed=2)
 PLAN = "--train-iters 6 --lr-decay-style constant --eval-interval 3"
 INHERITED = ("--use-checkpoint-args",)
+TP2 = "--tensor-model-parallel-size 2"
 KEYS = ("iteration", "loss", "reward_margin", "reward_accuracy")
 
 
@@ -152,6 +155,73 @@ def test_lora_goes_back_to_its_starting_weights_too(jobs, start):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("lora", ["", "--lora-rank 2"], ids=["full", "LoRA"])
+def test_starting_weights_from_the_hub_are_read_again_at_their_commit(jobs, monkeypatch, lora):
+    run, flags = jobs.folder / "run", (lora, "--train-iters 3")
+    whole, named = jobs.run(*flags).losses, ("--pretrained-checkpoint", NAME)
+    with serve() as hub:
+        use_hub(hub.url, jobs.folder / "hub-cache", monkeypatch.setattr)
+        hub.commit(jobs.model)
+        jobs.run(lora, "--train-iters 1 --save", run, model=named)
+        hub.branch.clear()
+        hub.commit(exported(run))
+        for model in (INHERITED, named):
+            assert jobs.run(*flags, "--load", run, model=model).losses == whole[1:]
+
+
+@dataclass(frozen=True)
+class OwnCopy:
+    """A `main` for `launch`, whose second rank has a folder under another path."""
+
+    first: str
+    second: str
+
+    def __call__(self, argv):
+        own = self.second if read_launch().rank else self.first
+        return cli.main([own if word == self.first else word for word in argv])
+
+
+@pytest.mark.slow
+def test_each_rank_reads_its_own_copy_of_the_starting_weights(jobs):
+    run, copy = jobs.folder / "run", shutil.copytree(jobs.model, jobs.folder / "copy")
+    jobs.run("--train-iters 1 --save", run)
+    shutil.copy(exported(run) / "model.safetensors", copy)
+    main = OwnCopy(str(jobs.model), str(copy))
+    job = jobs.launch("--load", run, TP2, ranks=2, main=main, check=False, timeout=90)
+    assert job.exit_codes == [2, 2] and "base now gives other weights" in job.output
+
+
+@pytest.mark.slow
+def test_scoring_a_run_uses_its_seed_and_warns_of_another_loss(jobs, capsys):
+    run = jobs.folder / "run"
+    jobs.run("--lora-rank 2 --seed 7 --dpo-beta 0.5 --train-iters 2 --lr 0.02 --save", run)
+    later = ("--skip-train --load", run, "--valid-data-path", jobs.folder / "later.jsonl")
+    (record,) = jobs.run(*later, model=INHERITED).events("eval")
+    assert "--dpo-beta is 0.5 there and 0.1 here" in capsys.readouterr().out
+    assert reported(record) == score_of(run, jobs.model, LATER)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("first", "second"), [("--fp16 --loss-scale 4096", "--bf16"), ("--bf16", "--fp16")]
+)
+def test_16_bits_have_the_gradient_of_fp32_and_may_be_changed(jobs, unbroken, first, second):
+    (step,) = jobs.run(first, "--train-iters 1 --save", jobs.folder / "run").events("train")
+    assert step["loss"] == pytest.approx(math.log(2))
+    assert step["grad_norm"] == pytest.approx(unbroken[1].events("train")[0]["grad_norm"], rel=0.01)
+    longer = jobs.run(second, "--train-iters 2 --load", jobs.folder / "run", model=INHERITED)
+    assert [record["iteration"] for record in longer.events("train")] == [2]
+
+
+def test_scores_in_fp8_do_not_serve_a_run_in_bf16(jobs):
+    flags = jobs.flags("--bf16 --save", jobs.folder)
+    config = parse(flags, recipe=DpoConfig, world_size=1).config
+    in_fp8 = replace(config, kernels=replace(config.kernels, fp8=Fp8Config("hybrid")))
+    ScoreJournal(in_fp8, "weights").write(b"scores")
+    assert [ScoreJournal(each, "weights").read() for each in (in_fp8, config)] == [b"scores", None]
+
+
+@pytest.mark.slow
 def test_random_starting_weights_are_drawn_again(jobs):
     model = (
         "--num-layers 1 --hidden-size 16 --num-attention-heads 2 --max-position-embeddings 128",
@@ -217,13 +287,13 @@ def test_a_stop_in_the_reference_pass_loses_nothing_and_other_layouts_go_on(jobs
     second = jobs.launch(*save, "--pipeline-model-parallel-size 2 --exit-interval 2", ranks=2)
     assert "an earlier start has scored 4 pairs" in second.output
     assert "scored 15 of 15 pairs" in second.output
-    third = jobs.launch(*save, "--tensor-model-parallel-size 2", ranks=2)
+    third = jobs.launch(*save, TP2, ranks=2)
     assert "the checkpoint has the reference scores" in third.output
     assert curve(second, third) == pytest.approx(curve(unbroken[1]), rel=1e-3, abs=1e-6)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("layout", ["--use-megatron-fsdp", "--tensor-model-parallel-size 2"])
+@pytest.mark.parametrize("layout", ["--use-megatron-fsdp", TP2])
 def test_sharded_ranks_go_back_to_the_starting_weights_and_return(jobs, unbroken, layout):
     run = jobs.folder / "run"
     short = jobs.run("--train-iters 1 --save", run)
@@ -240,7 +310,7 @@ def test_the_reference_pass_counts_in_no_rate(jobs):
 
 
 @pytest.mark.slow
-def test_a_long_reference_pass_is_no_hang_and_no_slow_start(jobs):
+def test_a_long_reference_pass_is_no_hang(jobs):
     many = ("--data-path", write_rows(jobs.folder / "many.jsonl", pairs(40)), "--train-iters 10")
     limits = "--hang-timeout-seconds 6 --exit-interval 1"
     job = jobs.launch(*many, limits, ranks=2, main=Sleepy(seconds_per_flop=5e-8))
