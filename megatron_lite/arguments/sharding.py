@@ -64,6 +64,8 @@ def with_sharding(layout: ParallelConfig, flags: Flags, world_size: int | None) 
             flags.notes.append(f"{name} has no effect without --use-distributed-optimizer")
         elif world_size:
             _check_instances(flags, name, replicas[name])
+    if world_size and replicas[_INSTANCES] % layout.num_distributed_optimizer_instances:
+        layout = replace(layout, num_distributed_optimizer_instances=1)
 
     shards_outer = flags.outer_dp_sharding_strategy == "optim"
     if shards_outer and not (stage and copies):
@@ -116,9 +118,20 @@ def _zero_stage(flags: Flags) -> int:
 def _check_instances(flags: Flags, name: str, replicas: int) -> None:
     if replicas == 1:
         flags.notes.append(f"{name} has no effect with one data-parallel replica")
-    elif replicas % flags.given[name]:
-        which = "DP x CP" if name == _INSTANCES else "of each expert"
-        raise ConfigError(
-            f"{flags.as_typed(name)} does not divide the {replicas} replicas ({which}); "
-            f"choose {one_of(divisors(replicas))}."
+        return
+    which = "DP x CP" if name == _INSTANCES else "of each expert"
+    if replicas == flags.given[name] and flags.outer_dp_sharding_strategy != "optim":
+        flags.notes.append(
+            f"WARNING: {flags.as_typed(name)} gives each of the {replicas} replicas ({which}) an "
+            "instance of its own, so nothing is sharded among them"
         )
+    if not replicas % flags.given[name]:
+        return
+    problem = (
+        f"{flags.as_typed(name)} does not divide the {replicas} replicas ({which}); "
+        f"choose {one_of(divisors(replicas))}."
+    )
+    # Release 0.1.0 ignored this flag beside --use-distributed-optimizer, and its scripts must run.
+    if name != _INSTANCES or flags.use_megatron_fsdp or flags.use_torch_fsdp2:
+        raise ConfigError(problem)
+    flags.notes.append(f"WARNING: {problem} This run keeps one instance")
