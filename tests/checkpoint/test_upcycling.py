@@ -65,6 +65,7 @@ def test_megatrons_checkpoint_is_upcycled(reference_dir):
     ("family", "flags", "scale", "layout"),
     [
         ("qwen3", "", 2 ** (1 / 3), f"{TP} {EP} --use-distributed-optimizer"),
+        ("qwen3", "", 2 ** (1 / 3), f"{EP} --use-megatron-fsdp"),
         (
             "gpt2",
             "--moe-router-pre-softmax",

@@ -1,11 +1,15 @@
 """Whole jobs under ZeRO-2 and ZeRO-3. `test_layouts` compares their gradients with one process."""
 
+import json
 import re
+import sys
 
 import pytest
 
 from megatron_lite import cli
 from tests.checkpoint.support import assert_identical, iteration, tensors_in, train
+from tests.integration.launchers import run as run_command
+from tests.integration.launchers import torchrun
 from tests.planner.peaks import report_peak
 from tests.support import TINY_JOB, launch, words
 
@@ -85,3 +89,15 @@ def test_zero_3_in_16_bits_resumes_exactly_and_follows_zero_1(tmp_path):
     parts = [train(tmp_path / "three", flags, ZERO_3, "--exit-interval 2", ranks=2) for _ in "ab"]
     assert parts[0].losses + parts[1].losses == expected
     assert_identical(iteration(tmp_path / "three", 4), iteration(tmp_path / "one", 4))
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="processes are found in /proc")
+def test_the_manuals_command_runs_under_torchrun(tmp_path):
+    flags, metrics = "--bf16 --train-iters 2", tmp_path / "metrics.jsonl"
+    command = torchrun("pretrain_gpt.py")
+    code, output = run_command(command, tmp_path, flags, ZERO_3, "--metrics-file", metrics)
+    assert code == 0, output
+    records = [json.loads(line) for line in metrics.read_text().splitlines()]
+    losses = [record["loss"] for record in records if record["event"] == "train"]
+    assert losses == pytest.approx(launch(TINY_JOB, flags).losses, rel=1e-4)
