@@ -12,6 +12,7 @@ from megatron_lite.data.sft.rows import Conversation, Turn, TurnReader, holds_me
 
 _CHAT_KEYS = ("messages", "conversations", "conversation")
 REJECTED_KEYS = ("rejected", "rejected_response", "response_rejected")
+_BODY_KEYS = ("content", "value", "tool_calls", "function_call")
 _EMPTY: tuple[object, ...] = (None, "", [])
 _SPEAKER = re.compile(r"(?:\A\s*|\r?\n\r?\n)(Human|Assistant): ?")
 
@@ -81,8 +82,9 @@ class _PairReader(TurnReader):
             raise BadRow('the replies have no "prompt"; add it, or start both with its messages')
         else:
             context = self._context(fields, key)
-            if context[-len(sides[0]) :] == sides[0]:  # as it is for SFT, with the chosen reply
-                del context[-len(sides[0]) :]
+            # Some files end the conversation with one of the replies, as SFT reads it.
+            if repeated := next((side for side in sides if context[-len(side) :] == side), None):
+                del context[-len(repeated) :]
             if not context:
                 raise BadRow(f'"{key}" has no messages before the reply')
             if isinstance(prompt, _Transcript):  # the space after "Assistant:" is not the reply's
@@ -175,7 +177,11 @@ def _decoded(value: Any) -> Any:
         with suppress(BadRow):
             parsed = unwrap_json(value, "")
     parsed = [parsed] if isinstance(parsed, Mapping) else parsed
-    return parsed if holds_messages(parsed) else value
+    if not holds_messages(parsed):
+        return value
+    # A reply may itself be JSON, such as {"from": "Paris"}. A message also says something.
+    keys = {str(key).lower() for each in parsed if isinstance(each, Mapping) for key in each}
+    return value if isinstance(value, str) and keys.isdisjoint(_BODY_KEYS) else parsed
 
 
 def _split_common_start(sides: list[list[Turn]]) -> tuple[list[Turn], list[list[Turn]]]:

@@ -67,6 +67,7 @@ def sides(encoder, tokenizer):
         {"prompt": "a cat?", "chosen": "yes", "rejected": "no"},
         {"prompt": "a cat?", "chosen": YES, "rejected": NO},
         {"prompt": ASKED, "chosen": "yes", "rejected": "no"},
+        {"messages": ASKED + NO, "chosen": YES, "rejected": NO},
         {"chosen": ASKED + YES, "rejected": ASKED + NO},
         {"prompt": "a cat?", "chosen": ASKED + YES, "rejected": ASKED + NO},
         {"prompt": ASKED, "chosen": ASKED + YES, "rejected": ASKED + NO},
@@ -101,6 +102,12 @@ def test_every_shape_of_row_is_the_same_pair(encoder, sides, row):
 def test_a_reply_within_the_prompt_is_no_target(sides, row):
     prompt = turn("user", "a dog?") + turn("assistant", "a mat") + turn("user", "a cat?")
     assert sides(row) == replies(prompt)
+
+
+def test_a_reply_that_is_json_stays_text(sides):
+    chosen, rejected = '{"from": "Paris", "to": "Rome"}', '[{"role": "admin"}]'
+    first, second = sides({"prompt": "a cat?", "chosen": chosen, "rejected": rejected})
+    assert f"[[{chosen}<|im_end|>]]" in first and f"[[{rejected}<|im_end|>]]" in second
 
 
 def test_a_system_prompt_is_kept_and_other_keys_are_listed(encoder, sides):
