@@ -57,7 +57,8 @@ def other_value(flag):
     if flag.value_type is None:
         return []
     if isinstance(flag.value_type, Choice):
-        return [next(c for c in reversed(flag.value_type.choices) if c != flag.default)]
+        others = [choice for choice in flag.value_type.choices if choice != flag.default]
+        return others[-1:] or [flag.default]
     word = (
         "0.5"
         if isinstance(flag.value_type, Float)
@@ -240,12 +241,17 @@ def test_the_tokenizer_type_is_inferred_from_its_file():
 
 @pytest.mark.parametrize(
     ("script", "shown", "hidden"),
-    [("pretrain_gpt.py", "--mock-data", "--train-on"), ("finetune_sft.py", "--train-on", "--mock")],
+    [
+        ("pretrain_gpt.py", "--mock-data", "--train-on"),
+        ("finetune_sft.py", "--train-on", "--mock"),
+        ("finetune_dpo.py", "--dpo-beta", "--mock"),
+    ],
 )
 def test_help_is_grouped_and_imports_nothing_heavy(script, shown, hidden):
     process, packages = run_listing_imports(script, "--help")
     assert process.returncode == 0
-    assert all(f"\n{title}:\n" in process.stdout for title in GROUPS)
+    missing = [title for title in GROUPS if f"\n{title}:\n" not in process.stdout]
+    assert missing == ([] if script == "finetune_dpo.py" else ["DPO"])
     assert shown in process.stdout
     assert hidden not in process.stdout
     assert packages.isdisjoint({"torch", "numpy", "transformers", "yaml"})

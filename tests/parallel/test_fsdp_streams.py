@@ -13,7 +13,7 @@ import pytest
 from megatron_lite.commands import verify
 from megatron_lite.parallel import buckets, fsdp, group
 from megatron_lite.verify.traces import trace_rank
-from tests.integration.test_layouts import (
+from tests.integration.layouts import (
     INSTANCES,
     OVERLAPPED,
     RECOMPUTED_IN_PAIRS,

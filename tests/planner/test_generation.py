@@ -4,8 +4,8 @@ import pytest
 
 from megatron_lite import cli
 from tests.arguments.support import run_listing_imports
+from tests.planner.estimates import JOB, PP2, TP2, estimated_over_measured
 from tests.planner.peaks import report_peak
-from tests.planner.test_memory import JOB, PP2, TP2, estimated_over_measured
 from tests.support import launch, words
 
 # Recomputed, so that the cache of 64 rows is far larger than a step's activations.

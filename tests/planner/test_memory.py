@@ -5,23 +5,16 @@ from functools import partial
 
 import pytest
 
-from megatron_lite.arguments.parse import parse
-from megatron_lite.planner.memory import memory_per_stage
 from megatron_lite.planner.savings import BF16_GRADS, BF16_MOMENTS, ZERO_2, ZERO_3
-from megatron_lite.spec.ranks import rank_groups
+from tests.planner.estimates import JOB, PP2, TP2, estimated_over_measured
 from tests.planner.peaks import report_fake_peak, report_peak
-from tests.support import TINY_JOB, launch, words
+from tests.support import launch
 
-JOB = f"""{TINY_JOB}
-    --num-layers 4 --hidden-size 64 --seq-length 128 --max-position-embeddings 128 --train-iters 2
-    --distributed-backend gloo
-"""
 LLAMA = """
     --position-embedding-type rope --normalization RMSNorm --swiglu --ffn-hidden-size 192
     --group-query-attention --num-query-groups 2 --disable-bias-linear
     --untie-embeddings-and-output-weights
 """
-TP2, PP2 = "--tensor-model-parallel-size 2", "--pipeline-model-parallel-size 2"
 slow = pytest.mark.slow
 
 
@@ -318,15 +311,3 @@ def test_the_estimate_under_lora(name, tmp_path):
     flags = f"{model} {lora} --pretrained-checkpoint {tmp_path}"
     job = launch(JOB, flags, ranks=ranks, main=report_peak)
     assert estimated_over_measured(flags, ranks, job) == pytest.approx([1] * ranks, abs=0.15)
-
-
-def estimated_over_measured(flags, world_size, job):
-    config = parse(words(JOB, flags), world_size=world_size).config
-    stages = list(memory_per_stage(config.with_vocabulary(config.tokenizer.vocab_size)))
-    stage_of = {r: p.index(r) for p in rank_groups(config.layout, "pp") for r in p}
-    ratios = [
-        stages[stage_of[int(rank)]].total / int(peak)
-        for rank, peak in sorted(re.findall(r"rank (\d+) peak (\d+)", job.output))
-    ]
-    print("estimate / measured:", *(f"{ratio:.3f}" for ratio in ratios))  # shown by `pytest -s`
-    return ratios
