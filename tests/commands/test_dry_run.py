@@ -143,6 +143,7 @@ def test_a_model_that_fits_one_gpu_is_best_left_whole():
     assert best_layouts(config, 80 * memory.GIB)[0].config.layout.dp == 8
 
 
+@pytest.mark.slow
 def test_stopping_the_search_early_loses_nothing():
     config, size = planned(LLAMA_70B, ranks=64), 80 * memory.GIB
     assert best_layouts(config, size, count=3) == best_layouts(config, size, count=10_000)[:3]
@@ -191,6 +192,7 @@ def test_stopping_a_sparse_search_early_loses_nothing():
     assert len(best) == 3 and best == best_layouts(config, 80 * memory.GIB, count=10_000)[:3]
 
 
+@pytest.mark.slow
 def test_a_huge_sparse_model_is_planned_without_describing_each_expert(dry_run):
     flags = f"{DEEPSEEK_SIZED} --freeze *.experts.7.* *.experts.9.*"
     text, _ = dry_run(flags, "--world-size 2048 --gpu-memory-gb 80")

@@ -69,7 +69,7 @@ def checking_the_order_of_collectives(argv):
 @pytest.mark.parametrize(
     ("ranks", "model", "layout"),
     [
-        (2, SPARSE, f"--expert-model-parallel-size 2 {ZERO1}"),
+        pytest.param(2, SPARSE, f"--expert-model-parallel-size 2 {ZERO1}", marks=slow),
         pytest.param(4, "", f"{TP} --sequence-parallel {PP}", marks=slow),
         pytest.param(4, SPARSE, "--use-megatron-fsdp --expert-model-parallel-size 2", marks=slow),
         pytest.param(

@@ -100,6 +100,7 @@ def only_some_start(port, argv):
     return cli.main(argv)
 
 
+@pytest.mark.slow
 def test_every_rank_that_never_joins_is_named_once_and_early():
     limits = "--global-batch-size 16 --hang-timeout-seconds 1.5 --startup-timeout-seconds 3"
     job, message = fail(partial(only_some_start, free_port()), limits)
@@ -109,6 +110,7 @@ def test_every_rank_that_never_joins_is_named_once_and_early():
     assert job.exit_codes == [1, 1]
 
 
+@pytest.mark.slow
 def test_a_network_interface_that_gloo_cannot_use_is_explained():
     job, message = fail(
         OddRank(environ={"GLOO_SOCKET_IFNAME": "eth99"}), "--hang-timeout-seconds 8"

@@ -51,6 +51,7 @@ def advice(*flags, ranks, size):
     return removed, re.findall(r"  # (.*)\n  (--.*)", text)
 
 
+@pytest.mark.slow
 @settings(max_examples=30)
 @given(
     st.sampled_from(MODELS),
@@ -80,6 +81,7 @@ def test_following_the_advice_gives_what_it_promises(model, layouts, ranks, shar
         assert (after.optimizer != before.optimizer) == ("changes rounding" in comment)
 
 
+@pytest.mark.slow
 @settings(max_examples=15)
 @given(st.sampled_from(MODELS), st.sampled_from([2, 4, 6]), st.floats(0.1, 1), st.floats(1, 2))
 def test_more_memory_is_never_slower_and_stopping_early_loses_nothing(model, ranks, share, growth):

@@ -139,6 +139,7 @@ def test_megatrons_tokenizers_give_the_same_ids_there(tokenizers, tmp_path, caps
         assert theirs.eos_token_id == ours.eod
 
 
+@pytest.mark.slow
 def test_the_tokenizer_template_and_stop_tokens_travel_without_their_source(tmp_path):
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
