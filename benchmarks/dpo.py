@@ -24,7 +24,7 @@ import numpy as np
 
 from benchmarks.contenders import SMALL_LLAMA, TINY, Shape
 from benchmarks.harness import Contender, Result, Turn, hardware, interleave, print_table
-from benchmarks.sft import BATCH, SEQ_LENGTH, TOKENIZER
+from benchmarks.sft import BATCH, SEQ_LENGTH, TOKENIZER, set_up_trl
 from megatron_lite import training
 from megatron_lite.arguments.parse import parse
 from megatron_lite.config import Config, DpoConfig
@@ -151,23 +151,12 @@ def _train_trl(shape: Shape, pairs: list[Pair], size: int, turn: Turn) -> None:
             turn(1)
             return scored
 
-    for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE"):  # or it would look for other ranks
-        del os.environ[name]
     os.environ["TQDM_DISABLE"] = "1"
     disable_progress_bars()
     settings = DPOConfig(
-        per_device_train_batch_size=size,
-        gradient_accumulation_steps=BATCH // size,
+        **set_up_trl(size),
         precompute_ref_log_probs=True,  # faster than a second model, and smaller
         num_train_epochs=1,
-        train_sampling_strategy="sequential",
-        optim="adamw_torch_fused",
-        activation_checkpointing=False,  # these two are on by default, and slow a CPU down
-        bf16=False,
-        dataloader_pin_memory=False,
-        save_strategy="no",
-        report_to="none",
-        disable_tqdm=True,
     )
     Trainer(
         shape.transformers_model(),

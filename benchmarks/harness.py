@@ -53,7 +53,9 @@ class Result:
         return statistics.median(a / b for a, b in zip(self.rates, other.rates, strict=True))
 
 
-def interleave(contenders: Sequence[Contender], rounds: int, warmup: int = 2) -> dict[str, Result]:
+def interleave(
+    contenders: Sequence[Contender], rounds: int, warmup: int = 2, show_progress: bool = False
+) -> dict[str, Result]:
     """Time one step of each contender in each round. The warm-up rounds are not counted."""
     context = multiprocessing.get_context("spawn")
     results = {contender.name: Result() for contender in contenders}
@@ -80,6 +82,10 @@ def interleave(contenders: Sequence[Contender], rounds: int, warmup: int = 2) ->
                     results[name].peak_bytes = max(peaks)
                     if number >= warmup:
                         results[name].rates.append(works[0] / max(seconds))
+                    if show_progress:
+                        stage = f"round {number - warmup + 1}" if number >= warmup else "warm-up"
+                        step = f"{works[0]:,.0f} in {max(seconds):.2f} s, {max(peaks) >> 20:,} MiB"
+                        print(f"{stage}: {name}: {step}", file=sys.stderr)
         finally:
             for process in processes:
                 process.kill()

@@ -3,6 +3,7 @@
     python -m benchmarks.lora CHATS.jsonl    every contender gets the same 8 chats a step
 
 Both sides put adapters of rank 16 on every linear layer but the output, and train in fp32.
+Each peer has a run of its own against ours, since the padded one alone needs about 15 GiB.
 """
 
 import argparse
@@ -37,7 +38,8 @@ def main() -> None:
     parser.add_argument("chats", type=Path, help="a file of conversations")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--batch", type=int, default=BATCH, help="chats in a step")
-    parser.add_argument("--peers", nargs="+", choices=PEERS, default=list(PEERS))
+    usual = [name for name, (_, has_onednn) in PEERS.items() if has_onednn]
+    parser.add_argument("--peers", nargs="+", choices=PEERS, default=usual)
     parser.add_argument("--model", default=MODEL, help="a Hugging Face name or folder")
     arguments = parser.parse_args()
     print(hardware(), end="\n\n")
@@ -50,33 +52,32 @@ def main() -> None:
         flags += ["--data-path", str(arguments.chats.resolve())]
         steps = steps_of(flags, WARMUP + arguments.rounds + 1)
         ours = Contender("megatron_lite", partial(train_ours, flags, steps), tuned_allocator=True)
-        peers = [
-            Contender(
-                f"PEFT, {name}",
-                partial(_train_peft, arguments.model, steps, PEERS[name][0]),
-                tuned_allocator=True,
-                onednn=PEERS[name][1],
-            )
-            for name in arguments.peers
-        ]
-        results = interleave([ours, *peers], arguments.rounds, WARMUP)
-    print_table(
-        ["Trainer", "Real tokens/s", "megatron_lite over it", "Peak memory"],
-        (
-            [
-                name,
-                f"{r.rate:,.0f}",
-                f"{results[ours.name].over(r):.2f}x",
-                f"{r.peak_bytes / 2**30:.2f} GiB",
-            ]
-            for name, r in results.items()
-        ),
-    )
+        # A heap that grows takes page faults, which are slow in a virtual machine. So the peers,
+        # whose memory follows the longest chat, warm up on the step that has it.
+        timed = steps[WARMUP:-1]
+        theirs = [max(timed, key=_longest)] * WARMUP + steps[WARMUP:]
+        rows = []
+        for name in arguments.peers:
+            batching, onednn = PEERS[name]
+            train = partial(_train_peft, arguments.model, theirs, batching)
+            peer = Contender(f"PEFT, {name}", train, tuned_allocator=True, onednn=onednn)
+            results = interleave([ours, peer], arguments.rounds, WARMUP, show_progress=True)
+            own, other = results.values()
+            memory = f"{own.peak_bytes / 2**30:.2f}; {other.peak_bytes / 2**30:.2f}"
+            rates = f"{own.rate:,.0f}; {other.rate:,.0f}"
+            rows.append([peer.name, rates, f"{own.over(other):.2f}x", memory])
+    print_table(["Peer", "Real tokens/s: ours; its", "Our speed", "Peak GiB: ours; its"], rows)
+    slots = sum(len(step) * _longest(step) for step in timed)
+    print(f"Of the padded batches, {1 - sum(map(count_tokens, timed)) / slots:.0%} is padding.")
+
+
+def _longest(step: Step) -> int:
+    return max(len(chat["labels"]) for chat in step)
 
 
 def _padded(step: Step) -> Iterator[dict[str, Any]]:
     """Under a causal mask, padding on the right needs no mask of its own, which would be slower."""
-    longest = max(len(chat["labels"]) for chat in step)
+    longest = _longest(step)
     yield {
         key: [chat[key] + [filling] * (longest - len(chat[key])) for chat in step]
         for key, filling in (("input_ids", 0), ("labels", NO_TARGET))
@@ -110,8 +111,9 @@ PEERS: dict[str, tuple[Batching, bool]] = {
 def _train_peft(name: str, steps: list[Step], batching: Batching, turn: Turn) -> None:
     import peft
     import torch
-    from transformers import AutoModelForCausalLM
+    from transformers import AutoModelForCausalLM, logging
 
+    logging.disable_progress_bar()
     device = "cuda" if torch.cuda.is_available() else "cpu"
     base = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     settings = peft.LoraConfig(r=RANK, lora_alpha=RANK, target_modules="all-linear")

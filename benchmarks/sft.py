@@ -182,6 +182,24 @@ def _train_padded(shape: Shape, steps: list[Step], turn: Turn) -> None:
         turn(count_tokens(step))
 
 
+def set_up_trl(micro_batch_size: int) -> dict[str, Any]:
+    """Make this process a job of its own for TRL, and return TRL's best settings on a CPU."""
+    for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE"):  # or it would look for other ranks
+        del os.environ[name]
+    return {
+        "per_device_train_batch_size": micro_batch_size,
+        "gradient_accumulation_steps": BATCH // micro_batch_size,
+        "train_sampling_strategy": "sequential",
+        "optim": "adamw_torch_fused",
+        "activation_checkpointing": False,  # these two are on by default, and slow a CPU down
+        "bf16": False,
+        "dataloader_pin_memory": False,
+        "save_strategy": "no",
+        "report_to": "none",
+        "disable_tqdm": True,
+    }
+
+
 def _train_trl(shape: Shape, steps: list[Step], micro_batch_size: int, turn: Turn) -> None:
     from datasets import Dataset
     from transformers import AutoTokenizer, TrainerCallback
@@ -191,21 +209,10 @@ def _train_trl(shape: Shape, steps: list[Step], micro_batch_size: int, turn: Tur
         def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
             turn(count_tokens(steps[state.global_step - 1]))
 
-    for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE"):  # or it would look for other ranks
-        del os.environ[name]
     settings = SFTConfig(
-        per_device_train_batch_size=micro_batch_size,
-        gradient_accumulation_steps=BATCH // micro_batch_size,
-        train_sampling_strategy="sequential",
+        **set_up_trl(micro_batch_size),
         dataset_kwargs={"skip_prepare_dataset": True},
         learning_rate=1e-4,
-        optim="adamw_torch_fused",
-        gradient_checkpointing=False,  # these two are on by default, and slow a CPU down
-        bf16=False,
-        dataloader_pin_memory=False,
-        save_strategy="no",
-        report_to="none",
-        disable_tqdm=True,
     )
     SFTTrainer(
         shape.transformers_model(),

@@ -20,9 +20,10 @@ from benchmarks.harness import ROOT, print_table
 RECIPE = "The recipe's Adam"
 WSD = "--lr-decay-style WSD --lr-wsd-decay-style linear --min-lr 0"
 CONTENDERS = {  # the recipe runs in the middle, so that both others are close to it in time
-    "Muon": f"""--optimizer muon --muon-nesterov --muon-extra-scale-factor 0.2 --lr 1e-2
+    "Muon": f"""--optimizer muon --muon-nesterov --muon-extra-scale-factor 0.2 --lr 1.3e-2
+        --muon-num-ns-steps 3 --muon-coefficient-type polar_express
         --adam-beta1 0.8 --adam-beta2 0.95 --weight-decay 0.01
-        --train-iters 350 --lr-warmup-iters 10 --lr-wsd-decay-iters 200 {WSD}""",
+        --train-iters 335 --lr-warmup-iters 0 --lr-wsd-decay-iters 180 {WSD}""",
     RECIPE: "",
     "Tuned Adam": f"--lr 4e-3 --adam-beta1 0.8 --train-iters 1000 --lr-wsd-decay-iters 500 {WSD}",
 }
