@@ -11,7 +11,10 @@ class Unconnected(Group):
         self.devices |= {tensor.device.type for tensor in tensors}
         return AsyncHandle(self, (), ())
 
-    all_reduce_async = all_gather_async = reduce_scatter_async = note
+    all_reduce_async = all_gather_async = note
+
+    def reduce_scatter_async(self, shard, full, fp32_accumulation=False):
+        return self.note(shard, full)
 
     def all_to_all(self, tensor):
         self.note(tensor)

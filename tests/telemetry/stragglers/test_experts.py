@@ -171,9 +171,9 @@ def with_a_favourite(argv, slow_devices):
         logits_tE[::4, 0] += 200
         return logits_tE
 
-    def paced(mlp, x_NH, tokens):
+    def paced(mlp, x_NH, tokens, ctx):
         time.sleep(0.002 * len(x_NH) * slow_devices.get(mlp.build.parallel.rank, 1))
-        return experts(mlp, x_NH, tokens)
+        return experts(mlp, x_NH, tokens, ctx)
 
     TopKRouter._logits, GroupedMLP.forward = biased, paced
     return Sleepy(0.1 / OTHER_FLOPS, slow_devices)(argv)
