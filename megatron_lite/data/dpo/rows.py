@@ -12,7 +12,7 @@ from megatron_lite.data.sft.rows import Conversation, Turn, TurnReader, holds_me
 
 _CHAT_KEYS = ("messages", "conversations", "conversation")
 REJECTED_KEYS = ("rejected", "rejected_response", "response_rejected")
-_BODY_KEYS = ("content", "value", "tool_calls", "function_call")
+_BODY_KEYS = (*rows.CONTENT_KEYS, *rows.CALL_KEYS)
 _EMPTY: tuple[object, ...] = (None, "", [])
 _SPEAKER = re.compile(r"(?:\A\s*|\r?\n\r?\n)(Human|Assistant): ?")
 
@@ -179,7 +179,7 @@ def _decoded(value: Any) -> Any:
     parsed = [parsed] if isinstance(parsed, Mapping) else parsed
     if not holds_messages(parsed):
         return value
-    # A reply may itself be JSON, such as {"from": "Paris"}. A message also says something.
+    # A reply may itself be JSON, such as {"from": "Paris"}. A message has content or calls too.
     keys = {str(key).lower() for each in parsed if isinstance(each, Mapping) for key in each}
     return value if isinstance(value, str) and keys.isdisjoint(_BODY_KEYS) else parsed
 

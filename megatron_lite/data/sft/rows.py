@@ -51,6 +51,8 @@ _CHAT_KEYS = {key for keys in MAIN_FORMATS + _OTHER_FORMATS for key in keys}
 _SYSTEM_KEYS = ("system", "system_prompt", "system_message")
 _LABEL_KEYS = ("label", "kto_tag")
 CHOSEN_KEYS = ("chosen", "chosen_response", "response_chosen")
+CONTENT_KEYS = ("content", "value", "text")
+CALL_KEYS = ("tool_calls", "function_call")
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _ROW_KEYS = frozenset(
     {*_CHAT_KEYS, *_SYSTEM_KEYS, *_LABEL_KEYS, *CHOSEN_KEYS, *WEIGHT_KEYS, *MEDIA_KEYS}
@@ -225,8 +227,8 @@ class TurnReader(ValueReader):
         spelling = speaker.strip().lower() if isinstance(speaker, str) else ""
         if spelling not in _ROLES:
             raise BadRow(f"the role is {preview(speaker)}; use system, user, assistant or tool")
-        role, content = _ROLES[spelling], fields.take("content", "value", "text")
-        calls = fields.take("tool_calls", "function_call") or []
+        role, content = _ROLES[spelling], fields.take(*CONTENT_KEYS)
+        calls = fields.take(*CALL_KEYS) or []
         if spelling in _CALL_ROLES and not calls:
             content, calls = None, content
         calls = unwrap_json(calls, "the tool call")

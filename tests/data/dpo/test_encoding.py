@@ -72,6 +72,11 @@ def sides(encoder, tokenizer):
         {"prompt": "a cat?", "chosen": ASKED + YES, "rejected": ASKED + NO},
         {"prompt": ASKED, "chosen": ASKED + YES, "rejected": ASKED + NO},
         {key.title(): json.dumps(value) for key, value in ROW.items()},
+        {
+            "prompt": "a cat?",
+            "chosen": '[{"role": "assistant", "text": "yes"}]',
+            "rejected": '[{"role": "assistant", "text": "no"}]',
+        },
         {"system": "", "question": "a cat?", "chosen": "yes", "rejected": "no"},
         {"instruction": "a cat?", "input": "", "chosen_response": "yes", "rejected_response": "no"},
         {"messages": ASKED + YES, "rejected_response": "no"},
