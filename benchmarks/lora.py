@@ -3,7 +3,7 @@
     python -m benchmarks.lora CHATS.jsonl    every contender gets the same 8 chats a step
 
 Both sides put adapters of rank 16 on every linear layer but the output, and train in fp32.
-Each peer has a run of its own against ours, since the padded one alone needs about 15 GiB.
+Each peer has a run of its own against ours, since the padded one alone needs over 12 GiB.
 """
 
 import argparse
@@ -21,7 +21,9 @@ from benchmarks.sft import (
     TOKENIZER,
     WARMUP,
     Step,
+    count_padded_tokens,
     count_tokens,
+    longest_chat,
     steps_of,
     train_ours,
 )
@@ -38,8 +40,7 @@ def main() -> None:
     parser.add_argument("chats", type=Path, help="a file of conversations")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--batch", type=int, default=BATCH, help="chats in a step")
-    usual = [name for name, (_, has_onednn) in PEERS.items() if has_onednn]
-    parser.add_argument("--peers", nargs="+", choices=PEERS, default=usual)
+    parser.add_argument("--peers", nargs="+", choices=PEERS, default=list(PEERS))
     parser.add_argument("--model", default=MODEL, help="a Hugging Face name or folder")
     arguments = parser.parse_args()
     print(hardware(), end="\n\n")
@@ -55,7 +56,7 @@ def main() -> None:
         # A heap that grows takes page faults, which are slow in a virtual machine. So the peers,
         # whose memory follows the longest chat, warm up on the step that has it.
         timed = steps[WARMUP:-1]
-        theirs = [max(timed, key=_longest)] * WARMUP + steps[WARMUP:]
+        theirs = [max(timed, key=longest_chat)] * WARMUP + steps[WARMUP:]
         rows = []
         for name in arguments.peers:
             batching, onednn = PEERS[name]
@@ -67,17 +68,13 @@ def main() -> None:
             rates = f"{own.rate:,.0f}; {other.rate:,.0f}"
             rows.append([peer.name, rates, f"{own.over(other):.2f}x", memory])
     print_table(["Peer", "Real tokens/s: ours; its", "Our speed", "Peak GiB: ours; its"], rows)
-    slots = sum(len(step) * _longest(step) for step in timed)
+    slots = sum(map(count_padded_tokens, timed))
     print(f"Of the padded batches, {1 - sum(map(count_tokens, timed)) / slots:.0%} is padding.")
-
-
-def _longest(step: Step) -> int:
-    return max(len(chat["labels"]) for chat in step)
 
 
 def _padded(step: Step) -> Iterator[dict[str, Any]]:
     """Under a causal mask, padding on the right needs no mask of its own, which would be slower."""
-    longest = _longest(step)
+    longest = longest_chat(step)
     yield {
         key: [chat[key] + [filling] * (longest - len(chat[key])) for chat in step]
         for key, filling in (("input_ids", 0), ("labels", NO_TARGET))

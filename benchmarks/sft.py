@@ -81,7 +81,7 @@ def measure_speed(shape: Shape, flags: list[str], rounds: int) -> None:
         ),
     )
     timed = steps[WARMUP:-1]
-    slots = sum(BATCH * max(len(chat["labels"]) for chat in step) for step in timed)
+    slots = sum(map(count_padded_tokens, timed))
     targets = sum(label != NO_TARGET for s in timed for chat in s for label in chat["labels"])
     padding = 1 - sum(map(count_tokens, timed)) / slots
     print(
@@ -138,6 +138,14 @@ def steps_of(flags: list[str], count: int) -> list[Step]:
 
 def count_tokens(step: Step) -> int:
     return sum(len(chat["input_ids"]) for chat in step)
+
+
+def longest_chat(step: Step) -> int:
+    return max(len(chat["input_ids"]) for chat in step)
+
+
+def count_padded_tokens(step: Step) -> int:
+    return len(step) * longest_chat(step)
 
 
 def _time_start_up(flags: list[str]) -> tuple[float, float, int]:
