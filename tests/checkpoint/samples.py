@@ -1,7 +1,6 @@
 """The jobs and inputs that the committed sample checkpoints were made with."""
 
 import base64
-import hashlib
 import json
 import shutil
 from pathlib import Path
@@ -10,6 +9,7 @@ import numpy as np
 from tokenizers.pre_tokenizers import ByteLevel
 
 from megatron_lite.formats.manifest import MANIFEST
+from tests.checkpoint.support import write_manifest
 from tests.data.sft.chats import assistant, user
 from tests.data.support import write_documents
 from tests.support import launch
@@ -56,10 +56,11 @@ def make(folder, *flags, **options):
     for later in (6, 8):
         shutil.rmtree(f"{folder}/iter_{later:07d}")
     Path(folder, "latest_checkpointed_iteration.txt").write_text("3")
-    _record_as_made_in("/runs", Path(folder, "iter_0000003", MANIFEST))
+    _record_as_made_in("/runs", Path(folder, "iter_0000003"))
 
 
-def _record_as_made_in(place, manifest):
+def _record_as_made_in(place, folder):
     """A manifest holds absolute paths, and a sample should not name its maker's folders."""
-    body = manifest.read_text().partition("\n")[2].replace(f'"{Path.cwd()}/', f'"{place}/')
-    manifest.write_text(f'{{"sha256": "{hashlib.sha256(body.encode()).hexdigest()}",\n{body}')
+    manifest = json.loads((folder / MANIFEST).read_text().replace(f'"{Path.cwd()}/', f'"{place}/'))
+    del manifest["sha256"]
+    write_manifest(folder, manifest)

@@ -14,12 +14,16 @@ JOB = f"""{TINY_JOB}
 TP2, PP2 = "--tensor-model-parallel-size 2", "--pipeline-model-parallel-size 2"
 
 
-def estimated_over_measured(flags, world_size, job):
-    config = parse(words(JOB, flags), world_size=world_size).config
+def estimates_by_rank(flags, world_size, base=JOB):
+    config = parse(words(base, flags), world_size=world_size).config
     stages = list(memory_per_stage(config.with_vocabulary(config.tokenizer.vocab_size)))
-    stage_of = {r: p.index(r) for p in rank_groups(config.layout, "pp") for r in p}
+    return {r: stages[p.index(r)] for p in rank_groups(config.layout, "pp") for r in p}
+
+
+def estimated_over_measured(flags, world_size, job, base=JOB):
+    estimates = estimates_by_rank(flags, world_size, base)
     ratios = [
-        stages[stage_of[int(rank)]].total / int(peak)
+        estimates[int(rank)].total / int(peak)
         for rank, peak in sorted(re.findall(r"rank (\d+) peak (\d+)", job.output))
     ]
     print("estimate / measured:", *(f"{ratio:.3f}" for ratio in ratios))  # shown by `pytest -s`
