@@ -14,7 +14,7 @@ EXTRAS = {
     "parquet": ["pyarrow"],
     "wandb": ["wandb"],
 }
-TOOLS = ["hypothesis", "import-linter", "mypy", "pytest", "pytest-xdist", "ruff"]
+TOOLS = ["hypothesis", "import-linter", "mypy", "psutil", "pytest", "pytest-xdist", "ruff"]
 # torch's CUDA builds bring their own. Beside a CPU build, the tests of our kernels need it.
 TOOLS += ["triton; sys_platform == 'linux'"]
 TOOLS += ["peft", "tiktoken"]  # what the tests compare LoRA and TikTokenizer with

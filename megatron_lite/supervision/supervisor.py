@@ -44,7 +44,9 @@ class Supervisor:
         command_handler = SignalHandler.installed()
         self._signals = command_handler or SignalHandler()
         self._owns_process = bool(command_handler) or not self._single_rank
-        self._interrupted = SIGINT in self._signals.received
+        # Two counters, each written by one thread. The watchdog may see a Ctrl-C only after the
+        # main thread has handled it, so a shared flag could be set again after it was cleared.
+        self._interrupts_seen, self._interrupts_handled = int(self.is_interrupted()), 0
         self.announces_interrupt = True  # False where a step is too short to be waited for
         self._started = 0.0
         if config.cluster.exit_duration_in_mins:
@@ -144,9 +146,10 @@ class Supervisor:
         return SIGINT in self._signals.received
 
     def forget_interrupt(self) -> None:
-        """Go on after a Ctrl-C that has been acted on, so that the next is a first one again."""
-        self._signals.received.discard(SIGINT)
-        self._interrupted = False
+        """Mark a Ctrl-C as handled, so that the next one does not count as a second and quit."""
+        if self.is_interrupted():
+            self._interrupts_handled += 1
+            self._signals.received.discard(SIGINT)
 
     def write_exit_status(self, status: str) -> None:
         if self._barrier.rank == 0:
@@ -198,17 +201,18 @@ class Supervisor:
 
     def _on_signal(self, number: int) -> None:
         """Runs on the watchdog's thread, as soon as the signal arrives."""
-        if number == SIGTERM and self._interrupted and dist.is_torchelastic_launched():
+        self._interrupts_seen += number == SIGINT
+        unhandled = self._interrupts_seen - self._interrupts_handled
+        if number == SIGTERM and unhandled > 0 and dist.is_torchelastic_launched():
             exit_now(128 + SIGINT)  # this is how torchrun passes on a second Ctrl-C
         elif number == SIGTERM and self._fatal_sigterm:
             self._heartbeat.report_blocked(job_failure.from_sigterm(self._tracker.status()))
         elif number == SIGTERM:
             self._heartbeat.report_sigterm()
-        elif number == SIGINT and not self._interrupted:
-            self._interrupted = True
+        elif number == SIGINT and unhandled == 1:
             if self._barrier.rank == 0 and self.announces_interrupt:
                 print_stderr("stopping at the end of a step; press Ctrl-C again to quit at once")
-        elif number == SIGINT and self._owns_process:
+        elif number == SIGINT and unhandled > 1 and self._owns_process:
             exit_now(128 + SIGINT)
 
 

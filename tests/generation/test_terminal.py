@@ -9,6 +9,7 @@ import sys
 import time
 from contextlib import contextmanager, suppress
 
+import psutil
 import pytest
 
 from tests.generation.support import SHOWN_REPLY, write_scripted_model
@@ -31,6 +32,14 @@ class Terminal:
 
     def press_ctrl_c(self):
         os.killpg(self.process.pid, signal.SIGINT)
+
+    def await_reader(self):
+        """Wait until rank 0 sleeps at the prompt: readline misses a signal from just before."""
+        launcher = psutil.Process(self.process.pid)
+        ranks = (each for each in launcher.children() if each.environ().get("RANK") == "0")
+        reader = next(ranks, launcher)
+        while reader.status() != psutil.STATUS_SLEEPING:
+            time.sleep(0.01)
 
     def expect(self, text):
         while (found := self.screen.find(text.encode(), self.seen)) < 0:
@@ -80,7 +89,7 @@ def test_ctrl_c_cuts_a_reply_short_and_at_the_prompt_ends_the_chat(endless):
             terminal.press_ctrl_c()
             terminal.expect("[interrupted]")
         terminal.expect("\n> ")
-        time.sleep(0.5)  # readline misses a signal that comes just before it starts to wait
+        terminal.await_reader()
         terminal.press_ctrl_c()
         assert terminal.exit_code() == 0
     assert b"Traceback" not in terminal.screen
@@ -103,7 +112,7 @@ def test_under_torchrun_ctrl_c_ends_every_rank_at_once(endless, typed):
     with chat(torchrun(SCRIPT), "--load", endless, "--tensor-model-parallel-size 2") as terminal:
         terminal.expect("\n> ")
         terminal.type(typed)
-        terminal.expect("ZYZY") if typed else time.sleep(0.5)
+        terminal.expect("ZYZY") if typed else terminal.await_reader()
         terminal.press_ctrl_c()
         terminal.exit_code()
     assert b"forcefully exiting" not in terminal.screen  # torchrun's words, after 30 seconds

@@ -72,9 +72,9 @@ class Fault:
         import threading
 
         def press():
+            time.sleep(0.2)  # lets the main thread enter its call; the outcome is the same if not
             for _ in range(2):
-                time.sleep(0.2)
-                os.kill(os.getpid(), signal.SIGINT)
+                signal.raise_signal(signal.SIGINT)  # unlike `os.kill`, two never merge into one
 
         threading.Thread(target=press).start()
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
@@ -90,6 +90,11 @@ class Fault:
     def await_signal(self):
         print("awaiting a signal", flush=True)
         await_signal()
+
+    def doze_after_a_signal(self):
+        self.await_signal()
+        print("dozing after a signal", flush=True)
+        self.doze()
 
     def _strike(self):
         if self.action.startswith("SIG"):

@@ -83,9 +83,11 @@ def test_ctrl_c_to_torchrun_saves_once(tmp_path):
 @slow
 def test_a_second_ctrl_c_to_torchrun_does_not_wait_for_the_step(tmp_path):
     output = tmp_path / "output"
-    with started(with_fault(action="doze"), tmp_path, "--exit-signal-handler") as process:
-        for cue in (" 2/       6", "press Ctrl-C again"):
-            wait_for(lambda cue=cue: cue in output.read_text(), process)
+    command = with_fault(action="doze_after_a_signal")
+    with started(command, tmp_path, "--exit-signal-handler") as process:
+        # torchrun signals its ranks one by one, so wait until both have had the first.
+        for cues in (["awaiting a signal"], ["press Ctrl-C again", "dozing after a signal"]):
+            wait_for(lambda cues=cues: all(cue in output.read_text() for cue in cues), process)
             process.send_signal(signal.SIGINT)
     assert "forcefully" not in output.read_text()  # torchrun's word for SIGKILL, after 30 s
     assert messages(output.read_text()) == []
