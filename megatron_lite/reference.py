@@ -191,7 +191,9 @@ def _load_starting_weights(run: Run, stored: StoredReference, missing: int) -> M
         # The run may have begun in another precision, of which only fp16 changes the fingerprint.
         if any(_fingerprint(run, dtype) == stored.entry.fingerprint for dtype in _ROUNDINGS):
             return source
-        problems.append(f"{source.location if source else 'the seed'} now gives other weights")
+        # The fingerprint covers all ranks' shards, so any rank's copy may be the changed one.
+        names = run.parallel.host.all_gather_object(source.location if source else "the seed")
+        problems.append(f"{' or '.join(dict.fromkeys(names))} now gives other weights")
     raise ConfigError(
         f"{missing:,} pairs have no reference scores in the checkpoint, since the data or the "
         f"run's length has changed, and the weights that the run started from are needed to score "

@@ -160,6 +160,9 @@ class Heartbeat:
             self._store.add("raised", 1)
             timeout = min(_COMMON_ERROR_SECONDS, self.timeouts.reply)
             on_all_ranks = self._await_count("raised", self._size, timeout)
+            if on_all_ranks and self._own.rank > 0:
+                # Let rank 0 report, since the ranks' messages may differ, as in a local path.
+                poll(lambda: self._store.get("failure").decode() != _UNSET, self._size, timeout)
         return job_failure.from_exception(error, self._own, on_all_ranks)
 
     def _find_failed_rank(self, fallback: JobFailure) -> JobFailure | None:

@@ -185,6 +185,24 @@ def test_a_mistake_on_any_rank_is_one_message_and_exit_2_everywhere(moment, rank
     assert job.exit_codes == [2, 2]
 
 
+def with_own_mistakes(argv):
+    """Every rank raises an error of its own, and rank 0 is the first."""
+    from megatron_lite.model.forward_step import ForwardStep
+
+    def fail_step(*_):
+        rank = read_launch().rank
+        time.sleep(0.5 * rank)  # the last to raise sees first that all have
+        raise megatron_lite.errors.DataError(f"the copy of node {rank} is bad")
+
+    ForwardStep.forward = fail_step
+    return cli.main(argv)
+
+
+@slow
+def test_rank_0_reports_an_error_that_every_rank_raises():
+    assert fail(with_own_mistakes)[1].startswith("error: the copy of node 0 is bad\n")
+
+
 def test_an_impossible_layout_is_refused_once_with_the_fix():
     job, message = fail(None, "--tensor-model-parallel-size 3", ranks=3)
     assert "--tensor-model-parallel-size 3" in message

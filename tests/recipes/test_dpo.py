@@ -188,7 +188,8 @@ def test_each_rank_reads_its_own_copy_of_the_starting_weights(jobs):
     shutil.copy(exported(run) / "model.safetensors", copy)
     main = OwnCopy(str(jobs.model), str(copy))
     job = jobs.launch("--load", run, TP2, ranks=2, main=main, check=False, timeout=90)
-    assert job.exit_codes == [2, 2] and "base now gives other weights" in job.output
+    assert job.exit_codes == [2, 2]
+    assert job.output.count(f"{jobs.model} or {copy} now gives other weights") == 1
 
 
 @pytest.mark.slow
