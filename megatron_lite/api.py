@@ -1,6 +1,5 @@
 """Starting a run from Python, with the same flags as on the command line."""
 
-import logging
 import shlex
 import time
 from collections.abc import Mapping, Sequence
@@ -18,6 +17,7 @@ from megatron_lite.planner.memory_warnings import memory_warnings
 from megatron_lite.recipes import build_workload, sft
 from megatron_lite.run import WorkloadBuilder
 from megatron_lite.telemetry.console import root_logger_at
+from megatron_lite.telemetry.listing import list_settings
 from megatron_lite.telemetry.run_start import mark_outputs, mark_start
 from megatron_lite.telemetry.streams import flush_safely_at_exit, guard_streams
 
@@ -54,12 +54,12 @@ def run_invocation(
     builder: WorkloadBuilder = build_workload,
 ) -> None:
     config, level = invocation.config, invocation.config.logging.logging_level
-    listing = () if level and level > logging.INFO else invocation.listing
-    notes = [*listing, *invocation.notes, *memory_warnings(config, invocation.hints)]
+    notes = [*invocation.notes, *memory_warnings(config, invocation.hints)]
     mark_outputs(config.logging.metrics_file, config.logging.tensorboard_dir)
     flush_safely_at_exit()
     with guard_streams("stdout", "stderr"), root_logger_at(level):
-        training.pretrain(config, builder, hooks, clock, notes)
+        listing = list_settings(invocation.settings, invocation.changed, level)
+        training.pretrain(config, builder, hooks, clock, notes, listing)
 
 
 def _parse_flags(flags: CommandLine, recipe: type[RecipeConfig]) -> Invocation:

@@ -124,7 +124,7 @@ def _score_missing(run: Run, reference: Reference, count: int, journal: ScoreJou
                 write_journal()
                 journal_due = stopwatch.elapsed + JOURNAL_SECONDS
                 if bar.disable:
-                    run.log.print_rank_0(f"reference scores: {len(scores) - known:,} of {count:,}")
+                    run.log.print_info(f"reference scores: {len(scores) - known:,} of {count:,}")
             if anywhere:
                 filler = MicroBatch.pack([], run.config.token_multiple)
                 wanted = zip(microbatches, is_missing, strict=True)

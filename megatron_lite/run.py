@@ -42,6 +42,7 @@ from megatron_lite.telemetry.manual_gc import ManualGC
 from megatron_lite.telemetry.profiler import Profiler
 from megatron_lite.telemetry.recorder import SpanRecorder
 from megatron_lite.telemetry.stragglers.detector import StragglerDetector
+from megatron_lite.telemetry.time_left import TimeLeft
 from megatron_lite.telemetry.timers import Timers
 
 WorkloadBuilder = Callable[[Config, ParallelContext], Workload]
@@ -53,6 +54,7 @@ class Telemetry:
 
     log: RunLog
     timers: Timers
+    time_left: TimeLeft
     stragglers: StragglerDetector
     profiler: Profiler
 
@@ -164,6 +166,7 @@ def start_run(
     hooks: Sequence[TrainingHooks],
     clock: Clock,
     notes: Sequence[str],
+    listing: str = "",
 ) -> Iterator[Run]:
     launch = read_launch()
     device = choose_device(config, launch)
@@ -192,7 +195,7 @@ def start_run(
         )
         model = GPTModel(config, parallel, kernels)
         for note in (*_describe(model), *workload.notes):
-            log.print_rank_0(note)
+            log.print_info(note)
 
         store = ParamStore(model.blocks, config.layout, parallel, config.optimizer.main_grads_dtype)
         model.pre_forward_hook = store.pre_forward_hook
@@ -227,6 +230,9 @@ def start_run(
                 closing(StragglerDetector(config, parallel, recorder, log))
             )
         profiler = stack.enter_context(closing(Profiler(config, parallel)))
+        log.begin(start, listing)  # last, so that no mistake in a flag or a path comes after it
+        timers = Timers(config, parallel, recorder, log)
+        time_left = TimeLeft(config, start, stopwatch, supervisor.time_to_limit, workload.valid)
         yield Run(
             config=config,
             parallel=parallel,
@@ -239,7 +245,7 @@ def start_run(
             checkpoints=checkpoints,
             supervisor=supervisor,
             stopwatch=stopwatch,
-            telemetry=Telemetry(log, Timers(config, parallel, recorder, log), stragglers, profiler),
+            telemetry=Telemetry(log, timers, time_left, stragglers, profiler),
             manual_gc=stack.enter_context(ManualGC(config)),
             hooks=hook_set,
             eval_prompts=eval_prompts,

@@ -39,9 +39,10 @@ def pretrain(
     hooks: Sequence[TrainingHooks] = (),
     clock: Clock = time.perf_counter,
     notes: Sequence[str] = (),
+    listing: str = "",
 ) -> None:
     """Train on a recipe's batches, from a checkpoint where there is one, and score the result."""
-    with start_run(config, build_workload, hooks, clock, notes) as run:
+    with start_run(config, build_workload, hooks, clock, notes, listing) as run:
         progress, stop_reason = run.start, score_starting_weights(run)
         trains = not (config.training.skip_train or stop_reason)
         scores: Sequence[Evaluation] = ()
@@ -191,6 +192,7 @@ def training_log(run: Run, step: Step, window: LogWindow, report: bool) -> None:
     if report:
         run.log.log_window(step, window, params_norm)
         run.telemetry.timers.report(step.iteration, window)
+        run.log.print_progress(run.telemetry.time_left.line(step, window))
 
 
 def validate(run: Run, progress: Progress, step: Step, batch: StepBatch) -> list[Evaluation]:

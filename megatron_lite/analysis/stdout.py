@@ -75,6 +75,7 @@ class _LogReader:
             history.add_peak_memory(latest, as_float(match[1]) * 2**20)
         elif match := _SUMMARY.search(line):
             history.add_peak_memory(latest, as_float(match[1]) * 2**30)
+            history.written_by = "trainer"  # --logging-level may have left the banner out
             history.is_stale, self._ended = False, True
         elif match := _LOADED.search(line):
             self._resumed_from = int(match[1])

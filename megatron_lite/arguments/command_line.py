@@ -69,6 +69,13 @@ def given_hints(flags: Flags) -> tuple[str, ...]:
     return tuple(flags.present(*(flag.name for flag in IGNORED_FLAGS)))
 
 
+def changed_flags(flags: Flags) -> tuple[str, ...]:
+    """The flags that the user wrote, with their values, less hints and those at their defaults."""
+    defaults = {flag.name: flag.value_if_absent for flag in FLAGS}
+    names = (name for name in flags.typed if name in defaults and name in flags.given)
+    return tuple(flags.as_typed(name) for name in names if flags.given[name] != defaults[name])
+
+
 def no_effect_notes(flags: Flags, resolved: Mapping[str, object]) -> list[str]:
     """Start-up notes on the flags that do nothing. `resolved` holds every flag's final value."""
     notes = []

@@ -1,10 +1,15 @@
 """Parses a command line into a validated `Config`, before any process group exists."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
 
 from megatron_lite.arguments import runtime
-from megatron_lite.arguments.command_line import given_hints, no_effect_notes, read_flags
+from megatron_lite.arguments.command_line import (
+    changed_flags,
+    given_hints,
+    no_effect_notes,
+    read_flags,
+)
 from megatron_lite.arguments.data import data_from_flags
 from megatron_lite.arguments.dpo import settle_dpo
 from megatron_lite.arguments.evaluation import evaluation_from_flags
@@ -51,7 +56,8 @@ from megatron_lite.spec.wgrads import zero_bubble_notes
 class Invocation:
     config: Config
     notes: tuple[str, ...] = ()  # for start-up: ignored flags, flags with no effect, notices
-    listing: tuple[str, ...] = ()  # every setting, as Megatron prints its arguments
+    settings: Mapping[str, object] = field(default_factory=dict)  # every flag's final value
+    changed: tuple[str, ...] = ()  # the flags that differ from their defaults, with their values
     dry_run: bool = False
     gpu: Gpu | None = None
     assumed_mfu: float | None = None
@@ -101,11 +107,11 @@ def parse(
     flags.notes += zero_bubble_notes(config)
     flags.notes += fp8_param_gather_notes(config)
     resolved = _resolved_values(flags, config)
-    listing = (f"  {key} {'.' * max(1, 48 - len(key))} {resolved[key]}" for key in sorted(resolved))
     return Invocation(
         config,
         notes=(*no_effect_notes(flags, resolved), *flags.notes),
-        listing=tuple(listing),
+        settings=resolved,
+        changed=changed_flags(flags),
         dry_run=flags.dry_run,
         gpu=gpu_from_flags(flags, config.kernels),
         assumed_mfu=flags.assumed_mfu,
@@ -233,7 +239,7 @@ def _resolved_values(flags: Flags, config: Config) -> dict[str, object]:
     """Each flag's final value, after defaults, derived values and a pretrained model's settings."""
     resolved = dict(flags.values)
     for section in (config.model, config.training, config.layout, config.tokenizer, config.cluster):
-        final = {field.name: getattr(section, field.name) for field in fields(section)}
+        final = {each.name: getattr(section, each.name) for each in fields(section)}
         resolved |= {name: value for name, value in final.items() if name in resolved}
     resolved |= rotary_values(config.model)
     return resolved | {

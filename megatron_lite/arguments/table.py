@@ -406,8 +406,8 @@ CHECKPOINTS = (
 
 LOGGING = (
     Flag("--log-interval", POSITIVE, "iterations between log lines"),
-    Flag("--logging-level", COUNT, "level of Python's root logger; above 20 (INFO), the listing of "
-         "all arguments is left out too"),
+    Flag("--logging-level", COUNT, "level of Python's root logger; above 20 (INFO), a run prints "
+         "only its results and warnings; at 10, a terminal lists all arguments too"),
     Flag("--log-throughput", None, "add TFLOP/s per GPU to the line"),
     Flag("--log-params-norm", None, "add the norm of the weights"),
     Flag("--log-num-zeros-in-grad", None, "add the count of zero gradient entries"),

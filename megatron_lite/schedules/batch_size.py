@@ -21,14 +21,26 @@ def all_batch_sizes(training: TrainingConfig) -> list[int]:
     return [training.global_batch_size]
 
 
-def samples_after(training: TrainingConfig, iterations: int) -> int:
-    """The number of samples that the first `iterations` steps consume."""
-    consumed = 0
+def samples_after(training: TrainingConfig, iterations: int, consumed: int = 0) -> int:
+    """The count of consumed samples after `iterations` more steps, from a count of `consumed`."""
     while iterations:
         size, steps = _size_and_steps(training, consumed)
         steps = min(steps or iterations, iterations)
         consumed, iterations = consumed + steps * size, iterations - steps
     return consumed
+
+
+def size_changes(training: TrainingConfig, iterations: int, consumed: int) -> list[int]:
+    """Of `iterations` more steps, numbered from 1, those after which the batch size changes."""
+    changes, done = [], 0
+    while done < iterations:
+        size, steps = _size_and_steps(training, consumed)
+        if steps is None:
+            break
+        consumed, done = consumed + steps * size, done + steps
+        if done <= iterations and batch_size_at(training, consumed) != size:
+            changes.append(done)
+    return changes
 
 
 def iterations_to_cover(training: TrainingConfig, samples: int) -> int:

@@ -117,10 +117,14 @@ class Supervisor:
             raise self._heartbeat.failure.to_error()
         self._tracker.set_phase(phase, iteration)
 
+    def time_to_limit(self) -> float:
+        """The seconds until --exit-duration-in-mins is reached; infinite without that flag."""
+        minutes = self.config.cluster.exit_duration_in_mins
+        return 60 * minutes - (self._clock() - self._started) if minutes else float("inf")
+
     def stop_requests(self) -> list[float]:
         """A 0 or 1 for each stop signal and the time limit, for the step's all-reduce to sum."""
-        minutes = self.config.cluster.exit_duration_in_mins
-        out_of_time = bool(minutes and self._clock() - self._started > 60 * minutes)
+        out_of_time = self.time_to_limit() < 0
         signalled = [number in self._signals.received for number in self._stop_signals]
         return [float(request) for request in (*signalled, out_of_time)]
 

@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 @contextmanager
 def root_logger_at(level: int | None) -> Iterator[None]:
-    """--logging-level, for the messages of hooks and libraries. Our own lines are printed."""
+    """--logging-level, for the messages of hooks and libraries. `RunLog` applies it to ours."""
     root = logging.getLogger()
     earlier, handlers = root.level, list(root.handlers)
     if level is not None:
@@ -30,6 +30,11 @@ class Console:
 
     def __init__(self) -> None:
         self._bar: tqdm[Any] | None = None
+        self.tokens_per_s: float | None = None  # of the last log window, for the bar
+
+    @property
+    def has_bar(self) -> bool:
+        return self._bar is not None
 
     def print(self, text: str) -> None:
         if self._bar is not None:
@@ -54,7 +59,8 @@ class Console:
     def advance(self, loss: float | None) -> None:
         if self._bar is not None:
             if loss is not None:
-                self._bar.set_postfix_str(f"loss {loss:.4f}", refresh=False)
+                rate = f", {self.tokens_per_s:,.0f} tokens/s" if self.tokens_per_s else ""
+                self._bar.set_postfix_str(f"loss {loss:.4f}{rate}", refresh=False)
             self._bar.update()
 
     def close(self) -> None:

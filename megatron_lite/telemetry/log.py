@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from functools import partial
+from logging import INFO
 from pathlib import Path
 
 from megatron_lite.clock import Stopwatch
@@ -67,9 +68,15 @@ class RunLog:
         name = device_name(self._parallel.device)
         self._peak = peak_tflops(name, config.kernels)
         if config.recipe.logs_training:
-            self.print_rank_0(describe_peak(name, config.kernels))
-        if not config.training.skip_train:
-            self._console.start_bar(progress.iteration, config.training.train_iters or 0)
+            self.print_info(describe_peak(name, config.kernels))
+
+    def begin(self, progress: Progress, listing: str) -> None:
+        """End start-up: list the settings, and on a terminal show the progress bar."""
+        training = self._config.training
+        if listing:
+            self.print_info(listing)
+        if self._is_rank_0 and not training.skip_train:
+            self._console.start_bar(progress.iteration, training.train_iters or 0)
 
     def close(self) -> None:
         self._console.close()
@@ -85,6 +92,16 @@ class RunLog:
     def print_rank_0(self, text: str) -> None:
         if self._is_rank_0:
             self._console.print(text)
+
+    def print_info(self, text: str) -> None:
+        """Print a line that a --logging-level above INFO leaves out, unless it is a warning."""
+        if (self._config.logging.logging_level or 0) <= INFO or text.startswith("WARNING"):
+            self.print_rank_0(text)
+
+    def print_progress(self, line: str) -> None:
+        """Print the rate and the time left, where no progress bar shows them."""
+        if not self._console.has_bar:
+            self.print_info(line)
 
     def print_datetime(self, what: str) -> None:
         self.print_rank_0(lines.datetime_line(what, datetime.now()))
@@ -165,6 +182,7 @@ class RunLog:
         tflops = window.tflops_per_gpu(config.layout.world_size)
         mfu = tflops / self._peak if tflops and self._peak else None
         line = lines.iteration_line(config, step, window, self._batch_size, params_norm, now)
+        self._console.tokens_per_s = window.tokens_per_s
         self.print_rank_0(line)
         self.check_against_peak("a throughput", tflops)
         padded_vocabulary = config.model.padded_vocab_size

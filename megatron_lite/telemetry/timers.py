@@ -1,6 +1,6 @@
 """Megatron's timer blocks: the time of each part of a step, across the ranks."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from megatron_lite.config import Config
 from megatron_lite.parallel.context import ParallelContext
@@ -45,20 +45,23 @@ class Timers:
             return
         totals = self._recorder.take_timers()
         shown = (name for name, lowest in _LEVELS.items() if lowest <= level)
-        seconds = self._print({name: totals.get(name, 0.0) / window.steps for name in shown})
+        means = {name: totals.get(name, 0.0) / window.steps for name in shown}
+        seconds = self._print(means, self._log.print_rank_0)
         if self._logging.log_timers_to_tensorboard:
             slowest = {f"{name}-time": max(times) or None for name, times in seconds.items()}
             self._log.write_scalars(slowest, iteration)
 
     def report_once(self, name: str, seconds: float) -> None:
         """Print the time of one evaluation or save, at any `--timing-log-level`."""
-        self._print({name: seconds})
+        self._print({name: seconds}, self._log.print_info)
 
-    def _print(self, own: Mapping[str, float]) -> dict[str, tuple[float, ...]]:
+    def _print(
+        self, own: Mapping[str, float], say: Callable[[str], None]
+    ) -> dict[str, tuple[float, ...]]:
         ranks = self._parallel.host.gather_object(tuple(own.values()))
         if ranks is None:
             return {}
         seconds = dict(zip(own, zip(*ranks, strict=True), strict=True))
         if block := timer_block(seconds, self._logging.timing_log_option):
-            self._log.print_rank_0(f"INFO:megatron.core.timers:{block}")
+            say(f"INFO:megatron.core.timers:{block}")
         return seconds

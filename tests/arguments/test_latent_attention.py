@@ -70,9 +70,8 @@ def test_deepseek_v3_has_its_published_size():
 
 
 def test_the_list_of_arguments_shows_yarn():
-    lines = (line.split() for line in parsed(PRETRAIN, YARN, STRETCH).listing)
-    listed = {line[0]: line[-1] for line in lines}
-    assert (listed["position_embedding_type"], listed["rotary_scaling_factor"]) == ("yarn", "4.0")
+    listed = parsed(PRETRAIN, YARN, STRETCH).settings
+    assert (listed["position_embedding_type"], listed["rotary_scaling_factor"]) == ("yarn", 4.0)
 
 
 def test_as_in_megatron_plain_rope_keeps_yarns_gain_on_the_scores():

@@ -36,9 +36,8 @@ NO_LENGTH = PRETRAIN.replace("--train-iters 10", "")
 @pytest.mark.parametrize("case", golden("flagsets")["flagsets"], ids=lambda case: case["name"])
 def test_megatrons_launch_scripts_derive_what_they_do_there(case):
     invocation = parse(case["flags"], world_size=case["world_size"])
-    listed = {line.split()[0]: line.split(maxsplit=2)[2] for line in invocation.listing}
     for name, expected in case.get("derived", {"global_batch_size": 1536}).items():
-        assert listed[name] == str(expected)
+        assert str(invocation.settings[name]) == str(expected)
 
 
 def test_the_tables_defaults_are_the_configs():
@@ -82,7 +81,8 @@ def test_no_flag_is_silently_ignored(sft):
             )
         except UserError:
             continue
-        if replace(after, listing=(), notes=()) == replace(before, listing=(), notes=()):
+        unprinted = {"settings": {}, "changed": (), "notes": ()}
+        if replace(after, **unprinted) == replace(before, **unprinted):
             silent += [] if flag.name in " ".join(after.notes) else [flag.name]
     # These ask for what the run has already.
     assert {*silent} - {"--add-qkv-bias", "--micro-batch-size", "--global-batch-size"} <= {
@@ -123,10 +123,11 @@ def test_the_hang_timeout_follows_the_distributed_one_and_no_port_is_opened_unas
     assert config.logging.straggler_ctrlr_port is None
 
 
-def test_the_listing_is_in_megatrons_form():
-    listing = parsed(PRETRAIN).listing
-    assert f"  ffn_hidden_size {'.' * 33} 384" in listing
-    assert list(listing) == sorted(listing)
+def test_the_changed_flags_are_those_written_that_differ_from_their_defaults():
+    flags = "--seed 1234 --clip-grad 2 --swiglu --use-flash-attn --iterations-to-skip 3 5"
+    changed = parsed(PRETRAIN, flags).changed
+    assert changed[-3:] == ("--clip-grad 2", "--swiglu", "--iterations-to-skip 3 5")
+    assert not any(flag.startswith("--seed") for flag in changed)
 
 
 @pytest.mark.parametrize(

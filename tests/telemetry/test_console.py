@@ -1,4 +1,4 @@
-"""The progress bar, in a whole job."""
+"""What a whole job prints, on a terminal and redirected."""
 
 import os
 import pty
@@ -7,8 +7,15 @@ import termios
 from contextlib import redirect_stderr, redirect_stdout, suppress
 from functools import partial
 
-from megatron_lite import cli
-from tests.support import TINY_JOB, launch
+import pytest
+
+from megatron_lite import cli, pretrain
+from megatron_lite.analysis.stdout import read_stdout
+from megatron_lite.errors import UserError
+from megatron_lite.telemetry.listing import argument_listing, flag_listing
+from tests.support import TINY_JOB, launch, words
+
+LISTED = "\n  hidden_size ....."
 
 
 def on_a_terminal(argv, path):
@@ -26,8 +33,94 @@ def on_a_terminal(argv, path):
     return code
 
 
-def test_the_progress_bar_is_shown_on_a_terminal_alone(tmp_path):
-    launch(TINY_JOB, main=partial(on_a_terminal, path=tmp_path / "screen"))
-    shown = (tmp_path / "screen").read_text()
-    assert re.search(r"5/6 \[\d\d:\d\d<", shown) and shown.count("| lm loss: ") == 6
-    assert not re.search(r"\d/6 \[", launch(TINY_JOB).output)
+def shown_on_a_terminal(tmp_path, *flags):
+    launch(TINY_JOB, *flags, main=partial(on_a_terminal, path=tmp_path / "screen"))
+    return (tmp_path / "screen").read_text()
+
+
+def test_a_terminal_gets_a_short_opening_and_a_bar(tmp_path):
+    shown = shown_on_a_terminal(tmp_path, "--seed 1234")
+    assert re.search(r"5/6 \[\d\d:\d\d<.* tokens/s", shown) and shown.count("| lm loss: ") == 6
+    assert "progress:" not in shown
+    opening = shown.partition("[before the start")[0]
+    assert len(opening.strip().splitlines()) < 20 and LISTED not in shown
+    for part in ("running on CPU", "model: ", "train data: ", "flags: --num-layers 2"):
+        assert part in opening
+    assert "--lr 0.001" in opening and "--seed" not in opening
+
+
+def test_a_log_gets_megatrons_listing_and_a_progress_line_that_parsers_pass_over():
+    job = launch(TINY_JOB)
+    assert LISTED in job.output and not re.search(r"\d/6 \[|flags:", job.output)
+    progress = re.findall(r"^progress: .*", job.output, re.MULTILINE)
+    assert len(progress) == 6
+    assert not re.search(r"iteration|loss|elapsed|throughput|samples|\|", "".join(progress))
+    history = read_stdout("log", job.output.splitlines())
+    assert [point.value for point in history.loss.points] == pytest.approx(job.losses)
+    assert (history.world_size, history.is_stale) == (1, False)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("level", "listed", "opened"), [(10, True, True), (30, False, False)])
+def test_the_logging_level_applies_on_a_terminal_too(tmp_path, level, listed, opened):
+    shown = shown_on_a_terminal(tmp_path, f"--logging-level {level}")
+    assert (LISTED in shown, "running on" in shown, "flags:" in shown) == (listed, opened, False)
+
+
+@pytest.mark.slow
+def test_a_quiet_log_keeps_results_and_warnings_and_reads_the_same(tmp_path):
+    flags = "--logging-level 30 --eval-iters 1 --eval-interval 3 --num-query-groups 2 --load"
+    job = launch(TINY_JOB, flags, tmp_path)
+    kept = r"WARNING: --load|--num-query-groups has no effect|---| \[.*\] iteration| validation"
+    others = [line for line in job.output.splitlines() if not re.match(kept, line)]
+    assert [line.split()[0] for line in others] == ["[before", "[after", "finished"]
+    assert "WARNING: --load" in job.output and "has no effect" in job.output
+    history = read_stdout("log", job.output.splitlines())
+    losses = [history.loss.get(iteration).value for iteration in range(1, 7)]
+    assert losses == pytest.approx(job.losses)
+
+
+MISTAKES = [
+    "--data-path {missing}",
+    "--tokenizer-type SentencePieceTokenizer --tokenizer-model {missing}",
+    "--pretrained-checkpoint {missing}",
+    "--load {missing} --exit-on-missing-checkpoint",
+    "--save {unwritable} --save-interval 2",
+    "--metrics-file {unwritable}",
+    "--tensorboard-dir {unwritable}",
+    "--exit-status-file {unwritable}",
+    "--eval-prompts {missing}",
+    "--hooks no_such_module:Hooks",
+]
+
+
+def mistake_in(tmp_path, flags):
+    (tmp_path / "file").touch()
+    return flags.format(missing=tmp_path / "missing", unwritable=tmp_path / "file" / "inside")
+
+
+@pytest.mark.parametrize("flags", MISTAKES)
+def test_a_mistake_comes_before_any_listing(flags, tmp_path, capsys):
+    with pytest.raises(UserError, match=r"missing|inside|no_such_module"):
+        pretrain(words(TINY_JOB, "--data-cache-path", tmp_path, mistake_in(tmp_path, flags)))
+    assert len(capsys.readouterr().out.splitlines()) < 8
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", [MISTAKES[0], MISTAKES[4], MISTAKES[5]])
+def test_a_mistake_comes_before_any_listing_on_two_ranks(flags, tmp_path):
+    job = launch(TINY_JOB, mistake_in(tmp_path, flags), ranks=2, check=False)
+    assert job.exit_codes == [2, 2] and job.output.count("error: ") == 1
+    assert LISTED not in job.output
+
+
+def test_the_listing_is_in_megatrons_form():
+    listing = argument_listing({"swiglu": False, "ffn_hidden_size": 384})
+    assert listing == f"  ffn_hidden_size {'.' * 33} 384\n  swiglu {'.' * 42} False"
+
+
+def test_flags_wrap_whole_and_stay_text():
+    flags = ["--lr 0.1", "--save my\x1b[2Jrun", "--data-path " + "a " * 5000, "--swiglu"]
+    lines = flag_listing(flags, 30).splitlines()
+    assert lines[:2] == ["flags: --lr 0.1", "  --save my\\x1b[2Jrun"] and lines[3] == "  --swiglu"
+    assert len(lines[2]) == 162 and lines[2].endswith("...")
