@@ -6,7 +6,11 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 TRANSFORMERS_4 := $(VENV)/transformers-4
 MEGATRON_CORE := $(VENV)/megatron-core
+TRL := $(VENV)/trl
+BASELINE_REVISION := 86579a5
+BASELINE := $(VENV)/baseline-$(BASELINE_REVISION)
 CHATS ?= $(MEGATRON_LITE_REFERENCE_DIR)/data/sft_messages.jsonl
+COMPLETIONS ?= $(MEGATRON_LITE_REFERENCE_DIR)/data/sft_prompt_completion.jsonl
 TEXT ?= $(MEGATRON_LITE_REFERENCE_DIR)/data/pretrain_shakespeare.jsonl
 
 .PHONY: install demo test test-slow test-all lint check-install bench bench-scale gpu-check clean
@@ -34,11 +38,13 @@ lint: $(VENV)/installed-dev
 check-install:
 	PYTHON=$(PYTHON) bash .ci/check-install
 
-bench: $(VENV)/installed
-	$(BIN)/python -m benchmarks --chats "$(CHATS)" --text "$(TEXT)"
+# PARTS="sft dpo" runs only those.
+bench: $(VENV)/installed-dev $(TRL)/installed $(BASELINE)/installed
+	PYTHONPATH=$(abspath $(TRL)) $(BIN)/python -m benchmarks $(PARTS) --chats "$(CHATS)" \
+		--completions "$(COMPLETIONS)" --text "$(TEXT)" --baseline $(BASELINE)
 
 bench-scale: $(VENV)/installed
-	$(BIN)/python -m benchmarks --chats "$(CHATS)" --scale
+	$(BIN)/python -m benchmarks $(PARTS) --chats "$(CHATS)" --scale
 
 # On the Python that is there, installing nothing: GPU nodes often have no network.
 gpu-check:
@@ -68,4 +74,17 @@ $(TRANSFORMERS_4)/installed: | $(BIN)/python
 $(MEGATRON_CORE)/installed: | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target $(MEGATRON_CORE) \
 		--python-version 3.12 --only-binary :all: --ignore-requires-python megatron-core==0.21.0
+	touch $@
+
+# TRL is a peer of the benchmarks only. These are the packages it needs that `.[dev]` lacks.
+$(TRL)/installed: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target $(TRL) trl==1.20.0 \
+		datasets==5.2.0 dill==0.4.1 multiprocess==0.70.19 pandas==3.1.2 python-dateutil==4.0.0 \
+		tzdata==2026.6
+	touch $@
+
+# The last revision without the fused kernels, which the kernel counts are compared with.
+$(BASELINE)/installed: | $(BIN)/python
+	mkdir -p $(BASELINE)
+	git archive $(BASELINE_REVISION) megatron_lite | tar -x -C $(BASELINE)
 	touch $@

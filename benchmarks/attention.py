@@ -8,7 +8,6 @@ from benchmarks.harness import Contender, Turn, interleave, print_table
 from megatron_lite.config import Config, KernelConfig, ModelConfig, TrainingConfig
 
 HEADS, GROUPS, HEAD_SIZE = 8, 4, 64
-TARGET = 3  # times the speed of full attention, for a window of 512 in 8,192 tokens
 
 
 def main() -> None:
@@ -33,10 +32,7 @@ def main() -> None:
         for name, case in cases.items()
     ]
     results = interleave(contenders, args.rounds, warmup=1)
-    print(
-        f"One sequence of {tokens:,} tokens; {HEADS} heads of {HEAD_SIZE}, in {GROUPS} groups. "
-        f"The target for the window is {TARGET}x.\n"
-    )
+    print(f"One sequence of {tokens:,} tokens; {HEADS} heads of {HEAD_SIZE}, in {GROUPS} groups.\n")
     rows = (
         (name, f"{r.rate:.0f}", f"{r.over(results['full']):.2f}x") for name, r in results.items()
     )

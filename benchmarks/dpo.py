@@ -1,8 +1,9 @@
 """DPO's speed, in pairs a second with the reference pass, beside TRL's `DPOTrainer`.
 
-    python -m benchmarks.dpo CHATS.jsonl
+    python -m benchmarks.dpo PROMPTS_AND_COMPLETIONS.jsonl
 
 A pair's chosen side is a chat, and its rejected side ends with the next chat's last reply instead.
+Any format of fine-tuning is read. One long reply to each prompt is the closest to real pairs.
 """
 
 from __future__ import annotations
@@ -13,6 +14,7 @@ import itertools
 import json
 import os
 import shlex
+import sys
 import tempfile
 import time
 from dataclasses import replace
@@ -23,8 +25,8 @@ from typing import Any
 import numpy as np
 
 from benchmarks.contenders import SMALL_LLAMA, TINY, Shape
+from benchmarks.finetuning import BATCH, NO_TRL, SEQ_LENGTH, TOKENIZER, set_up_trl
 from benchmarks.harness import Contender, Result, Turn, hardware, interleave, print_table
-from benchmarks.sft import BATCH, SEQ_LENGTH, TOKENIZER, set_up_trl
 from megatron_lite import training
 from megatron_lite.arguments.parse import parse
 from megatron_lite.config import Config, DpoConfig
@@ -47,7 +49,7 @@ def main() -> None:
     parser.add_argument("chats", type=Path, help="a file of conversations")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument(
-        "--trl-batches", type=int, nargs="+", default=[1, 2], help="its pairs at a time"
+        "--trl-batches", type=int, nargs="+", default=[1, 4], help="its pairs at a time"
     )
     parser.add_argument("--tiny", action="store_true", help="a trial that measures nothing")
     arguments = parser.parse_args()
@@ -63,12 +65,10 @@ def measure(shape: Shape, config: Config, rounds: int, trl_batches: list[int]) -
     """Each contender's turns are its set-up, its reference pass, a warm-up step, and the rounds."""
     pairs = _pairs(config)
     contenders = [Contender(OURS, partial(_train_ours, config), tuned_allocator=True)]
-    if importlib.util.find_spec("trl"):
+    if has_trl := importlib.util.find_spec("trl"):
         for size in trl_batches:
             name, train = f"TRL, {size} at a time", partial(_train_trl, shape, pairs, size)
             contenders.append(Contender(name, train, tuned_allocator=True, onednn=True))
-    else:
-        print("TRL is missing, so there is no peer; install it with `pip install trl`.\n")
     results = interleave(contenders, rounds=2 + rounds, warmup=1)
     rates = {name: _pairs_per_second(result) for name, result in results.items()}
     print_table(
@@ -80,7 +80,9 @@ def measure(shape: Shape, config: Config, rounds: int, trl_batches: list[int]) -
         ),
     )
     prompt, chosen = (np.mean([len(p[k]) for p in pairs]) for k in ("prompt_ids", "chosen_ids"))
-    print(f"On average a prompt has {prompt:.0f} tokens, and a chosen reply {chosen:.0f}.")
+    print(f"On average a prompt has {prompt:.0f} tokens, and a chosen reply {chosen:.0f}.\n")
+    if not has_trl:
+        sys.exit(NO_TRL)
 
 
 def _pairs_per_second(result: Result) -> float:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from benchmarks.harness import Contender, Turn, interleave, print_table
+from benchmarks.harness import Contender, Turn, interleave, print_table, uses_onednn
 from megatron_lite.arguments.generation import parse_generate
 from megatron_lite.config import Config, GenerationConfig
 
@@ -38,7 +38,8 @@ def main() -> None:
     parser.add_argument("--batches", type=int, nargs="+", default=[1, len(PROMPTS)])
     parser.add_argument("--new-tokens", type=int, default=48)
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--peers", nargs="+", choices=PEERS, default=list(PEERS))
+    distinct = [peer for peer in PEERS if peer != "mkl" or uses_onednn()]
+    parser.add_argument("--peers", nargs="+", choices=PEERS, default=distinct)
     args = parser.parse_args()
     rows = []
     for size in args.batches:

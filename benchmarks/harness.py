@@ -53,9 +53,7 @@ class Result:
         return statistics.median(a / b for a, b in zip(self.rates, other.rates, strict=True))
 
 
-def interleave(
-    contenders: Sequence[Contender], rounds: int, warmup: int = 2, show_progress: bool = False
-) -> dict[str, Result]:
+def interleave(contenders: Sequence[Contender], rounds: int, warmup: int = 2) -> dict[str, Result]:
     """Time one step of each contender in each round. The warm-up rounds are not counted."""
     context = multiprocessing.get_context("spawn")
     results = {contender.name: Result() for contender in contenders}
@@ -76,21 +74,32 @@ def interleave(
                     pipes[contender.name].append(parent_end)
             for number in range(warmup + rounds):
                 for name, ranks in pipes.items():
-                    for pipe in ranks:
-                        pipe.send("go")
-                    works, seconds, peaks = zip(*(pipe.recv() for pipe in ranks), strict=True)
+                    works, seconds, peaks = zip(*_take_turn(name, ranks), strict=True)
                     results[name].peak_bytes = max(peaks)
                     if number >= warmup:
                         results[name].rates.append(works[0] / max(seconds))
-                    if show_progress:
-                        stage = f"round {number - warmup + 1}" if number >= warmup else "warm-up"
-                        step = f"{works[0]:,.0f} in {max(seconds):.2f} s, {max(peaks) >> 20:,} MiB"
-                        print(f"{stage}: {name}: {step}", file=sys.stderr)
         finally:
             for process in processes:
                 process.kill()
                 process.join()
     return results
+
+
+def _take_turn(name: str, ranks: Sequence[Connection]) -> list[tuple[float, float, int]]:
+    """Each rank's work, seconds and peak memory after one more step."""
+    try:
+        for pipe in ranks:
+            pipe.send("go")
+        return [pipe.recv() for pipe in ranks]
+    except (EOFError, ConnectionError):
+        raise EOFError(f"{name!r} has died. With no traceback above, suspect memory.") from None
+
+
+def uses_onednn() -> bool:
+    """Whether `Contender.onednn` changes anything on this CPU."""
+    from megatron_lite.kernels.gemm import onednn_is_faster
+
+    return onednn_is_faster()
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
@@ -119,7 +128,7 @@ def _run_rank(contender: Contender, rank: int, folder: Path, pipe: Connection) -
     join_local_job(rank, contender.ranks, folder, dict(os.environ))
     import torch
 
-    from megatron_lite.kernels.gemm import onednn_is_faster, through_onednn
+    from megatron_lite.kernels.gemm import through_onednn
 
     torch.set_num_threads(contender.threads)
     pipe.recv()
@@ -143,5 +152,5 @@ def _run_rank(contender: Contender, rank: int, folder: Path, pipe: Connection) -
         pipe.recv()
         started = time.perf_counter()
 
-    with through_onednn() if contender.onednn and onednn_is_faster() else nullcontext():
+    with through_onednn() if contender.onednn and uses_onednn() else nullcontext():
         contender.run(turn)

@@ -4,8 +4,8 @@ import argparse
 from dataclasses import replace
 
 from benchmarks import contenders
-from benchmarks.contenders import SMALL_QWEN_MOE, TINY, Shape
-from benchmarks.harness import Contender, interleave, print_table
+from benchmarks.contenders import SMALL_QWEN_MOE, TINY_MOE, Shape
+from benchmarks.harness import Contender, interleave, print_table, uses_onednn
 
 EP = "--expert-model-parallel-size 2"  # with no spare core, overlapping the all-reduce only costs
 WARMUP = 8  # steps, in which oneDNN meets most of the shapes that routing gives
@@ -19,7 +19,7 @@ def main() -> None:
     )
     parser.add_argument("--tiny", action="store_true", help="only try the benchmark out")
     args = parser.parse_args()
-    shape = replace(TINY, experts=4, topk=2) if args.tiny else SMALL_QWEN_MOE
+    shape = TINY_MOE if args.tiny else SMALL_QWEN_MOE
     against_transformers(shape, args.rounds, compiled=not args.no_compile)
     against_one_rank(shape, args.rounds)
 
@@ -33,7 +33,7 @@ def against_transformers(shape: Shape, rounds: int, compiled: bool) -> None:
     peers = [
         peer("eager experts", "eager"),
         peer("grouped_mm", "grouped_mm"),
-        peer("grouped_mm, oneDNN", "grouped_mm", onednn=True),
+        *[peer("grouped_mm, oneDNN", "grouped_mm", onednn=True)] * uses_onednn(),
         *[peer("grouped_mm, compiled", "grouped_mm", compiles=True)] * compiled,
     ]
     trainers = [contenders.ours("megatron_lite", shape.flags, shape.tokens), *peers]

@@ -49,7 +49,7 @@ def diagnosis_seconds(layout: ParallelConfig) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=40, help="more of them narrow the interval")
+    parser.add_argument("--rounds", type=int, default=100, help="more of them narrow the interval")
     parser.add_argument(
         "--tiny", action="store_true", help="a trial run whose figures mean nothing"
     )

@@ -34,6 +34,7 @@ class Outcome(NamedTuple):
     loss: float
     job_seconds: float
     script_seconds: float
+    max_expert_load: float | None  # over the last log interval
 
 
 def run(text: Path, flags: str) -> Outcome:
@@ -46,14 +47,14 @@ def run(text: Path, flags: str) -> Outcome:
         seconds = time.perf_counter() - started
         records = map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines())
     last = {record["event"]: record for record in records}
-    score = last["eval"]
-    return Outcome(score["iteration"], score["loss"], last["summary"]["wall_s"], seconds)
+    score, load = last["eval"], last["train"].get("max_expert_load")
+    return Outcome(score["iteration"], score["loss"], last["summary"]["wall_s"], seconds, load)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.time_to_loss", description=__doc__)
     parser.add_argument("text", type=Path, help="Tiny Shakespeare, as a text file or .jsonl")
-    parser.add_argument("--rounds", type=int, choices=range(1, 10), default=3, metavar="N")
+    parser.add_argument("--rounds", type=int, choices=range(1, 10), default=2, metavar="N")
     args = parser.parse_args()
 
     run(args.text, "--train-iters 2 --lr-warmup-iters 0")  # or the first would find the disk cold
