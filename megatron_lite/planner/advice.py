@@ -31,6 +31,7 @@ _LAYOUT_FLAGS = """
     --use-*-fsdp* --torch-fsdp2-* --*-sharding-strategy --enable-full-sharding-in-hsdp
     --*-optimizer-instances --megatron-fsdp-*-dtype
 """
+_ALIASES = {"--recompute-activations": "--recompute-granularity selective"}
 
 
 def plan_record(config: Config, times: Forecast | None = None) -> dict[str, object]:
@@ -99,9 +100,10 @@ def describe_best_layouts(config: Config, gib: float, given: Sequence[str]) -> I
     if "--megatron-fsdp-main-grads-dtype" in given and config.optimizer.main_grads_dtype == "bf16":
         lines = [f"{line} {BF16_GRADS}" for line in lines]  # which holds under any sharding
     yield f"The best layouts that fit {spare}, likely fastest first."
-    leftovers = ", ".join(_flags_to_remove(given, lines))
-    yield "Add one line to your flags" + (f", and remove {leftovers}:" if leftovers else ":")
-    for candidate, line in zip(candidates, lines, strict=True):
+    leftovers = [_flags_to_remove(given, line) for line in lines]
+    always = [name for name in leftovers[0] if all(name in each for each in leftovers)]
+    yield "Add one line to your flags" + (f", and remove {', '.join(always)}:" if always else ":")
+    for candidate, line, to_remove in zip(candidates, lines, leftovers, strict=True):
         layout, bubble = candidate.config.layout, bubble_of(candidate.config)
         facts = [f"DP {layout.dp}", *[f"EDP {layout.expert_dp}"] * bool(config.model.num_experts)]
         facts += [describe_sharding(layout) * layout.shards_grads]
@@ -110,12 +112,13 @@ def describe_best_layouts(config: Config, gib: float, given: Sequence[str]) -> I
         if candidate.rounding_flags:
             caveat = f"; faster still, but {ROUNDING}" if exact else f"; {ROUNDING}"
         yield f"\n  # {', '.join(filter(None, facts))}{caveat}"
+        if own := [name for name in to_remove if name not in always]:
+            yield f"  # for this line, remove {', '.join(own)}"
         yield f"  {line}"
 
 
-def _flags_to_remove(given: Sequence[str], lines: Sequence[str]) -> list[str]:
-    """The command's layout flags that some line neither repeats nor overrides."""
-    in_all = set.intersection(*(set(line.split()) for line in lines))
+def _flags_to_remove(given: Sequence[str], line: str) -> list[str]:
+    """The command's layout flags that the line neither repeats, in any spelling, nor overrides."""
     patterns = _LAYOUT_FLAGS.split()
     chosen = (name for name in given if any(fnmatchcase(name, each) for each in patterns))
-    return [name for name in chosen if name not in in_all]
+    return [name for name in chosen if f" {_ALIASES.get(name, name)} " not in f" {line} "]

@@ -44,11 +44,12 @@ def planned(*flags, ranks):
 
 
 def advice(*flags, ranks, size):
-    """The flags to remove, and each line with the comment above it."""
+    """Each line, with the comment above it and the flags that are to be removed for it."""
     config, typed = planned(*flags, ranks=ranks)
     text = "\n".join(describe_best_layouts(config, size / GIB, typed))
-    removed = re.findall(r"--[\w-]+", "".join(re.findall(r"and remove (.*):", text)))
-    return removed, re.findall(r"  # (.*)\n  (--.*)", text)
+    always = "".join(re.findall(r"and remove (.*):", text))
+    found = re.findall(r"  # (.*)\n(?:  # for this line, remove (.*)\n)?  (--.*)", text)
+    return [(note, line, re.findall(r"--[\w-]+", f"{always} {own}")) for note, own, line in found]
 
 
 @pytest.mark.slow
@@ -66,14 +67,10 @@ def test_following_the_advice_gives_what_it_promises(model, layouts, ranks, shar
     except ConfigError:
         assume(False)
     size = share * peak_memory(before)
-    removed, lines = advice(command, ranks=ranks, size=size)
-    for name in removed:
-        assert name in command.split()
-        assert not all(name in line.split() for _, line in lines)
-    kept = [
-        flag for flag in re.split(r"\s+(?=--)", command.strip()) if flag.split()[0] not in removed
-    ]
-    for comment, line in lines:
+    for comment, line, removed in advice(command, ranks=ranks, size=size):
+        assert set(removed) <= set(command.split()) - set(line.split())
+        flags = re.split(r"\s+(?=--)", command.strip())
+        kept = [flag for flag in flags if flag.split()[0] not in removed]
         after, _ = planned(*kept, line, ranks=ranks)
         assert format_bytes(peak_memory(after)) in comment
         assert peak_memory(after) <= USABLE_SHARE * size
@@ -101,7 +98,18 @@ def test_each_way_to_save_memory_is_offered_when_nothing_milder_fits(needed):
     flags = f"""{PRETRAIN} --bf16 --num-attention-heads 1 --num-layers 6 --hidden-size 512
         --micro-batch-size 1 --global-batch-size 7"""
     size = 1.001 * peak_memory(planned(flags, needed, ranks=7)[0]) / USABLE_SHARE
-    removed, lines = advice(flags, ZERO_3, ranks=7, size=size)
-    assert set(needed.split()) <= set(lines[0][1].split())
-    if needed != ZERO_2:  # every line then has the command's own flags of ZeRO
-        assert removed == []
+    _, line, removed = advice(flags, ZERO_3, ranks=7, size=size)[0]
+    assert set(needed.split()) <= set(line.split()) and removed == []
+
+
+def test_a_flag_is_to_be_removed_only_for_the_lines_that_lack_it():
+    lines = advice(JOB, LAYOUTS[0], ranks=2, size=GIB)
+    removals = {("--sequence-parallel" in line, tuple(removed)) for _, line, removed in lines}
+    assert removals == {(True, ()), (False, ("--sequence-parallel",))}
+
+
+def test_an_alias_is_kept_where_a_line_means_the_same():
+    flags = f"{PRETRAIN} --micro-batch-size 1 --global-batch-size 1 --recompute-activations"
+    size = 1.001 * peak_memory(planned(flags, ranks=1)[0]) / USABLE_SHARE
+    _, line, removed = advice(flags, ranks=1, size=size)[0]
+    assert line.endswith("--recompute-granularity selective") and removed == []
