@@ -87,7 +87,7 @@ def line_chart(
 
 def heat_map(title: str, data: HeatMapData, legend: Sequence[str]) -> str:
     row_labels, column_labels = data.row_labels, data.column_labels
-    width, left = 2 * _WIDTH + 40, 96
+    width, left = 2 * _WIDTH + 40, max(96, 7 * max(map(len, row_labels)))
     # In whole tenths, as they are written, or hairlines would show between cells.
     cell_width = 10 * (width - left - _RIGHT) // len(column_labels) / 10
     cell_height = min(20.0, 3200 // len(row_labels) / 10)

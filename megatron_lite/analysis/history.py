@@ -6,7 +6,7 @@ import math
 from array import array
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Generic, Literal, NamedTuple, TypeVar
+from typing import Generic, Literal, NamedTuple, TypeVar
 
 from megatron_lite.telemetry.findings import StragglerFinding
 
@@ -71,6 +71,7 @@ class StragglerReport:
     """One `straggler` record, in packed arrays: a run may have millions of these numbers."""
 
     ranks: array[int]
+    stages: array[int] | None  # each rank's pipeline stage; older records do not say
     flops: array[float]
     compute_s: array[float]
     wait_s: array[float]
@@ -102,6 +103,7 @@ class History:
     # How many of a window's steps had a NaN or infinite loss. No point where the file does not say.
     nan_steps: Series = field(default_factory=Series)
     grad_norm: Series = field(default_factory=Series)  # of a window's last step
+    lr: Series = field(default_factory=Series)
     evaluations: dict[str, Series] = field(default_factory=dict)
     final_validation: Series = field(default_factory=Series)  # a log's line after training
     tflops: Series = field(default_factory=Series)  # per GPU
@@ -125,6 +127,9 @@ class History:
     # Only a metrics file holds the rest.
     tokens_per_s: Series = field(default_factory=Series)
     mfu: Series = field(default_factory=Series)
+    # The other numbers of `train` records, by key: auxiliary losses, and hooks' own metrics.
+    other_metrics: dict[str, Series] = field(default_factory=dict)
+    has_more_metrics: bool = False  # than are kept there
     straggler_reports: ByIteration[StragglerReport] = field(default_factory=ByIteration)
     expert_tokens: ByIteration[ExpertTokens] = field(default_factory=ByIteration)
     generations: dict[str, ByIteration[str]] = field(default_factory=dict)  # by prompt
@@ -162,10 +167,10 @@ class History:
 
     def rewind(self, iteration: int) -> None:
         """Forget all that came after `iteration`: a run starts again from there."""
-        curves: list[Any] = [*vars(self).values(), *self.evaluations.values()]
-        for curve in (*curves, *self.generations.values(), *self.rewards.values()):
-            if isinstance(curve, ByIteration):
-                curve.rewind(iteration)
+        for held in vars(self).values():
+            for curve in held.values() if isinstance(held, dict) else [held]:
+                if isinstance(curve, ByIteration):
+                    curve.rewind(iteration)
         self.evaluations = {name: s for name, s in self.evaluations.items() if s.points}
 
 

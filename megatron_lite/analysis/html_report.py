@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from html import escape
 from itertools import count
 from statistics import median
@@ -22,6 +23,7 @@ from megatron_lite.analysis.history import REWARDS, History, Series
 from megatron_lite.analysis.straggler_summary import (
     MAX_HEAT_RATIO,
     FindingGroup,
+    describe_baseline,
     group_findings,
     heat_map_data,
     rank_ranges,
@@ -106,10 +108,12 @@ def _curves(runs: Mapping[str, History]) -> str:
             evaluations.append(ChartLine(label, series.known, spare if index else colour))
             spare += bool(index)
     drops = any(point.value for run in runs.values() for point in run.dropped_token_fraction.known)
+    other_keys = dict.fromkeys(key for run in runs.values() for key in run.other_metrics)
     charts = (
         chart("Training loss", lambda run: run.loss),
-        line_chart("Validation loss", evaluations, iterations)
-        or chart("Gradient norm", lambda run: run.grad_norm, from_zero=True),
+        line_chart("Validation loss", evaluations, iterations),
+        chart("Learning rate", lambda run: run.lr, from_zero=True),
+        chart("Gradient norm", lambda run: run.grad_norm, from_zero=True),
         *(
             line_chart(title, _reward_lines(runs, key), iterations)
             for key, title in REWARDS.items()
@@ -119,8 +123,16 @@ def _curves(runs: Mapping[str, History]) -> str:
         or chart("Seconds per iteration", lambda run: run.step_seconds, from_zero=True),
         chart("Busiest expert's tokens over the mean", lambda run: run.max_expert_load, True),
         chart("Share of tokens dropped", lambda run: run.dropped_token_fraction, True) * drops,
+        *(chart(key, partial(_other_metric, key)) for key in other_keys),
     )
-    return f'<div class="pairs">{"".join(charts)}</div>'
+    note = ""
+    if any(run.has_more_metrics for run in runs.values()):
+        note = '<p class="note">The metrics file has more metrics than are drawn here.</p>'
+    return f'<div class="pairs">{"".join(charts)}</div>{note}'
+
+
+def _other_metric(key: str, run: History) -> Series:
+    return run.other_metrics.get(key, Series())
 
 
 def _reward_lines(runs: Mapping[str, History], key: str) -> list[ChartLine]:
@@ -183,7 +195,7 @@ def _heat_map(run: History) -> str:
     legend = [
         heat_legend_entry(heat, label)
         for heat, label in (
-            (0, "as the median rank, or less"),
+            (0, f"{describe_baseline(run)}, or less"),
             (0.5, f"{(1 + MAX_HEAT_RATIO) / 2:g}x"),
             (1, f"{MAX_HEAT_RATIO:g}x or more"),
         )

@@ -7,9 +7,11 @@ from collections.abc import Iterable
 from itertools import chain
 
 from megatron_lite.analysis.history import (
+    REWARDS,
     ByIteration,
     ExpertTokens,
     History,
+    Series,
     StragglerReport,
     as_count,
     as_float,
@@ -20,6 +22,28 @@ from megatron_lite.telemetry.lines import PHASES
 from megatron_lite.telemetry.metrics_file import MetricsRecord
 
 _OTHER_EVENTS = ("plan", "sample")  # of --dry-run and --show-batch; they measure no run
+_MAX_OTHER_METRICS = 24  # keys of `train` records that get a curve without being known here
+# Keys of a `train` record, with the series of `History` that each fills.
+_AS_LOGGED = {
+    "loss": "loss",
+    "tflops_per_gpu": "tflops",
+    "tokens_per_s": "tokens_per_s",
+    "mfu": "mfu",
+    "grad_norm": "grad_norm",
+    "lr": "lr",
+    "consumed_samples": "consumed_samples",
+    "max_expert_load": "max_expert_load",
+    "dropped_token_fraction": "dropped_token_fraction",
+}
+_PER_STEP = {
+    "seconds": "step_seconds",
+    "flops": "flops",
+    "vocab_row_flops": "vocab_row_flops",
+    "tokens": "tokens",
+    "loss_tokens": "loss_tokens",
+}
+_COUNTERS = ("iteration", "steps", "skipped_steps", "nan_steps", "world_size", "epoch")
+_KNOWN_KEYS = {*_AS_LOGGED, *_PER_STEP, *_COUNTERS, *REWARDS}
 
 
 def read_metrics(source: str, lines: Iterable[str]) -> History:
@@ -95,27 +119,13 @@ class _MetricsReader:
         # MetricLogger knows no targets, and its FLOPs are whatever its user counted.
         history.written_by = "MetricLogger" if _is_from_metric_logger(record) else "trainer"
         history.world_size = as_count(record.get("world_size"))
-        for series, key in (
-            (history.loss, "loss"),
-            (history.tflops, "tflops_per_gpu"),
-            (history.tokens_per_s, "tokens_per_s"),
-            (history.mfu, "mfu"),
-            (history.grad_norm, "grad_norm"),
-            (history.consumed_samples, "consumed_samples"),
-            (history.max_expert_load, "max_expert_load"),
-            (history.dropped_token_fraction, "dropped_token_fraction"),
-        ):
-            if key in record:
-                series.add(start, end, as_float(record[key]))
-        for series, key in (
-            (history.step_seconds, "seconds"),
-            (history.flops, "flops"),
-            (history.vocab_row_flops, "vocab_row_flops"),
-            (history.tokens, "tokens"),
-            (history.loss_tokens, "loss_tokens"),
-        ):
-            if key in record:
-                series.add(start, end, as_float(record[key]) / steps)
+        for key, value in record.items():
+            if key in _AS_LOGGED:
+                getattr(history, _AS_LOGGED[key]).add(start, end, as_float(value))
+            elif key in _PER_STEP:
+                getattr(history, _PER_STEP[key]).add(start, end, as_float(value) / steps)
+            elif key not in _KNOWN_KEYS and type(value) in (int, float):
+                self._other_metric(key, start, end, as_float(value))
         history.nan_steps.add(start, end, _nan_steps(record, steps))
         history.add_rewards("train", start, end, record)
 
@@ -124,6 +134,13 @@ class _MetricsReader:
         if history.status or end <= previous or abs(batch_size - self._batch_size) > 0:
             history.breaks.add(end)
         self._consumed_samples, self._batch_size, history.status = consumed, batch_size, None
+
+    def _other_metric(self, key: str, start: int, end: int, value: float) -> None:
+        others = self.history.other_metrics
+        if key in others or len(others) < _MAX_OTHER_METRICS:
+            others.setdefault(key, Series()).add(start, end, value)
+        else:
+            self.history.has_more_metrics = True
 
     def _evaluation(self, record: MetricsRecord) -> None:
         split, dataset = str(record.get("split", "valid")), record.get("dataset")
@@ -142,8 +159,11 @@ class _MetricsReader:
             for key in ("flops", "compute_s", "wait_s", "data_s", "etpt")
         )
         findings = tuple(map(_parse_finding, _object_list(record, "findings")))
+        stages = None
+        if all("stage" in row for row in rows):
+            stages = array("q", (_required_int(row, "stage") for row in rows))
         history = self.history
-        report = StragglerReport(ranks, flops, compute_s, wait_s, data_s, findings)
+        report = StragglerReport(ranks, stages, flops, compute_s, wait_s, data_s, findings)
         history.straggler_reports.put(iteration, report)
         history.hosts.update(zip(ranks, (str(row.get("host", "")) for row in rows), strict=True))
         fastest = max(filter(math.isfinite, etpt), default=math.nan)

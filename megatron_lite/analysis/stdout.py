@@ -148,6 +148,7 @@ def _add_windows(history: History, lines: list[_IterationLine], may_overlap: boo
             (history.tflops, "throughput per GPU (TFLOP/s/GPU)", 1),
             (history.step_seconds, "elapsed time per iteration (ms)", 1000),
             (history.grad_norm, "grad norm", 1),
+            (history.lr, "learning rate", 1),
         ):
             if name in fields:
                 series.add(start, end, as_float(fields[name]) / unit)

@@ -43,6 +43,7 @@ def _read_event_file(history: History, file: Path) -> None:
     of_a_window = {"throughput": history.tflops, "iteration-time": history.step_seconds}
     of_a_step = {
         "grad-norm": history.grad_norm,
+        "learning-rate": history.lr,
         "max_expert_load": history.max_expert_load,
         "dropped_token_fraction": history.dropped_token_fraction,
     }

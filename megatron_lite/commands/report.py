@@ -8,8 +8,9 @@ from megatron_lite.analysis.html_report import render_report
 from megatron_lite.analysis.run_files import read_history, refuse_to_overwrite, write_text
 from megatron_lite.arguments.parser import Parser
 
-_DESCRIPTION = """Write one self-contained page: loss and validation curves, throughput, where the
-time went, a heat map of the ranks, the straggler detector's findings, and any generated text."""
+_DESCRIPTION = """Write one self-contained page: curves of the loss, learning rate, gradient norm
+and throughput, where the time went, a heat map of the ranks, the straggler detector's findings, and
+any generated text."""
 
 
 def main(argv: list[str]) -> int:

@@ -75,6 +75,44 @@ def test_a_heavy_stage_that_keeps_pace_is_pale_and_an_idle_rank_is_blank(report,
     assert [cell["style"] for cell in page.all("rect")] == ["--heat:0%"] * 3
 
 
+def staged_record(iteration, seconds, ranks_per_stage):
+    record = straggler_record(iteration, len(seconds), slow=0)
+    for row, compute_s in zip(record["ranks"], seconds, strict=True):
+        row.update(stage=row["rank"] // ranks_per_stage, compute_s=compute_s)
+    return record
+
+
+def test_a_rank_is_compared_with_its_own_stage(report, tmp_path):
+    record = staged_record(20, [1, 1, 1, 2, 2.5, 2], ranks_per_stage=3)
+    page = report(write_metrics(tmp_path / "a.jsonl", [*train_records(), record]))
+    heat = [cell["style"].removeprefix("--heat:") for cell in page.all("rect")]
+    assert heat == ["0%", "0%", "0%", "0%", "50%", "0%"] and "stage 1, rank 4" in page.texts
+
+
+def test_a_rank_that_is_alone_in_its_stage_is_compared_with_its_own_past(report, tmp_path):
+    records = [staged_record(at, [1, time], 1) for at, time in ((5, 3), (10, 6), (15, 3))]
+    page = report(write_metrics(tmp_path / "a.jsonl", [*train_records(), *records]))
+    assert [cell["style"] != "--heat:0%" for cell in page.all("rect")] == [0, 0, 0, 1, 0, 0]
+    assert "as the rank's own median, or less" in page.texts
+
+
+def test_the_rate_the_norm_and_unknown_metrics_get_curves(report, tmp_path):
+    own = {"lr": 0.125, "<b>entropy": 7.5, "name": "text", "flag": True, "rows": [1], "gap": None}
+    records = [record | own if "loss" in record else record for record in whole_run()]
+    page = report(write_metrics(tmp_path / "a.jsonl", records))
+    assert [chart["aria-label"] for chart in page.all("svg")][:-1] == [
+        *("Training loss", "Validation loss", "Learning rate", "Gradient norm"),
+        *("TFLOP/s per GPU", "Tokens/s", "<b>entropy"),
+    ]
+    assert {"iteration 20: 0.125", "iteration 20: 7.5"} <= set(page.texts)
+
+
+def test_too_many_metrics_are_left_out_with_a_note(report, tmp_path):
+    records = [record | {f"m{n}": n for n in range(500)} for record in train_records()]
+    page = report(write_metrics(tmp_path / "a.jsonl", records))
+    assert len(page.all("svg")) < 40 and any("more metrics" in text for text in page.texts)
+
+
 def test_users_text_stays_text_and_nothing_is_fetched(report, tmp_path):
     text = "</title></svg><script>alert(1)</script><img src=x> & 'é\""
     page = report(write_metrics(tmp_path / "<img src=y>.jsonl", whole_run(text)))
@@ -108,7 +146,7 @@ def test_a_megatron_log_gives_its_curves_and_its_runaway(report, tmp_path):
     lines = [line for pair in zip(iterations, stragglers[::3], strict=True) for line in pair]
     (tmp_path / "train.log").write_text("\n".join(lines))
     page = report(tmp_path / "train.log")
-    assert "iteration 6: 9.235" in page.texts
+    assert "iteration 6: 9.235" in page.texts and "Learning rate" in page.texts
     assert any(text.startswith("Etpt runs away") for text in page.texts)
 
 

@@ -31,6 +31,7 @@ class RankTimes:
     """One rank's times over a window: about 1 kB, however long the window is."""
 
     host: str
+    stage: int  # of the pipeline
     flops: float
     compute_s: float
     wait_s: float
@@ -85,6 +86,7 @@ class StragglerDetector:
         rows = [self._row(*window.recent[i], steps[i]) for i in range(-warm, 0)]
         return RankTimes(
             host=socket.gethostname(),
+            stage=self._parallel.pp.rank,
             flops=window.own_flops,
             compute_s=sum(step.compute for step in steps),
             wait_s=sum(sum(step.waits.values()) for step in steps),
@@ -121,7 +123,7 @@ class StragglerDetector:
             self._log.print_rank_0(shown.line.rstrip())
             if finding.cause == "stage_imbalance":
                 self._advised.add(finding.advice)
-        keys = ("host", "flops", "compute_s", "wait_s", "data_s", "etpt")
+        keys = ("host", "stage", "flops", "compute_s", "wait_s", "data_s", "etpt")
         rows = [
             {"rank": rank, **{key: getattr(report, key) for key in keys}}
             for rank, report in enumerate(reports)
