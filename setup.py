@@ -11,8 +11,9 @@ SOURCE = (HERE / "megatron_lite" / "__init__.py").read_text(encoding="utf-8")
 
 EXTRAS = {
     "nvml": ["nvidia-ml-py"],
-    "parquet": ["pyarrow"],
+    "parquet": ["pyarrow"],  # for Arrow files too
     "wandb": ["wandb"],
+    "zstd": ["backports.zstd; python_version < '3.14'"],
 }
 TOOLS = ["hypothesis", "import-linter", "mypy", "psutil", "pytest", "pytest-xdist", "ruff"]
 # torch's CUDA builds bring their own. Beside a CPU build, the tests of our kernels need it.

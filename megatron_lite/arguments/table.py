@@ -314,7 +314,8 @@ TOKENIZER = (
 )
 
 DATA = (
-    Flag("--data-path", PATH, "dataset prefixes, or in SFT files; or WEIGHT PATH pairs", nargs="+"),
+    Flag("--data-path", PATH, "dataset prefixes, or in SFT files, folders or patterns; or "
+         "WEIGHT PATH pairs", nargs="+"),
     Flag("--split", Text("TRAIN,VALID,TEST"), "shares of --data-path (default 969,30,1; in SFT "
          "90,10,0 where there is an evaluation and no --valid-data-path)"),
     Flag("--train-data-path", PATH, "the same list, used whole for training", nargs="+"),

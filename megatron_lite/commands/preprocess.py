@@ -6,19 +6,16 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
-
-from tqdm import tqdm
 
 from megatron_lite.arguments.environment import available_cpus
 from megatron_lite.arguments.flag import Flag, Flags, add_flags
 from megatron_lite.arguments.parser import Parser
 from megatron_lite.arguments.table import FLAGS, TOKENIZER
 from megatron_lite.arguments.tokenizer import choose_tokenizer, missing_tokenizer_flags
-from megatron_lite.arguments.values import FILE, POSITIVE, Text
-from megatron_lite.data.patterns import matching_files
+from megatron_lite.arguments.values import POSITIVE, Text
+from megatron_lite.commands.corpus_input import INPUT, open_corpus, progress_bar
+from megatron_lite.data.corpus import Corpus
 from megatron_lite.data.preprocess import DocumentEncoder, preprocess
-from megatron_lite.data.readers import read_records
 from megatron_lite.data.records import Record
 from megatron_lite.data.tokenizers import load_tokenizer
 from megatron_lite.errors import ConfigError
@@ -26,10 +23,8 @@ from megatron_lite.errors import ConfigError
 _SENTENCE_FLAGS = ("--split-sentences", "--keep-newlines", "--lang")
 # fmt: off
 _INPUT_AND_OUTPUT = (
-    Flag("--input", FILE, "files or patterns (** matches any depth): JSON lines, a JSON array, "
-         ".csv, .txt (each also gzipped), Parquet", nargs="+", required=True),
+    *INPUT,
     Flag("--output-prefix", Text("P"), "write P_KEY_document.bin and .idx", required=True),
-    Flag("--json-keys", Text("KEY"), "fields that hold the text (default text)", nargs="+"),
     Flag("--append-eod", None, "end each document with the EOD token"),
     Flag("--workers", POSITIVE, "processes; any number gives the same output (default one a core)"),
     Flag("--partitions", POSITIVE, "order the documents as Megatron does with N partitions", 1),
@@ -48,24 +43,25 @@ def main(argv: Sequence[str]) -> int:
             )
     flags = _read_flags(argv)
     partitions = 1 if flags.keep_sequential_samples else flags.partitions
-    paths = _find_inputs(flags.input, reread=partitions > 1)
-    keys = list(dict.fromkeys(flags.json_keys or ["text"]))
+    corpus = open_corpus(flags)
+    if partitions > 1 and corpus.pipes:
+        raise ConfigError(
+            f"--partitions reads --input {corpus.pipes[0]} several times; give a real file."
+        )
     config = choose_tokenizer(flags, None)
     if missing := missing_tokenizer_flags(config):
         raise ConfigError(f"these flags are required: {missing}.")
     sys.stderr.writelines(f"{note}\n" for note in flags.notes)
     tokenizer = load_tokenizer(config)
-    size = partitions * sum(path.stat().st_size for path in paths)
-    bar = tqdm(total=size, unit="B", unit_scale=True, disable=None, leave=False)
-    with bar, _sigterm_interrupts():
+    with progress_bar(corpus, partitions) as bar, _sigterm_interrupts():
         results = preprocess(
-            _records_by_partition(paths, keys, partitions, bar.update),
-            DocumentEncoder(tokenizer, keys, flags.append_eod),
+            _records_by_partition(corpus, partitions, bar.update),
+            DocumentEncoder(tokenizer, corpus.keys, flags.append_eod),
             flags.output_prefix,
             flags.workers or available_cpus(),
             _progress_lines(flags.log_interval) if bar.disable else int,
         )
-    print(f"read {len(paths):,} file{'s' * (len(paths) > 1)}")
+    print(f"read {len(corpus.files):,} file{'s' * (len(corpus.files) > 1)}")
     for totals in results:
         empty = f" ({totals.empty:,} empty)" if totals.empty else ""
         print(
@@ -82,34 +78,11 @@ def _read_flags(argv: Sequence[str]) -> Flags:
     return Flags(FLAGS + _INPUT_AND_OUTPUT, vars(parser.parse_args(argv)))
 
 
-def _find_inputs(patterns: Sequence[str], reread: bool) -> list[Path]:
-    paths: list[Path] = []
-    for pattern in patterns:
-        names = [pattern] if Path(pattern).exists() else matching_files("--input", pattern)
-        if not names:
-            raise ConfigError(f"--input {pattern} names no file.")
-        paths += map(Path, names)
-    for path in paths:
-        if path.is_dir():
-            raise ConfigError(
-                f"--input {path} is a folder; give its files, as in '{path}/*.jsonl'."
-            )
-        if not path.exists():
-            raise ConfigError(f"--input {path} is a broken symbolic link.")
-        if reread and not path.is_file():
-            raise ConfigError(f"--partitions reads --input {path} several times; give a real file.")
-    return paths
-
-
 def _records_by_partition(
-    paths: Sequence[Path], keys: Sequence[str], partitions: int, on_read: Callable[[int], object]
+    corpus: Corpus, partitions: int, on_read: Callable[[int], object]
 ) -> Iterator[Record]:
-    def is_read(column: str) -> bool:
-        return column.lower() in map(str.lower, keys)
-
     for partition in range(partitions):
-        records = (record for path in paths for record in read_records(path, on_read, is_read))
-        yield from itertools.islice(records, partition, None, partitions)
+        yield from itertools.islice(corpus.records(on_read), partition, None, partitions)
 
 
 def _progress_lines(interval: int) -> Callable[[int], None]:

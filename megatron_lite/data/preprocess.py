@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from megatron_lite.data.corpus import texts_of
 from megatron_lite.data.indexed import IntArray, token_dtype, write_dataset
 from megatron_lite.data.records import Record, batch_records, in_batches
 from megatron_lite.data.tokenizer_record import TokenizerRecord
@@ -51,26 +52,8 @@ class DocumentEncoder:
         return token_dtype(self.tokenizer.vocab_size)
 
     def __call__(self, records: Sequence[Record]) -> list[EncodedDocuments]:
-        rows = [self._texts(record) for record in records]
+        rows = [texts_of(record, self.keys) for record in records]
         return [self._encode(records, column) for column in zip(*rows, strict=True)]
-
-    def _texts(self, record: Record) -> list[_Texts]:
-        fields, row = record.parse(), []
-        for key in self.keys:
-            name = key if key in fields else {n.lower(): n for n in fields}.get(key.lower())
-            if name is None:
-                raise DataError(
-                    f"{record.where}: the record has no {key!r}, only {str(list(fields))[:200]}; "
-                    "name the field that holds the text with --json-keys."
-                )
-            texts = fields[name] if isinstance(fields[name], list) else [fields[name]]
-            if not all(isinstance(text, str) for text in texts):
-                raise DataError(
-                    f"{record.where}: {key!r} must be a string or a list of strings, and is "
-                    f"{str(fields[name])[:60]}."
-                )
-            row.append(texts)
-        return row
 
     def _encode(self, records: Sequence[Record], documents: Sequence[_Texts]) -> EncodedDocuments:
         try:

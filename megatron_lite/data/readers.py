@@ -1,4 +1,4 @@
-"""Streaming readers for users' files: JSON lines, JSON arrays, CSV, plain text and Parquet.
+"""Streaming readers for users' files: JSON lines, JSON arrays, CSV, plain text, Parquet and Arrow.
 
 Splitting a file into records is separate from parsing them, so that workers can do the parsing and
 a caller can skip a bad row. The iterator itself raises only errors that hide the next record, such
@@ -6,18 +6,18 @@ as a truncated gzip stream.
 """
 
 import csv
-import gzip
 import io
 import itertools
 import json
 import re
-import zlib
+import sys
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, Literal, TextIO
 
-from megatron_lite.data.parquet import parquet_rows
+from megatron_lite.data import arrow
+from megatron_lite.data.compression import DAMAGE, decompressed, format_suffix
 from megatron_lite.data.records import (
     JSON_DECODER,
     TOO_DEEP,
@@ -30,17 +30,25 @@ from megatron_lite.errors import DataError
 MAX_RECORD_CHARACTERS = 2**26
 MAX_BLANK_LINES, MAX_BLANK_BYTES = 2**20, 2**27  # in a stretch that has next to nothing else
 
+STDIN = "-"
+JSON_SUFFIXES = (".jsonl", ".json", ".ndjson")
+CSV_SUFFIXES = (".csv", ".tsv")
+TEXT_SUFFIXES = (".txt", ".text")
+TextDocuments = Literal["line", "paragraph", "file"]
 
 READ_SIZE = 2**16
+_HEAD_BYTES = 512  # enough to recognise every format
 _BLANKS = " \t\n\ufeff\x1a"  # concatenated files contain BOMs, and DOS files end with ^Z
 _BETWEEN_VALUES = re.compile(f"[{_BLANKS},]*")
 _FILLER_BYTES = b' \t\r\n\0\x1a,;|"\xef\xbb\xbf\xfe\xff'  # all that the readers skip
 _FILLER_BYTES += "\v\f\x85\xa0\u200b\u3000".encode()  # and other lines that look blank
+_JSON_START = re.compile(rf"[{_BLANKS}\r]*(\{{\s*[\"}}]|\[\s*[{{\]])")
 _OTHER_FORMATS = {
-    b"\x28\xb5\x2f\xfd": "compressed with zstd",
-    b"\xfd7zXZ": "compressed with xz",
-    b"BZh91AY": "compressed with bzip2",
-    b"PK\x03\x04": "a zip archive or a spreadsheet",
+    rb"PK\x03\x04": "a zip archive or a spreadsheet; unpack it, or save it as CSV",
+    rb"(?s).{257}ustar(\x0000|  \0)": "a tar archive; unpack it, and give its folder",
+    rb"7z\xbc\xaf|\x04\x22\x4d\x18": "compressed with 7-Zip or LZ4; unpack it",
+    rb"\x1f\x8b|\x28\xb5\x2f\xfd|\xfd7zXZ|BZh\d1AY&SY": "compressed twice; unpack it once",
+    rb"version \S+git-lfs\S+\s+oid ": "a Git LFS pointer, not the data; run `git lfs pull`",
 }
 
 
@@ -48,40 +56,58 @@ def read_records(
     path: str | Path,
     on_read: Callable[[int], object] = int,
     is_read: Callable[[str], bool] = lambda column: True,
+    text_documents: TextDocuments | None = None,
 ) -> Iterator[Record]:
-    """Yield a file's records, skipping blank lines. A plain text line becomes `{"text": line}`.
+    """Yield the records of a file, or of `STDIN`. A document of plain text is `{"text": ...}`.
 
-    `on_read` is called with the byte count of each read, for a progress bar. A Parquet column that
-    `is_read` rejects is not read, and has the value `parquet.UNREAD`.
+    `on_read` is called with the byte count of each read, for a progress bar. A table's column that
+    `is_read` rejects is not read, and has the value `arrow.UNREAD`. With `text_documents`, a file
+    of any name may be plain text.
     """
-    name, line = str(path), 0
+    is_stdin = path == STDIN
+    name, line = "<stdin>" if is_stdin else str(path), 0
     try:
-        with io.BufferedReader(_ProgressFile(name, on_read), READ_SIZE) as file:
-            is_parquet = file.peek(4).startswith(b"PAR1")
-            for record in (
-                parquet_rows(name, on_read, is_read) if is_parquet else _text_records(name, file)
-            ):
+        with nullcontext(sys.stdin.buffer) if is_stdin else Path(path).open("rb") as source:
+            raw = io.BufferedReader(_ProgressFile(source, on_read), READ_SIZE)
+            file = decompressed(name, raw)
+            if file.peek(8).startswith(arrow.MAGIC_NUMBERS):
+                on_disk = file is raw and not is_stdin and source.seekable()
+                records = arrow.table_rows(name, file, name if on_disk else None, on_read, is_read)
+            else:
+                records = _text_records(name, file, is_stdin, text_documents)
+            for record in records:
                 line = record.line
                 yield record
-    except (EOFError, zlib.error, gzip.BadGzipFile, UnicodeError) as error:
-        raise DataError(f"{name}:{line + 1}: the file is cut short or damaged: {error}") from None
+    except (*DAMAGE, UnicodeError) as error:
+        raise DataError(
+            f"{name}:{line + 1}: the file is cut short or damaged: {error}. Copy or download it "
+            "again."
+        ) from None
     except OSError as error:
         raise DataError(f"{name} cannot be read: {error.strerror or error}.") from None
 
 
-class _ProgressFile(io.FileIO):
-    def __init__(self, path: str, on_read: Callable[[int], object]) -> None:
-        super().__init__(path)
-        self._on_read = on_read
+class _ProgressFile(io.RawIOBase):
+    """Reports each read. The first is long enough to show the format, however slow a pipe is."""
+
+    def __init__(self, file: Any, on_read: Callable[[int], object]) -> None:
+        self._file, self._on_read, self._has_begun = file, on_read, False
+
+    def readable(self) -> bool:
+        return True
 
     def readinto(self, buffer: Any) -> int:
-        count = super().readinto(buffer)
+        if self._has_begun:
+            count: int = self._file.readinto1(buffer)
+        else:
+            count = self._file.readinto(buffer[:_HEAD_BYTES])
+        self._has_begun = True
         self._on_read(count)
         return count
 
 
 class _BlankLimit(io.RawIOBase):
-    """Refuses a stream that goes on and on without content, as a few MB of gzip can for hours."""
+    """Refuses a stream that goes on and on without content, as a compressed one can for hours."""
 
     def __init__(self, path: str, file: Any) -> None:
         self._path, self._file = path, file
@@ -107,23 +133,26 @@ class _BlankLimit(io.RawIOBase):
         return len(chunk)
 
 
-def _text_records(path: str, file: Any) -> Iterator[Record]:
-    if file.peek(2).startswith(b"\x1f\x8b"):
-        file = gzip.GzipFile(fileobj=file)
-    head = file.peek(8)
+def _text_records(
+    path: str, file: Any, is_stdin: bool, documents: TextDocuments | None
+) -> Iterator[Record]:
+    head, suffix = file.peek(_HEAD_BYTES), format_suffix(path)
     for magic, what in _OTHER_FORMATS.items():
-        if head.startswith(magic):
-            raise DataError(f"{path} is {what}; give JSON lines, plain or gzipped.")
+        if re.match(magic, head):
+            raise DataError(f"{path} is {what}.")
+    if suffix in arrow.SUFFIXES and not head.lstrip().startswith((b"{", b"[")):
+        raise EOFError(f"it does not start as a {suffix} file does")
     # Undecodable bytes become lone surrogates, so that the error can name their record.
     encoding = json.detect_encoding(head)
     errors = "surrogateescape" if encoding.startswith("utf-8") else "surrogatepass"
     text = io.TextIOWrapper(io.BufferedReader(_BlankLimit(path, file), READ_SIZE), encoding, errors)
-    suffix = Path(path.lower().removesuffix(".gz")).suffix
-    if suffix in (".csv", ".tsv"):
+    if suffix in CSV_SUFFIXES:
         return _csv_rows(path, text)
-    if suffix in (".txt", ".text"):
-        return _text_lines(path, text)
-    return _json_records(path, text)
+    if is_stdin:
+        is_text = not _JSON_START.match(head.decode(encoding, "ignore"))
+    else:
+        is_text = suffix in TEXT_SUFFIXES or (documents is not None and suffix not in JSON_SUFFIXES)
+    return _plain_text(path, text, documents or "line") if is_text else _json_records(path, text)
 
 
 def _numbered_lines(
@@ -139,19 +168,51 @@ def _numbered_lines(
         number, start = number + 1, ""
 
 
-def _text_lines(path: str, file: TextIO) -> Iterator[Record]:
-    is_json = None  # Megatron reads JSON lines under any name, so the first line decides
-    for number, line in _numbered_lines(path, file):
-        if stripped := line.strip(_BLANKS):
-            if is_json is None:
-                is_json = False
-                with suppress(ValueError):
-                    is_json = bool(parse_object(stripped))
-            if is_json:
-                yield Record(path, number, stripped)
-            else:
+def _plain_text(path: str, file: TextIO, documents: TextDocuments) -> Iterator[Record]:
+    lines, start = _numbered_lines(path, file), []
+    for number, line in lines:
+        start.append((number, line))
+        if line.strip(_BLANKS):
+            break
+    lines = itertools.chain(start, lines)
+    if start and _is_json_object(start[-1][1]):  # Megatron reads JSON lines under any name
+        yield from _json_lines(path, lines)
+    elif documents == "line":
+        for number, line in lines:
+            if line.strip(_BLANKS):
                 text = line.removesuffix("\n").removeprefix("\ufeff")
-                yield Record(path, number, {"text": text}, encoding_problem(text))
+                yield Record(path, number, {"text": text}, encoding_problem(text), is_text=True)
+    elif documents == "paragraph":
+        for is_blank, paragraph in itertools.groupby(lines, lambda item: _looks_blank(item[1])):
+            if not is_blank:
+                yield _document(path, paragraph, documents)
+    else:
+        yield _document(path, lines, documents)
+
+
+def _is_json_object(line: str) -> bool:
+    with suppress(ValueError):
+        return bool(parse_object(line.strip(_BLANKS)))
+    return False
+
+
+def _looks_blank(line: str) -> bool:
+    return not line.strip().strip(_BLANKS + "\u200b")
+
+
+def _document(path: str, lines: Iterator[tuple[int, str]], kind: TextDocuments) -> Record:
+    """Join the lines of a paragraph, without its last line break, or those of a whole file."""
+    joined, first = io.StringIO(), 0
+    for number, line in lines:
+        first = first or number
+        if problem := encoding_problem(line):
+            return Record(path, number, {}, problem, is_text=True)
+        joined.write(line.removeprefix("\ufeff"))
+        if joined.tell() > MAX_RECORD_CHARACTERS:
+            smaller = "paragraph" if kind == "file" else "line"
+            raise _too_long(path, first, f"cut it up, or give --text-documents {smaller}")
+    text = joined.getvalue().removesuffix("\n" if kind == "paragraph" else "\x1a")
+    return Record(path, first or 1, {"text": text if text.strip(_BLANKS) else ""}, is_text=True)
 
 
 def _json_records(path: str, file: TextIO) -> Iterator[Record]:
@@ -165,7 +226,11 @@ def _json_records(path: str, file: TextIO) -> Iterator[Record]:
     if start.strip() == "{":  # indented objects one after another, as jq writes
         yield from _json_values(path, file, number, start, closing="")
         return
-    for number, line in _numbered_lines(path, file, number, start):  # noqa: B020
+    yield from _json_lines(path, _numbered_lines(path, file, number, start))
+
+
+def _json_lines(path: str, lines: Iterator[tuple[int, str]]) -> Iterator[Record]:
+    for number, line in lines:
         if text := line.strip(_BLANKS):
             yield Record(path, number, text)
 
@@ -237,8 +302,7 @@ def _csv_rows(path: str, file: TextIO) -> Iterator[Record]:
         raise DataError(f"{path}:{line}: not valid CSV: {error}.") from None
 
 
-def _too_long(path: str, line: int) -> DataError:
+def _too_long(path: str, line: int, fix: str = "cut it into several") -> DataError:
     return DataError(
-        f"{path}:{line}: the record is longer than {MAX_RECORD_CHARACTERS:,} characters; cut it "
-        "into several."
+        f"{path}:{line}: the record is longer than {MAX_RECORD_CHARACTERS:,} characters; {fix}."
     )

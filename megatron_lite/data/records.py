@@ -19,9 +19,10 @@ class Record(NamedTuple):
     """One row of a user's file, not yet parsed."""
 
     path: str
-    line: int  # its first line (in Parquet, its row), counted from 1
+    line: int  # its first line (in Parquet and Arrow, its row), counted from 1
     content: str | dict[str, Any]  # JSON text, or the fields of a row
     problem: str | None = None  # found while reading, and raised by `parse`
+    is_text: bool = False  # it comes from a file of plain text
 
     @property
     def where(self) -> str:

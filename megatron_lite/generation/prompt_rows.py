@@ -2,18 +2,20 @@
 
 import os.path
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import takewhile
+from itertools import chain, takewhile
 from typing import Any, TypeVar
 
 from megatron_lite.data.dpo.rows import REJECTED_KEYS, Pair, TextPair, read_pair
+from megatron_lite.data.patterns import matching_files
 from megatron_lite.data.readers import read_records
 from megatron_lite.data.records import Record
 from megatron_lite.data.sft.fields import BadRow, ValueReader, is_missing, preview
 from megatron_lite.data.sft.rows import CHOSEN_KEYS, Message, Tools, read_conversation
 from megatron_lite.data.sft.sandbox import RunawayTemplate
+from megatron_lite.data.shards import find_shards
 from megatron_lite.errors import DataError
 
 T = TypeVar("T")
@@ -33,13 +35,17 @@ class PromptRow:
     is_rendered: bool = False  # its text may start with the BOS that the tokenizer adds
 
 
-def prompt_rows(path: str, is_rendered: re.Pattern[str] | None) -> Iterator[tuple[str, PromptRow]]:
+def prompt_rows(
+    path: str, is_rendered: re.Pattern[str] | None, say: Callable[[str], None] = lambda note: None
+) -> Iterator[tuple[str, PromptRow]]:
     """Each row with its file and line, from a text file or any format that fine-tuning reads.
 
     `is_rendered` matches a pair's prompt that takes no template. It is None if there is none.
     """
-    count = 0
-    for count, record in enumerate(read_records(path), 1):
+    shards, count = find_shards("the prompts file", path), 0
+    for note in shards.notes:
+        say(note)
+    for count, record in enumerate(chain.from_iterable(map(read_records, shards.files)), 1):
         if count > MAX_PROMPTS:
             raise DataError(f"{record.where}: the file has over {MAX_PROMPTS:,} prompts; split it.")
         with naming_row(record.where):
@@ -51,7 +57,8 @@ def prompt_rows(path: str, is_rendered: re.Pattern[str] | None) -> Iterator[tupl
 
 def check_prompts_file(path: str) -> str:
     """For --dry-run, which loads no tokenizer. Returns a line that says what was checked."""
-    if not os.path.exists(path):  # noqa: PTH110 (false also in a folder that cannot be entered)
+    is_here = os.path.exists(path)  # noqa: PTH110 (false also in a folder that cannot be entered)
+    if not (is_here or matching_files("--eval-prompts", path)):
         return f"--eval-prompts {path} is not here, so it is not checked; a real run needs it"
     count = sum(1 for _ in prompt_rows(path, re.compile("(?!)")))
     return f"--eval-prompts {path}: {count:,} prompts; a real run also checks their lengths"

@@ -119,7 +119,7 @@ def read_prompts(
     encoder = PromptEncoder(tokenizer, max_positions)
     prompts: list[Prompt] = []
     unread: Counter[str] = Counter()
-    for where, row in prompt_rows(path, encoder.rendered_start()):
+    for where, row in prompt_rows(path, encoder.rendered_start(), say):
         with naming_row(where):
             prompts.append(encoder.row(row))
         unread.update(row.unread)

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from megatron_lite.config import Blend, Config
@@ -14,7 +15,7 @@ from megatron_lite.data.batch import MicroBatch, StepBatch
 from megatron_lite.data.file_watch import WatchedFile
 from megatron_lite.data.sft.batches import BatchPacker, eval_sample_limit
 from megatron_lite.data.sft.counts import RowCounts
-from megatron_lite.data.sft.dataset import SFTDataset, load_sft_dataset, stat_regular_file
+from megatron_lite.data.sft.dataset import SFTDataset, load_sft_dataset
 from megatron_lite.data.sft.encoding import ConversationEncoder
 from megatron_lite.data.sft.order import TrainingOrder
 from megatron_lite.data.sft.released import READING, released_state, with_released_order
@@ -27,6 +28,7 @@ from megatron_lite.data.sft.streams import (
 )
 from megatron_lite.data.sft.template_check import check_template
 from megatron_lite.data.sft.template_choice import with_template
+from megatron_lite.data.shards import find_shards
 from megatron_lite.data.tokenizers import load_tokenizer
 from megatron_lite.data.workload import EvalSet, Workload
 from megatron_lite.errors import ConfigError, DataError
@@ -87,6 +89,7 @@ class _SftData:
     released: dict[str, Any] | None  # the state to resume, if the first release began the run
     notes: list[str] = field(default_factory=list)
     files: dict[str, SFTDataset] = field(default_factory=dict)
+    shards_by_path: dict[str, set[Path]] = field(default_factory=dict)
 
     @property
     def packer(self) -> BatchPacker:
@@ -98,7 +101,9 @@ class _SftData:
         given = self._training_blend()
         weights = given.weights or [1.0] * len(given.paths)
         used = [path for path, weight in zip(given.paths, weights, strict=True) if weight]
-        sources = [self._open(path).slice_fraction(0, bounds[1]) for path in used]
+        sources = [
+            self._open(self._training_flag, path).slice_fraction(0, bounds[1]) for path in used
+        ]
         for source in sources:
             if not len(source):
                 raise DataError(
@@ -127,16 +132,18 @@ class _SftData:
         dp = self.parallel.dp
         if start < end:
             paths = dict.fromkeys(self._training_blend().paths)
-            held_out = [self._open(path).slice_fraction(start, end) for path in paths]
+            held_out = [
+                self._open(self._training_flag, p).slice_fraction(start, end) for p in paths
+            ]
             sets[split] = self._indexed_set(split, held_out)
-        for name, files in named.items():
+        flag = f"--{split}-data-path"
+        for name, given in named.items():
             if streaming:
-                for path in files:
-                    stat_regular_file(path)  # fail now, not after hours of training
+                files = [file for path in given for file in self._shards(flag, path)]
                 shard = partial(shard_files, files, dp.rank, dp.size, self.encoder.is_read)
                 sets[name] = self._streamed_set(name, shard, files=files)
             else:
-                sets[name] = self._indexed_set(name, [self._open(path) for path in files])
+                sets[name] = self._indexed_set(name, [self._open(flag, path) for path in given])
         for name, rows in user_sets.items():
             is_rows = isinstance(rows, Iterable) and not isinstance(rows, str | Mapping)
             if not (is_rows or callable(rows)):
@@ -145,16 +152,37 @@ class _SftData:
             sets[name] = self._streamed_set(name, shard, one_shot=isinstance(rows, Iterator))
         return sets
 
+    @property
+    def _training_flag(self) -> str:
+        return "--data-path" if self.config.data.data_path else "--train-data-path"
+
     def _training_blend(self) -> Blend:
         given = self.config.data.data_path or self.config.data.train_data_path
         if given is None:
             raise ConfigError(f"fine-tuning needs {self.encoder.unit}s: give --data-path FILE.")
         return given
 
-    def _open(self, path: str) -> SFTDataset:
+    def _shards(self, flag: str, path: str) -> list[str]:
+        shards = find_shards(flag, path)
+        self.notes += shards.notes
+        for file in shards.files:
+            if not Path(file).is_file():
+                raise DataError(
+                    f"{flag} {file} is a pipe or a device, but it is read more than once; save "
+                    "its rows in a file."
+                )
+        real = {Path(file).resolve() for file in shards.files}
+        for other, theirs in self.shards_by_path.items():
+            if other != path and (both := real & theirs):
+                self.notes.append(f"WARNING: {other} and {path} both read {min(both)}")
+        self.shards_by_path[path] = real
+        return shards.files
+
+    def _open(self, flag: str, path: str) -> SFTDataset:
         if path not in self.files:
-            cache = self.config.data.data_cache_path
-            file = self.files[path] = load_sft_dataset(path, self.encoder, self.vocabulary, cache)
+            cache, shards = self.config.data.data_cache_path, self._shards(flag, path)
+            file = load_sft_dataset(path, self.encoder, self.vocabulary, cache, shards=shards)
+            self.files[path] = file
             self.notes.append(f"{path}: {file.row_counts.describe(self.encoder.limit)}")
             _check_targets(path, file.row_counts, self.encoder)
         return self.files[path]

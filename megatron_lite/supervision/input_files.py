@@ -1,16 +1,17 @@
 """The files that a rank will read, and the fingerprints by which ranks compare their copies."""
 
+import glob
 import hashlib
 import json
 import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, fields
-from functools import partial
 from pathlib import Path
 
 from megatron_lite.config import Blend, CheckpointConfig, Config, TokenizerConfig
 from megatron_lite.data.sft.dataset import text_digest
+from megatron_lite.data.shards import find_shards
 from megatron_lite.data.tokenizers import load_tokenizer
 from megatron_lite.errors import Error
 from megatron_lite.formats.manifest import MANIFEST
@@ -67,8 +68,8 @@ def inputs_of(config: Config, checkpoint: tuple[str, Path] | None) -> dict[str, 
         if isinstance(value, Blend):
             inputs[flag] = _data(flag, value)
         elif is_path and isinstance(value, str) and name not in _NOT_PLAIN_INPUTS:
-            path = Path(value)
-            inputs[flag] = _folder(flag, path) if path.is_dir() else _data(flag, Blend((value,)))
+            is_model = Path(value).is_dir() and value != config.evaluation.prompts
+            inputs[flag] = _folder(flag, Path(value)) if is_model else _data(flag, Blend((value,)))
     return inputs
 
 
@@ -92,7 +93,7 @@ def _folder_of(flags: CheckpointConfig, field: str, folder: str) -> tuple[str, P
 
 def _data(flag: str, blend: Blend) -> InputFiles:
     files: dict[str, Path] = {}
-    texts = set()
+    texts: dict[str, str] = {}
     for number, name in enumerate(blend.paths):
         if blend.weights and not blend.weights[number]:
             continue
@@ -100,9 +101,31 @@ def _data(flag: str, blend: Blend) -> InputFiles:
         if any(os.path.exists(name + suffix) for suffix in (".bin", ".idx")):  # noqa: PTH110
             files |= {f"the {end} of {label}": Path(name + end) for end in (".bin", ".idx")}
         else:
-            files[f"the file of {label}"] = Path(name)
-            texts.add(Path(name))
-    return InputFiles(list(files.values()), partial(_contents, files, texts))
+            texts[f"the file of {label}"] = name
+
+    def contents() -> Facts:
+        return _contents(files) | {label: _text_fact(flag, name) for label, name in texts.items()}
+
+    shards = []
+    for name in texts.values():
+        with suppress(Error):  # `contents` will say what is wrong
+            shards += map(Path, find_shards(flag, name).files)
+    return InputFiles([*files.values(), *shards], contents)
+
+
+def _text_fact(flag: str, name: str) -> Fact:
+    """Texts are hashed whole, as tokenizing them takes far longer, and without their encoding."""
+    try:
+        shards = find_shards(flag, name).files
+        if not all(Path(shard).is_file() for shard in shards):
+            return Fact("missing", f"no file {name}")
+        digest, size = text_digest(*shards), sum(Path(shard).stat().st_size for shard in shards)
+    except Exception as error:  # if all ranks fail alike, the file's reader will explain it
+        if not (os.path.exists(name) or glob.has_magic(name)):  # noqa: PTH110
+            return Fact("missing", f"no file {name}")
+        return Fact("unreadable", f"{name}, which cannot be read ({error})")
+    count = f"{len(shards):,} files, " if shards != [name] else ""
+    return Fact(digest, f"{name} ({count}{size:,} bytes, hash {digest[:8]})")
 
 
 def _folder(flag: str, folder: Path) -> InputFiles:
@@ -112,7 +135,7 @@ def _folder(flag: str, folder: Path) -> InputFiles:
 
     def contents() -> Facts:
         shown = str(folder) if paths else f"no model in {folder}"
-        return {f"the folder of {flag}": Fact(str(bool(paths)), shown)} | _contents(files, set())
+        return {f"the folder of {flag}": Fact(str(bool(paths)), shown)} | _contents(files)
 
     return InputFiles(paths[:_MAX_IDENTIFYING_FILES], contents)
 
@@ -140,16 +163,14 @@ def _tokenizer(config: Config) -> InputFiles:
     return InputFiles(paths, contents)
 
 
-def _contents(files: dict[str, Path], texts: set[Path]) -> Facts:
-    """Texts are hashed whole, as tokenizing them takes far longer, and without their encoding."""
+def _contents(files: dict[str, Path]) -> Facts:
     facts = {}
     for label, path in files.items():
         try:
             if not path.is_file():
                 facts[label] = Fact("missing", f"no file {path}")
                 continue
-            limit = HASHED_BYTES // len(files)
-            digest = text_digest(str(path)) if path in texts else sampled_digest(path, limit)
+            digest = sampled_digest(path, HASHED_BYTES // len(files))
             facts[label] = Fact(
                 digest, f"{path} ({path.stat().st_size:,} bytes, hash {digest[:8]})"
             )

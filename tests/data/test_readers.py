@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from megatron_lite.data import readers
-from megatron_lite.data.parquet import UNREAD
+from megatron_lite.data.arrow import UNREAD
 from megatron_lite.data.readers import read_records
 from megatron_lite.data.records import MAX_NESTING
 from megatron_lite.errors import DataError
@@ -113,7 +113,7 @@ def test_a_bad_line_is_named_and_the_next_is_still_read(line, cause, tmp_path):
         ("a.csv", 'a,b\n1,"2\n', "a.csv:2: not valid CSV"),
         ("a.csv", "a,a\n1,2\n", "a.csv:1: .* names a column twice"),
         ("a.gz", gzip.compress(b"{}\n", mtime=0)[:-4], "a.gz:2: the file is cut short"),
-        ("a.zst", b"\x28\xb5\x2f\xfd....", "a.zst is compressed with zstd"),
+        ("a.zst", b"\x28\xb5\x2f\xfd....", "a.zst:1: the file is cut short"),
     ],
     ids=lambda value: repr(value[:20]),
 )

@@ -20,6 +20,7 @@ from megatron_lite.parallel.barrier import StoreBarrier
 from megatron_lite.parallel.failure import name_ranks
 from megatron_lite.supervision import agreement, input_files
 from tests.checkpoint.support import write_manifest
+from tests.data.files import compressed_shards
 from tests.data.sft.chats import conversations, write_rows
 from tests.data.support import counting_dataset
 from tests.support import ROOT, TINY_JOB, words
@@ -260,3 +261,14 @@ def test_ranks_are_named_in_ranges():
     assert name_ranks([3]) == "rank 3"
     assert name_ranks({9, 8, 10, 1, 2, 5}) == "ranks 1, 2, 5, 8-10"
     assert name_ranks(range(0, 20, 2)) == "ranks 0, 2, 4, 6, 8, 10, 12, 14 and 2 more"
+
+
+@pytest.mark.parametrize("flag", ["--valid-data-path", "--eval-prompts"])
+def test_a_shard_that_one_node_lacks_is_named(flag, chat_model, tmp_path):
+    chats = write_rows(tmp_path / "chats.jsonl", conversations(8))
+    copies = [compressed_shards(tmp_path / name, conversations(8)) for name in "ab"]
+    configs = [sft_config(chat_model, chats, "--eval-interval 1", flag, copy) for copy in copies]
+    (copies[1] / "README.md").unlink()
+    assert compare(*configs) is None
+    (copies[1] / "data" / "part-2.jsonl.xz").unlink()
+    assert f"{flag}: rank 1 on {HOST} has {copies[1]} (3 files, " in compare(*configs)

@@ -1,16 +1,15 @@
-"""The SFT dataset: a file of conversations, tokenized once into a memory-mapped cache."""
+"""The SFT dataset: conversations in a file or in shards, tokenized once into a mapped cache."""
 
-import gzip
 import hashlib
 import io
 import json
-import os
-import stat
 from bisect import bisect_left
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,6 +18,7 @@ from tqdm import tqdm
 from megatron_lite.arguments.environment import available_cpus
 from megatron_lite.data.batch import Sample
 from megatron_lite.data.cache import cached_folder
+from megatron_lite.data.compression import SUFFIXES, decompressed
 from megatron_lite.data.indexed import mmap_array
 from megatron_lite.data.readers import read_records
 from megatron_lite.data.records import Record, batch_records
@@ -42,15 +42,19 @@ _MAX_WORKERS = 16  # one reader cannot feed more
 
 @dataclass(frozen=True, eq=False)
 class SFTDataset:
-    """The conversations that have targets, among a range of one file's rows."""
+    """The conversations that have targets, among a range of one file's rows.
 
-    path: str
+    The shards of a folder or a pattern count as one file, here and in the training order.
+    """
+
+    path: str  # as the user gave it
     digest: str  # of the whole file's text
     row_counts: RowCounts  # of the whole file
     rows: range  # its rows of the file, counting those that were dropped or skipped
     index: NDArray[np.void]  # one entry for each conversation
     tokens: TokenArray
     cache_key: object = None
+    shards: Sequence[str] = ()
     # In a run of the first release: for each place in its order, a conversation's number or -1.
     places: NDArray[np.int64] | None = None
 
@@ -78,52 +82,55 @@ def load_sft_dataset(
     fingerprint: str,
     cache: str | None,
     workers: int | None = None,
+    shards: Sequence[str] = (),
 ) -> SFTDataset:
-    """Load a whole file. `fingerprint` is the tokenizer's; `workers` defaults by file size."""
-    status = stat_regular_file(path)
+    """Load the file `path`, or its `shards`. `fingerprint` is the tokenizer's."""
+    shards = shards or [path]
     key = {
         "version": _CACHE_VERSION,
-        # ctime is included because, unlike mtime, a copy cannot set it back.
-        "file": [str(Path(path).resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns],
+        "file": [fact for shard in shards for fact in _file_identity(shard)],
         "tokenizer": [fingerprint, encoder.tokenizer.special_tokens_map],
         "encoder": [encoder.describe(), encoder.settings.skip_bad_rows],
     }
-    workers = workers or _default_workers(path, status.st_size)
-    folder = cached_folder(cache, "sft", key, partial(_tokenize_file, path, encoder, workers))
+    build = partial(_tokenize, path, shards, encoder, workers or _default_workers(shards))
+    folder = cached_folder(cache, "sft", key, build)
     summary = json.loads((folder / "summary.json").read_text())
     counts = RowCounts(**summary["tally"])
     index = mmap_array(folder / "index.bin", _INDEX_ENTRY)
     tokens = mmap_array(folder / "tokens.bin", TOKEN_DTYPE)
-    return SFTDataset(path, summary["contents"], counts, range(counts.rows), index, tokens, key)
+    rows = range(counts.rows)
+    return SFTDataset(path, summary["contents"], counts, rows, index, tokens, key, shards)
 
 
-def stat_regular_file(path: str) -> os.stat_result:
+def _file_identity(path: str) -> list[object]:
     try:
         status = Path(path).stat()
     except OSError as error:
         raise DataError(f"{path} cannot be read: {error.strerror}.") from None
-    if not stat.S_ISREG(status.st_mode):
-        raise DataError(f"{path} is a folder or a pipe; name each file of conversations.")
-    return status
+    # ctime is included because, unlike mtime, a copy cannot set it back.
+    return [str(Path(path).resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns]
 
 
-def _default_workers(path: str, size: int) -> int:
-    compression = 4 if path.lower().endswith((".gz", ".parquet")) else 1
-    if size * compression < _WORKERS_FROM_BYTES:
-        return 1
-    return min(available_cpus(), _MAX_WORKERS)
+def _default_workers(shards: Sequence[str]) -> int:
+    compressed = (*SUFFIXES, ".parquet")
+    size = sum(
+        Path(s).stat().st_size * (4 if s.lower().endswith(compressed) else 1) for s in shards
+    )
+    return 1 if size < _WORKERS_FROM_BYTES else min(available_cpus(), _MAX_WORKERS)
 
 
-def _tokenize_file(path: str, encoder: ConversationEncoder, workers: int, folder: Path) -> None:
+def _tokenize(
+    path: str, shards: Sequence[str], encoder: ConversationEncoder, workers: int, folder: Path
+) -> None:
     counts = RowCounts()
-    size = Path(path).stat().st_size
+    size = sum(Path(shard).stat().st_size for shard in shards)
     with (
         tqdm(desc=path, total=size, unit="B", unit_scale=True, delay=5, disable=None) as progress,
         (folder / "index.bin").open("wb") as index,
         (folder / "tokens.bin").open("wb") as tokens,
     ):
-        records = read_records(path, progress.update, encoder.is_read)
-        tasks = batch_records(records, _TASK_ROWS, _TASK_SIZE)
+        records = (read_records(shard, progress.update, encoder.is_read) for shard in shards)
+        tasks = batch_records(chain.from_iterable(records), _TASK_ROWS, _TASK_SIZE)
         encode = partial(_encode_records, encoder)
         for rows in parallel_map(encode, tasks, workers) if workers > 1 else map(encode, tasks):
             for row in rows:
@@ -132,22 +139,24 @@ def _tokenize_file(path: str, encoder: ConversationEncoder, workers: int, folder
                     index.write(np.array(entry, _INDEX_ENTRY).tobytes())
                     tokens.write(row.tokens.tobytes())
                 counts += row.counts
-    summary = {"tally": asdict(counts), "contents": text_digest(path)}
+    summary = {"tally": asdict(counts), "contents": text_digest(*shards)}
     (folder / "summary.json").write_text(json.dumps(summary))
 
 
-def text_digest(path: str) -> str:
-    """Hash a file's text, ignoring its compression, encoding and line breaks.
+def text_digest(*paths: str) -> str:
+    """Hash the text of files, ignoring compression, encoding, line breaks and where each ends.
 
-    Checkpoints identify files by this hash, so it must never change. That is why it shares no code
-    with the readers.
+    Checkpoints identify files by this hash, so it must never change. That is why it decodes the
+    text itself, and not through the readers.
     """
     digest = hashlib.sha256()
-    with Path(path).open("rb") as raw:
-        file: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
-        with io.TextIOWrapper(file, json.detect_encoding(file.peek(4)), "backslashreplace") as text:
-            while chunk := text.read(2**20):
-                digest.update(chunk.replace("\n", "").encode())
+    for path in paths:
+        with Path(path).open("rb") as raw:
+            file = decompressed(path, raw)
+            encoding = json.detect_encoding(file.peek(4))
+            with io.TextIOWrapper(file, encoding, "backslashreplace") as text:
+                while chunk := text.read(2**20):
+                    digest.update(chunk.replace("\n", "").encode())
     return digest.hexdigest()[:32]
 
 

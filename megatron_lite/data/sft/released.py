@@ -6,6 +6,7 @@ in its order, and passes over the places whose row has lost its targets.
 """
 
 import json
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -52,7 +53,7 @@ def with_released_order(
     saved = [entry for entry in state["sources"] if entry["contents"] == dataset.digest]
     if not saved or range(*saved[0]["rows"]) != dataset.rows:
         return dataset, None  # it is new, or `TrainingOrder` will refuse it
-    build = partial(_find_changed_rows, dataset.path, encoder)
+    build = partial(_find_changed_rows, dataset.shards, encoder)
     folder = cached_folder(cache, "sft-released", dataset.cache_key, build)
     changes = mmap_array(folder / "changes.bin", _CHANGE)
     changes = changes[changes["row"] < dataset.rows.stop]
@@ -78,10 +79,11 @@ def with_released_order(
     return replace(dataset, places=places), notice if any(n for n, _ in facts) else None
 
 
-def _find_changed_rows(path: str, encoder: ConversationEncoder, folder: Path) -> None:
+def _find_changed_rows(shards: Sequence[str], encoder: ConversationEncoder, folder: Path) -> None:
     """Write down the rows that the release read otherwise, and whether it found targets in them."""
     changes = []
-    for number, record in enumerate(read_records(path, is_read=is_read)):
+    records = (record for shard in shards for record in read_records(shard, is_read=is_read))
+    for number, record in enumerate(records):
         then = now = None
         with suppress(BadRow, DataError):
             now = read_conversation(record.parse())
