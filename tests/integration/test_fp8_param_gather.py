@@ -17,7 +17,8 @@ from megatron_lite.planner.fp8 import cached_fp8_bytes, replaced_elements
 from megatron_lite.planner.memory import peak_memory
 from megatron_lite.spec.model import spec_of
 from tests.checkpoint.support import tensors_in
-from tests.kernels.doubles import TRANSFORMER_ENGINE, Float8CurrentScaling, With, install
+from tests.kernels.doubles import TRANSFORMER_ENGINE, With, install
+from tests.kernels.doubles.transformer_engine import Float8CurrentScaling
 from tests.planner.peaks import TensorPeak
 from tests.support import TINY_JOB, launch, words
 

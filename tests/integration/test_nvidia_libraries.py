@@ -311,7 +311,12 @@ def listing_fp8_layers(argv):
         register(module, spec, parameter, *rows)
 
     def report(module, inputs):
-        if isinstance(module, doubles.Linear | doubles.GroupedLinear) and doubles.state.recipe:
+        if (
+            isinstance(
+                module, doubles.transformer_engine.Linear | doubles.transformer_engine.GroupedLinear
+            )
+            and doubles.state.recipe
+        ):
             print(f"in FP8: {names[next(module.parameters())]}", flush=True)
 
     ShardedModule.register_shard = register_shard
@@ -342,8 +347,10 @@ def test_the_first_and_last_layers_stay_out_of_fp8(ranks, flags, expected):
 
 
 def without_the_weight_cache(argv):
-    forward = doubles.Linear.forward
-    doubles.Linear.forward = lambda module, inp, is_first_microbatch=None: forward(module, inp)
+    forward = doubles.transformer_engine.Linear.forward
+    doubles.transformer_engine.Linear.forward = lambda module, inp, is_first_microbatch=None: (
+        forward(module, inp)
+    )
     return With([TRANSFORMER_ENGINE])(argv)
 
 

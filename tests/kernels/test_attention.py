@@ -153,13 +153,13 @@ def raises(*qkv, **options):
 def ignores_the_boundaries(q, k, v, **options):
     whole = torch.tensor([0, len(q)], dtype=torch.int32)
     options |= {"cu_seqlens_q": whole, "cu_seqlens_k": whole}
-    return doubles.flash_attn_varlen_func(
+    return doubles.flash_attention.flash_attn_varlen_func(
         q, k, v, **options | {"max_seqlen_q": len(q), "max_seqlen_k": len(q)}
     )
 
 
 def loses_a_gradient(q, k, v, **options):
-    return doubles.flash_attn_varlen_func(q, k.detach() + 0 * k, v, **options)
+    return doubles.flash_attention.flash_attn_varlen_func(q, k.detach() + 0 * k, v, **options)
 
 
 @pytest.mark.parametrize(

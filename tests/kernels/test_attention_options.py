@@ -225,7 +225,7 @@ def test_a_window_that_no_sample_outgrows_changes_no_kernel(gpu):
 def test_a_kernel_whose_window_is_off_by_one_fails_its_trial(gpu):
     def one_too_many(*qkv, window_size, **options):
         wider = (window_size[0] + 1, 0)
-        return doubles.flash_attn_varlen_func(*qkv, window_size=wider, **options)
+        return doubles.flash_attention.flash_attn_varlen_func(*qkv, window_size=wider, **options)
 
     gpu(FLASH_ATTENTION_3)
     sys.modules["flash_attn_interface"].flash_attn_varlen_func = one_too_many

@@ -82,13 +82,21 @@ def test_fp8_is_refused_where_the_gpu_or_the_sizes_do_not_allow_it(monkeypatch):
     [
         (
             Fp8Config("e4m3", "delayed", 2, 16, "max"),
-            doubles.DelayedScaling(
-                fp8_format=doubles.Format.E4M3, margin=2, amax_history_len=16, reduce_amax=False
+            doubles.transformer_engine.DelayedScaling(
+                fp8_format=doubles.transformer_engine.Format.E4M3,
+                margin=2,
+                amax_history_len=16,
+                reduce_amax=False,
             ),
         ),
-        (Fp8Config("hybrid", "tensorwise"), doubles.Float8CurrentScaling()),
-        (Fp8Config("e4m3", "blockwise"), doubles.Float8BlockScaling()),
-        (Fp8Config("hybrid", "mxfp8"), doubles.MXFP8BlockScaling(fp8_format=doubles.Format.HYBRID)),
+        (Fp8Config("hybrid", "tensorwise"), doubles.transformer_engine.Float8CurrentScaling()),
+        (Fp8Config("e4m3", "blockwise"), doubles.transformer_engine.Float8BlockScaling()),
+        (
+            Fp8Config("hybrid", "mxfp8"),
+            doubles.transformer_engine.MXFP8BlockScaling(
+                fp8_format=doubles.transformer_engine.Format.HYBRID
+            ),
+        ),
     ],
 )
 def test_the_fp8_flags_become_a_recipe(monkeypatch, fp8, recipe):

@@ -81,7 +81,7 @@ def test_a_double_takes_only_what_the_real_one_does(source, name):
     real = {}
     for file in reversed(DEFINITIONS[name]):
         real |= parameters(source(file, name))
-    double = doubles
+    double = doubles.transformer_engine
     for part in name.split("."):
         double = getattr(double, part)
     ours = {k: v for k, v in inspect.signature(double).parameters.items() if k != "self"}
@@ -101,12 +101,14 @@ def test_every_name_is_where_we_look_for_it(source, module):
     imports = (node for node in tree.body if isinstance(node, ast.ImportFrom))
     exported = {alias.asname or alias.name for node in imports for alias in node.names}
     exported |= {node.name for node in tree.body if isinstance(node, ast.ClassDef)}
-    assert set(doubles.TRANSFORMER_ENGINE[module].split()) <= exported
+    assert set(doubles.TRANSFORMER_ENGINE[module]) <= exported
 
 
 def test_the_formats_exist(source):
     members = (node for node in source(RECIPES, "Format").body if isinstance(node, ast.Assign))
-    assert set(doubles.Format.__members__) <= {node.targets[0].id for node in members}
+    assert set(doubles.transformer_engine.Format.__members__) <= {
+        node.targets[0].id for node in members
+    }
 
 
 def test_checkpoint_keeps_use_reentrant_for_itself(source):
@@ -120,7 +122,7 @@ def test_the_adam_kernel_is_called_as_its_own_optimizer_calls_it(source):
     step = source("pytorch/optimizers/fused_adam", "FusedAdam.step")
     (call,) = calls(step, "multi_tensor_applier")
     theirs = [ast.unparse(a) for a in call.args[3:] if not isinstance(a, ast.Starred)]
-    ours = list(inspect.signature(doubles.multi_tensor_adam).parameters)[3:]
+    ours = list(inspect.signature(doubles.apex.multi_tensor_adam).parameters)[3:]
     assert [
         text.removeprefix("self.").removeprefix("group['").rstrip("']") for text in theirs
     ] == ours
