@@ -42,7 +42,9 @@ def _moved(kernel: Any, grid: tuple[int, ...], arguments: dict[str, Any]) -> int
     sizes = {name: nbytes(value) for name, value in arguments.items()}
     if kernel.__name__ == "_cross_entropy":
         # Both reads count, although the second may well come from the cache.
-        passes["logits"] = (arguments["statistics"] is None) + 2 * (arguments["GAIN"] is not None)
+        passes["logits"] = (arguments["statistics"] is None) + 2 * (
+            arguments["GRAD_SCALE"] is not None
+        )
     elif kernel.__name__ == "_sum_rows_backward":
         sizes["grad_out"] = sizes["x"]  # a token's gradient is read for each of its rows
     elif kernel.__name__ == "_adamw":

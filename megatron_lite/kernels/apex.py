@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from megatron_lite.config import ModelConfig
 from megatron_lite.kernels.interface import Norm
 from megatron_lite.kernels.libraries import Unavailable, load
-from megatron_lite.kernels.local import LocalKernels, LocalNorm
+from megatron_lite.kernels.local import LocalKernels
+from megatron_lite.kernels.norm import LocalNorm
 
 
 def load_apex_norms(device: torch.device) -> ModuleType | Unavailable:

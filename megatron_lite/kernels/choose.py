@@ -18,7 +18,7 @@ from megatron_lite.kernels.attention.choose import attention_kinds, choose_local
 from megatron_lite.kernels.attention.te import choose_te_attention
 from megatron_lite.kernels.compiled import check_compiler, compile_over_tokens
 from megatron_lite.kernels.fused import Compiler, FusedOps
-from megatron_lite.kernels.grouped_mm import find_grouped_mm_problem
+from megatron_lite.kernels.grouped_mm_trial import find_grouped_mm_problem
 from megatron_lite.kernels.interface import Kernels
 from megatron_lite.kernels.libraries import Unavailable, try_import
 from megatron_lite.kernels.local import LocalKernels

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron_lite.kernels.libraries import Unavailable, describe
+from megatron_lite.kernels.libraries import Unavailable, describe_error
 
 
 def compile_over_tokens(
@@ -27,9 +27,7 @@ def compile_over_tokens(
     """
     from torch._dynamo import maybe_mark_dynamic
 
-    # Dynamo counts graphs by code object. A copy keeps other models in this process out of it.
-    own = FunctionType(function.__code__.replace(), function.__globals__)
-    compiled = torch.compile(own, dynamic=False, backend=backend)
+    compiled = torch.compile(with_own_graph_limit(function), dynamic=False, backend=backend)
 
     def call(*arguments: object) -> Any:
         tensors = [x for x in arguments if isinstance(x, Tensor)]
@@ -47,6 +45,12 @@ def compile_over_tokens(
     return call
 
 
+def with_own_graph_limit(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A copy of `function`. Dynamo counts graphs by code object, so other models' do not count."""
+    code, closure = function.__code__.replace(), function.__closure__
+    return FunctionType(code, function.__globals__, None, function.__defaults__, closure)
+
+
 def check_compiler(device: torch.device) -> Unavailable | None:
     """Compile something small now, so that a node with no Triton or C compiler still trains."""
 
@@ -56,5 +60,5 @@ def check_compiler(device: torch.device) -> Unavailable | None:
     try:
         works = torch.compile(is_compiled)(torch.zeros(2, device=device)).all().item()
     except Exception as error:  # each backend raises errors of its own
-        return Unavailable(f"it raised {describe(error)}")
+        return Unavailable(f"it raised {describe_error(error)}")
     return None if works else Unavailable("it is switched off in the environment")

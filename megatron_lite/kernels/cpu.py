@@ -65,10 +65,13 @@ class CpuOps(FusedOps):
         labels: Tensor,
         losses: Tensor,
         vocab: VocabShard,
-        gain: float | None,
+        grad_scale: float | None,
     ) -> tuple[Tensor, Tensor | None]:
-        """Two passes over the logits in place of five: no maximum is subtracted where the sums show
-        that none was needed, and the division by the sums is left to the caller's factors."""
+        """Cross-entropy in two passes over the logits, where the general version takes five.
+
+        It skips subtracting the row's maximum, and falls back if the sums show that this was
+        unsafe. The division by the sums is left to the caller, as the returned factors.
+        """
         is_plain = vocab.all_gather is None and not self.model.final_logit_softcapping
         # One logit a row spots a model whose logits are all far from 0, as GPT-2's are.
         if is_plain and (x @ weight[0]).abs().max() < 25:
@@ -78,26 +81,26 @@ class CpuOps(FusedOps):
             sums = exps.sum(dim=1)
             if sums.min() > SAFE_SUMS[0] and sums.max() < SAFE_SUMS[1]:
                 torch.sub(sums.log(), targets, out=losses).clamp_(min=0)
-                if gain is None:
+                if grad_scale is None:
                     return exps, None
                 exps.scatter_(1, labels[:, None], (sums * torch.expm1(-losses))[:, None])
-                return exps, gain / sums
-        return super().linear_cross_entropy(x, weight, buffer, labels, losses, vocab, gain)
+                return exps, grad_scale / sums
+        return super().linear_cross_entropy(x, weight, buffer, labels, losses, vocab, grad_scale)
 
     def logits(self, x: Tensor, weight: Tensor, buffer: Tensor) -> Tensor:
         """Column-major logits: a CPU writes so wide a product up to a third faster that way."""
         return matmul(x, weight.T, out=buffer[: len(x) * len(weight)].view(len(weight), -1).T)
 
-    def _own_softmax_(self, logits: Tensor, gain: float | None) -> Tensor:
+    def _own_softmax_(self, logits: Tensor, grad_scale: float | None) -> Tensor:
         largest = logits.amax(dim=-1, keepdim=True)
         torch.add(largest * -LOG2_E, logits, alpha=LOG2_E, out=logits).exp2_()
         sums = logits.sum(dim=-1)
-        if gain is not None:
-            logits.mul_((gain / sums)[:, None])
+        if grad_scale is not None:
+            logits.mul_((grad_scale / sums)[:, None])
         return largest[:, 0] + sums.log()
 
     def _own_capped_softmax_(
-        self, logits: Tensor, gain: float | None, cap: float, real_size: int
+        self, logits: Tensor, grad_scale: float | None, cap: float, real_size: int
     ) -> Tensor:
         """Softmax under a soft cap, a block at a time, since the gradient needs the tanh too."""
         logits[:, real_size:] = 0
@@ -108,10 +111,10 @@ class CpuOps(FusedOps):
         for block in tanh.split(CAPPED_COLUMNS, dim=1):
             exps = (block - largest).mul_(cap * LOG2_E).exp2_()
             sums += exps.sum(dim=-1)
-            if gain is not None:
+            if grad_scale is not None:
                 torch.addcmul(exps, block.square_(), exps, value=-1, out=block)
-        if gain is not None:
-            tanh.mul_((gain / sums)[:, None])
+        if grad_scale is not None:
+            tanh.mul_((grad_scale / sums)[:, None])
         return cap * largest[:, 0] + sums.log()
 
 

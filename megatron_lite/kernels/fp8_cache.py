@@ -18,7 +18,8 @@ class Fp8WeightCache:
     refresh: bool | None = False  # None: quantise at every use, and always add to `main_grad`
     in_fp8_region: bool = False  # evaluation is outside it, and reads the 16-bit weights
 
-    def serve(self, weights: Iterable[Tensor]) -> None:
+    def attach(self, weights: Iterable[Tensor]) -> None:
+        """Mark these weights as having an FP8 copy, which `fp8_cache_of` then reports."""
         if self.refresh is not None:
             for weight in weights:
                 vars(weight)["fp8_cache"] = self

@@ -27,7 +27,7 @@ def apply_rotary_emb(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> 
 def apply_rotary_emb_to_both(
     q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, interleaved: bool
 ) -> tuple[Tensor, Tensor]:
-    """One function for the two, so that their different shapes need one compiled graph."""
+    """RoPE on q and k together, so that their different shapes need only one compiled graph."""
     return apply_rotary_emb(q, cos, sin, interleaved), apply_rotary_emb(k, cos, sin, interleaved)
 
 
@@ -64,10 +64,10 @@ def logsumexp(logits: Tensor) -> Tensor:
     return logits.to(accumulation_dtype(logits.dtype)).logsumexp(dim=-1)
 
 
-def softmax_(logits: Tensor, gain: float) -> Tensor:
-    """Leave `gain` times the softmax in `logits`, and return each row's log-sum-exp."""
+def softmax_(logits: Tensor, grad_scale: float) -> Tensor:
+    """Leave `grad_scale` times the softmax in `logits`, and return each row's log-sum-exp."""
     total = logsumexp(logits)
-    logits.copy_((logits - total[:, None]).exp() * gain)
+    logits.copy_((logits - total[:, None]).exp() * grad_scale)
     return total
 
 
@@ -76,16 +76,16 @@ def softcap(x: Tensor, cap: float) -> Tensor:
     return torch.tanh(x / cap) * cap
 
 
-def capped_softmax_(logits: Tensor, gain: float | None, cap: float, real_size: int) -> Tensor:
+def capped_softmax_(logits: Tensor, grad_scale: float | None, cap: float, real_size: int) -> Tensor:
     """Each row's log-sum-exp under a soft cap, which must not lift the padding columns.
 
-    Given a gain, leaves that times the softmax and the cap's slope in `logits`.
+    With `grad_scale`, it leaves that times the softmax and the cap's slope in `logits`.
     """
     is_padding = torch.arange(logits.shape[1], device=logits.device) >= real_size
     capped = (logits.to(accumulation_dtype(logits.dtype)) / cap).tanh_().mul_(cap)
     total = capped.masked_fill_(is_padding, PADDING_LOGIT).logsumexp(dim=-1)
-    if gain is not None:
+    if grad_scale is not None:
         probabilities = (capped - total[:, None]).exp_()
         slopes = capped.div_(cap).square_().neg_().add_(1).clamp_(min=0)
-        logits.copy_(probabilities.mul_(slopes).mul_(gain))
+        logits.copy_(probabilities.mul_(slopes).mul_(grad_scale))
     return total

@@ -45,7 +45,7 @@ class VocabShard(NamedTuple):
 
 
 class FusedOps:
-    """`compiler` wraps the functions of which `torch.compile` makes one kernel each way."""
+    """The operations in plain torch. `compiler` wraps those that `torch.compile` can fuse."""
 
     def __init__(self, model: ModelConfig, compiler: Compiler = lambda function: function) -> None:
         self.model = model
@@ -102,7 +102,7 @@ class FusedOps:
     def join_latent_heads(
         self, q: Tensor, kv: Tensor, key: Tensor, rotary: Rotary | None
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """Multi-latent attention's `split_qkv`, from the outputs of its up projections."""
+        """Assemble MLA's q, k and v from the outputs of its up projections, and apply RoPE."""
         cos, sin = rotary or (None, None)
         q, k, v = self._join_latent_heads(q, kv, key, cos, sin, self.model.rotary_interleaved)
         return q, k, v
@@ -136,26 +136,31 @@ class FusedOps:
         labels: Tensor,
         losses: Tensor,
         vocab: VocabShard,
-        gain: float | None,
+        grad_scale: float | None,
     ) -> tuple[Tensor, Tensor | None]:
         """`cross_entropy_` of the logits `x @ weight.T`, which are made in `buffer`.
 
         Returns their gradient, and the factors by which each row must still be multiplied, if any.
         """
         logits = self.logits(x, weight, buffer)
-        self.cross_entropy_(logits, labels, losses, vocab, gain)
+        self.cross_entropy_(logits, labels, losses, vocab, grad_scale)
         return logits, None
 
     def logits(self, x: Tensor, weight: Tensor, buffer: Tensor) -> Tensor:
         return torch.mm(x, weight.T, out=buffer[: len(x) * len(weight)].view(len(x), -1))
 
     def cross_entropy_(
-        self, logits: Tensor, labels: Tensor, losses: Tensor, vocab: VocabShard, gain: float | None
+        self,
+        logits: Tensor,
+        labels: Tensor,
+        losses: Tensor,
+        vocab: VocabShard,
+        grad_scale: float | None,
     ) -> None:
-        """Write each row's loss to `losses`, and `gain` times the loss's gradient over `logits`.
+        """Write each row's loss to `losses`, and its gradient times `grad_scale` over `logits`.
 
         The model's soft cap is applied here, so the gradient is that of the logits before the cap.
-        With no gain there is no gradient, but `logits` may still be overwritten.
+        Without `grad_scale` there is no gradient, but `logits` may still be overwritten.
         """
         logits[:, vocab.real_size :] = functions.PADDING_LOGIT
         offsets = labels - vocab.first_id
@@ -165,34 +170,38 @@ class FusedOps:
 
         if cap := self.model.final_logit_softcapping:
             target = functions.softcap(target, cap)
-            log_sum = own_log_sum = self._own_capped_softmax_(logits, gain, cap, vocab.real_size)
+            log_sum = own_log_sum = self._own_capped_softmax_(
+                logits, grad_scale, cap, vocab.real_size
+            )
         else:
-            log_sum = own_log_sum = self._own_softmax_(logits, gain)
+            log_sum = own_log_sum = self._own_softmax_(logits, grad_scale)
         if vocab.all_gather:
             log_sums, targets = vocab.all_gather(torch.stack([own_log_sum, target])[None]).unbind(1)
             log_sum, target = log_sums.logsumexp(dim=0), targets.sum(dim=0)
         torch.sub(log_sum, target, out=losses)
-        if gain is None:
+        if grad_scale is None:
             return
 
         if vocab.all_gather:
             logits.mul_((own_log_sum - log_sum).exp()[:, None])
         # Probability minus one is taken from the loss: in 16 bits the subtraction would cancel.
-        at_target = gain * torch.expm1(-losses[:, None])
+        at_target = grad_scale * torch.expm1(-losses[:, None])
         if cap:
             at_target *= 1 - (target[:, None] / cap).square()
         at_target = at_target.to(logits.dtype)
         logits.scatter_(1, columns, at_target.where(is_here[:, None], logits.gather(1, columns)))
 
-    def _own_softmax_(self, logits: Tensor, gain: float | None) -> Tensor:
-        """Each row's log-sum-exp. Given a gain, leaves that times the softmax in `logits`."""
-        log_sum: Tensor = self._logsumexp(logits) if gain is None else self._softmax_(logits, gain)
+    def _own_softmax_(self, logits: Tensor, grad_scale: float | None) -> Tensor:
+        """Each row's log-sum-exp. With `grad_scale`, leaves the scaled softmax in `logits`."""
+        log_sum: Tensor = (
+            self._logsumexp(logits) if grad_scale is None else self._softmax_(logits, grad_scale)
+        )
         return log_sum
 
     def _own_capped_softmax_(
-        self, logits: Tensor, gain: float | None, cap: float, real_size: int
+        self, logits: Tensor, grad_scale: float | None, cap: float, real_size: int
     ) -> Tensor:
-        log_sum: Tensor = self._capped_softmax_(logits, gain, cap, real_size)
+        log_sum: Tensor = self._capped_softmax_(logits, grad_scale, cap, real_size)
         return log_sum
 
 
@@ -221,12 +230,16 @@ class _BiasGradient(torch.autograd.Function):
 
 @contextmanager
 def seeded(device: torch.device, seed: int) -> Iterator[None]:
-    """Seed the device's default generator for a block. torch's kernels draw from no other."""
-    is_cuda = device.type == "cuda"
-    generator = torch.cuda.default_generators[device.index] if is_cuda else torch.default_generator
+    """Seed the device's default generator, which torch's dropout uses, and restore it after."""
+    generator = default_generator(device)
     state = generator.get_state()
     generator.manual_seed(seed)
     try:
         yield
     finally:
         generator.set_state(state)
+
+
+def default_generator(device: torch.device) -> torch.Generator:
+    is_cuda = device.type == "cuda"
+    return torch.cuda.default_generators[device.index] if is_cuda else torch.default_generator

@@ -46,7 +46,7 @@ def matmul(
 
 
 def is_decoding(x: Tensor) -> bool:
-    """Whether a CPU has so few tokens that its time goes into calls and into reading weights.
+    """Whether `x` is a CPU decoding batch, whose time goes to call overhead and reading weights.
 
     Decoding's kernels round differently. Training and its evaluation never run in inference mode,
     so their losses do not depend on these.
@@ -102,7 +102,7 @@ def _onednn_rows(tokens: int, weight: Tensor, x: Tensor) -> int:
 
 @cache
 def onednn_is_faster() -> bool:
-    """Decided by the kind of CPU and never by timing, so that a run repeats bit for bit."""
+    """Whether to use oneDNN. The CPU's kind decides, not timing, so a run repeats bit for bit."""
     cpu = _capabilities()
     may_narrow = cpu.get("amx_bf16") or cpu.get("avx10_2")
     if not _is_amd() or not cpu.get("avx512_f") or may_narrow:
@@ -123,7 +123,10 @@ def _capabilities() -> dict[str, Any]:
 
 @contextmanager
 def through_onednn() -> Iterator[None]:
-    """torch's one switch for oneDNN *allows* bf16 products. Without AMX, oneDNN stays in fp32."""
+    """Send fp32 products to oneDNN during a block.
+
+    torch's only switch for that also allows bf16 products, but without AMX oneDNN stays in fp32.
+    """
     settings = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
     before, settings.fp32_precision = settings.fp32_precision, "bf16"
     try:

@@ -40,10 +40,10 @@ def try_import(name: str) -> ModuleType | Unavailable:
     except Exception as error:  # without its extension, Transformer Engine raises RuntimeError
         if isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}."):
             return Unavailable("it is not installed")
-        return Unavailable(f"importing it raised {describe(error)}", broken=True)
+        return Unavailable(f"importing it raised {describe_error(error)}", broken=True)
 
 
-def describe(error: Exception) -> str:
+def describe_error(error: Exception) -> str:
     """The error's type and the first paragraph of its message, on one line."""
     first_paragraph = " ".join(str(error).strip().partition("\n\n")[0].split())
     return f"{type(error).__name__}: {first_paragraph.rstrip('.')}"

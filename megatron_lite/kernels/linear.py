@@ -87,4 +87,4 @@ def _defer_wgrad(
     def product() -> None:
         accumulate_wgrad_(main_grad(weight), grad.T, gathers.pop()())
 
-    wgrads.then(product, start_gather)
+    wgrads.submit(product, start_gather)

@@ -16,7 +16,7 @@ from megatron_lite.kernels.gemm import accumulate_wgrad_
 from megatron_lite.kernels.gradients import main_grad
 
 
-class Mask(NamedTuple):
+class DropoutMask(NamedTuple):
     """Dropout on an adapter's input. Backward draws the mask again, so none is saved."""
 
     probability: float
@@ -36,9 +36,9 @@ class UpProjection(NamedTuple):
     outputs: slice
 
 
-def lora_down(x_TI: Tensor, a_RI: Tensor, mask: Mask | None) -> tuple[Tensor, Tensor]:
-    """`x_TI` again, which only the frozen layer may consume, and `dropout(x) @ A.T`."""
-    same_TI, low_TR = _Down.apply(x_TI, a_RI, mask)
+def lora_down(x_TI: Tensor, a_RI: Tensor, mask: DropoutMask | None) -> tuple[Tensor, Tensor]:
+    """An alias of `x_TI`, to pass to the frozen layer and nothing else, and `dropout(x) @ A.T`."""
+    same_TI, low_TR = _LoraDown.apply(x_TI, a_RI, mask)
     return same_TI if x_TI.requires_grad else x_TI, low_TR
 
 
@@ -46,13 +46,13 @@ def lora_up(out_TO: Tensor, low_TR: Tensor, projections: Sequence[UpProjection])
     """`out_TO` plus each `scale * low @ B.T` in its own columns. It overwrites `out_TO`."""
     # Autograd needs to see only one parameter that trains, since backward returns no gradient.
     trained = next((each.weight for each in projections if each.weight.requires_grad), None)
-    total_TO: Tensor = _Up.apply(out_TO, low_TR, trained, projections)
+    total_TO: Tensor = _LoraUp.apply(out_TO, low_TR, trained, projections)
     return total_TO
 
 
-class _Down(torch.autograd.Function):
+class _LoraDown(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, a: Tensor, mask: Mask | None) -> tuple[Tensor, Tensor]:
+    def forward(ctx: Any, x: Tensor, a: Tensor, mask: DropoutMask | None) -> tuple[Tensor, Tensor]:
         ctx.save_for_backward(x if a.requires_grad else None)
         ctx.a, ctx.mask = a, mask
         ctx.set_materialize_grads(False)
@@ -72,7 +72,7 @@ class _Down(torch.autograd.Function):
         return grad_x.addmm_(grad_low, a), None, None
 
 
-class _Up(torch.autograd.Function):
+class _LoraUp(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,

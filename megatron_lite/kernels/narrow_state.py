@@ -40,7 +40,7 @@ def round_to_bf16_(x: Tensor, noise: int) -> Tensor:
 def update_in_fp32(
     rule: type[Adam], config: OptimizerConfig, buffers: Sequence[FlatBuffers]
 ) -> Adam:
-    """The rule's update of `buffers`, through fp32 copies if it cannot read some of them."""
+    """Build the update `rule` for `buffers`, on fp32 copies if it cannot read bf16 ones."""
     dtypes = {tensor.dtype for each in buffers for tensor in (each.grads, *each.moments)}
     if rule.reads_bf16 or torch.bfloat16 not in dtypes:
         return rule(config, buffers)
@@ -48,7 +48,7 @@ def update_in_fp32(
 
 
 class _ChunkedUpdate(Adam):
-    """Widens a chunk at a time, since copies of whole buffers would undo the saving."""
+    """Upcasts to fp32 a chunk at a time, since copies of whole buffers would undo the saving."""
 
     def __init__(
         self, rule: type[Adam], config: OptimizerConfig, buffers: Sequence[FlatBuffers]

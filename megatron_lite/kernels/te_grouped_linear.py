@@ -23,12 +23,12 @@ def expert_parameters(module: Any) -> tuple[list[nn.Parameter], list[nn.Paramete
 
 
 def _defer_wgrad(module: Any, out: Tensor, wgrads: WgradQueue | None) -> None:
-    """Hand `wgrads` the product that `delay_wgrad_compute` makes the backward pass of `out` keep.
+    """After the backward pass of `out`, move the wgrad product that the module delayed to `wgrads`.
 
-    That product gives no bias its gradient: there are biases only in FP8, whose casts do.
+    Bias gradients need no handling: biases occur only in FP8, where the cast computes them.
     """
     if wgrads and out.grad_fn:
-        out.grad_fn.register_hook(lambda *grads: wgrads.then(module.wgrad_store.pop))
+        out.grad_fn.register_hook(lambda *grads: wgrads.submit(module.wgrad_store.pop))
 
 
 class TEGroupedLinear(nn.Module):
@@ -64,7 +64,7 @@ class TEFp8GroupedLinear(DelayedScales):
         super().__init__()
         self.module, self.cache, self.discarded, self.wgrads = module, cache, discarded, wgrads
         self.weights, self.biases = expert_parameters(module)
-        cache.serve(self.weights)
+        cache.attach(self.weights)
 
     def forward(self, x: Tensor, tokens: TokensPerExpert) -> Tensor:
         first, first_trains = self.weights[0], self.weights[0].requires_grad

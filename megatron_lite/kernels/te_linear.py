@@ -52,7 +52,7 @@ class DelayedScales(nn.Module):
 
 
 class TELinear(nn.Module):
-    """In 16 or 32 bits."""
+    """`te.Linear` without FP8."""
 
     def __init__(self, module: Any, has_bias: bool, wgrads: WgradQueue | None = None) -> None:
         super().__init__()
@@ -69,7 +69,7 @@ class TELinear(nn.Module):
 
 
 class TEFp8Linear(TELinear, DelayedScales):
-    """In FP8. Backward has no all-gather, because the gathered input is saved in 8 bits.
+    """`te.Linear` in FP8. Backward has no all-gather: the gathered input is saved in 8 bits.
 
     With `delays_wgrad`, the module was built with `delay_wgrad_compute`: its backward pass queues
     the weight-gradient product, and we run that once the input gradient's reduction has started,
@@ -86,7 +86,7 @@ class TEFp8Linear(TELinear, DelayedScales):
     ) -> None:
         super().__init__(module, has_bias, wgrads)
         self.weights, self.cache, self.delays_wgrad = [self.weight], cache, delays_wgrad
-        cache.serve(self.weights)
+        cache.attach(self.weights)
 
     def forward(self, x: Tensor, tp_comm: TPComm | None = None) -> LinearOutput:
         is_delayed = self.delays_wgrad and self.weight.requires_grad

@@ -11,7 +11,6 @@ import copy
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache
-from importlib import import_module
 from types import ModuleType
 from typing import Any, Self
 
@@ -19,14 +18,14 @@ import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from megatron_lite.config import Config, Fp8Config, ParallelConfig
-from megatron_lite.errors import ConfigError
+from megatron_lite.config import Config
 from megatron_lite.kernels.attention.te import (
     TEAttention,
     TEAttentionSupport,
     dot_product_attention,
 )
 from megatron_lite.kernels.fp8_cache import Fp8WeightCache
+from megatron_lite.kernels.fp8_recipe import build_recipe, check_backward_override, check_fp8_shape
 from megatron_lite.kernels.interface import (
     Attention,
     Experts,
@@ -84,8 +83,8 @@ class TransformerEngineKernels(LocalKernels):
         if not any(support.dense for support in attention_support.values()):
             self.description += ", local attention"
         if self._fp8:
-            self._recipe = _recipe(te, self._fp8, reduce_amax=amax_group is not None)
-            _check_backward_override(self._recipe, config.layout)
+            self._recipe = build_recipe(te, self._fp8, reduce_amax=amax_group is not None)
+            check_backward_override(self._recipe, config.layout)
             self.description += f", FP8 ({self._fp8.format}, {self._fp8.recipe} scaling)"
             if (settings := config.kernels).first_last_layers_bf16:
                 self.description += (
@@ -98,7 +97,7 @@ class TransformerEngineKernels(LocalKernels):
             return super().linear(inputs, outputs, bias, defers)
         delays_wgrad = self._fp8 is not None and (self._has_tp or defers)
         if self._fp8:
-            _check_fp8_shape(self._fp8, inputs, outputs)
+            check_fp8_shape(self._fp8, inputs, outputs)
         module = self._te.Linear(
             in_features=inputs,
             out_features=outputs,
@@ -247,53 +246,3 @@ class TENorm(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         out: Tensor = self.module(x)
         return out
-
-
-def _recipe(te: ModuleType, fp8: Fp8Config, reduce_amax: bool) -> object:
-    is_available = {
-        "blockwise": te.is_fp8_block_scaling_available,
-        "mxfp8": te.is_mxfp8_available,
-    }.get(fp8.recipe, te.is_fp8_available)
-    available, reason = is_available(return_reason=True)
-    if not available:
-        raise ConfigError(
-            f"--fp8-recipe {fp8.recipe} cannot run on this GPU: {reason.rstrip('.')}. Choose "
-            "another recipe, or leave --fp8-format out."
-        )
-    recipes = import_module("transformer_engine.common.recipe")
-    fp8_format = recipes.Format[fp8.format.upper()]
-    if fp8.recipe == "delayed":
-        return recipes.DelayedScaling(
-            fp8_format=fp8_format,
-            margin=fp8.margin,
-            amax_history_len=fp8.amax_history_len,
-            amax_compute_algo=fp8.amax_compute_algo,
-            reduce_amax=reduce_amax,  # with no group it would span all ranks, and hang a pipeline
-        )
-    stateless = {
-        "tensorwise": recipes.Float8CurrentScaling,
-        "blockwise": recipes.Float8BlockScaling,
-        "mxfp8": recipes.MXFP8BlockScaling,
-    }
-    return stateless[fp8.recipe](fp8_format=fp8_format)
-
-
-def _check_backward_override(recipe: object, layout: ParallelConfig) -> None:
-    """Newer releases can run backward on the 16-bit weights, which --fp8-param-gather has freed."""
-    reads_weights = getattr(recipe, "backward_override", None) == "high_precision"
-    if reads_weights and layout.fp8_param_gather and not layout.shards_params:
-        raise ConfigError(
-            "NVTE_BACKWARD_OVERRIDE=high_precision needs the 16-bit weights in the backward pass, "
-            "and --fp8-param-gather keeps only their FP8 copies; unset the variable or remove the "
-            "flag."
-        )
-
-
-def _check_fp8_shape(fp8: Fp8Config, inputs: int, outputs: int) -> None:
-    multiple = fp8.size_multiple
-    if inputs % multiple or outputs % multiple:
-        raise ConfigError(
-            f"--fp8-recipe {fp8.recipe} needs each rank's matrix sizes to be multiples of "
-            f"{multiple}, but one is {outputs} x {inputs}. Change --hidden-size, --ffn-hidden-size "
-            "or --tensor-model-parallel-size, or leave --fp8-format out."
-        )

@@ -33,12 +33,12 @@ class DeferredWgrads:
 
 
 class WgradQueue:
-    """Shared by a model's linear layers and by whatever must follow their weight gradients."""
+    """A model's queue of wgrad products, and of work that must follow them, such as a reduction."""
 
     def __init__(self) -> None:
         self._deferred: DeferredWgrads | None = None
 
-    def then(self, task: Action, prefetch: Action | None = None) -> None:
+    def submit(self, task: Action, prefetch: Action | None = None) -> None:
         """Run `task` after the weight gradients so far: at once, unless they are being deferred.
 
         A task must not read weights, which under ZeRO-3 are gone by then. `prefetch` starts the
@@ -62,8 +62,8 @@ class WgradQueue:
 
 
 def run_or_defer(wgrads: WgradQueue | None, task: Action) -> None:
-    """For a layer that has a queue only if its weight gradients are deferred."""
+    """Submit `task` to the queue, or run it at once if the layer has no queue."""
     if wgrads:
-        wgrads.then(task)
+        wgrads.submit(task)
     else:
         task()

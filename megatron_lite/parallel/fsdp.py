@@ -90,7 +90,7 @@ class FullSharding:
         # After the all-gathers: a group's collectives run in order, and those are needed first.
         deferred = [bucket for bucket in needs.grads if bucket.shards[0].is_deferred]
         self._switch(self._grads, [bucket for bucket in needs.grads if bucket not in deferred])
-        self._wgrads.then(partial(self._switch, self._deferred_grads, deferred))
+        self._wgrads.submit(partial(self._switch, self._deferred_grads, deferred))
         if needs.weights:
             with self._recorder.span("params-all-gather"):
                 for bucket in needs.weights:

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from megatron_lite.kernels.grouped_linear import LocalGroupedLinear
 from megatron_lite.kernels.interface import LinearOutput, TokensPerExpert
-from megatron_lite.kernels.lora import Mask, UpProjection, lora_down, lora_up
+from megatron_lite.kernels.lora import DropoutMask, UpProjection, lora_down, lora_up
 from megatron_lite.parallel.sharded_module import LayerBuildContext, ShardedModule
 from megatron_lite.spec.tensors import LinearSpec, LoraSpec, ParamSpec
 
@@ -120,9 +120,9 @@ class ExpertAdapters(ShardedModule):
         return LocalGroupedLinear(linear.weights, []) if rank % GROUPED_MM_ALIGNMENT else linear
 
 
-def _mask(spec: LoraSpec, dropout: DropoutSeeds | None, is_sharded: bool) -> Mask | None:
+def _mask(spec: LoraSpec, dropout: DropoutSeeds | None, is_sharded: bool) -> DropoutMask | None:
     seed = dropout.seed(spec.a.name, is_sharded) if dropout and spec.dropout else None
-    return None if seed is None else Mask(spec.dropout, seed)
+    return None if seed is None else DropoutMask(spec.dropout, seed)
 
 
 def _columns(widths: Sequence[int]) -> list[slice]:

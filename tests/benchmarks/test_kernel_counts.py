@@ -18,7 +18,7 @@ from megatron_lite.kernels.adam import FlatBuffers
 from megatron_lite.kernels.fused import Residual, VocabShard
 from megatron_lite.kernels.gradients import attach_main_grad
 from megatron_lite.kernels.interface import LinearOutput
-from megatron_lite.kernels.local import LocalNorm
+from megatron_lite.kernels.norm import LocalNorm
 from tests.support import LLAMA, ROOT
 
 ROWS, COLUMNS = 4096, 512

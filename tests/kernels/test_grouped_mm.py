@@ -13,7 +13,7 @@ import megatron_lite
 from megatron_lite.config import Fp8Config, KernelConfig, RouterConfig
 from megatron_lite.data.batch import MicroBatch, Sample
 from megatron_lite.kernels import choose, libraries
-from megatron_lite.kernels.grouped_mm import find_grouped_mm_problem
+from megatron_lite.kernels.grouped_mm_trial import find_grouped_mm_problem
 from megatron_lite.model.forward_step import ForwardStep
 from megatron_lite.model.gpt import GPTModel
 from megatron_lite.parallel.context import ParallelContext

@@ -82,8 +82,8 @@ def test_each_all_gather_starts_one_product_early():
     queue, log = WgradQueue(), []
     with queue.deferring() as deferred:
         for name in "abc":
-            queue.then(lambda n=name: log.append(n), lambda n=name: log.append(f"gather-{n}"))
-            queue.then(lambda: log.append("ready"))
-    queue.then(lambda: log.append("now"))
+            queue.submit(lambda n=name: log.append(n), lambda n=name: log.append(f"gather-{n}"))
+            queue.submit(lambda: log.append("ready"))
+    queue.submit(lambda: log.append("now"))
     deferred.run()
     assert " ".join(log) == "now gather-a gather-b a ready gather-c b ready c ready"

@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from megatron_lite.kernels.functions import accumulation_dtype
+from megatron_lite.kernels.fused import default_generator
 from megatron_lite.kernels.interface import PackedSeqParams
 from megatron_lite.spec.core_attention import QUERY_BLOCK, CoreAttentionSpec
 
@@ -50,7 +51,7 @@ class _BlockwiseAttention(torch.autograd.Function):
         lengths: tuple[int, ...],
         dropout: float,
     ) -> Tensor:
-        generator = _default_generator(q_THD.device)
+        generator = default_generator(q_THD.device)
         ctx.settings = spec, lengths, dropout, generator.get_state() if dropout else None
         blocks = _Blocks(q_THD, k_TGD, v_TGD, sinks_H, spec, lengths)
         out_THD = q_THD.new_empty(*q_THD.shape[:2], spec.v_head_dim)
@@ -74,7 +75,7 @@ class _BlockwiseAttention(torch.autograd.Function):
         for rows, keys in blocks:
             scores_GQK, grad_GQD = blocks.scores(rows, keys), blocks.read(grad_THD, rows)
             slopes_GQK = (scores_GQK / spec.softcap).square_().neg_().add_(1) if spec.softcap else 1
-            probs_GQK, sunk_GQ1 = blocks.softmax_(scores_GQK, rows, keys)
+            probs_GQK, sink_prob_GQ1 = blocks.softmax_(scores_GQK, rows, keys)
             kept_GQK = probs_GQK
             if dropout:
                 kept_GQK = _dropout_factors(probs_GQK, dropout, generator).mul_(probs_GQK)
@@ -84,8 +85,8 @@ class _BlockwiseAttention(torch.autograd.Function):
             dscores_GQK = (grad_GQD @ blocks.v_GTD[:, keys].mT).mul_(kept_GQK)
             sums_GQ1 = dscores_GQK.sum(dim=-1, keepdim=True)
             dscores_GQK.addcmul_(probs_GQK, sums_GQ1, value=-1)
-            if sunk_GQ1 is not None:
-                dsinks_H -= (sunk_GQ1 * sums_GQ1).view(len(dsinks_H), -1).sum(dim=1)
+            if sink_prob_GQ1 is not None:
+                dsinks_H -= (sink_prob_GQ1 * sums_GQ1).view(len(dsinks_H), -1).sum(dim=1)
             if spec.softcap:
                 dscores_GQK *= slopes_GQK
             dq_GQD = dscores_GQK @ blocks.k_GTD[:, keys]
@@ -160,8 +161,3 @@ class _Blocks:
 
 def _dropout_factors(like: Tensor, dropout: float, generator: torch.Generator | None) -> Tensor:
     return torch.empty_like(like).bernoulli_(1 - dropout, generator=generator).div_(1 - dropout)
-
-
-def _default_generator(device: torch.device) -> torch.Generator:
-    is_cuda = device.type == "cuda"
-    return torch.cuda.default_generators[device.index] if is_cuda else torch.default_generator

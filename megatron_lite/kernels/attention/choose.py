@@ -15,7 +15,7 @@ from megatron_lite.kernels.attention.flash import (
 )
 from megatron_lite.kernels.attention.local import AttentionBackends
 from megatron_lite.kernels.attention.te import TEAttentionSupport
-from megatron_lite.kernels.attention.trial import Kernel, find_problem, trial_inputs
+from megatron_lite.kernels.attention.trial import AttentionKernel, find_problem, trial_inputs
 from megatron_lite.spec.core_attention import CoreAttentionSpec
 from megatron_lite.spec.model import spec_of
 
@@ -23,7 +23,7 @@ LONG_SEQUENCE = 4096  # from here on, one head's scores take 64 MiB or more in f
 
 
 def attention_kinds(config: Config) -> list[CoreAttentionSpec]:
-    """What the model's layers compute on this run's samples, without repeats."""
+    """The distinct core-attention specs of the model's layers, at this run's sequence length."""
     cores = (layer.attention.core for layer in spec_of(config).layers)
     return list(dict.fromkeys(core.up_to(config.training.seq_length) for core in cores))
 
@@ -31,7 +31,7 @@ def attention_kinds(config: Config) -> list[CoreAttentionSpec]:
 def choose_local_attention(
     config: Config, device: torch.device, te: Mapping[CoreAttentionSpec, TEAttentionSupport]
 ) -> tuple[dict[CoreAttentionSpec, AttentionBackends], list[str]]:
-    """The backends for what Transformer Engine leaves, and the start-up line's clauses."""
+    """Backends for the batches that Transformer Engine does not take, and start-up notices."""
     kinds, chosen = attention_kinds(config), {}
     clauses: list[str] = []
     for spec in kinds:
@@ -55,7 +55,7 @@ def _choose_backends(
 ) -> AttentionBackends:
     """What --attention-backend asks for where that can run, and the default choice elsewhere."""
     wanted, cuda = config.kernels.attention_backend, torch.backends.cuda
-    problem = _obstacle(cuda.can_use_flash_attention, config, spec, device)
+    problem = _why_unusable(cuda.can_use_flash_attention, config, spec, device)
     newer_flash, notices = (
         (None, []) if problem else find_newer_flash_attention(config, spec, device)
     )
@@ -69,10 +69,10 @@ def _choose_backends(
         notices.append(f"FlashAttention-2 is not used, because {problem}")
 
     obstacles = {"flash": None if newer_flash else problem}
-    masks_alike = spec.window is None and not (spec.has_sinks or spec.softcap)
+    is_plain_causal = spec.window is None and not (spec.has_sinks or spec.softcap)
     if wanted == "fused":
-        obstacles["fused"] = _obstacle(cuda.can_use_cudnn_attention, config, spec, device) or (
-            None if masks_alike else f"torch's call to cuDNN cannot run {spec.title}"
+        obstacles["fused"] = _why_unusable(cuda.can_use_cudnn_attention, config, spec, device) or (
+            None if is_plain_causal else f"torch's call to cuDNN cannot run {spec.title}"
         )
     if obstacle := obstacles.get(wanted):
         notices.append(f"--attention-backend {wanted} is not used, because {obstacle}")
@@ -88,7 +88,7 @@ def _choose_backends(
     length = config.training.seq_length
     return AttentionBackends(
         flash=not problem,
-        sdpa_length=length if length % 128 == 0 and wanted != "flash" and masks_alike else None,
+        sdpa_length=length if length % 128 == 0 and wanted != "flash" and is_plain_causal else None,
         newer_flash=newer_flash,
         cudnn_length=length if wanted == "fused" and not obstacle else None,
         flex=flex,
@@ -96,7 +96,9 @@ def _choose_backends(
     )
 
 
-def _find_flex(config: Config, spec: CoreAttentionSpec, device: torch.device) -> Kernel | str:
+def _find_flex(
+    config: Config, spec: CoreAttentionSpec, device: torch.device
+) -> AttentionKernel | str:
     """The kernel, or why it cannot be used."""
     if spec.dropout:
         return "it has no dropout; --attention-dropout 0 would allow it"
@@ -109,7 +111,7 @@ def _find_flex(config: Config, spec: CoreAttentionSpec, device: torch.device) ->
     return find_problem(flex_attention, config, spec, device) or flex_attention
 
 
-def _obstacle(
+def _why_unusable(
     can_use: Callable[..., bool], config: Config, spec: CoreAttentionSpec, device: torch.device
 ) -> str | None:
     """Why one of torch's 16-bit kernels cannot run these heads. `can_use` is torch's own check."""

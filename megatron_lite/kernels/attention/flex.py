@@ -7,7 +7,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import cache, lru_cache
-from types import FunctionType
 from typing import Any
 
 import torch
@@ -16,6 +15,7 @@ from torch import Tensor
 from torch.nn.attention import flex_attention as flex
 
 from megatron_lite.kernels.attention.blockwise import first_keys
+from megatron_lite.kernels.compiled import with_own_graph_limit
 from megatron_lite.kernels.interface import PackedSeqParams
 from megatron_lite.spec.core_attention import CoreAttentionSpec
 
@@ -27,8 +27,9 @@ def flex_attention(
     spec: CoreAttentionSpec, inputs: Sequence[Tensor], packed: PackedSeqParams
 ) -> Tensor:
     """`inputs` are q, k, v and any sinks' logits."""
-    # Dynamo allows a function eight graphs. Two whole blocks or more, in one layout, and with
-    # gradients for all inputs or for none, need four: for one length and for any, in each mode.
+    # Dynamo allows a function eight graphs. So pad to two or more whole blocks, make the inputs
+    # contiguous, and require gradients for all or for none. That leaves four graphs: a static and
+    # a dynamic length, each with and without gradients.
     tokens = len(inputs[0])
     padding = max(-tokens % BLOCK, 2 * BLOCK - tokens)
     copies = [F.pad(x, (0, 0, 0, 0, 0, padding)).contiguous() for x in inputs[:3]]
@@ -46,7 +47,7 @@ def flex_attention(
 
 @lru_cache(maxsize=4)  # a microbatch's layers share it
 def block_mask(lengths: tuple[int, ...], window: int | None, device: torch.device) -> Any:
-    """What `create_block_mask` gives, which would first build the mask of every pair of tokens."""
+    """The `BlockMask`, built directly: `create_block_mask` would evaluate every pair of tokens."""
     first_T = torch.from_numpy(first_keys(lengths, window)).to(device, non_blocking=True)
     blocks_N = torch.arange(len(first_T) // BLOCK, device=device)
     first_N1, latest_N1 = first_T[::BLOCK, None], first_T[BLOCK - 1 :: BLOCK, None]
@@ -85,7 +86,4 @@ def _compiled(scale: float, softcap: float | None) -> Callable[..., Tensor]:
         share_1HT: Tensor = torch.sigmoid(result[1].lse - sinks_H[:, None])
         return (out_1HTD * share_1HT[..., None]).to(q.dtype)
 
-    # Dynamo counts graphs by code object. A copy keeps other models in this process out of it.
-    code = attend.__code__.replace()
-    own = FunctionType(code, attend.__globals__, None, attend.__defaults__, attend.__closure__)
-    return torch.compile(own, fullgraph=True, backend=COMPILER_BACKEND)
+    return torch.compile(with_own_graph_limit(attend), fullgraph=True, backend=COMPILER_BACKEND)

@@ -20,7 +20,7 @@ from megatron_lite.kernels.attention.flash import (
     with_one_head_size,
     without_padding,
 )
-from megatron_lite.kernels.attention.trial import Kernel
+from megatron_lite.kernels.attention.trial import AttentionKernel
 from megatron_lite.kernels.interface import PackedSeqParams
 from megatron_lite.spec.core_attention import CoreAttentionSpec
 
@@ -36,7 +36,7 @@ class AttentionBackends:
     sdpa_length: int | None = None  # and leaves to SDPA the batches of this one sequence length
     newer_flash: NewerFlashAttention | None = None
     cudnn_length: int | None = None  # batches whose sequences all have this length go to cuDNN
-    flex: Kernel | None = None
+    flex: AttentionKernel | None = None
     notices: tuple[str, ...] = ()  # why something that was asked for, or installed, is not used
 
     def describe(self, spec: CoreAttentionSpec) -> str:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from megatron_lite.config import Config
 from megatron_lite.kernels.attention.trial import TRIAL_LENGTHS, trial_inputs
 from megatron_lite.kernels.interface import Attention, PackedSeqParams
-from megatron_lite.kernels.libraries import describe
+from megatron_lite.kernels.libraries import describe_error
 from megatron_lite.spec.core_attention import CoreAttentionSpec
 
 # In float32 it has only its unfused kernel, whose memory is quadratic in the length.
@@ -88,9 +88,8 @@ def dot_product_attention(te: ModuleType, spec: CoreAttentionSpec, heads: int, g
         **{name: value for name, value in options.items() if value is not None},
     )
     if spec.has_sinks:
-        del (
-            module.softmax_offset
-        )  # the model owns the logits, and lends this CP rank's to each call
+        # The model owns the sinks' logits, and passes this CP rank's to each call.
+        del module.softmax_offset
     return module
 
 
@@ -141,5 +140,5 @@ def _trial(
         out = TEAttention(module, config.training.seq_length, None)(q, k, v, packed, *sinks)
         torch.autograd.grad(out, (q, k, v, *sinks), torch.zeros_like(out))
     except Exception as error:  # a ValueError where it has no backend, and others from cuDNN
-        return describe(error)
+        return describe_error(error)
     return None

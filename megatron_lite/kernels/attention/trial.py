@@ -12,14 +12,14 @@ from torch import Tensor
 from megatron_lite.config import Config
 from megatron_lite.kernels.attention.blockwise import blockwise_attention
 from megatron_lite.kernels.interface import PackedSeqParams
-from megatron_lite.kernels.libraries import describe
+from megatron_lite.kernels.libraries import describe_error
 from megatron_lite.spec.core_attention import CoreAttentionSpec
 
 TRIAL_LENGTHS = (150, 1, 41)  # the first is longer than one of the kernels' tiles
 TRIAL_WINDOW = 4  # so short that one key too many shows
 TRIAL_TOLERANCE = 0.03  # of each tensor's norm; rounding to bf16 accounts for about 0.003
 
-Kernel = Callable[[CoreAttentionSpec, Sequence[Tensor], PackedSeqParams], Tensor]
+AttentionKernel = Callable[[CoreAttentionSpec, Sequence[Tensor], PackedSeqParams], Tensor]
 """From q, k, v and any sinks' logits, to [tokens, heads, the values' head size]."""
 
 
@@ -45,7 +45,7 @@ def trial_inputs(
 
 @torch.enable_grad()
 def find_problem(
-    kernel: Kernel, config: Config, spec: CoreAttentionSpec, device: torch.device
+    kernel: AttentionKernel, config: Config, spec: CoreAttentionSpec, device: torch.device
 ) -> str | None:
     """Why the kernel cannot be used, if its output or a gradient differs from that in fp32."""
     spec = replace(spec, window=None if spec.window is None else TRIAL_WINDOW)
@@ -63,5 +63,5 @@ def find_problem(
         pairs = zip(results(kernel(spec, inputs, packed)), results(reference), strict=True)
         agrees = all((a - e).norm() <= TRIAL_TOLERANCE * e.norm() for a, e in pairs)
     except Exception as error:  # each build has its own limits, and its own errors
-        return f"a trial raised {describe(error)}"
+        return f"a trial raised {describe_error(error)}"
     return None if agrees else "its results differ from torch's"

@@ -130,7 +130,7 @@ def _activation_backward(
 
 @triton.jit
 def _share_and_slope(z: tl.tensor, NAME: tl.constexpr) -> tl.tuple:
-    """SiLU and each form of GELU are `z * share(z)`. Returns the share, and the whole's slope."""
+    """SiLU and each GELU are `z * share(z)`. Returns `share(z)`, and the product's derivative."""
     if NAME == "gelu" or NAME == "geglu":
         share = 0.5 * (1 + tl.erf(0.7071067811865476 * z))
         slope = share + z * (0.3989422804014327 * tl.exp(-0.5 * z * z))

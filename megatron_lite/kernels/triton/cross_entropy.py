@@ -24,7 +24,7 @@ def cross_entropy_(
     labels: Tensor,
     losses: Tensor,
     vocab: VocabShard,
-    gain: float | None,
+    grad_scale: float | None,
     cap: float | None,
 ) -> None:
     """See `FusedOps.cross_entropy_`."""
@@ -53,7 +53,7 @@ def cross_entropy_(
         num_warps=block // 512,
         statistics=all_statistics,
         losses=losses,
-        GAIN=gain,
+        GRAD_SCALE=grad_scale,
         RANKS=1 if all_statistics is None else len(all_statistics),
         **shared,
     )
@@ -93,14 +93,14 @@ def _cross_entropy(
     row_stride: int,
     first_id: tl.int32,
     real_width: tl.int32,
-    GAIN: tl.constexpr,
+    GRAD_SCALE: tl.constexpr,
     RANKS: tl.constexpr,
     CAP: tl.constexpr,
     STRIDE: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """With no `statistics` of all ranks it makes the first pass, and with a `GAIN` the second."""
+    """Makes the first pass unless `statistics` is given, and the second if `GRAD_SCALE` is."""
     row, rows = tl.program_id(0), tl.num_programs(0)
     logits += row.to(tl.int64) * row_stride
     target_column = tl.load(labels + row) - first_id
@@ -119,7 +119,7 @@ def _cross_entropy(
     loss = log_sum - target
     tl.store(losses + row, loss)
 
-    if GAIN is not None:
+    if GRAD_SCALE is not None:
         at_target = _expm1(-loss)  # its probability minus one
         for start in range(0, WIDTH, BLOCK):
             column = start + tl.arange(0, BLOCK)
@@ -127,7 +127,7 @@ def _cross_entropy(
             grad = tl.where(column == target_column.to(tl.int32), at_target, tl.exp(x - log_sum))
             if CAP is not None:
                 grad *= 1 - x * x * (1 / (CAP * CAP))
-            grad = tl.where(column < real_width, grad * GAIN, 0.0)
+            grad = tl.where(column < real_width, grad * GRAD_SCALE, 0.0)
             tl.store(logits + column * STRIDE, grad, column < WIDTH)
 
 

@@ -74,12 +74,17 @@ class TritonOps(FusedOps):
         return moe.add_expert_grads_(totals, grads, experts, counts_E)
 
     def cross_entropy_(
-        self, logits: Tensor, labels: Tensor, losses: Tensor, vocab: VocabShard, gain: float | None
+        self,
+        logits: Tensor,
+        labels: Tensor,
+        losses: Tensor,
+        vocab: VocabShard,
+        grad_scale: float | None,
     ) -> None:
         if "cross-entropy" not in self._kernels:
-            return super().cross_entropy_(logits, labels, losses, vocab, gain)
+            return super().cross_entropy_(logits, labels, losses, vocab, grad_scale)
         cap = self.model.final_logit_softcapping
-        return cross_entropy_(logits, labels, losses, vocab, gain, cap)
+        return cross_entropy_(logits, labels, losses, vocab, grad_scale, cap)
 
 
 def _trained_bias(x: LinearOutput) -> Tensor | None:

@@ -18,8 +18,8 @@ from megatron_lite.kernels.adam import FlatBuffers, TorchAdam
 from megatron_lite.kernels.fused import FusedOps, Residual, VocabShard
 from megatron_lite.kernels.gradients import attach_main_grad, main_grad
 from megatron_lite.kernels.interface import LinearOutput
-from megatron_lite.kernels.libraries import describe
-from megatron_lite.kernels.local import LocalNorm
+from megatron_lite.kernels.libraries import describe_error
+from megatron_lite.kernels.norm import LocalNorm
 from megatron_lite.kernels.permutation import Permutation
 from megatron_lite.kernels.triton import adam
 from megatron_lite.kernels.triton.ops import TritonOps
@@ -30,8 +30,8 @@ ROWS = 19
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 
 
-class _Side:
-    """One side of a comparison. Both draw the same values, and the reference holds them in fp32."""
+class _TrialRun:
+    """The kernel's or the reference's run of a trial: the same inputs, the reference's in fp32."""
 
     def __init__(self, config: Config, device: torch.device, is_reference: bool) -> None:
         self.config, self.device, self.is_reference = config, device, is_reference
@@ -62,7 +62,7 @@ class _Side:
         return [*outputs, *grads, *map(main_grad, self._parameters)]
 
 
-def _try_add_norm(side: _Side) -> Sequence[Tensor]:
+def _try_add_norm(side: _TrialRun) -> Sequence[Tensor]:
     model = side.config.model
     width, dropout, seed = model.hidden_size, model.hidden_dropout, 2**62 + 1
     shift = side.parameter(width) if model.normalization == "LayerNorm" else None
@@ -82,14 +82,14 @@ def _try_add_norm(side: _Side) -> Sequence[Tensor]:
     return side.with_gradients(*side.ops.add_norm(x, norm))
 
 
-def _try_activation(side: _Side) -> Sequence[Tensor]:
+def _try_activation(side: _TrialRun) -> Sequence[Tensor]:
     model = side.config.model
     width = model.ffn_hidden_size // side.config.layout.tp * (1 + model.gated_linear_unit)
     bias = side.parameter(width) if model.mlp_bias else None
     return side.with_gradients(side.ops.activation(LinearOutput(side.input(ROWS, width), bias)))
 
 
-def _try_qkv(side: _Side) -> Sequence[Tensor]:
+def _try_qkv(side: _TrialRun) -> Sequence[Tensor]:
     model, tp = side.config.model, side.config.layout.tp
     groups = max(1, model.num_query_groups // tp)
     heads = (model.num_attention_heads // tp, groups, groups)
@@ -102,7 +102,7 @@ def _try_qkv(side: _Side) -> Sequence[Tensor]:
     return side.with_gradients(*side.ops.split_qkv(qkv, heads, rotary))
 
 
-def _try_cross_entropy(side: _Side) -> Sequence[Tensor]:
+def _try_cross_entropy(side: _TrialRun) -> Sequence[Tensor]:
     """Under tensor parallelism the other ranks are played by copies of this one."""
     tp = side.config.layout.tp
     width = side.config.model.padded_vocab_size // tp
@@ -120,7 +120,7 @@ def _try_cross_entropy(side: _Side) -> Sequence[Tensor]:
     return losses, logits
 
 
-def _try_adam(side: _Side) -> Sequence[Tensor]:
+def _try_adam(side: _TrialRun) -> Sequence[Tensor]:
     size, spans = 3 * adam.BLOCK, [slice(0, 2 * adam.BLOCK + 5)]
     main_params, grads, exp_avg, exp_avg_sq = (side.draw(size).float() for _ in range(4))
     exp_avg_sq.square_().add_(0.1)
@@ -134,7 +134,7 @@ def _try_adam(side: _Side) -> Sequence[Tensor]:
     return main_params, grads, exp_avg, exp_avg_sq, written
 
 
-def _try_moe(side: _Side) -> Sequence[Tensor]:
+def _try_moe(side: _TrialRun) -> Sequence[Tensor]:
     """Tokens go to three experts and come back. A fourth expert has no rows."""
     width, choices = side.config.model.hidden_size, side.config.model.moe_router_topk
     choices *= side.config.layout.expert_tp
@@ -148,7 +148,7 @@ def _try_moe(side: _Side) -> Sequence[Tensor]:
     return [*side.with_gradients(out), totals]
 
 
-TRIALS: dict[str, Callable[[_Side], Sequence[Tensor]]] = {
+TRIALS: dict[str, Callable[[_TrialRun], Sequence[Tensor]]] = {
     "add-norm": _try_add_norm,
     "activation": _try_activation,
     "qkv": _try_qkv,
@@ -164,7 +164,7 @@ def find_problem(kernel: str, config: Config, device: torch.device) -> str | Non
     widest = max_add_norm_width(config.model, dtype.itemsize)
     if kernel == "add-norm" and config.model.hidden_size > widest:
         return f"--hidden-size is over its limit of {widest}"
-    side = partial(_Side, config, device)
+    side = partial(_TrialRun, config, device)
     try:
         with torch.enable_grad():
             actual, expected = TRIALS[kernel](side(False)), TRIALS[kernel](side(True))
@@ -175,5 +175,5 @@ def find_problem(kernel: str, config: Config, device: torch.device) -> str | Non
             if not error <= tolerance * size < math.inf:  # also where either is NaN
                 return f"its trial differed from torch by {error:.3g} in a result of {size:.3g}"
     except Exception as error:  # Triton, the C compiler and the driver each have their own
-        return f"its trial raised {describe(error)}"
+        return f"its trial raised {describe_error(error)}"
     return None

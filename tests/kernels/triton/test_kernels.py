@@ -13,8 +13,8 @@ from megatron_lite.kernels.adam import FlatBuffers, TorchAdam
 from megatron_lite.kernels.fused import FusedOps, Residual, VocabShard
 from megatron_lite.kernels.gradients import attach_main_grad, main_grad
 from megatron_lite.kernels.interface import LinearOutput
-from megatron_lite.kernels.local import LocalNorm
 from megatron_lite.kernels.narrow_state import update_in_fp32
+from megatron_lite.kernels.norm import LocalNorm
 from megatron_lite.kernels.permutation import Permutation
 from tests.kernels.triton.support import runs_kernels
 from tests.oracle import GATES
