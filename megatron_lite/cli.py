@@ -17,6 +17,7 @@ from megatron_lite.telemetry.streams import guard_streams
 # Each but the recipes is a module of `commands` with a `main(argv) -> int`, imported when chosen.
 COMMANDS = {name: recipe.summary for name, recipe in RECIPES.items()} | {
     "generate": "continue prompts, or chat, with a checkpoint or a Hugging Face model",
+    "train-tokenizer": "train a SentencePiece tokenizer",
     "preprocess": "tokenize text into .bin and .idx files",
     "merge": "join preprocessed datasets",
     "convert": "export a checkpoint to Hugging Face or Megatron",
@@ -40,7 +41,8 @@ def _run_command(command: Any, argv: list[str]) -> int:
         if recipe := RECIPES.get(command):
             mark_start(argv)
             return int(import_module("megatron_lite.commands.job").run_job(argv, recipe))
-        return int(import_module(f"megatron_lite.commands.{command}").main(argv))
+        module = import_module(f"megatron_lite.commands.{command.replace('-', '_')}")
+        return int(module.main(argv))
     except Error as error:
         print(f"error: {error}", file=sys.stderr)
         return error.exit_code
@@ -56,7 +58,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="megatron-lite",
         usage="%(prog)s COMMAND [flags]",
-        description="\n".join(f"  {name:<12}{summary}" for name, summary in COMMANDS.items()),
+        description="\n".join(f"  {name:<17}{summary}" for name, summary in COMMANDS.items()),
         epilog="`%(prog)s COMMAND --help` lists the flags of a command.",
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )

@@ -417,6 +417,7 @@ class TokenizerConfig:
     tiktoken_pattern: Literal["v1", "v2"] = "v2"
     tiktoken_num_special_tokens: int = 1000
     tiktoken_special_tokens: tuple[str, ...] = ()  # empty: Megatron's seven
+    eos_token: str | None = None  # of a Hugging Face tokenizer, in place of what its files name
 
 
 @dataclass(frozen=True)

@@ -299,8 +299,10 @@ TOKENIZER = (
          "kind of tokenizer (default GPT2BPETokenizer, or what --tokenizer-model is)", None),
     Flag("--vocab-file", FILE, "GPT-2 BPE's vocabulary"),
     Flag("--merge-file", FILE, "GPT-2 BPE's merges"),
-    Flag("--tokenizer-model", PATH,
-         "a SentencePiece file, TikTokenizer's JSON file, or a Hugging Face folder or name"),
+    Flag("--tokenizer-model", PATH, "a SentencePiece file, TikTokenizer's JSON file, or a Hugging "
+         "Face folder, name or tokenizer.json"),
+    Flag("--eos-token", Text("TOKEN"), "a Hugging Face tokenizer's end of document; a bare "
+         "tokenizer.json needs it", ours=True),
     Flag("--vocab-size", SIZE, "size of NullTokenizer, or of TikTokenizer (default 131072); also "
          "what --dry-run assumes of others"),
     Flag("--null-tokenizer-eod-id", COUNT, "NullTokenizer's end of document (default the last id)"),

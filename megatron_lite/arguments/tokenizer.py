@@ -6,7 +6,8 @@ from megatron_lite.arguments.flag import Flags
 from megatron_lite.config import TokenizerConfig
 from megatron_lite.errors import ConfigError
 
-_HUGGING_FACE = ("HuggingFaceTokenizer", "SFTTokenizer")
+HUGGING_FACE_TYPES = ("HuggingFaceTokenizer", "SFTTokenizer")
+
 _INPUTS = ("--vocab-file", "--merge-file", "--tokenizer-model", "--vocab-size")
 _TIKTOKEN = ("--tiktoken-pattern", "--tiktoken-num-special-tokens", "--tiktoken-special-tokens")
 
@@ -14,10 +15,11 @@ _TIKTOKEN = ("--tiktoken-pattern", "--tiktoken-num-special-tokens", "--tiktoken-
 def choose_tokenizer(flags: Flags, inherited: TokenizerConfig | None) -> TokenizerConfig:
     """The tokenizer that the flags name, or else the pretrained model's."""
     tokenizer_type = flags.tokenizer_type or _infer_type(flags)
-    config = flags.without(*_TIKTOKEN).to_config(TokenizerConfig, tokenizer_type=tokenizer_type)
+    plain = flags.without(*_TIKTOKEN, "--eos-token")
+    config = plain.to_config(TokenizerConfig, tokenizer_type=tokenizer_type)
     if inherited and not _overrides_inherited(flags, inherited):
         return replace(
-            _with_tiktoken_flags(inherited, flags),
+            _with_flags_of_its_type(inherited, flags),
             make_vocab_size_divisible_by=config.make_vocab_size_divisible_by,
             padded_vocab_size=config.padded_vocab_size,
             chat_template=config.chat_template or inherited.chat_template,
@@ -34,7 +36,7 @@ def choose_tokenizer(flags: Flags, inherited: TokenizerConfig | None) -> Tokeniz
     given = flags.present(*_INPUTS, "--null-tokenizer-eod-id")
     if unread := [name for name in given if name not in read]:
         flags.notes.append(f"{config.tokenizer_type} does not read {' or '.join(unread)}")
-    return _with_tiktoken_flags(config, flags)
+    return _with_flags_of_its_type(config, flags)
 
 
 def missing_tokenizer_flags(config: TokenizerConfig) -> str:
@@ -53,7 +55,14 @@ def explain_absent_tokenizer(flags: Flags, source: str) -> str:
     )
 
 
-def _with_tiktoken_flags(config: TokenizerConfig, flags: Flags) -> TokenizerConfig:
+def _with_flags_of_its_type(config: TokenizerConfig, flags: Flags) -> TokenizerConfig:
+    if flags.eos_token:
+        if config.tokenizer_type not in HUGGING_FACE_TYPES:
+            raise ConfigError(
+                f"--eos-token is for a Hugging Face tokenizer, and {config.tokenizer_type} has its "
+                "own end of document; remove the flag."
+            )
+        config = replace(config, eos_token=flags.eos_token)
     if config.tokenizer_type == "TikTokenizer":
         given = flags.present(*_TIKTOKEN, "--vocab-size")
         values = {name[2:].replace("-", "_"): flags.given[name] for name in given}
@@ -85,7 +94,7 @@ def _infer_type(flags: Flags) -> str:
 
 def _overrides_inherited(flags: Flags, inherited: TokenizerConfig) -> bool:
     kinds = {flags.tokenizer_type or inherited.tokenizer_type, inherited.tokenizer_type}
-    if len(kinds) > 1 and kinds != set(_HUGGING_FACE):
+    if len(kinds) > 1 and kinds != set(HUGGING_FACE_TYPES):
         return True
     files = ("--vocab-file", "--merge-file", "--tokenizer-model")
     return bool(flags.present(*files, *_required_flags(flags.tokenizer_type or "")))

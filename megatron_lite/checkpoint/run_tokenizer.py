@@ -13,7 +13,12 @@ from pathlib import Path
 
 from megatron_lite.config import Config, ModelSource, TokenizerConfig
 from megatron_lite.data.tokenizers import HUGGING_FACE_TYPES, Tokenizer, load_tokenizer
-from megatron_lite.data.tokenizers.hf_files import GENERIC_CLASSES, SETTINGS, fetch_tokenizer
+from megatron_lite.data.tokenizers.hf_files import (
+    GENERIC_CLASSES,
+    SETTINGS,
+    fetch_tokenizer,
+    is_bare_file,
+)
 from megatron_lite.errors import ConfigError, Error
 from megatron_lite.formats import hub
 from megatron_lite.formats.checked_json import decode_json
@@ -99,7 +104,7 @@ def count_known_tokens(
 def _choose_sources(config: Config, say: _Say) -> _Sources:
     model = config.pretrained_source and hub.with_listing(config.pretrained_source, say)
     name, tokenizer, saved = config.tokenizer.tokenizer_model, None, None
-    if name and config.tokenizer.tokenizer_type in HUGGING_FACE_TYPES:
+    if name and config.tokenizer.tokenizer_type in HUGGING_FACE_TYPES and not is_bare_file(name):
         same = model and model.location == name
         tokenizer = (
             model if same else hub.with_listing(hub.find_model("--tokenizer-model", name), say)

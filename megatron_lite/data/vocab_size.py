@@ -1,5 +1,6 @@
 """A tokenizer's vocabulary size for --dry-run, read from local files without transformers."""
 
+import json
 from os.path import isfile  # unlike Path.is_file, false in a folder that cannot be entered
 from pathlib import Path
 
@@ -26,13 +27,16 @@ def local_vocab_size(tokenizer: TokenizerConfig) -> int | None:
 
 def _hugging_face_vocabulary(tokenizer: TokenizerConfig) -> int | None:
     """Read without transformers, which takes seconds to import."""
-    folder = tokenizer.tokenizer_model
-    if not folder or not isfile(path := Path(folder, "tokenizer.json")):  # noqa: PTH113
+    name = tokenizer.tokenizer_model or ""
+    path = next(filter(isfile, [Path(name), Path(name, "tokenizer.json")]), None)
+    if not (name and path):
         return None
     from tokenizers import Tokenizer
 
     try:
-        ids: dict[str, int] = Tokenizer.from_file(str(path)).get_vocab()
+        content = path.read_bytes()
+        text = content.decode(json.detect_encoding(content))
+        ids: dict[str, int] = Tokenizer.from_str(text).get_vocab()
     except Exception as error:  # the library raises nothing narrower
         raise DataError(f"{path} is not a tokenizer: {error}") from None
     return max(ids.values(), default=-1) + 1 + len(set(tokenizer.add_special_tokens) - ids.keys())

@@ -106,7 +106,7 @@ def _data(flag: str, blend: Blend) -> InputFiles:
     def contents() -> Facts:
         return _contents(files) | {label: _text_fact(flag, name) for label, name in texts.items()}
 
-    shards = []
+    shards: list[Path] = []
     for name in texts.values():
         with suppress(Error):  # `contents` will say what is wrong
             shards += map(Path, find_shards(flag, name).files)

@@ -5,6 +5,7 @@ Only the Hugging Face type, and `Tokenizer.huggingface`, import transformers.
 
 from collections.abc import Callable
 
+from megatron_lite.arguments.tokenizer import HUGGING_FACE_TYPES
 from megatron_lite.config import TokenizerConfig
 from megatron_lite.data.tokenizers.base import Tokenizer
 from megatron_lite.data.tokenizers.fast import GPT2BPETokenizer, HuggingFaceTokenizer, TikTokenizer
@@ -13,8 +14,6 @@ from megatron_lite.data.tokenizers.sentence_piece import SentencePieceTokenizer
 from megatron_lite.errors import ConfigError
 
 __all__ = ["HUGGING_FACE_TYPES", "Tokenizer", "load_tokenizer"]
-
-HUGGING_FACE_TYPES = ("HuggingFaceTokenizer", "SFTTokenizer")
 
 _TOKENIZER_TYPES: dict[str, Callable[[TokenizerConfig], Tokenizer]] = {
     "GPT2BPETokenizer": GPT2BPETokenizer,

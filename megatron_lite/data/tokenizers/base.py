@@ -92,6 +92,7 @@ class Tokenizer(ABC):
         config = self._config
         names = ("tokenizer_type", "vocab_file", "merge_file", "tokenizer_model", "vocab_size")
         values = {name: getattr(config, name) for name in names}
+        values["eos_token"] = config.eos_token
         values["add_special_tokens"] = " ".join(config.add_special_tokens)
         if config.tokenizer_type == "TikTokenizer":
             values |= {name: value for name, value in vars(config).items() if "tiktoken" in name}

@@ -10,9 +10,16 @@ from typing import Any
 from megatron_lite.config import TokenizerConfig
 from megatron_lite.data.tokenizers import tiktoken_vocabulary
 from megatron_lite.data.tokenizers.base import PROBE, Tokenizer, read_file, required_flag
-from megatron_lite.data.tokenizers.hf_files import fetch_tokenizer, read_tokenizer
+from megatron_lite.data.tokenizers.hf_files import (
+    fetch_tokenizer,
+    is_bare_file,
+    read_bare_file,
+    read_tokenizer,
+)
 from megatron_lite.errors import DataError
 from megatron_lite.formats import hub
+
+MAX_BARE_FILE_BYTES = 2**28
 
 
 class _FastTokenizer(Tokenizer):
@@ -133,14 +140,19 @@ class HuggingFaceTokenizer(_FastTokenizer):
 
     def _to_transformers(self) -> Any:
         name = required_flag(self._config, "--tokenizer-model")
-        source = hub.find_model("--tokenizer-model", name)
-        source = hub.with_listing(source, lambda warning: print(warning, file=sys.stderr))
-        tokenizer, self._source_files = read_tokenizer(fetch_tokenizer(source), name)
+        eos = self._config.eos_token
+        if is_bare_file(name):
+            content = read_file(self._config, "--tokenizer-model", MAX_BARE_FILE_BYTES)
+            tokenizer, self._source_files = read_bare_file(content, name, eos)
+        else:
+            source = hub.find_model("--tokenizer-model", name)
+            source = hub.with_listing(source, lambda warning: print(warning, file=sys.stderr))
+            tokenizer, self._source_files = read_tokenizer(fetch_tokenizer(source), name, eos)
         return tokenizer
 
     def _write_files(self, folder: Path, config: TokenizerConfig) -> TokenizerConfig:
         self.save_huggingface(folder)
-        return replace(config, tokenizer_model=".")
+        return replace(config, tokenizer_model=".", eos_token=None)  # the files now name it
 
     def __getstate__(self) -> dict[str, Any]:
         # Workers only encode, so spare them the seconds that importing transformers takes.

@@ -6,6 +6,8 @@ transformers 4 too, so that is the class that we load and that our folders name.
 """
 
 import json
+import os
+import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -51,7 +53,30 @@ def fetch_tokenizer(source: ModelSource) -> Path:
     return folder_of(source)
 
 
-def read_tokenizer(folder: Path, name: str) -> tuple[Any, dict[str, bytes]]:
+def is_bare_file(name: str) -> bool:
+    """Whether --tokenizer-model names a tokenizer.json, and not a folder or a Hub model."""
+    return os.path.isfile(name) or (name.endswith(".json") and not os.path.isdir(name))  # noqa: PTH112, PTH113
+
+
+def read_bare_file(content: bytes, name: str, eos: str | None) -> tuple[Any, dict[str, bytes]]:
+    """Like `read_tokenizer`, for the contents of a tokenizer.json. No file beside it is read."""
+    from tokenizers import Tokenizer
+
+    try:
+        text = content.decode(json.detect_encoding(content))
+        Tokenizer.from_str(text)
+    except Exception as error:  # the library raises nothing narrower
+        raise ConfigError(
+            f"--tokenizer-model {name} is not a tokenizer.json: {error}. For a SentencePiece or "
+            "tiktoken file, give its --tokenizer-type."
+        ) from None
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, TOKENIZER_JSON).write_bytes(text.encode())
+        Path(folder, SETTINGS).write_text(json.dumps({"tokenizer_class": GENERIC_CLASSES[0]}))
+        return read_tokenizer(Path(folder), name, eos)
+
+
+def read_tokenizer(folder: Path, name: str, eos: str | None) -> tuple[Any, dict[str, bytes]]:
     """Return a transformers tokenizer, and the files that `write_tokenizer` starts from."""
     from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
@@ -73,12 +98,32 @@ def read_tokenizer(folder: Path, name: str) -> tuple[Any, dict[str, bytes]]:
     has_words = tokenizer.get_vocab().keys() - set(tokenizer.all_special_tokens)
     if not (has_words and hasattr(tokenizer, "backend_tokenizer")):
         raise _no_tokenizer(name)
-    if tokenizer.eos_token_id is None:
-        raise ConfigError(
-            f"--tokenizer-model {name} has no token to end documents with; set eos_token in "
-            f"its {SETTINGS}."
-        )
+    if eos or tokenizer.eos_token_id is None:
+        _name_special_tokens(tokenizer, name, eos)
     return tokenizer, files
+
+
+def _name_special_tokens(tokenizer: Any, name: str, eos: str | None) -> None:
+    """Set the EOS, which tokenizer.json does not name, and the BOS, which its rules show."""
+    added = {token.content: token for token in tokenizer.added_tokens_decoder.values()}
+    if eos not in tokenizer.get_vocab():
+        special = [text for text, token in added.items() if token.special]
+        among = f"; its special tokens are {' '.join(special[:12])}" if special else ""
+        among += " ..." * (len(special) > 12)
+        if eos:
+            raise ConfigError(f"--eos-token {eos!r} is not a token of {name}{among}")
+        has_settings = is_bare_file(name) and is_file(Path(name).with_name(SETTINGS))
+        folder = f", or give its folder, which has a {SETTINGS}" if has_settings else ""
+        raise ConfigError(
+            f"--tokenizer-model {name} does not say which token ends a document; name it with "
+            f"--eos-token TOKEN{folder}{among}"
+        )
+    roles = {"eos_token": added.get(eos, eos)}
+    probe = tokenizer("a", return_special_tokens_mask=True)
+    if tokenizer.bos_token is None and probe["special_tokens_mask"][:2] == [1, 0]:
+        bos = tokenizer.convert_ids_to_tokens(probe["input_ids"][0])
+        roles["bos_token"] = added.get(bos, bos)
+    tokenizer.add_special_tokens(roles)
 
 
 def _has_vocabulary(folder: Path) -> bool:

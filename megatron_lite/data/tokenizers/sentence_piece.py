@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from megatron_lite.config import TokenizerConfig
+from megatron_lite.data.tokenizers import trained
 from megatron_lite.data.tokenizers.base import PROBE, Tokenizer, read_file
 from megatron_lite.errors import DataError
 
@@ -28,8 +29,9 @@ class SentencePieceTokenizer(Tokenizer):
         except (RuntimeError, ValueError):
             raise DataError(
                 f"--tokenizer-model {config.tokenizer_model} is not a SentencePiece model; for a "
-                "tokenizer.json, give its folder and --tokenizer-type HuggingFaceTokenizer."
+                "tokenizer.json, give --tokenizer-type HuggingFaceTokenizer."
             ) from None
+        self._is_ours = self._proto().normalizer_spec.name == trained.NORMALIZER_NAME
         builtin = processor.id_to_piece(list(range(len(processor))))
         self._pieces = list(dict.fromkeys([*builtin, *config.add_special_tokens]))
         self.vocab_size, self.eod = len(self._pieces), processor.eos_id()
@@ -58,7 +60,8 @@ class SentencePieceTokenizer(Tokenizer):
 
     def decode(self, ids: Sequence[int]) -> str:
         # SentencePiece's own decoder drops control tokens, and a leading space.
-        return b"".join(map(self._token_bytes, ids)).decode(errors="replace")
+        text = b"".join(map(self._token_bytes, ids)).decode(errors="replace")
+        return text.replace(trained.STAND_IN, trained.SPACE_MARK) if self._is_ours else text
 
     def _token_bytes(self, token: int) -> bytes:
         if token >= self.vocab_size:
@@ -66,11 +69,13 @@ class SentencePieceTokenizer(Tokenizer):
         piece: str = self._pieces[token]
         if token < len(self._processor) and self._processor.is_byte(token):
             return bytes.fromhex(piece[3:5])
-        return piece.replace("\u2581", " ").encode()
+        return piece.replace(trained.SPACE_MARK, " ").encode()
 
     def _to_transformers(self) -> Any:
         from transformers import PreTrainedTokenizerFast
 
+        if self._is_ours:
+            return trained.to_transformers(self._proto())
         with tempfile.TemporaryDirectory() as folder:
             self._write_files(Path(folder), self._config)
             tokenizer = PreTrainedTokenizerFast.from_pretrained(folder)
