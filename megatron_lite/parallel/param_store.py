@@ -114,7 +114,7 @@ class ParamStore:
             after_backward.append(step)
         if self._overlaps_grad_reduce:
             after_backward.append(
-                partial(self._wgrads.then, partial(self._register_grad_ready, segment))
+                partial(self._wgrads.submit, partial(self._register_grad_ready, segment))
             )
         if after_backward and x.requires_grad:
             # Autograd runs later nodes first, so it reaches this view after all of the segment's
