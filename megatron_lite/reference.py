@@ -43,7 +43,7 @@ def score_starting_weights(run: Run) -> str | None:
         scores.add_bytes(stored.content)
     missing = _missing_keys(run, reference)
     if stored and not missing:
-        run.log.print_rank_0(f"the checkpoint has the reference scores, of {len(scores):,} pairs")
+        run.log.print_info(f"the checkpoint has the reference scores, of {len(scores):,} pairs")
         checkpoints.reference = stored
         return None
 
@@ -59,9 +59,9 @@ def score_starting_weights(run: Run) -> str | None:
     if earlier := run.parallel.host.broadcast_object(earlier):
         scores.add_bytes(earlier)
     if len(scores) > known:
-        run.log.print_rank_0(f"an earlier start has scored {len(scores) - known:,} pairs")
+        run.log.print_info(f"an earlier start has scored {len(scores) - known:,} pairs")
     name = weights.location if weights else "the initial weights"
-    run.log.print_rank_0(f"the reference model is {name}")
+    run.log.print_info(f"the reference model is {name}")
     stop_reason = _score_missing(run, reference, sum(key not in scores for key in missing), journal)
     if stored:
         run.supervisor.set_phase("start-up", run.start.iteration)
@@ -132,7 +132,7 @@ def _score_missing(run: Run, reference: Reference, count: int, journal: ScoreJou
                 _score_round(run, [batch if new else filler for batch, new in wanted], scores)
                 bar.update(len(scores) - before)
     write_journal()
-    run.log.print_rank_0(
+    run.log.print_info(
         f"scored {len(scores) - known:,} of {count:,} pairs under the reference model in "
         f"{stopwatch.elapsed - started:.1f} s"
     )

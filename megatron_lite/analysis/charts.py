@@ -1,6 +1,7 @@
 """Line charts and a heat map as inline SVG, of bounded size however long the run is."""
 
 import math
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from html import escape
@@ -163,4 +164,6 @@ def _ticks(low: float, high: float) -> list[float]:
 
 def _tick_labels(ticks: Sequence[float]) -> list[str]:
     labels = [format_si(tick) for tick in ticks]
+    if any("e-" in label for label in labels):  # then all get an exponent, as learning rates do
+        labels = [re.sub(r"\.?0*e([+-])0?", r"e\1", f"{t:.2e}") if t else "0" for t in ticks]
     return labels if len(set(labels)) == len(labels) else [f"{tick:.6g}" for tick in ticks]

@@ -20,12 +20,10 @@ from megatron_lite.analysis.comparison import check_drift
 from megatron_lite.analysis.expert_load import FULL_COLOUR_LOAD, expert_heat_map
 from megatron_lite.analysis.generations import generations_figure
 from megatron_lite.analysis.history import REWARDS, History, Series
+from megatron_lite.analysis.rank_heat_map import MAX_HEAT_RATIO, describe_baseline, rank_heat_map
 from megatron_lite.analysis.straggler_summary import (
-    MAX_HEAT_RATIO,
     FindingGroup,
-    describe_baseline,
     group_findings,
-    heat_map_data,
     rank_ranges,
     step_time_breakdown,
 )
@@ -100,6 +98,10 @@ def _curves(runs: Mapping[str, History]) -> str:
         ]
         return line_chart(title, lines, iterations, from_zero)
 
+    def unless_zero(title: str, pick: Callable[[History], Series]) -> str:
+        is_zero = not any(point.value for run in runs.values() for point in pick(run).known)
+        return "" if is_zero else chart(title, pick, from_zero=True)
+
     # A run's first dataset gets the run's colour. Further datasets get colours that no run uses.
     evaluations, spare = [], len(runs)
     for colour, (name, run) in enumerate(runs.items()):
@@ -107,13 +109,12 @@ def _curves(runs: Mapping[str, History]) -> str:
             label = f"{name}, {dataset}" if len(runs) > 1 else dataset
             evaluations.append(ChartLine(label, series.known, spare if index else colour))
             spare += bool(index)
-    drops = any(point.value for run in runs.values() for point in run.dropped_token_fraction.known)
     other_keys = dict.fromkeys(key for run in runs.values() for key in run.other_metrics)
     charts = (
         chart("Training loss", lambda run: run.loss),
         line_chart("Validation loss", evaluations, iterations),
         chart("Learning rate", lambda run: run.lr, from_zero=True),
-        chart("Gradient norm", lambda run: run.grad_norm, from_zero=True),
+        unless_zero("Gradient norm", lambda run: run.grad_norm),  # it is 0 under --clip-grad 0
         *(
             line_chart(title, _reward_lines(runs, key), iterations)
             for key, title in REWARDS.items()
@@ -122,7 +123,7 @@ def _curves(runs: Mapping[str, History]) -> str:
         chart("Tokens/s", lambda run: run.tokens_per_s, from_zero=True)
         or chart("Seconds per iteration", lambda run: run.step_seconds, from_zero=True),
         chart("Busiest expert's tokens over the mean", lambda run: run.max_expert_load, True),
-        chart("Share of tokens dropped", lambda run: run.dropped_token_fraction, True) * drops,
+        unless_zero("Share of tokens dropped", lambda run: run.dropped_token_fraction),
         *(chart(key, partial(_other_metric, key)) for key in other_keys),
     )
     note = ""
@@ -189,7 +190,7 @@ def _bar(title: str, seconds: Mapping[str, float], with_durations: bool) -> str:
 
 
 def _heat_map(run: History) -> str:
-    data = heat_map_data(run)
+    data = rank_heat_map(run)
     if data is None:
         return ""
     legend = [
@@ -225,9 +226,7 @@ def _findings(run: History) -> str:
         return f'<figure class="alert"><figcaption>Findings</figcaption>{"".join(parts)}</figure>'
     note = "None: no straggler was found."
     if not run.straggler_reports.items():
-        note = (
-            "The --metrics-file of a run with --log-straggler also gives a heat map of its ranks."
-        )
+        note = "Stragglers were not looked for: that needs --log-straggler and --metrics-file."
     return f'<figure><figcaption>Findings</figcaption><p class="note">{note}</p></figure>'
 
 

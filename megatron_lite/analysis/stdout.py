@@ -83,6 +83,8 @@ class _LogReader:
             history.world_size, history.is_stale = int(match[1]), bool(self.found)
         elif _OUR_START.search(line):
             history.written_by, history.is_stale = "trainer", bool(self.found)
+        elif "[before the start of training step]" in line:  # --logging-level keeps this line
+            history.is_stale = bool(self.found)
         elif "[after training is done]" in line:  # a finished run that is restarted has no step
             history.is_stale = False
         elif self._ended and _OUR_ERROR.match(line):

@@ -34,7 +34,9 @@ th { color: var(--faint); font-size: 12px; font-weight: 500; white-space: nowrap
 th, td { padding: 4px 16px 4px 0; text-align: left; vertical-align: top; }
 td { min-width: 72px; border-top: 1px solid var(--rule); }
 section { padding: 8px 0; border-top: 1px solid var(--rule); }
-.text { display: grid; grid-template-columns: 120px minmax(0, 1fr); padding: 3px 0; }
+.text {
+  display: grid; grid-template-columns: 120px minmax(0, 1fr); align-items: baseline; padding: 3px 0;
+}
 .text span, summary { color: var(--faint); font-size: 12px; }
 pre { max-height: 20em; margin: 0; overflow: auto; white-space: pre-wrap; overflow-wrap: anywhere; }
 .alert { border-left: 4px solid var(--hot); }

@@ -8,7 +8,7 @@ from pathlib import Path
 from megatron_lite.analysis.history import REWARDS, History, as_count, as_float
 from megatron_lite.errors import DataError
 from megatron_lite.telemetry.run_start import START_MARK
-from megatron_lite.telemetry.scalar_writers import first_iteration_of
+from megatron_lite.telemetry.tensorboard_writer import first_iteration_of
 
 _EVALUATION_TAG = re.compile(r"lm loss (validation|test)|(validation|test) loss/(.+)")
 _REWARD_TAG = re.compile(f"({'|'.join(REWARDS)})(?: (validation|test))?")

@@ -36,13 +36,7 @@ from megatron_lite.arguments.tokenizer import (
     missing_tokenizer_flags,
 )
 from megatron_lite.arguments.upcycling import upcycled_model
-from megatron_lite.config import (
-    Config,
-    DataConfig,
-    ModelConfig,
-    PretrainConfig,
-    RecipeConfig,
-)
+from megatron_lite.config import Config, DataConfig, ModelConfig, PretrainConfig, RecipeConfig
 from megatron_lite.errors import ConfigError
 from megatron_lite.schedules.batch_size import all_batch_sizes
 from megatron_lite.schedules.learning_rate import check_schedule

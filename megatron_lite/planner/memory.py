@@ -16,15 +16,8 @@ from megatron_lite.planner.model_state import model_state
 from megatron_lite.planner.steps import microbatches_per_step
 from megatron_lite.planner.wgrad_activations import deferred_bytes
 from megatron_lite.schedules.pipeline import Action, peak_in_flight, task_order, with_wgrad_tasks
-from megatron_lite.spec.model import (
-    LayerSpec,
-    spec_of,
-)
-from megatron_lite.spec.stages import (
-    layers_of_stages,
-    mtp_rank,
-    mtp_stage,
-)
+from megatron_lite.spec.model import LayerSpec, spec_of
+from megatron_lite.spec.stages import layers_of_stages, mtp_rank, mtp_stage
 from megatron_lite.spec.wgrads import deferring_layers
 
 GIB = 2**30

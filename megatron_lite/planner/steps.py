@@ -5,9 +5,7 @@ import math
 from megatron_lite.config import Config
 from megatron_lite.schedules.batch_size import all_batch_sizes
 from megatron_lite.spec.flops import model_flops, sample_counts
-from megatron_lite.spec.model import (
-    spec_of,
-)
+from megatron_lite.spec.model import spec_of
 
 
 def largest_batch(config: Config) -> int:

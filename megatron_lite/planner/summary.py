@@ -8,23 +8,11 @@ from megatron_lite.config import Config, ParallelConfig
 from megatron_lite.planner.bubble import bubble_of, pipeline_bubble
 from megatron_lite.planner.forecast import Forecast, length_facts, time_facts
 from megatron_lite.planner.memory import format_bytes, memory_per_stage
-from megatron_lite.planner.steps import (
-    flops_per_step,
-    largest_batch,
-    microbatches_per_step,
-)
+from megatron_lite.planner.steps import flops_per_step, largest_batch, microbatches_per_step
 from megatron_lite.spec.flops import sample_counts
 from megatron_lite.spec.freeze import describe_frozen
-from megatron_lite.spec.model import (
-    count_active_parameters,
-    count_parameters,
-    spec_of,
-)
-from megatron_lite.spec.stages import (
-    layers_per_stage,
-    mtp_stage,
-    rank_flops,
-)
+from megatron_lite.spec.model import count_active_parameters, count_parameters, spec_of
+from megatron_lite.spec.stages import layers_per_stage, mtp_stage, rank_flops
 
 GPT2_VOCABULARY = 50257
 LLAMA2_VOCABULARY = 32000

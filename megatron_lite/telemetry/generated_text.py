@@ -18,7 +18,7 @@ _ENDINGS = {
 # Each of these characters would let a text pass for one of the log's own lines.
 _LOG_SYNTAX = re.compile(
     r"(?<=[ \d])\||(?<=Etpt)/|(?<=loaded) (?=checkpoint)|(?<=megatron_lite) (?=\d)"
-    r"|(?<=kernels):|(?<=training is done)\]|(?<=lm loss):"
+    r"|(?<=kernels):|(?<=training is done)\]|(?<=training step)\]|(?<=lm loss):"
 )
 
 

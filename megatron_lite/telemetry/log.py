@@ -17,9 +17,11 @@ from megatron_lite.telemetry import generated_text, lines, metrics_file
 from megatron_lite.telemetry.console import Console
 from megatron_lite.telemetry.device import device_name, read_memory
 from megatron_lite.telemetry.peaks import describe_peak, peak_tflops
-from megatron_lite.telemetry.routing import CollapseWatch, RoutingRecords, routing_scalars
-from megatron_lite.telemetry.scalar_writers import TensorBoardWriter, WandbWriter
+from megatron_lite.telemetry.routing import RoutingRecords, routing_scalars
+from megatron_lite.telemetry.routing_collapse import CollapseWatch
 from megatron_lite.telemetry.side_channel import SideChannel
+from megatron_lite.telemetry.tensorboard_writer import TensorBoardWriter
+from megatron_lite.telemetry.wandb_writer import WandbWriter
 from megatron_lite.telemetry.window import LogWindow, rate
 
 _CLOSE_SECONDS = 120  # W&B uploads what is left when it is closed

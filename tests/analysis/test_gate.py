@@ -8,7 +8,7 @@ import pytest
 
 from megatron_lite import MetricLogger, cli
 from megatron_lite.state import Progress
-from megatron_lite.telemetry.scalar_writers import TensorBoardWriter
+from megatron_lite.telemetry.tensorboard_writer import TensorBoardWriter
 from tests.analysis.runs import (
     LOGS,
     compare,

@@ -107,6 +107,12 @@ def test_the_rate_the_norm_and_unknown_metrics_get_curves(report, tmp_path):
     assert {"iteration 20: 0.125", "iteration 20: 7.5"} <= set(page.texts)
 
 
+def test_an_axis_has_one_notation_and_a_norm_that_is_not_computed_has_no_chart(report, tmp_path):
+    records = [record | {"lr": 2e-4, "grad_norm": 0.0} for record in train_records()]
+    texts = set(report(write_metrics(tmp_path / "a.jsonl", records)).texts)
+    assert {"5e-5", "1e-4", "1.5e-4", "2e-4"} <= texts and "Gradient norm" not in texts
+
+
 def test_too_many_metrics_are_left_out_with_a_note(report, tmp_path):
     records = [record | {f"m{n}": n for n in range(500)} for record in train_records()]
     page = report(write_metrics(tmp_path / "a.jsonl", records))

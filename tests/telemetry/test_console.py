@@ -77,7 +77,9 @@ def test_a_quiet_log_keeps_results_and_warnings_and_reads_the_same(tmp_path):
     assert "WARNING: --load" in job.output and "has no effect" in job.output
     history = read_stdout("log", job.output.splitlines())
     losses = [history.loss.get(iteration).value for iteration in range(1, 7)]
-    assert losses == pytest.approx(job.losses)
+    assert losses == pytest.approx(job.losses) and not history.is_stale
+    killed = job.output.partition(" iteration ")[0]  # a second run, appended to the same log
+    assert read_stdout("log", (job.output + killed).splitlines()).is_stale
 
 
 MISTAKES = [

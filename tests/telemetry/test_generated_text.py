@@ -16,7 +16,7 @@ from megatron_lite.analysis.stdout import read_stdout
 from megatron_lite.data.batch_text import printable
 from megatron_lite.state import Progress
 from megatron_lite.telemetry.generated_text import log_lines, preformatted, quoted
-from megatron_lite.telemetry.scalar_writers import TensorBoardWriter
+from megatron_lite.telemetry.tensorboard_writer import TensorBoardWriter
 from tests.analysis.runs import compare, log_text, metrics_text, train_records, write_metrics
 
 MARKUP = [

@@ -11,7 +11,8 @@ from megatron_lite import cli
 from megatron_lite.analysis.run_files import read_history
 from megatron_lite.arguments.parse import parse
 from megatron_lite.state import Routing, Step, TokenCounts
-from megatron_lite.telemetry.routing import CollapseWatch, RoutingRecords, routing_scalars
+from megatron_lite.telemetry.routing import RoutingRecords, routing_scalars
+from megatron_lite.telemetry.routing_collapse import CollapseWatch
 from tests.support import TINY_JOB, launch, words
 from tests.telemetry.boards import curves
 

@@ -18,20 +18,20 @@ import numpy as np
 from megatron_lite.config import ParallelConfig
 from megatron_lite.spec.ranks import Axis, rank_groups
 from megatron_lite.telemetry.findings import Cause, StragglerFinding, name_hosts, name_ranks
-from megatron_lite.telemetry.stragglers.experts import (
-    expert_seconds,
-    fit_prices,
-    with_even_routing,
+from megatron_lite.telemetry.stragglers.experts import expert_seconds, fit_prices, with_even_routing
+from megatron_lite.telemetry.stragglers.outliers import (
+    DEVICE_SPREAD,
+    at_median,
+    healthy_spread,
+    is_significant,
+    lower_median,
+    seconds_per_flop,
+    slow_outliers,
 )
 from megatron_lite.telemetry.stragglers.timings import AXIS_GROUPS, AnyArray, JobTimings
 
 MIN_STEPS = 6  # three to show a slowdown, and three more to show that it lasts
 
-# Healthy devices differ by 1% permanently and by 3% per step. A rank is slow beyond 5 sigmas, which
-# over 20 steps is 6%: above the worst of thousands of healthy ranks, and below a 10% slowdown.
-_DEVICE_SPREAD, _STEP_NOISE, _SIGMAS = 0.01, 0.03, 5.0
-# For noisier machines, an excess must also reach this t-statistic: in each half, or over all steps.
-_MIN_T_HALF, _MIN_T_ALL = 3.0, 4.5
 _END_STAGE_ALLOWANCE = 0.25  # the embedding and the loss take time that the FLOPs leave out
 _IMBALANCE_RATIO = 1.1
 _SLOW_LINK_RATIO = 1.5
@@ -54,7 +54,9 @@ def diagnose(
     )
     # A rank with no work has no speed. It becomes NaN, which never compares as slow.
     with np.errstate(divide="ignore", invalid="ignore"):
-        prices = fit_prices(timings, ranks_SP, _sigma(len(timings))) if layout.ep > 1 else None
+        prices = (
+            fit_prices(timings, ranks_SP, healthy_spread(len(timings))) if layout.ep > 1 else None
+        )
         job = _Job(timings, layout, hosts, ranks_SP, prices)
         findings = [finding for check in checks for finding in check(job)]
     return sorted(findings, key=lambda finding: -finding.lost_fraction)
@@ -115,9 +117,9 @@ class _Job:
 def _slow_devices(job: _Job) -> Iterator[StragglerFinding]:
     """Ranks that are slower than the others of their own stage, whatever their experts cost."""
     estimates = [(t.compute[:, job.ranks_SP], t.flops[:, job.ranks_SP]) for t in job.estimates]
-    if (slow_SP := np.all([_slow_outliers(*estimate) for estimate in estimates], axis=0)).any():
-        cost_SP = _seconds_per_flop(*estimates[0])
-        slowdown = (cost_SP / _lower_median(cost_SP))[slow_SP]
+    if (slow_SP := np.all([slow_outliers(*estimate) for estimate in estimates], axis=0)).any():
+        cost_SP = seconds_per_flop(*estimates[0])
+        slowdown = (cost_SP / lower_median(cost_SP))[slow_SP]
         peers = "its peers" if slow_SP.sum() == 1 else "their peers"
         yield job.slow_device(job.ranks_SP[slow_SP], slowdown, peers)
 
@@ -134,9 +136,9 @@ def _slow_stages(job: _Job) -> Iterator[StragglerFinding]:
     hosts_S = np.array([len({job.hosts[rank] for rank in stage}) for stage in job.ranks_SP])
     suspect_S = (hosts_S <= 2) | (job.layout.dp == 1)
     compute_TS, flops_TS = _by_stage(job, job.timings)
-    if (slow_S := suspect_S & _slow_outliers(compute_TS, flops_TS, allowance_S)).any():
-        cost_S = _seconds_per_flop(compute_TS, flops_TS)
-        slowdown_S[slow_S] = (cost_S / _lower_median(cost_S))[slow_S]
+    if (slow_S := suspect_S & slow_outliers(compute_TS, flops_TS, allowance_S)).any():
+        cost_S = seconds_per_flop(compute_TS, flops_TS)
+        slowdown_S[slow_S] = (cost_S / lower_median(cost_S))[slow_S]
         yield job.slow_device(job.ranks_SP[slow_S], slowdown_S[slow_S, None], "the other stages")
     yield from _heavy_stage(job, slowdown_S, flops_TS.mean(axis=0))
 
@@ -149,7 +151,7 @@ def _middle_stages_are_alike(job: _Job) -> bool:
         column[:, job.ranks_SP[1:-1]].sum(axis=(0, 2))
         for column in (job.timings.expert_flops, job.timings.flops)
     )
-    return bool(np.ptp(experts_S / flops_S) < _DEVICE_SPREAD)
+    return bool(np.ptp(experts_S / flops_S) < DEVICE_SPREAD)
 
 
 def _heavy_stage(job: _Job, slowdown_S: AnyArray, flops_S: AnyArray) -> Iterator[StragglerFinding]:
@@ -164,7 +166,7 @@ def _heavy_stage(job: _Job, slowdown_S: AnyArray, flops_S: AnyArray) -> Iterator
     def heavy(timings: JobTimings) -> AnyArray:
         compute_TS = compute(timings)
         own_T, others_T = compute_TS[:, stage], np.delete(compute_TS, stage, axis=1).mean(axis=1)
-        return (own_T.sum() > _IMBALANCE_RATIO * others_T.sum()) & _is_significant(own_T - others_T)
+        return (own_T.sum() > _IMBALANCE_RATIO * others_T.sum()) & is_significant(own_T - others_T)
 
     if not job.in_both_halves(heavy):
         return
@@ -184,9 +186,9 @@ def _heavy_stage(job: _Job, slowdown_S: AnyArray, flops_S: AnyArray) -> Iterator
 def _by_stage(job: _Job, timings: JobTimings) -> tuple[AnyArray, AnyArray]:
     """Each stage's compute time and mean FLOPs. The time is its median rank's for those FLOPs."""
     compute_TSP, flops_TSP = timings.compute[:, job.ranks_SP], timings.flops[:, job.ranks_SP]
-    cost_SP, flops_TS = _seconds_per_flop(compute_TSP, flops_TSP), flops_TSP.mean(axis=-1)
+    cost_SP, flops_TS = seconds_per_flop(compute_TSP, flops_TSP), flops_TSP.mean(axis=-1)
     more_TSP = (flops_TS[..., None] - flops_TSP) * np.nan_to_num(cost_SP)
-    return _at_median(compute_TSP + more_TSP, cost_SP)[..., 0], flops_TS
+    return at_median(compute_TSP + more_TSP, cost_SP)[..., 0], flops_TS
 
 
 def _balance_advice(layout: ParallelConfig, stage: int) -> str:
@@ -243,8 +245,8 @@ def _slow_groups(job: _Job, axis: Axis) -> Iterator[StragglerFinding]:
         work_TSG = timings.flops[:, ranks_SGM].sum(axis=-1)
         order_SG = transfer_TSG.sum(axis=0)
         # Allow for extra work: more tokens mean larger transfers and a longer pipeline bubble.
-        more_TSG = np.nan_to_num(work_TSG / _at_median(work_TSG, order_SG), nan=1, posinf=1)
-        return transfer_TSG, _at_median(transfer_TSG, order_SG) * np.maximum(1, more_TSG)
+        more_TSG = np.nan_to_num(work_TSG / at_median(work_TSG, order_SG), nan=1, posinf=1)
+        return transfer_TSG, at_median(transfer_TSG, order_SG) * np.maximum(1, more_TSG)
 
     def slow(timings: JobTimings) -> AnyArray:
         transfer_TSG, usual_TSG = transfers(timings)
@@ -252,7 +254,7 @@ def _slow_groups(job: _Job, axis: Axis) -> Iterator[StragglerFinding]:
         limit_SG = np.maximum(
             _SLOW_LINK_RATIO * usual_SG, usual_SG + _MIN_LOST_FRACTION * timings.step_seconds
         )
-        return (transfer_SG > limit_SG) & _is_significant(transfer_TSG - usual_TSG)
+        return (transfer_SG > limit_SG) & is_significant(transfer_TSG - usual_TSG)
 
     if (slow_SG := job.in_both_halves(slow)).any():
         transfer_TSG, usual_TSG = transfers(job.timings)
@@ -324,7 +326,7 @@ def _uneven_routing(job: _Job) -> Iterator[StragglerFinding]:
     own_SP = job.timings.expert_excess.mean(axis=0)[job.ranks_SP]
     popular_SP = uneven_S[:, None] & (own_SP >= own_SP.max(axis=-1, keepdims=True) / 2)
     compute_SP = job.timings.compute.mean(axis=0)[job.ranks_SP]
-    slowest_S, usual_S = compute_SP.max(axis=-1), _lower_median(compute_SP)[:, 0]
+    slowest_S, usual_S = compute_SP.max(axis=-1), lower_median(compute_SP)[:, 0]
     lost = (slowest_S + usual_S * delay(job.timings, price_S)).max() - slowest_S.max()
     load = 1 + excess_S[uneven_S].sum() / experts_S[uneven_S].sum()
     evidence = (
@@ -333,56 +335,6 @@ def _uneven_routing(job: _Job) -> Iterator[StragglerFinding]:
     )
     advice = "Try a larger --moe-aux-loss-coeff, or a smaller --expert-model-parallel-size."
     yield job.finding("expert_imbalance", job.ranks_SP[popular_SP], lost, evidence, advice)
-
-
-def _sigma(steps: int) -> float:
-    """The relative spread of healthy devices' times over that many steps."""
-    return math.hypot(_DEVICE_SPREAD, _STEP_NOISE / math.sqrt(steps))
-
-
-def _slow_outliers(
-    compute: AnyArray, flops: AnyArray, allowance: AnyArray | float = 0.0
-) -> AnyArray:
-    """A mask of the peers (last axis) that take too long per FLOP over the steps (first axis).
-
-    Half a window is too noisy to show a small slowdown, so each half need only show a third of it.
-    """
-    time, work, cost = compute.sum(axis=0), flops.sum(axis=0), _seconds_per_flop(compute, flops)
-    limit = _SIGMAS * _sigma(len(compute))
-    # Not all FLOPs are equally fast, so allow more where a peer's load differs from the median's.
-    usual, load_gap = _lower_median(cost), np.abs(np.log(work / _at_median(work, cost)))
-    slow = np.log(cost / usual) > limit + allowance + load_gap
-    if not slow.any():
-        return slow
-    for half in (slice(len(compute) // 2), slice(len(compute) // 2, None)):
-        then = _seconds_per_flop(compute[half], flops[half])
-        slow &= np.log(then / _lower_median(then)) > np.log(cost / usual) / 3
-    late, excess = time > _at_median(time, cost), compute - flops * usual
-    return slow & late & _is_significant(excess - _at_median(excess, cost), _MIN_T_ALL)
-
-
-def _seconds_per_flop(compute: AnyArray, flops: AnyArray) -> AnyArray:
-    """Summed over the steps. NaN for a peer that did no work."""
-    time, work = compute.sum(axis=0), flops.sum(axis=0)
-    return np.where((time > 0) & (work > 0), time / work, np.nan)
-
-
-def _lower_median(values: AnyArray) -> AnyArray:
-    """Along the last axis. Of two peers this is the faster, and NaN sorts last."""
-    return _at_median(values, values)
-
-
-def _at_median(values: AnyArray, key: AnyArray) -> AnyArray:
-    """The `values` of the peer with the lower-median `key`. A leading step axis is allowed."""
-    middle = (key.shape[-1] - 1) // 2
-    peer = np.argpartition(key, middle)[..., middle, None]
-    return np.take_along_axis(values, np.broadcast_to(peer, (*values.shape[:-1], 1)), axis=-1)
-
-
-def _is_significant(excess: AnyArray, min_t: float = _MIN_T_HALF) -> AnyArray:
-    """A one-sided t-test that the mean of `excess` over the steps is above zero."""
-    error = excess.std(axis=0, ddof=1) / math.sqrt(len(excess))
-    return excess.mean(axis=0) > min_t * error
 
 
 def _factor(ratio: float) -> str:
