@@ -608,6 +608,11 @@ class LoggingConfig:
     profile_step_end: int = 12
     profile_ranks: tuple[int, ...] = ()  # empty: all of them
 
+    @property
+    def is_quiet(self) -> bool:
+        """Above INFO, a run prints only its results and warnings."""
+        return (self.logging_level or 0) > 20
+
 
 @dataclass(frozen=True)
 class ClusterConfig:

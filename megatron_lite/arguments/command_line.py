@@ -71,7 +71,7 @@ def given_hints(flags: Flags) -> tuple[str, ...]:
 
 def changed_flags(flags: Flags) -> tuple[str, ...]:
     """The flags that the user wrote, with their values, less hints and those at their defaults."""
-    defaults = {flag.name: flag.value_if_absent for flag in FLAGS}
+    defaults = {flag.name: flag.value_if_absent for flag in FLAGS if flag.name != flags.recipe.flag}
     names = (name for name in flags.typed if name in defaults and name in flags.given)
     return tuple(flags.as_typed(name) for name in names if flags.given[name] != defaults[name])
 

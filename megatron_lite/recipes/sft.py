@@ -183,7 +183,9 @@ class _SftData:
             cache, shards = self.config.data.data_cache_path, self._shards(flag, path)
             file = load_sft_dataset(path, self.encoder, self.vocabulary, cache, shards=shards)
             self.files[path] = file
-            self.notes.append(f"{path}: {file.row_counts.describe(self.encoder.limit)}")
+            counts = file.row_counts  # a quiet run prints them only if data is lost
+            warns = self.config.logging.is_quiet and any((counts.cut, counts.dropped, counts.bad))
+            self.notes.append(f"{'WARNING: ' * warns}{path}: {counts.describe(self.encoder.limit)}")
             _check_targets(path, file.row_counts, self.encoder)
         return self.files[path]
 

@@ -66,4 +66,5 @@ class Console:
     def close(self) -> None:
         if self._bar is not None:
             self._bar.close()
+            sys.stderr.flush()  # its last carriage return, or the next line would be indented
             self._bar = None

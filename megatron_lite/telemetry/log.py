@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from functools import partial
-from logging import INFO
 from pathlib import Path
 
 from megatron_lite.clock import Stopwatch
@@ -97,7 +96,7 @@ class RunLog:
 
     def print_info(self, text: str) -> None:
         """Print a line that a --logging-level above INFO leaves out, unless it is a warning."""
-        if (self._config.logging.logging_level or 0) <= INFO or text.startswith("WARNING"):
+        if not self._config.logging.is_quiet or text.startswith("WARNING"):
             self.print_rank_0(text)
 
     def print_progress(self, line: str) -> None:

@@ -13,6 +13,7 @@ from megatron_lite import cli, pretrain
 from megatron_lite.analysis.stdout import read_stdout
 from megatron_lite.errors import UserError
 from megatron_lite.telemetry.listing import argument_listing, flag_listing
+from tests.data.sft.chats import conversations, write_rows
 from tests.support import TINY_JOB, launch, words
 
 LISTED = "\n  hidden_size ....."
@@ -35,15 +36,16 @@ def on_a_terminal(argv, path):
 
 def shown_on_a_terminal(tmp_path, *flags):
     launch(TINY_JOB, *flags, main=partial(on_a_terminal, path=tmp_path / "screen"))
-    return (tmp_path / "screen").read_text()
+    return (tmp_path / "screen").read_bytes().decode()
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_short_opening_and_a_bar(tmp_path):
     shown = shown_on_a_terminal(tmp_path, "--seed 1234")
     assert re.search(r"5/6 \[\d\d:\d\d<.* tokens/s", shown) and shown.count("| lm loss: ") == 6
-    assert "progress:" not in shown
+    assert "progress:" not in shown and "\rfinished in" in shown.replace("\n", "\r")
     opening = shown.partition("[before the start")[0]
-    assert len(opening.strip().splitlines()) < 20 and LISTED not in shown
+    assert opening.count("\n") < 20 and LISTED not in shown
     for part in ("running on CPU", "model: ", "train data: ", "flags: --num-layers 2"):
         assert part in opening
     assert "--lr 0.001" in opening and "--seed" not in opening
@@ -80,6 +82,14 @@ def test_a_quiet_log_keeps_results_and_warnings_and_reads_the_same(tmp_path):
     assert losses == pytest.approx(job.losses) and not history.is_stale
     killed = job.output.partition(" iteration ")[0]  # a second run, appended to the same log
     assert read_stdout("log", (job.output + killed).splitlines()).is_stale
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("length", "warns"), [(32, True), (1024, False)])
+def test_a_quiet_fine_tune_says_when_rows_are_cut(jobs, tmp_path, capsys, length, warns):
+    write_rows(rows := tmp_path / "rows.jsonl", conversations(20))
+    jobs.run("--data-path", rows, f"--seq-length {length} --train-iters 1 --logging-level 30")
+    assert ("rows cut to" in capsys.readouterr().out) == warns
 
 
 MISTAKES = [

@@ -81,7 +81,7 @@ def test_a_sparse_job_logs_megatrons_keys_everywhere_and_our_readers_take_them(t
 
 def test_a_dense_job_logs_none_of_it(tmp_path):
     job = launch(TINY_JOB, "--tensorboard-dir", tmp_path, "--train-iters 2")
-    printed = job.output[job.output.index("running on") :]  # after the listing of the arguments
+    printed = re.sub(r"(?m)^  \w+ \.+ .*", "", job.output)  # without the listing of the arguments
     logged = printed + json.dumps(job.records) + " ".join(curves(tmp_path))
     assert not re.search("expert|routing|active|dropped|balancing", logged)
 

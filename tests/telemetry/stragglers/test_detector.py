@@ -41,7 +41,7 @@ def test_a_slowed_rank_is_named_and_the_one_that_waits_is_not(layout):
     assert last_findings(job, "slow_device") == [("slow_device", [1])]
     report = job.events("straggler")[-1]
     healthy, slow = report["ranks"]
-    assert healthy["stage"] == slow["stage"] == 0
+    assert (healthy["stage"], slow["stage"]) == (0, int(PIPELINE in layout))
     assert healthy["wait_s"] > slow["wait_s"] and healthy["etpt"] > 2 * slow["etpt"]
     assert report["findings"][0]["lost_fraction"] > 0.3
     assert f"straggler: rank 1 ({socket.gethostname()}) computes " in job.output
