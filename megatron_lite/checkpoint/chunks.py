@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
-from itertools import product
+from itertools import groupby, product
 
 import torch
 from torch import Tensor
@@ -104,6 +104,36 @@ def with_mean_rows(
         return StoredChunk((rows.start, 0), size, lambda slices: mean().expand(size)[slices])
 
     return [*chunks, *map(filled, new_rows)]
+
+
+def count_rows(chunks: Sequence[StoredChunk]) -> int:
+    return max(chunk.offset[0] + chunk.size[0] for chunk in chunks)
+
+
+def moved_rows(
+    chunks: Sequence[StoredChunk], moves: Iterable[tuple[int, int]]
+) -> Iterator[StoredChunk]:
+    """Some rows of a stored matrix as rows of another. Each move is (old row, new row)."""
+    for _, run in groupby(enumerate(moves), lambda m: (m[1][0] - m[0], m[1][1] - m[0])):
+        (old, new), *rest = (move for _, move in run)
+        yield from narrow(chunks, 0, old, 1 + len(rest), new)
+
+
+def read_box(chunks: Sequence[StoredChunk], slices: Slices) -> Tensor:
+    """A block of a stored matrix, in fp64."""
+    values = torch.empty([axis.stop - axis.start for axis in slices], dtype=torch.float64)
+    corner = tuple(axis.start for axis in slices)
+    load_shards([ShardedTensor("", (), corner, values)], {"": chunks})
+    return values
+
+
+def select_rows(chunks: Sequence[StoredChunk], rows: Iterable[int]) -> list[StoredChunk]:
+    """`matrix[rows]` of a stored matrix."""
+    return list(moved_rows(chunks, ((old, new) for new, old in enumerate(rows))))
+
+
+def zero_chunk(offset: Shape, size: Shape) -> StoredChunk:
+    return StoredChunk(offset, size, torch.zeros(()).expand(size).__getitem__)
 
 
 def covers_once(shape: Shape, boxes: Iterable[tuple[Shape, Shape]]) -> bool:

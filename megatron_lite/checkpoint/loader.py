@@ -15,8 +15,8 @@ from megatron_lite.checkpoint.lora.peft_load import open_peft
 from megatron_lite.checkpoint.lora.weights import (
     StoredModel,
     check_trainable,
-    first_adapters,
-    with_rows,
+    initial_adapters,
+    with_grown_vocabulary,
 )
 from megatron_lite.checkpoint.megatron.load import open_megatron
 from megatron_lite.checkpoint.mtp import with_mtp_layers
@@ -27,7 +27,7 @@ from megatron_lite.config import Config, ModelConfig, ModelSource
 from megatron_lite.data.tokenizers import Tokenizer
 from megatron_lite.errors import ConfigError
 from megatron_lite.formats import huggingface, peft
-from megatron_lite.formats.lora_base import BaseSearch, Place
+from megatron_lite.formats.lora_base import BaseSearch, WeightsLocation
 from megatron_lite.formats.manifest import (
     HuggingFaceOrigin,
     Manifest,
@@ -49,7 +49,7 @@ class Restored:
     manifest: Manifest | None = None  # None where only the weights were taken
     huggingface: HuggingFaceOrigin | None = None
     reference: StoredReference | None = None
-    base: Place | None = None  # the weights that LoRA freezes
+    base: WeightsLocation | None = None  # the weights that LoRA freezes
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,7 @@ class Loader:
         stored = self._open(folder, manifest)
         chunks, base = stored.chunks, None
         if adapter := stored.adapter:
-            chunks = {**with_rows(adapter.base.chunks, config.model), **adapter.chunks}
+            chunks = {**with_grown_vocabulary(adapter.base.chunks, config.model), **adapter.chunks}
             base = adapter.base.place
         load_shards(shards, chunks)
         self._load_fp8_scales(folder, manifest, chunks)
@@ -126,7 +126,7 @@ class Loader:
                 f"{folder} has embeddings for {rows} tokens, and the tokenizer has "
                 f"{model.vocab_size}; give the tokenizer flags that it was trained with."
             )
-        stored = StoredModel(Place("megatron", ModelSource(str(folder))), chunks)
+        stored = StoredModel(WeightsLocation("megatron", ModelSource(str(folder))), chunks)
         known = count_known_tokens(self.config, self.tokenizer, None)
         return Restored(self.config, str(folder), base=self._fill_weights(stored, rows, known))
 
@@ -167,7 +167,7 @@ class Loader:
         for notice in huggingface.notices(described, self.config):
             self.say(notice)
         chunks = open_huggingface(source, described, mtp_modules(self.config.model), self.say)
-        return StoredModel(Place("huggingface", source), chunks)
+        return StoredModel(WeightsLocation("huggingface", source), chunks)
 
     def _load_fp8_scales(self, folder: Path, manifest: Manifest, chunks: StoredChunks) -> None:
         if self.fp8_scales and manifest.fp8_scales:
@@ -199,7 +199,7 @@ class Loader:
 
     def _fill_weights(
         self, stored: StoredModel, stored_rows: int, known_tokens: int
-    ) -> Place | None:
+    ) -> WeightsLocation | None:
         """Load a new run's first weights. Under LoRA, returns where the frozen ones are."""
         model, chunks, base = self.config.model, stored.chunks, None
         spare = range(known_tokens, min(self.tokenizer.vocab_size, stored_rows))
@@ -236,8 +236,9 @@ class Loader:
         if self.config.lora:
             frozen_model = earlier.base if earlier else stored
             check_trainable(frozen_model, self.config, spare)
-            adapters = first_adapters(chunks, self.config, earlier)
-            chunks, base = {**with_rows(frozen_model.chunks, model), **adapters}, frozen_model.place
+            adapters = initial_adapters(chunks, self.config, earlier)
+            chunks = {**with_grown_vocabulary(frozen_model.chunks, model), **adapters}
+            base = frozen_model.place
         elif self.optimizer:  # evaluation does not hold MTP
             seed = self.config.training.seed
             chunks = with_mtp_layers(chunks, self._source_model, seed, self.say)

@@ -13,7 +13,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from megatron_lite.checkpoint import rollback, save_folder
+from megatron_lite.checkpoint import retention, rollback, save_folder
 from megatron_lite.checkpoint.durable_io import wrap_os_errors
 from megatron_lite.checkpoint.fp8_scales import Fp8Scales
 from megatron_lite.checkpoint.loader import Loader, Restored
@@ -108,7 +108,7 @@ class Checkpoints:
                     save_folder.clear_killed_save(Path(flags.save))
                 if lock and restored and restored.base:
                     known = restored.manifest.base if restored.manifest else None
-                    self._base = lora_base.adopt(restored.base, flags.save, known, self._say)
+                    self._base = lora_base.record_base(restored.base, flags.save, known, self._say)
         return restored
 
     def load_weights(self, source: ModelSource, continues_adapter: bool, seed: int) -> ModelSource:
@@ -210,7 +210,7 @@ class Checkpoints:
             if self._parallel.rank == 0:
                 manifest = replace(read_manifest(folder), progress=progress, validation_loss=loss)
                 save_folder.rewrite_manifest(folder, manifest)
-                save_folder.prune(folder.parent, manifest, self._config.checkpoint, self._say)
+                retention.prune(folder.parent, manifest, self._config.checkpoint, self._say)
 
     def find_rollback(
         self, progress: Progress, finding: str | None = None

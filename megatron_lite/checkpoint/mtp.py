@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 
 from megatron_lite.checkpoint.chunks import StoredChunks
-from megatron_lite.checkpoint.upcycling import drawn
+from megatron_lite.checkpoint.initial_values import initial_chunks
 from megatron_lite.config import ModelConfig
 from megatron_lite.spec.model import model_spec
 
@@ -29,4 +29,4 @@ def with_mtp_layers(
     )
     prefixes = tuple(f"{name}." for name in added)
     new = (param for name, param in spec.parameters.items() if name.startswith(prefixes))
-    return {**chunks, **{param.name: drawn(param, spec, seed) for param in new}}
+    return {**chunks, **{param.name: initial_chunks(param, spec, seed) for param in new}}

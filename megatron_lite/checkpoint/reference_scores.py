@@ -10,8 +10,9 @@ from typing import Self
 
 import torch
 
-from megatron_lite.checkpoint.durable_io import wrap_os_errors, write_file
-from megatron_lite.checkpoint.save_folder import staging_path
+from megatron_lite.checkpoint.durable_io import (
+    replace_file,
+)
 from megatron_lite.config import Config, ModelSource
 from megatron_lite.formats.manifest import REFERENCE_SCORES, Manifest, ReferenceModel, read_verified
 from megatron_lite.parallel.context import ParallelContext
@@ -86,6 +87,4 @@ class ScoreJournal:
 
     def write(self, content: bytes) -> None:
         if self._path:
-            write_file(staging_path(self._path), [hashlib.sha256(content).digest(), content])
-            with wrap_os_errors("write", self._path):
-                staging_path(self._path).replace(self._path)
+            replace_file(self._path, [hashlib.sha256(content).digest(), content])

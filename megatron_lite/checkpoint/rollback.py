@@ -25,7 +25,7 @@ def find_rollback(
     for folder, manifest in _checkpoints_of(root, run_id, latest):
         if manifest.sound is not False and not holds_ruined_weights(manifest):
             return notes, manifest.progress.iteration
-        # A bad device or too narrow a type would otherwise condemn one checkpoint at each retry.
+        # A bad device or too narrow a type would otherwise mark one more checkpoint at each retry.
         if manifest.sound or manifest.settings.dtype != dtype:
             notes.append(
                 f"But {folder} holds them, and was saved in {manifest.settings.dtype} with no "

@@ -59,7 +59,7 @@ def settle_sources(config: Config, barrier: StoreBarrier, rank: int, say: _Say) 
 def check_tokenizer(
     folder: Path, manifest: Manifest, config: Config, tokenizer: Tokenizer, resume: bool, say: _Say
 ) -> None:
-    """Refuse a checkpoint under which text has other ids. A new run may add tokens."""
+    """Refuse a checkpoint that was trained with another tokenizer. A new run may add tokens."""
     saved = stored_tokenizer(folder, manifest)
     if manifest.full_tokenizer_fingerprint == tokenizer.fingerprint:
         return

@@ -13,7 +13,7 @@ _PORTABLE = 1  # cudaHostRegisterPortable
 
 
 class Snapshot:
-    """One buffer, reused by every save, since fresh pages cost more than the copy."""
+    """A host buffer that every save reuses, as page faults in a new one cost more than the copy."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device

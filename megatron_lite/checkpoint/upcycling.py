@@ -8,14 +8,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
-import torch
 from torch import Tensor
 
 from megatron_lite.checkpoint.chunks import Slices, StoredChunk, StoredChunks, narrow
+from megatron_lite.checkpoint.initial_values import initial_chunks
 from megatron_lite.config import ModelConfig
-from megatron_lite.model.init import initialize
-from megatron_lite.parallel.sharded_tensor import ShardedTensor
-from megatron_lite.spec.model import MlpSpec, ModelSpec, model_spec
+from megatron_lite.spec.model import MlpSpec, model_spec
 from megatron_lite.spec.tensors import ParamSpec
 
 
@@ -26,12 +24,12 @@ def upcycle(dense: StoredChunks, model: ModelConfig, seed: int) -> StoredChunks:
     chunks: dict[str, Sequence[StoredChunk]] = {}
     for name, param in spec.parameters.items():
         is_old = name in dense_spec.parameters
-        chunks[name] = dense[name] if is_old else drawn(param, spec, seed)
+        chunks[name] = dense[name] if is_old else initial_chunks(param, spec, seed)
     for number, moe in spec.moe_layers.items():
         mlp = dense_spec.all_layers[number].mlp
         assert isinstance(mlp, MlpSpec)
         for param in filter(None, (moe.router.weight, moe.router.bias)):
-            chunks[param.name] = drawn(param, spec, seed, repeats=slices)
+            chunks[param.name] = initial_chunks(param, spec, seed, repeats=slices)
         for index, expert in enumerate(moe.experts):
             for param, whole in zip(_parameters(expert), _parameters(mlp), strict=True):
                 chunks[param.name] = _slice(param, dense[whole.name], index % slices, scale)
@@ -62,16 +60,3 @@ def _slice(
 
     parts = narrow(whole, axis, index * param.shape[axis], param.shape[axis])
     return [replace(part, read=partial(read, part)) for part in parts]
-
-
-def drawn(param: ParamSpec, spec: ModelSpec, seed: int, repeats: int = 1) -> list[StoredChunk]:
-    """A new run's initial values, with each of the first rows `repeats` times in a row."""
-
-    def read(slices: Slices) -> Tensor:
-        rows = torch.arange(slices[0].start, slices[0].stop) // repeats
-        corner = (int(rows[0]), *(each.start for each in slices[1:]))
-        values = torch.empty([each.stop - each.start for each in slices])
-        initialize([ShardedTensor(param.name, param.shape, corner, values)], spec, seed)
-        return values[rows - corner[0]]
-
-    return [StoredChunk((0,) * len(param.shape), param.shape, read)]

@@ -15,8 +15,8 @@ from typing import Any
 
 import torch
 
-from megatron_lite.checkpoint import save_folder
-from megatron_lite.checkpoint.durable_io import sync_folder, write_file
+from megatron_lite.checkpoint import retention, save_folder
+from megatron_lite.checkpoint.durable_io import staging_path, sync_folder, write_file
 from megatron_lite.checkpoint.save_lock import SaveLock
 from megatron_lite.checkpoint.settings import stored_shapes
 from megatron_lite.checkpoint.shard_files import INDEX, RankFile, encode_index, write_rank_file
@@ -115,7 +115,7 @@ class Writer:
     ) -> Iterator[Future[Any] | Saved]:
         parallel, iteration = self._parallel, manifest.progress.iteration
         folder = iteration_folder(self.root, iteration)
-        partial = save_folder.staging_path(folder)
+        partial = staging_path(folder)
         try:
             yield (writing := self._worker.submit(write_rank_file, partial, parallel.rank, shards))
             with parallel.barrier.sync_errors():
@@ -162,5 +162,5 @@ class Writer:
         read_manifest(partial)  # no older checkpoint may go for one that would not open
         notes: list[str] = []
         save_folder.publish(self.root, manifest.progress.iteration, previous, notes.append)
-        save_folder.prune(self.root, manifest, self._config.checkpoint, notes.append)
+        retention.prune(self.root, manifest, self._config.checkpoint, notes.append)
         return notes

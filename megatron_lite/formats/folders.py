@@ -62,7 +62,7 @@ def find_checkpoints(location: str, step: int | None = None) -> FoundCheckpoints
     if not iterations and (kind := _kind_of(root)):
         if step is not None and root.name != iteration_folder(root, step).name:
             raise ConfigError(f"--ckpt-step {step} needs a save folder, which {root} is not.")
-        return _named(kind, location, root)
+        return _explicit_checkpoint(kind, location, root)
     folders = [iteration_folder(root, iteration) for iteration in iterations]
     latest = tracked_folder(root, NEXT_TRACKER) or tracked_folder(root, TRACKER)
     notes = []
@@ -77,7 +77,7 @@ def find_checkpoints(location: str, step: int | None = None) -> FoundCheckpoints
         if step not in iterations:
             raise ConfigError(f"--ckpt-step {step}: {root} has iterations {sorted(iterations)}.")
         folder = iteration_folder(root, step)
-        return _named(_kind_of(folder) or "megatron_lite", location, folder)
+        return _explicit_checkpoint(_kind_of(folder) or "megatron_lite", location, folder)
     if latest is None:
         notes.append(
             f"WARNING: {root / TRACKER} is missing, damaged or names a checkpoint that is not "
@@ -101,7 +101,7 @@ def why_ruined(folder: Path) -> str | None:
     return None if loss is None or math.isfinite(loss) else f"its validation loss is {loss}"
 
 
-def _named(kind: CheckpointKind, location: str, folder: Path) -> FoundCheckpoints:
+def _explicit_checkpoint(kind: CheckpointKind, location: str, folder: Path) -> FoundCheckpoints:
     """A checkpoint that the user has named is loaded even if it is ruined."""
     ruined = _newest_ruined([folder]) if kind == "megatron_lite" else {}
     notes = (f"WARNING: {folder} holds ruined weights ({why})" for why in ruined.values())

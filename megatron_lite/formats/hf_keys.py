@@ -24,7 +24,7 @@ class Key:
     name: str
 
     def read(self, config: ConfigReader, field: str, earlier: dict[str, Any]) -> Any:
-        """`earlier` has the fields before this one in the family's table."""
+        """The field's value. `earlier` has the fields before it in the family's table."""
         kind, default = _FIELD_TYPES[field], config.defaults.get(self.name)
         if kind is bool:
             return config.flag(self.name)

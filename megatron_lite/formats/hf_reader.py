@@ -9,7 +9,7 @@ from megatron_lite.errors import ConfigError
 
 @dataclass(frozen=True)
 class ConfigReader:
-    """Every error names the key and its value."""
+    """Reads the keys of one JSON object. Every error names the key and its value."""
 
     given: dict[str, Any]
     location: str

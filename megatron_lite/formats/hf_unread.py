@@ -1,4 +1,4 @@
-"""What becomes of the keys of a config.json that its family's table does not read."""
+"""Sorts the config.json keys that a family's table does not read into harmless and unknown."""
 
 import fnmatch
 import re

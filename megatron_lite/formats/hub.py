@@ -22,11 +22,11 @@ LISTING_RETRY_SECONDS = (1, 2, 4)  # huggingface_hub retries downloads itself, b
 
 _REPOSITORY = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _FIRST_FILES = ("config.json", "tokenizer_config.json", "tokenizer.json")
-_NOT_FOR_YOU = (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN, HTTPStatus.NOT_FOUND)
+_REFUSALS = (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN, HTTPStatus.NOT_FOUND)
 
 
 def find_model(flag: str, location: str, revision: str | None = None) -> ModelSource:
-    """A folder as it is, or a Hub name at `revision` or its newest commit. Offline, as cached."""
+    """Resolve a folder, or a Hub name to a commit: `revision`, else the newest known."""
     if is_folder(Path(location)):
         return ModelSource(location)
     if not _REPOSITORY.fullmatch(location):
@@ -39,7 +39,7 @@ def find_model(flag: str, location: str, revision: str | None = None) -> ModelSo
             path = Path(hf_hub_download(location, name, revision=revision))
             return ModelSource(location, commit=path.parent.name)
         except Exception as error:  # Hub, HTTP and file system errors have no common base class
-            if _status(error) not in (None, *_NOT_FOR_YOU):
+            if _status(error) not in (None, *_REFUSALS):
                 raise _hub_failed(location, name, error) from error
             refusals.append(_describe(error))
             if _status(error) is None and not _is_offline():
@@ -65,7 +65,7 @@ def with_listing(source: ModelSource, say: Callable[[str], None]) -> ModelSource
             listing = HfApi().model_info(source.location, revision=source.commit).siblings
         except Exception as error:
             status, cause = _status(error), _describe(error)
-            if pause is None or status in _NOT_FOR_YOU or _is_offline():
+            if pause is None or status in _REFUSALS or _is_offline():
                 break
             time.sleep(pause)
         else:

@@ -18,7 +18,7 @@ NEEDED_BY = "needed_by"  # a folder in a checkpoint, with a file for each LoRA r
 
 
 @dataclass(frozen=True)
-class Place:
+class WeightsLocation:
     """Where a model's weights are: one checkpoint's folder, or a Hugging Face model."""
 
     kind: WeightsKind
@@ -51,10 +51,10 @@ class BaseSearch:
     verifies: bool = True  # whether to hash another format's files; one rank of a job does
     _used: set[str] = field(default_factory=set)
 
-    def find(self, folder: Path, base: Base) -> Place:
+    def find(self, folder: Path, base: Base) -> WeightsLocation:
         """The base of the checkpoint in `folder`. No older checkpoint could stand in for it."""
         changed = None
-        for location in (*self.given, *_recorded(folder, base), *self.hints):
+        for location in (*self.given, *_likely_locations(folder, base), *self.hints):
             for place in _places(location, base, is_given=location in self.given):
                 if (difference := self._difference(place, base)) is None:
                     self._used.add(location)
@@ -74,7 +74,7 @@ class BaseSearch:
                 "on the model there; leave it out, or name the right one with --lora-base."
             )
 
-    def _difference(self, place: Place, base: Base) -> str | None:
+    def _difference(self, place: WeightsLocation, base: Base) -> str | None:
         if not (self.verifies or place.kind == "megatron_lite"):
             return None
         try:
@@ -87,11 +87,13 @@ class BaseSearch:
         return f"whose {names[0]} has changed" if names else None
 
 
-def adopt(place: Place, save: str, known: Base | None, say: Callable[[str], None]) -> Base:
-    """The record for a run that saves adapters of this base in `save`. One rank calls this."""
+def record_base(
+    place: WeightsLocation, save: str, known: Base | None, say: Callable[[str], None]
+) -> Base:
+    """The manifest's entry for a base, which is also marked as needed by `save`. For one rank."""
     try:
         if place.kind == "megatron_lite":
-            _claim(place.folder, save)
+            _mark_needed(place.folder, save)
     except OSError as error:
         say(
             f"WARNING: cannot write in {place.folder} ({error.strerror}), so the run that saved it "
@@ -105,7 +107,7 @@ def adopt(place: Place, save: str, known: Base | None, say: Callable[[str], None
     return Base(place.kind, location, sha256, os.path.relpath(location, real_path(save)))
 
 
-def _claim(base: Path, save: str) -> None:
+def _mark_needed(base: Path, save: str) -> None:
     name = os.fsencode(real_path(save))
     (base / NEEDED_BY).mkdir(exist_ok=True)
     with (base / NEEDED_BY / f"{hashlib.sha256(name).hexdigest()[:16]}.txt").open("wb") as file:
@@ -114,14 +116,14 @@ def _claim(base: Path, save: str) -> None:
         os.fsync(file.fileno())
 
 
-def claimants(folder: Path) -> list[str]:
+def dependent_runs(folder: Path) -> list[str]:
     """The runs that need a checkpoint. One that is gone may only have moved, so it still counts."""
     paths = (folder / NEEDED_BY / name for name in folders.names_in(folder / NEEDED_BY))
     return [read_range(path, 0, 4096).decode(errors="replace").strip() for path in paths]
 
 
-def _recorded(folder: Path, base: Base) -> list[str]:
-    """Where it was; where it is if both have moved; and where a run that went back has put it."""
+def _likely_locations(folder: Path, base: Base) -> list[str]:
+    """The base's recorded path, its path relative to the adapter, and any `.replaced` copies."""
     places = [base.location]
     if base.relative_path:
         places.append(os.path.normpath(Path(real_path(str(folder))).parent / base.relative_path))
@@ -133,11 +135,11 @@ def _recorded(folder: Path, base: Base) -> list[str]:
     return places
 
 
-def _places(location: str, base: Base, is_given: bool) -> Iterator[Place]:
+def _places(location: str, base: Base, is_given: bool) -> Iterator[WeightsLocation]:
     """The models of the base's kind at a location. A save folder may hold several."""
     if base.commit and location == base.location:
         source = hub.with_listing(ModelSource(location, base.commit), lambda note: None)
-        yield Place(base.kind, source)
+        yield WeightsLocation(base.kind, source)
     elif is_folder(root := Path(location)):
         saved = [folders.iteration_folder(root, i) for i in folders.saved_iterations(root)]
         found = None
@@ -146,10 +148,10 @@ def _places(location: str, base: Base, is_given: bool) -> Iterator[Place]:
         if found and found.kind == base.kind:
             others = saved if base.kind == "megatron_lite" else []
             for each in dict.fromkeys([*found.candidates[:1], *others]):
-                yield Place(base.kind, ModelSource(str(each)))
+                yield WeightsLocation(base.kind, ModelSource(str(each)))
     elif is_given and not os.path.lexists(location):
         source = hub.with_listing(hub.find_model("--lora-base", location), lambda note: None)
-        yield from [Place("huggingface", source)] * (base.kind == "huggingface")
+        yield from [WeightsLocation("huggingface", source)] * (base.kind == "huggingface")
 
 
 def _sha256(path: Path) -> str:

@@ -81,7 +81,7 @@ class PeftAdapter:
 
 
 def read_adapter(folder: Path, base: ModelSource | str | None) -> PeftAdapter:
-    """`base` stands in for the model that the adapter's config names."""
+    """Read and check a PEFT folder. `base` overrides the model that its config names."""
     try:
         given = decode_json(
             dict[str, Any],
@@ -177,7 +177,7 @@ def _find_base(folder: Path, settings: _Settings, given: str | None) -> ModelSou
 
 
 class _TensorReader:
-    """Takes from `shapes` the tensors that it can explain."""
+    """Matches an adapter's tensors to the base's modules. Any left over at the end is an error."""
 
     def __init__(self, path: Path, described: huggingface.HfModel, base: str) -> None:
         self.path, self._family, self._model = path, described.family, described.model

@@ -49,7 +49,7 @@ def read_stored(read: Callable[[], T], path: Path) -> T:
 
 
 def read_range(path: Path, position: int, length: int) -> bytearray:
-    """So many bytes of a file, or fewer where it ends. Each attempt opens the file anew."""
+    """Read `length` bytes, or fewer at the file's end. Each attempt opens the file anew."""
 
     def read() -> bytearray:
         with path.open("rb") as file:
@@ -63,7 +63,7 @@ def read_range(path: Path, position: int, length: int) -> bytearray:
 
 
 def is_file(path: Path) -> bool:
-    """As `Path.is_file`, which takes some failures of the file system for a no."""
+    """`Path.is_file`, but a failing file system is retried and raises, and never gives False."""
     return stat.S_ISREG(_mode_of(path))
 
 
@@ -72,7 +72,7 @@ def is_folder(path: Path) -> bool:
 
 
 def real_path(path: str) -> str:
-    """As `os.path.realpath`, which takes a link that it fails to read for no link."""
+    """`os.path.realpath`, but a link that cannot be read is retried, not left unresolved."""
     try:
         return with_retries(lambda: os.path.realpath(path, strict=True), Path(path))
     except _NOT_THERE:

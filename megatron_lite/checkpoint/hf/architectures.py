@@ -16,9 +16,14 @@ from megatron_lite.formats.hf_rotary import ROPE_SCALING_FIELDS
 from megatron_lite.spec.rotary import RotarySpec, has_rope
 
 # Fields that do not change what a trained model computes, so that a family may lack them.
-_INERT = {"padded_vocab_size", "hidden_dropout", "init_method_std", "embedding_init_method_std"}
-_INERT |= {"mtp_num_layers", "mtp_use_repeated_layer"}
-_INERT_WITHOUT_ROPE = {"rotary_base", "rotary_percent", *ROPE_SCALING_FIELDS}
+_IGNORED_FIELDS = {
+    "padded_vocab_size",
+    "hidden_dropout",
+    "init_method_std",
+    "embedding_init_method_std",
+}
+_IGNORED_FIELDS |= {"mtp_num_layers", "mtp_use_repeated_layer"}
+_IGNORED_WITHOUT_ROPE = {"rotary_base", "rotary_percent", *ROPE_SCALING_FIELDS}
 _BIASES = "biases (see --disable-bias-linear and --add-qkv-bias)"
 _OPTION_NAMES = dict.fromkeys(BIAS_FIELDS, _BIASES) | {
     "rope_scaling": "--use-rope-scaling",
@@ -46,7 +51,7 @@ class ExportTarget:
 
 
 def choose_target(model: ModelConfig, original_type: str | None) -> ExportTarget:
-    """The original family if it fits, or else the first that does. Refuses by what one lacks."""
+    """The original family if it fits, else the first that does. An error names what is missing."""
     targets = [
         ExportTarget(name, _fit(model, family))
         for name, family in MODEL_FAMILIES.items()
@@ -91,7 +96,7 @@ def export_notices(model: ModelConfig, target: ExportTarget) -> Iterator[str]:
 
 
 def _fit(model: ModelConfig, family: ModelFamily) -> ModelConfig:
-    """Change what export can fold into the weights. A tensor that only the family has is zero."""
+    """An equivalent model in the family's form. Export converts the weights, or adds zeros."""
     keys, fixed = family.keys, family.fixed
     always_on = (*BIAS_FIELDS, "moe_router_enable_expert_bias")
     changes: dict[str, Any] = {field: True for field in always_on if fixed.get(field)}
@@ -145,26 +150,28 @@ def _unsupported_options(target: ExportTarget) -> Iterator[str]:
     model, family = target.model, MODEL_FAMILIES[target.model_type]
     hidden, heads, values = model.hidden_size, model.num_attention_heads, vars(model)
     config = ConfigReader(config_json(target, {}), "", family.defaults)
-    inert = _INERT | {"vocab_size"} | (set() if has_rope(model) else _INERT_WITHOUT_ROPE)
+    ignored = (
+        _IGNORED_FIELDS | {"vocab_size"} | (set() if has_rope(model) else _IGNORED_WITHOUT_ROPE)
+    )
     assumed = {"num_query_groups": heads, "kv_channels": hidden / heads} | family.fixed
     assumed |= {name: formula(values) for name, formula in family.derived.items()}
     if has_rope(model) and model.rope_scaling and model.rotary_seq_len_interpolation_factor:
         yield "--use-rope-scaling together with --rotary-seq-len-interpolation-factor"
-        inert.add("rotary_seq_len_interpolation_factor")
+        ignored.add("rotary_seq_len_interpolation_factor")
     for field in fields(model):
         name, imported = field.name, assumed.get(field.name, field.default)
         if key := family.keys.get(name):
             imported = MISSING
             with suppress(ConfigError):
                 imported = key.read(config, name, values)
-        if name not in inert and not _is_close(values[name], imported):
+        if name not in ignored and not _is_close(values[name], imported):
             yield _option_name(name, values[name])
     if hidden % heads and family.heads_divide_hidden_size:
         yield "--hidden-size that the heads do not divide"
 
 
 def _is_close(ours: Any, theirs: Any) -> bool:
-    """A flag can give the root of a number only to so many digits."""
+    """Equality, to six digits for floats: a flag gives a square root only approximately."""
     are_floats = isinstance(ours, float) and isinstance(theirs, float)
     return math.isclose(ours, theirs, rel_tol=1e-6) if are_floats else bool(ours == theirs)
 

@@ -1,37 +1,34 @@
 """Exports a checkpoint as a folder that transformers loads, one tensor at a time."""
 
-import json
 import math
 from collections.abc import Callable, Iterator
-from contextlib import suppress
-from itertools import chain
 from pathlib import Path
-from typing import Any, cast
+from typing import cast
 
 import torch
 from torch import Tensor
 
 from megatron_lite.checkpoint import durable_io
 from megatron_lite.checkpoint.chunks import FusedTensor, StoredChunks, read_rows
+from megatron_lite.checkpoint.durable_io import staged, write_json
 from megatron_lite.checkpoint.hf.architectures import (
     ExportTarget,
     choose_target,
     config_json,
     export_notices,
 )
+from megatron_lite.checkpoint.hf.export_tokenizer import (
+    NO_ORIGIN,
+    check_auto_tokenizer,
+    write_tokenizer,
+)
 from megatron_lite.checkpoint.hf.tensors import hf_tensors, mtp_copies
 from megatron_lite.checkpoint.lora.base import merged_for_export
-from megatron_lite.checkpoint.save_folder import staged
-from megatron_lite.config import ModelConfig, TokenizerConfig
-from megatron_lite.data.sft.stops import reasoning_closers
-from megatron_lite.data.stop_ids import stop_ids
-from megatron_lite.data.tokenizers import load_tokenizer
-from megatron_lite.errors import ConfigError
+from megatron_lite.config import ModelConfig
 from megatron_lite.formats.hf_families import MODEL_FAMILIES
 from megatron_lite.formats.huggingface import WEIGHTS, WEIGHTS_INDEX
 from megatron_lite.formats.lora_base import BaseSearch
 from megatron_lite.formats.manifest import (
-    HuggingFaceOrigin,
     Manifest,
     read_manifest,
     stored_tokenizer,
@@ -44,17 +41,13 @@ from megatron_lite.spec.tensors import ParamSpec
 _Reader = Callable[[ParamSpec], Tensor]
 RowConverter = Callable[[ParamSpec, Tensor], Tensor]
 
-NO_ORIGIN = HuggingFaceOrigin({}, {})
-FILE_BYTES = 5 * 10**9
-_TEST_TEXT = "It's 2048 tokens:  don't\n\n  SPLIT(x[0]), s'il vous pla\u00eet."
-
 
 def export_huggingface(
     folder: Path,
     output: Path,
     say: Callable[[str], None],
     dtype: str | None = None,
-    file_bytes: int = FILE_BYTES,
+    file_bytes: int = durable_io.EXPORT_FILE_BYTES,
     search: BaseSearch | None = None,
 ) -> ExportTarget:
     """Write `output` atomically, with any adapter merged. `dtype` defaults to that of training."""
@@ -71,7 +64,7 @@ def write_model(
     manifest: Manifest,
     say: Callable[[str], None],
     dtype: str | None,
-    file_bytes: int = FILE_BYTES,
+    file_bytes: int = durable_io.EXPORT_FILE_BYTES,
 ) -> ExportTarget:
     """Write these weights, with the settings and the tokenizer of the checkpoint in `folder`."""
     model, origin = manifest.settings.model, manifest.huggingface or NO_ORIGIN
@@ -86,20 +79,8 @@ def write_model(
     config |= tokens | {"eos_token_id": tokens["eos_token_id"][0]}
     write_json(output / "config.json", config)
     if manifest.tokenizer.tokenizer_type != "NullTokenizer":
-        _check_tokenizer(output, stored_tokenizer(folder, manifest), target, say)
+        check_auto_tokenizer(output, stored_tokenizer(folder, manifest), target, say)
     return target
-
-
-def write_tokenizer(
-    output: Path, folder: Path, manifest: Manifest, say: Callable[[str], None]
-) -> dict[str, Any]:
-    """Write a checkpoint's tokenizer and generation config. Returns the special token ids."""
-    origin, tokenizer = manifest.huggingface or NO_ORIGIN, stored_tokenizer(folder, manifest)
-    tokens = _write_tokenizer(output, tokenizer, origin, manifest.data_state, say)
-    # With `_from_model_config` set, transformers would rebuild it and lose the stop tokens.
-    generation = origin.generation_config | tokens | {"_from_model_config": False}
-    write_json(output / "generation_config.json", generation)
-    return tokens
 
 
 def _write_weights(
@@ -127,9 +108,8 @@ def _write_weights(
     weight_map: dict[str, str] = {}
     for number, keys in enumerate(groups, 1):
         name = f"model-{number:05d}-of-{len(groups):05d}.safetensors" if groups[1:] else WEIGHTS
-        header = durable_io.safetensors_header({k: (dtypes[k], tensors[k].shape) for k in keys})
-        values = map(durable_io.bytes_of, content(keys))
-        durable_io.write_file(folder / name, chain([header], values))
+        layout = {key: (dtypes[key], tensors[key].shape) for key in keys}
+        durable_io.write_safetensors(folder / name, layout, content(keys))
         weight_map |= dict.fromkeys(keys, name)
     if groups[1:]:
         index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": weight_map}
@@ -180,51 +160,3 @@ def row_converter(model: ModelConfig, target: ModelConfig) -> RowConverter:
         return values
 
     return convert
-
-
-def _write_tokenizer(
-    folder: Path,
-    config: TokenizerConfig,
-    origin: HuggingFaceOrigin,
-    data_state: dict[str, Any] | None,
-    say: Callable[[str], None],
-) -> dict[str, Any]:
-    """Save the tokenizer. Returns the special token ids, including every stop token."""
-    tokenizer = load_tokenizer(config)
-    if config.tokenizer_type == "NullTokenizer":
-        say("NullTokenizer has no text, so the export has no tokenizer")
-        return {"bos_token_id": None, "pad_token_id": None, "eos_token_id": [tokenizer.eod]}
-    converted = tokenizer.huggingface()
-    with durable_io.wrap_os_errors("write the tokenizer in", folder):
-        tokenizer.save_huggingface(folder)
-    stops = stop_ids(tokenizer, origin, data_state, say)
-    with suppress(ConfigError):  # a template that cannot be probed
-        for token in reasoning_closers(converted):
-            if (number := converted.convert_tokens_to_ids(token)) in stops:
-                say(
-                    f"WARNING: {token} is a stop token, but it also closes a reply's reasoning; if "
-                    f"the model still reasons, remove {number} from generation_config.json"
-                )
-    return {
-        "bos_token_id": converted.bos_token_id,
-        "pad_token_id": converted.pad_token_id,
-        "eos_token_id": stops,
-    }
-
-
-def _check_tokenizer(
-    folder: Path, config: TokenizerConfig, target: ExportTarget, say: Callable[[str], None]
-) -> None:
-    """Warn if AutoTokenizer overrides the tokenizer's files, as it does for some families."""
-    from transformers import AutoTokenizer
-
-    theirs = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    if load_tokenizer(config).encode_batch([_TEST_TEXT]) != [theirs.encode(_TEST_TEXT)]:
-        say(
-            f"WARNING: for a {target.model_type} model, AutoTokenizer splits text in another way "
-            "than training did; load the tokenizer with PreTrainedTokenizerFast.from_pretrained"
-        )
-
-
-def write_json(path: Path, value: dict[str, Any]) -> None:
-    durable_io.write_file(path, [json.dumps(value, indent=2, sort_keys=True).encode(), b"\n"])

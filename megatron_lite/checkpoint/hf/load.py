@@ -41,7 +41,7 @@ def open_huggingface(
     candidates = (hf_tensors(spelling, model) for spelling in spellings)
     expected = max(candidates, key=lambda tensors: len(tensors.keys() & stored.keys()))
     head = stored.pop(family.lm_head, None) if model.tied_embeddings else None
-    if head and not _are_alike(stored.setdefault(next(iter(expected)), head), head):
+    if head and not _is_copy(stored.setdefault(next(iter(expected)), head), head):
         raise ConfigError(
             f"config.json of {location} has tie_word_embeddings = true, but {family.lm_head} "
             "differs from the embeddings; set it to false."
@@ -53,7 +53,7 @@ def open_huggingface(
     ):
         raise CheckpointError(f"{location} does not match its own config.json: {difference}")
     for key, original in mtp_copies(family, model).items():
-        if key in copies and not _are_alike(copies[key], stored[original]):
+        if key in copies and not _is_copy(copies[key], stored[original]):
             say(f"WARNING: {key} differs from {original}, which multi-token prediction uses here")
     chunks: dict[str, list[StoredChunk]] = {}
     for key, tensor in expected.items():
@@ -141,14 +141,14 @@ def _read_slice(
 def _read_interleaved(
     read: Callable[[Slices], Tensor], parts: int, turn: int, part: int, slices: Slices
 ) -> Tensor:
-    """A slice of one of several equal parts, which take turns of `turn` rows."""
+    """Read a slice of one of several equal parts that are interleaved `turn` rows at a time."""
     rows, period = slices[0], parts * turn
     covering = slice(rows.start // turn * period, -(-rows.stop // turn) * period)
     values = read((covering, *slices[1:])).unflatten(0, (-1, parts, turn))[:, part].flatten(0, 1)
     return values.narrow(0, rows.start % turn, rows.stop - rows.start)
 
 
-def _are_alike(first: StoredTensor, second: StoredTensor) -> bool:
+def _is_copy(first: StoredTensor, second: StoredTensor) -> bool:
     """Whether one is a copy of the other. Tensors that trained apart differ in any few rows."""
     if first.shape != second.shape or len(first.shape) != 2:
         return False

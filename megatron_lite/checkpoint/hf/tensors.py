@@ -13,7 +13,7 @@ from megatron_lite.spec.tensors import ParamSpec, Shape
 
 @dataclass(frozen=True)
 class HfTensor:
-    """A stack of experts has a slice for each, by its index. Any other has one, with no index."""
+    """One tensor of a transformers model. A stack of experts has a slice for each, by index."""
 
     slices: dict[tuple[int, ...], FusedTensor] = field(default_factory=dict)
 
@@ -28,7 +28,7 @@ class HfTensor:
 
 
 def hf_tensors(family: ModelFamily, model: ModelConfig) -> dict[str, HfTensor]:
-    """By key, in the order of the forward pass."""
+    """The model's tensors by transformers' key, in the order of the forward pass."""
     tensors: defaultdict[str, HfTensor] = defaultdict(HfTensor)
     for param in model_spec(model).parameters.values():
         key, target, index = _locate(family, param, model.num_layers)
@@ -40,7 +40,7 @@ def hf_tensors(family: ModelFamily, model: ModelConfig) -> dict[str, HfTensor]:
 
 
 def mtp_copies(family: ModelFamily, model: ModelConfig) -> dict[str, str]:
-    """DeepSeek stores the embedding and the head again in each MTP module. By key, the original."""
+    """Each MTP module's copy of the embedding and the head, mapped to the original's key."""
     embedding = f"{family.prefix}{family.modules['embedding.word']}.weight"
     head = embedding if model.tied_embeddings else family.lm_head
     return {

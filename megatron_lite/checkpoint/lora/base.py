@@ -12,7 +12,7 @@ from megatron_lite.checkpoint.settings import stored_shapes
 from megatron_lite.checkpoint.shard_files import open_chunks
 from megatron_lite.config import ModelConfig, ModelSource
 from megatron_lite.formats import huggingface
-from megatron_lite.formats.lora_base import BaseSearch, Place
+from megatron_lite.formats.lora_base import BaseSearch, WeightsLocation
 from megatron_lite.formats.manifest import Manifest, read_manifest
 
 
@@ -42,7 +42,7 @@ def merged_for_export(
 
 
 def _open_checkpoint(folder: Path, manifest: Manifest, search: BaseSearch) -> StoredModel:
-    place, settings = Place("megatron_lite", ModelSource(str(folder))), manifest.settings
+    place, settings = WeightsLocation("megatron_lite", ModelSource(str(folder))), manifest.settings
     chunks = open_chunks(folder, manifest, stored_shapes(manifest))
     if not (settings.lora and manifest.base):
         return StoredModel(place, chunks)
@@ -51,13 +51,13 @@ def _open_checkpoint(folder: Path, manifest: Manifest, search: BaseSearch) -> St
     return StoredModel(place, adapter.merged(), adapter)
 
 
-def _open_base(place: Place, model: ModelConfig, search: BaseSearch) -> StoredModel:
+def _open_base(place: WeightsLocation, model: ModelConfig, search: BaseSearch) -> StoredModel:
     if place.kind == "megatron_lite":
         return _open_checkpoint(place.folder, read_manifest(place.folder), search)
     if place.kind == "megatron":
         return StoredModel(place, open_megatron(place.folder, model)[0])
     source = place.source
     described = huggingface.describe(huggingface.read_hf_config(source), source.location)
-    # What there is to say of it was said when the run began.
+    # Its notices were printed when the run began.
     chunks = open_huggingface(source, described, mtp_modules(model), lambda note: None)
     return StoredModel(place, chunks)

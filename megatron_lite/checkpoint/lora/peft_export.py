@@ -7,7 +7,6 @@ matrices or for an adapter on top of another, their factors go side by side, and
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -15,19 +14,19 @@ import torch
 from torch import Tensor
 
 from megatron_lite.checkpoint import durable_io
-from megatron_lite.checkpoint.chunks import FusedTensor, StoredChunk
+from megatron_lite.checkpoint.chunks import (
+    FusedTensor,
+    StoredChunk,
+    read_box,
+    select_rows,
+)
+from megatron_lite.checkpoint.durable_io import staged
 from megatron_lite.checkpoint.hf import export
 from megatron_lite.checkpoint.hf.architectures import ExportTarget, choose_target
+from megatron_lite.checkpoint.hf.export_tokenizer import NO_ORIGIN, write_tokenizer
 from megatron_lite.checkpoint.hf.tensors import HfTensor, hf_tensors
 from megatron_lite.checkpoint.lora.base import open_model
-from megatron_lite.checkpoint.lora.weights import (
-    Adapter,
-    StoredModel,
-    moved_rows,
-    read_box,
-    with_rows,
-)
-from megatron_lite.checkpoint.save_folder import staged
+from megatron_lite.checkpoint.lora.weights import Adapter, StoredModel, with_grown_vocabulary
 from megatron_lite.config import TRAINING_ONLY_FIELDS, ModelConfig
 from megatron_lite.errors import ConfigError
 from megatron_lite.formats import huggingface, peft
@@ -40,7 +39,7 @@ from megatron_lite.spec.model import model_spec
 from megatron_lite.spec.tensors import ParamSpec, Shape
 
 BASE_FOLDER = "base"
-_FREE_OF_THE_BASE = (
+_MAY_DIFFER_FROM_BASE = (
     *TRAINING_ONLY_FIELDS,
     "vocab_size",
     "mtp_num_layers",
@@ -78,9 +77,9 @@ def export_peft(
     if manifest.settings.model.mtp_num_layers:
         say("the adapters of multi-token prediction are left out, as transformers does not run it")
 
-    source, described = root.place.source, _as_transformers_loads(root, model)
+    source, described = root.place.source, _loadable_base(root, model)
     target = choose_target(
-        model, (described or manifest.huggingface or export.NO_ORIGIN).config.get("model_type")
+        model, (described or manifest.huggingface or NO_ORIGIN).config.get("model_type")
     )
     family = peft.spellings(MODEL_FAMILIES[target.model_type])[1]
     weights = hf_tensors(family, target.model)
@@ -105,7 +104,7 @@ def export_peft(
                     f"PeftModel.from_pretrained, call resize_token_embeddings({model.vocab_size})"
                 )
         else:
-            name, base = str(output / BASE_FOLDER), with_rows(root.chunks, model)
+            name, base = str(output / BASE_FOLDER), with_grown_vocabulary(root.chunks, model)
             say(f"transformers cannot load the base as training did, so it is written to {name}")
             export.write_model(staging / BASE_FOLDER, base, folder, manifest, say, dtype)
         tensors = {f"{peft.PREFIX}{path}{peft.TOKEN_ROWS}": values for path, values in rows.items()}
@@ -113,18 +112,18 @@ def export_peft(
             stem = peft.PREFIX + _wrapped_path(key, factors)
             tensors |= {stem + peft.FACTOR_A: each.a, stem + peft.FACTOR_B: each.b}
         _write_tensors(staging / peft.WEIGHTS, tensors, getattr(torch, dtype or "float32"))
-        export.write_tokenizer(staging, folder, manifest, say)
-        export.write_json(staging / PEFT_CONFIG, config | {"base_model_name_or_path": name})
+        write_tokenizer(staging, folder, manifest, say)
+        durable_io.write_json(staging / PEFT_CONFIG, config | {"base_model_name_or_path": name})
     return name
 
 
-def _as_transformers_loads(base: StoredModel, model: ModelConfig) -> huggingface.HfModel | None:
-    """The base's description, if transformers makes of it the very model that was adapted."""
+def _loadable_base(base: StoredModel, model: ModelConfig) -> huggingface.HfModel | None:
+    """The base's description, or None if transformers would not load it as training did."""
     if base.place.kind != "huggingface":
         return None
     source = base.place.source
     described = huggingface.describe(huggingface.read_hf_config(source), source.location)
-    free = {name: getattr(model, name) for name in _FREE_OF_THE_BASE}
+    free = {name: getattr(model, name) for name in _MAY_DIFFER_FROM_BASE}
     if model.position_embedding_type != "learned_absolute":
         free["max_position_embeddings"] = model.max_position_embeddings
     is_converted = described.is_multimodal or described.quantization
@@ -168,12 +167,12 @@ def _factors(
 def _token_rows(
     stored: StoredModel, model: ModelConfig, family: ModelFamily, ids: Sequence[int]
 ) -> dict[str, Tensor]:
-    """By the path of their module. PEFT ties an output layer's rows where its matrix is tied."""
-    spec, places = model_spec(model), [(id_, row) for row, id_ in enumerate(ids)]
+    """The trained vocabulary rows, by module path. PEFT ties them where the matrices are tied."""
+    spec = model_spec(model)
     paths = {spec.output.weight.name: "lm_head"}
     paths[spec.word_embedding.name] = family.prefix + family.modules["embedding.word"]
     return {
-        path: _read(list(moved_rows(stored.chunks[name], places)), (len(ids), model.hidden_size))
+        path: _read(select_rows(stored.chunks[name], ids), (len(ids), model.hidden_size))
         for name, path in paths.items()
         if ids
     }
@@ -194,7 +193,9 @@ def _config(
     modules = [name for key, name in names.items() if key not in bare]
     ends = {name.rpartition(".")[2] for name in modules}
     alike = [key for key in weights if key.removesuffix(".weight").rpartition(".")[2] in ends]
-    sizes = {key: (each.rank, _plain(each.scale * each.rank)) for key, each in factors.items()}
+    sizes = {
+        key: (each.rank, _int_if_whole(each.scale * each.rank)) for key, each in factors.items()
+    }
     rank, alpha = Counter(sizes.values()).most_common(1)[0][0]
     config = {
         "peft_type": "LORA",
@@ -214,12 +215,12 @@ def _config(
 
 
 def _wrapped_path(key: str, adapted: Iterable[str]) -> str:
-    """PEFT wraps a layer's experts once for each adapted stack, the down projections' last."""
+    """The module path in PEFT's keys. It wraps experts once for each stack, `down_proj` last."""
     path, _, name = key.rpartition(".")
     return path + ".base_layer" * (name == "gate_up_proj" and f"{path}.down_proj" in adapted)
 
 
-def _plain(alpha: float) -> float:
+def _int_if_whole(alpha: float) -> float:
     """Other readers of PEFT's format expect an integer."""
     return round(alpha) if abs(alpha - round(alpha)) < 1e-12 * alpha else alpha
 
@@ -229,6 +230,5 @@ def _read(chunks: Sequence[StoredChunk], shape: Shape) -> Tensor:
 
 
 def _write_tensors(path: Path, tensors: dict[str, Tensor], dtype: torch.dtype) -> None:
-    header = durable_io.safetensors_header({k: (dtype, (*t.shape,)) for k, t in tensors.items()})
-    values = (durable_io.bytes_of(tensor.to(dtype)) for tensor in tensors.values())
-    durable_io.write_file(path, chain([header], values))
+    layout = {key: (dtype, tuple(tensor.shape)) for key, tensor in tensors.items()}
+    durable_io.write_safetensors(path, layout, (tensor.to(dtype) for tensor in tensors.values()))

@@ -11,19 +11,21 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from megatron_lite.checkpoint.chunks import READ_ELEMENTS, Slices, StoredChunk, narrow
+from megatron_lite.checkpoint.chunks import (
+    READ_ELEMENTS,
+    Slices,
+    StoredChunk,
+    count_rows,
+    moved_rows,
+    narrow,
+    read_box,
+    select_rows,
+)
 from megatron_lite.checkpoint.durable_io import DTYPES
 from megatron_lite.checkpoint.hf.files import StoredTensor, tensors_in
 from megatron_lite.checkpoint.hf.load import split_fused
 from megatron_lite.checkpoint.hf.tensors import HfTensor, hf_tensors
-from megatron_lite.checkpoint.lora.weights import (
-    Adapter,
-    StoredModel,
-    count_rows,
-    moved_rows,
-    read_box,
-    with_rows,
-)
+from megatron_lite.checkpoint.lora.weights import Adapter, StoredModel, with_grown_vocabulary
 from megatron_lite.errors import ConfigError
 from megatron_lite.formats import peft
 from megatron_lite.spec.model import ModelSpec, model_spec
@@ -54,7 +56,7 @@ def open_peft(found: peft.PeftAdapter, base: StoredModel, say: Callable[[str], N
 
 
 def _factors(a: StoredTensor, b: StoredTensor, weight: HfTensor, spec: ModelSpec) -> _Named:
-    """In a stack, A's rows go expert by expert, and in B's columns the experts take turns."""
+    """Our A and B chunks. For stacked experts, A's rows are by expert, B's columns interleaved."""
     experts = len(weight.slices)
     rank = a.shape[0] // experts
     for expert, fused in enumerate(weight.slices.values()):
@@ -77,10 +79,13 @@ def _token_rows(
     base: StoredModel,
     say: Callable[[str], None],
 ) -> _Named:
-    tables = {name: list(chunks) for name, chunks in with_rows(base.chunks, found.model).items()}
+    tables = {
+        name: list(chunks)
+        for name, chunks in with_grown_vocabulary(base.chunks, found.model).items()
+    }
     for name, key in found.resized.items():
         old, new = count_rows(base.chunks[name]), stored[key].shape[0]
-        if not _starts_alike(stored[key], base.chunks[name], min(old, new)):
+        if not _first_rows_equal(stored[key], base.chunks[name], min(old, new)):
             raise ConfigError(
                 f"{found.path} has {key}, which differs from the base's; merge the adapter in "
                 "PEFT, and give that model to --pretrained-checkpoint."
@@ -90,12 +95,11 @@ def _token_rows(
         tables[name] += narrow([_whole(stored[key])], 0, old, new - old, old)
     for name, (key, ids) in found.trained_rows.items():
         tables[name] += moved_rows([_whole(stored[key])], enumerate(ids))
-    places = [(id_, row) for row, id_ in enumerate(found.lora.token_ids)]
     for matrix, rows in spec.token_rows.items():
-        yield rows.name, list(moved_rows(tables[matrix.name], places))
+        yield rows.name, select_rows(tables[matrix.name], found.lora.token_ids)
 
 
-def _starts_alike(saved: StoredTensor, base: Sequence[StoredChunk], rows: int) -> bool:
+def _first_rows_equal(saved: StoredTensor, base: Sequence[StoredChunk], rows: int) -> bool:
     step = max(1, READ_ELEMENTS // saved.shape[1])
     boxes = (
         (slice(i, min(i + step, rows)), slice(0, saved.shape[1])) for i in range(0, rows, step)

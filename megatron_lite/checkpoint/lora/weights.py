@@ -1,19 +1,25 @@
 """A stored model with its adapters: merging them, and the first values of a run's own."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import groupby
 
-import torch
 from torch import Tensor
 
-from megatron_lite.checkpoint.chunks import Slices, StoredChunk, StoredChunks, load_shards, narrow
-from megatron_lite.checkpoint.upcycling import drawn
+from megatron_lite.checkpoint.chunks import (
+    Slices,
+    StoredChunk,
+    StoredChunks,
+    count_rows,
+    moved_rows,
+    read_box,
+    select_rows,
+    zero_chunk,
+)
+from megatron_lite.checkpoint.initial_values import initial_chunks
 from megatron_lite.config import Config, LoraConfig, ModelConfig
 from megatron_lite.errors import ConfigError
-from megatron_lite.formats.lora_base import Place
-from megatron_lite.parallel.sharded_tensor import ShardedTensor
+from megatron_lite.formats.lora_base import WeightsLocation
 from megatron_lite.spec.model import ModelSpec, model_spec, spec_of
 from megatron_lite.spec.tensors import LoraSpec
 
@@ -37,7 +43,7 @@ class Adapter:
 
     def merged(self) -> StoredChunks:
         """The base with `scale * B @ A` added and the trained rows in place, read on demand."""
-        chunks = dict(with_rows(self.base.chunks, self.model))
+        chunks = dict(with_grown_vocabulary(self.base.chunks, self.model))
         for name, lora in self.spec.adapted.items():
             if lora.a.name in self.chunks:  # PEFT has none for MTP
                 read = partial(_read_merged, chunks[name], self.chunks, lora)
@@ -50,7 +56,7 @@ class Adapter:
 
 @dataclass(frozen=True)
 class StoredModel:
-    place: Place
+    place: WeightsLocation
     chunks: StoredChunks  # with any adapter merged
     adapter: Adapter | None = None
 
@@ -71,48 +77,28 @@ def check_trainable(base: StoredModel, config: Config, new_tokens: range) -> Non
         )
 
 
-def first_adapters(chunks: StoredChunks, config: Config, earlier: Adapter | None) -> StoredChunks:
-    """Those of a run that starts from the model in `chunks`, or goes on with an `earlier` one."""
+def initial_adapters(chunks: StoredChunks, config: Config, earlier: Adapter | None) -> StoredChunks:
+    """A run's initial adapter tensors, over the model in `chunks`: `earlier`'s, or new ones."""
     spec, old = spec_of(config), earlier.chunks if earlier else {}
     factors = (factor for lora in spec.adapted.values() for factor in (lora.a, lora.b))
-    first = {p.name: old.get(p.name) or drawn(p, spec, config.training.seed) for p in factors}
-    places = [(id_, row) for row, id_ in enumerate(config.lora.token_ids if config.lora else ())]
+    first = {
+        p.name: old.get(p.name) or initial_chunks(p, spec, config.training.seed) for p in factors
+    }
+    token_ids = config.lora.token_ids if config.lora else ()
     for matrix, rows in spec.token_rows.items():
-        first[rows.name] = list(moved_rows(chunks[matrix.name], places))
+        first[rows.name] = select_rows(chunks[matrix.name], token_ids)
     return first
 
 
-def with_rows(chunks: StoredChunks, model: ModelConfig) -> StoredChunks:
-    """A base, with rows of zeros for the tokens that it lacks. An adapter holds those rows."""
+def with_grown_vocabulary(chunks: StoredChunks, model: ModelConfig) -> StoredChunks:
+    """A base model with rows of zeros for the tokens that it lacks, which an adapter holds."""
     spec, grown = model_spec(model), dict(chunks)
     for name in {spec.word_embedding.name, spec.output.weight.name}:
         rows = count_rows(chunks[name])
         if rows < model.vocab_size:
             size = (model.vocab_size - rows, model.hidden_size)
-            zeros = StoredChunk((rows, 0), size, torch.zeros(()).expand(size).__getitem__)
-            grown[name] = [*chunks[name], zeros]
+            grown[name] = [*chunks[name], zero_chunk((rows, 0), size)]
     return grown
-
-
-def count_rows(chunks: Sequence[StoredChunk]) -> int:
-    return max(chunk.offset[0] + chunk.size[0] for chunk in chunks)
-
-
-def moved_rows(
-    chunks: Sequence[StoredChunk], moves: Iterable[tuple[int, int]]
-) -> Iterator[StoredChunk]:
-    """Some rows of a stored matrix as rows of another. Each move is (old row, new row)."""
-    for _, run in groupby(enumerate(moves), lambda m: (m[1][0] - m[0], m[1][1] - m[0])):
-        (old, new), *rest = (move for _, move in run)
-        yield from narrow(chunks, 0, old, 1 + len(rest), new)
-
-
-def read_box(chunks: Sequence[StoredChunk], slices: Slices) -> Tensor:
-    """A block of a stored matrix, in fp64."""
-    values = torch.empty([axis.stop - axis.start for axis in slices], dtype=torch.float64)
-    corner = tuple(axis.start for axis in slices)
-    load_shards([ShardedTensor("", (), corner, values)], {"": chunks})
-    return values
 
 
 def _read_merged(

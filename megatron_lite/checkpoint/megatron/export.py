@@ -21,17 +21,18 @@ from megatron_lite.checkpoint.chunks import (
     narrow,
     read_rows,
     with_mean_rows,
+    zero_chunk,
 )
+from megatron_lite.checkpoint.durable_io import staged
 from megatron_lite.checkpoint.lora.base import merged_for_export
 from megatron_lite.checkpoint.megatron.flags import (
-    as_megatron_holds,
     export_notices,
     model_flags,
     tokenizer_flags,
+    with_megatron_biases,
 )
 from megatron_lite.checkpoint.megatron.tensors import megatron_tensors, stacked
 from megatron_lite.checkpoint.megatron.torch_dist import Entry, write_checkpoint
-from megatron_lite.checkpoint.save_folder import staged
 from megatron_lite.config import ModelConfig, TokenizerConfig
 from megatron_lite.data.tokenizers import HUGGING_FACE_TYPES, load_tokenizer
 from megatron_lite.formats.folders import TRACKER, VOCABULARY
@@ -41,7 +42,6 @@ from megatron_lite.spec.model import model_spec
 from megatron_lite.spec.tensors import Shape
 
 FLAGS_FILE = "flags.txt"
-FILE_BYTES = 5 * 10**9
 CHUNK_ELEMENTS = 2**23  # the most in a chunk, which is also the least that a loader can read
 
 _PRECISION = {"bfloat16": ["--bf16"], "float16": ["--fp16"]}
@@ -54,7 +54,7 @@ def export_megatron(
     output: Path,
     say: Callable[[str], None],
     dtype: str | None = None,
-    file_bytes: int = FILE_BYTES,
+    file_bytes: int = durable_io.EXPORT_FILE_BYTES,
     search: BaseSearch | None = None,
 ) -> str:
     """Write `output` atomically, and return its flags, quoted for a shell.
@@ -63,7 +63,7 @@ def export_megatron(
     """
     manifest = read_manifest(folder)
     saved, dtype = manifest.settings.model, dtype or manifest.settings.dtype
-    model = as_megatron_holds(saved)
+    model = with_megatron_biases(saved)
     words = model_flags(model) + _PRECISION.get(dtype, [])
     for notice in export_notices(saved):
         say(notice)
@@ -117,7 +117,7 @@ def _joined(fused: FusedTensor, chunks: StoredChunks) -> list[StoredChunk]:
     joined: list[StoredChunk] = []
     start = 0
     for group, part in product(range(fused.groups), fused.parts):
-        zeros = StoredChunk((0,), part.shape, torch.zeros(()).expand(part.shape).__getitem__)
+        zeros = zero_chunk((0,), part.shape)
         count = part.shape[0] // fused.groups
         joined += narrow(chunks.get(part.name, [zeros]), 0, group * count, count, start)
         start += count

@@ -14,8 +14,8 @@ from megatron_lite.errors import ConfigError
 _Values = dict[str, Any]  # by flag: its value, True for a switch, or None or False to leave it out
 
 # No flag of the architecture sets these, and they leave the meaning of trained weights alone.
-_UNSAID = ("vocab_size", "padded_vocab_size", "init_method_std", "embedding_init_method_std")
-_FIELDS = [field.name for field in fields(ModelConfig) if field.name not in _UNSAID]
+_NOT_EXPORTED = ("vocab_size", "padded_vocab_size", "init_method_std", "embedding_init_method_std")
+_FIELDS = [field.name for field in fields(ModelConfig) if field.name not in _NOT_EXPORTED]
 _MODEL_FLAGS = [flag for flag in FLAGS if flag.dest in _FIELDS and not flag.alias_for]
 _INTEGERS = ("--rotary-base", "--rotary-seq-len-interpolation-factor")  # to Megatron's parser
 _ACTIVATIONS = ("swiglu", "squared_relu", "quick_geglu")  # each has a flag of its name
@@ -27,7 +27,7 @@ _OPTION_NAMES = {
 }
 
 
-def as_megatron_holds(model: ModelConfig) -> ModelConfig:
+def with_megatron_biases(model: ModelConfig) -> ModelConfig:
     """The model with any biases that Megatron needs besides its own. As zeros they change nothing.
 
     Megatron has one switch for all biases, and only with that is its GELU the tanh form.
@@ -39,7 +39,7 @@ def as_megatron_holds(model: ModelConfig) -> ModelConfig:
 
 
 def model_flags(model: ModelConfig) -> list[str]:
-    """Only Megatron's flags. They are parsed again, so an option that they miss is refused."""
+    """Megatron's flags for the model. They are parsed back, and any difference is refused."""
     values = _same_named(_MODEL_FLAGS, model) | _derived(model)
     words = _words(values)
     lacking = list(_beyond_megatrons_limits(model, values))
@@ -56,7 +56,7 @@ def model_flags(model: ModelConfig) -> list[str]:
 
 
 def export_notices(model: ModelConfig) -> Iterator[str]:
-    if as_megatron_holds(model) != model:
+    if with_megatron_biases(model) != model:
         yield "Megatron has one switch for all biases, so those that the model lacks are zeros"
     if model.activation == "gelu_tanh" and model.num_experts:
         yield (

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from megatron_lite.checkpoint.save_folder import iterations_to_delete, last_good_iterations
+from megatron_lite.checkpoint.retention import iterations_to_delete, last_good_iterations
 from megatron_lite.config import CheckpointConfig
 from tests.checkpoint.support import iteration, saved, train
 
