@@ -6,8 +6,14 @@ from typing import Any
 
 from megatron_lite.arguments.flag import Flag, Flags
 from megatron_lite.arguments.parser import shorten
-from megatron_lite.arguments.values import ABOVE_ZERO, SIZE, Choice, Integer, LayerPattern
-from megatron_lite.errors import ConfigError
+from megatron_lite.arguments.values import (
+    ABOVE_ZERO,
+    SIZE,
+    Choice,
+    Integer,
+    LayerPattern,
+    check_pattern_length,
+)
 
 _WINDOW, _SKIP = "--window-size", "--window-attn-skip-freq"
 
@@ -50,7 +56,7 @@ ATTENTION = (
 
 
 def window_fields(flags: Flags, num_layers: int, window: int | None = None) -> dict[str, Any]:
-    """The sliding window's `ModelConfig` fields. Any without effect keeps its default.
+    """The sliding window's `ModelConfig` fields. A field that has no effect keeps its default.
 
     `window` is that of a pretrained model, which stands in for the flag.
     """
@@ -73,9 +79,5 @@ def _windowed_layers(flags: Flags, num_layers: int) -> tuple[int, ...]:
         return ()
     if isinstance(pattern, int):
         pattern = tuple(int(layer % pattern != 0) for layer in range(1, num_layers + 1))
-    if len(pattern) != num_layers:
-        raise ConfigError(
-            f"{_SKIP} lists {len(pattern)} layers; give a 0 or 1 for each of the model's "
-            f"{num_layers} layers."
-        )
+    check_pattern_length(_SKIP, pattern, num_layers)
     return () if all(pattern) else pattern

@@ -1,4 +1,4 @@
-"""DPO's flags, and what it asks of the others: a policy that starts out as its reference."""
+"""DPO's flags, and its checks of the others, so that the policy starts equal to the reference."""
 
 from dataclasses import replace
 

@@ -79,7 +79,7 @@ _ARCHITECTURE = ("Model", "Positions", "Multi-latent attention", "Mixture of exp
 
 @dataclass(frozen=True)
 class _LoadingOnly(SftConfig):
-    """Generation loads a model and a chat template as SFT does, and takes no step."""
+    """The recipe of generation: it loads a model and a chat template as SFT does, and no more."""
 
     logs_training = False
 

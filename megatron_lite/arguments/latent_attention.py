@@ -42,7 +42,7 @@ def without_unused_attention_flags(flags: Flags, is_latent: bool) -> Flags:
 
 
 def with_latent_flags(flags: Flags, model: ModelConfig) -> ModelConfig:
-    """The model with the fields that MLA derives. As in Megatron, only its output has a bias."""
+    """Fill in the fields that MLA derives. As in Megatron, only its output layer has a bias."""
     if not model.multi_latent_attention:
         return model
     return replace(

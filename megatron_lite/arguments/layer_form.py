@@ -60,7 +60,7 @@ def activation_flags(flags: Flags) -> Iterator[tuple[str, str]]:
 
 
 def checked_layer_form(flags: Flags, model: ModelConfig) -> ModelConfig:
-    """`model` with the defaults of what has no effect on it, so that equal models compare equal."""
+    """Check `model`, and reset the fields that have no effect, so equal models compare equal."""
     if model.parallel_residual_shared_norm and model.norm_placement == "post":
         raise ConfigError(
             "--parallel-residual-shared-norm shares the norm before the branches, and "

@@ -39,7 +39,7 @@ LORA = (
 
 
 def with_adapter_source(flags: Flags, checkpoint: CheckpointConfig) -> CheckpointConfig:
-    """A run starts from --lora-adapter as from any checkpoint. The pretrained one is its base."""
+    """Make --lora-adapter the checkpoint to start from, and --pretrained-checkpoint its base."""
     if not (adapter := flags.lora_adapter):
         return checkpoint
     if checkpoint.finetune:
@@ -97,7 +97,10 @@ def lora_from_flags(
 
 
 def _continued(flags: Flags, inherited: InheritedSettings) -> LoraConfig | None:
-    """The stored adapters, unless the run merges them, or found them unasked in its --save."""
+    """The stored adapters, if the run continues them: by --lora-adapter, or on a resume.
+
+    An automatic resume from --save counts only with --lora-rank or --skip-train.
+    """
     is_asked = flags.lora_rank or flags.skip_train or not inherited.is_auto_resumed
     return inherited.lora if flags.lora_adapter or (inherited.is_resumed and is_asked) else None
 
@@ -110,15 +113,17 @@ def _no_adapter(location: str) -> ConfigError:
 
 
 def _modules_of(names: Sequence[str], model: ModelConfig) -> dict[str, tuple[int, ...]]:
-    """The named modules in the model's order, each with its layers. None stands for all."""
+    """The named modules in the model's order, each with its layers. `()` stands for all."""
     present = linear_modules(model)
     words = [word for name in names for word in name.replace(",", " ").split()]
-    places = {place for word in words or [peft_names.ALL_LINEAR] for place in _named(word, present)}
+    places = {
+        place for word in words or [peft_names.ALL_LINEAR] for place in _places_named(word, present)
+    }
     chosen = {m: tuple(n for n in layers if (n, m) in places) for m, layers in present.items()}
     return {m: () if layers == present[m] else layers for m, layers in chosen.items() if layers}
 
 
-def _named(name: str, present: dict[str, tuple[int, ...]]) -> Iterator[tuple[int, str]]:
+def _places_named(name: str, present: dict[str, tuple[int, ...]]) -> Iterator[tuple[int, str]]:
     shown = f"{_TARGETS} {shorten(name)}"
     if name.rpartition(".")[2] in (*peft_names.EMBEDDINGS, *peft_names.OUTPUTS):
         raise ConfigError(

@@ -20,14 +20,14 @@ def with_checked_mtp(model: ModelConfig) -> ModelConfig:
 
 
 def mtp_warnings(flags: Flags, config: Config) -> list[str]:
-    """For the flags that judge a run by its validation loss, where only MTP's layers train."""
-    judges = flags.present("--early-stopping-patience", "--keep-best-checkpoint")
-    if not (judges and (spec := spec_of(config)).mtp):
+    """Warn of flags that follow the validation loss, if only the MTP layers train."""
+    given = flags.present("--early-stopping-patience", "--keep-best-checkpoint")
+    if not (given and (spec := spec_of(config)).mtp):
         return []
     if spec.output.needs_dgrad or spec.output.weight.trains or config.lora:
         return []
     return [
         f"WARNING: {name} follows the validation loss, which is the next token's and cannot "
         "improve while --freeze leaves only multi-token prediction to train; leave the flag out"
-        for name in judges
+        for name in given
     ]

@@ -6,7 +6,15 @@ from dataclasses import replace
 from typing import Any
 
 from megatron_lite.arguments.flag import Flag, Flags
-from megatron_lite.arguments.values import ABOVE_ZERO, NUMBER, SIZE, Choice, Float, LayerPattern
+from megatron_lite.arguments.values import (
+    ABOVE_ZERO,
+    NUMBER,
+    SIZE,
+    Choice,
+    Float,
+    LayerPattern,
+    check_pattern_length,
+)
 from megatron_lite.config import ModelConfig, RopeScaling, YarnScaling
 from megatron_lite.errors import ConfigError
 from megatron_lite.spec.layout_checks import nearest_multiples
@@ -91,7 +99,9 @@ def with_rotary_flags(flags: Flags, model: ModelConfig) -> ModelConfig:
         window_rotary_base=flags.window_rotary_base,
         yarn=_yarn(flags, None) if is_yarn else None,
     )
-    return replace(model, softmax_scale=model.softmax_scale or _unstretched_scale(flags, model))
+    return replace(
+        model, softmax_scale=model.softmax_scale or _mla_scale_without_yarn(flags, model)
+    )
 
 
 def rotary_fields_set(flags: Flags, model: ModelConfig) -> Iterator[tuple[str, str, Any]]:
@@ -104,7 +114,7 @@ def rotary_fields_set(flags: Flags, model: ModelConfig) -> Iterator[tuple[str, s
     rows: list[tuple[str, str, Any]] = [
         (_TYPE, "position_embedding_type", _stored_type(flags, model)),
         (chooser, "yarn", model.yarn if is_yarn else None),
-        (chooser, "softmax_scale", _unstretched_scale(flags, model) or model.softmax_scale),
+        (chooser, "softmax_scale", _mla_scale_without_yarn(flags, model) or model.softmax_scale),
         ("--use-rope-scaling", "rope_scaling", scaling),
         (
             "--rope-scaling-factor",
@@ -185,7 +195,7 @@ def _without_unused(flags: Flags, model: ModelConfig, is_yarn: bool) -> Flags:
         drop(f"under {_MLA}", *fixed, *_PLAIN_SCALING, "--no-rope-freq")
         if not is_yarn:
             drop("under --rope-type rope", "--mscale", "--yarn-attention-factor", _LATENT_CONTEXT)
-            if not _unstretched_scale(flags, model):
+            if not _mla_scale_without_yarn(flags, model):
                 drop("under --rope-type rope", *_YARN_FIELDS)
         if flags.position_embedding_type == "none":
             flags.notes.append(f"{_TYPE} none has no effect under {_MLA}, which always has RoPE")
@@ -220,8 +230,8 @@ def _yarn(flags: Flags, start: YarnScaling | None) -> YarnScaling | None:
     return None
 
 
-def _unstretched_scale(flags: Flags, model: ModelConfig) -> float | None:
-    """Megatron's MLA puts YaRN's gain on its scores even under --rope-type rope."""
+def _mla_scale_without_yarn(flags: Flags, model: ModelConfig) -> float | None:
+    """MLA's softmax scale under --rope-type rope, where Megatron still applies YaRN's gain."""
     gain = YarnScaling(flags.rotary_scaling_factor).gain(flags.mscale_all_dim)
     applies = model.multi_latent_attention and flags.rope_type == "rope" and gain != 1
     return gain**2 / math.sqrt(model.kv_channels) if applies else None
@@ -233,11 +243,7 @@ def _layers_without_rope(flags: Flags, num_layers: int) -> tuple[int, ...]:
         return ()
     if isinstance(pattern, int):
         pattern = tuple(int(layer % pattern == 0) for layer in range(1, num_layers + 1))
-    if len(pattern) != num_layers:
-        raise ConfigError(
-            f"--no-rope-freq lists {len(pattern)} layers; give a 0 or 1 for each of the model's "
-            f"{num_layers} layers."
-        )
+    check_pattern_length("--no-rope-freq", pattern, num_layers)
     if not any(pattern):
         flags.notes.append(f"--no-rope-freq has no effect on a model of {num_layers} layers")
     return pattern if any(pattern) else ()

@@ -19,7 +19,7 @@ _DENSE_WIDTH, _EXPERT_WIDTH = "--ffn-hidden-size", "--moe-ffn-hidden-size"
 
 
 def upcycled_model(flags: Flags, inherited: InheritedSettings | None) -> ModelConfig:
-    """A command that is run again inherits from its own checkpoint, and gets the same model."""
+    """The sparse model. A rerun inherits from its own checkpoint, and gets the same model."""
     if not flags.num_experts:
         raise ConfigError(f"{_UPCYCLING} needs --num-experts, the experts that each MLP becomes.")
     if not (flags.load or flags.pretrained_checkpoint):
@@ -46,7 +46,7 @@ def upcycled_model(flags: Flags, inherited: InheritedSettings | None) -> ModelCo
 
 
 def _dense_from_flags(flags: Flags) -> ModelConfig:
-    """As in Megatron, --ffn-hidden-size is an expert's width, unless another flag gives that."""
+    """The dense model. As in Megatron, --ffn-hidden-size is by default an expert's width."""
     dense = model_from_flags(flags.without(*(flag.name for flag in EXPERTS)))
     if flags.moe_ffn_hidden_size in (None, dense.ffn_hidden_size):
         slices = flags.moe_upcycling_granularity or 1
@@ -62,7 +62,7 @@ def _inherited_dense(flags: Flags, inherited: InheritedSettings) -> ModelConfig:
 
 
 def _expert_width(flags: Flags, dense: int) -> int:
-    """The one width that all the given flags mean."""
+    """An expert's width, on which all the given flags must agree."""
     meant = {name: flags.given[name] for name in flags.present(_EXPERT_WIDTH, _DENSE_WIDTH)}
     if meant.get(_DENSE_WIDTH) == dense:
         del meant[_DENSE_WIDTH]

@@ -11,6 +11,7 @@ from typing import Protocol
 
 from megatron_lite.arguments.parser import closest_match, shorten
 from megatron_lite.config import FP32_MAX, FP32_TINY
+from megatron_lite.errors import ConfigError
 
 
 class ValueType(Protocol):
@@ -132,6 +133,14 @@ class LayerPattern:
                     if n * max(len(x), 1) <= LAYERS.maximum:
                         return x * n
         raise ValueError
+
+
+def check_pattern_length(flag: str, pattern: tuple[int, ...], num_layers: int) -> None:
+    if len(pattern) != num_layers:
+        raise ConfigError(
+            f"{flag} lists {len(pattern)} layers; give a 0 or 1 for each of the model's "
+            f"{num_layers} layers."
+        )
 
 
 @dataclass(frozen=True)

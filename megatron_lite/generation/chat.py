@@ -26,8 +26,8 @@ class Chat:
         self._system: list[Message] = []
         self._turns: list[Message] = []
 
-    def hear(self, line: str) -> Prompt | None:
-        """The prompt for the reply to a line, or None if the line needs no reply."""
+    def handle_line(self, line: str) -> Prompt | None:
+        """Run a /command, or add a message. Returns the prompt to generate from, if any."""
         command, _, rest = line.strip().partition(" ")
         if encoding_problem(line):
             self._say("the line is not valid UTF-8, and is left out")
@@ -49,7 +49,7 @@ class Chat:
         self._turns.append(text_message("assistant", text))
 
     def _ask(self, question: Message) -> Prompt:
-        """Forgets the earliest exchanges, until the model's positions leave room for the reply."""
+        """Add the question and return its prompt. Old exchanges are dropped to make room."""
         turns, positions = [*self._turns, question], self._encoder.max_positions
         most = positions - min(self._max_new_tokens, positions // 2)
         for first in range(0, len(turns) - 1, 2):

@@ -189,7 +189,7 @@ class _Batch:
         return None
 
     def _pack(self) -> None:
-        """Lay the tokens that the cache lacks end to end. With no rows, there is only padding."""
+        """Pack the tokens that are not yet cached into one input. With no rows, it is padding."""
         spans = [
             range(0 if self._cache.is_prefill else len(r.ids) - 1, len(r.ids)) for r in self._own
         ]

@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 
 class EvalPrompts:
-    """A run's prompts, if it has any. All ranks make the same calls."""
+    """Generates for a run's --eval-prompts, if it has any. All ranks make the same calls."""
 
     def __init__(
         self, config: Config, tokenizer: Tokenizer, parallel: ParallelContext, log: RunLog

@@ -87,10 +87,10 @@ def _read_row(row: Mapping[str, Any], is_rendered: re.Pattern[str] | None) -> Pr
     """A row of SFT or DPO goes through that recipe's reader, so its prompt is the trained one."""
     fields = {k.strip().lower(): v for k, v in row.items() if not is_missing(v) and v != ""}
     if any(fields.get(key) for key in REJECTED_KEYS):
-        return _before_the_replies(read_pair(row, is_rendered or re.compile("")))
+        return _prompt_of_pair(read_pair(row, is_rendered or re.compile("")))
     if (whole := _as_conversation(fields, has_template=is_rendered is not None)) is not None:
         chat = read_conversation(whole)
-        return PromptRow(_awaiting_reply(chat.messages), chat.unread, chat.tools)
+        return PromptRow(_without_final_replies(chat.messages), chat.unread, chat.tools)
     reader = ValueReader()
     with reader.fields(row, "row") as given:
         if (text := given.take("prompt", "text")) is None:
@@ -104,13 +104,13 @@ def _read_row(row: Mapping[str, Any], is_rendered: re.Pattern[str] | None) -> Pr
     return PromptRow(text, reader.unread)
 
 
-def _before_the_replies(pair: Pair) -> PromptRow:
+def _prompt_of_pair(pair: Pair) -> PromptRow:
     if isinstance(sides := pair.sides, TextPair):
         words = (_WORD.findall(text) for text in (sides.chosen, sides.rejected))
         text = sides.prompt or "".join(_common_start(*words))
         return PromptRow(text, pair.unread, is_rendered=True)
     shared = _common_start(sides[0].messages, sides[1].messages)
-    return PromptRow(_awaiting_reply(shared), pair.unread, sides[0].tools)
+    return PromptRow(_without_final_replies(shared), pair.unread, sides[0].tools)
 
 
 def _common_start(first: list[T], second: list[T]) -> list[T]:
@@ -118,7 +118,7 @@ def _common_start(first: list[T], second: list[T]) -> list[T]:
     return [item for item, _ in takewhile(lambda items: items[0] == items[1], both)]
 
 
-def _awaiting_reply(conversation: list[Message]) -> list[Message]:
+def _without_final_replies(conversation: list[Message]) -> list[Message]:
     messages = list(conversation)
     while messages and messages[-1]["role"] == "assistant":
         messages.pop()

@@ -38,7 +38,7 @@ class PromptEncoder:
         self._template: ChatTemplate | None = None
 
     def text(self, text: str) -> Prompt:
-        """With any BOS that the tokenizer adds. An empty text starts after an end of document."""
+        """Encode plain text, with any BOS that the tokenizer adds. An empty text becomes an EOD."""
         tokenizer = self._tokenizer
         try:
             ids = self._encode(text, lambda text: tokenizer.encode_batch([text])[0])
@@ -48,7 +48,7 @@ class PromptEncoder:
         return self._checked(Prompt(text, tuple(ids or [tokenizer.eod])))
 
     def chat(self, messages: list[Message], tools: Tools = None) -> Prompt:
-        """The template writes every special token, so the tokenizer adds none."""
+        """Encode a conversation. The template writes every special token itself."""
         text, backend = self.check_template().generation_prompt(messages, tools), self._transformers
         ids = self._encode(
             text, lambda text: backend.backend_tokenizer.encode(text, add_special_tokens=False).ids
@@ -89,12 +89,12 @@ class PromptEncoder:
 
     @cached_property
     def _appends_eod(self) -> bool:
-        """Some tokenizers end every text, after which a model would start another."""
+        """Whether the tokenizer appends an EOD, after which a model would start another text."""
         probes = self._tokenizer.encode_batch(["0", "1"])
         return all(ids[-1:] == [self._tokenizer.eod] for ids in probes)
 
     def _encode(self, text: str, encode: Callable[[str], list[int]]) -> list[int]:
-        """Refuses a huge text by its start alone."""
+        """`encode(text)`, but a huge text is refused after tokenizing only its start."""
         start = text[: (self.max_positions + 64) * _CHARACTERS_PER_TOKEN]
         if start != text and len(encode(start)) > self.max_positions + 1:
             raise self._too_long(f"{len(text):,} characters")

@@ -111,7 +111,7 @@ class _Session:
         conversation = chat.Chat(encoder, settings.max_new_tokens, self._say)
         self._say(chat.HELP)
         while (line := self._next_line()) is not None and line.strip() != chat.EXIT:
-            if prompt := conversation.hear(line):
+            if prompt := conversation.handle_line(line):
                 (result,) = self._generate([prompt], [""], settings)
                 conversation.add_reply(result.text)
                 # So that a question asked again, after /clear, gets another sample.

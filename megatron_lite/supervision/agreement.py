@@ -131,7 +131,7 @@ def _differing(values: Mapping[str, str], barrier: StoreBarrier) -> list[str]:
 
 @contextmanager
 def _probe_folder(save: Path | None, barrier: StoreBarrier) -> Iterator[Facts]:
-    """Whether ranks with different paths in --save mean one folder, as all write a checkpoint."""
+    """Check with a probe file that the ranks' different --save paths lead to one shared folder."""
     name = f".probe-{uuid.uuid4().hex}"
     if save and barrier.rank == 0:
         with suppress(OSError):  # all ranks then agree, and the first write explains the error

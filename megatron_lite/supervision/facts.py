@@ -8,17 +8,17 @@ from typing import Any, NamedTuple, Self
 from megatron_lite.arguments.table import FLAGS
 from megatron_lite.config import Blend, Config, ModelSource
 
-# These may differ. They place or name one rank's own output, or pace its own waits. The device
-# and the pretrained model are compared by other means.
-_OWN_TO_A_RANK = frozenset({
+# These may differ between ranks: they set one rank's own outputs and timeouts. The device and the
+# pretrained model are compared by other means.
+_PER_RANK_FIELDS = frozenset({
     "data_cache_path", "metrics_file", "tensorboard_dir", "wandb_project", "wandb_exp_name",
     "wandb_entity", "wandb_save_dir", "profile", "use_pytorch_profiler", "profile_step_start",
     "profile_step_end", "profile_ranks", "exit_duration_in_mins", "distributed_timeout_minutes",
     "hang_timeout_seconds", "startup_timeout_seconds", "save_timeout_seconds",
     "distributed_backend", "pretrained_source", "logging_level",
 })  # fmt: skip
-# Of these, and of every path, only whether it is given is a setting.
-_GIVEN_OR_NOT = frozenset({"hooks", "straggler_ctrlr_port"})
+# For these, and for every path, ranks need only agree on whether it is given.
+_PRESENCE_ONLY_FIELDS = frozenset({"hooks", "straggler_ctrlr_port"})
 
 _FLAG_OF_DEST = {flag.dest: flag for flag in FLAGS}
 # For messages only: the flags behind fields that have other names.
@@ -44,6 +44,8 @@ _PREFIXES = {"evaluation": "eval"}  # of a section's flags, where that is not it
 
 
 class Fact(NamedTuple):
+    """One thing that all ranks must agree on, such as a flag's value or a file's hash."""
+
     value: str  # what the ranks compare
     shown: str  # what a message says of it
 
@@ -73,7 +75,7 @@ def settings_of(config: Config) -> Facts:
             parts = zip(("", "the weights ", "the names "), (value.paths, *shape[1:]), strict=True)
             shown = " with ".join(what + _abridged(items) for what, items in parts if items)
             facts[label] = Fact(str(shape), shown)
-        elif is_path or name in _GIVEN_OR_NOT:
+        elif is_path or name in _PRESENCE_ONLY_FIELDS:
             facts[label] = Fact(str(bool(value)), Fact.of(value or None).shown)
         elif isinstance(value, bool):
             is_on = value != label.startswith("--no-")
@@ -96,7 +98,7 @@ def settings_of(config: Config) -> Facts:
 def shared_settings(config: Config) -> Iterator[Setting]:
     labels = set()
     for section, name, value in _leaves(config):
-        if name in _OWN_TO_A_RANK:
+        if name in _PER_RANK_FIELDS:
             continue
         names = (f"{_PREFIXES.get(section, section)}_{name}", name)
         flag = next((_FLAG_OF_DEST[n] for n in names if n in _FLAG_OF_DEST), None)

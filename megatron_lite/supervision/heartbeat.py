@@ -141,7 +141,7 @@ class Heartbeat:
             return None
         if self._fallback:
             return self._find_failed_rank(self._fallback)
-        if limit := self._tracker.passed_limit():
+        if limit := self._tracker.exceeded_limit():
             return self._name_overdue_ranks(limit)
         idle = 0.0 if own.untimed else own.idle
         if max(idle, own.neighbour_silence) >= timeouts.stall:

@@ -63,7 +63,7 @@ class Uptime:
 
 
 class _Age:
-    """For how long a value that is sampled now and then has stayed the same."""
+    """Measures the seconds since a polled value last changed."""
 
     def __init__(self, uptime: Uptime) -> None:
         self._uptime, self._since = uptime, 0.0
@@ -107,8 +107,8 @@ class ProgressTracker:
             self.set_phase(*self._position[:2])
             self._unlimited = outer
 
-    def passed_limit(self) -> Limit | None:
-        """The limit, if any, that this rank's phase or background save has passed."""
+    def exceeded_limit(self) -> Limit | None:
+        """The limit, if any, that this rank's phase or background save has exceeded."""
         unlimited, position, write = self._unlimited, self._position, self.pending_write()
         phase_age, write_age = self._phase_age.of(position), self._write_age.of(write)
         if (limit := self._limits.get(position[0])) and not unlimited and phase_age > limit.seconds:

@@ -29,13 +29,13 @@ class StatusFile:
         """All ranks call this, since any of them may have to write `failed`."""
         with self._barrier.sync_errors():
             if self._path and self._barrier.rank == 0:
-                self._found = self._take(self._path)
+                self._found = self._lock_file(self._path)
         self._found = self._barrier.from_rank_0(self._found)
 
     def claim(self) -> None:
-        """This job is no duplicate: it has its --save folder, and will train."""
+        """Write `running`. Call this once --save is locked, which shows the job is no duplicate."""
         if self._path and self._barrier.rank == 0:
-            if self._found == "locked" and self._take(self._path) == "locked":
+            if self._found == "locked" and self._lock_file(self._path) == "locked":
                 print_stderr(
                     f"warning: another running job writes --exit-status-file {self._path} too; "
                     "give each job its own."
@@ -62,7 +62,8 @@ class StatusFile:
     def close(self) -> None:
         self._lock.close()
 
-    def _take(self, path: Path) -> str:
+    def _lock_file(self, path: Path) -> str:
+        """Lock the file and write `running`, if it is free. Returns the state it was found in."""
         with _explain_os_error(path):
             if not path.is_file():
                 self.write("")

@@ -68,7 +68,7 @@ class Supervisor:
         if not self._single_rank and signal.getsignal(SIGTERM) == signal.SIG_DFL:
             caught.append(SIGTERM)
         self._fatal_sigterm = SIGTERM in caught and SIGTERM not in self._stop_signals
-        self._heartbeat.start(self._meet)
+        self._heartbeat.start(self._await_first_heartbeats)
         self._cleanup.callback(self._heartbeat.close)
         self._cleanup.callback(self._status_file.close)
         self._cleanup.enter_context(self._watchdog.running())
@@ -159,7 +159,7 @@ class Supervisor:
         if self._barrier.rank == 0:
             self._status_file.write(status)
 
-    def _meet(self) -> None:
+    def _await_first_heartbeats(self) -> None:
         """Wait until every rank has sent its first heartbeat."""
         lost = TrainingError("a rank ended or froze just after it had joined the job.")
         timeout = 60 * self.config.cluster.distributed_timeout_minutes

@@ -126,18 +126,18 @@ def test_a_file_with_no_prompts_is_refused(tokenizer, tmp_path):
 
 def test_a_chat_keeps_its_turns_until_it_is_cleared(tokenizer):
     chat = Chat(PromptEncoder(tokenizer, 4096), 16, pytest.fail)
-    assert chat.hear("/system s") is chat.hear("  ") is None
-    assert chat.hear("a").text == chatml("a", system="s")
+    assert chat.handle_line("/system s") is chat.handle_line("  ") is None
+    assert chat.handle_line("a").text == chatml("a", system="s")
     chat.add_reply("b")
-    assert chat.hear("/etc c").text == chatml("a", "b", "/etc c", system="s")
-    assert chat.hear("/clear") is None
-    assert chat.hear("d").text == chatml("d", system="s")
+    assert chat.handle_line("/etc c").text == chatml("a", "b", "/etc c", system="s")
+    assert chat.handle_line("/clear") is None
+    assert chat.handle_line("d").text == chatml("d", system="s")
 
 
 @pytest.mark.parametrize("line", ["/help", "/quit", " /Clear "])
 def test_a_command_that_the_chat_lacks_is_not_sent_to_the_model(tokenizer, line):
     notes = []
-    assert Chat(PromptEncoder(tokenizer, 4096), 16, notes.append).hear(line) is None
+    assert Chat(PromptEncoder(tokenizer, 4096), 16, notes.append).handle_line(line) is None
     assert "/exit" in notes[0]
 
 
@@ -146,9 +146,9 @@ def test_a_long_chat_forgets_its_start_and_a_long_message_is_left_out(tokenizer,
     positions = len(oracle.tokenizer.encode(chatml(*"abc"), add_special_tokens=False)) + room
     chat = Chat(PromptEncoder(tokenizer, positions), room, notes.append)
     for question, reply in ("ab", "cd"):
-        chat.hear(question)
+        chat.handle_line(question)
         chat.add_reply(reply)
     assert not notes
-    assert chat.hear("~" * positions) is None
-    assert chat.hear("e").text == chatml("c", "d", "e")
+    assert chat.handle_line("~" * positions) is None
+    assert chat.handle_line("e").text == chatml("c", "d", "e")
     assert "The message is left out" in notes[0] and "first 2 messages are forgotten" in notes[1]
