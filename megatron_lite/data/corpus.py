@@ -13,6 +13,7 @@ from megatron_lite.data.shards import DATA_SUFFIXES, find_shards
 from megatron_lite.errors import ConfigError, DataError
 
 _MARKUP_SUFFIXES = (".md", ".markdown", ".rst")  # a folder's are read under --text-documents
+_JSON_LINE = re.compile(r'\s*(\[?\s*\{\s*"|"\w+": )')
 _PROSE_LINES, _PROSE_CHARACTERS = 300, 1000  # how many lines are looked at, and how much of each
 
 
@@ -63,7 +64,7 @@ class Corpus:
             self._check_format(file, first)
             records = itertools.chain([first], records)
             by_default = first.is_text and self._text_documents is None
-            yield from self._noting_prose(records) if by_default else records
+            yield from self._checked_lines(file, records) if by_default else records
 
     def _is_read(self, column: str) -> bool:
         return column.lower() in map(str.lower, self.keys)
@@ -82,12 +83,18 @@ class Corpus:
                 f"NOTICE: --text-documents has no effect on {first.path}, which is not plain text",
             )
         if file == STDIN and first.is_text and not self._text_documents:
-            self._say("<stdin> is not JSON, so each line of it is read as a document of plain text")
+            self._say("<stdin> is not JSON or CSV, so each of its lines is read as a document")
 
-    def _noting_prose(self, lines: Iterator[Record]) -> Iterator[Record]:
+    def _checked_lines(self, file: str, lines: Iterator[Record]) -> Iterator[Record]:
+        """Pass on a text's lines, and look at the first for signs that they are no documents."""
         start = []
         for record in itertools.islice(lines, _PROSE_LINES):
             start.append((record.line, record.parse()["text"][:_PROSE_CHARACTERS]))
+            if file == STDIN and _JSON_LINE.match(start[-1][1]):
+                raise DataError(
+                    f"{record.where}: this line looks like JSON, but the first one is not. Remove "
+                    "what precedes the JSON, or give --text-documents line for plain text."
+                )
             yield record
         if looks_like_prose(start):
             self._say_once(

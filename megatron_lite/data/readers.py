@@ -74,7 +74,7 @@ def read_records(
                 on_disk = file is raw and not is_stdin and source.seekable()
                 records = arrow.table_rows(name, file, name if on_disk else None, on_read, is_read)
             else:
-                records = _text_records(name, file, is_stdin, text_documents)
+                records = _text_records(name, file, text_documents, is_read if is_stdin else None)
             for record in records:
                 line = record.line
                 yield record
@@ -134,8 +134,9 @@ class _BlankLimit(io.RawIOBase):
 
 
 def _text_records(
-    path: str, file: Any, is_stdin: bool, documents: TextDocuments | None
+    path: str, file: Any, documents: TextDocuments | None, is_column: Callable[[str], bool] | None
 ) -> Iterator[Record]:
+    """`is_column` is given for standard input, whose format must be told from its start."""
     head, suffix = file.peek(_HEAD_BYTES), format_suffix(path)
     for magic, what in _OTHER_FORMATS.items():
         if re.match(magic, head):
@@ -146,13 +147,22 @@ def _text_records(
     encoding = json.detect_encoding(head)
     errors = "surrogateescape" if encoding.startswith("utf-8") else "surrogatepass"
     text = io.TextIOWrapper(io.BufferedReader(_BlankLimit(path, file), READ_SIZE), encoding, errors)
+    if is_column:
+        suffix = _guess_suffix(head.decode(encoding, "ignore"), None if documents else is_column)
     if suffix in CSV_SUFFIXES:
         return _csv_rows(path, text)
-    if is_stdin:
-        is_text = not _JSON_START.match(head.decode(encoding, "ignore"))
-    else:
-        is_text = suffix in TEXT_SUFFIXES or (documents is not None and suffix not in JSON_SUFFIXES)
-    return _plain_text(path, text, documents or "line") if is_text else _json_records(path, text)
+    if suffix in TEXT_SUFFIXES or (documents and suffix not in JSON_SUFFIXES):
+        return _plain_text(path, text, documents or "line")
+    return _json_records(path, text)
+
+
+def _guess_suffix(start: str, is_column: Callable[[str], bool] | None) -> str:
+    """JSON by its brackets, CSV by a header that names a wanted column, or else plain text."""
+    if _JSON_START.match(start):
+        return ".json"
+    header, *_ = start.lstrip(_BLANKS + "\r").splitlines() or [""]
+    cells = [cell.strip(' "') for cell in re.split("[,\t;|]", header)]
+    return ".csv" if is_column and any(map(is_column, cells)) else ".txt"
 
 
 def _numbered_lines(

@@ -120,6 +120,7 @@ def test_text_under_another_name_needs_the_flag_and_json_ignores_it_aloud(tmp_pa
         b'\r\n[\n {"text": "one\\ntwo"}, {"text": "three"}]',
         json_lines(ROWS).decode().encode("utf-16"),
         *(compress(json_lines(ROWS)) for compress in COMPRESSORS.values()),
+        b'id;Text\r\n1;"one\ntwo"\r\n2;three',
         arrow_bytes(ROWS),
         arrow_bytes(ROWS, pyarrow.ipc.new_file),
     ],
@@ -134,6 +135,8 @@ def test_standard_input_as_text_and_its_mistakes(pipe):
     assert (texts, "is not JSON" in said) == (["[Enter Anna]", "Who?"], True)
     with pytest.raises(UserError, match="<stdin>:2: not valid JSON"):
         read(pipe(b'{"text": "a"}\n{"text'))
+    with pytest.raises(UserError, match="<stdin>:2: this line looks like JSON"):
+        read(pipe(b"// exported today\n" + json_lines(ROWS)))
     with pytest.raises(UserError, match="standard input twice"):
         Corpus(["-", "-"], (), None, print)
 
