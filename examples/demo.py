@@ -1,7 +1,7 @@
-"""From raw text to a fine-tuned model on a laptop, with nothing to download.
+"""From raw text to a chat with a model of your own, on a laptop, with nothing to download.
 
-The text is Python's own help topics. This trains a tokenizer on it, preprocesses it, pretrains a
-small GPT on two ranks, and fine-tunes that to finish sentences. Each command is printed as it runs.
+This trains a tokenizer on Python's help topics, pretrains a small GPT on them with two ranks,
+fine-tunes it to answer questions, and asks it some. docs/tutorial.md explains each step.
 
     python examples/demo.py --output demo-output
 """
@@ -9,42 +9,34 @@ small GPT on two ranks, and fine-tunes that to finish sentences. Each command is
 import argparse
 import json
 import os
-import random
 import re
 import shlex
 import shutil
 import subprocess
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator
 from pathlib import Path
-from pydoc_data.topics import topics
+from typing import Any
 
-import sentencepiece
+EXAMPLES = Path(__file__).resolve().parent
+ROOT = EXAMPLES.parent
 
-ROOT = Path(__file__).resolve().parents[1]
-
-TOKENIZER = "--tokenizer-type GPTSentencePieceTokenizer --tokenizer-model tokenizer.model"
-PREPROCESS = f"--input topics.jsonl --output-prefix topics --append-eod --workers 2 {TOKENIZER}"
-TORCHRUN = (
-    "--nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1"
-)
-PRETRAIN = f"""
-    --num-layers 2 --hidden-size 128 --num-attention-heads 4 --ffn-hidden-size 352 --swiglu
-    --normalization RMSNorm --position-embedding-type rope --disable-bias-linear
-    --hidden-dropout 0 --attention-dropout 0 --seq-length 128 --max-position-embeddings 128
-    --micro-batch-size 4 --global-batch-size 8 --train-iters 300
-    --lr 3e-3 --min-lr 3e-4 --lr-decay-style cosine --lr-warmup-iters 20 --weight-decay 0.1
-    --data-path topics_text_document --split 90,10,0 {TOKENIZER}
-    --log-interval 50 --eval-interval 100 --eval-at-start --full-validation
-    --save pretrained --save-interval 300 --metrics-file pretrained.jsonl
+TEXT = "--input corpus.txt --text-documents paragraph"
+TORCHRUN = """
+    -m torch.distributed.run --nproc-per-node 2
+    --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1
 """
 FINE_TUNE = """
     --pretrained-checkpoint pretrained --data-path chats.jsonl --seq-length 128
-    --micro-batch-size 8 --global-batch-size 16 --train-iters 40 --lr 5e-4
-    --log-interval 10 --eval-interval 20 --eval-at-start
-    --save fine-tuned --save-interval 40 --metrics-file fine-tuned.jsonl
+    --micro-batch-size 8 --global-batch-size 16 --train-iters 200 --lr 2e-3 --lr-decay-style cosine
+    --log-interval 100 --eval-interval 100
 """
-STAGES = ("pretrained", "fine-tuned")
+QUESTIONS = ("What does str.upper do?", "Explain list.append.", "What is set.union for?")
+
+# The parts of a training log that are shown. The whole of it is in the log file.
+_PROGRESS = re.compile(r"iteration +(\d+)/ *(\d+) \|.* lm loss: (\S+)")
+_VALIDATION = re.compile(r"validation loss at iteration (\d+) \| lm loss value: (\S+)")
+_RESULT = re.compile(r"wrote |model: |finished in ")
 
 
 def main() -> None:
@@ -52,84 +44,77 @@ def main() -> None:
     parser.add_argument("--output", type=Path, default=Path("demo-output"), metavar="DIR")
     folder = parser.parse_args().output
     folder.mkdir(parents=True, exist_ok=True)
-    for stage in STAGES:  # of an earlier demo
-        shutil.rmtree(folder / stage, ignore_errors=True)
-        (folder / f"{stage}.jsonl").unlink(missing_ok=True)
+    (folder / "demo.log").unlink(missing_ok=True)
+    shutil.copy(EXAMPLES / "tiny_gpt.yaml", folder)
 
-    texts = paragraphs()
-    write_lines(folder / "topics.jsonl", ({"text": text} for text in texts))
-    write_lines(folder / "chats.jsonl", conversations(texts))
-    train_tokenizer(texts, folder / "tokenizer.model")
-    print(f"wrote {len(texts)} paragraphs, chats made of them, and a tokenizer to {folder}")
-
-    run(folder, [ROOT / "tools/preprocess_data.py"], PREPROCESS)
-    run(
-        folder,
-        ["-m", "torch.distributed.run", *TORCHRUN.split(), ROOT / "pretrain_gpt.py"],
-        PRETRAIN,
-    )
-    run(folder, [ROOT / "finetune_sft.py"], FINE_TUNE)
-
-    print()
-    for stage in STAGES:
-        report(folder, stage)
+    print(f"Every command and all its output go to {folder / 'demo.log'}.")
+    step(folder, "Write some text and chats", "examples/sample_data.py", ".")
+    flags = f"{TEXT} --vocab-size 1024 --chat-tokens --output-prefix tokenizer"
+    step(folder, "Train a tokenizer", "tools/train_tokenizer.py", flags)
+    flags = f"{TEXT} --tokenizer-model tokenizer.model --append-eod --output-prefix corpus"
+    step(folder, "Tokenize the text", "tools/preprocess_data.py", flags)
+    flags = "--config tiny_gpt.yaml"
+    train(folder, "pretrained", "Pretrain on two ranks", "pretrain_gpt.py", flags, TORCHRUN)
+    train(folder, "fine-tuned", "Fine-tune on the chats", "finetune_sft.py", FINE_TUNE)
+    ask(folder)
 
 
-def paragraphs() -> list[str]:
-    """Each only once, since topics overlap and the validation set must not be seen in training."""
-    found = {" ".join(p.split()) for topic in topics.values() for p in topic.split("\n\n")}
-    texts = sorted(text for text in found if len(text) > 60 and text[0].isalpha())
-    random.Random(0).shuffle(texts)
-    return texts
+def step(folder: Path, title: str, script: str, flags: str, launcher: str = "") -> None:
+    print(f"\n{title} ({script})", flush=True)
+    for line in run(folder, script, flags, launcher):
+        if found := _PROGRESS.search(line):
+            print(f"  iteration {found[1]:>3}/{found[2]}: training loss {float(found[3]):.2f}")
+        elif found := _VALIDATION.search(line):
+            print(f"  validation loss at iteration {found[1]}: {float(found[2]):.2f}")
+        elif _RESULT.match(line):
+            print(f"  {re.split('[;|]', line)[0].strip()}")
+        sys.stdout.flush()
 
 
-def conversations(texts: Sequence[str]) -> Iterable[object]:
-    for text in texts:
-        words = re.split(r"(?<=\.) ", text)[0].split()
-        if 8 <= len(words) <= 24:
-            start, end = " ".join(words[: len(words) // 2]), " ".join(words[len(words) // 2 :])
-            question = {"role": "user", "content": f"Finish the sentence: {start}"}
-            yield {"messages": [question, {"role": "assistant", "content": end}]}
+def train(folder: Path, name: str, title: str, script: str, flags: str, launcher: str = "") -> None:
+    metrics = folder / f"{name}.jsonl"
+    shutil.rmtree(folder / name, ignore_errors=True)  # of an earlier demo
+    metrics.unlink(missing_ok=True)
+    flags += f" --eval-at-start --save {name} --metrics-file {metrics.name}"
+    step(folder, title, script, flags, launcher)
+    losses = [record["loss"] for record in read_records(metrics) if record["event"] == "eval"]
+    if losses[-1] >= losses[0]:
+        sys.exit("the validation loss did not fall")
 
 
-def write_lines(path: Path, rows: Iterable[object]) -> None:
-    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+def ask(folder: Path) -> None:
+    rows = ({"messages": [{"role": "user", "content": question}]} for question in QUESTIONS)
+    (folder / "questions.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    (answers := folder / "answers.jsonl").unlink(missing_ok=True)
+    flags = "--load fine-tuned --prompts-file questions.jsonl --temperature 0 --max-new-tokens 40"
+    step(folder, "Ask the model", "tools/generate.py", f"{flags} --metrics-file {answers.name}")
+    texts = [record["text"] for record in read_records(answers) if record["event"] == "generation"]
+    for question, text in zip(QUESTIONS, texts, strict=True):
+        print(f"  > {question}\n  {text}")
 
 
-def train_tokenizer(texts: Sequence[str], path: Path) -> None:
-    with path.open("wb") as file:
-        sentencepiece.SentencePieceTrainer.train(
-            sentence_iterator=iter(texts),
-            model_writer=file,
-            model_type="bpe",
-            vocab_size=1024,
-            byte_fallback=True,
-            normalization_rule_name="identity",  # keeps the line breaks of a chat
-            minloglevel=2,
-        )
-
-
-def run(folder: Path, program: Sequence[str | Path], flags: str) -> None:
-    words = [*map(str, program), *flags.split()]
-    print(f"\n$ python {shlex.join(words)}", flush=True)
+def run(folder: Path, script: str, flags: str, launcher: str) -> Iterator[str]:
+    """Yield a command's lines as they come, and log them. If it fails, show them all and exit."""
+    command = [sys.executable, *launcher.split(), str(ROOT / script), *flags.split()]
     # On the CPU even where there is a GPU, which two ranks could not share.
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     environ = os.environ | {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": loopback}
-    if status := subprocess.run([sys.executable, *words], cwd=folder, env=environ).returncode:
-        sys.exit(status)
+    lines = [f"$ {shlex.join(command)}\n"]
+    with subprocess.Popen(
+        command, cwd=folder, env=environ, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+    ) as process:
+        for line in process.stdout or ():
+            lines.append(line.decode(errors="replace"))
+            yield lines[-1]
+    with (folder / "demo.log").open("a", encoding="utf-8") as log:
+        log.writelines([*lines, "\n"])
+    if process.returncode:
+        sys.stderr.writelines(lines)
+        sys.exit(process.returncode)
 
 
-def report(folder: Path, stage: str) -> None:
-    records = [json.loads(line) for line in (folder / f"{stage}.jsonl").read_text().splitlines()]
-    train, valid = (
-        [r["loss"] for r in records if r["event"] == kind] for kind in ("train", "eval")
-    )
-    print(
-        f"{folder / stage}: training loss {train[0]:.2f} -> {train[-1]:.2f}, "
-        f"validation loss {valid[0]:.2f} -> {valid[-1]:.2f}"
-    )
-    if train[-1] >= train[0] or valid[-1] >= valid[0]:
-        sys.exit("the loss did not fall")
+def read_records(path: Path) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in path.read_bytes().splitlines()]
 
 
 if __name__ == "__main__":
