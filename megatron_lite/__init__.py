@@ -7,11 +7,29 @@ from importlib import import_module
 from typing import Any
 
 __version__ = "0.1.0"
-__all__ = ["Error", "MetricLogger", "TrainingHooks", "finetune", "pretrain"]
+__all__ = [
+    "Block",
+    "ColumnParallelLinear",
+    "Error",
+    "Loss",
+    "MetricLogger",
+    "RowParallelLinear",
+    "RunHandle",
+    "RunResult",
+    "TrainingHooks",
+    "finetune",
+    "pretrain",
+]
 
 _HOMES = {
+    "Block": "model.blocks.public",
+    "ColumnParallelLinear": "model.blocks.public",
     "Error": "errors",
+    "Loss": "data.user_objective",
     "MetricLogger": "metric_logger",
+    "RowParallelLinear": "model.blocks.public",
+    "RunHandle": "run_handle",
+    "RunResult": "state",
     "TrainingHooks": "hooks",
     "finetune": "api",
     "pretrain": "api",

@@ -2,49 +2,74 @@
 
 import shlex
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from typing import Any
 
 from megatron_lite import training
 from megatron_lite.arguments.environment import read_launch
 from megatron_lite.arguments.parse import Invocation, parse
 from megatron_lite.clock import Clock
-from megatron_lite.config import PretrainConfig, RecipeConfig, SftConfig
+from megatron_lite.config import Extensions, PretrainConfig, RecipeConfig, SftConfig
 from megatron_lite.data.sft.streams import UserSet
+from megatron_lite.data.user_dataset import UserDataset
+from megatron_lite.data.user_objective import Loss
 from megatron_lite.errors import ConfigError
 from megatron_lite.hooks import TrainingHooks
 from megatron_lite.planner.memory_warnings import memory_warnings
-from megatron_lite.recipes import build_workload, sft
+from megatron_lite.recipes import build_workload, sft, user_data
 from megatron_lite.run import WorkloadBuilder
+from megatron_lite.state import RunResult
 from megatron_lite.telemetry.console import root_logger_at
 from megatron_lite.telemetry.listing import list_settings
 from megatron_lite.telemetry.run_start import mark_outputs, mark_start
 from megatron_lite.telemetry.streams import flush_safely_at_exit, guard_streams
+from megatron_lite.user_code import Extension
 
 CommandLine = str | Sequence[object]
 
 
 def pretrain(
-    flags: CommandLine, *, hooks: Sequence[TrainingHooks] = (), clock: Clock = time.perf_counter
-) -> None:
+    flags: CommandLine,
+    *,
+    hooks: Sequence[TrainingHooks] = (),
+    spec: Callable[..., Any] | None = None,
+    loss: Loss | Callable[..., Any] | None = None,
+    optimizer: Callable[..., Any] | None = None,
+    train_data: Any = None,
+    valid_sets: Mapping[str, Any] | None = None,
+    clock: Clock = time.perf_counter,
+) -> RunResult:
     """Run what `pretrain_gpt.py FLAGS` runs, as this process's rank of the job.
 
-    `flags` is a list of words, or one string that is split as a shell would split it. `clock`
-    gives the seconds behind every logged time and rate. Failures raise `megatron_lite.Error`.
+    `flags` is a list of words, or one string that is split as a shell would split it. `spec`,
+    `loss` and `optimizer` are the objects that the flags of those names would import. `train_data`
+    and each of the named `valid_sets` have a length and an index. `clock` gives the seconds behind
+    every logged time and rate. Failures raise `megatron_lite.Error`.
     """
-    run_invocation(_parse_flags(flags, PretrainConfig), hooks, clock)
+    passed = _extensions(train_data, spec=spec, loss=loss, optimizer=optimizer)
+    invocation = _parse_flags(flags, PretrainConfig, passed)
+    if invocation.config.recipe.packs_samples:  # --sft selects that recipe here too
+        return run_invocation(invocation, hooks, clock, _finetuning(valid_sets))
+    builder = partial(user_data.pretraining_workload, valid_sets or {})
+    return run_invocation(invocation, hooks, clock, builder)
 
 
 def finetune(
     flags: CommandLine,
     *,
     hooks: Sequence[TrainingHooks] = (),
+    spec: Callable[..., Any] | None = None,
+    loss: Loss | Callable[..., Any] | None = None,
+    optimizer: Callable[..., Any] | None = None,
+    train_data: Any = None,
     valid_sets: Mapping[str, UserSet] | None = None,
     clock: Clock = time.perf_counter,
-) -> None:
-    """As `pretrain`, for `finetune_sft.py`. `valid_sets` are your own named validation sets."""
-    builder = partial(sft.build_workload, valid_sets=valid_sets)
-    run_invocation(_parse_flags(flags, SftConfig), hooks, clock, builder)
+) -> RunResult:
+    """As `pretrain`, for `finetune_sft.py`. Rows are conversations, and a set may be a stream."""
+    passed = _extensions(train_data, spec=spec, loss=loss, optimizer=optimizer)
+    invocation = _parse_flags(flags, SftConfig, passed)
+    return run_invocation(invocation, hooks, clock, _finetuning(valid_sets))
 
 
 def run_invocation(
@@ -52,20 +77,38 @@ def run_invocation(
     hooks: Sequence[TrainingHooks] = (),
     clock: Clock = time.perf_counter,
     builder: WorkloadBuilder = build_workload,
-) -> None:
+) -> RunResult:
     config, level = invocation.config, invocation.config.logging.logging_level
     notes = [*invocation.notes, *memory_warnings(config, invocation.hints)]
     mark_outputs(config.logging.metrics_file, config.logging.tensorboard_dir)
     flush_safely_at_exit()
     with guard_streams("stdout", "stderr"), root_logger_at(level):
         listing = list_settings(invocation.settings, invocation.changed, level)
-        training.pretrain(config, builder, hooks, clock, notes, listing)
+        return training.pretrain(config, builder, hooks, clock, notes, listing)
 
 
-def _parse_flags(flags: CommandLine, recipe: type[RecipeConfig]) -> Invocation:
+def _finetuning(valid_sets: Mapping[str, UserSet] | None) -> WorkloadBuilder:
+    return partial(
+        user_data.finetuning_workload, partial(sft.build_workload, valid_sets=valid_sets)
+    )
+
+
+def _extensions(train_data: Any, **code: object) -> Extensions:
+    given = {
+        kind: Extension.of(f"{kind}=", each) for kind, each in code.items() if each is not None
+    }
+    for kind, extension in given.items():
+        if isinstance(extension.target, str):
+            raise ConfigError(f"{kind}= takes the object itself; give its name to --{kind}.")
+    if train_data is not None:
+        given["train_data"] = Extension.of("train_data=", UserDataset("train_data", train_data))
+    return Extensions(**given)
+
+
+def _parse_flags(flags: CommandLine, recipe: type[RecipeConfig], passed: Extensions) -> Invocation:
     argv = shlex.split(flags) if isinstance(flags, str) else [str(word) for word in flags]
     mark_start(argv)
-    invocation = parse(argv, recipe=recipe, world_size=read_launch().world_size)
+    invocation = parse(argv, recipe=recipe, world_size=read_launch().world_size, passed=passed)
     if invocation.dry_run or invocation.show_batch is not None:
         raise ConfigError("--dry-run and --show-batch start no run; give them to the command.")
     return invocation

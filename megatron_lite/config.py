@@ -6,10 +6,11 @@ are filled in by the recipe: the size of the vocabulary, and the length of a run
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import ClassVar, Literal, Self
 
 from megatron_lite.errors import ConfigError
+from megatron_lite.user_code import Extension
 
 RecipeName = Literal["pretrain", "sft", "dpo"]
 FP32_MAX, FP32_TINY = (2 - 2**-23) * 2.0**127, 2.0**-126  # the range of its normal numbers
@@ -41,6 +42,43 @@ class YarnScaling:
     def gain(self, mscale: float) -> float:
         """YaRN's factor on queries and keys, which keeps attention sharp in the longer context."""
         return 1 + 0.1 * mscale * math.log(self.factor) if self.factor > 1 else 1.0
+
+
+@dataclass(frozen=True)
+class BlockTensor:
+    """A parameter of a user's block. Checkpoints store it, so its names never change."""
+
+    name: str  # within the block
+    shape: tuple[int, ...]  # of the logical tensor
+    tp_axis: int | None = None
+    init_std: float | None = None  # None: the block's constructor gives its values
+    trains: bool = True
+
+
+@dataclass(frozen=True)
+class BlockConfig:
+    """A user's attention or MLP block, as far as it can be known without its code."""
+
+    layer: int
+    slot: Literal["attention", "mlp"]
+    name: str  # of its class, as module:name
+    tensors: tuple[BlockTensor, ...] = ()
+    flops_per_token: int | None = None  # of the forward pass; None: counted from its matrices
+    flops_per_pair: int | None = None  # None: those of the attention that it replaces
+    loss_names: tuple[str, ...] = ()
+    loss_coefficients: tuple[float, ...] = ()
+
+    @property
+    def place(self) -> str:
+        """The prefix of its tensors' logical names."""
+        return f"layers.{self.layer}.{self.slot}"
+
+    @property
+    def is_parallel(self) -> bool:
+        return any(tensor.tp_axis is not None for tensor in self.tensors)
+
+    def __str__(self) -> str:
+        return f"the block {self.name} at {self.place}"
 
 
 @dataclass(frozen=True)
@@ -123,6 +161,7 @@ class ModelConfig:
     moe_router_enable_expert_bias: bool = False
     moe_shared_expert_intermediate_size: int | None = None
     moe_shared_expert_gate: bool = False
+    blocks: tuple[BlockConfig, ...] = ()  # the user's own, once --spec has been called
 
     @property
     def gated_linear_unit(self) -> bool:
@@ -364,11 +403,12 @@ class ScheduleConfig:
 
 
 StorageDtype = Literal["fp32", "bf16"]
+OptimizerName = Literal["adam", "sgd", "muon", "user"]  # the last is `Extensions.optimizer`
 
 
 @dataclass(frozen=True)
 class OptimizerConfig:
-    optimizer: Literal["adam", "sgd", "muon"] = "adam"
+    optimizer: OptimizerName = "adam"
     adam_beta1: float = 0.9
     adam_beta2: float = 0.999
     adam_eps: float = 1e-8
@@ -637,6 +677,20 @@ FLAG_CONFIGS = (
 
 
 @dataclass(frozen=True)
+class Extensions:
+    """The user's own code in a run, besides hooks. A checkpoint records these fields' names."""
+
+    spec: Extension | None = None
+    loss: Extension | None = None
+    optimizer: Extension | None = None
+    train_data: Extension | None = None
+
+    @property
+    def given(self) -> dict[str, Extension]:
+        return {kind: extension for kind, extension in vars(self).items() if extension}
+
+
+@dataclass(frozen=True)
 class Config:
     model: ModelConfig
     training: TrainingConfig
@@ -654,6 +708,9 @@ class Config:
     router: RouterConfig = RouterConfig()
     lora: LoraConfig | None = None
     pretrained_source: ModelSource | None = None  # all ranks take rank 0's at start-up
+    extensions: Extensions = Extensions()
+    # Each flag's final value, by its attribute in Megatron's `args`. Only hooks read these.
+    flag_values: tuple[tuple[str, object], ...] = field(default=(), compare=False, repr=False)
 
     def with_vocabulary(self, tokenizer_size: int) -> Self:
         """Size the embeddings for a tokenizer. A pretrained model never loses rows."""
@@ -673,6 +730,13 @@ class Config:
             return self
         token_ids = tuple(sorted({*self.lora.token_ids, *ids}))
         return replace(self, lora=replace(self.lora, token_ids=token_ids))
+
+    @property
+    def metric_names(self) -> tuple[str, ...]:
+        """What a step logs beside its loss, apart from the routers' and MTP's own."""
+        of_blocks = dict.fromkeys(name for block in self.model.blocks for name in block.loss_names)
+        of_loss = ("cross_entropy",) if self.extensions.loss else ()
+        return (*self.recipe.metric_names, *of_loss, *of_blocks)
 
     @property
     def micro_batch_size(self) -> int:

@@ -4,17 +4,13 @@ from __future__ import annotations
 
 import inspect
 import re
-import sys
-import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from difflib import get_close_matches
-from importlib import import_module
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from megatron_lite.config import Config
 from megatron_lite.errors import ConfigError, TrainingError
+from megatron_lite.user_code import describe_error, import_object
 
 if TYPE_CHECKING:
     from megatron_lite.parallel.context import ParallelContext
@@ -48,6 +44,9 @@ class TrainingHooks:
     def on_train_end(self, step: int, status: str) -> None:
         """After the last evaluation and save. `status` is "finished" or "stopped"."""
 
+    def on_attach(self, run: Any) -> None:
+        """Once, before the others. Keep `run`, a `RunHandle`, to log, read, save or stop."""
+
 
 _HOOK_METHODS = tuple(name for name in vars(TrainingHooks) if name.startswith("on_"))
 
@@ -74,6 +73,13 @@ class HookSet(TrainingHooks):
     def __bool__(self) -> bool:
         return bool(self._hooks)
 
+    @property
+    def take_handle(self) -> bool:
+        return any(_overrides(hook, "on_attach") for hook in self._hooks)
+
+    def on_attach(self, run: Any) -> None:
+        self._call("on_attach", run)
+
     def on_train_start(self, step: int) -> None:
         self._call("on_train_start", step)
 
@@ -92,31 +98,28 @@ class HookSet(TrainingHooks):
     def on_train_end(self, step: int, status: str) -> None:
         self._call("on_train_end", step, status)
 
-    def _call(self, method: str, step: int, *arguments: object) -> None:
+    def _call(self, method: str, *arguments: object) -> None:
+        when = "at start-up" if method == "on_attach" else f"at iteration {arguments[0]}"
         for hook in self._hooks:
+            if method == "on_attach" and not _overrides(hook, method):
+                continue  # a hook that answers to any name expects a step as the first argument
             if call := getattr(hook, method, None):
                 try:
-                    call(step, *arguments)
+                    call(*arguments)
                 except (Exception, SystemExit) as error:  # an exit would hang the other ranks
-                    failure = f"the hook {_name_of(hook)} failed in {method} at iteration {step}"
-                    raise TrainingError(f"{failure}: {_describe_error(error)}") from error
+                    failure = f"the hook {_name_of(hook)} failed in {method} {when}"
+                    raise TrainingError(f"{failure}: {describe_error(error)}") from error
 
 
 def load_hook(name: str) -> TrainingHooks:
-    """Make an instance of `module:Class`. The working directory is searched after `sys.path`."""
-    module_name, _, class_name = name.partition(":")
-    if not (class_name.isidentifier() and all(map(str.isidentifier, module_name.split(".")))):
-        raise ConfigError(
-            f"--hooks {name} is not of the form module:Class; "
-            f"for the class Notify in my_hooks.py, give my_hooks:Notify."
-        )
+    """Make an instance of `module:Class`."""
+    hook_class = import_object("--hooks", name)
     try:
-        with _working_directory_on_path():
-            hook: TrainingHooks = getattr(import_module(module_name), class_name)()
+        hook: TrainingHooks = hook_class()
     except (Exception, SystemExit) as error:
         raise ConfigError(
-            f"--hooks {name} could not be loaded: {_describe_error(error)}. The module must "
-            f"be in the working directory or on PYTHONPATH, and the class must take no arguments."
+            f"--hooks {name} could not be loaded: {describe_error(error)}. The class must take no "
+            "arguments."
         ) from error
     _check_hook(hook, f"--hooks {name}")
     return hook
@@ -162,25 +165,3 @@ def _overrides(hook: object, method: str) -> bool:
 
 def _name_of(hook: object) -> str:
     return f"{type(hook).__module__}:{type(hook).__qualname__}"
-
-
-def _describe_error(error: BaseException) -> str:
-    """The exception and the line that raised it, since no traceback will be shown."""
-    text = f"{type(error).__name__}: {error}"
-    frame = traceback.extract_tb(error.__traceback__)[-1]
-    if frame.filename == __file__ or frame.filename.startswith("<"):
-        return text
-    return f"{text} ({frame.filename}:{frame.lineno})"
-
-
-@contextmanager
-def _working_directory_on_path() -> Iterator[None]:
-    folder = str(Path.cwd())
-    added = folder not in sys.path
-    if added:
-        sys.path.append(folder)
-    try:
-        yield
-    finally:
-        if added:
-            sys.path.remove(folder)

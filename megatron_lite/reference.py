@@ -24,7 +24,7 @@ from megatron_lite.data.pairs import ReferenceScores, ScoredPair, pair_keys
 from megatron_lite.data.workload import Reference
 from megatron_lite.errors import ConfigError, Error, StorageError
 from megatron_lite.model.forward_step import ForwardStep
-from megatron_lite.model.init import initialize
+from megatron_lite.model.init import initialize_model
 from megatron_lite.parallel.transfers import all_reduce_scalars
 from megatron_lite.pipeline.executor import run_pipeline
 from megatron_lite.run import Run
@@ -186,7 +186,7 @@ def _load_starting_weights(run: Run, stored: StoredReference, missing: int) -> M
             problems.append(str(error).rstrip("."))
             continue
         if source is None:
-            initialize(run.store.sharded_weights(), run.model.spec, stored.seed)
+            initialize_model(run.store.sharded_weights(), run.config, stored.seed)
         run.store.publish()
         # The run may have begun in another precision, of which only fp16 changes the fingerprint.
         if any(_fingerprint(run, dtype) == stored.entry.fingerprint for dtype in _ROUNDINGS):

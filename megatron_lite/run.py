@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import torch
@@ -19,18 +19,22 @@ from megatron_lite.config import Config
 from megatron_lite.data.batch import MicroBatch, StepBatch
 from megatron_lite.data.prefetch import Prefetcher
 from megatron_lite.data.workload import Workload
+from megatron_lite.extensions import describe_extensions, load_extensions, with_user_loss
 from megatron_lite.generation.eval_prompts import EvalPrompts
 from megatron_lite.hooks import HookSet, TrainingHooks
 from megatron_lite.kernels.choose import choose_kernels
+from megatron_lite.model.blocks.host import blaming_backward
 from megatron_lite.model.gpt import GPTModel
-from megatron_lite.model.init import initialize
+from megatron_lite.model.init import initialize_model
 from megatron_lite.optim.optimizer import Optimizer
+from megatron_lite.optim.user.optimizer import UserOptimizer
 from megatron_lite.parallel.context import ParallelContext, init_distributed
 from megatron_lite.parallel.launch import choose_device, overlap_warnings
 from megatron_lite.parallel.lockstep import in_lockstep
 from megatron_lite.parallel.param_store import ParamStore
 from megatron_lite.parallel.rendezvous import rendezvous
 from megatron_lite.parallel.shared_errors import sharing_errors
+from megatron_lite.run_handle import HookRequests, RunHandle
 from megatron_lite.spec.freeze import describe_frozen
 from megatron_lite.spec.model import count_active_parameters, count_parameters
 from megatron_lite.spec.stages import layers_per_stage
@@ -75,7 +79,9 @@ class Run:
     telemetry: Telemetry
     manual_gc: ManualGC
     hooks: HookSet
+    requests: HookRequests
     eval_prompts: EvalPrompts
+    last_scores: dict[str, Sequence[Evaluation]] = field(default_factory=dict)  # by split
 
     @property
     def log(self) -> RunLog:
@@ -134,9 +140,26 @@ class Run:
         with self.supervisor.unlimited(), self.parallel.barrier.sync_errors():
             yield
 
+    @contextmanager
+    def running_hooks(self, iteration: int) -> Iterator[None]:
+        """For hooks outside a step. These have no time limit; their metrics are logged at once."""
+        self.requests.before_hooks()
+        with self.untimed_barrier():
+            yield
+        self.log.log_hook_metrics(iteration, self.requests.gather())
+
+    def after_step_hooks(self, step: Step, seconds: float) -> Step:
+        """Run `on_train_step_end`. Returns the step with what any rank's hooks added to it."""
+        self.requests.before_hooks()
+        self.hooks.on_train_step_end(step.iteration, step.loss, seconds)
+        return self.with_requests(replace(step, hook_metrics=self.requests.gather()))
+
+    def with_requests(self, step: Step) -> Step:
+        return self.requests.applied_to(step, is_last=step.iteration == self.last_iteration)
+
     def run_checkpoint_hooks(self, checkpoints: Sequence[Saved]) -> None:
         for saved in checkpoints:
-            with self.untimed_barrier():
+            with self.running_hooks(saved.iteration):
                 self.hooks.on_checkpoint_saved(saved.iteration, saved.path)
 
     def finish_saving(self, iteration: int) -> None:
@@ -176,7 +199,9 @@ def start_run(
         barrier = stack.enter_context(rendezvous(config.cluster, launch))
         supervisor = stack.enter_context(Supervisor(config, barrier, clock))
         check_same_platform(device, barrier)
-        given, notes = config, [*notes, *overlap_warnings(config.layout, device, os.environ)]
+        notes = [*notes, *overlap_warnings(config.layout, device, os.environ)]
+        with barrier.sync_errors():  # a module may be missing on only one node
+            given = load_extensions(config, notes.append)
         config = settle_sources(given, barrier, launch.rank, notes.append)
         check_same_inputs(given, config, barrier)
 
@@ -187,20 +212,25 @@ def start_run(
             log.print_rank_0(note)
         hook_set = HookSet(config, hooks, parallel, log.print_rank_0)
 
-        workload = build_workload(config, parallel)
+        workload = with_user_loss(build_workload(config, parallel))
         config = supervisor.config = _with_new_tokens(workload, config.model.vocab_size)
         eval_prompts = EvalPrompts(config, workload.tokenizer, parallel, log)
         kernels = choose_kernels(
             config, device, parallel.stage.process_group, parallel.host.all_gather_object
         )
         model = GPTModel(config, parallel, kernels)
-        for note in (*_describe(model), *workload.notes):
+        stack.enter_context(blaming_backward(model))
+        for note in (*_describe(model), *describe_extensions(config), *workload.notes):
             log.print_info(note)
 
         store = ParamStore(model.blocks, config.layout, parallel, config.optimizer.main_grads_dtype)
         model.pre_forward_hook = store.pre_forward_hook
         trains = not config.training.skip_train
-        optimizer = Optimizer(store, config, parallel, kernels.adam) if trains else None
+        optimizer: Optimizer | None = None
+        if trains and config.extensions.optimizer:
+            optimizer = UserOptimizer(store, config, parallel, log.print_rank_0)
+        elif trains:
+            optimizer = Optimizer(store, config, parallel, kernels.adam)
         checkpoints = Checkpoints(
             config,
             parallel,
@@ -214,7 +244,7 @@ def start_run(
         if restored := checkpoints.restore():
             config, start, data_state = restored.config, restored.progress, restored.data_state
         else:
-            initialize(store.sharded_weights(), model.spec, config.training.seed)
+            initialize_model(store.sharded_weights(), config, config.training.seed)
             start, data_state = Progress(), None
         store.publish()
         eval_prompts.find_stops(restored.huggingface if restored else None)
@@ -230,6 +260,9 @@ def start_run(
                 closing(StragglerDetector(config, parallel, recorder, log))
             )
         profiler = stack.enter_context(closing(Profiler(config, parallel)))
+        requests = HookRequests(model, store, hook_set.take_handle)
+        with supervisor.unlimited(), parallel.barrier.sync_errors():
+            hook_set.on_attach(RunHandle(config, model, store, requests))
         log.begin(start, listing)  # last, so that no mistake in a flag or a path comes after it
         timers = Timers(config, parallel, recorder, log)
         time_left = TimeLeft(config, start, stopwatch, supervisor.time_to_limit, workload.valid)
@@ -248,6 +281,7 @@ def start_run(
             telemetry=Telemetry(log, timers, time_left, stragglers, profiler),
             manual_gc=stack.enter_context(ManualGC(config)),
             hooks=hook_set,
+            requests=requests,
             eval_prompts=eval_prompts,
         )
         store.finish_param_sync()

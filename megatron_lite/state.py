@@ -3,11 +3,22 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 RECENT_GRAD_NORMS = 50  # how many updates --skip-grad-spikes takes its median over
+
+# The keys of the records, and the names in Megatron's lines and in TensorBoard.
+_OWN_METRICS = re.compile(
+    "event|iteration|loss|grad_norm|lr|consumed_samples|steps|tokens|loss_tokens|flops|seconds|"
+    "tokens_per_s|tflops_per_gpu|mfu|skipped_steps|nan_steps|world_size|vocab_row_flops|epoch|"
+    "split|dataset|samples|cross_entropy|reward_margin|reward_accuracy|z_loss|max_expert_load|"
+    r"dropped_token_fraction|\w*load_balancing_loss|mtp_\d+_\w+|"
+    "learning-rate|batch-size|loss-scale|grad-norm|num-zeros|params-norm|tokens-per-second|"
+    "world-size|iteration-time|throughput"
+)
 
 
 @dataclass(frozen=True)
@@ -87,6 +98,8 @@ class Step:
     unclipped_norm: float = 0.0  # `grad_norm`, which is logged as 0 when clipping is off
     is_spike: bool = False  # no update was made, because of --skip-grad-spikes
     schedule_samples: int | None = None  # what an update adds to that clock; None: its samples
+    hook_metrics: Mapping[str, float] = field(default_factory=dict)
+    save_requested: bool = False  # by a hook
 
 
 @dataclass(frozen=True)
@@ -166,6 +179,32 @@ class Evaluation:
             loss_tokens=sum(one.loss_tokens for one in sets),
             seconds=sum(one.seconds for one in sets),
         )
+
+
+@dataclass(frozen=True)
+class RunResult:
+    """What `pretrain` and `finetune` return, on every rank."""
+
+    status: str  # "finished", or "stopped" by a signal, a limit or a hook
+    iteration: int  # the last one
+    # The latest `eval` record of "valid" and of "test", and of each named set, as "valid/NAME".
+    scores: Mapping[str, Mapping[str, Any]]
+    checkpoint: str | None  # the folder of the last one that the run saved, or else resumed
+
+
+def scores_by_name(results: Mapping[str, Sequence[Evaluation]]) -> dict[str, dict[str, Any]]:
+    """`RunResult.scores`, from the results of each split."""
+    scores = {split: sets[-1].record for split, sets in results.items()}
+    named = (e for sets in results.values() for e in sets if e.dataset not in ("all", e.split))
+    return scores | {f"{each.split}/{each.dataset}": each.record for each in named}
+
+
+def check_metric_name(name: object) -> None:
+    """A user's metric must not pass for one of ours, nor confuse a parser of the log's lines."""
+    if not (isinstance(name, str) and re.fullmatch(r"\w[\w./-]{0,63}", name)):
+        raise ValueError(f"name a metric with up to 64 letters, digits and _./- and not {name!r}")
+    if _OWN_METRICS.fullmatch(name):
+        raise ValueError(f"the run logs a {name!r} of its own; choose another name")
 
 
 def is_due(iteration: int, interval: int | None) -> bool:

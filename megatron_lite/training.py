@@ -29,7 +29,15 @@ from megatron_lite.schedules.batch_size import batch_size_at
 from megatron_lite.schedules.learning_rate import rates_at
 from megatron_lite.spec.flops import model_flops
 from megatron_lite.spec.stages import rank_flops
-from megatron_lite.state import Evaluation, Progress, Step, TokenCounts, is_due
+from megatron_lite.state import (
+    Evaluation,
+    Progress,
+    RunResult,
+    Step,
+    TokenCounts,
+    is_due,
+    scores_by_name,
+)
 from megatron_lite.telemetry.window import LogWindow
 
 
@@ -40,13 +48,13 @@ def pretrain(
     clock: Clock = time.perf_counter,
     notes: Sequence[str] = (),
     listing: str = "",
-) -> None:
+) -> RunResult:
     """Train on a recipe's batches, from a checkpoint where there is one, and score the result."""
     with start_run(config, build_workload, hooks, clock, notes, listing) as run:
         progress, stop_reason = run.start, score_starting_weights(run)
         trains = not (config.training.skip_train or stop_reason)
         scores: Sequence[Evaluation] = ()
-        with run.untimed_barrier():
+        with run.running_hooks(progress.iteration):
             run.hooks.on_train_start(progress.iteration)
         if trains:
             if progress.validation_due or (config.evaluation.at_start and progress.iteration == 0):
@@ -72,10 +80,12 @@ def pretrain(
             evaluate(run, progress, "test", final=True)
 
         status = "stopped" if stop_reason else "finished"
-        with run.paused("checkpoint", progress.iteration), run.untimed_barrier():
+        with run.paused("checkpoint", progress.iteration), run.running_hooks(progress.iteration):
             run.hooks.on_train_end(progress.iteration, status)
         run.log.log_summary(status, run.stopwatch)
         run.supervisor.write_exit_status(status)
+    saved, last_scores = run.checkpoints.latest, scores_by_name(run.last_scores)
+    return RunResult(status, progress.iteration, last_scores, saved.path if saved else None)
 
 
 def train(run: Run, progress: Progress) -> tuple[Progress, Sequence[Evaluation], str | None]:
@@ -93,20 +103,24 @@ def train(run: Run, progress: Progress) -> tuple[Progress, Sequence[Evaluation],
         # The device runs behind the host. Whoever is about to see a time must see finished work.
         report = run.is_log_event(step)
         seconds = run.stopwatch.lap(synchronize=report or bool(run.hooks))
+        if run.requests.is_active:  # hooks that can log or stop come before the step's line
+            step = run.after_step_hooks(step, seconds)
+            report = run.is_log_event(step)
         window = window.add(step, seconds)
         training_log(run, step, window, report)
-        run.hooks.on_train_step_end(step.iteration, step.loss, seconds)
+        if not run.requests.is_active:
+            run.after_step_hooks(step, seconds)
 
         scores = validate(run, progress, step, batch) if run.is_validation_due(step) else ()
-        progress = progress.after_validation(scores)
+        progress, step = progress.after_validation(scores), run.with_requests(step)
         if run.should_stop_early(progress):
             run.log.print_rank_0(
                 f"stopping early: no better validation loss in {progress.evaluations_since_best} "
                 "evaluations"
             )
-            if not report:
-                report = True
-                run.log.log_window(step, window, None)
+        if not report and (step.stop_reason or run.should_stop_early(progress)):
+            report = True
+            run.log.log_window(step, window, None)
 
         window = post_training_step_callbacks(run, step, window, report)
         if checkpoint_and_decide_exit(run, progress, step, batch, scores):
@@ -224,7 +238,7 @@ def evaluate(run: Run, progress: Progress, split: str, final: bool = False) -> l
     parallel, objective = run.parallel, run.workload.objective
     results, normalizers = [], []
     with run.paused("eval", progress.iteration), run.manual_gc.around_evaluation():
-        with sharing_errors(), run.untimed_barrier():
+        with sharing_errors(), run.running_hooks(progress.iteration):
             run.hooks.on_evaluation_start(progress.iteration)
         for name, rounds in sets.items():
             started = run.stopwatch.elapsed
@@ -261,7 +275,8 @@ def evaluate(run: Run, progress: Progress, split: str, final: bool = False) -> l
         if split == "valid" and not final:
             run.warn_of_other_validation_data(progress, results[-1])
         run.telemetry.timers.report_once("evaluate", results[-1].seconds)
-        with sharing_errors(), run.untimed_barrier():
+        run.last_scores[split] = results
+        with sharing_errors(), run.running_hooks(progress.iteration):
             run.hooks.on_evaluation_end(progress.iteration, [result.record for result in results])
         divergence.check_scores(run, progress, results)
     return results
@@ -306,6 +321,7 @@ def is_save_due(
     settings = run.config.checkpoint
     return settings.save is not None and (
         step.stop_reason is not None
+        or step.save_requested
         or step.iteration == run.last_iteration
         or run.should_stop_early(progress)
         or is_due(step.iteration, settings.save_interval)

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 
 from megatron_lite.kernels.local import LocalKernels
 from megatron_lite.model.gpt import GPTModel
-from megatron_lite.model.init import initialize
+from megatron_lite.model.init import initialize, initialize_model
 from megatron_lite.parallel.param_store import ParamStore
 from megatron_lite.parallel.sharded_tensor import ShardedTensor
 from megatron_lite.spec.model import logical_shapes, model_spec
@@ -259,7 +259,7 @@ def build(config, parallel, fill=None):
     if fill:
         fill(store)
     else:
-        initialize(store.sharded_weights(), model.spec, config.training.seed)
+        initialize_model(store.sharded_weights(), config, config.training.seed)
     store.publish()
     store.finish_param_sync()
     return model, store

@@ -101,7 +101,8 @@ def test_a_hook_is_found_in_the_working_directory(tmp_path, monkeypatch):
     ("name", "message"),
     [
         ("my_hooks.Notify", "not of the form module:Class"),
-        ("hooks/mine.py:Notify", "not of the form module:Class"),
+        ("hooks/mine:Notify", "not of the form module:Class"),
+        ("hooks/mine.py:Notify", "could not be loaded: FileNotFoundError"),
         ("no_such_module:Notify", "No module named 'no_such_module'"),
         ("json:Notify", "has no attribute 'Notify'"),
         ("string:Template", "must take no arguments"),

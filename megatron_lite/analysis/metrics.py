@@ -21,7 +21,7 @@ from megatron_lite.telemetry.findings import StragglerFinding
 from megatron_lite.telemetry.lines import PHASES
 from megatron_lite.telemetry.metrics_file import MetricsRecord
 
-_OTHER_EVENTS = ("plan", "sample")  # of --dry-run and --show-batch; they measure no run
+_OTHER_EVENTS = ("metrics", "plan", "sample")  # of --dry-run and --show-batch; they measure no run
 _MAX_OTHER_METRICS = 24  # keys of `train` records that get a curve without being known here
 # Keys of a `train` record, with the series of `History` that each fills.
 _AS_LOGGED = {

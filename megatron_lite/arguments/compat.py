@@ -150,7 +150,7 @@ REFUSED = {
         --csa-* --gdn-* --gdp-* --output-projection-*"""
     ),
     "the model is a GPT-2, Llama or Qwen-style decoder": (
-        """--hybrid-* --mamba-* --spec --heterogeneous-layers-* --use-mup --mup-*
+        """--hybrid-* --mamba-* --heterogeneous-layers-* --use-mup --mup-*
         --apply-residual-connection-post-layernorm --init-method-xavier-uniform --is-hybrid-model
         --disable-mamba-mem-eff-path --mrope-section --relative-attention-* --wide-residual* --*mhc*
         --residual-stream-* --activation-func-tanh-* --rmsnorm-impl"""

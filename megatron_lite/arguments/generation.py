@@ -56,7 +56,7 @@ GENERATION = (
 
 # The flags of training that apply here too, and their help where it differs.
 _SHARED = {
-    "Loading": """--ckpt-step --lora-base --chat-template --metrics-file --bf16 --fp16
+    "Loading": """--ckpt-step --lora-base --spec --chat-template --metrics-file --bf16 --fp16
         --transformer-impl --attention-backend --deterministic-mode""",
     "Parallelism": """--tensor-model-parallel-size --sequence-parallel --context-parallel-size
         --expert-model-parallel-size --expert-tensor-parallel-size --pipeline-model-parallel-size

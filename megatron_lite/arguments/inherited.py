@@ -32,6 +32,7 @@ class InheritedSettings:
     is_auto_resumed: bool = False  # from --save, which no flag asked to load
     lora: LoraConfig | None = None  # of the adapters that it holds
     is_peft: bool = False
+    spec: str | None = None  # the name of what built its `model.blocks`
 
 
 @dataclass(frozen=True)
@@ -81,6 +82,7 @@ def _from_checkpoint(folder: Path) -> InheritedSettings:
         manifest.settings.seq_length,
         str(folder),
         lora=manifest.settings.lora,
+        spec=manifest.settings.extensions.get("spec"),
     )
 
 

@@ -13,6 +13,7 @@ from megatron_lite.arguments.command_line import (
 from megatron_lite.arguments.data import data_from_flags
 from megatron_lite.arguments.dpo import settle_dpo
 from megatron_lite.arguments.evaluation import evaluation_from_flags
+from megatron_lite.arguments.extensions import extensions_from_flags
 from megatron_lite.arguments.flag import Flags
 from megatron_lite.arguments.inherited import (
     InheritedSettings,
@@ -36,10 +37,18 @@ from megatron_lite.arguments.tokenizer import (
     missing_tokenizer_flags,
 )
 from megatron_lite.arguments.upcycling import upcycled_model
-from megatron_lite.config import Config, DataConfig, ModelConfig, PretrainConfig, RecipeConfig
+from megatron_lite.config import (
+    Config,
+    DataConfig,
+    Extensions,
+    ModelConfig,
+    PretrainConfig,
+    RecipeConfig,
+)
 from megatron_lite.errors import ConfigError
 from megatron_lite.schedules.batch_size import all_batch_sizes
 from megatron_lite.schedules.learning_rate import check_schedule
+from megatron_lite.spec.blocks import check_same_blocks
 from megatron_lite.spec.freeze import check_freeze
 from megatron_lite.spec.gpus import Gpu
 from megatron_lite.spec.layout_checks import check_layout
@@ -68,6 +77,7 @@ def parse(
     world_size: int | None,
     planning: bool = False,
     limit_time: Callable[[float], None] = lambda seconds: None,
+    passed: Extensions | None = None,
 ) -> Invocation:
     """Read and check a run's flags.
 
@@ -75,7 +85,7 @@ def parse(
     --world-size, and needs no data, tokenizer, run length or learning rate.
     With `recipe` None, a flag that only one recipe takes selects it. A `world_size` of None means
     the fewest ranks that the layout can have. `limit_time` gets start-up's limit before any
-    checkpoint is read.
+    checkpoint is read. `passed` are the extensions that were given as Python objects.
     """
     flags = read_flags(argv, recipe)
     planning = planning or flags.dry_run
@@ -89,12 +99,16 @@ def parse(
     cluster = runtime.cluster_from_flags(flags)
     limit_time(cluster.startup_timeout_seconds)
     size = None if assume_size else flags.world_size or world_size
-    config = settle_dpo(flags, replace(_build_config(flags, size, planning), cluster=cluster))
+    config = _build_config(
+        flags, extensions_from_flags(flags, passed or Extensions()), size, planning
+    )
+    config = settle_dpo(flags, replace(config, cluster=cluster))
     if assume_size and (ranks := config.layout.world_size) > 1:
         flags.notes.append(
             f"no --world-size was given; assuming {ranks}, the least for this layout"
         )
-    check_freeze(config)
+    if not config.extensions.spec:  # or it is checked once the blocks' tensors are known
+        check_freeze(config)
     check_layout(config, all_batch_sizes(config.training))
     flags.notes += check_schedule(config)
     flags.notes += mtp_warnings(flags, config)
@@ -102,7 +116,7 @@ def parse(
     flags.notes += fp8_param_gather_notes(config)
     resolved = _resolved_values(flags, config)
     return Invocation(
-        config,
+        replace(config, flag_values=tuple(resolved.items())),
         notes=(*no_effect_notes(flags, resolved), *flags.notes),
         settings=resolved,
         changed=changed_flags(flags),
@@ -116,9 +130,13 @@ def parse(
     )
 
 
-def _build_config(flags: Flags, world_size: int | None, planning: bool) -> Config:
+def _build_config(
+    flags: Flags, extensions: Extensions, world_size: int | None, planning: bool
+) -> Config:
     checkpoint = with_adapter_source(flags, runtime.checkpoint_from_flags(flags))
     inherited = inherited_settings(checkpoint, flags.use_checkpoint_args, flags.skip_train)
+    if inherited and not extensions.spec:
+        check_same_blocks(inherited.model.blocks, (), inherited.source, inherited.spec)
     tokenizer = choose_tokenizer(flags, inherited.tokenizer if inherited else None)
     data = data_from_flags(flags)
     seq_length = flags.seq_length or (inherited and inherited.seq_length) or 0
@@ -127,7 +145,7 @@ def _build_config(flags: Flags, world_size: int | None, planning: bool) -> Confi
     missing += [] if seq_length else ["--seq-length"]
     if not (flags.micro_batch_size or flags.recipe.packs_samples):
         missing.append("--micro-batch-size")
-    for_a_run = _missing_for_a_run(flags, data)
+    for_a_run = _missing_for_a_run(flags, data, extensions.train_data is not None)
     if inputs := missing_tokenizer_flags(tokenizer):
         for_a_run.append(
             (inherited and explain_absent_tokenizer(flags, inherited.source)) or inputs
@@ -169,15 +187,18 @@ def _build_config(flags: Flags, world_size: int | None, planning: bool) -> Confi
         checkpoint=checkpoint,
         logging=runtime.logging_from_flags(flags, layout.world_size),
         pretrained_source=inherited.huggingface if inherited else None,
+        extensions=extensions,
     )
 
 
-def _missing_for_a_run(flags: Flags, data: DataConfig) -> list[str]:
+def _missing_for_a_run(flags: Flags, data: DataConfig, has_user_data: bool) -> list[str]:
     """The missing flags that a real run needs, and --dry-run does not."""
     missing = []
     eval_data = data.valid_data_path or data.test_data_path
     only_evaluates = flags.skip_train and (eval_data or flags.recipe.takes_user_sets)
-    if not (data.mock_data or data.data_path or data.train_data_path or only_evaluates):
+    if not (
+        data.mock_data or data.data_path or data.train_data_path or has_user_data or only_evaluates
+    ):
         missing.append("--train-data-path" if eval_data else "--data-path")
     has_length = flags.present("--train-iters", "--train-samples") or flags.recipe.default_epochs
     if not (has_length or flags.skip_train):

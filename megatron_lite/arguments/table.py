@@ -7,6 +7,7 @@ means that the parser derives the value. `compat` lists Megatron's ignored and r
 
 from megatron_lite.arguments.attention import ATTENTION
 from megatron_lite.arguments.dpo import DPO
+from megatron_lite.arguments.extensions import USER_CODE
 from megatron_lite.arguments.flag import Flag
 from megatron_lite.arguments.latent_attention import LATENT_ATTENTION
 from megatron_lite.arguments.layer_form import LAYER_FORM
@@ -33,6 +34,7 @@ from megatron_lite.arguments.values import (
     WORD,
     Choice,
     Float,
+    ImportName,
     Integer,
     LayerPattern,
     SignedFloat,
@@ -161,7 +163,6 @@ TRAINING = (
     Flag("--manual-gc", None, "collect garbage at the same steps on all ranks, and at no others"),
     Flag("--manual-gc-interval", COUNT, "steps between them; 0 is never", needs="--manual-gc"),
     Flag("--no-manual-gc-eval", None, "do not collect around evaluations", needs="--manual-gc"),
-    Flag("--hooks", Text("MODULE:CLASS"), "your own TrainingHooks", nargs="+", ours=True),
 )
 
 SCHEDULE = (
@@ -191,8 +192,9 @@ SCHEDULE = (
 
 _ADAM = "--optimizer adam or muon"
 OPTIMIZER = (
-    Flag("--optimizer", Choice("adam", "sgd", "muon", "dist_muon"),
-         "`adam` is AdamW; `dist_muon` is `muon` with --use-distributed-optimizer"),
+    Flag("--optimizer", ImportName(Choice("adam", "sgd", "muon", "dist_muon")),
+         "`adam` is AdamW; `dist_muon` is `muon` with --use-distributed-optimizer; or your own, "
+         "as in torch.optim:RMSprop"),
     Flag("--adam-beta1", FRACTION, "decay of the first moment", needs=_ADAM),
     Flag("--adam-beta2", FRACTION, "decay of the second moment", needs=_ADAM),
     Flag("--adam-eps", ABOVE_ZERO, "added to the denominator", needs=_ADAM),
@@ -507,6 +509,7 @@ GROUPS = {
     "Checkpoints": CHECKPOINTS,
     "Logging": LOGGING,
     "Cluster": CLUSTER,
+    "Your own code": USER_CODE,
     "Old spellings": OLD_SPELLINGS,
 }
 FLAGS = tuple(flag for group in GROUPS.values() for flag in group)

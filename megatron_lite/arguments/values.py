@@ -12,6 +12,7 @@ from typing import Protocol
 from megatron_lite.arguments.parser import closest_match, shorten
 from megatron_lite.config import FP32_MAX, FP32_TINY
 from megatron_lite.errors import ConfigError
+from megatron_lite.user_code import is_import_name
 
 
 class ValueType(Protocol):
@@ -156,6 +157,24 @@ class Text:
         return word
 
 
+@dataclass(frozen=True)
+class ImportName:
+    """The name of an object in the user's code, or else one of `built_in`."""
+
+    built_in: Choice | None = None
+
+    @property
+    def metavar(self) -> str:
+        return f"{self.built_in.metavar}|MODULE:NAME" if self.built_in else "MODULE:NAME"
+
+    def __call__(self, word: str) -> str:
+        if is_import_name(word):
+            return word
+        if self.built_in and not re.search("[.:]", word):
+            return self.built_in(word)
+        raise _expected("module:name or file.py:name, such as my_code:Mine", word)
+
+
 COUNT = Integer(0)
 POSITIVE = Integer(1)
 SIZE = Integer(1, 2**31 - 1)  # of one tensor dimension
@@ -167,6 +186,7 @@ ABOVE_ZERO = Float(positive=True)
 DURATION = Float(positive=True, maximum=1e9)
 FRACTION = Float(below=1)
 WORD = Text("WORD")
+IMPORT_NAME = ImportName()
 FILE = Text("FILE", is_path=True)
 DIR = Text("DIR", is_path=True)
 PATH = Text("PATH", is_path=True)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from megatron_lite.checkpoint import settings
+from megatron_lite.checkpoint.blocks import initialize_new_blocks
 from megatron_lite.checkpoint.chunks import StoredChunks, load_shards, with_mean_rows
 from megatron_lite.checkpoint.fp8_scales import Fp8Scales
 from megatron_lite.checkpoint.hf.load import open_huggingface
@@ -182,6 +183,7 @@ class Loader:
             self.say(f"{folder}'s FP8 scales are not used: this run has no --fp8-recipe delayed")
 
     def _check_fit(self, folder: Path, manifest: Manifest, resume: bool) -> None:
+        settings.check_blocks_fit(manifest.settings, self.config, folder, resume)
         check_tokenizer(folder, manifest, self.config, self.tokenizer, resume, self.say)
         self._check_architecture(settings.saved_model(manifest, self.config), str(folder), resume)
 
@@ -248,5 +250,6 @@ class Loader:
                 f"{model.num_experts} experts of width {model.moe_ffn_hidden_size}"
             )
             chunks = upcycle(chunks, held_model(self.config), self.config.training.seed)
-        load_shards(self.store.sharded_weights(), chunks)
+        shards = initialize_new_blocks(self.store.sharded_weights(), chunks, self.config, self.say)
+        load_shards(shards, chunks)
         return base

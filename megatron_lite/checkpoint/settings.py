@@ -20,9 +20,11 @@ from megatron_lite.formats.manifest import MANIFEST, Manifest, MuonRules, Settin
 from megatron_lite.formats.resume import same_folder, start_over_advice
 from megatron_lite.schedules.batch_size import samples_after
 from megatron_lite.schedules.learning_rate import schedule_lengths
+from megatron_lite.spec.blocks import check_same_blocks
 from megatron_lite.spec.model import model_spec, spec_of
 from megatron_lite.spec.tensors import Shape
 from megatron_lite.spec.update_rules import MOMENTS, update_rule
+from megatron_lite.user_code import is_same_name
 
 # A fine-tune may add tokens, and stretch the rotary positions to a longer context.
 # It may also add or drop MTP layers.
@@ -75,6 +77,7 @@ def settings_of(config: Config) -> Settings:
         spec_of(config).frozen,
         muon=_muon_rules(config),
         lora=config.lora,
+        extensions={kind: each.name for kind, each in config.extensions.given.items()},
     )
 
 
@@ -89,6 +92,7 @@ def stored_shapes(manifest: Manifest) -> dict[str, Shape]:
         shapes |= {
             f"{m}.{p.name}": p.shape for p in trained for m in MOMENTS[update_rule(p, saved)]
         }
+        shapes |= {name: tuple(s) for name, s in manifest.optimizer.get("shapes", {}).items()}
     if manifest.fp8_scales:
         shapes |= fp8_shapes(model, manifest.fp8_scales)
     return shapes
@@ -106,7 +110,8 @@ def saved_model(manifest: Manifest, config: Config) -> ModelConfig:
 
 
 def check_architecture(saved: ModelConfig, model: ModelConfig, source: str, resume: bool) -> None:
-    free = {"padded_vocab_size", *TRAINING_ONLY_FIELDS, *(() if resume else _FREE_IN_A_FINETUNE)}
+    free = {"padded_vocab_size", "blocks", *TRAINING_ONLY_FIELDS}
+    free |= set() if resume else _FREE_IN_A_FINETUNE
     if model.position_embedding_type != "learned_absolute":
         free |= {"max_position_embeddings"}
     if model.num_experts and not model.moe_layer_freq:  # no layer has a dense MLP
@@ -117,6 +122,30 @@ def check_architecture(saved: ModelConfig, model: ModelConfig, source: str, resu
             f"{source} holds another architecture: {differences}. Give the same flags, or take "
             "them from the checkpoint with --use-checkpoint-args."
         )
+
+
+def check_blocks_fit(saved: Settings, config: Config, folder: Path, resume: bool) -> None:
+    """A new run may put blocks in the place of built-in ones. A resumed one has the same."""
+    blocks = config.model.blocks
+    check_same_blocks(saved.model.blocks, blocks, str(folder), saved.extensions.get("spec"))
+    places = {block.place for block in saved.model.blocks}
+    if resume and (new := next((block for block in blocks if block.place not in places), None)):
+        raise ConfigError(
+            f"{folder} was trained without {new}, and cannot be resumed with it; name it with "
+            "--pretrained-checkpoint, and give --save a new folder."
+        )
+
+
+def check_same_extensions(saved: Settings, config: Config, folder: Path) -> None:
+    """A run goes on with the loss and the data that it had. It may take up ones that it lacked."""
+    for kind, argument in (("loss", "--loss or loss="), ("train_data", "train_data=")):
+        theirs, ours = saved.extensions.get(kind), config.extensions.given.get(kind)
+        if theirs and not (ours and is_same_name(theirs, ours.name)):
+            raise ConfigError(
+                f"{folder} was trained with the {kind} {theirs}, and this run has "
+                f"{ours.name if ours else 'none'}. Give the same one with {argument}, or start a "
+                "new run from these weights with --finetune."
+            )
 
 
 def check_same_adapters(saved: LoraConfig | None, config: Config, folder: Path) -> None:
@@ -156,9 +185,14 @@ def check_upcycling(saved: ModelConfig, model: ModelConfig, source: str, resume:
 def check_same_command(manifest: Manifest, config: Config) -> None:
     """A --save that no flag asks to load is resumed only by a command that trains the same."""
     flags = config.checkpoint
+    folder = Path(flags.save or "")
+    check_blocks_fit(manifest.settings, config, folder, resume=True)
+    check_same_extensions(manifest.settings, config, folder)
+    if manifest.settings.optimizer == "user" and flags.load_optim:
+        _check_same_optimizer(manifest.settings, config, folder)
     saved = replace(manifest.settings, model=saved_model(manifest, config))
     theirs, ours = (asdict(each.model) | each.purpose for each in (saved, settings_of(config)))
-    ours = {name: value for name, value in ours.items() if name not in _PRECISION}
+    ours = {name: value for name, value in ours.items() if name not in {*_PRECISION, "blocks"}}
     found = [*_differences(ours | theirs, ours), *freeze_differences(saved, config)]
     if differences := "; ".join(found):
         raise ConfigError(
@@ -176,6 +210,7 @@ def check_resumable(manifest: Manifest, config: Config, folder: Path) -> None:
             "which this command cannot resume; name it with --pretrained-checkpoint to take its "
             "weights."
         )
+    check_same_extensions(saved, config, folder)
     if not config.checkpoint.load_optim:
         return
     if manifest.optimizer is None:
@@ -183,12 +218,7 @@ def check_resumable(manifest: Manifest, config: Config, folder: Path) -> None:
             f"{folder} was saved with --no-save-optim; add --no-load-optim to go on with a new "
             "optimizer, or --finetune to start at iteration 0."
         )
-    theirs, ours = _optimizer_flags(saved), _optimizer_flags(settings_of(config))
-    if theirs != ours:
-        raise ConfigError(
-            f"{folder} holds the state of --optimizer {theirs}, not {ours}; add --no-load-optim to "
-            "go on with a new optimizer."
-        )
+    _check_same_optimizer(saved, config, folder)
     if thawed := set(saved.frozen) - set(spec_of(config).frozen):
         raise ConfigError(
             f"{folder} was saved under --freeze, and has no optimizer state for {min(thawed)}; "
@@ -216,7 +246,7 @@ def takes_optimizer(saved: Settings, config: Config, auto_resume: bool) -> bool:
         same_folder(flags.load, flags.save)
         and flags.ckpt_step is None
         and not saved.load_optim
-        and _optimizer_flags(saved) == _optimizer_flags(settings_of(config))
+        and _has_same_optimizer(saved, config)
         and saved.frozen == spec_of(config).frozen
     )
     return flags.load_optim or auto_resume or requeued
@@ -272,9 +302,23 @@ def _muon_rules(config: Config) -> MuonRules | None:
     return rules if settings.optimizer == "muon" else None
 
 
+def _has_same_optimizer(saved: Settings, config: Config) -> bool:
+    theirs, ours = _optimizer_flags(saved), _optimizer_flags(settings_of(config))
+    return is_same_name(theirs, ours) if saved.optimizer == "user" else theirs == ours
+
+
+def _check_same_optimizer(saved: Settings, config: Config, folder: Path) -> None:
+    if not _has_same_optimizer(saved, config):
+        raise ConfigError(
+            f"{folder} holds the state of --optimizer {_optimizer_flags(saved)}, not "
+            f"{_optimizer_flags(settings_of(config))}; add --no-load-optim to go on with a new "
+            "optimizer."
+        )
+
+
 def _optimizer_flags(settings: Settings) -> str:
     """The value of --optimizer, with the other flags that decide which moments exist."""
-    words: list[str] = [settings.optimizer]
+    words = [settings.extensions.get("optimizer", settings.optimizer)]
     if settings.muon:
         words += ["--muon-scalar-optimizer lion"] * (settings.muon.muon_scalar_optimizer == "lion")
         words += ["--moe-router-skip-muon"] * settings.muon.moe_router_skip_muon

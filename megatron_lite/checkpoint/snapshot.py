@@ -21,6 +21,8 @@ class Snapshot:
         self._pinned: Tensor | None = None
 
     def take(self, shards: Sequence[ShardedTensor]) -> list[ShardedTensor]:
+        if list(map(_form, self._copies)) != [_form(shard.tensor) for shard in shards]:
+            self.close()  # a user's optimizer may add to its state at any step
         if shards and not self._copies:
             sizes = [-(-shard.tensor.nbytes // 8) * 8 for shard in shards]
             self._copies = [
@@ -53,3 +55,7 @@ class Snapshot:
                 )
             self._pinned = memory
         return memory
+
+
+def _form(tensor: Tensor) -> tuple[torch.Size, torch.dtype]:
+    return tensor.shape, tensor.dtype

@@ -27,6 +27,13 @@ def dry_run(invocation: Invocation) -> None:
             f"the tokenizer's files are not here, so a vocabulary of {vocabulary} is assumed"
             + ("" if config.tokenizer.vocab_size else "; --vocab-size gives another")
         )
+    if config.extensions.spec:
+        from megatron_lite.extensions import load_extensions  # imports torch, as the spec does
+
+        config = load_extensions(config)
+        notes.append("the activations of your blocks are taken to be those of the built-in ones")
+    if config.extensions.optimizer:
+        notes.append("the state of your optimizer is taken to be as large as Adam's")
     config = config.with_vocabulary(vocabulary)
     if config.lora and not config.lora.token_ids:  # only their number matters here
         config = config.with_trained_tokens(range(len(config.training.lora_tokens)))

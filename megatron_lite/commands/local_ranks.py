@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from megatron_lite.commands.process import tune_scheduler
-from megatron_lite.errors import TrainingError
+from megatron_lite.errors import Error, TrainingError
 
 T = TypeVar("T")
 
@@ -101,6 +101,8 @@ def _rank_main(
         (folder / f"{rank}.result").write_bytes(pickle.dumps(function()))
         if world_size > 1:
             dist.barrier()  # a rank that left early would break its peers' last messages
-    except BaseException:
-        (folder / f"{rank}.error").write_text(f"rank {rank}: {traceback.format_exc()}")
+    except BaseException as error:
+        is_explained = isinstance(error, Error)
+        report = f"{type(error).__name__}: {error}\n" if is_explained else traceback.format_exc()
+        (folder / f"{rank}.error").write_text(f"rank {rank}: {report}")
         os._exit(1)

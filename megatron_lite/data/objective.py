@@ -1,6 +1,6 @@
 """The objective: how a recipe turns the cross-entropy of each target into its loss and metrics."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -9,6 +9,9 @@ from torch import Tensor
 
 from megatron_lite.data.batch import MicroBatch
 from megatron_lite.state import TokenCounts
+
+FunctionOfLogits = Callable[[Tensor, Tensor, bool], tuple[Tensor, Tensor | None]]
+"""From whole logits and labels: each row's loss and, if asked for, the logits' gradient."""
 
 
 class Objective:
@@ -20,6 +23,7 @@ class Objective:
     """
 
     metric_names: Sequence[str] = ()  # keys that the `train` and `eval` records gain
+    function_of_logits: FunctionOfLogits | None = None  # None: the fused cross-entropy
 
     def normalizer(self, counts: TokenCounts) -> int:
         """The divisor for a whole global batch or evaluation set."""
@@ -30,7 +34,7 @@ class Objective:
         return None
 
     def metric_sums(self, losses_N: Tensor, labels_N: Tensor) -> Mapping[str, Tensor]:
-        """Each of `metric_names`, summed over some targets whose unweighted losses are given."""
+        """Each of `metric_names`, summed over some targets whose cross-entropies are given."""
         return {}
 
 

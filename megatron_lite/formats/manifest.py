@@ -9,6 +9,7 @@ from typing import Any, Literal
 from megatron_lite.config import (
     LoraConfig,
     ModelConfig,
+    OptimizerName,
     RecipeName,
     ScheduleConfig,
     TokenizerConfig,
@@ -19,9 +20,9 @@ from megatron_lite.formats.hf_families import with_original_window
 from megatron_lite.state import Progress
 
 # Version 2 adds `Settings.frozen`, `Manifest.fp8_scales`, `ScheduleConfig.samples_per_iteration`,
-# DPO, LoRA, Muon, TikTokenizer and more model settings. A checkpoint gets the oldest version that
-# fits it, so that older releases read what they can, and refuse the rest. For that, a model setting
-# that version 1 lacks is left out while it has its default.
+# DPO, LoRA, Muon, TikTokenizer, extensions and more model settings. A checkpoint gets the oldest
+# version that fits it, so that older releases read what they can, and refuse the rest. For that, a
+# model setting that version 1 lacks is left out while it has its default.
 FORMAT_VERSIONS = (1, 2)
 _VERSION_1_ACTIVATIONS = ("gelu_tanh", "gelu", "swiglu", "squared_relu")
 _VERSION_1_MODEL = """
@@ -83,7 +84,7 @@ class Settings:
     model: ModelConfig
     seq_length: int
     dtype: Literal["float32", "bfloat16", "float16", "float64"]
-    optimizer: Literal["adam", "sgd", "muon"]
+    optimizer: OptimizerName
     schedule: ScheduleConfig  # its lengths are in samples
     run_samples: int
     purpose: dict[str, str]  # only ever compared, to tell one command from another
@@ -93,6 +94,8 @@ class Settings:
     frozen: tuple[str, ...] = ()  # the tensors under --freeze, which have no optimizer state
     muon: MuonRules | None = None
     lora: LoraConfig | None = None
+    # The name of each of the run's `Extensions`. It is compared and shown, and never imported.
+    extensions: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -142,7 +145,8 @@ class Manifest:
         counts_updates = self.settings.schedule.samples_per_iteration
         has_tiktoken = self.tokenizer.tokenizer_type == "TikTokenizer"
         newer = self.settings.frozen, self.fp8_scales, has_newer_model, counts_updates, has_tiktoken
-        return 2 if any(newer) or self.reference or self.settings.muon or self.settings.lora else 1
+        methods = self.reference, self.settings.muon, self.settings.lora, self.settings.extensions
+        return 2 if any(newer) or any(methods) else 1
 
 
 def encode_manifest(manifest: Manifest) -> bytes:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from megatron_lite.kernels.fused import Rotary
 from megatron_lite.kernels.interface import PackedSeqParams
+from megatron_lite.model.blocks.losses import BlockLossBatch
 from megatron_lite.model.kv_cache import KVCache
 from megatron_lite.model.moe.balancing import RoutingBatch
 from megatron_lite.model.seeds import Dropout, derive_seed, hashed_uniform
@@ -25,6 +26,7 @@ class ForwardContext:
     own_positions: Tensor
     routing: RoutingBatch | None = None  # only in the training step of a sparse model
     kv_cache: KVCache | None = None  # only in generation
+    block_losses: BlockLossBatch | None = None  # only in training, where users' blocks have any
 
     def token_noise(self, site: str, width: int) -> Tensor:
         """Uniform in (-1, 1), as [own tokens, width], and the same in every layout.

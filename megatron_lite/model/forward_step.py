@@ -11,12 +11,14 @@ from megatron_lite.data.batch import NO_TARGET, MicroBatch
 from megatron_lite.data.objective import MEAN_CROSS_ENTROPY, Objective, PairObjective
 from megatron_lite.kernels.functions import accumulation_dtype
 from megatron_lite.kernels.wgrad_queue import WgradQueue
+from megatron_lite.model.blocks.losses import BlockLossBatch, BlockLossStep
 from megatron_lite.model.gpt import GPTModel
 from megatron_lite.model.loss import fused_linear_cross_entropy
 from megatron_lite.model.moe.balancing import RoutingBatch, RoutingStep
 from megatron_lite.model.mtp_loss import MtpStep
 from megatron_lite.model.pair_loss import PairLoss
 from megatron_lite.model.seeds import NO_DROPOUT, Dropout
+from megatron_lite.model.user_loss import linear_user_loss
 from megatron_lite.parallel.transfers import to_device
 from megatron_lite.state import Routing, TokenCounts
 
@@ -45,22 +47,25 @@ class ForwardStep:
         self.loss = torch.zeros((), dtype=torch.float64, device=model.parallel.device)
         self.metrics = {name: torch.zeros_like(self.loss) for name in objective.metric_names}
         self.pair_scores: dict[int, Tensor] = {}  # by microbatch, under a `PairObjective`
-        self._routing = None
-        if iteration is not None and model.spec.moe_layers:
-            work = sum((microbatch.work for microbatch in microbatches), TokenCounts())
-            self._routing = RoutingStep(
-                model.config, model.parallel, iteration, work, objective.normalizer(work), scale
-            )
-        self._mtp = None
-        if iteration is not None and model.spec.mtp:
+        self._routing = self._mtp = self._block_losses = None
+        if iteration is None:
+            return
+        config, parallel = model.config, model.parallel
+        work = sum((microbatch.work for microbatch in microbatches), TokenCounts())
+        normalizer = objective.normalizer(work)
+        if model.spec.moe_layers:
+            self._routing = RoutingStep(config, parallel, iteration, work, normalizer, scale)
+        if model.spec.mtp:
             self._mtp = MtpStep(model, microbatches, objective)
+        if any(block.loss_names for block in config.model.blocks):
+            self._block_losses = BlockLossStep(config.model, parallel, work, normalizer, scale)
 
     def __len__(self) -> int:
         return len(self.microbatches)
 
     def sums(self) -> list[Tensor]:
         """This rank's terms of the sums that `report` needs."""
-        parts = (part.sums() for part in (self._mtp, self._routing) if part)
+        parts = (part.sums() for part in (self._block_losses, self._mtp, self._routing) if part)
         return [*self.metrics.values(), *parts]
 
     def report(
@@ -70,6 +75,11 @@ class ForwardStep:
         normalizer = max(self.objective.normalizer(work), 1)
         metrics = {name: sums[index] / normalizer for index, name in enumerate(self.metrics)}
         sums = sums[len(metrics) :]
+        if self._block_losses:
+            metrics |= self._block_losses.report(
+                sums[: (count := len(self._block_losses.totals))], work
+            )
+            sums = sums[count:]
         if self._mtp:
             metrics |= self._mtp.report(sums[: (count := self._mtp.sums().numel())])
             sums = sums[count:]
@@ -96,7 +106,7 @@ class ForwardStep:
         own = model.own_tokens(len(batch.tokens))
         routing = self._routing and RoutingBatch(self._routing, batch.sample_lengths, own)
         shifted = self._mtp.batches[microbatch][1:] if self._mtp else []
-        runs_mtp = model.stage_of(chunk) == model.mtp_stage
+        runs_mtp, losses = model.stage_of(chunk) == model.mtp_stage, self._block_losses
         region = model.kernels.forward_region(is_first_microbatch=microbatch == 0)
         with torch.set_grad_enabled(not self.forward_only), region:
             x = model(
@@ -109,6 +119,7 @@ class ForwardStep:
                 dropout=self._dropout(microbatch),
                 routing=routing,
                 mtp_ids=[to_device(each.tokens, device) for each in shifted if runs_mtp],
+                block_losses=losses and BlockLossBatch(losses, batch.work.tokens),
                 return_logits=False,
             )
             if not model.is_last_stage(chunk):
@@ -161,9 +172,12 @@ class ForwardStep:
             factors_N = factor.expand(len(targets)) if weights_N is None else factor * weights_N
         scale = None if self.forward_only else self.scale
         is_top_N = torch.zeros_like(labels_N, dtype=torch.bool) if mtp else None
-        losses_N, grad_NH = fused_linear_cross_entropy(
-            x_NH, labels_N, model.output_layer, model.kernels, scale, factors_N, is_top_N
-        )
+        given = (x_NH, labels_N, model.output_layer, model.kernels, scale, factors_N, is_top_N)
+        if function := self.objective.function_of_logits:
+            losses_N, cross_entropy_N, grad_NH = linear_user_loss(function, *given)
+        else:
+            losses_N, grad_NH = fused_linear_cross_entropy(*given)
+            cross_entropy_N = losses_N
         if model.parallel.tp.rank > 0:
             return grad_NH
         loss = (losses_N if weights_N is None else losses_N * weights_N).sum(dtype=torch.float64)
@@ -171,7 +185,7 @@ class ForwardStep:
             mtp.add(depth, loss, is_top_N)
             return grad_NH
         self.loss += loss
-        for name, total in self.objective.metric_sums(losses_N, labels_N).items():
+        for name, total in self.objective.metric_sums(cross_entropy_N, labels_N).items():
             self.metrics[name] += total
         return grad_NH
 

@@ -12,6 +12,7 @@ from megatron_lite.config import Config
 from megatron_lite.kernels.functions import accumulation_dtype, softcap
 from megatron_lite.kernels.fused import Residual
 from megatron_lite.kernels.interface import Kernels, LinearOutput, PackedSeqParams
+from megatron_lite.model.blocks.losses import BlockLossBatch
 from megatron_lite.model.forward_context import ForwardContext
 from megatron_lite.model.kv_cache import KVCache
 from megatron_lite.model.moe.balancing import RoutingBatch
@@ -144,6 +145,7 @@ class GPTModel(nn.Module):
         routing: RoutingBatch | None = None,
         mtp_ids: Sequence[Tensor] = (),
         kv_cache: KVCache | None = None,
+        block_losses: BlockLossBatch | None = None,
         return_logits: bool = True,
     ) -> Tensor:
         """Run one chunk. Every TP and CP rank passes all the ids, and gets all the logits.
@@ -172,6 +174,7 @@ class GPTModel(nn.Module):
             position_ids.flatten()[own],
             routing,
             kv_cache,
+            block_losses,
         )
 
         route = self._route(chunk, len(mtp_ids))

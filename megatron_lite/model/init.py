@@ -1,23 +1,45 @@
 """Initial weights that are the same in every layout.
 
 Each logical matrix is cut into fixed tiles with a seed each, and a rank draws only the tiles that
-its shards overlap.
+its shards overlap. The plain parameters of a user's block keep what its constructor gives them.
 """
 
 import math
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from itertools import product
 
 import torch
 
+from megatron_lite.config import Config
+from megatron_lite.model.blocks.describe import build_blocks
 from megatron_lite.model.seeds import derive_seed
 from megatron_lite.parallel.sharded_tensor import ShardedTensor
-from megatron_lite.spec.model import ModelSpec
+from megatron_lite.spec.model import ModelSpec, spec_of
 
 TILE = 512
 # A GPU's generator gives other numbers than a CPU's. Up to this size a matrix is drawn on the host,
 # so that the small models of tests and of `verify` are the same on both.
 MAX_ELEMENTS_ON_CPU = TILE * TILE
+
+
+def initialize_model(shards: Sequence[ShardedTensor], config: Config, seed: int) -> None:
+    """`initialize`, and then each user's block, which is built anew under the seed."""
+    initialize(shards, spec_of(config), seed)
+    by_name = defaultdict(list)
+    for shard in shards:
+        by_name[shard.name].append(shard)
+    for block in config.model.blocks:
+        names = (tensor.name for tensor in block.tensors if tensor.init_std is None)
+        plain = {name: by_name[f"{block.place}.{name}"] for name in names}
+        if not (config.extensions.spec and any(plain.values())):
+            continue
+        own_seed = derive_seed(seed, "blocks", block.layer)
+        modules = build_blocks(config.extensions.spec, config.model, block.layer, own_seed)
+        for name, parts in plain.items():
+            whole = modules[block.slot].get_parameter(name).detach()
+            for part in parts:
+                part.tensor.copy_(whole.reshape(part.shape)[part.window])
 
 
 def initialize(shards: Iterable[ShardedTensor], spec: ModelSpec, seed: int) -> None:

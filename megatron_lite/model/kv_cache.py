@@ -43,6 +43,7 @@ class KVCache:
         self._starts = [self._end - length for length in lengths]  # each row's first column
         self._layers: dict[str, _LayerCache] = {}
         self._masks: dict[int, Tensor | None] = {}
+        self._inputs: dict[str, list[Tensor]] = {}  # of users' blocks, as [tokens, hidden] by row
 
     def advance(self, kept_rows: Sequence[int]) -> None:
         """Prepare for one more token in these rows, and drop the others."""
@@ -51,6 +52,7 @@ class KVCache:
             kept_B = to_device(np.array(kept_rows, dtype=np.int64), self._device)
             for layer in self._layers.values():
                 layer.k_BGSD, layer.v_BGSD = layer.k_BGSD[kept_B], layer.v_BGSD[kept_B]
+            self._inputs = {n: [rows[i] for i in kept_rows] for n, rows in self._inputs.items()}
         self.is_prefill, self._end, self._masks = False, self._end + 1, {}
 
     def fill(self, name: str, spec: CoreAttentionSpec, k_TGD: Tensor, v_TGD: Tensor) -> None:
@@ -69,6 +71,16 @@ class KVCache:
             return _with_spare_columns(x_BGSD)
 
         self._layers[name] = _LayerCache(aligned(k_TGD), aligned(v_TGD), first)
+
+    def add_inputs(self, name: str, x_TH: Tensor) -> list[Tensor]:
+        """Keep this pass's input of a user's attention block. Returns all of each row's so far."""
+        if self.is_prefill:
+            lengths = [self._end - start for start in self._starts]
+            self._inputs[name] = list(x_TH[: sum(lengths)].split(lengths))
+        else:
+            rows = enumerate(self._inputs[name])
+            self._inputs[name] = [torch.cat([x_SH, x_TH[row, None]]) for row, x_SH in rows]
+        return self._inputs[name]
 
     def attend(
         self,

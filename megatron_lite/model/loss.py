@@ -46,9 +46,7 @@ def fused_linear_cross_entropy(
     weight_vH, tp, divisor = output.weight, output.tp, kernels.ops.model.logits_divisor
     gain = FP16_GAIN if x_NH.dtype == torch.float16 else 1.0
     losses_N = x_NH.new_empty(len(x_NH), dtype=accumulation_dtype(x_NH.dtype))
-    trained_rows = output.rows if output.rows and output.rows.weight.requires_grad else None
-    if not (x_NH.requires_grad or weight_vH.requires_grad or trained_rows):
-        scale = None
+    scale = scale if x_NH.requires_grad or output.trains else None
     grad_NH = torch.empty_like(x_NH) if scale is not None and x_NH.requires_grad else None
     vocab = VocabShard(output.first_id, output.real_rows, tp.all_gather if tp.size > 1 else None)
     rows = loss_chunk_rows(len(x_NH), len(weight_vH), on_gpu=x_NH.is_cuda)
@@ -68,21 +66,38 @@ def fused_linear_cross_entropy(
         if scale is None:
             continue
 
-        # A factor on a row of the logits' gradient is applied on the hidden side, which is smaller.
         if weights_N is not None:
             weights_N = weights_N if isinstance(weights_N, Tensor) else weights_N(losses_N)
             factors_n = weights_N[chunk] if factors_n is None else weights_N[chunk] * factors_n
-        if grad_NH is not None:
-            grad_nH = matmul(grad_nv, weight_vH, out=grad_NH[chunk], alpha=scale / gain / divisor)
-            if factors_n is not None:
-                grad_nH.mul_(factors_n[:, None])
-        if factors_n is not None and (weight_vH.requires_grad or trained_rows):
-            x_nH = (x_nH * factors_n[:, None]).to(x_nH.dtype)
-        if trained_rows:
-            trained_rows.accumulate_grad(grad_nv, x_nH, alpha=scale / gain)
-        if weight_vH.requires_grad:
-            accumulate_wgrad_(main_grad(weight_vH), grad_nv.T, x_nH, alpha=scale / gain)
+        grad_nH = None if grad_NH is None else grad_NH[chunk]
+        output_layer_backward(output, x_nH, grad_nv, factors_n, scale / gain, divisor, grad_nH)
     return losses_N, grad_NH
+
+
+def output_layer_backward(
+    output: VocabParallelEmbedding,
+    x_nH: Tensor,
+    grad_nv: Tensor,
+    factors_n: Tensor | None,
+    scale: float,
+    divisor: float,
+    grad_nH: Tensor | None,
+) -> None:
+    """Fill `grad_nH`, and add the weight's gradient, for `scale * factors_n * grad_nv`.
+
+    `x_nH` is the input after its division by `divisor`.
+    """
+    # A factor on a row of the logits' gradient is applied on the hidden side, which is smaller.
+    if grad_nH is not None:
+        matmul(grad_nv, output.weight, out=grad_nH, alpha=scale / divisor)
+        if factors_n is not None:
+            grad_nH.mul_(factors_n[:, None])
+    if factors_n is not None and output.trains:
+        x_nH = (x_nH * factors_n[:, None]).to(x_nH.dtype)
+    if output.rows and output.rows.weight.requires_grad:
+        output.rows.accumulate_grad(grad_nv, x_nH, alpha=scale)
+    if output.weight.requires_grad:
+        accumulate_wgrad_(main_grad(output.weight), grad_nv.T, x_nH, alpha=scale)
 
 
 def _top_ids(logits_nv: Tensor, vocab: VocabShard) -> Tensor:

@@ -13,6 +13,7 @@ from torch import Tensor
 from megatron_lite.kernels.fused import Residual, with_bias
 from megatron_lite.kernels.interface import Kernels, LinearOutput
 from megatron_lite.model.attention import SelfAttention
+from megatron_lite.model.blocks.host import user_blocks
 from megatron_lite.model.forward_context import ForwardContext
 from megatron_lite.model.latent_attention import LatentAttention
 from megatron_lite.model.mlp import MLP
@@ -35,8 +36,9 @@ class TransformerLayer(ShardedModule):
         def norm(spec: NormSpec | None) -> ReplicatedNorm | None:
             return ReplicatedNorm(spec, build) if spec else None
 
+        blocks = user_blocks(spec, build)
         self.attention_norm = norm(spec.attention_norm)
-        self.attention = (
+        self.attention = blocks.get("attention") or (
             LatentAttention(spec.attention, build)
             if isinstance(spec.attention, LatentAttentionSpec)
             else SelfAttention(spec.attention, build)
@@ -44,7 +46,9 @@ class TransformerLayer(ShardedModule):
         self.attention_post_norm = norm(spec.attention_post_norm)
         self.mlp_norm = norm(spec.mlp_norm)
         mlp = spec.mlp
-        self.mlp = MoELayer(mlp, build) if isinstance(mlp, MoeSpec) else MLP(mlp, build)
+        self.mlp = blocks.get("mlp") or (
+            MoELayer(mlp, build) if isinstance(mlp, MoeSpec) else MLP(mlp, build)
+        )
         self.mlp_post_norm = norm(spec.mlp_post_norm)
 
     def forward(self, x: Residual, ctx: ForwardContext) -> Residual:

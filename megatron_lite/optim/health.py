@@ -27,7 +27,8 @@ def check_replicas(store: ParamStore, parallel: ParallelContext, iteration: int)
             continue
         for s in bucket.shards:
             replicas = parallel.expert_dp if s.spec.is_expert else parallel.dp_cp
-            hashes[replicas][s.spec.name] = _hash(s.parameter.detach()[s.rows.start : s.rows.stop])
+            rows = torch.atleast_1d(s.parameter.detach())[s.rows.start : s.rows.stop]
+            hashes[replicas][s.spec.name] = _hash(rows)
     tables = []
     for replicas in sorted(hashes, key=lambda group: group.name):
         own = torch.tensor([list(hashes[replicas].values())], device=parallel.device)

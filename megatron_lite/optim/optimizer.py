@@ -58,7 +58,8 @@ class Optimizer:
             self._rules[key] = Muon(settings, groups.pop(key, []), orthogonalize)
         elementwise: dict[str, type[Adam]] = {"adam": adam, "sgd": Sgd, "lion": Lion}
         for key, buffers in groups.items():
-            self._rules[key] = update_in_fp32(elementwise[key.rule], settings, buffers)
+            if key.rule in elementwise:  # the rest are a `UserOptimizer`'s
+                self._rules[key] = update_in_fp32(elementwise[key.rule], settings, buffers)
         self._is_single_pass = settings.optimizer == "adam" and adam.is_single_pass
         self._unique_grads = [
             b.view(b.main_grads, p) for b in store.trained for p in b.slices(unique=True)
@@ -99,13 +100,7 @@ class Optimizer:
         self.updates += 1
         self._store.finish_param_sync()
         with self._parallel.recorder.span("optimizer-inner-step"):
-            for (_, has_decay, has_decoupled_lr), update in self._rules.items():
-                update(
-                    step=self.updates,
-                    lr=rates.embedding_lr if has_decoupled_lr else rates.lr,
-                    weight_decay=rates.weight_decay if has_decay else 0.0,
-                    grad_factor=grad_factor,
-                )
+            self._update(rates, grad_factor)
         self._store.publish(after_single_pass=self._is_single_pass)
 
     def sharded_moments(self, unique: bool = False) -> list[ShardedTensor]:
@@ -127,6 +122,15 @@ class Optimizer:
         self.updates = state["updates"]
         if self.loss_scale.dynamic and state["loss_scale"]:
             self.loss_scale = replace(self.loss_scale, **state["loss_scale"])
+
+    def _update(self, rates: Rates, grad_factor: float) -> None:
+        for (_, has_decay, has_decoupled_lr), update in self._rules.items():
+            update(
+                step=self.updates,
+                lr=rates.embedding_lr if has_decoupled_lr else rates.lr,
+                weight_decay=rates.weight_decay if has_decay else 0.0,
+                grad_factor=grad_factor,
+            )
 
     def _param_groups(self) -> dict[_GroupKey, list[FlatBuffers]]:
         groups, decays_qk_norms = defaultdict(list), self._settings.apply_wd_to_qk_layernorm

@@ -197,6 +197,10 @@ class VocabParallelEmbedding(ShardedModule):
         own_ids = range(self.first_id, self.first_id + self.real_rows)
         self.rows = TokenRows(rows, own_ids, build) if rows else None
 
+    @property
+    def trains(self) -> bool:
+        return self.weight.requires_grad or bool(self.rows and self.rows.weight.requires_grad)
+
     def whole(self) -> AbstractContextManager[None]:
         """Within the block `weight` holds the trained rows too, as the fused loss needs."""
         return self.rows.placed_in(self.weight) if self.rows else nullcontext()

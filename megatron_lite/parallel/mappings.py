@@ -91,6 +91,25 @@ def gather_from_group(x: Tensor, group: Group) -> Tensor:
     return _communicate(group, x, group.all_gather, group.local_chunk)
 
 
+def gather_for_partial_use(x: Tensor, group: Group) -> Tensor:
+    """All-gather along dimension 0, for a result whose gradient is a partial sum on each rank."""
+    return TPRegion(group, sequence_parallel=True).copy_to_tp_region(x)
+
+
+def share_gradient(x: Tensor, group: Group) -> Tensor:
+    """Identity. In backward, it turns a gradient that all ranks have into equal partial sums."""
+    return _communicate(group, x, Tensor.clone, lambda grad: grad / group.size)
+
+
+def sum_over_group(x: Tensor, group: Group) -> Tensor:
+    """All-reduce, for a result whose gradient is a partial sum on each rank."""
+
+    def total(values: Tensor) -> Tensor:
+        return group.all_reduce_(values.clone(memory_format=torch.contiguous_format))
+
+    return _communicate(group, x, total, total)
+
+
 def mean_over_group(x: Tensor, group: Group) -> Tensor:
     """All-reduce to the mean, for a result that each rank then uses on its own shard."""
 

@@ -5,6 +5,7 @@ Initialisation, checkpoints and imports all fill or read a list of these, and ne
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -20,6 +21,12 @@ class ShardedTensor:
     offset: Shape  # where `tensor` begins in it
     tensor: Tensor  # a contiguous view of live memory: writing to it changes the run
 
+    @property
+    def window(self) -> tuple[slice, ...]:
+        """Its place in the logical tensor."""
+        sizes = zip(self.offset, self.tensor.shape, strict=True)
+        return tuple(slice(start, start + size) for start, size in sizes)
+
     def flat_range(self, start: int, values: Tensor) -> Iterator[ShardedTensor]:
         """Split `values`, this shard's flattened elements from `start` on, into rectangles.
 
@@ -28,7 +35,7 @@ class ShardedTensor:
         if len(self.shape) == 1:
             yield replace(self, offset=(self.offset[0] + start,), tensor=values)
             return
-        width = self.tensor.shape[1]
+        width = math.prod(self.tensor.shape[1:])
         while len(values):
             row, column = divmod(start, width)
             if column or len(values) < width:

@@ -84,7 +84,8 @@ def _optimizer_size(config: Config, rule: UpdateRule) -> int:
     settings, size = config.optimizer, BYTES[config.kernels.dtype]
     master = 4 if size < 4 else 0
     dtypes = {"exp_avg": settings.exp_avg_dtype, "exp_avg_sq": settings.exp_avg_sq_dtype}
-    return master + sum(_stored_size(config, dtypes.get(name, "fp32")) for name in MOMENTS[rule])
+    moments = ("first", "second") if rule == "user" else MOMENTS[rule]  # a guess: Adam's
+    return master + sum(_stored_size(config, dtypes.get(name, "fp32")) for name in moments)
 
 
 def _widened_bytes(config: Config, optimizer_bytes: int) -> int:

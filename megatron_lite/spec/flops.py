@@ -6,7 +6,8 @@ counted; the vocabulary's padding rows are, as in Megatron. A token counts for i
 dropped or not, and routers count nothing. Three things differ from Megatron's count, because that
 work is never done: the output layer runs at target positions only, a windowed layer reads only the
 keys inside its window, and --freeze removes the frozen weights' gradients and all of backward
-before the first trained tensor. So does LoRA, which adds its adapters' own products.
+before the first trained tensor. So does LoRA, which adds its adapters' own products. A user's block
+counts what it declares, or else its matrices and the attention that it replaces.
 """
 
 import math
@@ -14,6 +15,7 @@ from dataclasses import replace
 from functools import lru_cache
 from itertools import chain
 
+from megatron_lite.spec.blocks import BlockSpec
 from megatron_lite.spec.latent_attention import LatentAttentionSpec
 from megatron_lite.spec.model import LayerSpec, MlpSpec, ModelSpec, MoeSpec
 from megatron_lite.spec.tensors import LinearSpec
@@ -26,9 +28,13 @@ def layer_flops(layer: LayerSpec, counts: TokenCounts) -> int:
 
 def core_attention_flops(layer: LayerSpec, counts: TokenCounts) -> int:
     attention, core = layer.attention, layer.attention.core
-    passes = 3 if attention.core_has_backward else 1  # backward is twice the forward pass
-    pairs = counts.squared_lengths - (0 if core.window is None else counts.outside_window)
-    return passes * pairs * attention.num_heads * (core.head_dim + core.v_head_dim)
+    per_pair = 2 * attention.num_heads * (core.head_dim + core.v_head_dim)
+    has_backward, is_windowed = attention.core_has_backward, core.window is not None
+    if block := layer.attention_block:
+        per_pair = per_pair if block.config.flops_per_pair is None else block.config.flops_per_pair
+        has_backward, is_windowed = block.needs_dgrad or block.trains, False
+    passes = 3 if has_backward else 1  # backward is twice the forward pass
+    return passes * per_pair * (counts.squared_lengths - is_windowed * counts.outside_window) // 2
 
 
 def sample_counts(spec: ModelSpec, length: int) -> TokenCounts:
@@ -76,6 +82,22 @@ def mlp_flops_per_token(mlp: MlpSpec | MoeSpec) -> int:
 
 @lru_cache(maxsize=4096)
 def _flops_per_token(layer: LayerSpec) -> int:
+    attention, mlp = layer.attention_block, layer.mlp_block
+    of_attention = _block_flops(attention) if attention else _projection_flops(layer)
+    return of_attention + (_block_flops(mlp) if mlp else mlp_flops_per_token(layer.mlp))
+
+
+def _block_flops(block: BlockSpec) -> int:
+    """For one token. Weight gradients count for the share of its matrices that trains."""
+    matrices = [tensor for tensor in block.tensors if tensor.role == "matrix"]
+    size = sum(math.prod(matrix.shape) for matrix in matrices)
+    trained = sum(math.prod(matrix.shape) for matrix in matrices if matrix.trains)
+    forward = 2 * size if block.config.flops_per_token is None else block.config.flops_per_token
+    wgrad = forward * trained // size if size else forward * block.trains
+    return forward * (1 + block.needs_dgrad) + wgrad
+
+
+def _projection_flops(layer: LayerSpec) -> int:
     attention = layer.attention
     flops = sum(map(_linear_flops, chain(*attention.products, [attention.proj])))
     if isinstance(attention, LatentAttentionSpec):
@@ -83,7 +105,7 @@ def _flops_per_token(layer: LayerSpec) -> int:
         flops += sum(
             _linear_flops(replace(up, lora=None)) // up.weight.shape[0] for up in attention.up
         )
-    return flops + mlp_flops_per_token(layer.mlp)
+    return flops
 
 
 def _mlp_flops(mlp: MlpSpec | None) -> int:

@@ -12,7 +12,8 @@ def linear_modules(model: ModelConfig) -> dict[str, tuple[int, ...]]:
     """Each kind of linear layer, such as `attention.q`, and the layers that have one."""
     found = defaultdict(set)
     for parameter in model_spec(model).tally:
-        if parameter.role == "matrix" and (place := module_of(parameter.name, model)):
+        is_linear = parameter.role == "matrix" and not parameter.in_user_block
+        if is_linear and (place := module_of(parameter.name, model)):
             found[place[1]].add(place[0])
     return {module: tuple(sorted(layers)) for module, layers in found.items()}
 

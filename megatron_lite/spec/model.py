@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 
 from megatron_lite.config import Config, LoraConfig, ModelConfig
 from megatron_lite.spec.attention import AttentionSpec, self_attention
+from megatron_lite.spec.blocks import BlockSpec, block_spec
 from megatron_lite.spec.latent_attention import LatentAttentionSpec, latent_attention
 from megatron_lite.spec.tensors import (
     LinearSpec,
@@ -92,11 +93,27 @@ class LayerSpec:
     mlp_norm: NormSpec | None  # with none, a parallel MLP has the same input as attention
     mlp: MlpSpec | MoeSpec
     mlp_post_norm: NormSpec | None
+    # A user's block runs in place of `attention` or `mlp`. That one's tensors are then no part of
+    # the model, and it only stands in for the block in estimates of activations.
+    attention_block: BlockSpec | None = None
+    mlp_block: BlockSpec | None = None
+
+    @property
+    def blocks(self) -> list[BlockSpec]:
+        return [block for block in (self.attention_block, self.mlp_block) if block]
+
+    @property
+    def parts(self) -> tuple[object, ...]:
+        """What the layer holds, in the order of the forward pass."""
+        attention = self.attention_norm, self.attention_block or self.attention
+        mlp = self.mlp_norm, self.mlp_block or self.mlp
+        return (*attention, self.attention_post_norm, *mlp, self.mlp_post_norm)
 
     @cached_property
     def linears(self) -> list[LinearSpec]:
         """The linear layers of attention, MLPs and experts: not the router or the shared gate."""
-        return list(_find(LinearSpec, (self.attention, *_find(MlpSpec, self))))
+        attention = self.attention_block or self.attention
+        return list(_find(LinearSpec, (attention, *_find(MlpSpec, self))))
 
     @cached_property
     def parameters(self) -> list[ParamSpec]:
@@ -293,24 +310,35 @@ class _ModelBuilder(TensorBuilder):
         They differ in MTP, whose layers Megatron numbers anew, and gives the last layer's MLP.
         """
         model, pattern = self.model, self.model.moe_layer_freq
+        blocks = {block.place: block for block in model.blocks if block.layer == number}
         is_sparse = model.num_experts and (not pattern or pattern[mlp_number])
+        is_sparse = is_sparse and f"{name}.mlp" not in blocks
         has_pre, has_post = model.norm_placement != "post", model.norm_placement != "pre"
 
         def norm(part: str, exists: bool) -> NormSpec | None:
             return self.norm(f"{name}.{part}", model.hidden_size) if exists else None
 
+        def user_block(slot: str, upstream_trains: bool) -> BlockSpec | None:
+            if (block := blocks.get(f"{name}.{slot}")) is None:
+                return None
+            self.upstream_trains = upstream_trains
+            return block_spec(self, block)
+
         dgrad = self.upstream_trains
         attention_norm = norm("attention_norm", has_pre)
         before_mlp = self.upstream_trains if model.parallel_residual_shared_norm else dgrad
         describe = latent_attention if model.multi_latent_attention else self_attention
+        before_attention = self.upstream_trains
         attention = describe(self, f"{name}.attention", number)
+        attention_block = user_block("attention", before_attention)
         attention_post_norm = norm("attention_post_norm", has_post)
         after_attention = self.upstream_trains
         if model.parallel_residual:
             self.upstream_trains = before_mlp
         mlp_norm = norm("mlp_norm", has_pre and not model.parallel_residual_shared_norm)
-        mlp_name = f"{name}.mlp"
+        mlp_name, before_mlp = f"{name}.mlp", self.upstream_trains
         mlp = self.moe(mlp_name) if is_sparse else self.mlp(mlp_name, model.ffn_hidden_size)
+        mlp_block = user_block("mlp", before_mlp)
         mlp_post_norm = norm("mlp_post_norm", has_post)
         self.upstream_trains |= after_attention
         return LayerSpec(
@@ -325,6 +353,8 @@ class _ModelBuilder(TensorBuilder):
             mlp_norm,
             mlp,
             mlp_post_norm,
+            attention_block,
+            mlp_block,
         )
 
     def moe(self, name: str) -> MoeSpec:
@@ -418,6 +448,8 @@ def _find(kind: type, node: Any, in_experts: bool = True) -> Iterator[Any]:
     if isinstance(node, MoeSpec):
         experts = node.experts if in_experts else ()
         node = (node.router, node.expert_bias, *experts, node.shared_expert, node.shared_gate)
+    elif isinstance(node, LayerSpec | BlockSpec):
+        node = node.parts if isinstance(node, LayerSpec) else node.tensors
     elif is_dataclass(node) and not isinstance(node, ParamSpec):
         node = tuple(getattr(node, field.name) for field in fields(node))
     for child in node if isinstance(node, tuple) else ():

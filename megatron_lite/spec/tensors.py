@@ -40,6 +40,7 @@ class ParamSpec:
     fused_name: str | None = None
     in_qkv: bool = False
     is_router: bool = False
+    in_user_block: bool = False
 
     @property
     def has_weight_decay(self) -> bool:
@@ -164,7 +165,7 @@ class TensorBuilder:
 
     def param(self, name: str, shape: Shape, role: Any, **details: Any) -> ParamSpec:
         is_base = self.lora is not None and not details.get("is_adapter")
-        trains = not (is_base or is_frozen(name, self.freeze))
+        trains = details.pop("trains", True) and not (is_base or is_frozen(name, self.freeze))
         self.upstream_trains |= trains
         return ParamSpec(name, shape, role, trains, **details)
 

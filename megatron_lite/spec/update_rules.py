@@ -5,7 +5,7 @@ from typing import Literal
 from megatron_lite.config import OptimizerConfig
 from megatron_lite.spec.tensors import ParamSpec
 
-UpdateRule = Literal["adam", "sgd", "lion", "muon"]
+UpdateRule = Literal["adam", "sgd", "lion", "muon", "user"]
 
 # Each moment has the shape of its tensor. Its name is a prefix in checkpoints, so it never changes.
 MOMENTS: dict[UpdateRule, tuple[str, ...]] = {
@@ -13,6 +13,7 @@ MOMENTS: dict[UpdateRule, tuple[str, ...]] = {
     "sgd": ("momentum",),
     "lion": ("exp_avg",),
     "muon": ("momentum",),
+    "user": (),  # it keeps its own state, which the manifest describes
 }
 
 

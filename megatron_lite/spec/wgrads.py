@@ -36,16 +36,18 @@ def deferring_layers(config: Config) -> list[list[LayerSpec]]:
 
 
 def deferred_dense_products(layer: LayerSpec, layout: ParallelConfig) -> list[Product]:
-    """The products of a deferring layer, outside its routed experts."""
+    """The products of a deferring layer, outside its routed experts and users' blocks."""
     attention, mlp = layer.attention, layer.mlp
     columns, rows = list(attention.products), [attention.proj]
     if isinstance(attention, LatentAttentionSpec) and layout.recomputes("mla_up_proj"):
         columns = [attention.down]
+    if layer.attention_block:
+        columns, rows = [], []
     dense, module = (
         (mlp.shared_expert, "shared_experts") if isinstance(mlp, MoeSpec) else (mlp, "mlp")
     )
     in_recomputed_moe = isinstance(mlp, MoeSpec) and layout.recomputes("moe")
-    if dense and not (in_recomputed_moe or layout.recomputes(module)):
+    if dense and not (layer.mlp_block or in_recomputed_moe or layout.recomputes(module)):
         columns.append(dense.fc1)
         rows += [] if layout.recomputes(f"{module}_act") else [dense.down]
     # Under sequence parallelism a row-parallel layer's gradient has been gathered over TP.

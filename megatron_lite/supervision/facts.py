@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Self
 
 from megatron_lite.arguments.table import FLAGS
 from megatron_lite.config import Blend, Config, ModelSource
+from megatron_lite.user_code import Extension
 
 # These may differ between ranks: they set one rank's own outputs and timeouts. The device and the
 # pretrained model are compared by other means.
@@ -15,7 +16,7 @@ _PER_RANK_FIELDS = frozenset({
     "wandb_entity", "wandb_save_dir", "profile", "use_pytorch_profiler", "profile_step_start",
     "profile_step_end", "profile_ranks", "exit_duration_in_mins", "distributed_timeout_minutes",
     "hang_timeout_seconds", "startup_timeout_seconds", "save_timeout_seconds",
-    "distributed_backend", "pretrained_source", "logging_level",
+    "distributed_backend", "pretrained_source", "logging_level", "flag_values",
 })  # fmt: skip
 # For these, and for every path, ranks need only agree on whether it is given.
 _PRESENCE_ONLY_FIELDS = frozenset({"hooks", "straggler_ctrlr_port"})
@@ -77,6 +78,8 @@ def settings_of(config: Config) -> Facts:
             facts[label] = Fact(str(shape), shown)
         elif is_path or name in _PRESENCE_ONLY_FIELDS:
             facts[label] = Fact(str(bool(value)), Fact.of(value or None).shown)
+        elif name == "blocks":
+            facts["the blocks of --spec"] = Fact(repr(value), _abridged(value) or "none")
         elif isinstance(value, bool):
             is_on = value != label.startswith("--no-")
             facts[label] = Fact(str(value), "it on" if is_on else "it off")
@@ -112,7 +115,7 @@ def shared_settings(config: Config) -> Iterator[Setting]:
 def _leaves(section: Any, section_name: str = "") -> Iterator[tuple[str, str, Any]]:
     for field in fields(section):
         value = getattr(section, field.name)
-        if is_dataclass(value) and not isinstance(value, Blend | ModelSource):
+        if is_dataclass(value) and not isinstance(value, Blend | ModelSource | Extension):
             yield from _leaves(value, field.name)
         else:
             yield section_name, field.name, value

@@ -50,11 +50,12 @@ def iteration_line(
     fields += [f"learning rate: {step.lr:.6E}", f"global batch size: {batch_size:5d}"]
     if loss is not None and not math.isnan(loss):
         fields.append(f"lm loss: {loss:.6E}")
-    keys = (*config.recipe.metric_names, *(step.routing.losses if step.routing else ()))
+    keys = (*config.metric_names, *(step.routing.losses if step.routing else ()))
     names = {key: key for key in keys}
     for key, name in (names | mtp_loss_names(config)).items():
         if (mean := window.metrics[key]) is not None and not math.isnan(mean):
             fields.append(f"{name}: {mean:.6E}")
+    fields += [f"{name}: {mean:.6E}" for name, mean in window.hook_metrics.items()]
     fields.append(f"loss scale: {step.loss_scale:.1f}")
     if step.grad_norm is not None:
         fields.append(f"grad norm: {step.grad_norm:.3f}")
@@ -67,6 +68,13 @@ def iteration_line(
         f"number of nan iterations: {window.nan_steps:3d}",
     ]
     return f" [{now:{_TIME_FORMAT}}]" + "".join(f" {field} |" for field in fields)
+
+
+def hook_metrics_line(iteration: int, metrics: Mapping[str, float]) -> str:
+    """For those logged outside a step. It avoids the phrases that Megatron's parsers match."""
+    return f" metrics | step {iteration} |" + "".join(
+        f" {k}: {v:.6E} |" for k, v in metrics.items()
+    )
 
 
 def validation_lines(result: Evaluation, final: bool) -> str:

@@ -158,8 +158,8 @@ class RunLog:
             "world-size": world_size if logging.log_world_size_to_tensorboard else None,
         }
         if step.loss is not None:
-            scalars |= {name: step.metrics[name] for name in self._config.recipe.metric_names}
-        self.write_scalars(scalars, step.iteration, step.consumed_samples)
+            scalars |= {name: step.metrics[name] for name in self._config.metric_names}
+        self.write_scalars(scalars | dict(step.hook_metrics), step.iteration, step.consumed_samples)
         if routing := routing_scalars(step.routing, logging.moe_per_layer_logging):
             self.write_scalars(routing, step.iteration)
         if step.loss is not None and (names := lines.mtp_loss_names(self._config)):
@@ -207,6 +207,7 @@ class RunLog:
             "world_size": config.layout.world_size,
             "vocab_row_flops": output_flops(spec_of(config), window.work) / padded_vocabulary,
             **window.metrics,
+            **window.hook_metrics,
             **({} if step.epoch is None else {"epoch": step.epoch}),
         }
         self.write_record(record)
@@ -217,6 +218,13 @@ class RunLog:
             scalars["iteration-time"] = window.seconds / window.steps
             scalars["throughput"] = tflops if config.logging.log_throughput else None
         self.write_scalars(scalars, step.iteration)
+
+    def log_hook_metrics(self, iteration: int, metrics: Mapping[str, float]) -> None:
+        """Log what hooks gave outside a step, such as after an evaluation, to every output."""
+        if self._is_rank_0 and metrics:
+            self.print_rank_0(lines.hook_metrics_line(iteration, metrics))
+            self.write_record({"event": "metrics", "iteration": iteration, **metrics})
+            self.write_scalars(metrics, iteration)
 
     def log_evaluations(
         self, results: Sequence[Evaluation], consumed_samples: int, *, final: bool, repeated: bool

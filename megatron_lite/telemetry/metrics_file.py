@@ -18,7 +18,7 @@ MetricsRecord = Mapping[str, Any]
 
 _METRICS_FLAG = "--metrics-file"
 _RECORD_PREFIX = b'{"event"'
-_RUN_EVENTS = ("train", "eval", "routing", "straggler", "generation", "summary")
+_RUN_EVENTS = ("train", "eval", "routing", "straggler", "generation", "metrics", "summary")
 _START_LINE = b'{"event": "start"}\n'
 
 

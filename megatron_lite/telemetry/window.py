@@ -33,6 +33,7 @@ class LogWindow:
     loss_sum: float = 0.0
     loss_count: int = 0
     metric_sums: Mapping[str, float] = field(default_factory=dict)  # over the same steps
+    hook_sums: Mapping[str, tuple[float, int]] = field(default_factory=dict)  # with their counts
     skipped: int = 0
     nan_steps: int = 0  # skipped steps whose loss was NaN or infinite
     recent: tuple[tuple[Step, float], ...] = ()  # the latest steps, each with its seconds
@@ -40,6 +41,10 @@ class LogWindow:
     def add(self, step: Step, seconds: float) -> LogWindow:
         loss = step.loss if step.updated else None
         overflowed = not step.updated and step.loss is not None and not math.isfinite(step.loss)
+        hook_sums = dict(self.hook_sums)
+        for name, value in step.hook_metrics.items():
+            total, count = hook_sums.get(name, (0.0, 0))
+            hook_sums[name] = total + value, count + 1
         return LogWindow(
             steps=self.steps + 1,
             seconds=self.seconds + seconds,
@@ -52,6 +57,7 @@ class LogWindow:
                 name: self.metric_sums.get(name, 0.0) + (value if step.updated else 0.0)
                 for name, value in step.metrics.items()
             },
+            hook_sums=hook_sums,
             skipped=self.skipped + (not step.updated),
             nan_steps=self.nan_steps + overflowed,
             recent=(*self.recent, (step, seconds))[-RECENT_STEPS:],
@@ -67,6 +73,11 @@ class LogWindow:
         """The objective's and the routers' metrics, averaged as the loss is."""
         count = self.loss_count
         return {name: total / count if count else None for name, total in self.metric_sums.items()}
+
+    @property
+    def hook_metrics(self) -> dict[str, float]:
+        """Each one's mean over the steps at which a hook logged it."""
+        return {name: total / count for name, (total, count) in self.hook_sums.items()}
 
     @property
     def tokens_per_s(self) -> float | None:

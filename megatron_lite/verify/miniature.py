@@ -17,7 +17,12 @@ from megatron_lite.config import (
     TrainingConfig,
 )
 from megatron_lite.spec.stages import layers_per_stage
-from megatron_lite.verify.small_model import SEQ_LENGTH, VOCABULARY, small_model
+from megatron_lite.verify.small_model import (
+    SEQ_LENGTH,
+    VOCABULARY,
+    count_kinds_with_blocks,
+    small_model,
+)
 
 MAX_RANKS = 16
 STEPS = 2
@@ -28,6 +33,8 @@ def miniature(config: Config) -> Config:
     layout = _shrink_sizes(config.layout, is_sparse=config.model.num_experts > 0)
     layout = _with_instances(config.layout, layout, is_sparse=config.model.num_experts > 0)
     layers, layout = _shrink_stages(config, layout)
+    if layout.pp == 1 and not layout.pipeline_model_parallel_layout:
+        layers = max(layers, count_kinds_with_blocks(config))
     training, big = config.training, config.layout
     microbatches = math.ceil(training.global_batch_size / (training.micro_batch_size * big.dp))
     if microbatches < big.pp:

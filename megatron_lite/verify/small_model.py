@@ -22,12 +22,23 @@ def small_model(
     config: Config, layout: ParallelConfig, layers: int
 ) -> tuple[ModelConfig, tuple[str, ...], LoraConfig | None]:
     """A model of so many layers that `layout` can split, its frozen tensors, and its adapters."""
-    originals = _thinned(spec_of(config).layers, _layer_kind, layers)
+    originals = original_layers(config, layers)
     model = _shrink_model(config.model, config.layout.tp, layout, layers)
     model = _shrink_scores(_shrink_positions(_shrink_latents(model)))
     model = _shrink_experts(_shrink_limits(model), layout.ep, originals)
     freeze = _shrink_freeze(config, originals, model.num_experts)
     return model, freeze, _shrink_lora(config, originals)
+
+
+def original_layers(config: Config, layers: int) -> list[LayerSpec]:
+    """The layer that each of a miniature's stands for."""
+    return _thinned(spec_of(config).layers, _layer_kind, layers)
+
+
+def count_kinds_with_blocks(config: Config) -> int:
+    """The layers that a miniature needs, to have each of the user's blocks."""
+    layers = spec_of(config).layers
+    return len(set(map(_layer_kind, layers))) if config.model.blocks else 0
 
 
 def _shrink_lora(config: Config, originals: Sequence[LayerSpec]) -> LoraConfig | None:
@@ -70,6 +81,7 @@ def _shrink_model(model: ModelConfig, tp: int, layout: ParallelConfig, layers: i
         ffn_hidden_size=48,
         max_position_embeddings=SEQ_LENGTH,
         vocab_size=0,
+        blocks=(),  # the spec is called again for these sizes
         hidden_dropout=0.0,
         attention_dropout=0.0,
         init_method_std=0.1,  # large enough for attention to be far from uniform
@@ -165,10 +177,10 @@ def _frozen_in_expert(expert: MlpSpec) -> tuple[str, ...]:
     return tuple(".".join(p.name.split(".")[-2:]) for p in expert.parameters if not p.trains)
 
 
-def _layer_kind(layer: LayerSpec) -> tuple[bool, tuple[str, ...], int, tuple[str, ...]]:
-    """Sparse layers sort last, then those with adapters, and then those that are frozen least."""
-    frozen = _frozen_in(layer)
-    return isinstance(layer.mlp, MoeSpec), _adapted_in(layer), -len(frozen), frozen
+def _layer_kind(layer: LayerSpec) -> tuple[object, ...]:
+    """Sparse layers sort last, then those with blocks or adapters, then those frozen least."""
+    frozen, blocks = _frozen_in(layer), tuple((b.config.slot, b.config.name) for b in layer.blocks)
+    return isinstance(layer.mlp, MoeSpec), blocks, _adapted_in(layer), -len(frozen), frozen
 
 
 def _thinned(items: Sequence[T], kind: Callable[[T], Any], number: int) -> list[T]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import sys
 import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -12,13 +13,16 @@ from numpy.typing import NDArray
 
 from megatron_lite import training
 from megatron_lite.config import Config
+from megatron_lite.optim.user.optimizer import UserOptimizer
 from megatron_lite.parallel.sharded_tensor import ShardedTensor
 from megatron_lite.reference import score_starting_weights
-from megatron_lite.run import WorkloadBuilder, start_run
+from megatron_lite.run import Run, WorkloadBuilder, start_run
 from megatron_lite.spec.model import logical_shapes
 from megatron_lite.spec.tensors import Shape
+from megatron_lite.state import Progress
 from megatron_lite.telemetry.lines import mtp_loss_names
 from megatron_lite.verify.probe import probe_recipe
+from megatron_lite.verify.user_code import block_outputs
 
 Array = NDArray[np.float64]
 
@@ -32,7 +36,7 @@ BF16_TOLERANCE = 3e-2
 class TracedTensor:
     """What one rank saw of one quantity."""
 
-    kind: str  # "loss", "gradients", "norm" or "weights"
+    kind: str  # "outputs", "loss", "gradients", "norm" or "weights"
     iteration: int
     name: str
     offset: Shape
@@ -70,14 +74,16 @@ def trace_rank(config: Config, recipe: WorkloadBuilder = probe_recipe) -> list[T
         progress = run.start
         score_starting_weights(run)
         while progress.iteration < run.last_iteration:
+            outputs = _block_outputs(run, progress) if config.model.blocks else {}
             step = training.train_step(run, progress, next(run.batches))
             progress = progress.after(step)
-            moments = run.optimizer.sharded_moments() if run.optimizer else []
+            for name, value in outputs.items():
+                add_scalar("outputs", name, value)
             add_scalar("loss", "training loss", step.loss)
-            names = {name: name for name in config.recipe.metric_names} | mtp_loss_names(config)
+            names = {name: name for name in config.metric_names} | mtp_loss_names(config)
             for key, name in names.items():
                 add_scalar("loss", name, step.metrics[key])
-            add_shards("gradients", (moment for moment in moments if "_sq." not in moment.name))
+            add_shards("gradients", _gradients(run))
             add_scalar("norm", "gradient norm", step.grad_norm)
             add_shards("weights", run.store.sharded_weights())
         (score,) = training.evaluate(run, progress, "valid")
@@ -85,6 +91,19 @@ def trace_rank(config: Config, recipe: WorkloadBuilder = probe_recipe) -> list[T
         for name, value in score.metrics.items():
             add_scalar("loss", f"validation {name}", value)
     return trace
+
+
+def _block_outputs(run: Run, progress: Progress) -> dict[str, float]:
+    with block_outputs(run.model) as outputs:
+        training.evaluate(run, progress, "valid")
+    return outputs
+
+
+def _gradients(run: Run) -> list[ShardedTensor]:
+    if isinstance(run.optimizer, UserOptimizer):
+        return run.optimizer.gradients()
+    moments = run.optimizer.sharded_moments() if run.optimizer else []
+    return [moment for moment in moments if "_sq." not in moment.name]
 
 
 def whole_tensors(
@@ -119,7 +138,7 @@ def differences(
 
     sizes: dict[str, float] = {}
     for (kind, _, _), whole in expected.items():
-        sizes[kind] = max(sizes.get(kind, 0.0), float(np.abs(whole).max()))
+        sizes[kind] = max(sizes.get(kind, sys.float_info.min), float(np.abs(whole).max()))
     # From the output down, as backward goes: a fault shows in its own tensor and all that follow.
     names = reversed(logical_shapes(config.model, config.lora))
     place = {name: index for index, name in enumerate(names)}

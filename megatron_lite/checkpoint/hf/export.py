@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from megatron_lite.checkpoint import durable_io
+from megatron_lite.checkpoint.blocks import check_exportable
 from megatron_lite.checkpoint.chunks import FusedTensor, StoredChunks, read_rows
 from megatron_lite.checkpoint.durable_io import staged, write_json
 from megatron_lite.checkpoint.hf.architectures import (
@@ -52,6 +53,7 @@ def export_huggingface(
 ) -> ExportTarget:
     """Write `output` atomically, with any adapter merged. `dtype` defaults to that of training."""
     manifest = read_manifest(folder)
+    check_exportable(manifest, folder)
     chunks = merged_for_export(folder, manifest, dtype, search, say)
     with staged(output) as staging:
         return write_model(staging, chunks, folder, manifest, say, dtype, file_bytes)

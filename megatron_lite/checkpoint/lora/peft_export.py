@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from megatron_lite.checkpoint import durable_io
+from megatron_lite.checkpoint.blocks import check_exportable
 from megatron_lite.checkpoint.chunks import (
     FusedTensor,
     StoredChunk,
@@ -66,6 +67,7 @@ def export_peft(
 ) -> str:
     """Write `output` atomically, and return the name of its base. `dtype` defaults to fp32."""
     manifest = read_manifest(folder)
+    check_exportable(manifest, folder)
     if (lora := manifest.settings.lora) is None:
         raise ConfigError(f"{folder} was trained without --lora-rank; export it with --to hf.")
     stored = root = open_model(folder, manifest, search)

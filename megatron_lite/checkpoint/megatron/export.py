@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from megatron_lite.checkpoint import durable_io
+from megatron_lite.checkpoint.blocks import check_exportable
 from megatron_lite.checkpoint.chunks import (
     FusedTensor,
     StoredChunk,
@@ -62,6 +63,7 @@ def export_megatron(
     Any adapter is merged. `dtype` defaults to the one that the model was trained in.
     """
     manifest = read_manifest(folder)
+    check_exportable(manifest, folder)
     saved, dtype = manifest.settings.model, dtype or manifest.settings.dtype
     model = with_megatron_biases(saved)
     words = model_flags(model) + _PRECISION.get(dtype, [])
