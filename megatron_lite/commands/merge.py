@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from megatron_lite.arguments.parser import Parser
-from megatron_lite.data.indexed import merge_datasets
+from megatron_lite.data.merge import merge_datasets
 from megatron_lite.errors import ConfigError, DataError
 
 

@@ -7,9 +7,10 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from megatron_lite.data.compression import format_suffix
-from megatron_lite.data.readers import JSON_SUFFIXES, STDIN, TextDocuments, read_records
+from megatron_lite.data.readers import JSON_SUFFIXES, STDIN, read_records
 from megatron_lite.data.records import Record
 from megatron_lite.data.shards import DATA_SUFFIXES, find_shards
+from megatron_lite.data.text_formats import TextDocuments
 from megatron_lite.errors import ConfigError, DataError
 
 _MARKUP_SUFFIXES = (".md", ".markdown", ".rst")  # a folder's are read under --text-documents
@@ -59,7 +60,7 @@ class Corpus:
         for file in self.files:
             records = read_records(file, on_read, self._is_read, self._text_documents)
             if (first := next(records, None)) is None:
-                self._say_once(file, f"WARNING: {file} holds no documents")
+                self._say_once(file, f"WARNING: --input {file} holds no documents")
                 continue
             self._check_format(file, first)
             records = itertools.chain([first], records)

@@ -1,6 +1,5 @@
 """A tokenizer's vocabulary size for --dry-run, read from local files without transformers."""
 
-import json
 from os.path import isfile  # unlike Path.is_file, false in a folder that cannot be entered
 from pathlib import Path
 
@@ -31,12 +30,10 @@ def _hugging_face_vocabulary(tokenizer: TokenizerConfig) -> int | None:
     path = next(filter(isfile, [Path(name), Path(name, "tokenizer.json")]), None)
     if not (name and path):
         return None
-    from tokenizers import Tokenizer
+    from megatron_lite.data.tokenizers.hf_files import load_backend
 
     try:
-        content = path.read_bytes()
-        text = content.decode(json.detect_encoding(content))
-        ids: dict[str, int] = Tokenizer.from_str(text).get_vocab()
+        ids: dict[str, int] = load_backend(path.read_bytes()).get_vocab()
     except Exception as error:  # the library raises nothing narrower
         raise DataError(f"{path} is not a tokenizer: {error}") from None
     return max(ids.values(), default=-1) + 1 + len(set(tokenizer.add_special_tokens) - ids.keys())

@@ -13,7 +13,14 @@ from megatron_lite.data.patterns import matching_files
 from megatron_lite.data.readers import read_records
 from megatron_lite.data.records import Record
 from megatron_lite.data.sft.fields import BadRow, ValueReader, is_missing, preview
-from megatron_lite.data.sft.rows import CHOSEN_KEYS, Message, Tools, read_conversation
+from megatron_lite.data.sft.rows import (
+    CHOSEN_KEYS,
+    MESSAGES_KEYS,
+    REPLY_KEYS,
+    Message,
+    Tools,
+    read_conversation,
+)
 from megatron_lite.data.sft.sandbox import RunawayTemplate
 from megatron_lite.data.shards import find_shards
 from megatron_lite.errors import DataError
@@ -22,9 +29,7 @@ T = TypeVar("T")
 MAX_PROMPTS = 100_000  # in a file: every rank holds them all
 
 _WORD = re.compile(r"\w+|\s\w*|.")  # with the space before it, as a token has
-_CHAT_KEYS = {"messages", "conversations", "conversation"}
 _QUESTION_KEYS = {"instruction", "question", "query", "problem"}
-_REPLY_KEYS = {"output", "completion", "response", "solution", "answer"}
 
 
 @dataclass(frozen=True)
@@ -130,9 +135,9 @@ def _without_final_replies(conversation: list[Message]) -> list[Message]:
 def _as_conversation(row: Mapping[str, Any], has_template: bool) -> dict[str, Any] | None:
     """The row as SFT reads it, with a blank for a reply that it lacks. None if it is text."""
     fields = {key: value for key, value in row.items() if key not in CHOSEN_KEYS}
-    if fields.keys() & _CHAT_KEYS:
+    if fields.keys() & MESSAGES_KEYS:
         return fields
-    has_reply = bool(fields.keys() & _REPLY_KEYS)
+    has_reply = bool(fields.keys() & REPLY_KEYS)
     if (prompt := fields.get("prompt")) is None:
         is_chat = bool(fields.keys() & _QUESTION_KEYS) or (has_reply and "input" in fields)
     else:

@@ -171,6 +171,8 @@ class _SftData:
                     f"{flag} {file} is a pipe or a device, but it is read more than once; save "
                     "its rows in a file."
                 )
+            if file != path and not Path(file).stat().st_size:
+                self.notes.append(f"WARNING: the shard {file} is empty")
         real = {Path(file).resolve() for file in shards.files}
         for other, theirs in self.shards_by_path.items():
             if other != path and (both := real & theirs):

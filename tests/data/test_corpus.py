@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from megatron_lite.data import readers
+from megatron_lite.data import text_formats
 from megatron_lite.data.corpus import Corpus, texts_of
 from megatron_lite.errors import UserError
 from tests.data.files import COMPRESSORS, arrow_bytes, json_lines, write_files
@@ -79,7 +79,7 @@ def test_a_bad_line_and_a_long_document_are_named(documents, tmp_path, monkeypat
     (path := tmp_path / "a.txt").write_bytes(b"one\n\ntwo\ncaf\xe9\n")
     with pytest.raises(UserError, match=r"a\.txt:4: character 4 is not valid UTF-8"):
         read(path, documents)
-    monkeypatch.setattr(readers, "MAX_RECORD_CHARACTERS", 10)
+    monkeypatch.setattr(text_formats, "MAX_RECORD_CHARACTERS", 10)
     path.write_text("short\n" * 3)
     with pytest.raises(UserError, match=r"a\.txt:1: .* longer than 10 .* --text-documents"):
         read(path, documents)

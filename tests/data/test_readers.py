@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from megatron_lite.data import readers
+from megatron_lite.data import readers, text_formats
 from megatron_lite.data.arrow import UNREAD
 from megatron_lite.data.readers import read_records
 from megatron_lite.data.records import MAX_NESTING
@@ -124,7 +124,7 @@ def test_a_broken_file_is_named(name, content, message, tmp_path):
 
 @pytest.mark.parametrize("layout", ['{{}}\n{{"a": "{}"}}', '[{{}},\n{{"a": "{}"}}]'])
 def test_a_record_past_the_limit_is_refused(layout, tmp_path, monkeypatch):
-    monkeypatch.setattr(readers, "MAX_RECORD_CHARACTERS", 100)
+    monkeypatch.setattr(text_formats, "MAX_RECORD_CHARACTERS", 100)
     assert len(read(tmp_path, "a.json", layout.format("x" * 91))) == 2
     with pytest.raises(DataError, match=r"a\.json:2: the record is longer than 100 characters"):
         read(tmp_path, "a.json", layout.format("x" * 92))
@@ -142,7 +142,7 @@ VALUES = st.recursive(
     chunk=st.integers(8, 40),
 )
 def test_an_array_is_streamed_wherever_its_chunks_end(rows, chunk, tmp_path, monkeypatch):
-    monkeypatch.setattr(readers, "READ_SIZE", chunk)
+    monkeypatch.setattr(text_formats, "READ_SIZE", chunk)
     assert read(tmp_path, "a.json", json.dumps(rows, indent=1)) == rows
 
 

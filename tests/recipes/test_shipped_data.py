@@ -49,11 +49,15 @@ def test_a_run_on_shards_resumes_exactly_and_notices_a_new_shard(jobs, tmp_path)
     assert first.losses + second.losses + third.losses == unbroken.losses
 
 
-def test_a_validation_file_inside_the_training_folder_draws_a_warning(jobs, tmp_path, capsys):
+def test_an_empty_shard_and_a_validation_file_among_the_shards_draw_warnings(
+    jobs, tmp_path, capsys
+):
     folder = compressed_shards(tmp_path / "d", ROWS)
     held_out = folder / "data" / "part-0.jsonl.gz"
+    (folder / "empty.jsonl").touch()
     jobs.run("--train-iters 1 --data-path", folder, "--valid-data-path", held_out)
-    assert f"both read {held_out}" in capsys.readouterr().out
+    output = capsys.readouterr().out
+    assert f"both read {held_out}" in output and "empty.jsonl is empty" in output
 
 
 def test_dpo_reads_them_too_on_two_ranks(jobs, tmp_path):

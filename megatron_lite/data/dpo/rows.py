@@ -10,7 +10,6 @@ from megatron_lite.data.sft import rows
 from megatron_lite.data.sft.fields import BadRow, Fields, preview, unwrap_json
 from megatron_lite.data.sft.rows import Conversation, Turn, TurnReader, holds_messages, text_message
 
-_CHAT_KEYS = ("messages", "conversations", "conversation")
 REJECTED_KEYS = ("rejected", "rejected_response", "response_rejected")
 _BODY_KEYS = (*rows.CONTENT_KEYS, *rows.CALL_KEYS)
 _EMPTY: tuple[object, ...] = (None, "", [])
@@ -60,10 +59,14 @@ class _PairReader(TurnReader):
         self, fields: Fields, is_rendered: re.Pattern[str]
     ) -> tuple[Conversation, Conversation] | TextPair:
         chosen, rejected = _take_replies(fields)
-        keys = [key for key in (*_CHAT_KEYS, *rows.PROMPT_KEYS) if fields.peek(key) not in _EMPTY]
+        keys = [
+            key
+            for key in (*rows.MESSAGES_KEYS, *rows.PROMPT_KEYS)
+            if fields.peek(key) not in _EMPTY
+        ]
         key = keys[0] if keys else None
         prompt = _decoded(fields.peek(key)) if key else None
-        if isinstance(chosen, str) and isinstance(rejected, str) and key not in _CHAT_KEYS:
+        if isinstance(chosen, str) and isinstance(rejected, str) and key not in rows.MESSAGES_KEYS:
             if key is None:
                 return TextPair(None, chosen, rejected)
             if isinstance(prompt, str) and is_rendered.search(prompt):
@@ -116,7 +119,7 @@ class _PairReader(TurnReader):
         value = _decoded(fields.take(key))
         if isinstance(value, _Transcript):
             return turns + value.without_open_turn()
-        if key in _CHAT_KEYS or holds_messages(value):
+        if key in rows.MESSAGES_KEYS or holds_messages(value):
             return turns + list(self._messages(value, key))
         return [*turns, (text_message("user", self._question(fields, key, "output", value)), True)]
 
@@ -151,7 +154,7 @@ def _take_replies(fields: Fields) -> tuple[Any, Any]:
     given = sorted(fields.unread())
     chosen, rejected = fields.take(*rows.CHOSEN_KEYS), fields.take(*REJECTED_KEYS)
     if chosen is None and rejected not in _EMPTY:  # ms-swift's rows: it is the last message
-        chats = (_decoded(fields.peek(key)) for key in fields.among(_CHAT_KEYS))
+        chats = (_decoded(fields.peek(key)) for key in fields.among(rows.MESSAGES_KEYS))
         chosen = next((chat[-1:] for chat in chats if holds_messages(chat)), None)
     if chosen is None or rejected is None or [] in (chosen, rejected) or chosen == rejected == "":
         raise BadRow(

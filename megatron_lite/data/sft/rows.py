@@ -33,19 +33,18 @@ _ROLE_SPELLINGS = {
 }
 _ROLES = {spelling: role for role, spellings in _ROLE_SPELLINGS.items() for spelling in spellings}
 
+MESSAGES_KEYS = ("messages", "conversations", "conversation")
 # A row is read in the first of these formats whose keys it fills.
 MAIN_FORMATS: tuple[tuple[str, ...], ...] = (
-    ("messages",),
-    ("conversations",),
-    ("conversation",),
+    *((key,) for key in MESSAGES_KEYS),
     ("instruction", "output"),
     ("instruction", "response"),
     ("prompt", "completion"),
     ("prompt", "response"),
 )
 PROMPT_KEYS = ("instruction", "prompt", "question", "query", "problem", "input")
-_REPLY_KEYS = ("output", "completion", "response", "solution", "answer")
-_OTHER_FORMATS = tuple(product(PROMPT_KEYS, _REPLY_KEYS))
+REPLY_KEYS = ("output", "completion", "response", "solution", "answer")
+_OTHER_FORMATS = tuple(product(PROMPT_KEYS, REPLY_KEYS))
 _CHAT_KEYS = {key for keys in MAIN_FORMATS + _OTHER_FORMATS for key in keys}
 
 _SYSTEM_KEYS = ("system", "system_prompt", "system_message")
@@ -113,7 +112,7 @@ def take_zero_weight(fields: Fields) -> bool:
 
 
 def is_read(key: str) -> bool:
-    """Whether the value of a row's key is ever looked at, so that Parquet can skip the others."""
+    """Whether the value of a row's key is ever looked at, so that a table can skip the others."""
     return key.strip().lower() in _ROW_KEYS
 
 

@@ -6,7 +6,6 @@ transformers 4 too, so that is the class that we load and that our folders name.
 """
 
 import json
-import os
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -15,7 +14,7 @@ from typing import Any
 from megatron_lite.config import ModelSource
 from megatron_lite.errors import ConfigError
 from megatron_lite.formats.hub import fetch_file, folder_of
-from megatron_lite.formats.storage import is_file
+from megatron_lite.formats.storage import is_file, is_folder
 
 TOKENIZER_JSON = "tokenizer.json"
 SETTINGS = "tokenizer_config.json"
@@ -55,23 +54,31 @@ def fetch_tokenizer(source: ModelSource) -> Path:
 
 def is_bare_file(name: str) -> bool:
     """Whether --tokenizer-model names a tokenizer.json, and not a folder or a Hub model."""
-    return os.path.isfile(name) or (name.endswith(".json") and not os.path.isdir(name))  # noqa: PTH112, PTH113
+    return is_file(Path(name)) or (name.endswith(".json") and not is_folder(Path(name)))
+
+
+def load_backend(content: bytes) -> Any:
+    """A tokenizer.json as the `tokenizers` library runs it, with no import of transformers."""
+    from tokenizers import Tokenizer
+
+    return Tokenizer.from_str(_decoded(content))
+
+
+def _decoded(content: bytes) -> str:
+    return content.decode(json.detect_encoding(content))
 
 
 def read_bare_file(content: bytes, name: str, eos: str | None) -> tuple[Any, dict[str, bytes]]:
     """Like `read_tokenizer`, for the contents of a tokenizer.json. No file beside it is read."""
-    from tokenizers import Tokenizer
-
     try:
-        text = content.decode(json.detect_encoding(content))
-        Tokenizer.from_str(text)
+        load_backend(content)
     except Exception as error:  # the library raises nothing narrower
         raise ConfigError(
             f"--tokenizer-model {name} is not a tokenizer.json: {error}. For a SentencePiece or "
             "tiktoken file, give its --tokenizer-type."
         ) from None
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, TOKENIZER_JSON).write_bytes(text.encode())
+        Path(folder, TOKENIZER_JSON).write_bytes(_decoded(content).encode())
         Path(folder, SETTINGS).write_text(json.dumps({"tokenizer_class": GENERIC_CLASSES[0]}))
         return read_tokenizer(Path(folder), name, eos)
 
