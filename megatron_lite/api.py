@@ -16,6 +16,7 @@ from megatron_lite.data.user_dataset import UserDataset
 from megatron_lite.data.user_objective import Loss
 from megatron_lite.errors import ConfigError
 from megatron_lite.hooks import TrainingHooks
+from megatron_lite.parallel.failure import no_second_report
 from megatron_lite.planner.memory_warnings import memory_warnings
 from megatron_lite.recipes import build_workload, sft, user_data
 from megatron_lite.run import WorkloadBuilder
@@ -82,7 +83,7 @@ def run_invocation(
     notes = [*invocation.notes, *memory_warnings(config, invocation.hints)]
     mark_outputs(config.logging.metrics_file, config.logging.tensorboard_dir)
     flush_safely_at_exit()
-    with guard_streams("stdout", "stderr"), root_logger_at(level):
+    with guard_streams("stdout", "stderr"), root_logger_at(level), no_second_report():
         listing = list_settings(invocation.settings, invocation.changed, level)
         return training.pretrain(config, builder, hooks, clock, notes, listing)
 

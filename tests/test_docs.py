@@ -26,6 +26,7 @@ FOREIGN_FLAGS = {
 # The other pages' first commands need a GPU, or are run by the tests of their own subject.
 RUNNABLE = [
     *("checkpoint-format", "checkpoints", "clusters", "divergence", "dpo", "evaluation"),
+    "extending",
     *("generation", "lora", "megatron", "model-options", "models", "moe", "optimizers"),
     *("parallelism", "sft"),
 ]

@@ -1,8 +1,10 @@
 """Helpers to pass an error between ranks, and to print it once however many ranks raise it."""
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from itertools import groupby
+from typing import Any
 
 from megatron_lite import errors
 
@@ -47,3 +49,20 @@ def mark_reported(error: BaseException) -> None:
 
 def was_reported(error: BaseException) -> bool:
     return _REPORTED in getattr(error, "__notes__", ())
+
+
+@contextmanager
+def no_second_report() -> Iterator[None]:
+    """If the job's reported failure ends a user's script, keep each rank from printing it again."""
+    try:
+        yield
+    except Exception as error:
+        if was_reported(error):
+            usual = sys.excepthook
+
+            def print_any_other(kind: Any, uncaught: BaseException, trace: Any) -> None:
+                if not was_reported(uncaught):
+                    usual(kind, uncaught, trace)
+
+            sys.excepthook = print_any_other
+        raise

@@ -7,6 +7,7 @@ import pytest
 
 import megatron_lite
 from tests.extensions.support import CP2, PP2, SP, TP2, WITHOUT_DATA, ZERO1, ZERO3, Script
+from tests.integration import launchers
 from tests.support import ROOT, TINY_JOB, launch
 
 # The layout that saves, and the one that resumes.
@@ -78,3 +79,14 @@ def test_the_sweep_reads_results_and_resumes_under_another_layout(tmp_path):
     best = (0.001, 0.01)[losses.index(min(losses))]
     line = f"best: {tmp_path}/lr-{best}/iter_0000006, with a validation loss of {min(losses):.4f}"
     assert len(job.losses) == 2 + 6 and job.output.count(line) == 2  # on each rank
+
+
+@pytest.mark.slow
+def test_a_script_whose_block_fails_under_torchrun_prints_one_message(tmp_path):
+    source = (ROOT / "examples" / "own_mlp.py").read_text()
+    (script := tmp_path / "mine.py").write_text(
+        source.replace("self.local_shard(self.gain)", "self.gain")
+    )
+    code, output = launchers.run(launchers.torchrun(script), tmp_path, TP2)
+    assert code == 1 and "megatron_lite/training.py" not in output
+    assert output.count("the block mine:NormedMLP at layers.1.mlp failed: RuntimeError") == 1
