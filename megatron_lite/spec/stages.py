@@ -3,15 +3,20 @@
 With V virtual stages there are PP x V stages in all, and stage s lives on pipeline rank s mod PP.
 """
 
-import heapq
-from collections.abc import Sequence
 from functools import lru_cache
-from itertools import accumulate, chain, pairwise
+from itertools import chain
 
 from megatron_lite.config import Config, ParallelConfig
 from megatron_lite.errors import ConfigError
 from megatron_lite.spec.flops import layer_flops, mtp_flops, output_flops, sample_counts
 from megatron_lite.spec.model import ModelSpec, spec_of
+from megatron_lite.spec.stage_balance import (
+    busiest_load,
+    ranges_of,
+    split_over_chunks,
+    spread,
+    weighted_split,
+)
 from megatron_lite.spec.tensors import ParamSpec
 from megatron_lite.state import Routing, TokenCounts
 
@@ -48,7 +53,7 @@ def layers_per_stage(config: Config) -> list[int]:
 
 def layers_of_stages(config: Config) -> list[range]:
     """The layer numbers of every stage."""
-    return _ranges(layers_per_stage(config))
+    return ranges_of(layers_per_stage(config))
 
 
 def layers_of_rank(config: Config, pp_rank: int) -> list[range]:
@@ -117,7 +122,7 @@ def balancing_gain(config: Config) -> float:
     balanced = weighted_split(costs, layout.pp, layout.virtual_stages, output_cost)
     sample = sample_counts(spec_of(config), config.training.seq_length)
     now = max(rank_flops(config, rank, sample) for rank in range(layout.pp)) * layout.tp * layout.cp
-    return 1 - _busiest(balanced, costs, layout.pp, output_cost) / now
+    return 1 - busiest_load(balanced, costs, layout.pp, output_cost) / now
 
 
 def recompute_blocks(layers: int, layout: ParallelConfig) -> list[tuple[slice, bool]]:
@@ -133,82 +138,12 @@ def recomputes_mtp(layout: ParallelConfig) -> bool:
     return layout.recompute_granularity == "full" and layout.recompute_method == "uniform"
 
 
-@lru_cache(maxsize=1024)  # each step, and each candidate of the layout search, asks again
-def weighted_split(
-    costs: tuple[int, ...], pp: int, chunks: int, output_cost: int
-) -> tuple[int, ...]:
-    """Minimise the busiest rank's load, where layers are dense or sparse, trained or frozen.
-
-    The result is the best possible if the layers cost the same, or if there is one chunk.
-    """
-    alike = balanced_split(len(costs), pp, chunks, output_cost * len(costs) / sum(costs))
-    if len(set(costs)) == 1:
-        return tuple(alike)
-    # Cut the model into a part for each chunk. Deal each part out to the ranks, from the last part
-    # back, so that it evens out the loads that they have by then.
-    counts: list[int] = []
-    loads = [0] * (pp - 1) + [output_cost]
-    for part in _ranges(_partition(costs, [0] * (chunks - 1) + [output_cost]))[::-1]:
-        own = costs[part.start : part.stop]
-        counts[:0] = dealt = _partition(own, loads)
-        loads = [a + b for a, b in zip(loads, _sums(own, dealt), strict=True)]
-    splits = (counts, alike, _spread(len(costs), pp * chunks))
-    return tuple(min(splits, key=lambda split: _busiest(split, costs, pp, output_cost)))
-
-
-def balanced_split(layers: int, pp: int, chunks: int, output_cost: float) -> list[int]:
-    """Minimise the busiest rank's load, counting the output layer as `output_cost` layers."""
-    # Ties go to the later rank, which keeps fewer microbatches in flight and so has more room.
-    loads = [(output_cost if rank == pp - 1 else 0.0, -rank) for rank in range(pp)]
-    heapq.heapify(loads)
-    per_rank = [0] * pp
-    for _ in range(layers):
-        load, negated_rank = loads[0]
-        per_rank[-negated_rank] += 1
-        heapq.heapreplace(loads, (load + 1, negated_rank))
-    return _split_over_chunks(per_rank, chunks, output_cost)
-
-
 @lru_cache(maxsize=32)
 def _costs(spec: ModelSpec, seq_length: int) -> tuple[tuple[int, ...], int]:
     """The FLOPs of one sample in each layer, and in what follows them: MTP and the output."""
     work = sample_counts(spec, seq_length)
     layers = tuple(layer_flops(layer, work) for layer in spec.layers)
     return layers, mtp_flops(spec, work) + output_flops(spec, work)
-
-
-def _partition(costs: Sequence[int], loads: Sequence[int]) -> list[int]:
-    """Linear partitioning: the lengths of the runs of `costs` to add to each of `loads` in turn.
-
-    It minimises the largest total, and breaks ties by the sum of the totals' squares.
-    """
-    before = list(accumulate(costs, initial=0))
-    # Filling each load in turn up to this limit would place every cost, so the best stays below it.
-    limit = max(*loads, (before[-1] + sum(loads)) // len(loads) + max(costs, default=0) + 1)
-    best: dict[int, tuple[int, int, list[int]]] = {0: (0, 0, [])}  # by the number of costs placed
-    for load in loads:
-        earlier, best = best, {}
-        for start, (largest, squares, counts) in earlier.items():
-            for stop in range(start, len(before)):
-                if (total := load + before[stop] - before[start]) > limit:
-                    break
-                option = (max(largest, total), squares + total**2, [*counts, stop - start])
-                best[stop] = min(option, best.get(stop, option))
-    return best[len(costs)][2]
-
-
-def _busiest(counts: Sequence[int], costs: Sequence[int], pp: int, output_cost: int) -> int:
-    stages = _sums(costs, counts)
-    stages[-1] += output_cost
-    return max(sum(stages[rank::pp]) for rank in range(pp))
-
-
-def _sums(costs: Sequence[int], counts: Sequence[int]) -> list[int]:
-    return [sum(costs[run.start : run.stop]) for run in _ranges(counts)]
-
-
-def _ranges(counts: Sequence[int]) -> list[range]:
-    return [range(*edge) for edge in pairwise(accumulate(counts, initial=0))]
 
 
 def _with_given_ends(layout: ParallelConfig, layers: int) -> list[int]:
@@ -223,19 +158,6 @@ def _with_given_ends(layout: ParallelConfig, layers: int) -> list[int]:
             f"{flags} would leave {rest} of --num-layers {layers} for {others} other pipeline "
             f"stages; give those ends {wanted} layers in all."
         )
-    middle = _spread(rest, others)[::-1] if others else []
+    middle = spread(rest, others)[::-1] if others else []
     per_rank = [count for count in (first, *middle, last) if count is not None]
-    return _split_over_chunks(per_rank, layout.virtual_stages, output_cost=0.0)
-
-
-def _split_over_chunks(per_rank: list[int], chunks: int, output_cost: float) -> list[int]:
-    """Even out each rank's layers over its chunks; the very last also holds the output layer."""
-    counts = [_spread(layers, chunks) for layers in per_rank]
-    if chunks > 1:
-        final = max(0, int((per_rank[-1] + output_cost) / chunks - output_cost + 0.5))
-        counts[-1] = [*_spread(per_rank[-1] - final, chunks - 1), final]
-    return [of_rank[chunk] for chunk in range(chunks) for of_rank in counts]
-
-
-def _spread(total: int, parts: int) -> list[int]:
-    return [total // parts + (part < total % parts) for part in range(parts)]
+    return split_over_chunks(per_rank, layout.virtual_stages, output_cost=0.0)

@@ -8,13 +8,12 @@ from hypothesis import strategies as st
 from megatron_lite.errors import ConfigError
 from megatron_lite.spec.flops import model_flops
 from megatron_lite.spec.model import model_spec
+from megatron_lite.spec.stage_balance import balanced_split, weighted_split
 from megatron_lite.spec.stages import (
-    balanced_split,
     balancing_gain,
     layers_of_rank,
     layers_per_stage,
     rank_flops,
-    weighted_split,
 )
 from megatron_lite.state import TokenCounts
 from tests.support import GPT, LATENT, LLAMA, SPARSE, tiny_config
