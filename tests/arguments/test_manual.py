@@ -33,6 +33,7 @@ def row(flag):
             ",", ", " if "{" in flag.value_type.metavar else ","
         )
         value += "..." if flag.nargs else ""
+    value = value.replace("|", r"\|")  # even in code, a bare one ends the cell
     names = code(name + value for name in flag.spellings)
     only = f"; {flag.only.title} only" if flag.only is not RecipeConfig else ""
     return f"| {names}{' †' * flag.ours} | {flag.description}{only} |"
