@@ -21,14 +21,13 @@ CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Flags of torchrun, pip, SLURM, lm-eval and llama.cpp, and a misspelling that is shown on purpose.
 FOREIGN_FLAGS = {
     *("--standalone", "--exclude-editable", "--no-deps", "--signal", "--gpus-per-node"),
-    *("--model", "--tasks", "--outfile", "--hiden-size"),
+    *("--wait", "--partition", "--account", "--model", "--tasks", "--outfile", "--hiden-size"),
 }
 # The other pages' first commands need a GPU, or are run by the tests of their own subject.
 RUNNABLE = [
     *("checkpoint-format", "checkpoints", "clusters", "divergence", "dpo", "evaluation"),
-    "extending",
-    *("generation", "lora", "megatron", "model-options", "models", "moe", "optimizers"),
-    *("parallelism", "sft"),
+    *("extending", "generation", "lora", "megatron", "model-options", "models", "moe"),
+    *("optimizers", "parallelism", "sft"),
 ]
 
 
