@@ -39,6 +39,11 @@ def main(argv: Sequence[str]) -> int:
     flags = Flags(_FLAGS, vars(parser.parse_args(argv)))
     corpus = open_corpus(flags)
     output = Path(flags.output_prefix.removesuffix(".model") + ".model")
+    if output.name == ".model":
+        raise ConfigError(
+            f"--output-prefix {flags.output_prefix} lacks the file's name; give one such as "
+            f"{output.with_name('tokenizer')}."
+        )
     with _writing(output):  # fail now, not after reading the corpus
         output.parent.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=output.parent).close()

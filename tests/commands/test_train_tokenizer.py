@@ -100,6 +100,7 @@ def test_mistakes_in_input_and_output_are_named(tmp_path, capsys):
         (("--input", blank), "--input has no text under 'text'"),
         (("--json-keys body",), "part-0.jsonl.gz:1: the record has no 'body'"),
         (("--output-prefix", blank / "t"), "t.model cannot be written"),
+        (("--output-prefix", f"{tmp_path}/"), "lacks the file's name"),
     ]:
         assert train(tmp_path, *flags) == 2
         assert message in capsys.readouterr().err
