@@ -45,17 +45,21 @@ def decompressed(path: str, file: Any) -> Any:
         chunks = _decompress(file, lzma.LZMADecompressor, lzma.LZMAError, padding=b"\0")
     elif _BZIP2.match(head):
         chunks = _decompress(file, bz2.BZ2Decompressor, OSError)
-    elif path.lower().endswith(SUFFIXES) and not _may_be_uncompressed(head):
+    elif path.lower().endswith(SUFFIXES) and not _may_be_uncompressed(path, head):
         raise EOFError("it does not start as a compressed file does")
     else:
         return file
     return io.BufferedReader(_ReadAhead(chunks), _CHUNK_BYTES)
 
 
-def _may_be_uncompressed(head: bytes) -> bool:
-    """Browsers unpack a download and keep its name. A failed one is empty, or starts with noise."""
+def _may_be_uncompressed(path: str, head: bytes) -> bool:
+    """Browsers unpack a download and keep its name. A failed one is empty, or starts with noise.
+
+    An empty .gz has no rows, as in the first release, and its reader warns of that.
+    """
+    least = 0 if path.lower().endswith(".gz") else 10
     is_text = not re.search(b"[\x01-\x08\x0e-\x19]|\0{4}", head[:64])
-    return head.startswith((b"PAR1", b"ARROW1")) or (is_text and len(head) >= 10)
+    return head.startswith((b"PAR1", b"ARROW1")) or (is_text and len(head) >= least)
 
 
 def _zstd_decompressor(path: str) -> tuple[Callable[[], Any], type[Exception]]:

@@ -1,8 +1,10 @@
 """The documents of `--input`, which preprocessing and tokenizer training read alike."""
 
 import itertools
+import os
 import re
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
@@ -45,6 +47,11 @@ class Corpus:
             self.files += shards.files
             for note in shards.notes:
                 say(note)
+        counts = Counter(map(os.path.realpath, self.files))
+        if again := [file for file in self.files if counts[os.path.realpath(file)] > 1]:
+            others = len(set(map(os.path.realpath, again))) - 1
+            more = f" and {others:,} more" if others else ""
+            say(f"WARNING: --input reads {again[0]}{more} more than once")
 
     @property
     def pipes(self) -> list[str]:

@@ -16,9 +16,7 @@ from typing import Any
 
 from megatron_lite.data import arrow
 from megatron_lite.data.compression import DAMAGE, decompressed, format_suffix
-from megatron_lite.data.records import (
-    Record,
-)
+from megatron_lite.data.records import Record
 from megatron_lite.data.text_formats import (
     BLANKS,
     READ_SIZE,
@@ -138,7 +136,8 @@ def _text_records(
     for magic, what in _OTHER_FORMATS.items():
         if re.match(magic, head):
             raise DataError(f"{path} is {what}.")
-    if suffix in arrow.SUFFIXES and not head.lstrip().startswith((b"{", b"[")):
+    is_empty = suffix == ".parquet" and not head  # it has no rows, as in the first release
+    if suffix in arrow.SUFFIXES and not (is_empty or head.lstrip().startswith((b"{", b"["))):
         raise EOFError(f"it does not start as a {suffix} file does")
     # Undecodable bytes become lone surrogates, so that the error can name their record.
     encoding = json.detect_encoding(head)

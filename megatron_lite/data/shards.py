@@ -23,11 +23,12 @@ DATA_SUFFIXES = (*JSON_SUFFIXES, *CSV_SUFFIXES, *TEXT_SUFFIXES, *arrow.SUFFIXES)
 
 _STATE, _DATASET_DICT = "state.json", "dataset_dict.json"  # which `save_to_disk` writes
 _MAX_STATE_BYTES = 2**24
+_CACHE = r"cache-[0-9a-f]{16}.*\.arrow"  # which `Dataset.map` leaves beside the shards
 _METADATA = re.compile(
     r"(readme|licen[cs]e|copying|notice|citation|changelog|requirements|(md5|sha\d+|check)sums?)"
     r"([-_]\w+)?(\.(md|txt|rst|cff))?"
     r"|(dataset_(dict|infos?)|state|_?metadata|manifest|summary|stat(istic)?s|config|index)\.json"
-    r"|metadata\.(jsonl|csv)|cache-[0-9a-f]{16}.*\.arrow|_success|_(common_)?metadata",
+    rf"|metadata\.(jsonl|csv)|{_CACHE}|_success|_(common_)?metadata",
     re.IGNORECASE,
 )
 _SPLIT = re.compile(r"(?<![a-z])(train(?:ing)?|test|val(?:id|idation)?|dev|eval)(?![a-z])")
@@ -63,7 +64,7 @@ def find_shards(flag: str, path: str, suffixes: Sequence[str] = DATA_SUFFIXES) -
 
 
 def _pattern_shards(flag: str, pattern: str, suffixes: Sequence[str]) -> Shards:
-    shards, left_out = Shards(), []
+    shards, matched, left_out = Shards(), [], []
     for name in matching_files(flag, pattern):
         if _is_metadata_match(name, pattern):
             left_out.append(name)
@@ -73,17 +74,24 @@ def _pattern_shards(flag: str, pattern: str, suffixes: Sequence[str]) -> Shards:
             shards.notes += inner.notes
         else:
             shards.files.append(name)
+            matched.append(name)
     if not shards.files:
         but = f" but {_listed(left_out)}" if left_out else ""
         raise ConfigError(f"{flag} {pattern} names no file{but}.")
     if left_out:
         shards.notes.append(_describe(pattern, shards.files, left_out))
+    if copies := _two_copies(matched):
+        shards.notes.append(f"WARNING: {pattern} reads both {_listed(copies)}")
+    if not re.search(r"\d\*|\d-(of|\*)|[?[]", Path(pattern).name):  # else it picks some by number
+        shards.notes += _missing_shards(pattern, matched)
     return shards
 
 
 def _is_metadata_match(name: str, pattern: str) -> bool:
     """A pattern that spells out a suffix asks for those files, and any .txt may be a text."""
     suffix = format_suffix(name)
+    if re.fullmatch(_CACHE, Path(name).name):  # `*.arrow` would read a dataset's rows twice
+        return "cache" not in Path(pattern).name
     is_asked_for = suffix == ".txt" or (suffix != ".json" and not pattern.endswith("*"))
     return bool(_METADATA.fullmatch(Path(name).name)) and not is_asked_for
 
@@ -105,7 +113,7 @@ def _folder_shards(flag: str, folder: Path, suffixes: Sequence[str]) -> Shards:
         )
     _check_one_split(flag, folder, names)
     _check_one_copy(flag, folder, names)
-    notes = [_describe(str(folder), names, left_out), *_missing_shards(folder, names)]
+    notes = [_describe(str(folder), names, left_out), *_missing_shards(str(folder), names)]
     return Shards(list(map(str, found)), notes)
 
 
@@ -207,21 +215,28 @@ def _check_one_split(flag: str, folder: Path, names: Sequence[str]) -> None:
 
 
 def _check_one_copy(flag: str, folder: Path, names: Sequence[str]) -> None:
+    if copies := _two_copies(names):
+        raise DataError(
+            f"{flag} {folder} holds both {_listed(copies)}, whose rows would be read twice; "
+            f"remove one, or give a pattern such as '{folder}/**/*{Path(copies[1]).suffix}'."
+        )
+
+
+def _two_copies(names: Sequence[str]) -> list[str]:
+    """The first two names that differ only in their compression, if there are any."""
     first: dict[str, str] = {}
     for name in names:
         is_packed = name.lower().endswith(compression.SUFFIXES)
         other = first.setdefault(name.rpartition(".")[0] if is_packed else name, name)
         if other != name:
-            raise DataError(
-                f"{flag} {folder} holds both {other} and {name}, whose rows would be read twice; "
-                f"remove one, or give a pattern such as '{folder}/**/*{Path(name).suffix}'."
-            )
+            return [other, name]
+    return []
 
 
-def _missing_shards(folder: Path, names: Sequence[str]) -> list[str]:
+def _missing_shards(path: str, names: Sequence[str]) -> list[str]:
     counts = Counter(match.groups() for name in names if (match := _NUMBERED.match(name)))
     return [
-        f"WARNING: {folder} has only {count:,} of the {int(total):,} shards {start}*-of-{total}"
+        f"WARNING: {path} has only {count:,} of the {int(total):,} shards {start}*-of-{total}"
         for (start, total), count in counts.items()
         if count < int(total)
     ]

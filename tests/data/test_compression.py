@@ -57,6 +57,11 @@ def test_no_changed_byte_changes_or_loses_a_row(suffix, tmp_path):
             assert "cut short or damaged" in str(error)
 
 
+@pytest.mark.parametrize(("content", "rows"), [(b"", []), (b"\n", []), (b'{"a": 1}', [{"a": 1}])])
+def test_a_short_plain_file_is_read_under_the_name_of_a_gzipped_one(content, rows, tmp_path):
+    assert read(tmp_path / "a.jsonl.gz", content) == rows
+
+
 def test_what_parallel_and_long_range_compressors_write(tmp_path):
     skippable = b"\x50\x2a\x4d\x18\x04\0\0\0size"
     compressor = zstd.ZstdCompressor(options={zstd.CompressionParameter.window_log: 31})

@@ -141,6 +141,18 @@ def test_standard_input_as_text_and_its_mistakes(pipe):
         Corpus(["-", "-"], (), None, print)
 
 
-def test_an_empty_shard_is_named(tmp_path):
-    write_files(tmp_path, {"a.jsonl": "", "b.jsonl": json_lines(ROWS)})
-    assert f"{Path(tmp_path, 'a.jsonl')} holds no documents" in read(tmp_path)[1]
+@pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.gz", "a.parquet"])
+def test_an_empty_shard_is_named(name, tmp_path):
+    write_files(tmp_path, {"b.jsonl": json_lines(ROWS)})
+    (tmp_path / name).touch()
+    texts, said = read(tmp_path)
+    assert texts == [row["text"] for row in ROWS]
+    assert f"WARNING: --input {Path(tmp_path, name)} holds no documents" in said
+
+
+def test_a_file_that_two_paths_reach_draws_a_warning(tmp_path):
+    write_files(tmp_path, {"a.jsonl": json_lines(ROWS), "b.jsonl": json_lines(ROWS)})
+    said = []
+    corpus = Corpus([str(tmp_path), str(tmp_path / "b.jsonl")], (), None, said.append)
+    assert len(list(corpus.records())) == 3 * len(ROWS)
+    assert f"WARNING: --input reads {tmp_path / 'b.jsonl'} more than once" in said

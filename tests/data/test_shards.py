@@ -110,6 +110,22 @@ def test_splits_are_never_mixed_and_the_advice_works(names, pattern):
 def test_missing_shards_draw_a_warning():
     touch("train-00000-of-00003.parquet", "train-00002-of-00003.parquet")
     assert "WARNING: d has only 2 of the 3 shards train-*-of-00003" in find()[1]
+    for pattern in ("d/train-*", "d/*.parquet", "d/train-*-of-00003.parquet", "d/**"):
+        assert f"WARNING: {pattern} has only 2 of the 3 shards" in find(pattern)[1]
+    for by_number in ("d/train-0000[01]-*", "d/train-00000-*", "d/train-0000*"):
+        assert find(by_number)[1] == ""
+
+
+def test_a_pattern_does_not_read_rows_twice_without_a_word():
+    touch("data-0.arrow", "cache-0123456789abcdef.arrow", "a.jsonl", "a.jsonl.gz")
+    files, note = find("d/*.arrow")
+    assert files == ["data-0.arrow"]
+    assert "left out d/cache-0123456789abcdef.arrow" in note
+    assert find("d/cache-*.arrow")[0] == ["cache-0123456789abcdef.arrow"]
+    assert find("d/a.*") == (
+        ["a.jsonl", "a.jsonl.gz"],
+        "WARNING: d/a.* reads both d/a.jsonl and d/a.jsonl.gz",
+    )
 
 
 @pytest.mark.parametrize(
