@@ -24,10 +24,11 @@ DATA_SUFFIXES = (*JSON_SUFFIXES, *CSV_SUFFIXES, *TEXT_SUFFIXES, *arrow.SUFFIXES)
 _STATE, _DATASET_DICT = "state.json", "dataset_dict.json"  # which `save_to_disk` writes
 _MAX_STATE_BYTES = 2**24
 _CACHE = r"cache-[0-9a-f]{16}.*\.arrow"  # which `Dataset.map` leaves beside the shards
+_DATASETS_JSON = r"(dataset_(dict|infos?)|state)\.json"
 _METADATA = re.compile(
     r"(readme|licen[cs]e|copying|notice|citation|changelog|requirements|(md5|sha\d+|check)sums?)"
     r"([-_]\w+)?(\.(md|txt|rst|cff))?"
-    r"|(dataset_(dict|infos?)|state|_?metadata|manifest|summary|stat(istic)?s|config|index)\.json"
+    rf"|{_DATASETS_JSON}|(_?metadata|manifest|summary|stat(istic)?s|config|index)\.json"
     rf"|metadata\.(jsonl|csv)|{_CACHE}|_success|_(common_)?metadata",
     re.IGNORECASE,
 )
@@ -80,20 +81,21 @@ def _pattern_shards(flag: str, pattern: str, suffixes: Sequence[str]) -> Shards:
         raise ConfigError(f"{flag} {pattern} names no file{but}.")
     if left_out:
         shards.notes.append(_describe(pattern, shards.files, left_out))
-    if copies := _two_copies(matched):
-        shards.notes.append(f"WARNING: {pattern} reads both {_listed(copies)}")
+    shards.notes += _likely_copies(pattern, matched)
     if not re.search(r"\d\*|\d-(of|\*)|[?[]", Path(pattern).name):  # else it picks some by number
         shards.notes += _missing_shards(pattern, matched)
     return shards
 
 
 def _is_metadata_match(name: str, pattern: str) -> bool:
-    """A pattern that spells out a suffix asks for those files, and any .txt may be a text."""
-    suffix = format_suffix(name)
-    if re.fullmatch(_CACHE, Path(name).name):  # `*.arrow` would read a dataset's rows twice
+    """A pattern asks for every match that may be data, and for the suffix that it spells out."""
+    base = Path(name).name
+    if re.fullmatch(_CACHE, base):  # `*.arrow` would read a dataset's rows twice
         return "cache" not in Path(pattern).name
-    is_asked_for = suffix == ".txt" or (suffix != ".json" and not pattern.endswith("*"))
-    return bool(_METADATA.fullmatch(Path(name).name)) and not is_asked_for
+    if re.fullmatch(_DATASETS_JSON, base):
+        return True
+    is_asked_for = format_suffix(base) in DATA_SUFFIXES or not pattern.endswith("*")
+    return bool(_METADATA.fullmatch(base)) and not is_asked_for
 
 
 def _folder_shards(flag: str, folder: Path, suffixes: Sequence[str]) -> Shards:
@@ -113,8 +115,8 @@ def _folder_shards(flag: str, folder: Path, suffixes: Sequence[str]) -> Shards:
         )
     _check_one_split(flag, folder, names)
     _check_one_copy(flag, folder, names)
-    notes = [_describe(str(folder), names, left_out), *_missing_shards(str(folder), names)]
-    return Shards(list(map(str, found)), notes)
+    warnings = _missing_shards(str(folder), names) + _likely_copies(str(folder), names)
+    return Shards(list(map(str, found)), [_describe(str(folder), names, left_out), *warnings])
 
 
 def _walk(
@@ -215,20 +217,26 @@ def _check_one_split(flag: str, folder: Path, names: Sequence[str]) -> None:
 
 
 def _check_one_copy(flag: str, folder: Path, names: Sequence[str]) -> None:
-    if copies := _two_copies(names):
+    if copies := _same_but_for(compression.SUFFIXES, names):
         raise DataError(
             f"{flag} {folder} holds both {_listed(copies)}, whose rows would be read twice; "
             f"remove one, or give a pattern such as '{folder}/**/*{Path(copies[1]).suffix}'."
         )
 
 
-def _two_copies(names: Sequence[str]) -> list[str]:
-    """The first two names that differ only in their compression, if there are any."""
+def _likely_copies(path: str, names: Sequence[str]) -> list[str]:
+    """A download may hold the same rows in two formats, as train.jsonl and train.parquet."""
+    if not (copies := _same_but_for((*compression.SUFFIXES, *DATA_SUFFIXES), names)):
+        return []
+    return [f"WARNING: {path} reads both {_listed(copies)}, which may hold the same rows"]
+
+
+def _same_but_for(suffixes: Sequence[str], names: Sequence[str]) -> list[str]:
+    """The first two names that differ only in such suffixes, if there are any."""
+    ending = re.compile(f"({'|'.join(map(re.escape, suffixes))})+$", re.IGNORECASE)
     first: dict[str, str] = {}
     for name in names:
-        is_packed = name.lower().endswith(compression.SUFFIXES)
-        other = first.setdefault(name.rpartition(".")[0] if is_packed else name, name)
-        if other != name:
+        if (other := first.setdefault(ending.sub("", name), name)) != name:
             return [other, name]
     return []
 

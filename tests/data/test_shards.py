@@ -124,8 +124,20 @@ def test_a_pattern_does_not_read_rows_twice_without_a_word():
     assert find("d/cache-*.arrow")[0] == ["cache-0123456789abcdef.arrow"]
     assert find("d/a.*") == (
         ["a.jsonl", "a.jsonl.gz"],
-        "WARNING: d/a.* reads both d/a.jsonl and d/a.jsonl.gz",
+        "WARNING: d/a.* reads both d/a.jsonl and d/a.jsonl.gz, which may hold the same rows",
     )
+
+
+def test_a_folder_with_one_name_in_two_formats_draws_a_warning():
+    touch("train.jsonl.gz", "train.parquet")
+    assert "WARNING: d reads both train.jsonl.gz and train.parquet" in find()[1]
+
+
+@pytest.mark.parametrize("pattern", ["d/*", "d/*.json*"])
+def test_a_pattern_reads_data_under_a_name_that_a_folder_leaves_out(pattern):
+    touch("metadata.jsonl", "news.json", "summary.json")
+    assert find(pattern) == (["metadata.jsonl", "news.json", "summary.json"], "")
+    assert find()[0] == ["news.json"]
 
 
 @pytest.mark.parametrize(
