@@ -247,6 +247,8 @@ def start_run(
             initialize_model(store.sharded_weights(), config, config.training.seed)
             start, data_state = Progress(), None
         store.publish()
+        if optimizer:
+            optimizer.start()
         eval_prompts.find_stops(restored.huggingface if restored else None)
         supervisor.begin_run(checkpoints.pending_write)
 

@@ -52,7 +52,7 @@ def _with_miniature(given: Config) -> tuple[Config, Config]:
     import torch
 
     from megatron_lite.extensions import load_extensions
-    from megatron_lite.optim.user.sharding import check_sharding
+    from megatron_lite.optim.user.trials import check_sharding
     from megatron_lite.verify.user_code import describe_extensions, with_extensions
 
     original = load_extensions(given)

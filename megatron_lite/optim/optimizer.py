@@ -65,6 +65,9 @@ class Optimizer:
             b.view(b.main_grads, p) for b in store.trained for p in b.slices(unique=True)
         ]
 
+    def start(self) -> None:
+        """Called once the weights have their first values, and any state is loaded."""
+
     def squared_grad_norm(self) -> Tensor:
         """This rank's term of the sum over the job, in which each parameter counts once."""
         with self._parallel.recorder.span("optimizer-clip-main-grad"):

@@ -9,7 +9,7 @@ import torch
 from megatron_lite import Error, cli
 from megatron_lite.config import Extensions, ScheduleConfig
 from megatron_lite.errors import ConfigError
-from megatron_lite.optim.user.sharding import check_sharding
+from megatron_lite.optim.user.trials import check_sharding
 from megatron_lite.user_code import Extension
 from tests.extensions import code
 from tests.extensions.code import MODULE
@@ -46,14 +46,59 @@ def muon_and_adamw(groups):
     return [make([p for _, p in named if is_hidden[p] == kind], lr=1e-2) for make, kind in kinds]
 
 
+class Lookahead(torch.optim.Optimizer):
+    """Wraps AdamW, copies the weights when it is built, and counts its steps in two more ways."""
+
+    def __init__(self, groups):
+        self.inner, self.steps = torch.optim.AdamW(groups), 0
+        super().__init__(self.inner.param_groups, self.inner.defaults)
+        for p in (p for group in self.param_groups for p in group["params"]):
+            self.state[p]["slow"] = p.detach().clone()
+
+    @torch.no_grad()
+    def step(self):
+        self.inner.step()
+        self.steps += 1
+        count = self.state.setdefault("k", torch.zeros(1)).add_(1)
+        for p in (p for group in self.param_groups for p in group["params"]):
+            if self.steps % 2 == 0:
+                p.copy_(self.state[p]["slow"].lerp_(p, 1 / count.item()))
+
+
+def test_a_constructor_sees_the_initial_weights(run):
+    seen = []
+
+    def build(groups):
+        seen.append([p.detach().clone() for group in groups for p in group["params"]])
+        seen.append([p for group in groups for p in group["params"]])
+        return torch.optim.SGD([group | {"lr": 0.0} for group in groups])
+
+    run("--train-iters 1", optimizer=build)
+    assert all(map(torch.equal, *seen)) and any(p.any() for p in seen[0])
+
+
+@pytest.mark.slow
+def test_state_that_no_checkpoint_holds_draws_a_warning(run, capsys):
+    class Hides(torch.optim.SGD):
+        def step(self):
+            sums = vars(self).setdefault("sums", {})
+            for p in (p for group in self.param_groups for p in group["params"]):
+                p.grad = sums[p] = sums.get(p, 0) + p.grad
+            super().step()
+
+    run("--train-iters 1", *run.saves, optimizer=Hides)
+    assert "Hides keeps state that a checkpoint does not hold" in capsys.readouterr().out
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "optimizer", [code.Lion, torch.optim.Adafactor, torch.optim.NAdam, muon_and_adamw]
+    "optimizer", [code.Lion, torch.optim.Adafactor, torch.optim.NAdam, muon_and_adamw, Lookahead]
 )
 @pytest.mark.parametrize("saving", ["", "--async-save"])
-def test_any_state_resumes_exactly(run, optimizer, saving):
+def test_any_state_resumes_exactly(run, optimizer, saving, capsys):
     whole = run("--lr 1e-2", saving, *run.saves, optimizer=optimizer)
     assert run("--lr 1e-2", *run.resumes, optimizer=optimizer).losses == whole.losses[3:]
+    assert "no resume is exact" not in capsys.readouterr().out
 
 
 @pytest.mark.slow
@@ -63,6 +108,7 @@ def test_any_state_resumes_exactly(run, optimizer, saving):
         (f"{MODULE}:Lion", f"{TP2} {ZERO1}", f"{PP2} {ZERO3}"),
         (f"{MODULE}:Lion", f"{ZERO1} --num-distributed-optimizer-instances 2", f"{TP2} {PP2}"),
         ("torch.optim:Adafactor", PP2, CP2),
+        (f"{__name__}:Lookahead", f"{TP2} {ZERO1}", PP2),
     ],
 )
 def test_state_is_resharded(name, saved, resumed, tmp_path):
@@ -80,6 +126,13 @@ def test_verify_proves_an_optimizer_on_experts():
     assert cli.main(words("verify", *flags)) == 0
 
 
+class NormalizesLargeMatrices(torch.optim.SGD):
+    def step(self):
+        for p in (p for group in self.param_groups for p in group["params"]):
+            p.grad /= p.grad.norm() if p.ndim == 2 and min(p.shape) >= 16 else 1
+        super().step()
+
+
 @pytest.mark.parametrize(
     ("optimizer", "layout", "refusal"),
     [
@@ -88,6 +141,7 @@ def test_verify_proves_an_optimizer_on_experts():
         (torch.optim.Adafactor, {"pp": 2, "dp": 2, "ep": 2}, None),
         (torch.optim.Adafactor, {"tp": 2}, "the whole tensor, .* --tensor-model-parallel-size"),
         (muon_and_adamw, {"use_distributed_optimizer": True}, "layers.* --use-distributed-opt"),
+        (NormalizesLargeMatrices, {"tp": 2}, "the whole tensor"),
         (code.normalized, {"dp": 2, "cp": 2}, None),
         (code.normalized, {"pp": 2}, "other tensors, .* under --pipeline-model-parallel-size"),
         (code.normalized, {"ep": 2}, "other tensors, .* under --expert-model-parallel-size"),
@@ -113,6 +167,7 @@ class KeepsAnObject(torch.optim.SGD):
 @pytest.mark.parametrize(
     ("optimizer", "message"),
     [
+        (torch.optim.SGD([torch.zeros(1)]), "is built already; give its class"),
         (lambda groups: None, "returned None; given a list of parameter groups"),
         (lambda groups: torch.optim.SGD(groups[:1]), r"holds \S+ 0 times"),
         (partial(torch.optim.SGD, beta=1), "optimizer=torch.optim.sgd:SGD failed: TypeError"),

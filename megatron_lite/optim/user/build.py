@@ -47,6 +47,8 @@ def build_optimizers(config: Config, tensors: Sequence[Named]) -> list[torch.opt
         }
         for (lr, weight_decay), members in alike.items()
     ]
+    if isinstance(extension.target, torch.optim.Optimizer):
+        raise ConfigError(f"{extension} is built already; give its class, or a function of groups.")
     with blaming(extension, ConfigError):
         result = extension.target(groups)
     optimizers = list(result) if isinstance(result, list | tuple) else [result]

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from megatron_lite.config import Config
@@ -17,7 +16,8 @@ from megatron_lite.optim.user.build import (
     peak_weight_decay,
     unused_settings,
 )
-from megatron_lite.optim.user.sharding import check_sharding
+from megatron_lite.optim.user.tracked import TrackedOptimizer
+from megatron_lite.optim.user.trials import check_sharding, resumes_exactly
 from megatron_lite.parallel.context import ParallelContext
 from megatron_lite.parallel.param_store import ParamStore
 from megatron_lite.parallel.sharded_tensor import ShardedTensor
@@ -25,8 +25,6 @@ from megatron_lite.schedules.learning_rate import Rates
 from megatron_lite.spec.model import spec_of
 from megatron_lite.spec.tensors import ParamSpec
 from megatron_lite.user_code import blaming
-
-_NOT_STATE = ("params", "param_names", "lr", "weight_decay")  # of a group
 
 
 @dataclass(frozen=True)
@@ -37,15 +35,6 @@ class _Piece:
     weights: ShardedTensor
     grad: ShardedTensor
     is_saved: bool  # by this rank, of those that update it
-
-
-@dataclass(frozen=True)
-class _Group:
-    """A parameter group, with the values that it was built with."""
-
-    optimizer: torch.optim.Optimizer
-    now: dict[str, Any]
-    initial: dict[str, Any]
 
 
 class UserOptimizer(Optimizer):
@@ -62,13 +51,27 @@ class UserOptimizer(Optimizer):
         self._pieces: dict[Tensor, _Piece] = {
             nn.Parameter(piece.weights.tensor): piece for piece in _pieces(store, config)
         }
+        self._say, self._optimizers = say, list[TrackedOptimizer]()
+        self._loaded: dict[Tensor, dict[str, Any]] = {}  # a checkpoint's states, until `start`
+
+    def start(self) -> None:
+        """Build the user's optimizer only now, since its constructor may copy the weights."""
+        config, device = self._config, self._parallel.device
+        warnings = []
+        if config.checkpoint.save and not resumes_exactly(config, device):
+            warnings.append(
+                f"{self._extension} keeps state that a checkpoint does not hold, so no resume is "
+                "exact; keep it in self.state[parameter]"
+            )
         named = [(piece.spec, parameter) for parameter, piece in self._pieces.items()]
-        self._optimizers = build_optimizers(config, named)
-        groups = [_Group(o, g, dict(g)) for o in self._optimizers for g in o.param_groups]
-        self._groups = [group for group in groups if group.now["params"]]
-        warnings = (w for each in self._optimizers for w in unused_settings(config, each))
+        with seeded(device, config.training.seed):
+            self._optimizers = list(map(TrackedOptimizer, build_optimizers(config, named)))
+        for each in self._optimizers:
+            warnings += unused_settings(config, each.optimizer)
+            each.restore(self._loaded)
+        self._loaded = {}
         for warning in dict.fromkeys(warnings):
-            say(f"WARNING: {warning}")
+            self._say(f"WARNING: {warning}")
 
     def gradients(self) -> list[ShardedTensor]:
         """Those that the last step gave the optimizer."""
@@ -97,17 +100,16 @@ class UserOptimizer(Optimizer):
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         super().load_state_dict(saved)
-        for group in self._groups:
-            for parameter in group.now["params"]:
-                weights = self._pieces[parameter].weights
-                values = state.decode(saved["states"][weights.name], weights)
-                group.optimizer.state[parameter] = values["state"]
-                group.now.update(values["group"])
+        self._loaded = {
+            parameter: state.decode(saved["states"][piece.weights.name], piece.weights)
+            for parameter, piece in self._pieces.items()
+        }
 
     def _update(self, rates: Rates, grad_factor: float) -> None:
         config, decay = self._config, peak_weight_decay(self._config)
-        for group in self._groups:  # the schedule scales the rates that each was built with
-            pieces = (self._pieces[parameter] for parameter in group.now["params"])
+        # The schedule scales the rates that each group was built with.
+        for group, initial in (pair for each in self._optimizers for pair in each.groups):
+            pieces = (self._pieces[parameter] for parameter in group["params"])
             is_embedding = all(piece.spec.has_decoupled_lr for piece in pieces)
             lr = rates.embedding_lr if is_embedding else rates.lr
             peak = peak_lr(config, is_embedding)
@@ -115,15 +117,15 @@ class UserOptimizer(Optimizer):
                 ("lr", lr, peak),
                 ("weight_decay", rates.weight_decay, decay),
             ):
-                if of_flags and group.initial.get(key) is not None:
-                    group.now[key] = value * (group.initial[key] / of_flags)
+                if of_flags and initial.get(key) is not None:
+                    group[key] = value * (initial[key] / of_flags)
         for parameter, piece in self._pieces.items():
             parameter.grad = piece.grad.tensor.to(parameter.dtype).mul_(grad_factor)
         # Replicas must draw the same noise, and so must a resumed run.
         seed = config.training.seed + self.updates
         with blaming(f"a step of {self._extension}"), seeded(self._parallel.device, seed):
-            for optimizer in self._optimizers:
-                optimizer.step()
+            for each in self._optimizers:
+                each.optimizer.step()
             for parameter, piece in self._pieces.items():
                 parameter.grad, weights = None, piece.weights.tensor
                 if parameter.data_ptr() != weights.data_ptr():  # it assigned to `data`
@@ -132,13 +134,8 @@ class UserOptimizer(Optimizer):
             self._encode_states()  # fail now, and not hours later at the first save
 
     def _states(self) -> Iterator[tuple[_Piece, dict[str, Any]]]:
-        """Each piece's state, and whatever the optimizer has changed in its group."""
-        for group in self._groups:
-            keys = group.now.keys() - _NOT_STATE
-            changed = {k: group.now[k] for k in keys if group.now[k] is not group.initial.get(k)}
-            for parameter in group.now["params"]:
-                own = group.optimizer.state.get(parameter, {})
-                yield self._pieces[parameter], {"state": own, "group": changed}
+        for states in (self._loaded.items(), *(each.states() for each in self._optimizers)):
+            yield from ((self._pieces[parameter], values) for parameter, values in states)
 
     def _encode_states(self) -> dict[str, state.Node]:
         with blaming(f"saving {self._extension}"):

@@ -32,9 +32,9 @@ def encode(value: Any, weights: ShardedTensor) -> Node:
             "only real tensors, numbers and strings, in lists and dicts"
         )
     node = {"dtype": str(value.dtype).removeprefix("torch.")}
-    if not value.ndim:
+    if _is_scalar(value, weights):
         on_host = value.device != weights.tensor.device or value.is_cpu
-        return {"kind": "scalar", **node, "value": value.item(), "on_host": on_host}
+        return {"kind": "scalar", **node, "value": value.tolist(), "on_host": on_host}
     if value.shape == weights.tensor.shape:
         return {"kind": "sharded", **node}
     if weights.tensor.shape != weights.shape:
@@ -67,7 +67,7 @@ def tensors_in(value: Any, weights: ShardedTensor, path: str) -> Iterator[Sharde
     if isinstance(value, list | tuple | Mapping):
         for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
             yield from tensors_in(item, weights, f"{path}.{key}")
-    elif isinstance(value, Tensor) and value.ndim and value.numel():
+    elif isinstance(value, Tensor) and value.numel() and not _is_scalar(value, weights):
         name = f"{path}.{weights.name}"
         if value.shape == weights.tensor.shape:
             yield replace(weights, name=name, tensor=value)
@@ -81,3 +81,8 @@ def storable(shard: ShardedTensor) -> ShardedTensor:
     if not values.is_floating_point() or values.itemsize < 2:
         values = values.to(torch.float32 if values.itemsize <= 2 else torch.float64)
     return replace(shard, tensor=values.contiguous())
+
+
+def _is_scalar(value: Tensor, weights: ShardedTensor) -> bool:
+    """A step count is as often `torch.zeros(1)` as a tensor of no dimensions."""
+    return value.numel() == 1 and value.shape != weights.tensor.shape
