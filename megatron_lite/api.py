@@ -2,7 +2,7 @@
 
 import shlex
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 from functools import partial
 from typing import Any
 
@@ -25,7 +25,7 @@ from megatron_lite.telemetry.console import root_logger_at
 from megatron_lite.telemetry.listing import list_settings
 from megatron_lite.telemetry.run_start import mark_outputs, mark_start
 from megatron_lite.telemetry.streams import flush_safely_at_exit, guard_streams
-from megatron_lite.user_code import Extension
+from megatron_lite.user_code import Extension, describe_value
 
 CommandLine = str | Sequence[object]
 
@@ -48,6 +48,7 @@ def pretrain(
     and each of the named `valid_sets` have a length and an index. `clock` gives the seconds behind
     every logged time and rate. Failures raise `megatron_lite.Error`.
     """
+    _check_collections(hooks, valid_sets)
     passed = _extensions(train_data, spec=spec, loss=loss, optimizer=optimizer)
     invocation = _parse_flags(flags, PretrainConfig, passed)
     if invocation.config.recipe.packs_samples:  # --sft selects that recipe here too
@@ -68,6 +69,7 @@ def finetune(
     clock: Clock = time.perf_counter,
 ) -> RunResult:
     """As `pretrain`, for `finetune_sft.py`. Rows are conversations, and a set may be a stream."""
+    _check_collections(hooks, valid_sets)
     passed = _extensions(train_data, spec=spec, loss=loss, optimizer=optimizer)
     invocation = _parse_flags(flags, SftConfig, passed)
     return run_invocation(invocation, hooks, clock, _finetuning(valid_sets))
@@ -92,6 +94,17 @@ def _finetuning(valid_sets: Mapping[str, UserSet] | None) -> WorkloadBuilder:
     return partial(
         user_data.finetuning_workload, partial(sft.build_workload, valid_sets=valid_sets)
     )
+
+
+def _check_collections(hooks: object, valid_sets: Any) -> None:
+    if not isinstance(hooks, Iterable):
+        raise ConfigError(f"hooks= is {describe_value(hooks)}; give a list, as in hooks=[hook].")
+    is_empty = valid_sets is None or (isinstance(valid_sets, Sized) and not len(valid_sets))
+    if not (is_empty or hasattr(valid_sets, "items")):
+        raise ConfigError(
+            f"valid_sets= is {describe_value(valid_sets)}; give each set a name, as in "
+            'valid_sets={"mine": rows}.'
+        )
 
 
 def _extensions(train_data: Any, **code: object) -> Extensions:

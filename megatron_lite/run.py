@@ -143,8 +143,7 @@ class Run:
     @contextmanager
     def running_hooks(self, iteration: int) -> Iterator[None]:
         """For hooks outside a step. These have no time limit; their metrics are logged at once."""
-        self.requests.before_hooks()
-        with self.untimed_barrier():
+        with self.supervisor.unlimited(), self.requests.outside_step():
             yield
         self.log.log_hook_metrics(iteration, self.requests.gather())
 
@@ -263,8 +262,8 @@ def start_run(
             )
         profiler = stack.enter_context(closing(Profiler(config, parallel)))
         requests = HookRequests(model, store, hook_set.take_handle)
-        with supervisor.unlimited(), parallel.barrier.sync_errors():
-            hook_set.on_attach(RunHandle(config, model, store, requests))
+        with supervisor.unlimited(), requests.outside_step():
+            hook_set.on_attach(RunHandle(config, model, requests))
         log.begin(start, listing)  # last, so that no mistake in a flag or a path comes after it
         timers = Timers(config, parallel, recorder, log)
         time_left = TimeLeft(config, start, stopwatch, supervisor.time_to_limit, workload.valid)

@@ -1,5 +1,7 @@
 """What a hook can read of a run and ask of it, and how the ranks agree on what was asked."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any, NoReturn
@@ -13,30 +15,60 @@ from megatron_lite.parallel.param_store import ParamStore
 from megatron_lite.parallel.transfers import all_reduce_scalars
 from megatron_lite.state import Step, check_metric_name
 from megatron_lite.telemetry.streams import warn
+from megatron_lite.user_code import describe_value
 
 
 class HookRequests:
-    """What this rank's hooks have logged and asked for. All ranks call the methods together."""
+    """What this rank's hooks have logged and asked for. All ranks call the methods together.
+
+    `read_weight` is the exception. A rank in it meets the others either there too, or where they
+    wait after their own hooks, and they all gather the tensor.
+    """
 
     def __init__(self, model: GPTModel, store: ParamStore, is_attached: bool) -> None:
-        self._parallel, self._store = model.parallel, store
+        self._model, self._parallel, self._store = model, model.parallel, store
         # A run whose hooks take no handle pays for no collective.
         self.is_active = any(self._parallel.host.distinct_objects_async(is_attached)())
         self.metrics: dict[str, float] = {}
         self.save = self.stop = False
         self._names: list[str] = []  # of every metric so far, on any rank
-        self._agreed_save = self._agreed_stop = False
+        self._agreed_save = self._agreed_stop = self._is_outside_step = False
 
     def before_hooks(self) -> None:
         if self.is_active:  # they may read the weights
             self._store.finish_param_sync()
+
+    @contextmanager
+    def outside_step(self) -> Iterator[None]:
+        """Run hooks that may take any time, so that the ranks wait outside the collectives."""
+        self.before_hooks()
+        barrier, self._is_outside_step = self._parallel.barrier, True
+        try:
+            with barrier.sync_errors():
+                yield
+        finally:
+            self._is_outside_step = False
+        while self.is_active and self._gather_weights(None):
+            if failure := barrier.wait():
+                raise failure
+
+    def read_weight(self, name: str) -> Tensor:
+        if self._is_outside_step:
+            self._parallel.barrier.check_in()
+        else:
+            self._sum({}, wants_weight=True)
+        return self._gather_weights(name)[name]
 
     def gather(self) -> dict[str, float]:
         """Agree on the requests. Returns each new metric's mean over the ranks that logged it."""
         if not self.is_active:
             return {}
         own, self.metrics = self.metrics, {}
-        (save, stop, has_new), sums, counts = self._sum(own)
+        while True:
+            (save, stop, has_new, wants_weight), sums, counts = self._sum(own)
+            if not wants_weight:
+                break
+            self._gather_weights(None)
         if has_new:
             of_ranks = self._parallel.host.distinct_objects_async(list(own))()
             self._names = list(dict.fromkeys(n for ns in (self._names, *of_ranks) for n in ns))
@@ -53,25 +85,33 @@ class HookRequests:
             step = replace(step, stop_reason=f"at iteration {step.iteration}, as a hook asked")
         return step
 
-    def _sum(self, own: dict[str, float]) -> list[list[float]]:
-        flags = [self.save, self.stop, bool(own.keys() - self._names)]
+    def _sum(self, own: dict[str, float], wants_weight: bool = False) -> list[list[float]]:
+        flags = [self.save, self.stop, bool(own.keys() - self._names), wants_weight]
         values = [own.get(name, 0.0) for name in self._names]
         counts = [name in own for name in self._names]
         nothing = [torch.zeros(0, device=self._parallel.device)]
         return all_reduce_scalars(self._parallel.world, nothing, flags, values, counts)[1:]
 
+    def _gather_weights(self, wanted: str | None) -> dict[str, Tensor]:
+        """The whole of each tensor that any rank wants."""
+        names = self._parallel.host.distinct_objects_async(wanted)()
+        model, wholes = self._model, {}
+        dtype = torch.promote_types(model.dtype, torch.float32)
+        for name in sorted(set(filter(None, names))):
+            shape = model.spec.parameters[name].shape
+            whole = torch.zeros(shape, dtype=dtype, device=self._parallel.device)
+            for shard in self._store.sharded_weights(unique=True):
+                if shard.name == name:
+                    whole[shard.window] = shard.tensor.detach()
+            wholes[name] = self._parallel.world.all_reduce_(whole)
+        return wholes
+
 
 class RunHandle:
     """A hook's view of the run, which `TrainingHooks.on_attach` is given."""
 
-    def __init__(
-        self,
-        config: Config,
-        model: GPTModel,
-        store: ParamStore,
-        requests: HookRequests,
-    ) -> None:
-        self._config, self._model, self._store = config, model, store
+    def __init__(self, config: Config, model: GPTModel, requests: HookRequests) -> None:
+        self._config, self._model = config, model
         self._requests, self._has_warned = requests, False
 
     @property
@@ -99,24 +139,19 @@ class RunHandle:
         return list(self._model.spec.parameters)
 
     def get_weight(self, name: str) -> Tensor:
-        """A copy of a whole logical tensor, the same in every layout. All ranks must call this."""
-        if (spec := self._model.spec.parameters.get(name)) is None:
+        """A copy of a whole logical tensor, the same in every layout. Any rank may ask alone."""
+        if name not in self._model.spec.parameters:
             raise KeyError(f"the model has no tensor {name!r}; `weight_names` lists them")
-        dtype = torch.promote_types(self._model.dtype, torch.float32)
-        whole = torch.zeros(spec.shape, dtype=dtype, device=self._model.parallel.device)
-        for shard in self._store.sharded_weights(unique=True):
-            if shard.name == name:
-                whole[shard.window] = shard.tensor.detach()
-        return self._model.parallel.world.all_reduce_(whole)
+        return self._requests.read_weight(name)
 
     def log_metric(self, name: str, value: float | Tensor) -> None:
         """Log a number to the line, the records, TensorBoard and W&B, from any of the ranks."""
         check_metric_name(name)
         if name in self._config.metric_names:
             raise ValueError(f"a block logs {name!r} already; choose another name")
-        if isinstance(value, str):
-            raise TypeError(f"the metric {name!r} must be a number, and is a str")
-        self._requests.metrics[name] = float(value.item() if isinstance(value, Tensor) else value)
+        if value is None or isinstance(value, str):
+            raise TypeError(f"the metric {name!r} must be a number, and is {describe_value(value)}")
+        self._requests.metrics[name] = float(value.item() if hasattr(value, "item") else value)
 
     def request_save(self) -> None:
         """Save a checkpoint at the end of this step. One rank's request is enough."""

@@ -88,6 +88,12 @@ class StoreBarrier:
             message += f"\n(raised by rank {rank} on {host})"
         return rebuild_error(class_name, message)
 
+    def check_in(self) -> None:
+        """Wait for all ranks within a `sync_errors` block, so that a collective may follow."""
+        if failure := self.wait():
+            self.num_waits -= 1  # the rank that failed waits no more, so the block ends on this one
+            raise failure
+
     def from_rank_0(self, text: str) -> str:
         """Broadcast text. Unlike a `HostGroup`, this works before the first collective."""
         if (store := self.store) is None:

@@ -145,6 +145,62 @@ def test_every_rank_gets_whole_weights(layout, tmp_path, monkeypatch):
         torch.testing.assert_close(found, expected)
 
 
+class ReadsAlone(Hook):
+    """The ranks ask for other weights, and for other numbers of them."""
+
+    def on_attach(self, run):
+        self.run = run
+        self.on_train_step_end(0, None)
+
+    def on_train_step_end(self, step, loss, step_time=0.0):
+        names = [["final_norm.weight"], ["layers.0.mlp.up.weight", "layers.1.mlp.down.weight"]]
+        for rank, own in enumerate(names):
+            for name in own if rank % int(os.environ["RANKS"]) == self.run.rank else ():
+                self.run.log_metric(name, self.run.get_weight(name).norm())
+
+    def on_train_end(self, step, status):
+        self.on_train_step_end(step, None)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", [TP2, ZERO3])
+def test_one_rank_may_read_weights_alone(layout, monkeypatch):
+    def norms(ranks, layout=""):
+        monkeypatch.setenv("RANKS", str(ranks))
+        job = launch(
+            TINY_JOB, layout, f"--train-iters 2 --hooks {__name__}:ReadsAlone", ranks=ranks
+        )
+        records = (*job.events("metrics"), *job.events("train"))
+        return [record[key] for record in records for key in sorted(record) if ".weight" in key]
+
+    expected = norms(1)
+    assert len(expected) == 12 and norms(2, layout) == pytest.approx(expected, rel=1e-5)
+
+
+class FailsBetweenReads(Hook):
+    def on_train_end(self, step, status):
+        for name in self.run.weight_names:
+            self.run.get_weight(name)
+            assert self.run.rank, "the disk is full"
+
+
+@pytest.mark.slow
+def test_a_failure_reaches_the_ranks_that_wait_for_a_weight():
+    flags = f"--train-iters 1 --hooks {__name__}:FailsBetweenReads"
+    job = launch(TINY_JOB, flags, ranks=2, check=False)
+    assert job.exit_codes == [1, 1] and "Traceback" not in job.output
+    assert job.output.count("FailsBetweenReads failed") == job.output.count("the disk is full") == 1
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [({"hooks": Hook()}, r"hooks=\[hook\]"), ({"valid_sets": [[1, 2]]}, "give each set a name")],
+)
+def test_one_thing_in_the_place_of_a_collection_is_explained(run, given, message):
+    with pytest.raises(Error, match=message):
+        run(**given)
+
+
 @pytest.mark.parametrize(
     ("act", "message"),
     [
