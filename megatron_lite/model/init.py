@@ -7,12 +7,14 @@ its shards overlap. The plain parameters of a user's block keep what its constru
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from functools import partial
 from itertools import product
 
 import torch
 
 from megatron_lite.config import Config
-from megatron_lite.model.blocks.describe import build_blocks
+from megatron_lite.errors import ConfigError
+from megatron_lite.model.blocks.describe import build_blocks, parameters_of
 from megatron_lite.model.seeds import derive_seed
 from megatron_lite.parallel.sharded_tensor import ShardedTensor
 from megatron_lite.spec.model import ModelSpec, spec_of
@@ -29,15 +31,25 @@ def initialize_model(shards: Sequence[ShardedTensor], config: Config, seed: int)
     by_name = defaultdict(list)
     for shard in shards:
         by_name[shard.name].append(shard)
+    checked: set[str] = set()
     for block in config.model.blocks:
         names = (tensor.name for tensor in block.tensors if tensor.init_std is None)
         plain = {name: by_name[f"{block.place}.{name}"] for name in names}
         if not (config.extensions.spec and any(plain.values())):
             continue
         own_seed = derive_seed(seed, "blocks", block.layer)
-        modules = build_blocks(config.extensions.spec, config.model, block.layer, own_seed)
+        build = partial(build_blocks, config.extensions.spec, config.model, block.layer, own_seed)
+        values = parameters_of(build()[block.slot])
+        if block.name not in checked:  # or the replicas would start apart
+            checked.add(block.name)
+            again = parameters_of(build()[block.slot])
+            if name := next((name for name in values if not values[name].equal(again[name])), None):
+                raise ConfigError(
+                    f"{block} gives {name} other initial values each time; fill every torch.empty, "
+                    "and draw from the default generator of torch or numpy, which --seed sets."
+                )
         for name, parts in plain.items():
-            whole = modules[block.slot].get_parameter(name).detach()
+            whole = values[name].detach()
             for part in parts:
                 part.tensor.copy_(whole.reshape(part.shape)[part.window])
 

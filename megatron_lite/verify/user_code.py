@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from megatron_lite.config import Config, Extensions
 from megatron_lite.errors import ConfigError
+from megatron_lite.kernels.fused import default_generator
 from megatron_lite.kernels.interface import LinearOutput
 from megatron_lite.model.blocks.describe import BlockSizes, with_blocks
 from megatron_lite.model.blocks.host import UserBlock
@@ -62,7 +63,27 @@ class _SmallSpec:
             for module in block.modules():
                 if isinstance(module, nn.modules.dropout._DropoutNd):
                     module.p = 0.0
+                elif isinstance(module, nn.MultiheadAttention | nn.RNNBase):
+                    module.dropout = 0.0
+            _refuse_random_draws(block)
         return blocks
+
+
+def _refuse_random_draws(block: nn.Module) -> None:
+    """They differ between layouts, and the mismatch would name a tensor that is not at fault."""
+    states: list[Tensor] = []
+
+    @torch.compiler.disable
+    def look(_: nn.Module, inputs: tuple[Tensor], *output: Tensor) -> None:
+        states.append(default_generator(inputs[0].device).get_state())
+        if output and not states.pop().equal(states.pop()):
+            raise ValueError(
+                "it draws random numbers, which verify cannot compare; use nn.Dropout, or draw "
+                "only if config.hidden_dropout or config.attention_dropout is above 0"
+            )
+
+    block.register_forward_pre_hook(look)
+    block.register_forward_hook(look)
 
 
 @dataclass(frozen=True)

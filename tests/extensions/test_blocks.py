@@ -1,12 +1,15 @@
 """Users' own attention and MLP blocks."""
 
+import random
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
-from megatron_lite import Block, ColumnParallelLinear, Error, TrainingHooks, cli
+from megatron_lite import Block, ColumnParallelLinear, Error, RowParallelLinear, TrainingHooks, cli
 from megatron_lite.arguments.parse import parse
 from megatron_lite.config import Extensions, KernelConfig
 from megatron_lite.errors import ConfigError
@@ -21,7 +24,7 @@ from megatron_lite.verify.traces import trace_rank, whole_tensors
 from tests.collectives import communication_of, find_deadlock
 from tests.extensions import code
 from tests.extensions.code import LLAMA, MODULE
-from tests.extensions.support import CP2, PP2, SP, TP2, ZERO3
+from tests.extensions.support import CP2, PP2, SP, TP2, WITHOUT_DATA, ZERO3
 from tests.oracle import build
 from tests.support import TINY_JOB, launch, tiny_config, words
 
@@ -212,6 +215,17 @@ class Scalar(Block):
 SHARED = nn.Linear(32, 32)
 
 
+def holding(**attributes):
+    block = nn.Identity()
+    for name, value in attributes.items():
+        setattr(block, name, value)
+    return block
+
+
+def drawn_by(draw):
+    return mlp(lambda config: holding(weight=nn.Parameter(torch.tensor(draw()))))
+
+
 @pytest.mark.parametrize(
     ("spec", "message"),
     [
@@ -225,12 +239,132 @@ SHARED = nn.Linear(32, 32)
         (mlp(lambda config: nn.LazyLinear(32)), "weight is lazy"),
         (mlp(lambda config: ColumnParallelLinear(32, 32.0)), "needs sizes of 1 or more, not 32.0"),
         (mlp(lambda config: Scalar("penalty")), r"one value for each token, of shape \[32\]"),
+        (mlp(lambda config: holding(experts=[nn.Linear(2, 2)])), "experts is a plain list"),
+        (mlp(lambda config: ColumnParallelLinear(32, 32).weight), "values with init_std"),
+        (drawn_by(lambda: np.random.default_rng().random()), "weight other initial values"),
         (mlp(lambda config: Scalar("other")), "declare the loss first"),
     ],
 )
 def test_a_mistake_in_a_spec_is_explained(run, spec, message):
     with pytest.raises(Error, match=message):
         run(spec=spec)
+
+
+def test_a_constructor_may_draw_from_numpy_and_python(run):
+    hooks, before = [Weights(), Weights()], random.getstate()
+    spec = drawn_by(lambda: [random.random(), np.random.rand()])
+    for hook in hooks:
+        run("--train-iters 1", spec=spec, hooks=[hook])
+    assert torch.equal(*(hook.weights["layers.0.mlp.weight"] for hook in hooks))
+    assert random.getstate() == before
+
+
+def test_the_parts_of_a_block_declare_losses_and_flops():
+    def nested(config):
+        part = code.Pooling(config)
+        part.flops_per_token = np.int64(7)
+        return nn.Sequential(part, ColumnParallelLinear(32, 8), RowParallelLinear(8, 32))
+
+    block = with_spec(tiny_config(), mlp(nested)).model.blocks[0]
+    assert (block.loss_names, block.loss_coefficients) == (("size", "energy"), (0.5, 0.1))
+    assert (block.flops_per_token, block.flops_per_pair) == (7 + 2 * 2 * 32 * 8, None)
+
+
+class Applies(Block):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+@pytest.mark.parametrize(
+    ("slot", "function", "warning"),
+    [
+        ("attention", lambda x: x.cumsum(1), None),
+        ("mlp", lambda x: x * torch.rand_like(x), None),
+        ("attention", lambda x: x + x.mean(1, keepdim=True), "is not causal"),
+        ("attention", lambda x: x.cumsum(0), "mixes the sequences of a batch"),
+        ("mlp", lambda x: x + x.roll(1, 0), "mixes tokens"),
+    ],
+)
+def test_a_block_that_reads_other_tokens_draws_a_warning(run, slot, function, warning, capsys):
+    run("--train-iters 1", spec=lambda config, layer: {slot: Applies(function)})
+    err = capsys.readouterr().err
+    assert err.count("WARNING: the block") == bool(warning)
+    assert not warning or f"Applies at layers.0.{slot} {warning}" in err
+
+
+class Checkpointed(code.Attention):
+    def forward(self, x):
+        return checkpoint(super().forward, x, use_reentrant=False)
+
+
+@pytest.mark.slow
+def test_a_block_may_checkpoint_itself_on_packed_samples(run):
+    rows = [list(range(length)) for length in (5, 9, 17, 3)]
+    plain, again = (
+        run(LLAMA, base=WITHOUT_DATA, train_data=rows, spec=lambda c, n, k=k: {"attention": k(c)})
+        for k in (code.Attention, Checkpointed)
+    )
+    assert again.losses == plain.losses
+
+
+def compiled(config, layer):
+    blocks = (code.varied if layer else code.copies)(config, layer)
+    return {slot: torch.compile(block, backend="aot_eager") for slot, block in blocks.items()}
+
+
+def uncompiled(config, layer):
+    return {slot: block._orig_mod for slot, block in compiled(config, layer).items()}
+
+
+@pytest.mark.slow
+def test_a_compiled_block_resumes_the_run_of_a_plain_one(run):
+    whole = run(LLAMA, *run.saves, spec=uncompiled)
+    resumed = run(LLAMA, *run.resumes, spec=compiled)
+    assert resumed.losses == pytest.approx(whole.losses[3:], rel=1e-6)
+
+
+class Noisy(code.SwiGLU):
+    def forward(self, x):
+        noise = torch.rand(())
+        assert self.all_reduce(noise.clone()) == noise * torch.distributed.get_world_size()
+        return super().forward(x) * noise
+
+
+noisy = mlp(Noisy)
+
+
+@pytest.mark.slow
+def test_ranks_that_share_a_blocks_tokens_draw_the_same_numbers():
+    job = launch(TINY_JOB, TP2, SP, f"--train-iters 1 --spec {__name__}:noisy", ranks=2)
+    assert len(job.losses) == 1
+
+
+class TorchAttention(nn.MultiheadAttention):
+    def forward(self, x):
+        mask = torch.ones(x.shape[1], x.shape[1], dtype=torch.bool).triu(1)
+        return super().forward(x, x, x, attn_mask=mask)[0]
+
+
+def torch_attention(config, layer):
+    return {"attention": TorchAttention(config.hidden_size, 2, dropout=0.5, batch_first=True)}
+
+
+fixed_dropout = mlp(lambda config: Applies(nn.functional.dropout))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("spec", ["torch_attention", "fixed_dropout"])
+def test_verify_never_takes_dropout_for_a_mismatch(spec, capfd):
+    exit_code, output = (
+        verify(f"--world-size 2 --spec {__name__}:{spec}"),
+        "".join(capfd.readouterr()),
+    )
+    assert "MISMATCH" not in output
+    assert bool(exit_code) == ("it draws random numbers" in output) == (spec == "fixed_dropout")
 
 
 def test_a_width_that_tp_cannot_split_is_refused():

@@ -4,10 +4,14 @@ The spec, the planner and checkpoints then know the blocks' tensors and FLOPs wi
 """
 
 import math
+import random
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
+from numbers import Real
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -22,6 +26,7 @@ from megatron_lite.state import check_metric_name
 from megatron_lite.user_code import Extension, blaming, describe_value, name_of
 
 _SLOTS = ("attention", "mlp")
+_COMPILED = "_orig_mod."  # where `torch.compile` keeps the module that it wraps
 
 
 class BlockSizes(NamedTuple):
@@ -69,7 +74,7 @@ def build_blocks(
 ) -> dict[str, nn.Module]:
     """A layer's blocks, by slot, with the initial values that their constructors draw."""
     sizes = BlockSizes(*(getattr(model, name) for name in BlockSizes._fields))
-    with blaming(f"for layer {layer}, {spec}", ConfigError), seeded(torch.device("cpu"), seed):
+    with blaming(f"for layer {layer}, {spec}", ConfigError), _seeding_all(seed):
         blocks = spec.target(sizes, layer)
     if blocks is None:
         return {}
@@ -90,12 +95,31 @@ def parallel_layers(block: nn.Module) -> Iterator[tuple[str, ParallelLinear]]:
     """Each with the prefix of its parameters' names."""
     for name, module in block.named_modules():
         if isinstance(module, ParallelLinear):
-            yield f"{name}." * bool(name), module
+            yield (f"{name}." * bool(name)).replace(_COMPILED, ""), module
+
+
+def parameters_of(block: nn.Module) -> dict[str, nn.Parameter]:
+    """By names that `torch.compile` does not change, so that checkpoints load without it too."""
+    return {name.replace(_COMPILED, ""): each for name, each in block.named_parameters()}
 
 
 def logical_shape(shape: Shape) -> Shape:
     """Logical tensors are vectors and matrices, so a convolution's kernel is flattened."""
     return (shape[0], math.prod(shape[1:])) if len(shape) > 1 else (math.prod(shape),)
+
+
+@contextmanager
+def _seeding_all(seed: int) -> Iterator[None]:
+    """Constructors also draw from numpy and `random`, and every rank must get the same values."""
+    of_python, of_numpy = random.getstate(), np.random.get_state()
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    try:
+        with seeded(torch.device("cpu"), seed):
+            yield
+    finally:
+        random.setstate(of_python)
+        np.random.set_state(of_numpy)
 
 
 def _without_memory(spec: Extension, model: ModelConfig, layer: int) -> dict[str, nn.Module]:
@@ -109,23 +133,19 @@ def _without_memory(spec: Extension, model: ModelConfig, layer: int) -> dict[str
 def _describe(
     spec: Extension, layer: int, slot: Any, module: nn.Module, model: ModelConfig
 ) -> BlockConfig:
-    block = BlockConfig(layer, slot, name_of(module))
+    block = BlockConfig(layer, slot, name_of(getattr(module, _COMPILED[:-1], module)))
     with blaming(f"{spec}: {block}", ConfigError):
         tensors = [*_parallel_tensors(module, model), *_plain_tensors(module)]
-        per_token, per_pair = (_flops(module, f"flops_per_{unit}") for unit in ("token", "pair"))
-        losses = getattr(module, "auxiliary_losses", {})
-        if not isinstance(losses, Mapping):
-            raise TypeError("auxiliary_losses must be a dict of names and coefficients")
-        coefficients = tuple(map(float, losses.values()))
-        for name in losses:
-            check_metric_name(name)
+        _check_registered(module)
+        per_token, per_pair = _flops(module, "flops_per_token"), _flops(module, "flops_per_pair")
+        losses = _losses(module)
     return replace(
         block,
         tensors=tuple(tensors),
         flops_per_token=per_token,
         flops_per_pair=per_pair,
         loss_names=tuple(losses),
-        loss_coefficients=coefficients,
+        loss_coefficients=tuple(losses.values()),
     )
 
 
@@ -141,7 +161,7 @@ def _parallel_tensors(block: nn.Module, model: ModelConfig) -> Iterator[BlockTen
 
 
 def _plain_tensors(block: nn.Module) -> Iterator[BlockTensor]:
-    for name, parameter in block.named_parameters():
+    for name, parameter in parameters_of(block).items():
         if isinstance(parameter, nn.UninitializedParameter):
             raise TypeError(f"{name} is lazy; give its layer all of its sizes")
         if not (parameter.is_floating_point() and parameter.numel()):
@@ -150,9 +170,46 @@ def _plain_tensors(block: nn.Module) -> Iterator[BlockTensor]:
         yield BlockTensor(name, shape, trains=parameter.requires_grad)
 
 
+def _check_registered(block: nn.Module) -> None:
+    """torch does not look into lists and dicts, so what they hold would never train."""
+    known = {*block.modules(), *block.parameters()}
+    for name, value in (pair for module in block.modules() for pair in vars(module).items()):
+        items = list(value.values()) if isinstance(value, dict) else value
+        for item in items if isinstance(items, list | tuple) else ():
+            has_weights = isinstance(item, nn.Module) and _size(item, least_ndim=0)
+            if (has_weights or isinstance(item, nn.Parameter)) and item not in known:
+                raise TypeError(
+                    f"{name} is a plain {type(value).__name__}, so its weights would not be "
+                    "trained or saved; make it an nn.ModuleList, ModuleDict or ParameterList"
+                )
+
+
+def _losses(block: nn.Module) -> dict[str, float]:
+    """Those that the block or any of its parts declares, with their coefficients."""
+    losses: dict[str, float] = {}
+    for module in block.modules():
+        if not isinstance(own := getattr(module, "auxiliary_losses", {}), Mapping):
+            raise TypeError("auxiliary_losses must be a dict of names and coefficients")
+        for name, coefficient in own.items():
+            check_metric_name(name)
+            if losses.setdefault(name, float(coefficient)) != float(coefficient):
+                raise ValueError(f"the loss {name!r} has two coefficients; give each its own name")
+    return losses
+
+
 def _flops(block: nn.Module, name: str) -> int | None:
-    if (value := getattr(block, name, None)) is None:
+    """What the block declares, or else its parts do. Any other matrices count as by default."""
+    if (value := getattr(block, name, None)) is not None:
+        if not isinstance(value, Real) or not 0 <= float(value) < math.inf:
+            raise TypeError(f"{name} must be a number of 0 or more, and is {value!r}")
+        return round(float(value))
+    parts = {part: flops for part in block.children() if (flops := _flops(part, name)) is not None}
+    if not parts:
         return None
-    if not isinstance(value, int | float) or not 0 <= value < math.inf:
-        raise TypeError(f"{name} must be a number of 0 or more, and is {value!r}")
-    return round(value)
+    rest = _size(block, least_ndim=2) - sum(_size(part, least_ndim=2) for part in parts)
+    return sum(parts.values()) + 2 * rest * (name == "flops_per_token")
+
+
+def _size(module: nn.Module, least_ndim: int) -> int:
+    plain = sum(each.numel() for each in module.parameters() if each.ndim >= least_ndim)
+    return plain + sum(x.in_features * x.out_features for _, x in parallel_layers(module))

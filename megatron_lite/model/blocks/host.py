@@ -4,8 +4,10 @@ Shapes are in the names: t this rank's tokens between layers, T the tokens that 
 B sequences of one length S, A heads, G query groups, D head size, H hidden.
 """
 
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import groupby
 
 import torch
@@ -15,7 +17,13 @@ from megatron_lite.errors import ConfigError, TrainingError
 from megatron_lite.kernels.functions import accumulation_dtype, apply_rotary_emb_to_both
 from megatron_lite.kernels.fused import seeded
 from megatron_lite.kernels.interface import LinearOutput
-from megatron_lite.model.blocks.describe import build_blocks, logical_shape, parallel_layers
+from megatron_lite.model.blocks.describe import (
+    build_blocks,
+    logical_shape,
+    parallel_layers,
+    parameters_of,
+)
+from megatron_lite.model.blocks.leaks import find_leak
 from megatron_lite.model.blocks.public import Hosted
 from megatron_lite.model.forward_context import ForwardContext, add_auxiliary_loss
 from megatron_lite.model.rotary import RotaryEmbedding
@@ -61,6 +69,8 @@ class UserBlock(ShardedModule):
         self._losses: dict[str, Tensor] = {}
         self._token_shape: tuple[int, ...] = ()
         self._take_over()
+        alike = (b for b in build.config.model.blocks if b.name == spec.config.name)
+        self._is_untried = next(b for b in alike if b.slot == spec.config.slot) == spec.config
 
     def forward(self, x_tH: Tensor, ctx: ForwardContext) -> LinearOutput:
         region = self.build.tp_region
@@ -69,8 +79,12 @@ class UserBlock(ShardedModule):
             x_tH.register_hook(lambda _: setattr(self, "in_backward", False))
         x_TH = region.copy_to_tp_region(x_tH) if self.tp_copies.size > 1 else x_tH
         x_TH = gather_for_partial_use(x_TH, self.cp_copies)
-        # Its dropout draws from the default generator, which recomputation must find the same.
-        with seeded(x_tH.device, ctx.dropout.seed(self.spec.name, is_sharded=False) or 0):
+        if self._is_untried and self.training and ctx.dropout.key:
+            self._warn_of_leak(x_TH, ctx)
+        # It draws from the default generator, which recomputation must find the same. So must TP
+        # ranks that run it on the same tokens, or a noisy router would send them different ways.
+        dropout = replace(ctx.dropout, tp_rank=0) if self.tp_copies.size > 1 else ctx.dropout
+        with seeded(x_tH.device, dropout.seed(self.spec.name, is_sharded=False) or 0):
             out_TH, losses = self._run(x_TH, ctx)
 
         out_tH = self.cp_copies.local_chunk(out_TH)
@@ -92,11 +106,13 @@ class UserBlock(ShardedModule):
         return x.chunk(self.tp.size, dim)[self.tp.rank]
 
     def rotate(self, q_BSAD: Tensor, k_BSGD: Tensor) -> tuple[Tensor, Tensor]:
-        if not self.is_attention or {q_BSAD.shape[:-2], k_BSGD.shape[:-2]} != {self._token_shape}:
+        shapes = {q_BSAD.shape[:-2], k_BSGD.shape[:-2]}
+        # A block's own `checkpoint` calls this again in backward, perhaps for an earlier input.
+        if not self.is_attention or (self._token_shape and shapes != {self._token_shape}):
             raise ValueError("apply_rotary_emb takes attention's [batch, sequence, heads, size]")
         if self._rotary_spec is None:
             return q_BSAD, k_BSGD
-        batch, length = self._token_shape
+        batch, length = q_BSAD.shape[:2]
         positions_T = torch.arange(length, device=q_BSAD.device).repeat(batch)
         cos, sin = self._rotary(positions_T)[self._rotary_spec]
         q_TAD, k_TGD = q_BSAD.flatten(0, 1), k_BSGD.flatten(0, 1)
@@ -105,6 +121,8 @@ class UserBlock(ShardedModule):
         return q_TAD.reshape(q_BSAD.shape), k_TGD.reshape(k_BSGD.shape)
 
     def add_loss(self, name: str, values: Tensor) -> None:
+        if not self._token_shape:  # recomputed by the block's own `checkpoint`
+            return
         if name not in self.spec.config.loss_names:
             raise ValueError(f"declare the loss first, as in auxiliary_losses = {{{name!r}: 0.01}}")
         if not isinstance(values, Tensor) or values.shape != self._token_shape:
@@ -123,7 +141,8 @@ class UserBlock(ShardedModule):
         )
         block.to(build.parallel.device)
         for parameter in block.parameters():
-            parameter.data = parameter.data.to(self.dtype)
+            # A copy, since ZeRO-3 cannot free memory that is numpy's, or that tensors share.
+            parameter.data = parameter.data.to(self.dtype, copy=True).contiguous()
         for module in block.modules():
             if isinstance(module, Hosted):
                 module.attach(self)
@@ -135,13 +154,30 @@ class UserBlock(ShardedModule):
             for name in ("weight", "bias"):
                 spec = specs.get(prefix + name)
                 layer.register_parameter(name, build.new_parameter(spec) if spec else None)
-        parameters = dict(block.named_parameters())
+        parameters = parameters_of(block)
         found = {name: logical_shape(tuple(p.shape)) for name, p in parameters.items()}
         if found != {name: spec.local_shape(self.tp.size) for name, spec in specs.items()}:
             raise ConfigError(f"{self.spec.config} must have the same parameters each time.")
         for name, spec in specs.items():
             self.register_shard(spec, parameters[name])
-        self._saved_buffers = block.state_dict().keys() - parameters.keys()
+        self._saved_buffers = block.state_dict().keys() & dict(block.named_buffers()).keys()
+
+    def _warn_of_leak(self, x_TH: Tensor, ctx: ForwardContext) -> None:
+        """Once for each kind of block, on its first input, and with its dropout off."""
+
+        def call(x: Tensor) -> Tensor:
+            with seeded(x.device, 0):
+                return self._call(x)[0]
+
+        self._is_untried, parallel, x = False, self.build.parallel, x_TH.detach()
+        if self.is_attention:
+            length, alike = next(groupby(ctx.packed.lengths))
+            x = x[: len(list(alike)) * length].unflatten(0, (-1, length))
+        self.block.eval()
+        leak = find_leak(call, x)
+        self.block.train()
+        if leak and parallel.tp.rank == parallel.dp_cp.rank == 0:
+            print(f"WARNING: {self.spec.config} {leak}.", file=sys.stderr)
 
     def _run(self, x_TH: Tensor, ctx: ForwardContext) -> tuple[Tensor, dict[str, Tensor]]:
         """Attention runs once for each stretch of sequences that have the same length."""
@@ -168,7 +204,10 @@ class UserBlock(ShardedModule):
         buffers = {n: b for n, b in self.block.named_buffers() if n in self._saved_buffers}
         before = _versions({"its input": x, **buffers})
         with blaming(config):
-            out = self.block(x)
+            try:
+                out = self.block(x)
+            finally:
+                self._token_shape = ()
         if not isinstance(out, Tensor) or out.shape != x.shape:
             raise TrainingError(
                 f"{config} returned {describe_value(out)}; it must return a tensor of its input's "

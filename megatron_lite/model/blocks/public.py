@@ -5,14 +5,24 @@ and holds a partial sum of the gradient of each tensor that is not split. So the
 plain parameter is right after one all-reduce, wherever in the block it is used.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from types import MappingProxyType
-from typing import Protocol
+from typing import Any, Protocol, TypeVar, cast
 
+import torch
 from torch import Tensor, nn
 
 from megatron_lite.kernels.fused import with_bias
 from megatron_lite.kernels.linear import linear
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def _uncompiled(function: Function) -> Function:
+    """Keep `torch.compile` out of our kernels and collectives. Other runs never import dynamo."""
+    if torch.compiler.is_compiling():
+        return cast(Function, torch.compiler.disable(function))
+    return function
 
 
 class BlockHost(Protocol):
@@ -58,11 +68,11 @@ class Block(Hosted):
 
     def add_loss(self, name: str, values: Tensor) -> None:
         """Add the mean of `values` to the loss, times the coefficient. Give one for each token."""
-        self._host.add_loss(name, values)
+        _uncompiled(self._host.add_loss)(name, values)
 
     def all_reduce(self, x: Tensor) -> Tensor:
         """The sum of `x` over the TP ranks, as a sum over a column-parallel output needs."""
-        return self._host.all_reduce(x)
+        return _uncompiled(self._host.all_reduce)(x)
 
     def local_shard(self, x: Tensor, dim: int = -1) -> Tensor:
         """This TP rank's part of a whole tensor, to go with a column-parallel output."""
@@ -70,7 +80,7 @@ class Block(Hosted):
 
     def apply_rotary_emb(self, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
         """The model's RoPE, if it has any, on [batch, sequence, heads, kv_channels]."""
-        return self._host.rotate(q, k)
+        return _uncompiled(self._host.rotate)(q, k)
 
 
 class ParallelLinear(Hosted):
@@ -89,6 +99,14 @@ class ParallelLinear(Hosted):
                 raise ValueError(f"{type(self).__name__} needs sizes of 1 or more, not {size!r}")
         self.in_features, self.out_features = in_features, out_features
         self.has_bias, self.init_std = bias, init_std
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("weight", "bias") and name not in self._parameters:
+            raise AttributeError(
+                f"a parallel layer has no {name} until the model is built; choose its initial "
+                "values with init_std, and change how it is used in a subclass's forward"
+            )
+        return super().__getattr__(name)
 
     def _product(self, x: Tensor, bias: Tensor | None) -> Tensor:
         if x.shape[-1] != self.weight.shape[1]:
@@ -111,7 +129,7 @@ class ColumnParallelLinear(ParallelLinear):
     tp_axis = 0
 
     def forward(self, x: Tensor) -> Tensor:
-        return self._product(x, self.bias)
+        return _uncompiled(self._product)(x, self.bias)
 
 
 class RowParallelLinear(ParallelLinear):
@@ -123,5 +141,5 @@ class RowParallelLinear(ParallelLinear):
     tp_axis = 1
 
     def forward(self, x: Tensor) -> Tensor:
-        out = self._host.all_reduce(self._product(x, None))
+        out = _uncompiled(self._host.all_reduce)(_uncompiled(self._product)(x, None))
         return out if self.bias is None else out + self.bias

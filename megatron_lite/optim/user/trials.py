@@ -92,7 +92,7 @@ def _trial(
     generator = torch.Generator().manual_seed(0)
 
     def draw(spec: ParamSpec) -> Tensor:
-        shape = [min(size, _MAX_SIZE) for size in spec.shape]
+        shape = [min(size or _MAX_SIZE, _MAX_SIZE) for size in spec.shape]  # 0 in verify
         return torch.randn(shape, generator=generator).to(device)
 
     starts = [0.01 * draw(spec) for spec in specs]
