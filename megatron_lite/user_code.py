@@ -113,7 +113,7 @@ def describe_value(value: object) -> str:
     """For a message about a wrong result."""
     shape = getattr(value, "shape", None)
     kind = "None" if value is None else f"a {type(value).__name__}"
-    return kind if shape is None else f"{kind} of shape {list(shape)}"
+    return f"{kind} of shape {list(shape)}" if isinstance(shape, tuple) else kind
 
 
 def _import(module: str) -> Any:

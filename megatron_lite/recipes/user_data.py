@@ -11,7 +11,7 @@ import numpy as np
 from megatron_lite.config import Blend, Config
 from megatron_lite.data import blend
 from megatron_lite.data.batch import Sample, StepBatch
-from megatron_lite.data.pretrain.user_samples import Samples, samples_of
+from megatron_lite.data.pretrain.user_samples import Samples, samples_of, unread_keys
 from megatron_lite.data.sft.order import shuffled_indices
 from megatron_lite.data.user_dataset import UserDataset
 from megatron_lite.data.workload import EvalSet, Workload
@@ -43,9 +43,7 @@ def finetuning_workload(
     except DataError as error:
         error.args = (as_rows(str(error)),)
         raise
-    settled = replace(
-        workload.config, data=config.data
-    )  # which must not depend on the cache's place
+    settled = replace(workload.config, data=config.data)  # without the cache's path
     return replace(workload, config=settled, notes=list(map(as_rows, workload.notes)))
 
 
@@ -65,10 +63,12 @@ def pretraining_workload(
         sets[split][name] = _eval_set(loader, samples, rows[:cap])
         notes.append(f"set {name}: {len(rows):,} samples, of which {len(rows[:cap]):,} are scored")
 
+    def open_samples(dataset: UserDataset) -> Samples:
+        if unread := unread_keys(dataset):
+            notes.append(f"{dataset.label} has keys that are not read: {', '.join(unread)}")
+        return samples_of(dataset, config, workload.tokenizer, loader.masking)
+
     with parallel.barrier.sync_errors():
-        open_samples = partial(
-            samples_of, config=config, tokenizer=workload.tokenizer, masking=loader.masking
-        )
         if data:
             samples = open_samples(data.target)
             train, *held_out = _split_rows(config, len(samples))

@@ -47,6 +47,7 @@ def test_every_form_of_a_row_trains_alike(train):
 
     forms = [
         [torch.tensor(row) for row in ROWS],
+        [tuple(torch.tensor(row)) for row in ROWS],
         [{"input_ids": np.array(row, np.uint16), "id": "x"} for row in ROWS],
         [{"input_ids": row, "labels": row} for row in ROWS],
         [{"tokens": r[:-1], "labels": r[1:], "loss_mask": torch.ones(len(r) - 1)} for r in ROWS],
@@ -61,6 +62,12 @@ def test_every_form_of_a_row_trains_alike(train):
 def test_a_label_of_minus_100_is_no_target(train):
     rows = [{"input_ids": [1, 2, 3, 4], "labels": [-100, -100, 3, -100]}]
     assert tokens(train("--train-iters 1", train_data=rows)) == [8]
+
+
+def test_keys_that_are_not_read_are_named(train, capsys):
+    rows = [{"input_ids": [1, 2], "attention_mask": [1, 1], "completion_mask": [0, 1]}]
+    train("--train-iters 1", train_data=rows)
+    assert "train_data has keys that are not read: completion_mask\n" in capsys.readouterr().out
 
 
 def test_texts_are_joined_with_eods_and_cut_into_samples(train):
@@ -128,6 +135,10 @@ class Broken(list):
         ([[1.5, 2]], "give whole numbers"),
         ([{"input_ids": [1, 2], "labels": [1]}], "give 2 whole numbers, one for each token"),
         ([{"input_ids": [1, 2], "loss_mask": [1, 2]}], "other than 0 and 1 in its loss_mask"),
+        (np.arange(99, dtype=np.uint16), r"Cut a stream of ids into rows"),
+        ([(torch.arange(4), torch.arange(4) + 1)], "tuple of sequences"),
+        ([{"input_ids": ROWS[9][:-1], "labels": ROWS[9][1:]}], "shifted already"),
+        ([{"tokens": ROWS[9], "labels": [-100, *ROWS[9][1:]]}], 'equal its "tokens"'),
         (["1 2 3"], "has 4 tokens, and one sample takes 17"),
         (["1 2 3", None], r"train_data\[1\] has no text"),
         (Broken([0] * 1000), r"train_data\[41\] failed: OSError: shard 3 is gone .*test_data.py:"),

@@ -19,6 +19,7 @@ from megatron_lite.errors import DataError
 from megatron_lite.user_code import describe_value
 
 _TEXTS_AT_ONCE = 256
+_TELLING_TARGETS = 5  # distinct labels, which follow the ids by no mere chance
 _TOKEN = np.dtype("<i4")
 _ROWS = 'a list of token ids, or a dict with "input_ids" or "text"'
 
@@ -33,6 +34,16 @@ def holds_text(dataset: UserDataset) -> bool:
     row = dataset[0]
     is_tokenized = isinstance(row, Mapping) and ("input_ids" in row or "tokens" in row)
     return isinstance(row.get("text") if isinstance(row, Mapping) else row, str) > is_tokenized
+
+
+def unread_keys(dataset: UserDataset) -> list[str]:
+    """Those of the first row. One such as `completion_mask` may be meant to count."""
+    if not isinstance(row := dataset[0], Mapping):
+        return []
+    read = {"text"} if holds_text(dataset) else {_key_of_ids(row), "labels", "loss_mask"}
+    if not (holds_text(dataset) or _is_shifted(row)):
+        read.add("attention_mask")
+    return [str(key) for key in row if key not in read]
 
 
 def samples_of(
@@ -91,12 +102,16 @@ class _TokenRows:
         self._dataset, self._masking = dataset, masking
         self._limit, self._vocab_size = config.training.seq_length, config.model.vocab_size
         self[0]  # a mistake shows at start-up
+        if isinstance(first := dataset[0], Mapping) and "labels" in first:
+            _check_shift(first, dataset.label)
 
     def __len__(self) -> int:
         return len(self._dataset)
 
     def __getitem__(self, index: int) -> Sample:
         row, where = self._dataset[index], f"{self._dataset.label}[{index}]"
+        if not isinstance(row, Mapping):
+            _check_is_sequence(row, where)
         try:
             ids, labels = self._read(row if isinstance(row, Mapping) else {"input_ids": row})
         except ValueError as error:
@@ -107,9 +122,8 @@ class _TokenRows:
 
     def _read(self, row: Mapping[str, Any]) -> tuple[Ids, Ids]:
         """The row's ids and one more, and a label for each position but the last."""
-        # Megatron's `tokens` come with labels that are shifted, and transformers' without.
-        is_shifted = "input_ids" not in row and "tokens" in row and "labels" in row
-        if (key := "input_ids" if "input_ids" in row else "tokens") not in row:
+        is_shifted = _is_shifted(row)
+        if (key := _key_of_ids(row)) not in row:
             raise ValueError(f"has the keys {', '.join(map(str, row))}; a row must be {_ROWS}")
         ids = _vector(row, key)
         labels = _vector(row, "labels", len(ids)) if "labels" in row else ids
@@ -130,6 +144,51 @@ class _TokenRows:
                 f"{self._limit + 1 - is_shifted}; cut the rows to size, or give them as text"
             )
         return (np.append(ids, max(labels[-1], 0)), labels) if is_shifted else (ids, labels[1:])
+
+
+def _key_of_ids(row: Mapping[str, Any]) -> str:
+    return "input_ids" if "input_ids" in row else "tokens"
+
+
+def _is_shifted(row: Mapping[str, Any]) -> bool:
+    """Megatron's `tokens` come with labels that are shifted, and transformers' without."""
+    return _key_of_ids(row) == "tokens" and "labels" in row
+
+
+def _check_is_sequence(row: Any, where: str) -> None:
+    if _is_number(row):
+        raise DataError(
+            f"{where} is {describe_value(row)}, and a row must be {_ROWS}. Cut a stream of ids "
+            "into rows of n = --seq-length + 1, as ids[: len(ids) // n * n].reshape(-1, n) does."
+        )
+    if isinstance(row, tuple) and row and not _is_number(row[0]):
+        raise DataError(
+            f"{where} is a tuple of sequences, and a row must be {_ROWS}. Give inputs x and their "
+            'next tokens y as {"tokens": x, "labels": y}.'
+        )
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) or getattr(value, "ndim", None) == 0
+
+
+def _check_shift(row: Mapping[str, Any], label: str) -> None:
+    """Labels of the other convention would teach the model to copy a token, or to skip one."""
+    ids, labels = _vector(row, _key_of_ids(row)), _vector(row, "labels")
+    is_target = labels != NO_TARGET
+    are_same, are_next = (labels == ids)[is_target], (labels[:-1] == ids[1:])[is_target[:-1]]
+    if len(set(labels[is_target])) < _TELLING_TARGETS:
+        return
+    if _is_shifted(row) and are_same.all():
+        raise DataError(
+            f'{label}[0] has labels that equal its "tokens", whose labels must be the next tokens; '
+            'name the ids "input_ids", and the labels are shifted for you.'
+        )
+    if not _is_shifted(row) and are_next.all():
+        raise DataError(
+            f'{label}[0] has labels that are shifted already, and those of "input_ids" would be '
+            'shifted again; name the ids "tokens".'
+        )
 
 
 def _vector(row: Mapping[str, Any], key: str, length: int | None = None) -> Ids:
