@@ -29,8 +29,10 @@ def find_model(flag: str, location: str, revision: str | None = None) -> ModelSo
     """Resolve a folder, or a Hub name to a commit: `revision`, else the newest known."""
     if is_folder(Path(location)):
         return ModelSource(location)
+    is_prefix = flag == "--tokenizer-model" and is_file(Path(f"{location}.model"))
+    hint = f" Did you mean {location}.model?" if is_prefix else ""
     if not _REPOSITORY.fullmatch(location):
-        raise ConfigError(f"{flag} {location} is not a folder or a Hub name; give a folder.")
+        raise ConfigError(f"{flag} {location} is not a folder or a Hub name; give a folder.{hint}")
     from huggingface_hub import hf_hub_download
 
     refusals = []
@@ -46,7 +48,7 @@ def find_model(flag: str, location: str, revision: str | None = None) -> ModelSo
                 break
     raise ConfigError(
         f"{flag} {location}: there is no such folder, and the Hugging Face Hub did not supply "
-        f"{_FIRST_FILES[0]}: {refusals[0]}"
+        f"{_FIRST_FILES[0]}: {refusals[0]}{hint and '.'}{hint}"
     )
 
 

@@ -101,6 +101,15 @@ def test_offline_a_cache_that_another_program_filled_is_used_with_a_warning(
     assert "only the files in its cache" in warnings[0]
 
 
+@pytest.mark.parametrize("name", ["team/typo", "./team/typo"])
+def test_a_tokenizers_prefix_is_answered_with_its_file(hub, name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "team").mkdir()
+    (tmp_path / "team" / "typo.model").touch()
+    with pytest.raises(ConfigError, match=f"Did you mean {name}.model"):
+        client.find_model("--tokenizer-model", name)
+
+
 def test_an_unknown_name_is_the_users_mistake(hub):
     with pytest.raises(ConfigError, match="--flag team/typo: there is no such folder"):
         client.find_model("--flag", "team/typo")
