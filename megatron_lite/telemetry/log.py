@@ -96,7 +96,8 @@ class RunLog:
 
     def print_info(self, text: str) -> None:
         """Print a line that a --logging-level above INFO leaves out, unless it is a warning."""
-        if not self._config.logging.is_quiet or text.startswith("WARNING"):
+        warns = text.startswith(("WARNING", "NOTE")) or " has no effect" in text
+        if warns or not self._config.logging.is_quiet:
             self.print_rank_0(text)
 
     def print_progress(self, line: str) -> None:

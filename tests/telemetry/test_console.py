@@ -92,6 +92,13 @@ def test_a_quiet_fine_tune_says_when_rows_are_cut(jobs, tmp_path, capsys, length
     assert ("rows cut to" in capsys.readouterr().out) == warns
 
 
+@pytest.mark.slow
+def test_a_quiet_run_says_that_a_validation_set_is_ignored(capsys):
+    sets = {"mine": [[1, 2, 3]]}
+    pretrain(words(TINY_JOB, "--train-iters 1 --eval-iters 0 --logging-level 30"), valid_sets=sets)
+    assert "valid_sets has no effect" in capsys.readouterr().out
+
+
 MISTAKES = [
     "--data-path {missing}",
     "--tokenizer-type SentencePieceTokenizer --tokenizer-model {missing}",
