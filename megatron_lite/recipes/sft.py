@@ -33,6 +33,7 @@ from megatron_lite.data.tokenizers import load_tokenizer
 from megatron_lite.data.workload import EvalSet, Workload
 from megatron_lite.errors import ConfigError, DataError
 from megatron_lite.parallel.context import ParallelContext
+from megatron_lite.parallel.failure import print_stderr
 from megatron_lite.parallel.lockstep import in_lockstep
 from megatron_lite.schedules.batch_size import iterations_to_cover
 from megatron_lite.schedules.learning_rate import check_schedule
@@ -70,9 +71,14 @@ def build_workload(
         config = _with_train_iters(config, sum(s.epoch_length for s in sources), data.notes)
         extra = {"stop_tokens": _trained_stops(encoder, sources)} | ({} if released else READING)
 
+    said: list[str] = []
+
     def batches(consumed: int, state: dict[str, Any] | None) -> Iterator[StepBatch]:
         order = TrainingOrder(sources, weights, config.training.seed, encoder.describe(), extra)
-        order.resume(consumed, state)
+        warning = order.resume(consumed, state)
+        if warning and parallel.rank == 0 and warning not in said:  # DPO reads the order twice
+            said.append(warning)
+            print_stderr(warning)
         return replace(data.packer, config=config).training(order, consumed)
 
     return Workload(config, tokenizer, batches, valid, test, data.notes)

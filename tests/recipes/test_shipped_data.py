@@ -49,6 +49,17 @@ def test_a_run_on_shards_resumes_exactly_and_notices_a_new_shard(jobs, tmp_path)
     assert first.losses + second.losses + third.losses == unbroken.losses
 
 
+def test_a_copy_that_lacks_a_shard_draws_a_warning_on_resume(jobs, tmp_path, capsys):
+    run = ("--train-iters 4 --exit-interval 1 --save", tmp_path / "out", "--load", tmp_path / "out")
+    original, copy, faulty = (compressed_shards(tmp_path / name, ROWS) for name in "abc")
+    (faulty / "data" / "part-0.jsonl.gz").unlink()
+    warning = f"{faulty} has other contents, so it starts as a new file"
+    for folder, count in [(original, 0), (copy, 0), (faulty, 1), (faulty, 0)]:
+        jobs.run(*run, "--data-path", folder)
+        errors = capsys.readouterr().err
+        assert errors.count("WARNING") == errors.count(warning) == count
+
+
 def test_an_empty_shard_and_a_validation_file_among_the_shards_draw_warnings(
     jobs, tmp_path, capsys
 ):

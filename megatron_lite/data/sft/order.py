@@ -81,11 +81,14 @@ class TrainingOrder:
             **self._extra_state,
         }
 
-    def resume(self, consumed: int, state: dict[str, Any] | None) -> None:
-        """Continue each file where it stopped, or raise an error naming what prevents that."""
+    def resume(self, consumed: int, state: dict[str, Any] | None) -> str | None:
+        """Continue each file where it stopped, or raise an error naming what prevents that.
+
+        Returns a warning if a new file stands in for a saved one, as a faulty copy of it would.
+        """
         if not state:
             self._blend.seek(consumed)
-            return
+            return None
         self._check_settings(state)
         unmatched = list(state["sources"])
         saved = [self._pop_saved_entry(j, unmatched) for j in range(len(self._datasets))]
@@ -93,6 +96,14 @@ class TrainingOrder:
         if [entry and entry["weight"] for entry in saved] == self._blend.weights.tolist():
             self._blend.counts[:] = [entry["walked"] for entry in saved if entry]
         self._removed = [entry | {"weight": 0.0, "walked": 0} for entry in unmatched]
+        new = [file.path for file, entry in zip(self._datasets, saved, strict=True) if not entry]
+        if new and (gone := [entry["path"] for entry in unmatched if entry["weight"]]):
+            return (
+                f"WARNING: the checkpoint trained on {gone[0]}, which this run does not read. "
+                f"{new[0]} has other contents, so it starts as a new file. If it is meant to be a "
+                "copy, stop the run, and check that no shard or row is missing"
+            )
+        return None
 
     def _check_settings(self, state: dict[str, Any]) -> None:
         if state.get("recipe") != "sft":
