@@ -93,9 +93,9 @@ def test_a_quiet_fine_tune_says_when_rows_are_cut(jobs, tmp_path, capsys, length
 
 
 @pytest.mark.slow
-def test_a_quiet_run_says_that_a_validation_set_is_ignored(capsys):
-    sets = {"mine": [[1, 2, 3]]}
-    pretrain(words(TINY_JOB, "--train-iters 1 --eval-iters 0 --logging-level 30"), valid_sets=sets)
+def test_a_quiet_run_says_that_a_validation_set_is_ignored(tmp_path, capsys):
+    flags = "--train-iters 1 --eval-iters 0 --logging-level 30 --data-cache-path"
+    pretrain(words(TINY_JOB, flags, tmp_path), valid_sets={"mine": [[1, 2, 3]]})
     assert "valid_sets has no effect" in capsys.readouterr().out
 
 
