@@ -143,4 +143,5 @@ def names_in(folder: Path) -> list[str]:
     except FileNotFoundError:
         return []
     except NotADirectoryError:
-        raise ConfigError(f"{folder} is a file; give the folder of a checkpoint.") from None
+        file = next((path for path in folder.parents if path.is_file()), folder)
+        raise ConfigError(f"{file} is a file; give the folder of a checkpoint.") from None
