@@ -64,6 +64,11 @@ class UserDataset:
             with (folder / name).open("w") as file:
                 file.writelines(f"{self._json(index)}\n" for index in range(len(self)))
 
+        if not isinstance(first := self[0], Mapping):
+            raise DataError(
+                f"{self.label}[0] is {describe_value(first)}; a row for fine-tuning must be a "
+                'dict, such as {"messages": [...]}.'
+            )
         name = f"{self.label}.jsonl"
         return cached_folder(cache, "rows", [name, self.digest], write) / name
 

@@ -95,7 +95,8 @@ class _ComparableOptimizer:
     def __call__(self, groups: list[dict[str, Any]]) -> Any:
         def clear_rounding(optimizer: torch.optim.Optimizer, *_: object) -> None:
             for parameter in (p for group in optimizer.param_groups for p in group["params"]):
-                parameter.grad.masked_fill_(parameter.grad.abs() < _ROUNDING, 0)
+                # A copy: some optimizers overwrite the gradient, which is compared after the step.
+                parameter.grad = parameter.grad.masked_fill(parameter.grad.abs() < _ROUNDING, 0)
 
         result = self.optimizer.loaded().target(groups)
         for each in result if isinstance(result, list | tuple) else [result]:

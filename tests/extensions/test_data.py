@@ -193,3 +193,5 @@ def test_fine_tuning_reads_rows_as_it_reads_a_file(jobs, tmp_path):
         jobs.run(*resume, train_data=[*rows[:5], rows[0], *rows[6:]])
     with pytest.raises(DataError, match=r"^train_data\[2\]"):
         jobs.run(flags, train_data=[*rows[:2], {"messages": 5}])
+    with pytest.raises(DataError, match=r"train_data\[0\] is a list; .* must be a dict"):
+        jobs.run(flags, train_data=[[{"role": "user", "content": "Hi"}]] * 8)

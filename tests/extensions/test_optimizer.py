@@ -7,10 +7,12 @@ import pytest
 import torch
 
 from megatron_lite import Error, cli
-from megatron_lite.config import Extensions, ScheduleConfig
+from megatron_lite.config import Extensions, KernelConfig, ScheduleConfig
 from megatron_lite.errors import ConfigError
 from megatron_lite.optim.user.trials import check_sharding
 from megatron_lite.user_code import Extension
+from megatron_lite.verify.traces import trace_rank, whole_tensors
+from megatron_lite.verify.user_code import with_extensions
 from tests.extensions import code
 from tests.extensions.code import MODULE
 from tests.extensions.support import CP2, PP2, SP, TP2, ZERO1, ZERO3
@@ -124,6 +126,21 @@ def test_verify_proves_an_optimizer_on_experts():
     sparse = "--num-experts 4 --expert-model-parallel-size 2 --disable-bias-linear --world-size 4"
     flags = (TINY_JOB, TP2, SP, ZERO1, sparse, "--optimizer torch.optim:Adamax")
     assert cli.main(words("verify", *flags)) == 0
+
+
+class ClearsGradients(torch.optim.SGD):
+    def step(self):
+        super().step()
+        self.zero_grad(set_to_none=False)
+
+
+@pytest.mark.slow
+def test_verify_sees_the_gradients_before_an_optimizer_overwrites_them():
+    config = replace(tiny_config(), kernels=KernelConfig("float64"))
+    config = replace(config, training=replace(config.training, train_iters=1))
+    named = Extensions(optimizer=Extension.of("optimizer=", ClearsGradients))
+    config = with_extensions(config, config, named)
+    assert whole_tensors(config, trace_rank(config))["gradients", 1, "final_norm.weight"].all()
 
 
 class NormalizesLargeMatrices(torch.optim.SGD):
