@@ -65,7 +65,7 @@ def pretraining_workload(
 
     def open_samples(dataset: UserDataset) -> Samples:
         if unread := unread_keys(dataset):
-            notes.append(f"{dataset.label} has keys that are not read: {', '.join(unread)}")
+            notes.append(f"NOTE: {dataset.label} has keys that are not read: {', '.join(unread)}")
         return samples_of(dataset, config, workload.tokenizer, loader.masking)
 
     with parallel.barrier.sync_errors():

@@ -66,7 +66,7 @@ def test_a_label_of_minus_100_is_no_target(train):
 
 def test_keys_that_are_not_read_are_named(train, capsys):
     rows = [{"input_ids": [1, 2], "attention_mask": [1, 1], "completion_mask": [0, 1]}]
-    train("--train-iters 1", train_data=rows)
+    train("--train-iters 1 --logging-level 30", train_data=rows)
     assert "train_data has keys that are not read: completion_mask\n" in capsys.readouterr().out
 
 
