@@ -136,13 +136,13 @@ class Optimizer:
             )
 
     def _param_groups(self) -> dict[_GroupKey, list[FlatBuffers]]:
-        groups, decays_qk_norms = defaultdict(list), self._settings.apply_wd_to_qk_layernorm
+        groups = defaultdict(list)
         for bucket, rule in self._rule_of.items():
             own, spans = bucket.optimizer_range, defaultdict(list)
             for part in bucket.slices():
                 spec, within = part.shard.spec, part.in_bucket
                 span = slice(within.start - own.start, within.stop - own.start)
-                decays = spec.has_weight_decay or (spec.in_qk_norm and decays_qk_norms)
+                decays = spec.has_weight_decay(self._settings)
                 spans[_GroupKey(rule, decays, spec.has_decoupled_lr)].append(span)
             moments = list(self._moments[bucket].values())
             model_params = bucket.model_params if bucket.has_master else None

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any, Literal
 
-from megatron_lite.config import LoraConfig, ModelConfig
+from megatron_lite.config import LoraConfig, ModelConfig, OptimizerConfig
 
 Shape = tuple[int, ...]
 
@@ -42,9 +42,9 @@ class ParamSpec:
     is_router: bool = False
     in_user_block: bool = False
 
-    @property
-    def has_weight_decay(self) -> bool:
-        return self.role in ("vocabulary", "matrix")
+    def has_weight_decay(self, settings: OptimizerConfig) -> bool:
+        is_decayed_norm = self.in_qk_norm and settings.apply_wd_to_qk_layernorm
+        return self.role in ("vocabulary", "matrix") or is_decayed_norm
 
     @property
     def has_decoupled_lr(self) -> bool:

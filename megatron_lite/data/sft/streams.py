@@ -15,6 +15,7 @@ from megatron_lite.data.records import parse_object
 from megatron_lite.data.sft.batches import BatchPacker, eval_sample_limit
 from megatron_lite.data.sft.counts import RowCounts
 from megatron_lite.data.sft.encoding import ConversationEncoder, UnparsedRow, as_sample
+from megatron_lite.data.user_dataset import to_jsonable
 from megatron_lite.errors import DataError
 
 RowReader = Callable[[], Iterator[UnparsedRow]]
@@ -30,15 +31,9 @@ class _UserRow:
     def parse(self) -> dict[str, Any]:
         """Round-trip through JSON, so that the row meets the same limits as one from a file."""
         try:
-            return parse_object(json.dumps(self.fields, default=_to_jsonable))
+            return parse_object(json.dumps(self.fields, default=to_jsonable))
         except (TypeError, ValueError, RecursionError) as error:
             raise DataError(f"{self.where}: {error}") from None
-
-
-def _to_jsonable(value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return dict(value)
-    return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
 @dataclass

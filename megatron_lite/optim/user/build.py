@@ -33,9 +33,7 @@ def build_optimizers(config: Config, tensors: Sequence[Named]) -> list[torch.opt
         return []
     alike: dict[tuple[float, float], list[Named]] = defaultdict(list)
     for spec, tensor in tensors:
-        decays = spec.has_weight_decay or (
-            spec.in_qk_norm and config.optimizer.apply_wd_to_qk_layernorm
-        )
+        decays = spec.has_weight_decay(config.optimizer)
         rates = peak_lr(config, spec.has_decoupled_lr), decays * peak_weight_decay(config)
         alike[rates].append((spec, tensor))
     groups = [
