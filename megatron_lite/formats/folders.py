@@ -143,5 +143,5 @@ def names_in(folder: Path) -> list[str]:
     except FileNotFoundError:
         return []
     except NotADirectoryError:
-        file = next((path for path in folder.parents if path.is_file()), folder)
-        raise ConfigError(f"{file} is a file; give the folder of a checkpoint.") from None
+        outer = next((f" lies in {path}, which" for path in folder.parents if path.is_file()), "")
+        raise ConfigError(f"{folder}{outer} is a file; give the folder of a checkpoint.") from None
