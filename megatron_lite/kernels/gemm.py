@@ -6,7 +6,7 @@ expert and by microbatch. So it gets a round number of the tokens, and MKL gets 
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -57,8 +57,9 @@ def is_decoding(x: Tensor) -> bool:
 def inference_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear` with no gradient.
 
-    On AMD's CPUs MKL multiplies a few tokens on one thread. oneDNN uses all, but one token is
-    faster still as a batch of products with blocks of the weight's rows.
+    On AMD's CPUs MKL multiplies a few tokens on one thread. It uses all for the transposed
+    product, and so does oneDNN. One token is faster still as a batch of products with blocks of the
+    weight's rows.
     """
     if not (is_decoding(x) and x.dtype == torch.float32 and _is_amd()):
         return matmul(x, weight.T, bias)
@@ -66,8 +67,11 @@ def inference_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> T
     if tokens == 1 and not rest:
         out = torch.bmm(weight.reshape(blocks, -1, inputs), x.T.expand(blocks, -1, -1)).view(1, -1)
         return out if bias is None else out.add_(bias)
-    with through_onednn() if onednn_is_faster() else nullcontext():
-        return F.linear(x, weight, bias)
+    if onednn_is_faster():
+        with through_onednn():
+            return F.linear(x, weight, bias)
+    out = torch.mm(weight, x.T).T.contiguous()
+    return out if bias is None else out.add_(bias)
 
 
 def accumulate_wgrad_(total: Tensor, a: Tensor, b: Tensor, alpha: float = 1.0) -> None:
