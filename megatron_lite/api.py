@@ -10,12 +10,14 @@ from megatron_lite import training
 from megatron_lite.arguments.environment import read_launch
 from megatron_lite.arguments.parse import Invocation, parse
 from megatron_lite.clock import Clock
-from megatron_lite.config import Extensions, PretrainConfig, RecipeConfig, SftConfig
+from megatron_lite.config import Config, Extensions, PretrainConfig, RecipeConfig, SftConfig
 from megatron_lite.data.sft.streams import UserSet
 from megatron_lite.data.user_dataset import UserDataset
 from megatron_lite.data.user_objective import Loss
+from megatron_lite.data.workload import Workload
 from megatron_lite.errors import ConfigError
 from megatron_lite.hooks import TrainingHooks
+from megatron_lite.parallel.context import ParallelContext
 from megatron_lite.parallel.failure import no_second_report
 from megatron_lite.planner.memory_warnings import memory_warnings
 from megatron_lite.recipes import build_workload, sft, user_data
@@ -51,10 +53,7 @@ def pretrain(
     _check_collections(hooks, valid_sets)
     passed = _extensions(train_data, spec=spec, loss=loss, optimizer=optimizer)
     invocation = _parse_flags(flags, PretrainConfig, passed)
-    if invocation.config.recipe.packs_samples:  # --sft selects that recipe here too
-        return run_invocation(invocation, hooks, clock, _finetuning(valid_sets))
-    builder = partial(user_data.pretraining_workload, valid_sets or {})
-    return run_invocation(invocation, hooks, clock, builder)
+    return run_invocation(invocation, hooks, clock, partial(_build_workload, valid_sets))
 
 
 def finetune(
@@ -72,7 +71,7 @@ def finetune(
     _check_collections(hooks, valid_sets)
     passed = _extensions(train_data, spec=spec, loss=loss, optimizer=optimizer)
     invocation = _parse_flags(flags, SftConfig, passed)
-    return run_invocation(invocation, hooks, clock, _finetuning(valid_sets))
+    return run_invocation(invocation, hooks, clock, partial(_build_workload, valid_sets))
 
 
 def run_invocation(
@@ -90,10 +89,14 @@ def run_invocation(
         return training.pretrain(config, builder, hooks, clock, notes, listing)
 
 
-def _finetuning(valid_sets: Mapping[str, UserSet] | None) -> WorkloadBuilder:
-    return partial(
-        user_data.finetuning_workload, partial(sft.build_workload, valid_sets=valid_sets)
-    )
+def _build_workload(
+    valid_sets: Mapping[str, Any] | None, config: Config, parallel: ParallelContext
+) -> Workload:
+    """By the run's recipe, since --sft selects fine-tuning in `pretrain` too."""
+    if not config.recipe.packs_samples:
+        return user_data.pretraining_workload(valid_sets or {}, config, parallel)
+    from_files = partial(sft.build_workload, valid_sets=valid_sets)
+    return user_data.finetuning_workload(from_files, config, parallel)
 
 
 def _check_collections(hooks: object, valid_sets: Any) -> None:

@@ -74,7 +74,7 @@ class HookSet(TrainingHooks):
         return bool(self._hooks)
 
     @property
-    def take_handle(self) -> bool:
+    def has_on_attach(self) -> bool:
         return any(_overrides(hook, "on_attach") for hook in self._hooks)
 
     def on_attach(self, run: Any) -> None:

@@ -261,7 +261,7 @@ def start_run(
                 closing(StragglerDetector(config, parallel, recorder, log))
             )
         profiler = stack.enter_context(closing(Profiler(config, parallel)))
-        requests = HookRequests(model, store, hook_set.take_handle)
+        requests = HookRequests(model, store, hook_set.has_on_attach)
         with supervisor.unlimited(), requests.outside_step():
             hook_set.on_attach(RunHandle(config, model, requests))
         log.begin(start, listing)  # last, so that no mistake in a flag or a path comes after it

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -42,9 +42,6 @@ class UserDataset:
     def __getitem__(self, index: int) -> Any:
         with blaming(f"{self.label}[{index}]", DataError):
             return self.rows[index]
-
-    def __iter__(self) -> Iterator[Any]:
-        return map(self.__getitem__, range(len(self)))
 
     @cached_property
     def digest(self) -> str:

@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from megatron_lite.config import Blend, Config
-from megatron_lite.data import blend
 from megatron_lite.data.batch import Sample, StepBatch
+from megatron_lite.data.pretrain.splits import split_ranges
 from megatron_lite.data.pretrain.user_samples import Samples, samples_of, unread_keys
+from megatron_lite.data.sft.batches import eval_sample_limit
 from megatron_lite.data.sft.order import shuffled_indices
 from megatron_lite.data.user_dataset import UserDataset
 from megatron_lite.data.workload import EvalSet, Workload
@@ -59,7 +60,7 @@ def pretraining_workload(
     def add_set(split: str, name: str, samples: Samples, rows: range) -> None:
         if name == "all" or name in sets[split]:
             raise ConfigError(f"the name {name!r} is taken; give that set of valid_sets another.")
-        cap = config.evaluation.steps * config.evaluation.global_batch_size or len(rows)
+        cap = eval_sample_limit(config)
         sets[split][name] = _eval_set(loader, samples, rows[:cap])
         notes.append(f"set {name}: {len(rows):,} samples, of which {len(rows[:cap]):,} are scored")
 
@@ -93,8 +94,7 @@ def _eval_set(loader: pretrain.PretrainLoader, samples: Samples, rows: range) ->
 def _split_rows(config: Config, count: int) -> list[range]:
     """The training, validation and test samples, in that order. Only --split holds any out."""
     shares = config.data.split or (1.0, 0.0, 0.0)
-    ends = [round(end * count) for end in blend.normalize_weights(shares).cumsum().tolist()]
-    parts = [range(start, end) for start, end in zip([0, *ends], ends, strict=False)]
+    parts = list(split_ranges(shares, count).values())
     for name, share, part in zip(("training", "validation", "test"), shares, parts, strict=True):
         if share and not part:
             raise DataError(
